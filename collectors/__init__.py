@@ -1,0 +1,1 @@
+"""The worker processes: `collect`, `evaluate` and `gradients`."""

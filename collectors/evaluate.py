@@ -1,0 +1,56 @@
+"""Score versions for a live run, or score a checkpoint from the file alone.
+
+With --checkpoint and no other option, it runs the recorded plan, and on the same machine repeats the recorded score.
+"""
+
+from pathlib import Path
+
+from mtsac import cli
+
+
+def main() -> None:
+    cli.use_one_thread()
+    from collectors import options
+
+    parser = cli.parser("collectors.evaluate", __doc__)
+    source = parser.add_mutually_exclusive_group(required=True)
+    source.add_argument("--connect", metavar="RUN_DIR", help=options.CONNECT_HELP)
+    source.add_argument("--checkpoint", type=Path, metavar="FILE", help="a checkpoint, or a run folder for its best")
+    group = parser.add_argument_group("with --checkpoint")
+    alone = [
+        group.add_argument(
+            "--episodes",
+            type=cli.positive_int,
+            metavar="N",
+            help="for each task; past 50, Meta-World goals are unseen ones",
+        ),
+        group.add_argument(
+            "--seed", "--goal-seed", type=int, metavar="SEED", help="draw goals or start states from this seed"
+        ),
+        group.add_argument("--full-episodes", action="store_true", help="do not end episodes at their first success"),
+        group.add_argument("--stock", action="store_true", help="step unmodified Meta-World"),
+        group.add_argument("--video", type=Path, metavar="DIR", help="also write a clip of each task's first episode"),
+        group.add_argument("--trust-imports", action="store_true", help="import the modules that the file names"),
+        group.add_argument("--json", action="store_true", help="print one JSON object and nothing else"),
+    ]
+    options.add_worker_options(parser)
+    arguments = parser.parse_args()
+
+    if arguments.checkpoint:
+        from collectors.standalone import score_checkpoint
+
+        score_checkpoint(arguments)
+        return
+    for option in alone:
+        if option.dest != "trust_imports" and getattr(arguments, option.dest) is not option.default:
+            parser.error(f"{option.option_strings[0]} needs --checkpoint: in a live run, the trainer sets the plan")
+    client = options.connect(arguments, "evaluate")
+
+    from collectors.episodes import Evaluator
+    from collectors.worker import work_until_the_end
+
+    work_until_the_end(client, Evaluator)
+
+
+if __name__ == "__main__":
+    cli.main(main)

@@ -1,0 +1,64 @@
+"""Training episodes: one at a time, a decision at a time."""
+
+import math
+from typing import Any
+
+import numpy as np
+
+from mtsac.config.settings import Config
+from mtsac.policy.features import Floats, Observer
+from mtsac.policy.policy import Policy
+from mtsac.scores import Outcome
+from mtsac.tasks.env import Unstable
+from mtsac.tasks.suite import Suite
+
+_LARGEST_REWARD = 1e30  # so that sums of them stay finite in float32
+
+
+class Rollout:
+    """`features` are those of the current observation."""
+
+    def __init__(self, task: int, config: Config, suite: Suite, policy: Policy, rng: np.random.Generator) -> None:
+        self.task = task
+        self.steps = 0
+        self.terminated = self.done = False
+        self._suite, self._policy, self._limit = suite, policy, config.train.episode_steps
+        self._total_reward = 0.0
+        self._success: bool | None = None
+        self._void = False
+        self._observe = Observer(policy.spec)
+        start = suite.training_start(task, rng)
+        self._env = suite.take(task)
+        self.features = self._finite_features(self._env.reset(*start))
+
+    def step(self, decision: Any) -> float | None:
+        """Return the reward, or None if this step went wrong and the episode ends before it."""
+        repeat = min(self._policy.spec.acting.action_repeat, self._limit - self.steps)
+        try:
+            if not np.isfinite(decision).all():
+                raise Unstable("the policy's action is not finite")
+            step = self._env.step(self._policy.to_env(self.task, decision), repeat)
+            if not math.fabs(step.reward) < _LARGEST_REWARD:
+                raise Unstable(f"the reward is {step.reward}")
+            self.features = self._finite_features(step.observation)
+        except Unstable:
+            if self.steps == 0:
+                raise  # nothing can be learned from such a task, so it counts as failing
+            self._void = self.done = True
+            return None
+        self.steps += step.steps
+        self._total_reward += step.reward * repeat
+        self._success = self._success or (self._success if step.success is None else step.success)
+        self.terminated = step.terminated
+        self.done = step.terminated or step.truncated or self.steps >= self._limit
+        return step.reward
+
+    def finish(self) -> Outcome:
+        self._suite.give_back(self.task, self._env)
+        return Outcome(self.task, self.steps, self._total_reward, self._success and not self._void, self._void)
+
+    def _finite_features(self, observation: Any) -> Floats:
+        features = self._observe(observation)
+        if not np.isfinite(features).all():
+            raise Unstable("an observation is not finite")
+        return features

@@ -1,0 +1,106 @@
+"""Clips of a policy, rendered with no display."""
+
+import importlib.util
+import logging
+import os
+import re
+import subprocess
+import sys
+from contextlib import closing
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from mtsac.config.settings import Config
+from mtsac.errors import InputError, RunError
+from mtsac.scores import Outcome, Plan
+
+if TYPE_CHECKING:
+    from mtsac.policy.policy import Policy
+
+log = logging.getLogger(__name__)
+
+FRAMES_PER_SECOND = 20
+_MOST_FRAMES = 400
+_GL_PROBE = "import mujoco; c = mujoco.GLContext(8, 8); c.make_current(); c.free()"
+
+
+def prepare(config: Config, folder: Path) -> None:
+    """Call before MuJoCo loads, which is when it settles on a way to render."""
+    if not importlib.util.find_spec("imageio_ffmpeg"):
+        raise InputError('--video needs the video extra. In the checkout: pip install ".[video]"')
+    try:
+        folder.mkdir(parents=True, exist_ok=True)
+    except OSError as error:
+        raise InputError(f"cannot make {folder}: {error.strerror}.") from None
+    os.environ.setdefault("SDL_VIDEODRIVER", "dummy")
+    if sys.platform != "linux":
+        return
+    for backend in [os.environ["MUJOCO_GL"]] if "MUJOCO_GL" in os.environ else ["egl", "osmesa"]:
+        probe = subprocess.run(
+            [sys.executable, "-c", _GL_PROBE],
+            env={**os.environ, "MUJOCO_GL": backend},
+            capture_output=True,
+            check=False,
+        )
+        if probe.returncode == 0:
+            os.environ["MUJOCO_GL"] = backend
+            return
+    if any(task.gym is None for task in config.tasks):
+        raise RunError(
+            "cannot render: no headless OpenGL works here. On Debian or Ubuntu: apt install libegl1 libgl1-mesa-dri "
+            "(or libosmesa6). If MUJOCO_GL is set, it should be egl or osmesa."
+        )
+
+
+def record(config: Config, policy: "Policy", plan: Plan, folder: Path) -> None:
+    from mtsac.tasks.suite import Suite
+
+    stems: set[str] = set()
+    for task, name in enumerate(config.task_names):
+        log.info(f"rendering {name}")
+        try:
+            with closing(Suite(config.tasks, config.metaworld, render=True)) as suite, suite.borrow(task) as env:
+                frames, outcome = _film(env, policy, plan, task, every=1 if config.tasks[task].gym else 4)
+        except Exception as error:
+            raise RunError(f"cannot render task '{name}': {type(error).__name__}: {error}") from None
+        stem = re.sub(r"[^\w.-]", "_", name).lstrip(".")
+        stem = f"{stem}-{task}" if stem in stems or not stem else stem
+        stems.add(stem)
+        verdict = {True: "success", False: "failure", None: f"return {outcome.total_reward:.1f}"}[outcome.success]
+        _write(folder / f"{stem}.mp4", frames, f"{name}\nversion {policy.version}: {verdict}")
+
+
+def _film(env: Any, policy: "Policy", plan: Plan, task: int, every: int) -> tuple[list[Any], Outcome]:
+    from collectors.episodes import play
+
+    frames: list[Any] = []
+    steps = 0
+
+    def after_step() -> None:
+        nonlocal steps, every, frames
+        if steps % every == 0:
+            frames.append(env.render())
+        if len(frames) > _MOST_FRAMES:  # a long episode plays faster
+            frames, every = frames[::2], 2 * every
+        steps += 1
+
+    outcome = play(env, policy.episode(policy.tasks[task]), plan, task, 0, after_step)
+    return frames + [env.render()] * (FRAMES_PER_SECOND // 2), outcome
+
+
+def _write(path: Path, frames: list[Any], label: str) -> None:
+    import imageio_ffmpeg
+    from PIL import Image, ImageDraw, ImageFont
+
+    height, width = frames[0].shape[:2]
+    font = ImageFont.load_default(max(height // 22, 10))
+    with closing(
+        imageio_ffmpeg.write_frames(str(path), (width, height), fps=FRAMES_PER_SECOND, macro_block_size=2)
+    ) as writer:
+        writer.send(None)
+        for frame in frames:
+            image = Image.fromarray(np.ascontiguousarray(frame)).convert("RGB")
+            ImageDraw.Draw(image).text((8, 6), label, font=font, fill="white", stroke_width=2, stroke_fill="black")
+            writer.send(image.tobytes())

@@ -1,0 +1,75 @@
+"""The loop that every worker runs: ask, do, report."""
+
+import logging
+import time
+import traceback
+from collections.abc import Callable
+from contextlib import closing
+from typing import Any, Protocol
+
+import torch
+
+from mtsac.config.settings import Config
+from mtsac.policy.policy import Policy
+from mtsac.policy.snapshot import Snapshot
+from mtsac.tasks.suite import Suite
+from mtsac.wire.client import Client
+from mtsac.wire.messages import Act, Ask, Evaluate, Fault, Poll, Rejoin, Stop
+
+log = logging.getLogger(__name__)
+
+Pulse = Callable[[], None]
+
+# Work fetched before a chunk that took longer than this is stale, and a round trip is cheap beside such a chunk.
+_SLOW_SECONDS = 3.0
+
+
+class Job(Protocol):
+    def __init__(self, config: Config, suite: Suite, pulse: Pulse) -> None: ...
+
+    def __call__(self, work: Any, policy: Policy) -> Ask: ...
+
+
+def fault_of(task: int) -> Fault:
+    """Describe the exception that is being handled."""
+    return Fault(task, traceback.format_exc()[-10_000:].rstrip().encode(errors="replace").decode())
+
+
+def load(policy: Policy | None, snapshot: Snapshot | None) -> Policy:
+    assert snapshot is not None, "work comes with weights, unless the worker holds them"
+    if policy is None:
+        return Policy(snapshot)
+    if policy.version != snapshot.version:
+        policy.load(snapshot)
+    return policy
+
+
+def work_until_the_end(client: Client, kind: type[Job]) -> None:
+    torch.set_num_threads(1)
+    with closing(client):
+        while client.join() and client.config:
+            log.info(f"joined the run as {client.name}")
+            with closing(Suite(client.config.tasks, client.config.metaworld)) as suite:
+                if isinstance(_work(client, kind(client.config, suite, client.pulse)), Stop):
+                    break
+    log.info("the run is over")
+
+
+def _work(client: Client, job: Job) -> Stop | Rejoin:
+    policy: Policy | None = None
+    result: Ask | None = None
+    slow = False
+    work = client.ask(Poll())
+    while not isinstance(work, Stop | Rejoin):
+        if not isinstance(work, Act | Evaluate) or (result and slow):
+            work, result = client.ask(result or Poll()), None
+            continue
+        policy, began = load(policy, client.snapshot), time.monotonic()  # the only place where weights change
+        if isinstance(work, Act) and work.ahead and not slow:
+            client.send(result or Poll())  # the answer arrives while this chunk is collected
+            result = job(work, policy)
+            work = client.receive()
+        else:
+            work = client.ask(job(work, policy))
+        slow = time.monotonic() - began > _SLOW_SECONDS
+    return work

@@ -1,0 +1,9 @@
+# Real Meta-World from end to end in under a minute. Too short to learn much.
+tasks: [reach-v3, drawer-close-v3]
+train:
+  total_steps: 12_000
+  warmup_steps: 2_000
+eval:
+  every_steps: 4_000
+  episodes: 3
+  final_scores: false

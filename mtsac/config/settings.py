@@ -1,0 +1,182 @@
+"""Every setting, with its type, range, meaning and general default.
+
+`defaults.py` holds the defaults that depend on the tasks or the algorithm.
+"""
+
+from typing import Annotated, Any, Literal
+
+from msgspec import Meta, Struct, field
+
+
+def doc(text: str) -> Meta:
+    return Meta(description=text)
+
+
+Count = Annotated[int, Meta(ge=0, le=10**15)]
+Size = Annotated[int, Meta(ge=1, le=10**15)]
+Seed = Annotated[int, Meta(ge=0, lt=2**32)]
+Positive = Annotated[float, Meta(gt=0, le=1e15)]
+NonNegative = Annotated[float, Meta(ge=0, le=1e15)]
+Fraction = Annotated[float, Meta(ge=0, le=1)]
+Width = Annotated[int, Meta(ge=1, le=16384)]
+Widths = Annotated[tuple[Width, ...], Meta(min_length=1, max_length=16)]
+Few = Annotated[int, Meta(ge=1, le=16)]
+Processes = Annotated[int, Meta(ge=0, le=1024)]
+EpisodeSteps = Annotated[int, Meta(ge=1, le=100_000)]
+
+
+class Section(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
+    pass
+
+
+class Task(Section, frozen=True):
+    name: Annotated[str, Meta(min_length=1, max_length=200)]
+    gym: str | None = None  # None: `name` is a Meta-World task
+    kwargs: dict[str, Any] = field(default_factory=dict)
+
+
+class MetaWorld(Section, frozen=True):
+    reward_version: Annotated[Literal["v1", "v2"], doc("Which of Meta-World's reward functions runs.")] = "v2"
+    goals: Annotated[Literal["varied", "fixed"], doc("50 goals for each task, or only the first.")] = "varied"
+    goal_seed: Annotated[Seed, doc("Draws the goals, as in `metaworld.MT10(seed)`. Default: `seed`.")] = 0
+    lean: Annotated[bool, doc("Use lean stepping. `false` forces stock Meta-World.")] = True
+
+
+class Acting(Section, frozen=True):
+    action_repeat: Annotated[int, Meta(ge=1, le=100), doc("Simulator steps for which an action is held.")] = 1
+    features: Annotated[
+        Literal["raw", "motion"],
+        doc("`motion` (Meta-World only): the frame, its change, the goal and two relative positions."),
+    ] = "raw"
+    normalize: Annotated[bool, doc("Standardise features by each task's running statistics.")] = True
+
+
+class Network(Section, frozen=True):
+    family: Annotated[str, doc("`mlp`, `multihead`, `soft_modules`, or your own as `module:Class`.")] = "multihead"
+    hidden: Annotated[Widths, doc("Hidden widths; for `soft_modules`, those of the observation encoder.")] = (128, 128)
+    critic_hidden: Annotated[Widths | None, doc("The critics' `hidden`, where it differs from the actor's.")] = None
+    layer_norm: Annotated[bool, doc("LayerNorm, without affine, before each hidden ReLU.")] = True
+    module_layers: Annotated[int, Meta(ge=2, le=16), doc("`soft_modules`: layers of modules.")] = 2
+    modules: Annotated[Few, doc("`soft_modules`: modules in each layer.")] = 2
+    module_width: Annotated[Width, doc("`soft_modules`: width of a module.")] = 256
+    router_hidden: Annotated[Widths, doc("`soft_modules`: hidden widths of the routing network.")] = (256, 256)
+    kwargs: Annotated[dict[str, Any], doc("Keyword arguments for your own network.")] = field(default_factory=dict)
+
+
+class Train(Section, frozen=True):
+    total_steps: Annotated[Size, doc("Budget in simulator steps over all tasks, repeated frames included.")] = 100_000
+    max_minutes: Annotated[Positive | None, doc("Budget in wall time, added up over resumes.")] = None
+    warmup_steps: Annotated[Count, doc("Steps of random actions before the first update.")] = 1000
+    updates_per_step: Annotated[NonNegative, doc("Critic updates for each simulator step.")] = 0.5
+    episode_steps: Annotated[EpisodeSteps, doc("A training episode is cut, and bootstrapped, here.")] = 2000
+    balance: Annotated[
+        Literal["even", "success"],
+        doc("`success` collects and samples each task in proportion to 1.25 minus its training success."),
+    ] = "even"
+    final_learning_rate: Annotated[
+        Fraction, doc("Learning rates fall linearly to this share of themselves over the budget.")
+    ] = 1.0
+    device: Annotated[str, doc("`auto` (CUDA where there is one), `cpu`, `cuda` or `cuda:N`.")] = "auto"
+    compile: Annotated[
+        bool | Literal["auto"], doc("Compile the update. `auto` does unless the run is too short to repay it.")
+    ] = "auto"
+    precision: Annotated[
+        Literal["auto", "float32", "bfloat16"],
+        doc("Of the compiled update's matrix products. `auto` is `bfloat16` on CPUs that have it in hardware."),
+    ] = "auto"
+    threads: Annotated[int, Meta(ge=1, le=1024), doc("The learner's CPU threads. Default: follows the CPUs.")] = 1
+    deterministic: Annotated[bool, doc("Lock-step schedule: one seed and worker count, one final digest.")] = False
+    publish_every: Annotated[Size, doc("Collectors get a new version after at least this many updates.")] = 20
+    max_debt: Annotated[Size, doc("Collectors wait while the learner owes more updates than this.")] = 200
+    save_every_seconds: Annotated[Positive, doc("How often the resume state is saved.")] = 120.0
+    init_from: Annotated[str | None, doc("A checkpoint whose policy a new run starts from.")] = None
+
+
+class Sac(Section, frozen=True):
+    batch_size: Annotated[int, Meta(ge=1, le=2**20), doc("Transitions in an update, over all tasks.")] = 256
+    replay_size: Annotated[Size, doc("Stored transitions for each task.")] = 200_000
+    discount: Annotated[float, Meta(ge=0, lt=1), doc("For each decision, not each simulator step.")] = 0.99
+    n_step: Annotated[Few, doc("Decisions whose rewards a target sums before it bootstraps.")] = 1
+    actor_learning_rate: Annotated[Positive, doc("Adam's, for the actor.")] = 1e-3
+    critic_learning_rate: Annotated[Positive, doc("Adam's, for the critics.")] = 1e-3
+    temperature_learning_rate: Annotated[NonNegative, doc("Adam's, for the log-temperatures.")] = 1e-3
+    initial_temperature: Annotated[Positive, doc("Each task's temperature at the start.")] = 0.1
+    target_entropy: Annotated[
+        float, Meta(ge=-100, lt=0.69), doc("For each action dimension. A tanh policy cannot pass 0.69.")
+    ] = -1.0
+    tau: Annotated[float, Meta(gt=0, le=1), doc("How far the target critics move at each update.")] = 0.01
+    actor_every: Annotated[int, Meta(ge=1, le=8), doc("Critic updates for each actor update.")] = 2
+    twin_value: Annotated[Literal["min", "mean"], doc("How the two critics are combined.")] = "min"
+    critic_loss: Annotated[Literal["mse", "huber"], doc("The loss on the temporal difference.")] = "mse"
+    max_grad_norm: Annotated[Positive | None, doc("Clips each network's gradient.")] = None
+    reward_scale: Annotated[Positive, doc("Multiplies every reward.")] = 1.0
+    normalize_rewards: Annotated[
+        bool, doc("Divide by the task's highest mean reward of any episode so far (at least 0.1).")
+    ] = False
+    temperature_weights: Annotated[bool, doc("Weigh each task's losses by N · softmax(-log temperature).")] = False
+
+
+class A3c(Section, frozen=True):
+    rollout_steps: Annotated[int, Meta(ge=1, le=100_000), doc("Most decisions behind one gradient.")] = 32
+    discount: Annotated[Fraction, doc("For each decision.")] = 0.99
+    gae_lambda: Annotated[Fraction, doc("GAE's λ; 1 gives plain n-step returns.")] = 0.95
+    entropy_weight: Annotated[NonNegative, doc("Of the entropy bonus in the loss.")] = 0.01
+    value_weight: Annotated[NonNegative, doc("Of the critic's squared error in the loss.")] = 0.5
+    reward_scale: Annotated[Positive, doc("Multiplies every reward.")] = 1.0
+    max_grad_norm: Annotated[Positive | None, doc("Clips the gradient of each optimiser step.")] = 1.0
+    optimizer: Annotated[Literal["adam", "rmsprop"], doc("The one optimiser, in the trainer.")] = "adam"
+    learning_rate: Annotated[Positive, doc("At the start; see `train.final_learning_rate`.")] = 7e-4
+    max_staleness: Annotated[Count, doc("A gradient from more optimiser steps ago is rejected.")] = 32
+    pushes_per_step: Annotated[int, Meta(ge=1, le=4096), doc("Gradients that make one optimiser step.")] = 1
+    combine: Annotated[Literal["mean", "sum"], doc("How those gradients are combined.")] = "mean"
+
+
+class Workers(Section, frozen=True):
+    collectors: Annotated[Processes, doc("To start; 0 if they join from outside. Default: follows the CPUs.")] = 1
+    evaluators: Annotated[Processes, doc("To start; 0 if they join from outside. Default: follows the CPUs.")] = 1
+    chunk_episodes: Annotated[int, Meta(ge=1, le=256), doc("Episodes that a collector runs as one batch.")] = 2
+    timeout_seconds: Annotated[
+        float, Meta(ge=2, le=1e6), doc("A worker that makes no progress for this long is replaced.")
+    ] = 30.0
+    launcher: Annotated[Literal["local", "ray"], doc("What starts the workers.")] = "local"
+    ray_address: Annotated[str | None, doc("The Ray cluster to join. Without it, a local Ray starts.")] = None
+    bind: Annotated[str, doc("The IPv4 address or interface that the trainer listens on.")] = "127.0.0.1"
+    port: Annotated[int, Meta(ge=0, le=65535), doc("0 picks a free one, and keeps it over resumes.")] = 0
+    advertise: Annotated[str | None, doc("The host that workers dial. Default: from `bind`.")] = None
+
+
+class Eval(Section, frozen=True):
+    every_steps: Annotated[Size, doc("How often a version is offered for scoring.")] = 5000
+    episodes: Annotated[int, Meta(ge=1, le=100_000), doc("Episodes for each task.")] = 10
+    max_steps: Annotated[EpisodeSteps, doc("An episode that its task has not ended is cut here.")] = 10_000
+    stop_at_success: Annotated[bool, doc("End an episode at its first success. Cuts the return short.")] = False
+    final_scores: Annotated[bool, doc("End a Meta-World run with the official and unseen-goal scores.")] = True
+    keep_top: Annotated[int, Meta(ge=0, le=1000), doc("Also keep this many of the best checkpoints in `top/`.")] = 0
+
+
+class Log(Section, frozen=True):
+    every_seconds: Annotated[Positive, doc("How often a row is added to `metrics.jsonl`.")] = 10.0
+    tensorboard: Annotated[bool, doc("Write TensorBoard events, if the extra is installed.")] = True
+
+
+class Config(Section, frozen=True):
+    """A resolved config. Make one with `mtsac.load_config`, which fills in the defaults."""
+
+    tasks: Annotated[
+        tuple[Task, ...], doc("`MT10`, `MT25`, `MT50`, or a list of Meta-World names and `{name, gym, kwargs}`.")
+    ]
+    seed: Annotated[Seed, doc("Seeds the networks, exploration and sampling.")]
+    algorithm: Annotated[Literal["sac", "a3c"], doc("The learner.")]
+    metaworld: MetaWorld
+    policy: Acting
+    network: Network
+    train: Train
+    sac: Sac
+    a3c: A3c
+    workers: Workers
+    eval: Eval
+    log: Log
+
+    @property
+    def task_names(self) -> tuple[str, ...]:
+        return tuple(task.name for task in self.tasks)

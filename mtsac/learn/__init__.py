@@ -1,0 +1,1 @@
+"""The learners: experience in, tensors out. No sockets and no run folder."""

@@ -1,0 +1,77 @@
+"""Pieces that the built-in networks share.
+
+A tensor whose name starts with `task_` has one row for each task, which is how `--init-from` matches tasks.
+"""
+
+import itertools
+import math
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor, nn
+
+HEAD_SCALE = 3e-3  # outputs start near zero
+
+
+def uniform(*shape: int, bound: float) -> nn.Parameter:
+    return nn.Parameter(torch.empty(shape).uniform_(-bound, bound))
+
+
+def activate(x: Tensor, layer_norm: bool) -> Tensor:
+    if layer_norm:  # written out, because the compiler fuses this form better than `layer_norm`
+        x = x - x.mean(-1, keepdim=True)
+        x = x * torch.rsqrt(x.square().mean(-1, keepdim=True) + 1e-5)
+    return x.relu()
+
+
+class Dense(nn.Module):
+    """A linear layer of which only the product runs in low precision under autocast."""
+
+    def __init__(self, inputs: int, outputs: int, bound: float | None = None) -> None:
+        super().__init__()
+        bound = bound or 1 / math.sqrt(inputs)
+        self.weight = uniform(outputs, inputs, bound=bound)
+        self.bias = uniform(outputs, bound=bound)
+
+    def forward(self, x: Tensor) -> Tensor:
+        return (x @ self.weight.T).float() + self.bias
+
+
+class Stack(nn.Module):
+    """Linear layers with activations between them, and none after the last."""
+
+    def __init__(self, inputs: int, widths: Sequence[int], layer_norm: bool) -> None:
+        super().__init__()
+        self.layers = nn.ModuleList(Dense(a, b) for a, b in itertools.pairwise([inputs, *widths]))
+        self.layer_norm = layer_norm
+
+    def forward(self, x: Tensor, first_bias: Tensor | None = None) -> Tensor:
+        first, *rest = self.layers
+        x = first(x) if first_bias is None else first(x) + first_bias
+        for layer in rest:
+            x = layer(activate(x, self.layer_norm))
+        return x
+
+
+class Head(nn.Module):
+    """One output layer for all tasks."""
+
+    def __init__(self, inputs: int, outputs: int) -> None:
+        super().__init__()
+        self.weight = uniform(outputs, inputs, bound=HEAD_SCALE)
+        self.bias = uniform(outputs, bound=HEAD_SCALE)
+
+    def forward(self, x: Tensor, task: Tensor) -> Tensor:
+        return (self.weight * x[:, None]).sum(-1) + self.bias  # this narrow, a matrix product is slower
+
+
+class TaskHeads(nn.Module):
+    """An output layer for each task."""
+
+    def __init__(self, inputs: int, outputs: int, tasks: int) -> None:
+        super().__init__()
+        self.task_weight = uniform(tasks, outputs, inputs, bound=HEAD_SCALE)
+        self.task_bias = uniform(tasks, outputs, bound=HEAD_SCALE)
+
+    def forward(self, x: Tensor, task: Tensor) -> Tensor:
+        return (self.task_weight[task] * x[:, None]).sum(-1) + self.task_bias[task]

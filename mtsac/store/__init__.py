@@ -1,0 +1,1 @@
+"""The run folder, its file formats and its logs."""

@@ -1,0 +1,97 @@
+"""A checkpoint: one safetensors file with a snapshot's bytes and the evidence for its score."""
+
+import hashlib
+import json
+from pathlib import Path
+from typing import Any
+
+import msgspec
+import safetensors.numpy
+from msgspec import Struct
+from safetensors import SafetensorError
+
+from mtsac.config.settings import Config
+from mtsac.errors import InputError
+from mtsac.policy.snapshot import Snapshot, digest_of
+from mtsac.scores import Evaluation, Plan
+from mtsac.store.files import FORMAT, check_format, write_file
+
+BEST, FINAL = "best.safetensors", "final.safetensors"
+
+_KEY = "mtsac"  # the only metadata key: with more, the library's bytes differ from save to save
+_MAX_HEADER_BYTES = 16 * 2**20
+
+
+class Check(Struct, frozen=True):
+    """A further score of the same weights, which took no part in choosing them."""
+
+    plan: Plan
+    evaluation: Evaluation
+
+
+class Checkpoint(Struct, frozen=True):
+    snapshot: Snapshot
+    evaluation: Evaluation | None  # None: unscored
+    plan: Plan
+    config: Config
+    packages: dict[str, str]
+    checks: dict[str, Check] = msgspec.field(default_factory=dict)
+
+
+def write_checkpoint(path: Path, checkpoint: Checkpoint) -> None:
+    _check_evidence(checkpoint)
+    record = msgspec.to_builtins(checkpoint, enc_hook=lambda array: None)
+    del record["snapshot"]["tensors"]
+    header = {"format": FORMAT, "checksum": _checksum(record), "checkpoint": record}
+    write_file(path, safetensors.numpy.save(checkpoint.snapshot.tensors, {_KEY: json.dumps(header)}))
+
+
+def read_checkpoint(path: Path) -> Checkpoint:
+    """Read a file, or a run folder's best, and recompute its digest. Imports nothing that the file names."""
+    if path.is_dir():
+        path = path / (FINAL if (path / FINAL).exists() and not (path / BEST).exists() else BEST)
+    try:
+        with path.open("rb") as file:
+            if (length := int.from_bytes(file.read(8), "little")) > _MAX_HEADER_BYTES:
+                raise ValueError("it is not a safetensors file")
+            metadata = json.loads(file.read(length)).get("__metadata__") or {}
+            if _KEY not in metadata:
+                raise ValueError("it holds no mtsac record")
+            header = json.loads(metadata[_KEY])
+            check_format(path, header["format"])
+            file.seek(0)
+            tensors = safetensors.numpy.load(file.read())
+        record = header["checkpoint"]
+        if _checksum(record) != header["checksum"]:
+            raise ValueError("its record does not match its checksum")
+        record["snapshot"]["tensors"] = tensors
+        checkpoint = msgspec.convert(record, Checkpoint)
+        _check_evidence(checkpoint)
+    except OSError as error:
+        raise InputError(f"{path}: cannot read it: {error.strerror}.") from None
+    except (ValueError, TypeError, LookupError, AttributeError, RecursionError, SafetensorError) as error:
+        raise InputError(f"{path} is damaged, or not an mtsac checkpoint: {error}.") from None
+    return checkpoint
+
+
+def require_trust(path: Path, modules: list[str], trusted: bool) -> None:
+    if modules and not trusted:
+        raise InputError(
+            f"{path} needs to import {', '.join(sorted(set(modules)))}, which runs that code. "
+            "If you trust it, pass --trust-imports (in Python, trust_imports=True)."
+        )
+
+
+def _check_evidence(checkpoint: Checkpoint) -> None:
+    snapshot = checkpoint.snapshot
+    if (digest := digest_of(snapshot.spec_json, snapshot.tensors)) != snapshot.digest:
+        raise ValueError(f"digest mismatch: the weights hash to {digest}, and the record says {snapshot.digest}")
+    if snapshot.spec.task_names != checkpoint.config.task_names:
+        raise ValueError("its policy and its config name different tasks")
+    for evaluation in (checkpoint.evaluation, *(check.evaluation for check in checkpoint.checks.values())):
+        if evaluation and (evaluation.version, evaluation.digest) != (snapshot.version, digest):
+            raise ValueError(f"its score is of version {evaluation.version}, not of these weights")
+
+
+def _checksum(record: Any) -> str:
+    return hashlib.sha256(json.dumps(record, sort_keys=True).encode()).hexdigest()

@@ -1,0 +1,61 @@
+"""Writing files whole or not at all, and refusing formats from the future."""
+
+import os
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
+from typing import BinaryIO
+
+from mtsac.errors import InputError, RunError
+
+FORMAT = 1  # of checkpoints, run folders and resume states
+PARTIAL = ".partial"
+
+
+class NewerFormat(InputError):
+    pass
+
+
+def check_format(path: Path, found: object) -> None:
+    if type(found) is not int or found < 1:
+        raise ValueError("it has no format number")
+    if found > FORMAT:
+        raise NewerFormat(f"{path} has format {found}, newer than this mtsac's {FORMAT}. Upgrade mtsac to open it.")
+
+
+@contextmanager
+def explained(path: Path) -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        raise RunError(
+            f"cannot write {path}: {error.strerror or error}. Earlier files are whole. "
+            "Make room or fix the cause, then run the same command again."
+        ) from None
+
+
+@contextmanager
+def replacing(path: Path, mode: int = 0o666) -> Iterator[BinaryIO]:
+    """Yield a file that takes the place of `path`, durably, once it is complete."""
+    partial = path.with_name(path.name + PARTIAL)
+    try:
+        with explained(path):
+            partial.unlink(missing_ok=True)  # a leftover could have looser permissions
+            with open(os.open(partial, os.O_WRONLY | os.O_CREAT | os.O_EXCL, mode), "wb") as file:
+                yield file
+                file.flush()
+                os.fsync(file.fileno())
+            partial.replace(path)
+            folder = os.open(path.parent, os.O_RDONLY)
+            try:
+                os.fsync(folder)
+            finally:
+                os.close(folder)
+    finally:
+        with suppress(OSError):
+            partial.unlink()
+
+
+def write_file(path: Path, data: bytes, mode: int = 0o666) -> None:
+    with replacing(path, mode) as file:
+        file.write(data)

@@ -1,0 +1,48 @@
+"""Scores as plain text."""
+
+from collections.abc import Mapping, Sequence
+
+from mtsac.scores import Evaluation, Plan
+
+_MEANINGS = {
+    "selected": "it chose this version, so it is biased upward",
+    "official": "all 50 goals of each task",
+    "unseen": "goals that took no part in training or selection",
+}
+
+
+def table(rows: Sequence[Sequence[str]]) -> str:
+    """The first column to the left, the others to the right."""
+    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+    lines = ([row[0].ljust(widths[0]), *map(str.rjust, row[1:], widths[1:])] for row in rows)
+    return "\n".join("  ".join(line).rstrip() for line in lines)
+
+
+def percent(rate: float | None) -> str:
+    return "-" if rate is None else f"{rate:.1%}"
+
+
+def task_table(evaluation: Evaluation) -> str:
+    rows = [("task", "success", "return", "episodes")]
+    for name, task in evaluation.tasks.items():
+        episodes = f"{task.episodes} ({task.void} void)" if task.void else str(task.episodes)
+        rows.append((name, percent(task.success), f"{task.mean_return:.2f}", episodes))
+    return table([*rows, ("mean", percent(evaluation.success), f"{evaluation.mean_return:.2f}", "")])
+
+
+def score_lines(scores: Mapping[str, Evaluation | None]) -> str:
+    lines = []
+    for name, evaluation in scores.items():
+        if evaluation:
+            interval = (
+                "" if evaluation.success is None else ", 95% interval {:.1%} to {:.1%}".format(*evaluation.interval())
+            )
+            episodes = sum(task.episodes for task in evaluation.tasks.values())
+            lines.append(f"{name:<9}{evaluation.headline()}{interval} ({episodes} episodes; {_MEANINGS[name]})")
+    return "\n".join(lines)
+
+
+def describe_plan(plan: Plan) -> str:
+    ending = "ended at the first success" if plan.stop_at_success else "run to their end"
+    goals = "one fixed goal" if plan.fixed_goal else "goals"
+    return f"{plan.episodes} episodes a task, {goals} from seed {plan.seed}, at most {plan.max_steps} steps, {ending}"

@@ -1,0 +1,1 @@
+"""What gets stepped: Meta-World and Gymnasium tasks behind one small interface."""

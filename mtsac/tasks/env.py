@@ -1,0 +1,36 @@
+"""The interface that rollouts step."""
+
+from typing import Any, NamedTuple, Protocol
+
+from numpy.typing import NDArray
+
+
+# Between seeds that are derived from one another; large, so that nearby seeds share no goals.
+SEED_STRIDE = 1_000_003
+
+
+class Step(NamedTuple):
+    observation: NDArray[Any]
+    reward: float
+    terminated: bool = False
+    truncated: bool = False
+    success: bool | None = None  # None: the task reports none
+    steps: int = 1  # simulator steps taken
+
+
+class Unstable(Exception):
+    """The simulation can no longer be believed, so its episode is void."""
+
+
+class Env(Protocol):
+    reports_success: bool  # known without stepping
+
+    def reset(self, seed: int, goal: int) -> NDArray[Any]:
+        """Start an episode at the goal with this index, of those that `seed` draws."""
+
+    def step(self, action: Any, repeat: int = 1) -> Step:
+        """Hold `action` for `repeat` simulator steps, or to the episode's end. The reward is a per-step one."""
+
+    def render(self) -> NDArray[Any]: ...
+
+    def close(self) -> None: ...

@@ -1,0 +1,87 @@
+"""Starting worker processes. A launcher only places them: they talk to the trainer over the same wire."""
+
+import logging
+import pkgutil
+import signal
+import subprocess
+import threading
+from pathlib import Path
+from typing import IO, NamedTuple, Protocol
+
+from mtsac import processes
+from mtsac.config.settings import Workers
+from mtsac.wire.messages import Role
+
+log = logging.getLogger(__name__)
+
+# Against training at 0, a busy evaluator gets about a seventh of one core, and all of an idle one.
+EVALUATOR_NICENESS = 8
+
+
+class Exit(NamedTuple):
+    cause: str
+    own_fault: bool  # not a kill from outside or a lost machine
+
+
+class Handle(Protocol):
+    def poll(self) -> Exit | None: ...
+
+    def kill(self) -> None: ...
+
+
+class Launcher(Protocol):
+    def start(self, role: Role, name: str) -> Handle: ...
+
+    def close(self) -> None: ...
+
+
+def make_launcher(settings: Workers, connection_file: Path) -> Launcher:
+    if settings.launcher == "local":
+        return LocalLauncher(connection_file)
+    launcher: Launcher = pkgutil.resolve_name("mtsac.trainer.ray_launcher:RayLauncher")(settings, connection_file)
+    return launcher
+
+
+def start_worker(role: Role, name: str, connection_file: Path) -> subprocess.Popen[bytes]:
+    """The very command that a user types on another machine."""
+    nice = ["--nice", str(EVALUATOR_NICENESS)] if role == "evaluate" else []
+    arguments = ["--connect", str(connection_file.absolute()), "--name", name, "--quiet", *nice]
+    return processes.start_module(f"collectors.{role}", arguments, subprocess.PIPE, PYTHONUNBUFFERED="1")
+
+
+def exit_of(status: int) -> Exit:
+    if status >= 0:
+        return Exit(f"exited with status {status}", own_fault=status < 128)
+    return Exit(f"was ended by signal {-status}", own_fault=-status not in (signal.SIGKILL, signal.SIGTERM))
+
+
+class LocalLauncher:
+    def __init__(self, connection_file: Path) -> None:
+        self._connection_file = connection_file
+
+    def start(self, role: Role, name: str) -> Handle:
+        return _LocalWorker(start_worker(role, name, self._connection_file), name)
+
+    def close(self) -> None:
+        pass
+
+
+class _LocalWorker:
+    def __init__(self, process: subprocess.Popen[bytes], name: str) -> None:
+        self._process = process
+        self._relay = threading.Thread(target=_relay, args=(process.stdout, name), daemon=True)
+        self._relay.start()
+
+    def poll(self) -> Exit | None:
+        status = self._process.poll()
+        return None if status is None else exit_of(status)
+
+    def kill(self) -> None:
+        processes.kill(self._process)
+        self._relay.join(1)
+
+
+def _relay(output: IO[bytes], name: str) -> None:
+    with output:
+        for line in output:
+            log.info(f"{name}: {line.decode(errors='replace').rstrip()}")

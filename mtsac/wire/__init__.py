@@ -1,0 +1,1 @@
+"""Messages, their codec, and the sockets. The only place that imports zmq."""

@@ -1,0 +1,175 @@
+"""A worker's socket: one request at a time, sent again until it is answered."""
+
+import logging
+import os
+import secrets
+import socket
+import time
+from contextlib import suppress
+from pathlib import Path
+
+import zmq
+from zmq.utils.monitor import recv_monitor_message
+
+from mtsac.config.settings import Config
+from mtsac.errors import BadMessage, InputError, RunError
+from mtsac.machine import SIMULATORS, package_versions
+from mtsac.policy.snapshot import Snapshot
+from mtsac.wire import codec
+from mtsac.wire.connection import Connection, public_key, read_connection
+from mtsac.wire.messages import Alive, Answer, Ask, Hello, Refused, Rejoin, Request, Role, Stop, Welcome, Work
+
+log = logging.getLogger(__name__)
+
+PATIENCE_SECONDS = 900.0
+_FIRST_RESEND_SECONDS, _LAST_RESEND_SECONDS = 3.0, 12.0
+_ALIVE_SECONDS = 0.5
+# One failed handshake may be a trainer that was killed in the middle of it.
+_HANDSHAKES_TO_TRY = 3
+_HANDSHAKE_EVENTS = (
+    zmq.EVENT_HANDSHAKE_SUCCEEDED
+    | zmq.EVENT_HANDSHAKE_FAILED_AUTH
+    | zmq.EVENT_HANDSHAKE_FAILED_PROTOCOL
+    | zmq.EVENT_HANDSHAKE_FAILED_NO_DETAIL
+)
+
+
+class Client:
+    """`config` is the run's, once joined; `snapshot` is the one that the latest work is meant for."""
+
+    def __init__(self, path: Path, role: Role, name: str | None = None, patience: float = PATIENCE_SECONDS) -> None:
+        self.name = name or f"{role}-{socket.gethostname()[:64]}-{os.getpid()}-{secrets.token_hex(3)}"
+        self.config: Config | None = None
+        self.snapshot: Snapshot | None = None
+        self._path, self._patience = path, patience
+        versions = package_versions()
+        self._hello = Hello(role=role, simulators={package: versions[package] for package in SIMULATORS})
+        self._start = ""
+        self._sequence = 0
+        self._frames: list[bytes] = []
+        self._last_sent = 0.0
+        self._failed_handshakes = 0
+        self._connection: Connection | None = None
+        self._line: _Line | None = None
+
+    def join(self) -> bool:
+        """Wait for the trainer and get the run's config. False if the run is over."""
+        self.snapshot = None
+        return isinstance(self.ask(self._hello), Welcome)
+
+    def ask(self, body: Ask) -> Work:
+        self.send(body)
+        return self.receive()
+
+    def send(self, body: Ask) -> None:
+        self._sequence += 1
+        self._frames = self._encode(body)
+        self._transmit(self._frames)
+
+    def receive(self) -> Work:
+        """The answer to the last `send`. After `Rejoin`, the caller has to `join` again."""
+        began, timeout, warned = time.monotonic(), _FIRST_RESEND_SECONDS, False
+        while (answer := self._await_answer(timeout)) is None:
+            waited = time.monotonic() - began
+            self._reconnect()
+            if self._connection and self._connection.finished:
+                return Stop()
+            where = f"the trainer at {self._connection.address}" if self._connection else f"{self._path} to appear"
+            if waited > self._patience:
+                raise RunError(
+                    f"gave up after {waited:.0f} s of waiting for {where}. Check that the run is live and reachable."
+                )
+            if waited > 1 and not warned:
+                log.info(f"waiting for {where}")
+                warned = True
+            self._transmit(self._frames)
+            timeout = min(max(waited / 4, _FIRST_RESEND_SECONDS), _LAST_RESEND_SECONDS)
+        match answer.work:
+            case Refused(reason=reason):
+                raise InputError(f"the trainer refused this worker: {reason}")
+            case Welcome():
+                self._start, self.config = answer.work.start, answer.work.config
+            case Rejoin():
+                self._start = ""
+        self.snapshot = answer.snapshot or self.snapshot
+        return answer.work
+
+    def pulse(self) -> None:
+        """Call this whenever work makes progress. It tells a slow worker from a hung one."""
+        if time.monotonic() - self._last_sent > _ALIVE_SECONDS:
+            self._transmit(self._encode(Alive()))
+
+    def close(self) -> None:
+        if self._line:
+            self._line.close()
+            self._line = None
+
+    def _encode(self, body: Ask) -> list[bytes]:
+        holds = self.snapshot.version if self.snapshot else None
+        return codec.encode(Request(self._start, self.name, self._sequence, holds, body))
+
+    def _transmit(self, frames: list[bytes]) -> None:
+        self._last_sent = time.monotonic()
+        if self._connection is None:
+            self._reconnect()
+        if self._line:
+            with suppress(zmq.Again):
+                self._line.socket.send_multipart(frames, zmq.NOBLOCK, copy=False)
+
+    def _reconnect(self) -> None:
+        """Start afresh: a socket may stay dead after a fault, and a restarted trainer may have moved."""
+        self.close()
+        self._connection = read_connection(self._path) or self._connection
+        if self._connection:
+            self._line = _Line(self._connection)
+
+    def _await_answer(self, seconds: float) -> Answer | None:
+        if self._line is None:
+            time.sleep(0.2)
+            return None
+        deadline = time.monotonic() + seconds
+        while ready := dict(self._line.poller.poll(max(0, int((deadline - time.monotonic()) * 1000)))):
+            if self._line.socket not in ready:
+                self._note_handshake(recv_monitor_message(self._line.monitor)["event"])
+                continue
+            try:
+                answer = codec.decode(self._line.socket.recv_multipart(), Answer)
+            except codec.OtherProtocol as error:
+                raise InputError(f"cannot join: {error}. Install the same mtsac release on both.") from None
+            except BadMessage as error:
+                log.warning(f"dropped an answer: {error}")
+                continue
+            if answer.sequence == self._sequence:
+                return answer
+        return None
+
+    def _note_handshake(self, event: int) -> None:
+        self._failed_handshakes = 0 if event == zmq.EVENT_HANDSHAKE_SUCCEEDED else self._failed_handshakes + 1
+        if event == zmq.EVENT_HANDSHAKE_FAILED_AUTH or self._failed_handshakes >= _HANDSHAKES_TO_TRY:
+            raise InputError(
+                f"the keys in {self._path} are not those of the run at that address. "
+                "Check that it is the live run's own connection.json."
+            )
+
+
+class _Line:
+    def __init__(self, connection: Connection) -> None:
+        self.socket = zmq.Context.instance().socket(zmq.DEALER)
+        self.socket.linger = 0
+        self.socket.sndhwm = self.socket.rcvhwm = 8
+        self.monitor = self.socket.get_monitor_socket(_HANDSHAKE_EVENTS, f"inproc://monitor-{secrets.token_hex(8)}")
+        self.poller = zmq.Poller()
+        self.poller.register(self.socket, zmq.POLLIN)
+        self.poller.register(self.monitor, zmq.POLLIN)
+        try:
+            self.socket.curve_serverkey = connection.trainer_key.encode()
+            self.socket.curve_secretkey = connection.worker_secret.encode()
+            self.socket.curve_publickey = public_key(connection.worker_secret).encode()
+            self.socket.connect(connection.address)
+        except (zmq.ZMQError, ValueError) as error:
+            raise InputError(f"cannot dial {connection.address}: {error}. Check the address and keys.") from None
+
+    def close(self) -> None:
+        self.socket.disable_monitor()
+        self.monitor.close(linger=0)
+        self.socket.close()

@@ -1,0 +1,59 @@
+"""Messages as frames: the protocol version, a msgpack header, and the raw bytes of each array."""
+
+from collections.abc import Sequence
+from typing import Any, TypeVar
+
+import msgpack
+import msgspec
+import numpy as np
+
+from mtsac.errors import BadMessage
+from mtsac.wire.messages import PROTOCOL, Answer, Request
+
+MAX_HEADER_BYTES = 4 * 2**20
+MAX_MESSAGE_BYTES = 2**30
+MAX_FRAMES = 4096
+
+_MAGIC = b"mtsac/"
+_DTYPES = frozenset(("bool", "uint8", "int8", "int16", "int32", "int64", "float16", "float32", "float64"))
+_NAMES = {np.dtype(name): name for name in _DTYPES}
+
+M = TypeVar("M", Request, Answer)
+
+
+class OtherProtocol(BadMessage):
+    pass
+
+
+def encode(message: Request | Answer) -> list[bytes]:
+    arrays: list[bytes] = []
+
+    def describe(array: np.ndarray) -> list[Any]:
+        arrays.append(array.tobytes())
+        return [len(arrays) - 1, _NAMES[array.dtype], array.shape]
+
+    header = msgpack.packb(msgspec.to_builtins(message, enc_hook=describe))
+    return [b"%s%d" % (_MAGIC, PROTOCOL), header, *arrays]
+
+
+def decode(frames: Sequence[bytes], kind: type[M]) -> M:
+    """Return a message of the right types, with read-only arrays, or raise `BadMessage`."""
+    if not 2 <= len(frames) <= MAX_FRAMES or not frames[0].startswith(_MAGIC):
+        raise BadMessage("not an mtsac message")
+    if frames[0] != b"%s%d" % (_MAGIC, PROTOCOL):
+        theirs = frames[0][len(_MAGIC) :][:10].decode(errors="replace")
+        raise OtherProtocol(f"the other side speaks protocol {theirs}, and this one {PROTOCOL}")
+    if len(frames[1]) > MAX_HEADER_BYTES or sum(map(len, frames)) > MAX_MESSAGE_BYTES:
+        raise BadMessage("too large")
+    unused = dict(enumerate(frames[2:]))
+
+    def rebuild(_: type, description: Any) -> np.ndarray:
+        index, dtype, shape = description
+        if dtype not in _DTYPES or not isinstance(shape, list) or min(shape, default=0) < 0:
+            raise ValueError("unsupported array")
+        return np.frombuffer(unused.pop(index), dtype).reshape(shape)
+
+    try:
+        return msgspec.convert(msgpack.unpackb(frames[1]), kind, dec_hook=rebuild)
+    except (ValueError, TypeError, LookupError, OverflowError, RecursionError, msgpack.UnpackException) as error:
+        raise BadMessage(f"malformed: {str(error)[:200]}") from None

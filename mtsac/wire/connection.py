@@ -1,0 +1,57 @@
+"""`connection.json`: all that a worker needs to join a run."""
+
+from pathlib import Path
+from typing import Annotated
+
+import msgspec
+import zmq
+from msgspec import Meta, Struct
+
+from mtsac.errors import InputError
+from mtsac.wire.messages import PROTOCOL
+
+FILE_NAME = "connection.json"
+
+Key = Annotated[str, Meta(pattern=r"^[0-9a-zA-Z.\-:+=^!/*?&<>()\[\]{}@%$#]{40}$")]  # Z85
+
+
+class Connection(Struct, frozen=True, kw_only=True):
+    protocol: int = PROTOCOL
+    address: Annotated[str, Meta(pattern=r"^tcp://[^\s/]+:\d{1,5}$")]
+    trainer_key: Key
+    worker_secret: Key
+    finished: bool = False  # tells workers that missed the end of the run
+
+    def __repr__(self) -> str:
+        return f"Connection({self.address})"  # keeps the keys out of logs and tracebacks
+
+    @property
+    def port(self) -> int:
+        return int(self.address.rpartition(":")[2])
+
+
+def new_secret() -> str:
+    return zmq.curve_keypair()[1].decode()
+
+
+def public_key(secret: str) -> str:
+    return zmq.curve_public(secret.encode()).decode()
+
+
+def read_connection(path: Path) -> Connection | None:
+    """`path` is a run folder or its connection file. None if there is no such file yet."""
+    file = path / FILE_NAME if path.is_dir() else path
+    try:
+        with file.open("rb") as stream:
+            fields = msgspec.json.decode(stream.read(65536), type=dict)
+        if (protocol := fields.get("protocol", PROTOCOL)) != PROTOCOL:
+            raise InputError(
+                f"{file}: the run speaks protocol {protocol}, and this mtsac {PROTOCOL}. Install the same release."
+            )
+        return msgspec.convert(fields, Connection)
+    except FileNotFoundError:
+        return None
+    except OSError as error:
+        raise InputError(f"{file}: cannot read it: {error.strerror}.") from None
+    except (ValueError, RecursionError) as error:
+        raise InputError(f"{file}: not a connection file ({error}). Copy it again from the run folder.") from None

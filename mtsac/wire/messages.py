@@ -1,0 +1,136 @@
+"""What workers ask and the trainer answers. docs/formats.md describes the exchange."""
+
+from typing import Annotated, Literal
+
+import numpy as np
+from msgspec import Meta, Struct
+
+from mtsac.config.settings import Config, Count
+from mtsac.policy.snapshot import Snapshot
+from mtsac.scores import Outcome, Plan
+
+PROTOCOL = 1
+
+Role = Literal["collect", "gradients", "evaluate"]  # each is the name of an entry point in `collectors`
+Name = Annotated[str, Meta(max_length=200)]
+
+
+class Message(Struct, frozen=True, tag=True):
+    pass
+
+
+class Fault(Struct, frozen=True):
+    """An exception in a task."""
+
+    task: Count
+    traceback: Annotated[str, Meta(max_length=20_000)]
+
+
+class Trajectory(Struct, frozen=True):
+    """One episode of n decisions: n + 1 feature rows, n actions in -1..1, n rewards."""
+
+    task: Count
+    features: np.ndarray
+    actions: np.ndarray
+    rewards: np.ndarray
+    terminated: bool
+
+
+class Hello(Message, frozen=True):
+    role: Role
+    simulators: dict[Name, Name]
+
+
+class Poll(Message, frozen=True):
+    pass
+
+
+class Alive(Message, frozen=True):
+    """Sent from inside long work, when it makes progress. It gets no answer."""
+
+
+class Experience(Message, frozen=True, kw_only=True):
+    """What acting on one version gave."""
+
+    version: Count
+    ticket: Count
+    steps: Annotated[int, Meta(ge=0, le=10**8)]
+    outcomes: tuple[Outcome, ...] = ()
+    faults: tuple[Fault, ...] = ()
+
+
+class Transitions(Experience, frozen=True, kw_only=True):
+    trajectories: tuple[Trajectory, ...]
+
+
+class Gradients(Experience, frozen=True, kw_only=True):
+    gradient: np.ndarray | None  # of all parameters, in name order; None if a fault left nothing to learn from
+
+
+class Score(Message, frozen=True):
+    job: Count
+    version: Count
+    digest: Name
+    outcomes: tuple[Outcome, ...]
+
+
+class Failed(Message, frozen=True):
+    job: Count
+    fault: Fault
+
+
+Ask = Hello | Poll | Alive | Transitions | Gradients | Score | Failed
+
+
+class Request(Struct, frozen=True):
+    start: Name  # which start of the trainer the worker joined
+    worker: Name
+    sequence: Count
+    holds: Count | None  # the version that the worker has already
+    body: Ask
+
+
+class Welcome(Message, frozen=True):
+    start: Name
+    config: Config
+
+
+class Act(Message, frozen=True):
+    ticket: Count
+    tasks: tuple[Count, ...]
+    seed: Count
+    random: bool = False  # warm-up: ignore the policy
+    ahead: bool = False  # the worker may ask for its next work before it starts on this
+
+
+class Evaluate(Message, frozen=True):
+    job: Count
+    plan: Plan
+    task: Count
+    first: Count
+    count: Count
+
+
+class Wait(Message, frozen=True):
+    pass
+
+
+class Stop(Message, frozen=True):
+    pass
+
+
+class Rejoin(Message, frozen=True):
+    pass
+
+
+class Refused(Message, frozen=True):
+    reason: str
+
+
+Work = Welcome | Act | Evaluate | Wait | Stop | Rejoin | Refused
+
+
+class Answer(Struct, frozen=True):
+    sequence: Count
+    work: Work
+    snapshot: Snapshot | None = None
