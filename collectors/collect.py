@@ -5,12 +5,9 @@ from mtsac import cli
 
 def main() -> None:
     cli.use_one_thread()
-    from collectors import options
+    from collectors.options import connect_from_command_line
 
-    parser = cli.parser("collectors.collect", __doc__)
-    parser.add_argument("--connect", required=True, metavar="RUN_DIR", help=options.CONNECT_HELP)
-    options.add_worker_options(parser)
-    client = options.connect(parser.parse_args(), "collect")
+    client = connect_from_command_line("collect", __doc__)
 
     from collectors.chunks import Collector
     from collectors.worker import work_until_the_end

@@ -24,6 +24,13 @@ def add_worker_options(parser: argparse.ArgumentParser) -> None:
     group.add_argument("--quiet", action="store_true", help="print only warnings and errors")
 
 
+def connect_from_command_line(role: Role, description: str | None) -> Client:
+    parser = cli.parser(f"collectors.{role}", description)
+    parser.add_argument("--connect", required=True, metavar="RUN_DIR", help=CONNECT_HELP)
+    add_worker_options(parser)
+    return connect(parser.parse_args(), role)
+
+
 def connect(arguments: argparse.Namespace, role: Role) -> Client:
     processes.follow_parent()
     for number in (signal.SIGTERM, signal.SIGUSR1):

@@ -11,12 +11,13 @@ from mtsac.policy.policy import Policy
 from mtsac.scores import Outcome
 from mtsac.tasks.env import Unstable
 from mtsac.tasks.suite import Suite
+from mtsac.wire.messages import Trajectory
 
 _LARGEST_REWARD = 1e30  # so that sums of them stay finite in float32
 
 
 class Rollout:
-    """`features` are those of the current observation."""
+    """`features` are those of the current observation. Steps are recorded until `cut` takes them."""
 
     def __init__(self, task: int, config: Config, suite: Suite, policy: Policy, rng: np.random.Generator) -> None:
         self.task = task
@@ -30,9 +31,10 @@ class Rollout:
         start = suite.training_start(task, rng)
         self._env = suite.take(task)
         self.features = self._finite_features(self._env.reset(*start))
+        self._recorded: tuple[list[Floats], list[Any], list[float]] = [self.features], [], []
 
-    def step(self, decision: Any) -> float | None:
-        """Return the reward, or None if this step went wrong and the episode ends before it."""
+    def step(self, decision: Any) -> None:
+        """A step that goes wrong is not recorded, and the episode ends before it."""
         repeat = min(self._policy.spec.acting.action_repeat, self._limit - self.steps)
         try:
             if not np.isfinite(decision).all():
@@ -45,13 +47,20 @@ class Rollout:
             if self.steps == 0:
                 raise  # nothing can be learned from such a task, so it counts as failing
             self._void = self.done = True
-            return None
+            return
         self.steps += step.steps
         self._total_reward += step.reward * repeat
         self._success = self._success or (self._success if step.success is None else step.success)
         self.terminated = step.terminated
         self.done = step.terminated or step.truncated or self.steps >= self._limit
-        return step.reward
+        for rows, value in zip(self._recorded, (self.features, decision, step.reward), strict=True):
+            rows.append(value)  # type: ignore[attr-defined]
+
+    def cut(self) -> Trajectory:
+        """What was recorded since the last cut."""
+        features, actions, rewards = (np.array(rows, np.float32) for rows in self._recorded)
+        self._recorded = [self.features], [], []
+        return Trajectory(self.task, features, actions, rewards, self.terminated)
 
     def finish(self) -> Outcome:
         self._suite.give_back(self.task, self._env)

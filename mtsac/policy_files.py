@@ -18,7 +18,7 @@ def policy_of(snapshot: Snapshot, path: Path, trust_imports: bool) -> Policy:
     require_trust(path, snapshot.spec.imports, trust_imports)
     try:
         return Policy(snapshot)
-    except RuntimeError as error:
+    except ValueError as error:
         raise InputError(
             f"{path}: the weights do not fit the network that it names. Has that changed? {error}"
         ) from None

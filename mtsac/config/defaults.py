@@ -39,6 +39,7 @@ A3C = {
     "train.warmup_steps": 0,
     "train.updates_per_step": 0,
     "train.publish_every": 1,
+    "workers.chunk_episodes": 1,
     "eval.every_steps": 20_000,
 }
 

@@ -1,5 +1,6 @@
 """A policy: the networks and statistics of one snapshot, ready to act."""
 
+import math
 from collections.abc import Callable
 from typing import Any
 
@@ -24,6 +25,10 @@ def gaussian(outputs: Tensor) -> tuple[Tensor, Tensor]:
     """The mean and log-deviation in an actor's outputs."""
     mean, spread = outputs.chunk(2, dim=-1)
     return mean, MIN_LOG_STD + (MAX_LOG_STD - MIN_LOG_STD) * (spread.tanh() + 1) / 2
+
+
+def _layout(tensors: Tensors) -> set[tuple[str, tuple[int, ...], str]]:
+    return {(name, array.shape, array.dtype.str) for name, array in tensors.items()}
 
 
 class Model(nn.Module):
@@ -56,12 +61,25 @@ class Model(nn.Module):
         mean, spread = outputs.chunk(2, dim=-1)
         return mean, spread.clamp(MIN_LOG_STD, MAX_LOG_STD)
 
+    def log_prob_and_entropy(self, outputs: Tensor, decisions: Tensor) -> tuple[Tensor, Tensor]:
+        """Of a policy that is not squashed."""
+        if self.spec.spaces.choices:
+            log_probs = outputs.log_softmax(-1)
+            return log_probs.gather(-1, decisions.long()[:, None])[:, 0], -(log_probs.exp() * log_probs).sum(-1)
+        mean, log_std = self.gaussian(outputs)
+        log_width = log_std + math.log(2 * math.pi) / 2
+        return (-((decisions - mean) / log_std.exp()).square() / 2 - log_width).sum(-1), (log_width + 0.5).sum(-1)
+
     def tensors(self) -> Tensors:
         """Live views, not copies."""
         return {name: tensor.numpy() for name, tensor in self.state_dict().items()}
 
     def load(self, tensors: Tensors) -> None:
-        self.load_state_dict({name: torch.tensor(array) for name, array in tensors.items()})
+        own = self.tensors()
+        if misfits := sorted(_layout(own) ^ _layout(tensors)):  # before anything is copied
+            raise ValueError(f"tensor '{misfits[0][0]}' is missing on one side, or has another shape or type")
+        for name, array in own.items():
+            array[...] = tensors[name]
 
 
 class Policy:
@@ -90,11 +108,7 @@ class Policy:
 
     def episode(self, task: str) -> Callable[[Any], Any]:
         """Return `act(observation)` for one episode: call it at every step, with the raw observation."""
-        if task not in self.tasks:
-            raise InputError(
-                f"this policy has no task '{task}'.{suggest(task, self.tasks)} It has: {', '.join(self.tasks)}."
-            )
-        index, observe, repeat = self.tasks.index(task), Observer(self.spec), self.spec.acting.action_repeat
+        index, observe, repeat = self.task_index(task), Observer(self.spec), self.spec.acting.action_repeat
         steps, held = 0, None
 
         def act(observation: Any) -> Any:
@@ -106,6 +120,12 @@ class Policy:
             return self.to_env(index, held)
 
         return act
+
+    def task_index(self, task: str) -> int:
+        if task not in self.tasks:
+            known = ", ".join(self.tasks)
+            raise InputError(f"this policy has no task '{task}'.{suggest(task, self.tasks)} It has: {known}.")
+        return self.tasks.index(task)
 
     def decide(self, features: Floats, tasks: list[int], rng: np.random.Generator | None = None) -> Any:
         """Decisions for a batch: sampled with `rng`, and deterministic without."""

@@ -37,6 +37,12 @@ class Checkpoint(Struct, frozen=True):
     packages: dict[str, str]
     checks: dict[str, Check] = msgspec.field(default_factory=dict)
 
+    @property
+    def scores(self) -> dict[str, Evaluation]:
+        """Those of "selected", "official" and "unseen" that it has."""
+        selected = {"selected": self.evaluation} if self.evaluation else {}
+        return selected | {name: check.evaluation for name, check in self.checks.items()}
+
 
 def write_checkpoint(path: Path, checkpoint: Checkpoint) -> None:
     _check_evidence(checkpoint)

@@ -145,7 +145,7 @@ class Coordinator:
         elif isinstance(body, self._algorithm.experience) and member.role == self._algorithm.role:
             if not all(math.isfinite(outcome.total_reward) for outcome in body.outcomes):
                 raise BadMessage("an episode's return is not finite")
-            self._note(member, [outcome.task for outcome in body.outcomes], body.faults)
+            self._note(member, [part.task for part in body.spans] + [part.task for part in body.outcomes], body.faults)
             if member.role not in self._dismissed:
                 self._schedule.deliver(body)
         else:

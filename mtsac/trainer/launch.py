@@ -132,6 +132,5 @@ def _new_folder(name: str) -> Path:
 def _result(folder: RunFolder) -> Result:
     if not folder.best.exists():
         return Result(folder.path, folder.final)
-    best = read_checkpoint(folder.best)
-    checks = {name: check.evaluation for name, check in best.checks.items()}
-    return Result(folder.path, folder.final, folder.best, best.evaluation, checks.get("official"), checks.get("unseen"))
+    scores = read_checkpoint(folder.best).scores
+    return Result(folder.path, folder.final, folder.best, *map(scores.get, ("selected", "official", "unseen")))

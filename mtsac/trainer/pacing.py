@@ -5,6 +5,7 @@ from dataclasses import dataclass
 
 from mtsac.config.settings import Train
 from mtsac.scores import Outcome
+from mtsac.wire.messages import Span
 
 
 @dataclass
@@ -42,7 +43,7 @@ class Pacing:
 
 @dataclass
 class TaskTally:
-    """`success`, `mean_return` and `length` are running means over training episodes."""
+    """`success`, `mean_return` and `length`, the steps that one turn takes, are running means."""
 
     steps: int = 0
     episodes: int = 0
@@ -72,13 +73,15 @@ class Balance:
             drawn.append(task)
         return tuple(drawn)
 
-    def record(self, outcomes: Sequence[Outcome]) -> None:
+    def record(self, spans: Sequence[Span], outcomes: Sequence[Outcome]) -> None:
+        for span in spans:
+            tally = self.tallies[span.task]
+            rate = self.RATE if tally.steps else 1.0
+            tally.length += rate * (max(span.steps, 1) - tally.length)
+            tally.steps += span.steps
         for outcome in outcomes:
             tally = self.tallies[outcome.task]
-            tally.steps += outcome.steps
             tally.episodes += 1
-            rate = max(self.RATE, 1 / tally.episodes)
-            tally.length += rate * (max(outcome.steps, 1) - tally.length)
-            tally.mean_return += rate * (outcome.total_reward - tally.mean_return)
+            tally.mean_return += max(self.RATE, 1 / tally.episodes) * (outcome.total_reward - tally.mean_return)
             if outcome.success is not None:
                 tally.success = (1 - self.RATE) * (tally.success or 0.0) + self.RATE * outcome.success

@@ -83,7 +83,7 @@ class Training:
         lag = self.learner.updates - self._updates_at.get(experience.version, 0)
         self.learner.take(experience, lag)
         self.pacing.add_steps(experience.steps)
-        self.balance.record(experience.outcomes)
+        self.balance.record(experience.spans, experience.outcomes)
         self.lag.update(chunks=1, versions=self.latest.version - experience.version, updates=lag)
         self._steer()
 

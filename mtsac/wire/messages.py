@@ -26,8 +26,15 @@ class Fault(Struct, frozen=True):
     traceback: Annotated[str, Meta(max_length=20_000)]
 
 
+class Span(Struct, frozen=True, array_like=True):
+    """Simulator steps taken in one episode of one task."""
+
+    task: Count
+    steps: Annotated[int, Meta(ge=0, le=10**7)]
+
+
 class Trajectory(Struct, frozen=True):
-    """One episode of n decisions: n + 1 feature rows, n actions in -1..1, n rewards."""
+    """n decisions in one episode: n + 1 feature rows, n actions as the policy gave them, n rewards."""
 
     task: Count
     features: np.ndarray
@@ -54,9 +61,13 @@ class Experience(Message, frozen=True, kw_only=True):
 
     version: Count
     ticket: Count
-    steps: Annotated[int, Meta(ge=0, le=10**8)]
-    outcomes: tuple[Outcome, ...] = ()
+    spans: tuple[Span, ...]
+    outcomes: tuple[Outcome, ...] = ()  # of the episodes that ended
     faults: tuple[Fault, ...] = ()
+
+    @property
+    def steps(self) -> int:
+        return sum(span.steps for span in self.spans)
 
 
 class Transitions(Experience, frozen=True, kw_only=True):

@@ -1,0 +1,66 @@
+"""A gradient worker's connection, for people who write their own A3C loop."""
+
+import os
+from pathlib import Path
+from typing import Literal
+
+from collectors.worker import load
+from mtsac.config.settings import Config
+from mtsac.errors import InputError
+from mtsac.learn.a3c_loss import take_gradient
+from mtsac.policy.policy import Policy
+from mtsac.wire.client import Client
+from mtsac.wire.messages import Act, Gradients, Poll, Rejoin, Span, Stop, Wait, Work
+
+
+class GradientClient:
+    """Only `pull` and `push` use the network, and only they change `policy`.
+
+    With `sync="push"`, each push brings the newest weights. With `sync="manual"`, only `pull` does.
+    """
+
+    policy: Policy
+    config: Config
+
+    def __init__(self, run_dir: str | os.PathLike[str], sync: Literal["push", "manual"] = "push") -> None:
+        if sync not in ("push", "manual"):
+            raise InputError(f"sync must be 'push' or 'manual', not {sync!r}.")
+        self.finished = False
+        self._client, self._sync = Client(Path(run_dir), "gradients"), sync
+        self._work: Act | None = None
+
+    def pull(self) -> int | None:
+        """Load the newest weights and return their version, or None once the run is over."""
+        if not self.finished:
+            self._await_turn(self._client.ask(Poll()) if self._work else Rejoin(), load_weights=True)
+        return None if self.finished else self.policy.version
+
+    def push(self, steps: int, task: str | None = None) -> None:
+        """Send, and clear, the gradient that `backward` left in `policy.model`, from so many simulator steps."""
+        if self.finished:
+            return
+        if self._work is None:
+            raise InputError("call pull() before push().")
+        span = Span(0 if task is None else self.policy.task_index(task), steps)
+        gradient = take_gradient(self.policy.model)
+        message = Gradients(version=self.policy.version, ticket=self._work.ticket, spans=(span,), gradient=gradient)
+        self._await_turn(self._client.ask(message), load_weights=self._sync == "push")
+
+    def close(self) -> None:
+        self._client.close()
+
+    def __enter__(self) -> "GradientClient":
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def _await_turn(self, work: Work, load_weights: bool) -> None:
+        while isinstance(work, Wait | Rejoin):
+            work = self._client.ask(Poll()) if isinstance(work, Wait) or self._client.join() else Stop()
+        if not isinstance(work, Act) or self._client.config is None:
+            self.finished = True
+            return
+        if load_weights:
+            self.policy = load(self.policy if self._work else None, self._client.snapshot)
+        self._work, self.config = work, self._client.config

@@ -1,0 +1,42 @@
+"""A3C's worker job: act on one frozen model, then take the gradient on that same model."""
+
+import numpy as np
+
+from collectors.rollout import Rollout
+from collectors.worker import Pulse, fault_of
+from mtsac.config.settings import Config
+from mtsac.learn.a3c_loss import loss, take_gradient
+from mtsac.policy.policy import Policy
+from mtsac.tasks.suite import Suite
+from mtsac.wire.messages import Act, Gradients, Span
+
+
+class GradientWorker:
+    def __init__(self, config: Config, suite: Suite, pulse: Pulse) -> None:
+        self._config, self._suite, self._pulse = config, suite, pulse
+        self._paused: dict[int, Rollout] = {}  # by task: its episode goes on at its next turn
+
+    def __call__(self, work: Act, policy: Policy) -> Gradients:
+        task, rng = work.tasks[0], np.random.default_rng(work.seed)
+        try:
+            rollout = self._paused.pop(task, None) or Rollout(task, self._config, self._suite, policy, rng)
+            steps_before = rollout.steps
+            for _ in range(self._config.a3c.rollout_steps):
+                rollout.step(policy.decide(rollout.features[None], [task], rng)[0])
+                self._pulse()
+                if rollout.done:
+                    break
+        except Exception:
+            return Gradients(version=policy.version, ticket=work.ticket, spans=(), faults=(fault_of(task),), gradient=None)
+        segment = rollout.cut()
+        if not rollout.done:
+            self._paused[task] = rollout
+        if len(segment.rewards):
+            loss(policy.model, segment, self._config.a3c).backward()  # type: ignore[no-untyped-call]
+        return Gradients(
+            version=policy.version,
+            ticket=work.ticket,
+            spans=(Span(task, rollout.steps - steps_before),),
+            outcomes=(rollout.finish(),) if rollout.done else (),
+            gradient=take_gradient(policy.model) if len(segment.rewards) else None,
+        )

@@ -1,0 +1,124 @@
+"""Show what a checkpoint holds, and verify its digest. Imports neither torch nor anything that the file names.
+
+Given a run folder, it also checks the best file against evaluations.jsonl. Given two, it shows how they differ.
+"""
+
+import textwrap
+from pathlib import Path
+from typing import Any
+
+import msgspec
+
+from mtsac import cli, tables
+from mtsac.config.keys import flatten
+from mtsac.errors import InputError, RunError
+from mtsac.store.checkpoint import Checkpoint, read_checkpoint
+from mtsac.store.run_folder import RunFolder
+
+
+def main() -> None:
+    parser = cli.parser("mtsac.inspect_checkpoint", __doc__)
+    parser.add_argument("path", type=Path, metavar="FILE_OR_RUN_DIR")
+    parser.add_argument("other", type=Path, nargs="?", metavar="OTHER", help="a second one, to compare with")
+    parser.add_argument("--json", action="store_true", help="print one JSON object and nothing else")
+    arguments = parser.parse_args()
+
+    checkpoint, audit = _read(arguments.path)
+    if arguments.other:
+        other, _ = _read(arguments.other)
+        changes = differences(checkpoint, other)
+        facts: dict[str, Any] = {"a": as_json(checkpoint), "b": as_json(other), "differences": changes}
+        text = describe_pair(checkpoint, other, changes)
+    else:
+        facts, text = as_json(checkpoint) | {"log": audit}, describe(checkpoint, audit)
+    if arguments.json:
+        cli.print_json(facts)
+    else:
+        print(text)
+
+
+def _read(path: Path) -> tuple[Checkpoint, str | None]:
+    if not path.is_dir():
+        return read_checkpoint(path), None
+    folder = RunFolder(path)
+    record, rows = folder.record(), folder.read_evaluations()  # before the file, which a live run writes first
+    if not rows and not (folder.best.exists() or folder.final.exists()):
+        raise InputError(f"{path} has no checkpoint" + (" yet." if record else ", and is not a run folder."))
+    checkpoint = read_checkpoint(folder.best if rows else path)
+    best = checkpoint.evaluation
+    if best is None:
+        return checkpoint, "nothing was scored"
+    leader = max([*rows, best], key=lambda row: row.rank(checkpoint.plan))
+    if leader.version != best.version:
+        raise RunError(f"{folder.best} holds version {best.version}, but {folder.evaluations} ranks {leader.version} higher.")
+    if [row for row in rows if row.version == best.version] == [best]:
+        return checkpoint, f"agrees: this is the best of its {len(rows)} rows"
+    if record and not record.finished and all(row.version < best.version for row in rows):
+        return checkpoint, "does not have this newest score yet"
+    raise RunError(f"{folder.best} and {folder.evaluations} disagree on the score of version {best.version}.")
+
+
+def as_json(checkpoint: Checkpoint) -> dict[str, Any]:
+    snapshot = checkpoint.snapshot
+    unscored = {"success": None, "return": None, "tasks": {}}
+    return {
+        **{key: getattr(snapshot, key) for key in ("version", "digest", "env_steps", "seconds")},
+        **(msgspec.to_builtins(checkpoint.evaluation) or unscored),
+        "scored": checkpoint.evaluation is not None,
+        "plan": checkpoint.plan,
+        "checks": checkpoint.checks,
+        "policy": snapshot.spec,
+        "tensors": {name: array.shape for name, array in sorted(snapshot.tensors.items())},
+        "config": checkpoint.config,
+        "packages": checkpoint.packages,
+    }
+
+
+def describe(checkpoint: Checkpoint, audit: str | None) -> str:
+    snapshot, evaluation = checkpoint.snapshot, checkpoint.evaluation
+    weights = sum(array.size for array in snapshot.tensors.values())
+    lines = [
+        f"version  {snapshot.version}, published at {snapshot.env_steps:,} steps and {snapshot.seconds:.0f} s",
+        f"digest   {snapshot.digest} (recomputed, matches)",
+        *([f"log      {audit}"] if audit else []),
+        f"plan     {tables.describe_plan(checkpoint.plan)}",
+        tables.score_lines(checkpoint.scores) if evaluation else "score    none: this version is unscored",
+        *(["", tables.task_table(evaluation)] if evaluation else []),
+        f"\nnetwork  {snapshot.spec.network.family}, {weights:,} numbers",
+        *(f"  {name} {list(array.shape)}" for name, array in sorted(snapshot.tensors.items())),
+        "\nconfig",
+    ]
+    sections: dict[str, list[str]] = {}
+    for key, value in flatten(checkpoint.config).items():
+        sections.setdefault(key.rpartition(".")[0], []).append(f"{key}={_text(key, value)}")
+    for settings in sections.values():
+        lines += textwrap.wrap(" ".join(settings), 110, initial_indent="  ", subsequent_indent="    ", break_on_hyphens=False)
+    return "\n".join([*lines, "\npackages " + ", ".join(f"{name} {version}" for name, version in checkpoint.packages.items())])
+
+
+def differences(a: Checkpoint, b: Checkpoint) -> dict[str, list[Any]]:
+    first, second = (flatten(one.config) | {f"packages.{name}": version for name, version in one.packages.items()} for one in (a, b))
+    return {key: [first.get(key), second.get(key)] for key in first | second if first.get(key) != second.get(key)}
+
+
+def describe_pair(a: Checkpoint, b: Checkpoint, changes: dict[str, list[Any]]) -> str:
+    rows = [["", "A", "B", "B - A"], ["version", str(a.snapshot.version), str(b.snapshot.version), ""]]
+    rows.append(["digest", a.snapshot.digest[:12], b.snapshot.digest[:12], ""])
+    scores = [{**one.evaluation.tasks, "(mean)": one.evaluation} if one.evaluation else {} for one in (a, b)]
+    by_success = any(one.evaluation and one.evaluation.success is not None for one in (a, b))
+    form = ".1%" if by_success else ".2f"
+    for name in [*dict.fromkeys(a.config.task_names + b.config.task_names), "(mean)"]:
+        x, y = (getattr(side.get(name), "success" if by_success else "mean_return", None) for side in scores)
+        cells = ["-" if value is None else format(value, form) for value in (x, y)]
+        rows.append([name, *cells, "" if x is None or y is None else format(y - x, f"+{form}")])
+    settings = [f"{key}: {_text(key, old)} -> {_text(key, new)}" for key, (old, new) in changes.items()]
+    caution = ["\nThe plans differ, so these scores are not directly comparable."] * (a.plan != b.plan)
+    return "\n".join([tables.table(rows), *caution, "", *(settings or ["The configs are the same."])])
+
+
+def _text(key: str, value: Any) -> str:
+    return ",".join(task["name"] for task in value) if key == "tasks" else msgspec.json.encode(value).decode().strip('"')
+
+
+if __name__ == "__main__":
+    cli.main(main)
