@@ -27,7 +27,9 @@ class GradientWorker:
                 if rollout.done:
                     break
         except Exception:
-            return Gradients(version=policy.version, ticket=work.ticket, spans=(), faults=(fault_of(task),), gradient=None)
+            return Gradients(
+                version=policy.version, ticket=work.ticket, spans=(), faults=(fault_of(task),), gradient=None
+            )
         segment = rollout.cut()
         if not rollout.done:
             self._paused[task] = rollout

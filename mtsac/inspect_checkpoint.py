@@ -50,7 +50,9 @@ def _read(path: Path) -> tuple[Checkpoint, str | None]:
         return checkpoint, "nothing was scored"
     leader = max([*rows, best], key=lambda row: row.rank(checkpoint.plan))
     if leader.version != best.version:
-        raise RunError(f"{folder.best} holds version {best.version}, but {folder.evaluations} ranks {leader.version} higher.")
+        raise RunError(
+            f"{folder.best} holds version {best.version}, but {folder.evaluations} ranks {leader.version} higher."
+        )
     if [row for row in rows if row.version == best.version] == [best]:
         return checkpoint, f"agrees: this is the best of its {len(rows)} rows"
     if record and not record.finished and all(row.version < best.version for row in rows):
@@ -92,12 +94,18 @@ def describe(checkpoint: Checkpoint, audit: str | None) -> str:
     for key, value in flatten(checkpoint.config).items():
         sections.setdefault(key.rpartition(".")[0], []).append(f"{key}={_text(key, value)}")
     for settings in sections.values():
-        lines += textwrap.wrap(" ".join(settings), 110, initial_indent="  ", subsequent_indent="    ", break_on_hyphens=False)
-    return "\n".join([*lines, "\npackages " + ", ".join(f"{name} {version}" for name, version in checkpoint.packages.items())])
+        lines += textwrap.wrap(
+            " ".join(settings), 110, initial_indent="  ", subsequent_indent="    ", break_on_hyphens=False
+        )
+    return "\n".join(
+        [*lines, "\npackages " + ", ".join(f"{name} {version}" for name, version in checkpoint.packages.items())]
+    )
 
 
 def differences(a: Checkpoint, b: Checkpoint) -> dict[str, list[Any]]:
-    first, second = (flatten(one.config) | {f"packages.{name}": version for name, version in one.packages.items()} for one in (a, b))
+    first, second = (
+        flatten(one.config) | {f"packages.{name}": version for name, version in one.packages.items()} for one in (a, b)
+    )
     return {key: [first.get(key), second.get(key)] for key in first | second if first.get(key) != second.get(key)}
 
 
@@ -117,7 +125,9 @@ def describe_pair(a: Checkpoint, b: Checkpoint, changes: dict[str, list[Any]]) -
 
 
 def _text(key: str, value: Any) -> str:
-    return ",".join(task["name"] for task in value) if key == "tasks" else msgspec.json.encode(value).decode().strip('"')
+    return (
+        ",".join(task["name"] for task in value) if key == "tasks" else msgspec.json.encode(value).decode().strip('"')
+    )
 
 
 if __name__ == "__main__":

@@ -121,6 +121,8 @@ def _dotted(document: Document) -> Iterator[tuple[str, Any]]:
 
 
 def _nearest_key(key: str) -> str:
+    if key.rpartition(".")[2].isdecimal():  # {discount: 0,99} reads as two keys
+        return " If that is the end of a number, write it with a decimal point and no commas."
     elsewhere = [known for known in keys.TYPES if known.split(".")[-1] == key.split(".")[-1]]
     if elsewhere:
         return f" Did you mean '{elsewhere[0]}'?"

@@ -9,7 +9,9 @@ from mtsac.policy.policy import Model
 from mtsac.wire.messages import Trajectory
 
 
-def advantages(rewards: np.ndarray, values: np.ndarray, terminated: bool, discount: float, gae_lambda: float) -> np.ndarray:
+def advantages(
+    rewards: np.ndarray, values: np.ndarray, terminated: bool, discount: float, gae_lambda: float
+) -> np.ndarray:
     """GAE. The last of the n + 1 values bootstraps a cut or a truncation, and not a terminal step."""
     following = np.append(values[1:-1], 0.0 if terminated else values[-1])
     result = rewards + discount * following - values[:-1]
@@ -27,7 +29,9 @@ def loss(model: Model, segment: Trajectory, settings: A3c) -> Tensor:
     advantage = torch.from_numpy(estimates).float()
     log_prob, entropy = model.log_prob_and_entropy(model(features[:-1], task[:-1]), torch.from_numpy(segment.actions))
     value_error = advantage + values[:-1].detach() - values[:-1]
-    terms: Tensor = -log_prob * advantage - settings.entropy_weight * entropy + settings.value_weight * value_error.square()
+    terms: Tensor = (
+        -log_prob * advantage - settings.entropy_weight * entropy + settings.value_weight * value_error.square()
+    )
     return terms.mean()
 
 

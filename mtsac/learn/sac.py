@@ -7,6 +7,7 @@ import numpy as np
 import torch
 
 from mtsac.config.settings import Config
+from mtsac.errors import BadMessage
 from mtsac.learn.engines import choose_device, choose_engine
 from mtsac.learn.replay import Replay
 from mtsac.learn.sac_update import REPORTED, Blueprint, Rates, SacUpdate, State
@@ -34,6 +35,9 @@ class Sac:
         self.engine = choose_engine(self.update, config.train, self._device)
 
     def take(self, experience: Transitions, lag: int) -> None:
+        decisions = sum(trajectory.rewards.size for trajectory in experience.trajectories)
+        if not decisions <= experience.steps <= decisions * self._config.policy.action_repeat:
+            raise BadMessage(f"a chunk claims {experience.steps} steps for {decisions} decisions")
         self.replay.add(experience.trajectories)
 
     def steer(self, task_weights: Sequence[float], learning_rate_share: float) -> None:

@@ -133,7 +133,7 @@ class SacUpdate:
         returns = self.returns(state, everything, noise.normal[:-1].flatten(0, 1)).chunk(b.actor_every)
         batches = [Batch(*parts) for parts in zip(*(column.chunk(b.actor_every) for column in everything), strict=True)]
         temperature = state.log_temperature[0].exp()
-        weights = b.tasks * (-state.log_temperature[0]).softmax(0) if b.temperature_weights else None
+        weights = loss_weights(state.log_temperature[0]) if b.temperature_weights else None
 
         critics, critic_decay, decay = state.critics, state.decay[0], decayed(state.decay[1])
         for batch, target in zip(batches, returns, strict=True):
@@ -207,6 +207,11 @@ class SacUpdate:
         if (limit := self.blueprint.max_grad_norm) is None:
             return gradient
         return gradient * (limit / (gradient.square().sum(-1, keepdim=True).sqrt() + 1e-6)).clamp(max=1.0)
+
+
+def loss_weights(log_temperature: Tensor) -> Tensor:
+    """Soft Modularization's, as in its authors' code."""
+    return len(log_temperature) * (-log_temperature).softmax(0)
 
 
 def weighted_mean(losses: Tensor, weights: Tensor | None, task: Tensor) -> Tensor:

@@ -1,0 +1,1 @@
+"""Measurements, each run from the checkout as `python -m benchmarks.NAME [--json]`."""

@@ -1,0 +1,49 @@
+"""The service's own learner and collector, taking turns in one process with no wire between them."""
+
+import pkgutil
+import time
+from pathlib import Path
+
+from collectors.chunks import Collector
+from collectors.segments import GradientWorker
+from collectors.worker import Job, load
+from mtsac.config.settings import Config
+from mtsac.learn.learner import ALGORITHMS, policy_spec
+from mtsac.policy.policy import Policy
+from mtsac.store.resume import VersionNumbers
+from mtsac.tasks.spaces import shared_spaces
+from mtsac.tasks.suite import Suite
+from mtsac.trainer.clocks import RunClock
+from mtsac.trainer.training import Training
+from mtsac.wire.messages import Experience
+
+JOBS: dict[str, type[Job]] = {"sac": Collector, "a3c": GradientWorker}
+
+
+def begin_training(config: Config, scratch: Path) -> Training:
+    spec = policy_spec(config, shared_spaces(config.tasks))
+    learner = pkgutil.resolve_name(ALGORITHMS[config.algorithm].learner)(config, spec)
+    training = Training(config, spec, learner, VersionNumbers(scratch / "next-version"), RunClock(time.monotonic()))
+    training.begin()
+    return training
+
+
+class Turns:
+    def __init__(self, config: Config, scratch: Path) -> None:
+        self.training = begin_training(config, scratch)
+        self._job = JOBS[config.algorithm](config, Suite(config.tasks, config.metaworld), lambda: None)
+        self._policy: Policy | None = None
+
+    def take_one(self) -> None:
+        """One chunk, and then the updates that it pays for."""
+        self._policy = load(self._policy, self.training.recent())
+        experience = self._job(self.training.new_work(ahead=False), self._policy)
+        assert isinstance(experience, Experience)
+        self.training.absorb(experience)
+        while self.training.learn():
+            pass
+
+    def finish(self) -> Policy:
+        while not self.training.over:
+            self.take_one()
+        return Policy(self.training.publish())

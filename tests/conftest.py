@@ -1,0 +1,27 @@
+import os
+
+import hypothesis
+import pytest
+
+from mtsac import cli
+
+cli.use_one_thread()
+pytest.register_assert_rewrite("helpers")
+hypothesis.settings.register_profile(
+    "seeded", derandomize=True, database=None, deadline=None, suppress_health_check=[hypothesis.HealthCheck.too_slow]
+)
+hypothesis.settings.load_profile("seeded")
+
+
+@pytest.fixture(scope="session", autouse=True)
+def own_compile_cache(tmp_path_factory):
+    os.environ["MTSAC_CACHE"] = str(tmp_path_factory.mktemp("cache"))
+
+
+@pytest.fixture
+def lab(tmp_path):
+    from helpers import Lab
+
+    lab = Lab(tmp_path)
+    yield lab
+    lab.close()

@@ -1,0 +1,196 @@
+"""Configs for the toy tasks, and real processes to run them in."""
+
+import json
+import math
+import os
+import subprocess
+import sys
+import time
+from contextlib import suppress
+from pathlib import Path
+
+import gymnasium
+import psutil
+
+import mtsac
+from mtsac.learn.learner import policy_spec
+from mtsac.policy.policy import Model
+from mtsac.policy.snapshot import take_snapshot
+from mtsac.scores import Outcome, Plan, summarise
+from mtsac.store.checkpoint import Checkpoint, read_checkpoint, write_checkpoint
+from mtsac.store.logs import read_rows
+from mtsac.tasks.env import SEED_STRIDE
+from mtsac.tasks.spaces import shared_spaces
+
+TESTS = Path(__file__).parent
+ROOT = TESTS.parent
+PATIENCE = 180  # seconds. It ends a test that is stuck, and measures nothing.
+ENDLESS = {"train.total_steps": 10**9, "train.compile": False}
+
+
+def toy(name, kind="Target", **kwargs):
+    return {"name": name, "gym": f"toys:{kind}-v0", "kwargs": kwargs}
+
+
+def toy_settings(settings=None):
+    settings = settings or {}
+    sac = {"train.warmup_steps": 100, "train.updates_per_step": 0.05, "sac.batch_size": 32, "sac.replay_size": 5000}
+    return {
+        "tasks": [toy("left", goal=-0.5), toy("right", goal=0.5)],
+        "network.hidden": [16],
+        "train.total_steps": 1500,
+        "train.device": "cpu",
+        "train.threads": 1,
+        "workers.collectors": 1,
+        "workers.evaluators": 1,
+        "eval.every_steps": 500,
+        "eval.episodes": 2,
+        "log.every_seconds": 0.2,
+        "log.tensorboard": False,
+        **({} if settings.get("algorithm") == "a3c" else sac),
+        **settings,
+    }
+
+
+def toy_config(settings=None):
+    return mtsac.load_config(toy_settings(settings))
+
+
+def fresh_snapshot(config, version=0, seed=0):
+    spec = policy_spec(config, shared_spaces(config.tasks))
+    return take_snapshot(version, spec, Model(spec, seed).tensors())
+
+
+def write_toy_checkpoint(path, config=None, version=7, reward=1.5):
+    """Untrained weights with a made-up score, for tests of the format."""
+    config = config or toy_config()
+    snapshot = fresh_snapshot(config, version, seed=version)
+    outcomes = {name: [Outcome(task, 10, reward, None)] for task, name in enumerate(config.task_names)}
+    evaluation = summarise(version, snapshot.digest, 0, 0.0, outcomes)
+    write_checkpoint(path, Checkpoint(snapshot, evaluation, Plan.for_selection(config), config, {"mtsac": "0"}))
+    return path
+
+
+def earned_returns(path):
+    """What a checkpoint earns in a user's own loop, which shares no code with the evaluators'."""
+    checkpoint, policy = read_checkpoint(path), mtsac.load_policy(path, trust_imports=True)
+    returns = {}
+    for task in checkpoint.config.tasks:
+        env, totals = gymnasium.make(task.gym, **task.kwargs), []
+        for episode in range(checkpoint.plan.episodes):
+            observation, _ = env.reset(seed=checkpoint.plan.seed * SEED_STRIDE + episode)
+            act, total, over = policy.episode(task.name), 0.0, False
+            while not over:
+                observation, reward, terminated, truncated, _ = env.step(act(observation))
+                total, over = total + float(reward), terminated or truncated
+            totals.append(total)
+        returns[task.name] = math.fsum(totals) / len(totals)
+    return returns
+
+
+def assert_earns_its_score(path):
+    recorded = read_checkpoint(path).evaluation
+    assert earned_returns(path) == {name: task.mean_return for name, task in recorded.tasks.items()}
+
+
+def is_alive(process):
+    try:
+        return process.is_running() and process.status() != psutil.STATUS_ZOMBIE
+    except psutil.NoSuchProcess:
+        return False
+
+
+def wait_until(condition, seconds=PATIENCE):
+    deadline = time.monotonic() + seconds
+    while not (result := condition()):
+        assert time.monotonic() < deadline, f"still waiting after {seconds} s"
+        time.sleep(0.05)
+    return result
+
+
+class Command(subprocess.Popen):
+    def __init__(self, arguments, stem, env):
+        self._files = stem.with_suffix(".out"), stem.with_suffix(".err")
+        paths = os.pathsep.join(map(str, (ROOT, TESTS)))
+        with self._files[0].open("wb") as out, self._files[1].open("wb") as err:
+            environment = {**os.environ, "PYTHONPATH": paths, **env}
+            super().__init__(list(map(str, arguments)), stdout=out, stderr=err, cwd=stem.parent, env=environment)
+
+    @property
+    def output(self):
+        return "".join(file.read_text() for file in self._files)
+
+    def json(self):
+        return json.loads(self.finish()._files[0].read_text())
+
+    def finish(self, status=0, seconds=PATIENCE):
+        assert self.wait(seconds) == status, self.output
+        return self
+
+    def wait_until(self, condition, seconds=PATIENCE):
+        """As long as this process lives."""
+
+        def check():
+            ended = self.poll() is not None
+            result = condition()
+            assert result or not ended, self.output
+            return result
+
+        return wait_until(check, seconds)
+
+    def wait_for(self, text, seconds=PATIENCE):
+        self.wait_until(lambda: text in self.output, seconds)
+
+    def workers(self, role=""):
+        found = []
+        for child in psutil.Process(self.pid).children():
+            with suppress(psutil.Error):
+                if f"collectors.{role}" in " ".join(child.cmdline()):
+                    found.append(child)
+        return found
+
+
+class Lab:
+    """A scratch folder, a run folder in it, and the processes that a test starts there."""
+
+    def __init__(self, folder):
+        self.folder, self.run = folder, folder / "run"
+        self.best, self.final = self.run / "best.safetensors", self.run / "final.safetensors"
+        self._started = []
+
+    def start(self, *arguments, **env):
+        self._started.append(Command(arguments, self.folder / f"process-{len(self._started)}", env))
+        return self._started[-1]
+
+    def python(self, module, *arguments, prefix=(), preamble=None, **env):
+        """`preamble` is code to run first, in that process."""
+        patched = ["-c", f"{preamble}\nimport runpy; runpy.run_module('{module}', run_name='__main__')"]
+        return self.start(*prefix, sys.executable, *(patched if preamble else ["-m", module]), *arguments, **env)
+
+    def train(self, settings=None, *arguments, run=None, **options):
+        config = self.folder / f"config-{len(self._started)}.json"
+        config.write_text(json.dumps(toy_settings(settings)))
+        return self.python("mtsac.train", "--config", config, "--run-dir", run or self.run, *arguments, **options)
+
+    def worker(self, role, *arguments, connect=None, **options):
+        return self.python(f"collectors.{role}", "--connect", connect or self.run, *arguments, **options)
+
+    def evaluations(self):
+        return read_rows(self.run / "evaluations.jsonl")
+
+    def metrics(self):
+        return read_rows(self.run / "metrics.jsonl")
+
+    def latest(self, key):
+        return rows[-1][key] if (rows := self.metrics()) else 0
+
+    def wait_for_progress(self, trainer, steps=200):
+        """Until the run has collected so many more steps, and scored another version."""
+        goal, scored = self.latest("env_steps") + steps, len(self.evaluations())
+        trainer.wait_until(lambda: self.latest("env_steps") >= goal and len(self.evaluations()) > scored)
+
+    def close(self):
+        for process in self._started:
+            process.kill()
+            process.wait()
+            print(f"--- {' '.join(process.args)}\n{process.output[-4000:]}")  # shown if the test failed

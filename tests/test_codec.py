@@ -1,0 +1,81 @@
+import msgpack
+import numpy as np
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from hypothesis.extra import numpy as arrays
+
+from mtsac.errors import BadMessage
+from mtsac.scores import Outcome
+from mtsac.wire import codec
+from mtsac.wire.messages import Gradients, Request, Span, Trajectory, Transitions
+
+TRAJECTORY = Trajectory(0, np.ones((3, 2), "f"), np.ones((2, 1), "f"), np.ones(2, "f"), False)
+BODY = Transitions(
+    version=1, ticket=2, spans=(Span(0, 2),), outcomes=(Outcome(0, 2, 1.0, None),), trajectories=(TRAJECTORY,)
+)
+FRAMES = codec.encode(Request("start", "worker", 3, None, BODY))
+
+SCALARS = st.none() | st.booleans() | st.integers(-(2**63), 2**64 - 1) | st.floats() | st.text() | st.binary()
+VALUES = st.recursive(SCALARS, lambda inner: st.lists(inner) | st.dictionaries(st.text(), inner), max_leaves=5)
+
+
+def assert_typed_or_refused(frames):
+    try:
+        request = codec.decode(frames, Request)
+    except BadMessage:
+        return
+    assert type(request.sequence) is int
+    for trajectory in getattr(request.body, "trajectories", ()):
+        assert trajectory.task >= 0
+        assert trajectory.features.dtype.kind in "biuf"
+
+
+@given(arrays.arrays(st.sampled_from(["f4", "f8", "u1", "i8", "?"]), arrays.array_shapes(min_dims=0, min_side=0)))
+def test_arrays_arrive_as_they_were_sent(array):
+    array = array.T  # not contiguous
+    body = Gradients(version=0, ticket=0, spans=(), gradient=array)
+    arrived = codec.decode(codec.encode(Request("", "", 0, None, body)), Request).body.gradient
+    assert (arrived.dtype, arrived.shape, arrived.tobytes()) == (array.dtype, array.shape, array.tobytes())
+
+
+@settings(max_examples=400)
+@given(st.integers(0, len(FRAMES) - 1), st.integers(0, len(FRAMES[1])), st.integers(0, 3), st.binary(max_size=3))
+def test_damaged_bytes_are_refused_or_give_a_typed_message(index, at, cut, extra):
+    frames = list(FRAMES)
+    frames[index] = frames[index][:at] + extra + frames[index][at + cut :]
+    assert_typed_or_refused(frames)
+
+
+def places(value):
+    if isinstance(value, dict | list):
+        for key in value if isinstance(value, dict) else range(len(value)):
+            yield value, key
+            yield from places(value[key])
+
+
+@settings(max_examples=400)
+@given(st.data(), VALUES)
+def test_any_value_in_any_place_is_refused_or_gives_a_typed_message(data, value):
+    header = msgpack.unpackb(FRAMES[1])
+    found = list(places(header))
+    container, key = found[data.draw(st.integers(0, len(found) - 1))]
+    container[key] = value
+    assert_typed_or_refused([FRAMES[0], msgpack.packb(header), *FRAMES[2:]])
+
+
+@pytest.mark.parametrize(
+    ("frames", "words"),
+    [
+        ([b"hello"], "not an mtsac message"),
+        ([b"mtsac/2", *FRAMES[1:]], "protocol 2"),
+        (FRAMES[:-1], "malformed"),
+        ([FRAMES[0], b"\x91" * 5000], "malformed"),
+        ([FRAMES[0], bytes(codec.MAX_HEADER_BYTES + 1)], "too large"),
+        ([FRAMES[0], FRAMES[1].replace(b"\xa7float32", b"\xa6object"), *FRAMES[2:]], "unsupported array"),
+    ],
+    ids=lambda value: value if isinstance(value, str) else "",
+)
+def test_refusals_name_the_cause(frames, words):
+    with pytest.raises(BadMessage, match=words):
+        codec.decode(frames, Request)

@@ -1,0 +1,131 @@
+import json
+
+import pytest
+
+import mtsac
+from mtsac.config import defaults
+from mtsac.config.loading import shipped_configs, to_yaml
+from mtsac.config.task_names import MT10
+
+PLAIN = "tasks: MT10\ntrain:\n  total_steps: 20000000\nsac:\n  tau: 0.0003\npolicy:\n  normalize: false\n"
+ALIAS_BOMB = "a: &a [x, x, x, x, x, x, x, x]\n" + "".join(
+    f"{name}: &{name} [{', '.join([f'*{last}'] * 8)}]\n" for last, name in zip("abcdefgh", "bcdefghi", strict=True)
+)
+
+
+def load(tmp_path, text, *overrides):
+    path = tmp_path / "my cönfig.yaml"
+    path.write_bytes(text if isinstance(text, bytes) else text.encode())
+    return mtsac.load_config(path, overrides)
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        PLAIN.replace("20000000", "2e7"),
+        PLAIN.replace("20000000", "2.0E+7"),
+        PLAIN.replace("20000000", "20_000_000"),
+        PLAIN.replace("20000000", "'20_000_000'"),
+        PLAIN.replace("0.0003", "3e-4"),
+        PLAIN.replace("0.0003", ".0003"),
+        PLAIN.replace("MT10", "mt10"),
+        PLAIN.replace("MT10", f"[{', '.join(MT10)}]"),
+        PLAIN.replace("false", "no"),
+        PLAIN.replace("false", "Off"),
+        PLAIN.replace("\n", "\r\n"),
+        PLAIN.replace("train:\n  total", "train.total"),
+        PLAIN.encode("utf-8-sig"),
+        PLAIN.encode("utf-16"),
+        "# größe\n---\n" + PLAIN + "eval:\n",
+        json.dumps({"tasks": "MT10", "train": {"total_steps": 2e7}, "sac.tau": 3e-4, "policy.normalize": False}),
+        json.dumps(
+            {"tasks": "MT10", "train.total_steps": 2e7, "sac.tau": 3e-4, "policy.normalize": False}, indent="\t"
+        ),
+    ],
+)
+def test_configs_work_as_people_type_and_save_them(tmp_path, text):
+    config = load(tmp_path, text)
+    assert (config.task_names, config.train.total_steps, config.sac.tau) == (MT10, 20_000_000, 0.0003)
+    assert config.policy.normalize is False
+
+
+@pytest.mark.parametrize(
+    ("text", "words"),
+    [
+        ("tasks: MT10\ntrain:\n  totl_steps: 5", r"yaml:3: unknown key 'train.totl_steps'. Did you mean 'train.total_"),
+        ("tasks: MT10\nbatch_size: 5", r"yaml:2: .* Did you mean 'sac.batch_size'"),
+        ("tasks: MT10\nseed: 1\nseed: 2", r"yaml:3: duplicate key 'seed', first set on line 2"),
+        ("tasks: MT10\nsac.tau: 0.1\nsac: {tau: 0.2}", r"duplicate key 'sac.tau'"),
+        ("tasks: MT10\ntrain:\n\ttotal_steps: 5", r"yaml:3: .*not tabs"),
+        ("tasks: MT10\nsac:\n  discount: 0,99", r"yaml:3: 'sac.discount' must be .* decimal point"),
+        ("tasks: MT10\nsac: {discount: 0,99}", r"yaml:2: unknown key 'sac.99'.* decimal point"),
+        ("tasks: MT10\nseed: true", r"yaml:2: 'seed' must be a whole number"),
+        ("tasks: MT10\nseed: 1.5", r"'seed' must be a whole number"),
+        ("tasks: MT10\nsac.discount: 1.5", r"must be a number >= 0 and < 1, not 1.5"),
+        ("tasks: MT10\nsac.tau: .nan", r"must be a finite number"),
+        ("tasks: MT10\nsac.tau: nan", r"'sac.tau' must be a number"),
+        ("tasks: MT10\nmetaworld.reward_version: v3", r"must be v1 or v2"),
+        ("tasks: MT10\neval.max_steps: 501", r"yaml:2: .* ends episodes after 500"),
+        ("tasks: MT10\ntrain.max_debt: 1", r"yaml:2: 'train.max_debt' would deadlock"),
+        ("tasks: MT10\ntrain: 5", r"'train' is a section"),
+        ("tasks:\n- push-v3\n- reach-v2", r"yaml:3: tasks\[1\]: 'reach-v2' is an old Meta-World name. Use 'reach-v3'"),
+        ("tasks: [reach-v3, reach-v3]", r"listed twice"),
+        ("tasks: [raech-v3]", r"Did you mean 'reach-v3'"),
+        ("tasks: []", r"'tasks' is empty"),
+        ("seed: 1", r"'tasks' is missing"),
+        ("", r"the config is empty"),
+        ("tasks: !!python/object/apply:os.getpid []", r"tag .* is not supported"),
+        (b"tasks: \xe9\xff", r"UTF-8"),
+        pytest.param("#" * 70_000, r"limit of 64 KiB", id="large"),
+        pytest.param("tasks: " + "[" * 5000, r"deeper than the limit of 16", id="deep"),
+        pytest.param(ALIAS_BOMB, r"aliases expanded, this passes the limit", id="alias bomb"),
+        ("tasks: &a [*a]", r"aliases expanded"),
+    ],
+)
+def test_a_bad_config_is_refused_with_place_cause_and_advice(tmp_path, text, words):
+    with pytest.raises(mtsac.InputError, match=words):
+        load(tmp_path, text)
+
+
+def test_overrides_are_read_as_the_file_is(tmp_path):
+    config = load(tmp_path, PLAIN, "train.total_steps=1_000", "network.hidden=[8, 1e2]", "metaworld.lean=no")
+    assert (config.train.total_steps, config.network.hidden, config.metaworld.lean) == (1000, (8, 100), False)
+    with pytest.raises(mtsac.InputError, match="--set seed: expected KEY=VALUE"):
+        load(tmp_path, PLAIN, "seed")
+
+
+def test_a_resolved_config_reads_back_unchanged(tmp_path):
+    config = load(tmp_path, "tasks: [{name: 振り子, gym: Pendulum-v1, kwargs: {g: 1e-7, mode: 'no', n: '010'}}]")
+    assert config.tasks[0].kwargs == {"g": 1e-7, "mode": "no", "n": "010"}
+    assert load(tmp_path, to_yaml(config)) == config
+
+
+@pytest.mark.parametrize("name", shipped_configs())
+def test_shipped_configs_load_by_name_from_anywhere(tmp_path, monkeypatch, name):
+    monkeypatch.chdir(tmp_path)
+    assert mtsac.load_config(name) == mtsac.load_config(name.removesuffix(".yaml"))
+    (tmp_path / name).write_text("tasks: [dial-turn-v3]")
+    assert mtsac.load_config(name).task_names == ("dial-turn-v3",)
+
+
+def test_defaults_follow_the_tasks_and_the_cpus(monkeypatch):
+    arm, pendulum = (mtsac.load_config({"tasks": tasks}) for tasks in ("reach-v3", [{"gym": "Pendulum-v1"}]))
+    assert (arm.policy.action_repeat, arm.policy.features) == (4, "motion")
+    assert (pendulum.policy.action_repeat, pendulum.policy.features) == (1, "raw")
+    for cpus, collectors in ((1, 1), (2, 1), (16, 8)):
+        monkeypatch.setattr(defaults, "usable_cpus", lambda cpus=cpus: cpus)
+        assert mtsac.load_config({"tasks": "MT10"}).workers.collectors == collectors
+
+
+@pytest.mark.parametrize(
+    ("setting", "words"),
+    [
+        ("sac.replay_size=1e12", "GB of memory"),
+        ("train.totl_steps=1", "Did you mean"),
+        ("train.device=cuda:99", "CUDA"),
+    ],
+)
+def test_the_command_exits_2_without_a_traceback(lab, setting, words):
+    output = lab.train(None, "--set", setting).finish(2).output
+    assert words in output
+    assert "Traceback" not in output

@@ -1,0 +1,118 @@
+"""The evaluation loop, on real Meta-World and on toys."""
+
+import metaworld
+import numpy as np
+import pytest
+from metaworld.env_dict import MT10_V3, MT25_V3, MT50_V3
+
+import mtsac
+from collectors.episodes import play_all
+from helpers import fresh_snapshot, toy, toy_config
+from mtsac.config.task_names import BENCHMARKS
+from mtsac.policy.policy import Policy
+from mtsac.scores import Plan, summarise
+from mtsac.tasks.suite import Suite
+from mtsac.trainer.scoring import final_plans
+from test_lean_parity import expert
+
+
+class Actor:
+    def __init__(self, episode):
+        self.episode = episode
+
+
+def score(config, actor, plan=None):
+    suite, plan = Suite(config.tasks, config.metaworld), plan or Plan.for_selection(config)
+    outcomes = {
+        name: play_all(suite, actor, plan, task, range(plan.episodes), lambda: None)
+        for task, name in enumerate(config.task_names)
+    }
+    return summarise(0, "", 0, 0.0, outcomes)
+
+
+def starts(config, plan):
+    """The first observation of each episode."""
+    seen = []
+
+    def act(observation):
+        seen.append(tuple(observation))
+        return np.zeros(4, np.float32)
+
+    score(config, Actor(lambda name: act), Plan(plan.episodes, plan.seed, 1, False, plan.fixed_goal))
+    return seen
+
+
+def test_the_scripted_experts_solve_mt10():
+    assert score(mtsac.load_config({"tasks": "MT10"}), Actor(expert)).success >= 0.95
+
+
+def test_a_nan_policy_scores_zero_where_meta_world_would_call_it_a_success():
+    config = mtsac.load_config({"tasks": "MT10", "eval.episodes": 2})
+    policy = Policy(fresh_snapshot(config))
+    for parameter in policy.model.parameters():
+        parameter.data.fill_(np.nan)
+    evaluation = score(config, policy)
+    assert evaluation.success == 0
+    assert {task.void for task in evaluation.tasks.values()} == {2}
+
+    benchmark = metaworld.MT1("drawer-close-v3", seed=0)  # the trap is still there
+    stock = benchmark.train_classes["drawer-close-v3"]()
+    stock.set_task(benchmark.train_tasks[0])
+    stock.reset()
+    assert stock.step(np.full(4, np.nan, np.float32))[4]["success"]
+
+
+def test_a_mujoco_warning_voids_only_its_own_episode(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    config = mtsac.load_config({"tasks": ["drawer-close-v3"]})
+    suite, plan = Suite(config.tasks, config.metaworld), Plan.for_selection(config)
+    with suite.borrow(0) as env:
+        pass
+
+    def explode(observation):
+        env._env.data.qvel[:] = 1e30
+        return np.zeros(4, np.float32)
+
+    (broken,) = play_all(suite, Actor(lambda name: explode), plan, 0, [0], lambda: None)
+    (after,) = play_all(suite, Actor(expert), plan, 0, [0], lambda: None)
+    assert (broken.success, broken.void, after.success, after.void) == (False, True, True, False)
+    assert not list(tmp_path.iterdir())
+
+
+def test_an_episode_without_success_takes_500_steps():
+    config = mtsac.load_config({"tasks": ["push-v3"]})
+    idle = Actor(lambda name: lambda observation: np.zeros(4, np.float32))
+    (outcome,) = play_all(Suite(config.tasks, config.metaworld), idle, Plan.for_selection(config), 0, [0], lambda: None)
+    assert (outcome.steps, outcome.success) == (500, False)
+
+
+def test_goals_are_enumerated_and_unseen_ones_are_new():
+    config = mtsac.load_config({"tasks": ["reach-v3"], "eval.episodes": 60})
+    selection, plans = starts(config, Plan.for_selection(config)), final_plans(config)
+    official, unseen = starts(config, plans["official"]), starts(config, plans["unseen"])
+    assert official == selection[:50]
+    assert len(set(selection + unseen)) == 110
+
+    fixed = mtsac.load_config({"tasks": ["reach-v3"], "metaworld.goals": "fixed", "eval.episodes": 3})
+    assert starts(fixed, Plan.for_selection(fixed)) == official[:1] * 3
+
+
+def test_the_task_lists_are_meta_worlds():
+    assert {"MT10": tuple(MT10_V3), "MT25": tuple(MT25_V3), "MT50": tuple(MT50_V3)} == BENCHMARKS
+
+
+def test_gymnasium_tasks_report_success_by_either_key_at_any_step_or_not_at_all():
+    tasks = [toy("a", flag="success"), toy("b", flag="is_success", goal=-1.0), toy("c", "Flash"), toy("d")]
+    actor = Actor(lambda name: lambda observation: np.array([0.5], np.float32))
+    evaluation = score(toy_config({"tasks": tasks}), actor)
+    assert [task.success for task in evaluation.tasks.values()] == [1, 0, 1, None]
+    assert evaluation.success == pytest.approx(2 / 3)
+    assert score(toy_config({"tasks": tasks[3:]}), actor).success is None
+
+
+@pytest.mark.parametrize("fault", ["observation", "reward"])
+def test_a_non_finite_number_voids_an_episode_that_had_succeeded(fault):
+    config = toy_config({"tasks": [toy("a", "Faulty", fault=fault, flag="success")]})
+    evaluation = score(config, Actor(lambda name: lambda observation: np.array([0.5], np.float32)))
+    assert (evaluation.success, evaluation.tasks["a"].void) == (0, 2)
+    assert np.isfinite(evaluation.mean_return)

@@ -1,0 +1,132 @@
+"""Lean stepping against Meta-World as it comes."""
+
+import logging
+import pickle
+import warnings
+
+import metaworld
+import numpy as np
+import pytest
+from metaworld.env_dict import ALL_V3_ENVIRONMENTS
+from metaworld.policies import ENV_POLICY_MAP
+from metaworld.types import Task
+
+from mtsac.config.settings import MetaWorld
+from mtsac.config.task_names import MT10, MT50
+from mtsac.tasks import lean, metaworld_env
+from mtsac.tasks.metaworld_env import MetaWorldEnv
+
+SEED = 3
+
+
+def stock_reset(env, goal):
+    env.set_task(Task("", pickle.dumps({"rand_vec": goal, "env_cls": type(env), "partially_observable": False})))
+    return env.reset()[0]
+
+
+def expert(name):
+    policy = ENV_POLICY_MAP[name]()
+
+    def act(observation):
+        with warnings.catch_warnings(action="ignore"):  # about actions out of range
+            return policy.get_action(observation.copy()).astype(np.float32)
+
+    return act
+
+
+def assert_same_episode(stock, ours, name, goal, act, steps):
+    """Return whether it succeeded. It runs on for a little after that."""
+    observation = stock_reset(stock, lean.goals((name,), name, SEED, True)[goal])
+    np.testing.assert_allclose(ours.reset(SEED, goal), observation, rtol=0, atol=1e-9)
+    successes = 0
+    for _ in range(steps):
+        action = act(observation)
+        observation, reward, _, _, info = stock.step(action.copy())
+        step = ours.step(action)
+        assert np.abs(step.observation - observation).max() <= 1e-9
+        assert abs(step.reward - reward) <= 1e-9
+        assert step.success == bool(info["success"])
+        if (successes := successes + step.success) == 5:
+            break
+    return successes > 0
+
+
+@pytest.mark.parametrize("name", MT50)
+def test_every_task_steps_as_stock_does(name):
+    rng = np.random.default_rng(0)
+    stock, succeeded = ALL_V3_ENVIRONMENTS[name](), []
+    for version in ("v2", "v1"):
+        stock.reward_function_version = version
+        ours = MetaWorldEnv(name, (name,), MetaWorld(reward_version=version))
+        assert isinstance(ours._env, lean.sawyer.LeanSawyer)
+        for goal, act, steps in [  # each kind of actions meets a first reset and a cached one
+            (0, expert(name), 250),
+            (1, lambda _: rng.uniform(-1.2, 1.2, 4).astype(np.float32), 30),
+            (1, expert(name), 250 if version == "v2" else 30),
+            (0, lambda _: rng.uniform(-1, 1, 4).astype(np.float32), 30),
+        ]:
+            succeeded.append(assert_same_episode(stock, ours, name, goal, act, steps))
+        assert type(ours._env).settled_states
+        type(ours._env).settled_states.clear()
+    assert any(succeeded)  # or the flags compared were all false
+
+
+def official_goals(benchmark, name):
+    return [pickle.loads(task.data)["rand_vec"] for task in benchmark.train_tasks if task.env_name == name]
+
+
+def test_mt10_has_the_official_goals():
+    benchmark = metaworld.MT10(seed=SEED)
+    for name in MT10:
+        np.testing.assert_array_equal(lean.goals(MT10, name, SEED, True), official_goals(benchmark, name))
+
+
+def test_all_fifty_tasks_draw_goals_as_stock_does(monkeypatch):
+    """One stream serves the list, so a draw too many or too few would shift every later task's goals."""
+    monkeypatch.setattr(metaworld, "_N_GOALS", 3)
+    monkeypatch.setattr(lean.goal_sets, "GOALS", 3)
+    benchmark = metaworld.MT50(seed=99)  # a seed of its own, since drawn goals are cached
+    for name in MT50:
+        np.testing.assert_array_equal(lean.goals(MT50, name, 99, True), official_goals(benchmark, name))
+
+
+@pytest.mark.parametrize("name", MT10)
+def test_a_held_action_ends_in_the_frame_and_reward_that_stock_gives(name):
+    stock, ours = ALL_V3_ENVIRONMENTS[name](), MetaWorldEnv(name, (name,), MetaWorld())
+    observation, act = stock_reset(stock, lean.goals((name,), name, SEED, True)[0]), expert(name)
+    ours.reset(SEED, 0)
+    for _ in range(25):
+        action = act(observation)
+        for _ in range(4):
+            observation, reward, *_ = stock.step(action.copy())
+        step = ours.step(action, repeat=4)
+        used = np.r_[0:18, 36:39]  # the previous frame is that of the previous decision
+        assert np.abs(step.observation - observation)[used].max() <= 1e-9
+        assert abs(step.reward - reward) <= 1e-9
+
+
+def test_stock_environments_and_the_global_generator_are_left_alone():
+    import metaworld.envs.sawyer_push_v3 as module
+
+    stock = ALL_V3_ENVIRONMENTS["push-v3"]
+    owners = (module, module.reward_utils, stock, stock.__base__, np.linalg)
+    before, stream = [dict(vars(owner)) for owner in owners], np.random.get_state()[1].copy()
+    lean.sawyer._lean_class.cache_clear()
+    env = MetaWorldEnv("push-v3", ("push-v3",), MetaWorld())
+    env.reset(12345, 0)
+    env.step(np.zeros(4, np.float32))
+    assert [dict(vars(owner)) for owner in owners] == before
+    np.testing.assert_array_equal(np.random.get_state()[1], stream)
+
+
+def test_a_setting_or_an_untested_version_gives_stock(monkeypatch, caplog):
+    stock = ALL_V3_ENVIRONMENTS["reach-v3"]
+    assert type(MetaWorldEnv("reach-v3", ("reach-v3",), MetaWorld(lean=False))._env) is stock
+
+    monkeypatch.setattr(metaworld_env, "package_versions", lambda: {"metaworld": "9.9", "mujoco": "3.3.0"})
+    monkeypatch.setattr(metaworld_env, "_lean_is_covered", metaworld_env._lean_is_covered.__wrapped__)
+    with caplog.at_level(logging.WARNING):
+        env = MetaWorldEnv("reach-v3", ("reach-v3",), MetaWorld())
+    assert type(env._env) is stock
+    assert "Using stock Meta-World" in caplog.text
+    np.testing.assert_array_equal(env.reset(0, 4), MetaWorldEnv("reach-v3", ("reach-v3",), MetaWorld()).reset(0, 4))

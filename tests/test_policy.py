@@ -1,0 +1,96 @@
+import numpy as np
+import pytest
+
+import mtsac
+from helpers import fresh_snapshot, toy, toy_config, write_toy_checkpoint
+from mtsac.policy.features import Observer
+from mtsac.policy.inheritance import check_inheritable, inherit
+from mtsac.policy.policy import Model, Policy
+from mtsac.policy.snapshot import take_snapshot
+from mtsac.tasks.spaces import shared_spaces
+
+
+def test_a_snapshot_does_not_move_with_the_live_weights():
+    spec = fresh_snapshot(toy_config()).spec
+    model = Model(spec)
+    snapshot = take_snapshot(0, spec, model.tensors())
+    model.actor.head.task_bias.data += 1
+    assert Policy(snapshot).digest == snapshot.digest != take_snapshot(0, spec, model.tensors()).digest
+
+
+@pytest.mark.parametrize(
+    "change",
+    [
+        {"policy.action_repeat": 2},
+        {"policy.normalize": False},
+        {"network.layer_norm": False},
+        {"tasks": [toy("right"), toy("left")]},
+        {"tasks": [toy("left", high=2.0), toy("right")]},
+    ],
+)
+def test_whatever_changes_behaviour_is_under_the_digest(change):
+    assert fresh_snapshot(toy_config(change)).digest != fresh_snapshot(toy_config()).digest
+
+
+def test_a_policy_hashes_what_it_has_loaded():
+    policy = Policy(snapshot := fresh_snapshot(toy_config()))
+    policy.model.task_mean += 1
+    assert policy.digest != snapshot.digest
+
+
+def test_act_holds_its_action_and_starts_each_episode_afresh():
+    policy = Policy(fresh_snapshot(mtsac.load_config({"tasks": ["reach-v3"]})))
+    observations = np.random.default_rng(0).normal(size=(9, 39))
+    first, second = ([act(seen).tolist() for seen in observations] for act in map(policy.episode, ["reach-v3"] * 2))
+    assert first == second == [first[0]] * 4 + [first[4]] * 4 + [first[8]]
+    assert first[0] != first[4] != first[8]
+    assert policy.episode("reach-v3")(observations[0]).dtype == np.float32
+
+
+def test_motion_features_by_hand():
+    observe = Observer(fresh_snapshot(mtsac.load_config({"tasks": ["reach-v3"]})).spec)
+    observation = np.arange(39.0)
+    assert observe(observation).tolist() == [*range(18), *[0] * 18, 36, 37, 38, 4, 4, 4, 32, 32, 32]
+    observation += 2  # in place, as some environments do
+    assert observe(observation)[18:36].tolist() == [2] * 18
+
+
+def test_load_policy_names_what_is_wrong(tmp_path):
+    policy = mtsac.load_policy(write_toy_checkpoint(tmp_path / "best.safetensors"))
+    assert (policy.tasks, policy.version) == (("left", "right"), 7)
+    with pytest.raises(mtsac.InputError, match="Did you mean 'left'"):
+        policy.episode("lift")
+    with pytest.raises(ValueError, match=r"shape \(2,\), not \(3,\)"):
+        policy.episode("left")(np.zeros(3))
+
+
+@pytest.mark.parametrize(
+    ("tasks", "words"),
+    [
+        ([toy("a"), toy("b", shape=[3])], "'a' and 'b' do not fit"),
+        (["reach-v3", {"gym": "Pendulum-v1"}], "'reach-v3' and 'Pendulum-v1' do not fit"),
+        ([toy("a", "Odd", part="observations")], "'a': Dict observations"),
+        ([toy("a", "Odd", part="actions")], "'a': actions in MultiDiscrete"),
+        ([{"gym": "Nothing-v0"}], "cannot make 'Nothing-v0'"),
+        ([{"gym": "CartPole-v1"}], "Set 'algorithm: a3c'"),
+    ],
+)
+def test_tasks_that_do_not_fit_are_refused_by_name(tasks, words):
+    with pytest.raises(mtsac.InputError, match=words):
+        fresh_snapshot(toy_config({"tasks": tasks}))
+
+
+def test_unbounded_actions_get_bounds_and_a_warning(caplog):
+    spaces = shared_spaces(toy_config({"tasks": [toy("a", low=0.0, high=1e400)]}).tasks)
+    assert (spaces.tasks[0].low, spaces.tasks[0].high) == ((0.0,), (2.0,))
+    assert "unbounded actions" in caplog.text
+
+
+def test_a_saved_policy_is_inherited_by_task_name():
+    parent = fresh_snapshot(toy_config(), seed=1)
+    fresh = fresh_snapshot(toy_config({"tasks": [toy("new"), toy("right"), toy("left")]}), seed=2)
+    child = Policy(take_snapshot(0, fresh.spec, inherit(parent, fresh.spec, fresh.tensors)))
+    for task in ("left", "right"):
+        assert child.episode(task)(np.ones(2)) == Policy(parent).episode(task)(np.ones(2))
+    with pytest.raises(mtsac.InputError, match=r"network\.hidden"):
+        check_inheritable(parent.spec, fresh_snapshot(toy_config({"network.hidden": [8]})).spec, "file")

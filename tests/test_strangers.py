@@ -1,0 +1,132 @@
+"""Wrong keys, other versions and bad messages, sent to a real trainer."""
+
+import json
+import stat
+from contextlib import closing
+
+import numpy as np
+import psutil
+import pytest
+import zmq
+from msgspec.structs import replace
+
+from helpers import ENDLESS, Lab, assert_earns_its_score
+from mtsac import InputError
+from mtsac.scores import Outcome
+from mtsac.wire import codec
+from mtsac.wire.client import Client
+from mtsac.wire.connection import new_secret, public_key
+from mtsac.wire.messages import Act, Evaluate, Gradients, Hello, Poll, Request, Score, Span, Trajectory, Transitions
+
+GOOD = Trajectory(0, np.ones((3, 2), "f"), np.zeros((2, 1), "f"), np.ones(2, "f"), False)
+
+
+def chunk(trajectory=GOOD, **changes):
+    return Transitions(**{"version": 0, "ticket": 1, "spans": (Span(0, 2),), "trajectories": (trajectory,)} | changes)
+
+
+def with_connection(lab, **changes):
+    path = lab.folder / "changed.json"
+    path.write_text(json.dumps(json.loads((lab.run / "connection.json").read_text()) | changes))
+    return path
+
+
+def test_only_holders_of_the_keys_get_in_and_the_keys_stay_in_their_files(lab):
+    trainer = lab.train(ENDLESS)
+    lab.wait_for_progress(trainer)
+    connection = json.loads((lab.run / "connection.json").read_text())
+
+    for changes, words in [
+        ({"worker_secret": new_secret()}, "are not those of the run"),
+        ({"trainer_key": public_key(new_secret())}, "are not those of the run"),
+        ({"protocol": 2}, "speaks protocol 2"),
+        ({"address": "nonsense"}, "not a connection file"),
+    ]:
+        assert words in lab.worker("collect", connect=with_connection(lab, **changes)).finish(2).output
+    assert "Start collectors.collect instead" in lab.worker("gradients").finish(2).output
+    with zmq.Context() as context, context.socket(zmq.DEALER) as plain:
+        plain.linger = 0
+        plain.connect(connection["address"])
+        plain.send_multipart(codec.encode(Request("", "stranger", 1, None, Hello("collect", {}))))
+        assert not plain.poll(1500)
+
+    listening = [one for one in psutil.Process(trainer.pid).net_connections() if one.status == "LISTEN"]
+    assert [one.laddr.ip for one in listening] == ["127.0.0.1"]
+    commands = [" ".join(worker.cmdline()).encode() for worker in trainer.workers()]
+    trainer.terminate()
+    trainer.wait()
+    key_files = [lab.run / "connection.json", lab.run / "resume" / "trainer.key"]
+    assert {stat.S_IMODE(path.stat().st_mode) for path in key_files} == {0o600}
+    others = [*lab.folder.glob("process-*"), *(path for path in lab.run.rglob("*") if path not in key_files)]
+    for text in commands + [path.read_bytes() for path in others if path.is_file()]:
+        assert connection["worker_secret"].encode() not in text
+        assert key_files[1].read_bytes() not in text
+
+
+@pytest.mark.parametrize("package", ["metaworld", "mujoco"])
+def test_a_worker_with_another_simulator_version_is_told_so(arm_run, package):
+    with closing(Client(arm_run.run, "collect")) as client:
+        client._hello.simulators[package] = "0.1"
+        with pytest.raises(InputError, match=f"it has {package} 0.1, and the trainer 3"):
+            client.join()
+
+
+def test_a_worker_with_another_protocol_is_told_so(arm_run, monkeypatch):
+    monkeypatch.setattr(codec, "PROTOCOL", 2)
+    with closing(Client(arm_run.run, "collect")) as client, pytest.raises(InputError, match="speaks protocol 1"):
+        client.join()
+
+
+@pytest.fixture(scope="module")
+def arm_run(tmp_path_factory):
+    with closing(Lab(tmp_path_factory.mktemp("arm"))) as lab:
+        lab.train({"tasks": ["reach-v3"], "workers.collectors": 0, "workers.evaluators": 0})
+        yield lab
+
+
+def test_bad_messages_are_dropped_and_counted_and_a_resent_chunk_counts_once(lab):
+    trainer = lab.train(ENDLESS | {"workers.collectors": 0})
+    bad = [
+        chunk(replace(GOOD, features=np.full((3, 2), np.nan, "f"))),
+        chunk(replace(GOOD, rewards=np.full(2, np.inf, "f"))),
+        chunk(replace(GOOD, actions=np.full((2, 1), 7, "f"))),
+        chunk(replace(GOOD, features=np.ones((3, 5), "f"))),
+        chunk(replace(GOOD, features=np.ones((3, 2), "d"))),
+        chunk(replace(GOOD, task=2)),
+        chunk(spans=(Span(9, 2),)),
+        chunk(spans=(Span(0, 10**7),)),  # more steps than its trajectories hold
+        chunk(version=10**9),
+        chunk(outcomes=(Outcome(0, 2, np.nan, None),)),
+        Gradients(version=0, ticket=1, spans=(), gradient=np.zeros(3, "f")),
+        Score(0, 0, "", ()),
+    ]
+    garbage = [[b""], [b"mtsac/1", b"\xc1"], [b"mtsac/1", b"\x80\x04N."]]
+    with closing(Client(lab.run, "collect")) as client:
+        assert client.join()
+        for body in bad:
+            assert isinstance(client.ask(body), Act)
+        for frames in garbage:
+            client._transmit(frames)
+        client.ask(chunk())
+        client._transmit(client._frames)
+        client.ask(Poll())
+    trainer.wait_until(lambda: lab.latest("bad_messages") == len(bad) + len(garbage) and lab.latest("env_steps"))
+    assert (lab.latest("env_steps"), lab.latest("replay")) == (2, 2)
+
+    lab.worker("collect")
+    lab.wait_for_progress(trainer)
+    assert_earns_its_score(lab.best)
+
+
+def test_an_evaluator_that_scored_other_weights_is_refused(lab):
+    trainer = lab.train({"workers.evaluators": 0})
+    with closing(Client(lab.run, "evaluate")) as client:
+        assert client.join()
+        while not isinstance(job := client.ask(Poll()), Evaluate):
+            pass
+        outcomes = (Outcome(job.task, 10, 1e6, None),) * job.count
+        with pytest.raises(InputError, match="it scored version"):
+            client.ask(Score(job.job, client.snapshot.version, "0" * 64, outcomes))
+    lab.worker("evaluate")
+    trainer.finish()
+    assert max(row["return"] for row in lab.evaluations()) <= 10

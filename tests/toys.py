@@ -1,0 +1,133 @@
+"""Tiny tasks and a tiny network. Importing this registers the tasks."""
+
+import os
+import time
+from pathlib import Path
+
+import gymnasium
+import numpy as np
+from gymnasium.spaces import Box, Dict, Discrete, MultiDiscrete
+
+
+class Target(gymnasium.Env):
+    """One observation, and a reward for acting near `goal`. So a return depends on the weights alone."""
+
+    def __init__(self, goal=0.5, low=-1.0, high=1.0, length=10, flag=None, delay=0.0, shape=(2,), dtype="float32"):
+        self.observation_space = Box(0, 255, tuple(shape), np.dtype(dtype).type)
+        self.action_space = Box(low, high, (1,), np.float32)
+        self.goal, self.width, self.length, self.flag = goal, high - low, length, flag
+        self.delay = float(os.environ.get("TOY_DELAY", delay))
+
+    def reset(self, seed=None, options=None):
+        super().reset(seed=seed)
+        self.steps = 0
+        if trace := os.environ.get("TOY_TRACE"):
+            Path(trace).touch()
+        return self.observe(), {}
+
+    def observe(self):
+        return np.ones(self.observation_space.shape, self.observation_space.dtype)
+
+    def miss(self, action):
+        return abs(float(action[0]) - self.goal) / self.width
+
+    def step(self, action):
+        assert self.action_space.contains(action)
+        if self.delay:
+            time.sleep(self.delay)
+        self.steps += 1
+        miss = self.miss(action)
+        info = {self.flag: miss < 0.1} if self.flag else {}
+        return self.observe(), 1 - 2 * miss, False, self.steps >= self.length, info
+
+
+class Pick(Target):
+    """The same, with three discrete actions that start at 1."""
+
+    def __init__(self, **kwargs):
+        super().__init__(**kwargs)
+        self.action_space = Discrete(3, start=1)
+
+    def miss(self, action):
+        return 0.5 * (action != self.goal)
+
+
+class Steady(Target):
+    """A reward of 1 for anything, ending by truncation or in a terminal step."""
+
+    def __init__(self, terminal, **kwargs):
+        super().__init__(**kwargs)
+        self.terminal = terminal
+
+    def step(self, action):
+        observation, _, _, over, _ = super().step(action)
+        return observation, 1.0, over and self.terminal, over and not self.terminal, {}
+
+
+class Counting(Target):
+    """Observes (a number for the episode, the step), and pays the step."""
+
+    def reset(self, seed=None, options=None):
+        self.episode = seed % 100_000
+        return super().reset(seed=seed)
+
+    def observe(self):
+        return np.array([self.episode, self.steps], np.float32)
+
+    def step(self, action):
+        observation, _, _, over, _ = super().step(action)
+        return observation, float(self.steps), False, over, {}
+
+
+class Flash(Target):
+    """Succeeds at its third step only."""
+
+    def step(self, action):
+        observation, reward, _, over, _ = super().step(action)
+        return observation, reward, False, over, {"success": float(self.steps == 3)}
+
+
+class Faulty(Target):
+    """Goes wrong at its fourth step: in a share of its episodes, or once for each time that `trigger` is made."""
+
+    def __init__(self, fault, share=1.0, trigger=None, **kwargs):
+        super().__init__(**kwargs)
+        self.fault, self.share, self.trigger = fault, share, trigger
+
+    def step(self, action):
+        observation, reward, _, over, info = super().step(action)
+        if self.steps == 4 and self.is_due():
+            match self.fault:
+                case "raise":
+                    raise ZeroDivisionError("the toy broke")
+                case "hang":
+                    time.sleep(3600)
+                case "exit":
+                    os._exit(3)
+                case "observation":
+                    observation = observation * np.nan
+                case "reward":
+                    reward = np.inf
+        return observation, reward, False, over, info
+
+    def is_due(self):
+        if self.trigger is None:
+            return self.np_random.random() < self.share
+        try:
+            os.unlink(self.trigger)
+        except FileNotFoundError:
+            return False
+        return True
+
+
+class Odd(Target):
+    def __init__(self, part):
+        super().__init__()
+        if part == "observations":
+            self.observation_space = Dict(position=self.observation_space)
+        else:
+            self.action_space = MultiDiscrete([2, 2])
+
+
+for kind in (Target, Pick, Steady, Counting, Flash, Faulty, Odd):
+    gymnasium.register(f"{kind.__name__}-v0", kind)
