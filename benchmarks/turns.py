@@ -34,12 +34,15 @@ class Turns:
         self._job = JOBS[config.algorithm](config, Suite(config.tasks, config.metaworld), lambda: None)
         self._policy: Policy | None = None
 
-    def take_one(self) -> None:
-        """One chunk, and then the updates that it pays for."""
+    def collect(self) -> Experience:
         self._policy = load(self._policy, self.training.recent())
         experience = self._job(self.training.new_work(ahead=False), self._policy)
         assert isinstance(experience, Experience)
-        self.training.absorb(experience)
+        return experience
+
+    def take_one(self) -> None:
+        """One chunk, and then the updates that it pays for."""
+        self.training.absorb(self.collect())
         while self.training.learn():
             pass
 

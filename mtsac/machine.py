@@ -16,8 +16,9 @@ def usable_cpus() -> int:
     limits = [len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1]
     if len(quota := _cgroup_numbers("cpu.max")) == 2:
         limits.append(quota[0] // quota[1])
-    if (allocated := os.environ.get("SLURM_CPUS_PER_TASK", "")).isdigit():
-        limits.append(int(allocated))
+    for name in ("SLURM_CPUS_PER_TASK", "SLURM_CPUS_ON_NODE"):
+        if (allocated := os.environ.get(name, "")).isdecimal():
+            limits.append(int(allocated))
     return max(1, min(limits))
 
 

@@ -4,7 +4,7 @@ from collections.abc import Mapping, Sequence
 
 from mtsac.scores import Evaluation, Plan
 
-_MEANINGS = {
+MEANINGS = {
     "selected": "it chose this version, so it is biased upward",
     "official": "all 50 goals of each task",
     "unseen": "goals that took no part in training or selection",
@@ -38,7 +38,7 @@ def score_lines(scores: Mapping[str, Evaluation | None]) -> str:
                 "" if evaluation.success is None else ", 95% interval {:.1%} to {:.1%}".format(*evaluation.interval())
             )
             episodes = sum(task.episodes for task in evaluation.tasks.values())
-            lines.append(f"{name:<9}{evaluation.headline()}{interval} ({episodes} episodes; {_MEANINGS[name]})")
+            lines.append(f"{name:<9}{evaluation.headline()}{interval} ({episodes} episodes; {MEANINGS[name]})")
     return "\n".join(lines)
 
 

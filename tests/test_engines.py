@@ -6,7 +6,7 @@ import pytest
 import torch
 
 from benchmarks.turns import Turns, begin_training
-from helpers import toy_config, wait_until
+from helpers import toy_config
 
 needs_compiler = pytest.mark.skipif(not shutil.which(os.environ.get("CXX", "g++")), reason="needs a C++ compiler")
 needs_cuda = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA device")
@@ -26,7 +26,7 @@ PUBLISHED = {
 
 def trained(settings, folder):
     turns = Turns(toy_config(SHORT | settings | {"train.deterministic": True}), folder)
-    wait_until(turns.training.learner.engine.ready, 600)
+    turns.training.learner.engine.await_build()
     turns.finish()
     assert turns.training.learner.updates == 20
     return turns.training.learner

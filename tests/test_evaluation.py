@@ -4,6 +4,7 @@ import metaworld
 import numpy as np
 import pytest
 from metaworld.env_dict import MT10_V3, MT25_V3, MT50_V3
+from test_lean_parity import expert
 
 import mtsac
 from collectors.episodes import play_all
@@ -13,7 +14,6 @@ from mtsac.policy.policy import Policy
 from mtsac.scores import Plan, summarise
 from mtsac.tasks.suite import Suite
 from mtsac.trainer.scoring import final_plans
-from test_lean_parity import expert
 
 
 class Actor:

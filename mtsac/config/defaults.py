@@ -59,6 +59,8 @@ def defaults_for(given: dict[str, Any]) -> dict[str, Any]:
         "train.warmup_steps": 1000 * len(tasks),
         "eval.every_steps": 5000 * len(tasks),
     }
+    if given.get("workers.ray_address"):
+        defaults["workers.bind"] = "0.0.0.0"  # that cluster's nodes have to reach the trainer
     sac = given.get("algorithm", "sac") == "sac"
     if all(task.gym is None for task in tasks):
         defaults |= METAWORLD

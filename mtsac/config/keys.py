@@ -36,6 +36,14 @@ def flatten(config: Config) -> dict[str, Any]:
     }
 
 
+def nest(settings: dict[str, Any]) -> dict[str, Any]:
+    nested: dict[str, Any] = {}
+    for key, value in settings.items():
+        section, _, name = key.rpartition(".")
+        (nested.setdefault(section, {}) if section else nested)[name] = value
+    return nested
+
+
 def convert(key: str, value: Any) -> Any:
     """Give `value` the type of setting `key`. A ValueError says what the setting takes."""
     for spelling in _spellings(value):

@@ -44,7 +44,8 @@ def load_config(
     if "tasks" not in given:
         raise InputError(f"{documents[0].name}: 'tasks' is missing. Add a line such as 'tasks: MT10'.")
 
-    config = _assemble(defaults_for(given) | given)
+    nested = {section: {} for section in keys.SECTIONS} | keys.nest(defaults_for(given) | given)
+    config = msgspec.convert(msgspec.to_builtins(nested), Config)
     for key, problem in conflicts(config):
         raise InputError(f"{places.get(key, documents[0].name)}: '{key}' {problem}")
     return config
@@ -127,11 +128,3 @@ def _nearest_key(key: str) -> str:
     if elsewhere:
         return f" Did you mean '{elsewhere[0]}'?"
     return suggest(key.lower(), [*keys.TYPES, *keys.SECTIONS]) or " docs/configuration.md lists the keys."
-
-
-def _assemble(settings: dict[str, Any]) -> Config:
-    nested: dict[str, Any] = {section: {} for section in keys.SECTIONS}
-    for key, value in settings.items():
-        section, _, name = key.rpartition(".")
-        (nested[section] if section else nested)[name] = value
-    return msgspec.convert(msgspec.to_builtins(nested), Config)

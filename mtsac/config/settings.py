@@ -140,7 +140,9 @@ class Workers(Section, frozen=True):
     ] = 30.0
     launcher: Annotated[Literal["local", "ray"], doc("What starts the workers.")] = "local"
     ray_address: Annotated[str | None, doc("The Ray cluster to join. Without it, a local Ray starts.")] = None
-    bind: Annotated[str, doc("The IPv4 address or interface that the trainer listens on.")] = "127.0.0.1"
+    bind: Annotated[str, doc("The IPv4 address that the trainer listens on. With `ray_address`: `0.0.0.0`.")] = (
+        "127.0.0.1"
+    )
     port: Annotated[int, Meta(ge=0, le=65535), doc("0 picks a free one, and keeps it over resumes.")] = 0
     advertise: Annotated[str | None, doc("The host that workers dial. Default: from `bind`.")] = None
 

@@ -3,6 +3,7 @@
 import logging
 import os
 import shutil
+import time
 from collections.abc import Callable, Sequence
 
 import msgspec
@@ -27,6 +28,9 @@ class Eager:
 
     def ready(self) -> bool:
         return True
+
+    def await_build(self) -> None:
+        pass
 
     def __call__(self, tensors: list[Tensor]) -> Sequence[Tensor]:
         return self._update(*tensors)
@@ -60,6 +64,11 @@ class Compiled(Eager):
                 log.warning(f"updates run eagerly: compiling failed ({error})")
             self.close()
         return not (self._build and self._wait)
+
+    def await_build(self) -> None:
+        while self._build and not self._build.done():
+            time.sleep(0.1)
+        self.ready()
 
     def __call__(self, tensors: list[Tensor]) -> Sequence[Tensor]:
         return self._library(tensors) if self._library else self._update(*tensors)

@@ -4,7 +4,6 @@ from typing import Any, NamedTuple, Protocol
 
 from numpy.typing import NDArray
 
-
 # Between seeds that are derived from one another; large, so that nearby seeds share no goals.
 SEED_STRIDE = 1_000_003
 

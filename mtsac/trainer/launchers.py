@@ -1,15 +1,18 @@
 """Starting worker processes. A launcher only places them: they talk to the trainer over the same wire."""
 
+import importlib.util
 import logging
 import pkgutil
 import signal
 import subprocess
 import threading
+from collections.abc import Callable
 from pathlib import Path
-from typing import IO, NamedTuple, Protocol
+from typing import NamedTuple, Protocol
 
 from mtsac import processes
 from mtsac.config.settings import Workers
+from mtsac.errors import InputError
 from mtsac.wire.messages import Role
 
 log = logging.getLogger(__name__)
@@ -24,6 +27,8 @@ class Exit(NamedTuple):
 
 
 class Handle(Protocol):
+    placed: bool  # false while it waits for a free CPU
+
     def poll(self) -> Exit | None: ...
 
     def kill(self) -> None: ...
@@ -38,6 +43,8 @@ class Launcher(Protocol):
 def make_launcher(settings: Workers, connection_file: Path) -> Launcher:
     if settings.launcher == "local":
         return LocalLauncher(connection_file)
+    if not importlib.util.find_spec("ray"):
+        raise InputError("'workers.launcher' is ray, which is not installed. Install the ray extra: pip install ray")
     launcher: Launcher = pkgutil.resolve_name("mtsac.trainer.ray_launcher:RayLauncher")(settings, connection_file)
     return launcher
 
@@ -47,6 +54,20 @@ def start_worker(role: Role, name: str, connection_file: Path) -> subprocess.Pop
     nice = ["--nice", str(EVALUATOR_NICENESS)] if role == "evaluate" else []
     arguments = ["--connect", str(connection_file.absolute()), "--name", name, "--quiet", *nice]
     return processes.start_module(f"collectors.{role}", arguments, subprocess.PIPE, PYTHONUNBUFFERED="1")
+
+
+def relay(process: subprocess.Popen[bytes], sink: Callable[[str], None]) -> threading.Thread:
+    """Pass each line of a worker's output on, until it ends."""
+
+    def read() -> None:
+        assert process.stdout is not None
+        with process.stdout as output:
+            for line in output:
+                sink(line.decode(errors="replace").rstrip())
+
+    thread = threading.Thread(target=read, daemon=True)
+    thread.start()
+    return thread
 
 
 def exit_of(status: int) -> Exit:
@@ -67,10 +88,11 @@ class LocalLauncher:
 
 
 class _LocalWorker:
+    placed = True
+
     def __init__(self, process: subprocess.Popen[bytes], name: str) -> None:
         self._process = process
-        self._relay = threading.Thread(target=_relay, args=(process.stdout, name), daemon=True)
-        self._relay.start()
+        self._relay = relay(process, lambda line: log.info(f"{name}: {line}"))
 
     def poll(self) -> Exit | None:
         status = self._process.poll()
@@ -79,9 +101,3 @@ class _LocalWorker:
     def kill(self) -> None:
         processes.kill(self._process)
         self._relay.join(1)
-
-
-def _relay(output: IO[bytes], name: str) -> None:
-    with output:
-        for line in output:
-            log.info(f"{name}: {line.decode(errors='replace').rstrip()}")

@@ -10,7 +10,7 @@ from mtsac.config.settings import Workers
 from mtsac.errors import InputError
 from mtsac.store.files import write_file
 from mtsac.store.run_folder import RunFolder
-from mtsac.wire.connection import FILE_NAME, Connection, new_secret, public_key, read_connection
+from mtsac.wire.connection import EVERY_INTERFACE, FILE_NAME, Connection, new_secret, public_key, read_connection
 from mtsac.wire.server import Server
 
 _OWNER_ONLY = 0o600
@@ -30,7 +30,7 @@ def listening(settings: Workers, folder: RunFolder) -> Iterator[Server]:
             port = server.bind(settings.bind, settings.port or (earlier.port if earlier else 0))
         except InputError:
             port = server.bind(settings.bind, settings.port)
-        host = settings.advertise or (socket.gethostname() if settings.bind in ("0.0.0.0", "*") else settings.bind)
+        host = settings.advertise or (socket.gethostname() if settings.bind in EVERY_INTERFACE else settings.bind)
         _write(
             folder,
             Connection(address=f"tcp://{host}:{port}", trainer_key=public_key(secret), worker_secret=worker_secret),

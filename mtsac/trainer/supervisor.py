@@ -12,6 +12,7 @@ from mtsac.wire.messages import Role
 log = logging.getLogger(__name__)
 
 START_SECONDS = 120.0  # to join, on top of the timeout
+PLACE_SECONDS = 60.0  # between reminders that a worker has no CPU yet
 MAX_FRUITLESS_STARTS = 4
 MAX_BACKOFF_SECONDS = 15.0
 
@@ -57,6 +58,8 @@ class Supervisor:
             silence = now - (member.heard if member else post.since + START_SECONDS)
             if ended := post.handle.poll():
                 self._replace(post, ended, coordinator)
+            elif not post.handle.placed:
+                self._await_place(post, now)
             elif silence > post.timeout:
                 if post.failures:
                     post.timeout *= 2  # a second one in a row may only be slow
@@ -67,6 +70,11 @@ class Supervisor:
             if post.handle:
                 post.handle.kill()
         self._launcher.close()
+
+    def _await_place(self, post: _Post, now: float) -> None:
+        if now - post.since > PLACE_SECONDS:
+            log.warning(f"worker {post.name} is waiting for a free CPU in the cluster")
+            post.since = now
 
     def _start(self, post: _Post, now: float) -> None:
         post.name = f"{post.role}-{next(self._numbers)}"

@@ -51,6 +51,7 @@ class Client:
         self._failed_handshakes = 0
         self._connection: Connection | None = None
         self._line: _Line | None = None
+        read_connection(path)  # a bad file is refused now, before torch loads
 
     def join(self) -> bool:
         """Wait for the trainer and get the run's config. False if the run is over."""

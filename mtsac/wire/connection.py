@@ -11,6 +11,7 @@ from mtsac.errors import InputError
 from mtsac.wire.messages import PROTOCOL
 
 FILE_NAME = "connection.json"
+EVERY_INTERFACE = ("0.0.0.0", "*")
 
 Key = Annotated[str, Meta(pattern=r"^[0-9a-zA-Z.\-:+=^!/*?&<>()\[\]{}@%$#]{40}$")]  # Z85
 

@@ -1,0 +1,177 @@
+"""Many simulated collectors speak the real, encrypted protocol to one mt50.yaml trainer that has one core.
+
+intake: they send as fast as it takes, while its learner does just enough to keep versions moving.
+serving: they send at a real collector's pace, and a learner that always has work is timed with and without them.
+"""
+
+import argparse
+import statistics
+import tempfile
+import threading
+import time
+from collections import Counter
+from collections.abc import Iterator
+from contextlib import closing, contextmanager
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from msgspec.structs import replace
+
+import mtsac
+from benchmarks import measuring
+from benchmarks.trainer_process import TrainerProcess, assignments
+from benchmarks.turns import Turns
+from mtsac import cli
+from mtsac.wire.client import Client
+from mtsac.wire.messages import Act, Ask, Poll, Transitions
+
+CONFIG = "mt50.yaml"
+ALONE = {
+    "workers": {"collectors": 0, "evaluators": 0},
+    "train": {"total_steps": 10**15, "max_minutes": None, "warmup_steps": 0, "max_debt": 10**15, "compile": True},
+    "train.save_every_seconds": 10**6,
+    "eval.every_steps": 10**15,
+    "log": {"every_seconds": 1, "tensorboard": False},
+}
+INTAKE = ALONE | {"train.updates_per_step": 1e-5, "train.publish_every": 1}
+
+
+class Crowd:
+    """Threads that send real episodes again and again, under the tasks that the trainer asks for."""
+
+    def __init__(self, run_dir: Path, sample: Transitions) -> None:
+        self.sent: Counter[str] = Counter()
+        self._run_dir, self._sample = run_dir, sample
+
+    @contextmanager
+    def sending(self, collectors: int, seconds_per_chunk: float) -> Iterator[None]:
+        stop, joined = threading.Event(), threading.Barrier(collectors + 1)
+        threads = [
+            threading.Thread(target=self._send, args=(index / collectors, seconds_per_chunk, joined, stop), daemon=True)
+            for index in range(collectors)
+        ]
+        for thread in threads:
+            thread.start()
+        joined.wait(120)
+        time.sleep(2 + seconds_per_chunk)
+        yield
+        stop.set()
+        for thread in threads:
+            thread.join()
+
+    def _send(self, phase: float, period: float, joined: threading.Barrier, stop: threading.Event) -> None:
+        with closing(Client(self._run_dir, "collect")) as client:
+            client.join()
+            joined.wait()
+            body: Ask = Poll()
+            due = time.monotonic() + phase * period
+            while not stop.wait(max(due - time.monotonic(), 0)):
+                due, held = due + period, client.snapshot
+                work = client.ask(body)
+                self.sent.update(answers=1, snapshots=client.snapshot is not held)
+                body = self._chunk(work, client) if isinstance(work, Act) else Poll()
+
+    def _chunk(self, work: Act, client: Client) -> Transitions:
+        assert client.snapshot is not None
+        relabelled = {
+            name: tuple(
+                replace(part, task=task) for part, task in zip(getattr(self._sample, name), work.tasks, strict=True)
+            )
+            for name in ("spans", "outcomes", "trajectories")
+        }
+        return replace(self._sample, version=client.snapshot.version, ticket=work.ticket, **relabelled)
+
+
+def measure(arguments: argparse.Namespace) -> dict[str, Any]:
+    with tempfile.TemporaryDirectory() as name:
+        scratch, seconds = Path(name), arguments.seconds
+        sample, seconds_per_chunk = _real_chunk(scratch)
+        figures: dict[str, Any] = {"real_collector_steps_per_second": round(sample.steps / seconds_per_chunk)}
+        with _trainer(scratch / "intake", INTAKE, sample) as (run, crowd):
+            with crowd.sending(16, 0):  # memory is to be flat once replay is full
+                run.wait_until(lambda: _replay_is_full(run))
+            figures["intake"] = {f"{n} collectors": _intake(run, crowd, n, seconds) for n in arguments.collectors}
+        with _trainer(scratch / "serving", ALONE | {"train.updates_per_step": 10}, sample) as (run, crowd):
+            figures["serving"] = {
+                f"{n} collectors": _serving(run, crowd, n, seconds, seconds_per_chunk, arguments.rounds)
+                for n in arguments.collectors
+            }
+    return figures
+
+
+def _real_chunk(scratch: Path) -> tuple[Transitions, float]:
+    """And the median time that a real collector takes for one, on an untrained policy."""
+    measuring.tell("timing a real collector")
+    turns, times = Turns(mtsac.load_config(CONFIG, {"train.compile": False}), scratch), []
+    for _ in range(40):
+        began = time.perf_counter()
+        chunk = turns.collect()
+        times.append(time.perf_counter() - began)
+    assert isinstance(chunk, Transitions)
+    return chunk, statistics.median(times[20:])
+
+
+@contextmanager
+def _trainer(run_dir: Path, settings: dict[str, Any], sample: Transitions) -> Iterator[tuple[TrainerProcess, Crowd]]:
+    with measuring.on_core(0):
+        run = TrainerProcess(CONFIG, run_dir, assignments(settings))
+    with closing(run), measuring.on_core(1):
+        run.wait_until(lambda: run.latest("engine") == "compiled")
+        yield run, Crowd(run_dir, sample)
+
+
+def _replay_is_full(run: TrainerProcess) -> bool:
+    config = mtsac.load_config(CONFIG)
+    return bool(run.latest("replay") == len(config.tasks) * config.sac.replay_size)
+
+
+def _rate(run: TrainerProcess, key: str, seconds: float) -> float:
+    skipped = len(run.rows())
+    time.sleep(seconds)
+    run.wait_until(lambda: len(run.rows()) > skipped + 1)
+    first, *_, last = run.rows()[skipped:]
+    return float((last[key] - first[key]) / (last["seconds"] - first["seconds"]))
+
+
+def _intake(run: TrainerProcess, crowd: Crowd, collectors: int, seconds: float) -> dict[str, Any]:
+    measuring.tell(f"intake from {collectors}")
+    with crowd.sending(collectors, 0):
+        crowd.sent.clear()
+        rates, megabytes = [], []
+        for _ in range(3):
+            rates.append(_rate(run, "env_steps", seconds))
+            megabytes.append(round(run.process.memory_info().rss / 1e6))
+    return {
+        "transitions_per_second": round(statistics.median(rates) / mtsac.load_config(CONFIG).policy.action_repeat),
+        "answers_with_weights": round(crowd.sent["snapshots"] / crowd.sent["answers"], 2),
+        "trainer_megabytes_over_time": megabytes,
+        "bad_messages": run.latest("bad_messages"),
+    }
+
+
+def _serving(
+    run: TrainerProcess, crowd: Crowd, collectors: int, seconds: float, seconds_per_chunk: float, rounds: int
+) -> dict[str, Any]:
+    measuring.tell(f"serving {collectors}")
+    rates: dict[str, list[float]] = {"serving": [], "alone": []}
+    lags, steps = [], []
+    for _ in range(rounds):
+        with crowd.sending(collectors, seconds_per_chunk):
+            rates["serving"].append(_rate(run, "updates", seconds))
+            lags += [row["policy_lag_updates"] or 0 for row in run.rows()[-3:]]
+            steps += [row["steps_per_second"] for row in run.rows()[-3:]]
+        rates["alone"].append(_rate(run, "updates", seconds))
+    return {
+        "updates_per_second": measuring.medians(rates),
+        "share_taken": round(1 - (measuring.ratio(rates, "serving", "alone") or 0), 3),
+        "steps_per_second": round(np.mean(steps)),
+        "policy_lag_updates": round(np.mean(lags)),
+    }
+
+
+if __name__ == "__main__":
+    parser = measuring.parser("fanin", __doc__, rounds=3)
+    parser.add_argument("--collectors", type=cli.positive_int, nargs="+", default=[1, 16, 64, 256], metavar="N")
+    parser.add_argument("--seconds", type=cli.positive_int, default=4, help="of each timed stretch")
+    measuring.main(parser, measure)

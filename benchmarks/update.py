@@ -1,0 +1,118 @@
+"""Time of one plain SAC update on one core, with equal work for all.
+
+Twin critics, the actor at every step, float32, sampling included, and MT10's sizes: 39 inputs and a one-hot of 10.
+"""
+
+import argparse
+import importlib.util
+import itertools
+from typing import Any
+
+import gymnasium
+import numpy as np
+import torch
+
+import mtsac
+from benchmarks import measuring
+from benchmarks.measuring import Contender
+from mtsac.errors import RunError
+from mtsac.learn.learner import policy_spec
+from mtsac.learn.sac import Sac
+from mtsac.tasks.spaces import shared_spaces
+
+SHAPES = {"2x128": ([128, 128], 320, 200), "2x256": ([256, 256], 320, 80), "3x400": ([400, 400, 400], 1280, 10)}
+TASKS, FEATURES, ACTIONS, REPLAY = 10, 39, 4, 100_000
+PLAIN = {
+    "tasks": "MT10",
+    "policy": {"action_repeat": 1, "features": "raw", "normalize": False},
+    "network": {"family": "mlp", "layer_norm": False},
+    "train": {"compile": True, "device": "cpu", "threads": 1, "precision": "float32"},
+    "sac": {"actor_every": 1, "twin_value": "min", "critic_loss": "mse", "replay_size": REPLAY},
+}
+PEERS = {"sb3": "stable_baselines3", "sbx": "sbx"}
+
+
+@measuring.on_core(0)
+def measure(arguments: argparse.Namespace) -> dict[str, Any]:
+    peers = {name: module for name, module in PEERS.items() if importlib.util.find_spec(module)}
+    if peers != PEERS:
+        measuring.tell("Peers are left out. For them: ./run setup peers")
+    shapes = {}
+    for shape in arguments.shapes:
+        measuring.tell(f"measuring {shape}")
+        hidden, batch, updates = SHAPES[shape]
+        settings = {"network.hidden": hidden, "sac.batch_size": batch}
+        contenders = {"mtsac": _ours(settings, updates), "products": _products(hidden, batch, updates)}
+        contenders |= {name: _peer(module, hidden, batch, updates) for name, module in peers.items()}
+        if shape == "2x128":
+            contenders["mtsac_default_precision"] = _ours(settings | {"train.precision": "auto"}, updates)
+            contenders["mtsac_replay_x10"] = _ours(settings | {"sac.replay_size": 10 * REPLAY}, updates)
+            contenders["mtsac_run_length_x10"] = aged = _ours(settings, updates)
+            for _ in range(10 * arguments.rounds):
+                aged()
+        times = measuring.interleave(contenders, arguments.rounds)
+        shapes[shape] = {
+            "milliseconds": measuring.medians(times, 1e3),
+            **{f"vs_{name}": measuring.ratio(times, name, "mtsac") for name in PEERS},
+            "over_products": measuring.ratio(times, "mtsac", "products"),
+        }
+    return {f"vs_{name}": shapes[arguments.shapes[0]][f"vs_{name}"] for name in PEERS} | shapes
+
+
+def _ours(settings: dict[str, Any], updates: int) -> Contender:
+    config = mtsac.load_config(PLAIN, settings)
+    learner = Sac(config, policy_spec(config, shared_spaces(config.tasks)))
+    learner.replay.data.rows.uniform_(0, 0.9)
+    learner.replay.added[:] = learner.replay.data.sizes[:] = config.sac.replay_size
+    learner.steer([1.0] * TASKS, 1.0)
+    learner.engine.await_build()
+    if learner.engine.name != "compiled":
+        raise RunError("the update did not compile, and this benchmark is of the compiled one.")
+    return lambda: sum(learner.learn(debt=1) for _ in range(updates))
+
+
+class _Spaces(gymnasium.Env[Any, Any]):
+    observation_space = gymnasium.spaces.Box(-1, 1, (FEATURES + TASKS,))
+    action_space = gymnasium.spaces.Box(-1, 1, (ACTIONS,))
+
+
+def _peer(module: str, hidden: list[int], batch: int, updates: int) -> Contender:
+    from stable_baselines3.common.logger import Logger
+
+    options = {"buffer_size": TASKS * REPLAY, "policy_kwargs": {"net_arch": hidden}, "device": "cpu"}
+    model = importlib.import_module(module).SAC("MlpPolicy", _Spaces(), batch_size=batch, **options)
+    model.set_logger(Logger(None, []))
+    replay, rng = model.replay_buffer, np.random.default_rng(0)
+    for column in (replay.observations, replay.next_observations, replay.actions, replay.rewards):
+        column[:] = rng.random(column.shape, np.float32)
+    replay.full = True
+
+    def train() -> int:
+        model.train(gradient_steps=updates, batch_size=batch)  # both end by reading a loss, which awaits the work
+        return updates
+
+    return train
+
+
+def _products(hidden: list[int], batch: int, updates: int) -> Contender:
+    """The matrix products of one update, on operands that stay in the cache."""
+    actor, critic = [FEATURES, *hidden, 2 * ACTIONS], [FEATURES + ACTIONS, *hidden, 1]
+    sizes: list[tuple[int, int, int]] = []
+    for widths, forward, to_weights, to_inputs in ((actor, 2, 1, 1), (critic, 6, 2, 4)):
+        for layer, (inputs, outputs) in enumerate(itertools.pairwise(widths)):
+            sizes += [(batch, inputs, outputs)] * forward + [(inputs, batch, outputs)] * to_weights
+            sizes += [(batch, outputs, inputs)] * (to_inputs if layer else 0)
+    operands = {(m, k, n): (torch.rand(m, k), torch.rand(k, n), torch.empty(m, n)) for m, k, n in sizes}
+
+    def multiply() -> int:
+        for a, b, out in [operands[size] for size in sizes] * updates:
+            torch.mm(a, b, out=out)
+        return updates
+
+    return multiply
+
+
+if __name__ == "__main__":
+    parser = measuring.parser("update", __doc__, rounds=7)
+    parser.add_argument("--shapes", nargs="+", choices=SHAPES, default=list(SHAPES), help="the first is the headline")
+    measuring.main(parser, measure)

@@ -1,0 +1,42 @@
+# Soft Modularization (Yang et al., 2020), shallow, with one goal for each task.
+# The published settings: an action at every step, on raw observations. The full budget needs a GPU.
+tasks: MT10
+metaworld:
+  goals: fixed
+policy:
+  action_repeat: 1
+  features: raw
+  normalize: false
+network:
+  family: soft_modules
+  hidden: [400, 400]
+  module_layers: 2
+  modules: 2
+  module_width: 256
+  router_hidden: [256, 256]
+  layer_norm: false
+train:
+  total_steps: 20_000_000
+  warmup_steps: 40_000
+  updates_per_step: 0.1
+  episode_steps: 200
+  balance: even
+  final_learning_rate: 1.0
+  max_debt: 1000
+sac:
+  batch_size: 1280
+  replay_size: 100_000
+  discount: 0.99
+  n_step: 1
+  actor_learning_rate: 3e-4
+  critic_learning_rate: 3e-4
+  temperature_learning_rate: 3e-4
+  initial_temperature: 1.0
+  target_entropy: -1.0  # for each of the four action dimensions
+  tau: 0.005
+  actor_every: 1
+  twin_value: min
+  critic_loss: mse
+  max_grad_norm: 1.0
+  normalize_rewards: false
+  temperature_weights: true
