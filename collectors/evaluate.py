@@ -3,6 +3,7 @@
 With --checkpoint and no other option, it runs the recorded plan, and on the same machine repeats the recorded score.
 """
 
+import os
 from pathlib import Path
 
 from mtsac import cli
@@ -33,7 +34,8 @@ def main() -> None:
         group.add_argument("--trust-imports", action="store_true", help="import the modules that the file names"),
         group.add_argument("--json", action="store_true", help="print one JSON object and nothing else"),
     ]
-    options.add_worker_options(parser)
+    live = options.add_worker_options(parser)
+    live.add_argument("--nice", type=int, default=0, help="lower this process's priority by so much")
     arguments = parser.parse_args()
 
     if arguments.checkpoint:
@@ -49,6 +51,7 @@ def main() -> None:
     from collectors.episodes import Evaluator
     from collectors.worker import work_until_the_end
 
+    os.nice(max(arguments.nice, 0))  # only now, or a busy machine would stretch the imports to a minute
     work_until_the_end(client, Evaluator)
 
 

@@ -1,7 +1,6 @@
 """The command-line options that all workers share."""
 
 import argparse
-import os
 import signal
 import sys
 from pathlib import Path
@@ -13,15 +12,15 @@ from mtsac.wire.messages import Role
 CONNECT_HELP = "a run folder, or a copy of its connection.json"
 
 
-def add_worker_options(parser: argparse.ArgumentParser) -> None:
+def add_worker_options(parser: argparse.ArgumentParser) -> argparse._ArgumentGroup:
     group = parser.add_argument_group("with --connect")
     group.add_argument(
         "--patience", type=float, default=PATIENCE_SECONDS, metavar="SECONDS",
         help="give up after this long without a trainer (default: %(default).0f)",
     )  # fmt: skip
     group.add_argument("--name", help="how the trainer knows this worker; must be unique (default: made up)")
-    group.add_argument("--nice", type=int, default=0, help="lower this process's priority by so much")
     group.add_argument("--quiet", action="store_true", help="print only warnings and errors")
+    return group
 
 
 def connect_from_command_line(role: Role, description: str | None) -> Client:
@@ -35,7 +34,6 @@ def connect(arguments: argparse.Namespace, role: Role) -> Client:
     processes.follow_parent()
     for number in (signal.SIGTERM, signal.SIGUSR1):
         signal.signal(number, lambda number, _: sys.exit(128 + number))
-    os.nice(max(arguments.nice, 0))
     if arguments.quiet:
         cli.set_quiet()
     return Client(Path(arguments.connect), role, arguments.name, arguments.patience)

@@ -54,7 +54,7 @@ class Rollout:
         self.terminated = step.terminated
         self.done = step.terminated or step.truncated or self.steps >= self._limit
         for rows, value in zip(self._recorded, (self.features, decision, step.reward), strict=True):
-            rows.append(value)  # type: ignore[attr-defined]
+            rows.append(value)
 
     def cut(self) -> Trajectory:
         """What was recorded since the last cut."""

@@ -1,6 +1,8 @@
 """What every command shares: messages, errors without tracebacks, and exit statuses."""
 
 import argparse
+import atexit
+import gc
 import json
 import logging
 import os
@@ -63,6 +65,9 @@ def print_json(value: Any, file: TextIO | None = None) -> None:
 
 
 def main(command: Callable[[], None]) -> NoReturn:
+    # Searching torch's objects for cycles would take a second of start-up and exit.
+    gc.set_threshold(50_000)
+    atexit.register(gc.freeze)
     for name in ("mtsac", "collectors"):
         logging.getLogger(name).addHandler(_Lines())
         logging.getLogger(name).setLevel(logging.INFO)

@@ -62,7 +62,7 @@ def _read(path: Path) -> tuple[Checkpoint, str | None]:
 
 def as_json(checkpoint: Checkpoint) -> dict[str, Any]:
     snapshot = checkpoint.snapshot
-    unscored = {"success": None, "return": None, "tasks": {}}
+    unscored: dict[str, Any] = {"success": None, "return": None, "tasks": {}}
     return {
         **{key: getattr(snapshot, key) for key in ("version", "digest", "env_steps", "seconds")},
         **(msgspec.to_builtins(checkpoint.evaluation) or unscored),

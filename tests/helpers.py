@@ -25,11 +25,19 @@ from mtsac.tasks.spaces import shared_spaces
 TESTS = Path(__file__).parent
 ROOT = TESTS.parent
 PATIENCE = 180  # seconds. It ends a test that is stuck, and measures nothing.
-ENDLESS = {"train.total_steps": 10**9, "train.compile": False}
 
 
 def toy(name, kind="Target", **kwargs):
     return {"name": name, "gym": f"toys:{kind}-v0", "kwargs": kwargs}
+
+
+# Slowed down, so that it leaves the cores to the other tests.
+ENDLESS = {
+    "tasks": [toy("left", goal=-0.5, delay=0.003), toy("right", goal=0.5, delay=0.003)],
+    "train.total_steps": 10**9,
+    "train.compile": False,
+    "eval.every_steps": 200,
+}
 
 
 def toy_settings(settings=None):

@@ -44,7 +44,7 @@ def test_a_frozen_evaluators_job_goes_to_another_and_its_late_answer_is_not_coun
 
 def test_workers_that_die_or_hang_are_replaced(lab):
     trigger = lab.folder / "hang now"
-    tasks = [toy("a", "Faulty", fault="hang", trigger=str(trigger))]
+    tasks = [toy("a", "Faulty", fault="hang", delay=0.003, trigger=str(trigger))]
     trainer = lab.train(ENDLESS | {"tasks": tasks, "workers.timeout_seconds": 5})
     lab.wait_for_progress(trainer)
     victims = trainer.workers()

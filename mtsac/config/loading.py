@@ -44,7 +44,7 @@ def load_config(
     if "tasks" not in given:
         raise InputError(f"{documents[0].name}: 'tasks' is missing. Add a line such as 'tasks: MT10'.")
 
-    nested = {section: {} for section in keys.SECTIONS} | keys.nest(defaults_for(given) | given)
+    nested: dict[str, Any] = {section: {} for section in keys.SECTIONS} | keys.nest(defaults_for(given) | given)
     config = msgspec.convert(msgspec.to_builtins(nested), Config)
     for key, problem in conflicts(config):
         raise InputError(f"{places.get(key, documents[0].name)}: '{key}' {problem}")

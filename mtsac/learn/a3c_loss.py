@@ -14,7 +14,7 @@ def advantages(
 ) -> np.ndarray:
     """GAE. The last of the n + 1 values bootstraps a cut or a truncation, and not a terminal step."""
     following = np.append(values[1:-1], 0.0 if terminated else values[-1])
-    result = rewards + discount * following - values[:-1]
+    result: np.ndarray = rewards + discount * following - values[:-1]
     for step in reversed(range(len(result) - 1)):
         result[step] += discount * gae_lambda * result[step + 1]
     return result

@@ -57,9 +57,8 @@ class Compiled(Eager):
         if self._build and self._build.done():
             try:
                 self._library, self.name = self._build.load(), "compiled"
-                log.info(
-                    f"the update is compiled ({'bfloat16' if self._build.blueprint.low_precision else 'float32'} products)"
-                )
+                precision = "bfloat16" if self._build.blueprint.low_precision else "float32"
+                log.info(f"the update is compiled ({precision} products)")
             except RuntimeError as error:
                 log.warning(f"updates run eagerly: compiling failed ({error})")
             self.close()

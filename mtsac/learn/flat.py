@@ -14,7 +14,7 @@ class FlatNetwork:
         return torch.cat([tensor.detach().float().flatten() for tensor in self._like.values()])
 
     def named(self, vector: Tensor) -> dict[str, Tensor]:
-        parts = vector.split([like.numel() for like in self._like.values()])
+        parts = torch.split(vector, [like.numel() for like in self._like.values()])
         # Buffers and frozen weights ride along with a gradient of zero.
         return {
             name: part.view(like.shape) if like.requires_grad else part.detach().view(like.shape).to(like.dtype)

@@ -165,7 +165,7 @@ class SacUpdate:
         task = (places.flatten()[:, None] >= data.cumulative_shares).sum(1)
         sizes = data.sizes[task]
         index = torch.minimum((uniform[:, 1:].flatten() * sizes).long(), sizes - 1)
-        features, action, reward, discount, next_features = data.rows[task, index].split(b.row, dim=1)
+        features, action, reward, discount, next_features = torch.split(data.rows[task, index], b.row, dim=1)
         if b.normalize:
             features, next_features = (
                 standardise(x, data.mean[task], data.scale[task]) for x in (features, next_features)
@@ -197,7 +197,9 @@ class SacUpdate:
 
     def q(self, critics: Tensor, features: Tensor, action: Tensor, task: Tensor) -> Tensor:
         """[2, batch]"""
-        both: Tensor = vmap(self._twins[0], in_dims=(0, None, None))(critics, torch.cat([features, action], 1), task)
+        # A copy for each, or vmap lays the first layer out transposed, which slows all that follows it.
+        inputs = torch.cat([features, action], 1).expand(2, -1, -1)
+        both: Tensor = vmap(self._twins[0], in_dims=(0, 0, None))(critics, inputs, task)
         return both[..., 0]
 
     def combine(self, q: Tensor) -> Tensor:

@@ -48,5 +48,6 @@ def _outline(spec: PolicySpec) -> dict[str, object]:
         "the observation shape": spec.spaces.observation_shape,
         "the actor's output size": spec.actor_outputs,
         **{f"policy.{key}": value for key, value in msgspec.structs.asdict(spec.acting).items()},
-        "network.critic_hidden": None, **network,
+        "network.critic_hidden": None,
+        **network,
     }

@@ -47,10 +47,10 @@ class Stack(nn.Module):
 
     def forward(self, x: Tensor, first_bias: Tensor | None = None) -> Tensor:
         first, *rest = self.layers
-        x = first(x) if first_bias is None else first(x) + first_bias
+        y: Tensor = first(x) if first_bias is None else first(x) + first_bias
         for layer in rest:
-            x = layer(activate(x, self.layer_norm))
-        return x
+            y = layer(activate(y, self.layer_norm))
+        return y
 
 
 class Head(nn.Module):

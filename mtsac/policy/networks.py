@@ -44,8 +44,9 @@ def _own_network(settings: Network, inputs: int, outputs: int, tasks: int) -> nn
         shape = tuple(network(torch.zeros(2, inputs), torch.zeros(2, dtype=torch.long)).shape)
     except Exception as error:
         raise InputError(
-            f"network.family: cannot use '{settings.family}': {type(error).__name__}: {error}. It must be on PYTHONPATH, "
-            "and be a torch module with __init__(inputs, outputs, tasks, **kwargs) and forward(features, task)."
+            f"network.family: cannot use '{settings.family}': {type(error).__name__}: {error}. It must be on "
+            "PYTHONPATH, and be a torch module with __init__(inputs, outputs, tasks, **kwargs) and "
+            "forward(features, task)."
         ) from None
     if shape != (2, outputs):
         raise InputError(f"network.family: '{settings.family}' must return shape (batch, {outputs}), not {shape}.")

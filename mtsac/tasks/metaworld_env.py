@@ -50,7 +50,7 @@ class MetaWorldEnv:
         return Step(observation, float(reward), False, truncated, bool(info["success"]), repeat)
 
     def render(self) -> NDArray[Any]:
-        return np.flip(self._env.render(), (0, 1))  # this camera is mounted upside down
+        return np.asarray(self._env.render())[::-1, ::-1]  # this camera is mounted upside down
 
     def close(self) -> None:
         self._env.close()

@@ -2,6 +2,7 @@
 
 import logging
 from collections.abc import Sequence
+from contextlib import closing
 from typing import Any
 
 import numpy as np
@@ -62,7 +63,7 @@ def _declared_spaces(task: Task) -> tuple[Space[Any], Space[Any]]:
             f"task '{task.name}': cannot make '{task.gym}': {type(error).__name__}: {error} "
             "(Your own task is 'module:Id-v0', with the module on PYTHONPATH.)"
         ) from None
-    with env:
+    with closing(env):
         return env.observation_space, env.action_space
 
 

@@ -91,9 +91,8 @@ def _train(config: Config, spec: PolicySpec, folder: RunFolder, clock: RunClock,
         stack.callback(supervisor.close)
         supervisor.add(algorithm.role, workers.collectors)
         supervisor.add("evaluate", workers.evaluators)
-        log.info(
-            f"waiting for torch to load and workers to start (collectors: {workers.collectors}, evaluators: {workers.evaluators})"
-        )
+        counts = f"collectors: {workers.collectors}, evaluators: {workers.evaluators}"
+        log.info(f"waiting for torch to load and workers to start ({counts})")
 
         learner: Learner = stack.enter_context(closing(pkgutil.resolve_name(algorithm.learner)(config, spec)))
         if parent:

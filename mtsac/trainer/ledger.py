@@ -83,7 +83,8 @@ class Ledger:
         snapshot = self.open.snapshot
         if (score.version, score.digest) != (snapshot.version, snapshot.digest):
             raise WrongWeights(
-                f"it scored version {score.version} ({score.digest[:12]}), not {snapshot.version} ({snapshot.digest[:12]})"
+                f"it scored version {score.version} ({score.digest[:12]}), "
+                f"not {snapshot.version} ({snapshot.digest[:12]})"
             )
         if [outcome.task for outcome in score.outcomes] != [job.work.task] * job.work.count:
             raise BadMessage("a score does not cover its job's episodes")

@@ -1,0 +1,35 @@
+#!/usr/bin/env bash
+# The trainer and its evaluators on the first node, and a collector on each CPU of the others. RUN_DIR must be shared.
+#   sbatch docs/slurm/nodes.sbatch CONFIG RUN_DIR [--set KEY=VALUE]...
+# For A3C, set WORKER=gradients in the environment.
+#SBATCH --job-name=mtsac
+#SBATCH --nodes=3
+#SBATCH --ntasks-per-node=4
+#SBATCH --mem=8G
+#SBATCH --time=120
+#SBATCH --requeue
+#SBATCH --signal=B:USR1@60
+#SBATCH --open-mode=append
+config=${1:?give a config} run=${2:?give a run folder}
+shift 2
+others=$((SLURM_JOB_NUM_NODES - 1))
+((others > 0)) || { echo "this script needs two nodes or more; for one, use seeds.sbatch" >&2; exit 2; }
+
+python -m mtsac.train --config "$config" --run-dir "$run" \
+    --set workers.bind=0.0.0.0 --set workers.collectors=0 "$@" &
+trainer=$!
+# A step for each collector, started again if it fails, so that one crash takes no other with it.
+for ((index = 0; index < others * SLURM_NTASKS_PER_NODE; index++)); do
+    until srun --relative=$((1 + index % others)) --nodes=1 --ntasks=1 --ntasks-per-node=1 --overlap \
+        python -m "collectors.${WORKER:-collect}" --connect "$run" --quiet; do sleep 10; done &
+done
+
+# USR1 comes a minute before the time limit. TERM comes with pre-emption, where Slurm requeues by itself, and scancel.
+trap 'requeue=1; kill -USR1 $trainer' USR1
+trap 'kill -TERM $trainer' TERM
+while kill -0 $trainer 2>/dev/null; do wait $trainer; done
+wait $trainer
+status=$?
+kill $(jobs -p) 2>/dev/null
+if [[ $requeue && $status != 0 ]]; then scontrol requeue "$SLURM_JOB_ID"; fi
+exit $status

@@ -1,0 +1,45 @@
+"""Makes the reference in docs/configuration.md from the typed settings. Run this file to rewrite it."""
+
+import json
+from pathlib import Path
+from unittest import mock
+
+from msgspec import inspect
+
+import mtsac
+from mtsac.config import defaults, keys
+from mtsac.config.rules import FIXED_ON_RESUME
+
+PAGE = Path(__file__).parent.parent / "docs" / "configuration.md"
+MARK = "<!-- Made by tests/settings_tables.py from here on. -->\n"
+
+
+def page():
+    with mock.patch.object(defaults, "usable_cpus", lambda: 2):
+        gym, arm, a3c = (
+            keys.flatten(mtsac.load_config({"tasks": [task], "algorithm": algorithm}))
+            for task, algorithm in (({"gym": "any"}, "sac"), ("reach-v3", "sac"), ({"gym": "any"}, "a3c"))
+        )
+    lines, section = [], None
+    for key, kind in keys.TYPES.items():
+        if section != (section := key.rpartition(".")[0]):
+            title = f"`{section}`" if section else "Top level"
+            lines += ["", f"### {title}", "", "| Key | Default | Takes | Meaning |", "| --- | --- | --- | --- |"]
+        others = [(name, other[key]) for name, other in (("Meta-World", arm), ("A3C", a3c)) if other[key] != gym[key]]
+        default = "; ".join([text(gym[key]), *(f"{name}: {text(value)}" for name, value in others)])
+        takes = keys.describe(key)
+        if key == "tasks":
+            default, takes = "required", "a name or a list"
+        fixed = " †" * (key in FIXED_ON_RESUME or f"{section}." in FIXED_ON_RESUME)
+        lines.append(
+            f"| `{key}`{fixed} | {default} | {takes} | {inspect.type_info(kind).extra_json_schema['description']} |"
+        )
+    return PAGE.read_text().partition(MARK)[0] + MARK + "\n".join(lines) + "\n"
+
+
+def text(value):
+    return f"`{json.dumps(value).strip(chr(34))}`"
+
+
+if __name__ == "__main__":
+    PAGE.write_text(page())

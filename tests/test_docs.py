@@ -1,0 +1,110 @@
+"""The manual, held to the product. Its examples run on an installed wheel, outside the checkout."""
+
+import re
+import shlex
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+
+import imageio_ffmpeg
+import numpy as np
+import pytest
+
+import mtsac
+import settings_tables
+from helpers import ROOT, write_toy_checkpoint
+from mtsac.config.loading import shipped_configs
+from mtsac.store.logs import read_rows
+
+PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+
+
+@pytest.fixture(scope="module")
+def installed(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("wheel")
+    ignored = shutil.ignore_patterns(".*", "runs", "build", "tests", "*.egg-info", "__pycache__")
+    source = shutil.copytree(ROOT, folder / "source", ignore=ignored)
+    offline = ["--quiet", "--no-deps", "--no-index", "--no-build-isolation"]
+    subprocess.run([sys.executable, "-m", "pip", "install", *offline, "--target", folder / "site", source], check=True)
+    return folder / "site"
+
+
+def blocks(page, language):
+    return re.findall(rf"(?ms)^```(?:{language})\n(.*?)^```", page.read_text())
+
+
+def run_page(lab, name, installed):
+    page = ROOT / "docs" / name
+    for block in blocks(page, "python|yaml"):
+        (lab.folder / block.split()[1]).write_text(block)
+    script = "\n".join(["python -c 'import mtsac; print(mtsac.__file__)'", *blocks(page, "sh")])
+    path = f"{Path(sys.executable).parent}:/usr/bin:/bin"
+    output = lab.start("bash", "-ec", script, PATH=path, PYTHONPATH=str(installed)).finish(seconds=900).output
+    assert str(installed) in output
+    assert "This repeats the recorded score exactly" in output
+    return output
+
+
+def test_everyday_use(lab, installed):
+    output = run_page(lab, "usage.md", installed)
+    assert "1 tasks matched by name" in output
+    assert (lab.folder / "report" / "report.html").exists()
+    for task in ("reach-v3", "drawer-close-v3"):
+        clip = imageio_ffmpeg.read_frames(str(lab.folder / "clips" / f"{task}.mp4"))
+        next(clip)
+        first, *_, last = (np.frombuffer(frame, np.uint8).astype(float) for frame in clip)
+        assert first.std() > 10  # a picture
+        assert np.abs(first - last).mean() > 0.2  # that moves
+
+    row, glossary = read_rows(lab.folder / "runs" / "first" / "metrics.jsonl")[-1], ROOT / "docs" / "metrics.md"
+    assert [key for key in [*row, *row["tasks"]["reach-v3"]] if f"{key}`" not in glossary.read_text()] == []
+
+
+def test_own_tasks_networks_and_loops(lab, installed):
+    run_page(lab, "extending.md", installed)
+    assert read_rows(lab.folder / "runs" / "sliding" / "evaluations.jsonl")[-1]["success"] == 1
+    with pytest.raises(mtsac.InputError, match="needs to import gated"):
+        mtsac.load_policy(lab.folder / "runs" / "sliding")
+
+    row, glossary = read_rows(lab.folder / "runs" / "own-loop" / "metrics.jsonl")[-1], ROOT / "docs" / "metrics.md"
+    assert row["pushes"]["applied"] == row["updates"] > 10
+    assert [key for key in [*row, *row["pushes"]] if f"{key}`" not in glossary.read_text()] == []
+
+
+def test_missing_opengl_gives_advice(lab):
+    path = write_toy_checkpoint(lab.folder / "file", mtsac.load_config({"tasks": ["reach-v3"]}))
+    command = lab.python("collectors.evaluate", "--checkpoint", path, "--video", "clips", MUJOCO_GL="none")
+    assert "apt install libegl1" in command.finish(1).output
+
+
+def test_every_documented_command_has_its_options_and_settings(lab):
+    commands = [
+        shlex.split(line, comments=True)
+        for page in PAGES
+        for line in re.findall(
+            r"python -m ((?:mtsac|collectors|benchmarks)\.[a-z_]+[^`\n]*)", page.read_text().replace("\\\n", "")
+        )
+    ]
+    helps = {module: lab.python(module, "--help").finish().output for module in {words[0] for words in commands}}
+    assert len(helps) >= 14
+    for module, *words in commands:
+        for word, following in zip(words, [*words[1:], ""], strict=False):
+            assert not word.startswith("--") or word in re.findall(r"--[\w-]+", helps[module]), (module, word)
+            if word == "--set":
+                mtsac.load_config("mt10.yaml", [following])
+
+
+def test_the_configuration_page_is_that_of_the_settings():
+    assert settings_tables.PAGE.read_text() == settings_tables.page(), "run: python tests/settings_tables.py"
+    assert [name for name in shipped_configs() if f"`{name}`" not in settings_tables.page()] == []
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_links_lead_somewhere(page):
+    for file, anchor in re.findall(r"\]\((?!https:)([^)#]*)#?([^)]*)\)", page.read_text()):
+        target = page.parent / file if file else page
+        assert target.exists()
+        if anchor:
+            headings = re.findall(r"(?m)^#+ (.*)", target.read_text())
+            assert anchor in [re.sub(r"[^\w -]", "", heading.lower()).replace(" ", "-") for heading in headings]

@@ -1,0 +1,81 @@
+import csv
+import re
+
+import numpy as np
+import pytest
+import scipy.stats
+
+from helpers import fresh_snapshot, toy, toy_config
+from mtsac.reporting import sheets, statistics
+from mtsac.reporting.runs import cautions, group_runs, read_runs
+from mtsac.scores import Outcome, Plan, summarise
+from mtsac.store.checkpoint import Checkpoint, write_checkpoint
+from mtsac.store.logs import append_row
+from mtsac.store.run_folder import Ending, Record, RunFolder
+
+HOSTILE = ("<script>alert(1)</script>", '=SUM(A1), "$\\broken{$" 振り子')
+
+
+def made_up_run(path, successes, finished=True, **settings):
+    """Of two tasks, with so many successes in four episodes."""
+    config, folder = toy_config({"tasks": [toy(name) for name in HOSTILE], **settings}), RunFolder(path)
+    path.mkdir(parents=True)
+    folder.write_record(Record(config, Ending(100, 10.0) if finished else None))
+    snapshot = fresh_snapshot(config, version=1)
+    outcomes = {
+        name: [Outcome(0, 1, 1.0, i < count) for i in range(4)] for name, count in zip(HOSTILE, successes, strict=True)
+    }
+    evaluation = summarise(1, snapshot.digest, 100, 10.0, outcomes)
+    write_checkpoint(folder.best, Checkpoint(snapshot, evaluation, Plan.for_selection(config), config, {}))
+    append_row(folder.evaluations, evaluation)
+    append_row(folder.metrics, {"env_steps": 100, "seconds": 10.0, "policy_lag": 1.0, "policy_lag_updates": None})
+
+
+@pytest.mark.parametrize("shape", [(1, 1), (1, 3), (3, 3), (5, 10), (7, 5)])
+def test_the_iqm_is_scipys_trimmed_mean(shape):
+    scores = np.random.default_rng(0).exponential(size=shape)
+    assert statistics.iqm(scores) == pytest.approx(scipy.stats.trim_mean(scores, 0.25, axis=None))
+
+
+def test_the_bootstrap_draws_runs_within_each_task():
+    assert statistics.estimate(statistics.mean, np.tile([0.0, 1.0], (5, 1))) == (0.5, 0.5, 0.5)
+    scores = np.random.default_rng(1).random((8, 4))
+    reference = scipy.stats.bootstrap(list(scores.T), lambda *tasks: np.mean(tasks), method="percentile", rng=0)
+    assert statistics.estimate(statistics.mean, scores)[1:] == pytest.approx(reference.confidence_interval, abs=0.01)
+
+
+def test_seeds_are_grouped_and_unfinished_or_unlike_runs_are_set_apart(tmp_path):
+    for seed, successes in enumerate([(4, 0), (4, 2), (4, 1)]):
+        made_up_run(tmp_path / f"seed-{seed}", successes, seed=seed)
+    made_up_run(tmp_path / "seed-3", (0, 0), finished=False, seed=3)
+    made_up_run(tmp_path / "v1", (0, 0), **{"metaworld.reward_version": "v1"})
+    groups = group_runs(read_runs([tmp_path, tmp_path / "seed-0"]))
+
+    seeds, alone = sheets.summary(groups)
+    assert (seeds["runs"], seeds["mean"], seeds["iqm"]) == (3, 15 / 24, 11 / 16)
+    assert seeds["mean_low"] < seeds["mean"] < seeds["mean_high"]
+    assert (alone["runs"], alone["mean_low"]) == (1, None)
+    protocol, unfinished = cautions(groups)
+    assert "metaworld.reward_version" in protocol
+    assert unfinished.endswith("aggregates: seed-3.")
+
+
+def test_the_page_needs_no_other_file_and_names_stay_text(lab):
+    made_up_run(lab.folder / "@<b>run", (4, 1))
+    made_up_run(lab.folder / "_other", (3, 1), seed=1)
+    (just_started := lab.folder / "empty").mkdir()
+    RunFolder(just_started).write_record(Record(toy_config()))
+    with (lab.folder / "_other" / "metrics.jsonl").open("a") as live:
+        live.write('{"env_st')
+    lab.python("mtsac.report", lab.folder, "--out", "out").finish()
+
+    out = lab.folder / "out"
+    page = (out / "report.html").read_text()
+    assert "&lt;script&gt;" in page
+    assert not re.search(r'<script|<b>run|(src|href)="(?!data:image/png)', page)
+    for stem in ("success_by_steps", "success_by_time", "tasks_by_time", "policy_lag"):
+        assert (out / f"{stem}.png").read_bytes()[1:4] + (out / f"{stem}.pdf").read_bytes()[1:4] == b"PNGPDF"
+    with (out / "tasks.csv").open(encoding="utf-8") as file:
+        rows = [(row["run"], row["task"], row["success"]) for row in csv.DictReader(file)]
+    assert rows[:2] == [("'@<b>run", HOSTILE[0], "1.0"), ("'@<b>run", f"'{HOSTILE[1]}", "0.25")]
+    assert "is not a run folder" in lab.python("mtsac.report", out).finish(2).output
