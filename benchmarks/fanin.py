@@ -73,14 +73,15 @@ class Crowd:
                 body = self._chunk(work, client) if isinstance(work, Act) else Poll()
 
     def _chunk(self, work: Act, client: Client) -> Transitions:
-        assert client.snapshot is not None
-        relabelled = {
-            name: tuple(
-                replace(part, task=task) for part, task in zip(getattr(self._sample, name), work.tasks, strict=True)
-            )
-            for name in ("spans", "outcomes", "trajectories")
-        }
-        return replace(self._sample, version=client.snapshot.version, ticket=work.ticket, **relabelled)
+        sample, tasks = self._sample, work.tasks
+        assert client.snapshot and sample.trajectories
+        return Transitions(
+            version=client.snapshot.version,
+            ticket=work.ticket,
+            spans=tuple(replace(span, task=task) for span, task in zip(sample.spans, tasks, strict=True)),
+            outcomes=tuple(replace(outcome, task=task) for outcome, task in zip(sample.outcomes, tasks, strict=True)),
+            trajectories=replace(sample.trajectories, tasks=tasks),
+        )
 
 
 def measure(arguments: argparse.Namespace) -> dict[str, Any]:

@@ -63,7 +63,7 @@ def _ours(settings: dict[str, Any], updates: int) -> Contender:
     config = mtsac.load_config(PLAIN, settings)
     learner = Sac(config, policy_spec(config, shared_spaces(config.tasks)))
     learner.replay.data.rows.uniform_(0, 0.9)
-    learner.replay.added[:] = learner.replay.data.sizes[:] = config.sac.replay_size
+    learner.replay.added[:] = config.sac.replay_size
     learner.steer([1.0] * TASKS, 1.0)
     learner.engine.await_build()
     if learner.engine.name != "compiled":

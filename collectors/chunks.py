@@ -7,7 +7,7 @@ from collectors.worker import Pulse, fault_of
 from mtsac.config.settings import Config
 from mtsac.policy.policy import Policy
 from mtsac.tasks.suite import Suite
-from mtsac.wire.messages import Act, Fault, Span, Transitions
+from mtsac.wire.messages import Act, Fault, Span, Trajectories, Transitions
 
 
 class Collector:
@@ -47,5 +47,5 @@ class Collector:
             spans=tuple(Span(outcome.task, outcome.steps) for outcome in outcomes),
             outcomes=outcomes,
             faults=tuple(faults),
-            trajectories=tuple(rollout.cut() for rollout in rollouts),
+            trajectories=Trajectories.join([rollout.cut() for rollout in rollouts]) if rollouts else None,
         )

@@ -1,6 +1,7 @@
 """Runs that span two hosts. Ray never starts outside their network namespaces."""
 
 import os
+import secrets
 import shutil
 import signal
 import sys
@@ -27,6 +28,7 @@ def hosts(lab, monkeypatch):
     with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as short, two_hosts() as hosts:
         monkeypatch.setenv("RAY_TMPDIR", short)  # socket paths have a length limit
         monkeypatch.setenv("RAY_USAGE_STATS_ENABLED", "0")
+        monkeypatch.setenv("RAY_AUTH_TOKEN", secrets.token_hex(32))
         yield hosts
 
 

@@ -8,12 +8,10 @@ from hypothesis.extra import numpy as arrays
 from mtsac.errors import BadMessage
 from mtsac.scores import Outcome
 from mtsac.wire import codec
-from mtsac.wire.messages import Gradients, Request, Span, Trajectory, Transitions
+from mtsac.wire.messages import Gradients, Request, Span, Trajectories, Transitions
 
-TRAJECTORY = Trajectory(0, np.ones((3, 2), "f"), np.ones((2, 1), "f"), np.ones(2, "f"), False)
-BODY = Transitions(
-    version=1, ticket=2, spans=(Span(0, 2),), outcomes=(Outcome(0, 2, 1.0, None),), trajectories=(TRAJECTORY,)
-)
+EPISODE = Trajectories((0,), (2,), (False,), np.ones((3, 2), "f"), np.ones((2, 1), "f"), np.ones(2, "f"))
+BODY = Transitions(version=1, ticket=2, spans=(Span(0, 2),), outcomes=(Outcome(0, 2, 1.0, None),), trajectories=EPISODE)
 FRAMES = codec.encode(Request("start", "worker", 3, None, BODY))
 
 SCALARS = st.none() | st.booleans() | st.integers(-(2**63), 2**64 - 1) | st.floats() | st.text() | st.binary()
@@ -26,9 +24,9 @@ def assert_typed_or_refused(frames):
     except BadMessage:
         return
     assert type(request.sequence) is int
-    for trajectory in getattr(request.body, "trajectories", ()):
-        assert trajectory.task >= 0
-        assert trajectory.features.dtype.kind in "biuf"
+    if trajectories := getattr(request.body, "trajectories", None):
+        assert all(task >= 0 for task in trajectories.tasks)
+        assert trajectories.features.dtype.kind in "biuf"
 
 
 @given(arrays.arrays(st.sampled_from(["f4", "f8", "u1", "i8", "?"]), arrays.array_shapes(min_dims=0, min_side=0)))

@@ -8,7 +8,7 @@ from benchmarks.turns import Turns, begin_training
 from helpers import toy, toy_config
 from mtsac.learn.replay import n_step_rows
 from mtsac.learn.sac_update import adam, decayed
-from mtsac.wire.messages import Trajectory
+from mtsac.wire.messages import Trajectories, Trajectory
 
 QUICK = {"sac.actor_learning_rate": 1e-2, "sac.critic_learning_rate": 1e-2, "train.updates_per_step": 0.5}
 
@@ -52,17 +52,28 @@ def test_no_stored_transition_crosses_a_reset(tmp_path, n_step, repeat):
 
 def test_n_step_rows_by_hand():
     features, rewards = np.arange(4, dtype=np.float32)[:, None], np.array([1, 2, 4], np.float32)
-    rows = n_step_rows(Trajectory(0, features, np.zeros((3, 1), np.float32), rewards, True), 2, 0.5)
-    assert rows.tolist() == [[0, 0, 2, 0.25, 2], [1, 0, 4, 0, 3], [2, 0, 4, 0, 3]]
+    ended, cut = (Trajectory(0, features + 10 * i, np.zeros((3, 1), "f"), rewards, i == 0) for i in range(2))
+    rows = n_step_rows(Trajectories.join([ended, cut]), 2, 0.5).tolist()
+    assert rows[:3] == [[0, 0, 2, 0.25, 2], [1, 0, 4, 0, 3], [2, 0, 4, 0, 3]]
+    assert rows[3:] == [[10, 0, 2, 0.25, 12], [11, 0, 4, 0.25, 13], [12, 0, 4, 0.5, 13]]
+
+
+def test_each_task_is_standardised_by_its_own_statistics_with_a_floor(tmp_path):
+    replay = begin_training(toy_config(), tmp_path).learner.replay
+    features = np.array([[1000, 5], [1004, 5]] * 2, "f")
+    replay.add(Trajectories.join([Trajectory(1, features, np.zeros((3, 1), "f"), np.zeros(3, "f"), False)] * 2))
+    replay.refresh([1, 1])
+    assert replay.data.mean.tolist() == [[0, 0], [1002, 5]]
+    assert replay.data.scale.flatten().tolist() == pytest.approx([1, 1, 1 / 2, 1 / 0.03])
 
 
 def test_batches_follow_the_weights_and_hold_only_stored_rows(tmp_path):
     learner = begin_training(toy_config({"policy.normalize": False, "sac.normalize_rewards": True}), tmp_path).learner
     learner.replay.data.rows.fill_(math.nan)
     for task, reward in enumerate((4.0, 0.01)):
-        shapes = ((4, 2), (3, 1))
-        learner.replay.add([Trajectory(task, *(np.zeros(s, "f") for s in shapes), np.full(3, reward, "f"), False)])
-    learner.replay.set_weights([3, 1])
+        arrays = np.zeros((4, 2), "f"), np.zeros((3, 1), "f"), np.full(3, reward, "f")
+        learner.replay.add(Trajectories((task,), (3,), (False,), *arrays))
+    learner.replay.refresh([3, 1])
     for draw in (0.0, 0.5, 1 - 2**-24):
         batch = learner.update.sample(learner.replay.data, torch.full((2, 33), draw))
         assert batch.task.bincount().tolist() == pytest.approx([48, 16], abs=2)

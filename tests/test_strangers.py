@@ -16,13 +16,13 @@ from mtsac.scores import Outcome
 from mtsac.wire import codec
 from mtsac.wire.client import Client
 from mtsac.wire.connection import new_secret, public_key
-from mtsac.wire.messages import Act, Evaluate, Gradients, Hello, Poll, Request, Score, Span, Trajectory, Transitions
+from mtsac.wire.messages import Act, Evaluate, Gradients, Hello, Poll, Request, Score, Span, Trajectories, Transitions
 
-GOOD = Trajectory(0, np.ones((3, 2), "f"), np.zeros((2, 1), "f"), np.ones(2, "f"), False)
+GOOD = Trajectories((0,), (2,), (False,), np.ones((3, 2), "f"), np.zeros((2, 1), "f"), np.ones(2, "f"))
 
 
-def chunk(trajectory=GOOD, **changes):
-    return Transitions(**{"version": 0, "ticket": 1, "spans": (Span(0, 2),), "trajectories": (trajectory,)} | changes)
+def chunk(trajectories=GOOD, **changes):
+    return Transitions(**{"version": 0, "ticket": 1, "spans": (Span(0, 2),), "trajectories": trajectories} | changes)
 
 
 def with_connection(lab, **changes):
@@ -92,7 +92,9 @@ def test_bad_messages_are_dropped_and_counted_and_a_resent_chunk_counts_once(lab
         chunk(replace(GOOD, actions=np.full((2, 1), 7, "f"))),
         chunk(replace(GOOD, features=np.ones((3, 5), "f"))),
         chunk(replace(GOOD, features=np.ones((3, 2), "d"))),
-        chunk(replace(GOOD, task=2)),
+        chunk(replace(GOOD, tasks=(2,))),
+        chunk(replace(GOOD, terminated=())),
+        chunk(replace(GOOD, lengths=(1, 1))),
         chunk(spans=(Span(9, 2),)),
         chunk(spans=(Span(0, 10**7),)),  # more steps than its trajectories hold
         chunk(version=10**9),

@@ -17,6 +17,7 @@ METAWORLD_SAC = {
     "policy.features": "motion",
     "train.updates_per_step": 1 / 16,
     "train.balance": "success",
+    "train.final_learning_rate": 0.1,
     "sac.batch_size": 320,
     "sac.replay_size": 100_000,
     "sac.discount": 0.96,

@@ -21,6 +21,7 @@ from mtsac.learn.sac_update import Blueprint, SacUpdate
 
 _OPTIONS = {
     "compile_threads": 1,
+    "assert_indirect_indexing": False,  # every index comes from a checked task or a ring's size
     "max_pointwise_cat_inputs": 0,  # write the parts of a concatenation in place, without masked loads
     "cpp.enable_floating_point_contract_flag": "fast",
 }

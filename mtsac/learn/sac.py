@@ -32,23 +32,30 @@ class Sac:
         self.replay = Replay(data, spec, config.sac)
         self._generator = torch.Generator(self._device).manual_seed(config.seed)
         self._has_data = False
+        self._steering: tuple[Sequence[float], float] | None = None
         self.engine = choose_engine(self.update, config.train, self._device)
 
     def take(self, experience: Transitions, lag: int) -> None:
-        decisions = sum(trajectory.rewards.size for trajectory in experience.trajectories)
+        decisions = sum(experience.trajectories.lengths) if experience.trajectories else 0
         if not decisions <= experience.steps <= decisions * self._config.policy.action_repeat:
             raise BadMessage(f"a chunk claims {experience.steps} steps for {decisions} decisions")
-        self.replay.add(experience.trajectories)
+        if experience.trajectories:
+            self.replay.add(experience.trajectories)
 
     def steer(self, task_weights: Sequence[float], learning_rate_share: float) -> None:
-        sac, share = self._config.sac, learning_rate_share
+        self._steering = task_weights, learning_rate_share
+        self._has_data = bool(self.replay.added.any())
+
+    def _catch_up(self) -> None:
+        """Bring the update's inputs up to date: once, however many chunks have come in."""
+        if self._steering is None:
+            return
+        (task_weights, share), sac, self._steering = self._steering, self._config.sac, None
         held = self._config.train.init_from is not None and self.updates < _CRITIC_HEAD_START
         actor, temperature = (0.0, 0.0) if held else (sac.actor_learning_rate * share, sac.temperature_learning_rate)
-        self._rates.copy_(
-            torch.tensor(Rates(actor, sac.critic_learning_rate * share, temperature, sac.tau, sac.target_entropy))
-        )
-        self.replay.set_weights(task_weights)
-        self._has_data = bool(self.replay.added.any())
+        rates = Rates(actor, sac.critic_learning_rate * share, temperature, sac.tau, sac.target_entropy)
+        self._rates.copy_(torch.tensor(rates))
+        self.replay.refresh(task_weights)
 
     def can_learn(self, debt: float) -> bool:
         return self._has_data and debt >= self._config.sac.actor_every
@@ -56,6 +63,7 @@ class Sac:
     def learn(self, debt: float) -> int:
         if not (self.engine.ready() and self.can_learn(debt)):
             return 0
+        self._catch_up()
         self._noise.uniform.uniform_(generator=self._generator)
         self._noise.normal.normal_(generator=self._generator)
         self.current = State(*self.engine([*self.current, *self.replay.data, *self._noise, self._rates]))
@@ -70,6 +78,7 @@ class Sac:
         )
 
     def tensors(self) -> Tensors:
+        self._catch_up()
         actor = {f"actor.{name}": part for name, part in self.update.actor.named(self.current.actor[0].cpu()).items()}
         statistics = {"task_mean": self.replay.data.mean.cpu(), "task_scale": self.replay.data.scale.cpu()}
         return {name: tensor.numpy() for name, tensor in (actor | statistics).items()}

@@ -25,6 +25,11 @@ class Snapshot(Struct, frozen=True):
     def spec(self) -> PolicySpec:
         return msgspec.json.decode(self.spec_json, type=PolicySpec)
 
+    @property
+    def size(self) -> int:
+        """In bytes."""
+        return sum(array.nbytes for array in self.tensors.values())
+
 
 def take_snapshot(
     version: int, spec: PolicySpec, live: Mapping[str, np.ndarray], env_steps: int = 0, seconds: float = 0.0

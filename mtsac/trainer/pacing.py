@@ -66,10 +66,10 @@ class Balance:
         return [1.25 - (tally.success or 0.0) if self._by_success else 1.0 for tally in self.tallies]
 
     def draw(self, episodes: int) -> tuple[int, ...]:
-        weights, drawn = self.weights(), []
+        weights, served, drawn = self.weights(), [tally.served for tally in self.tallies], []
         for _ in range(episodes):
-            task, tally = min(enumerate(self.tallies), key=lambda item: item[1].served)
-            tally.served += tally.length / weights[task]
+            tally = self.tallies[task := served.index(min(served))]
+            tally.served = served[task] = tally.served + tally.length / weights[task]
             drawn.append(task)
         return tuple(drawn)
 

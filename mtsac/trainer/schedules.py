@@ -9,11 +9,16 @@ from mtsac.wire.messages import Act, Experience
 
 Assignment = tuple[Act, Snapshot]
 
+# Encrypting weights is most of what a crowd of collectors costs. Past this rate, they keep a version for longer.
+WEIGHT_BYTES_PER_SECOND = 10e6
+
 
 class FreeRunning:
     def __init__(self, training: Training) -> None:
         self.training = training
         self.round: list[Act] = []  # work that a resumed run has to hand out again
+        self._version, self._since = -1, 0.0
+        self._holders: set[str] = set()
 
     def has_work(self) -> bool:
         training = self.training
@@ -22,7 +27,13 @@ class FreeRunning:
         return training.pacing.wants_data or starved
 
     def assign(self, worker: str, gone: Callable[[str], bool]) -> Assignment | None:
-        return self.training.new_work(ahead=self.training.algorithm.off_policy), self.training.recent()
+        training, off_policy = self.training, self.training.algorithm.off_policy
+        paid_for = self._since + len(self._holders) * training.latest.size / WEIGHT_BYTES_PER_SECOND
+        snapshot = training.latest if off_policy and training.seconds() < paid_for else training.recent()
+        if snapshot.version != self._version:
+            self._version, self._since, self._holders = snapshot.version, training.seconds(), set()
+        self._holders.add(worker)
+        return training.new_work(ahead=off_policy), snapshot
 
     def deliver(self, experience: Experience) -> None:
         if not self.training.pacing.collected_all:  # so the budget is passed by one chunk at most

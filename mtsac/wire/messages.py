@@ -1,5 +1,6 @@
 """What workers ask and the trainer answers. docs/formats.md describes the exchange."""
 
+from collections.abc import Sequence
 from typing import Annotated, Literal
 
 import numpy as np
@@ -43,6 +44,28 @@ class Trajectory(Struct, frozen=True):
     terminated: bool
 
 
+class Trajectories(Struct, frozen=True):
+    """Several of them end to end, so that a chunk costs the trainer a few array operations and not a few each."""
+
+    tasks: tuple[Count, ...]
+    lengths: tuple[Annotated[int, Meta(ge=1, le=10**7)], ...]
+    terminated: tuple[bool, ...]
+    features: np.ndarray
+    actions: np.ndarray
+    rewards: np.ndarray
+
+    @classmethod
+    def join(cls, parts: Sequence[Trajectory]) -> "Trajectories":
+        return cls(
+            tuple(part.task for part in parts),
+            tuple(len(part.rewards) for part in parts),
+            tuple(part.terminated for part in parts),
+            np.concatenate([part.features for part in parts]),
+            np.concatenate([part.actions for part in parts]),
+            np.concatenate([part.rewards for part in parts]),
+        )
+
+
 class Hello(Message, frozen=True):
     role: Role
     simulators: dict[Name, Name]
@@ -71,7 +94,7 @@ class Experience(Message, frozen=True, kw_only=True):
 
 
 class Transitions(Experience, frozen=True, kw_only=True):
-    trajectories: tuple[Trajectory, ...]
+    trajectories: Trajectories | None  # None if faults left nothing to learn from
 
 
 class Gradients(Experience, frozen=True, kw_only=True):

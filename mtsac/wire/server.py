@@ -31,6 +31,8 @@ class Server:
         self._socket.maxmsgsize = codec.MAX_MESSAGE_BYTES
         self._socket.backlog = 1024
         self._socket.tcp_keepalive = 1
+        self._poller = zmq.Poller()
+        self._poller.register(self._socket, zmq.POLLIN)
 
     def bind(self, interface: str, port: int) -> int:
         """Return the port; 0 picks a free one."""
@@ -50,7 +52,7 @@ class Server:
 
     def wait(self, seconds: float) -> bool:
         """Whether a request can be received, now or within `seconds`."""
-        return bool(self._socket.poll(int(seconds * 1000)))
+        return bool(self._poller.poll(int(seconds * 1000)))
 
     def receive(self) -> tuple[bytes, Request]:
         """Return the sender's route and its request, or raise `BadMessage`."""
