@@ -53,8 +53,10 @@ class Rollout:
         self._success = self._success or (self._success if step.success is None else step.success)
         self.terminated = step.terminated
         self.done = step.terminated or step.truncated or self.steps >= self._limit
-        for rows, value in zip(self._recorded, (self.features, decision, step.reward), strict=True):
-            rows.append(value)
+        features, decisions, rewards = self._recorded
+        features.append(self.features)
+        decisions.append(decision)
+        rewards.append(step.reward)
 
     def cut(self) -> Trajectory:
         """What was recorded since the last cut."""

@@ -1,7 +1,8 @@
+# A3C on Discrete actions.
 algorithm: a3c
 tasks: [{gym: CartPole-v1}]
 train:
-  total_steps: 400_000
+  total_steps: 150_000
   max_minutes: 4
   final_learning_rate: 0.0
 a3c:

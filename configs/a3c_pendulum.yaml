@@ -1,7 +1,8 @@
+# A3C on Box actions.
 algorithm: a3c
 tasks: [{gym: Pendulum-v1}]
 train:
-  total_steps: 800_000
+  total_steps: 300_000
   max_minutes: 9
   final_learning_rate: 0.0
 a3c:

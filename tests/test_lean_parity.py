@@ -91,19 +91,19 @@ def test_all_fifty_tasks_draw_goals_as_stock_does(monkeypatch):
 
 
 @pytest.mark.parametrize("name", MT10)
-def test_a_held_training_action_ends_where_stock_does(name):
-    """Repeated frames skip `mj_forward`, so the solver starts from another guess and stops within its tolerance."""
+def test_a_held_training_action_is_stocks_physics_and_then_one_full_step(name):
     stock, ours = ALL_V3_ENVIRONMENTS[name](), MetaWorldEnv(name, (name,), MetaWorld())
     observation, act = stock_reset(stock, lean.goals((name,), name, SEED, True)[0]), expert(name)
     ours.reset(SEED, 0)
     for _ in range(25):
         action = act(observation)
-        for _ in range(4):
-            observation, reward, *_ = stock.step(action.copy())
+        for _ in range(3):
+            stock.set_xyz_action(action[:3])
+            stock.do_simulation([action[3], -action[3]], n_frames=stock.frame_skip)
+        observation, reward, *_ = stock.step(action.copy())
         step = ours.step(action, repeat=4)
-        used = np.r_[0:18, 36:39]  # the previous frame is that of the previous decision
-        assert np.abs(step.observation - observation)[used].max() <= 1e-4
-        assert abs(step.reward - reward) <= 1e-3
+        assert np.abs(step.observation - observation).max() <= 1e-9
+        assert abs(step.reward - reward) <= 1e-9
 
 
 def test_stock_environments_and_the_global_generator_are_left_alone():

@@ -49,10 +49,10 @@ def test_a_reference_config_trains_scores_and_saves(tmp_path, name):
     assert full.sac.batch_size == 128 * len(full.tasks)
 
     steps = 2 * full.train.episode_steps
-    short = {"train.total_steps": steps, "train.warmup_steps": steps - 50, "train.updates_per_step": 0.04}
+    short = {"train.total_steps": steps, "train.warmup_steps": steps - 50, "train.updates_per_step": 0.02}
     short |= {"tasks": full.task_names[:2], "workers": {"chunk_episodes": 2, "collectors": 1, "evaluators": 1}}
     short |= {"eval": {"episodes": 1, "max_steps": 20, "final_scores": False}, "log.tensorboard": False}
     result = mtsac.run(mtsac.load_config(name, short), tmp_path)
     assert result.best.tasks.keys() == set(full.task_names[:2])
     assert mtsac.load_policy(result.best_file).digest == result.best.digest
-    assert '"updates": 2,' in (tmp_path / "metrics.jsonl").read_text()
+    assert '"updates": 1,' in (tmp_path / "metrics.jsonl").read_text()

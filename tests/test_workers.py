@@ -129,7 +129,7 @@ def test_outside_workers_start_first_outlive_a_restart_and_exit_0_at_the_end(lab
     trainer.kill()
     trainer.wait()
 
-    lab.train(OUTSIDE | {"train.total_steps": lab.latest("env_steps") + 1000, "train.compile": False}).finish()
+    lab.train(ENDLESS | OUTSIDE | {"train.total_steps": lab.latest("env_steps") + 1000}).finish()
     for worker in (collector, evaluator):
         assert worker.finish().output.count("joined the run") == 2
     assert_earns_its_score(lab.final)

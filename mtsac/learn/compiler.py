@@ -90,14 +90,13 @@ def _fingerprint(blueprint: Blueprint, threads: int) -> str:
 
 def _compile(blueprint: Blueprint, threads: int, scratch: Path, library: Path) -> None:
     from torch._inductor import aot_compile
-    from torch.fx.experimental.proxy_tensor import make_fx
 
     torch.set_num_threads(threads)
     update = SacUpdate(blueprint)
     data, noise, rates = update.empty_inputs(torch.device("cpu"))
     example = (*update.initial_state(1.0), *data, *noise, rates)
-    graph = make_fx(update, tracing_mode="fake", _allow_non_fake_inputs=True)(*example)
-    built = aot_compile(graph, example, options={**_OPTIONS, "aot_inductor.output_path": str(scratch / "update.so")})
+    options = {**_OPTIONS, "aot_inductor.output_path": str(scratch / "update.so")}
+    built = aot_compile(update.traced(example), example, options=options)
     with tempfile.NamedTemporaryFile(dir=library.parent, delete=False) as partial:  # other runs share the cache
         shutil.copyfile(str(built), partial.name)
         os.fsync(partial.fileno())

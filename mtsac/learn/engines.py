@@ -95,10 +95,11 @@ class CudaGraph(Eager):
 
     def _capture(self, tensors: list[Tensor]) -> torch.cuda.CUDAGraph:
         log.info("compiling the update for CUDA, which takes about a minute")
-        function: Callable[..., Sequence[Tensor]] = torch.compile(self._update.__call__, fullgraph=True, dynamic=False)
+        function: Callable[..., Sequence[Tensor]]
         torch.cuda.synchronize()
         with torch.cuda.stream(torch.cuda.Stream()):  # type: ignore[no-untyped-call]
             try:
+                function = torch.compile(self._update.traced(tensors), fullgraph=True, dynamic=False)
                 function(*tensors)  # the warm-up that capturing needs; being pure, it changes nothing
             except Exception as error:
                 log.warning(f"the CUDA graph holds eager kernels: compiling failed ({str(error).splitlines()[0]})")

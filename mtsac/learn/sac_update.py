@@ -4,13 +4,14 @@ A round is `actor_every` critic updates, then one update of the actor, the tempe
 """
 
 import math
-from typing import Literal, NamedTuple
+from collections.abc import Callable, Sequence
+from typing import Any, Literal, NamedTuple
 
 import torch
 import torch.nn.functional as F
 from msgspec import Struct
 from torch import Tensor
-from torch.func import grad, grad_and_value, vmap
+from torch.func import vmap
 
 from mtsac.config.settings import Config, Network
 from mtsac.learn.flat import FlatNetwork
@@ -127,6 +128,12 @@ class SacUpdate:
         state, rest = State(*tensors[: len(State._fields)]), tensors[len(State._fields) :]
         return tuple(self.round(state, Data(*rest[:-3]), Noise(*rest[-3:-1]), Rates(*rest[-1].unbind())))
 
+    def traced(self, example: Sequence[Tensor]) -> torch.fx.GraphModule:
+        """The same function as one graph, gradients included, for a compiler to take whole."""
+        from torch.fx.experimental.proxy_tensor import make_fx  # slow to import
+
+        return make_fx(self, tracing_mode="fake", _allow_non_fake_inputs=True)(*example)
+
     def round(self, state: State, data: Data, noise: Noise, rates: Rates) -> State:
         b = self.blueprint
         everything = self.sample(data, noise.uniform)
@@ -137,19 +144,17 @@ class SacUpdate:
 
         critics, critic_decay, decay = state.critics, state.decay[0], decayed(state.decay[1])
         for batch, target in zip(batches, returns, strict=True):
-            gradient, critic_loss = grad_and_value(self.critic_loss)(critics[0], batch, target, weights)
+            gradient, critic_loss = differentiate(self.critic_loss, critics[0], batch, target, weights)
             critic_decay = decayed(critic_decay)
             critics = adam(critics, self.clip(gradient), critic_decay, rates.critic)
 
-        gradient, (actor_loss, log_prob) = grad_and_value(self.actor_loss, has_aux=True)(
-            state.actor[0], critics[0], batch, temperature, noise.normal[-1], weights
+        gradient, actor_loss, log_prob = differentiate(
+            self.actor_loss, state.actor[0], critics[0], batch, temperature, noise.normal[-1], weights
         )
         actor = adam(state.actor, self.clip(gradient), decay, rates.actor)
 
         entropy_gap = log_prob + rates.target_entropy * b.actions
-        gradient = grad(lambda log_temperature: -(log_temperature[batch.task] * entropy_gap).mean())(
-            state.log_temperature[0]
-        )
+        gradient, _ = differentiate(lambda logs: -(logs[batch.task] * entropy_gap).mean(), state.log_temperature[0])
         log_temperature = adam(state.log_temperature, gradient, decay, rates.temperature)
 
         targets = critics[0] + (state.targets - critics[0]) * (1 - rates.tau) ** b.actor_every
@@ -209,6 +214,14 @@ class SacUpdate:
         if (limit := self.blueprint.max_grad_norm) is None:
             return gradient
         return gradient * (limit / (gradient.square().sum(-1, keepdim=True).sqrt() + 1e-6)).clamp(max=1.0)
+
+
+def differentiate(loss: Callable[..., Any], weights: Tensor, *rest: Any) -> tuple[Tensor, ...]:
+    """The gradient, then what `loss` returns. `torch.func.grad` would do, but takes seconds to import its parts."""
+    with torch.enable_grad():
+        result = loss(weights := weights.detach().requires_grad_(), *rest)
+        values = result if isinstance(result, tuple) else (result,)
+        return *torch.autograd.grad(values[0], weights), *(value.detach() for value in values)
 
 
 def loss_weights(log_temperature: Tensor) -> Tensor:

@@ -28,6 +28,8 @@ class MetaWorldEnv:
         self._lean = self._lean_allowed and not render  # lean models have nothing to draw
         kwargs = {"render_mode": "rgb_array", "camera_name": "corner2"} if render else {}
         self._env = lean.build(name, self._lean, reward_function_version=settings.reward_version, **kwargs)
+        if render:  # shadows and reflections are most of what a frame costs without a GPU
+            self._env.model.light_castshadow[:] = self._env.model.mat_reflectance[:] = 0
         self._warnings = self._env.data.warning.number
         mujoco.set_mju_user_warning(log.debug)  # a warning voids its episode, and need not litter MUJOCO_LOG.TXT too
 

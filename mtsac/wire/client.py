@@ -153,9 +153,13 @@ class Client:
             )
 
 
+def _context() -> zmq.SyncContext:
+    return zmq.Context.instance()
+
+
 class _Line:
     def __init__(self, connection: Connection) -> None:
-        self.socket: zmq.Socket[bytes] = zmq.Context.instance().socket(zmq.DEALER)
+        self.socket: zmq.SyncSocket = _context().socket(zmq.DEALER)
         self.socket.linger = 0
         self.socket.sndhwm = self.socket.rcvhwm = 8
         self.monitor = self.socket.get_monitor_socket(_HANDSHAKE_EVENTS, f"inproc://monitor-{secrets.token_hex(8)}")
