@@ -18,6 +18,10 @@ def table(rows: Sequence[Sequence[str]]) -> str:
     return "\n".join("  ".join(line).rstrip() for line in lines)
 
 
+def counted(number: int, noun: str) -> str:
+    return f"{number} {noun}{'s' * (number != 1)}"
+
+
 def percent(rate: float | None) -> str:
     return "-" if rate is None else f"{rate:.1%}"
 
@@ -38,11 +42,12 @@ def score_lines(scores: Mapping[str, Evaluation | None]) -> str:
                 "" if evaluation.success is None else ", 95% interval {:.1%} to {:.1%}".format(*evaluation.interval())
             )
             episodes = sum(task.episodes for task in evaluation.tasks.values())
-            lines.append(f"{name:<9}{evaluation.headline()}{interval} ({episodes} episodes; {MEANINGS[name]})")
+            lines.append(f"{name:<9}{evaluation.headline()}{interval} ({counted(episodes, 'episode')}; {MEANINGS[name]})")
     return "\n".join(lines)
 
 
 def describe_plan(plan: Plan) -> str:
     ending = "ended at the first success" if plan.stop_at_success else "run to their end"
+    episodes = counted(plan.episodes, "episode")
     goals = "one fixed goal" if plan.fixed_goal else "goals"
-    return f"{plan.episodes} episodes a task, {goals} from seed {plan.seed}, at most {plan.max_steps} steps, {ending}"
+    return f"{episodes} a task, {goals} from seed {plan.seed}, at most {plan.max_steps} steps, {ending}"

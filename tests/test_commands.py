@@ -106,7 +106,7 @@ def test_a_new_run_starts_from_a_saved_policy_with_tasks_matched_by_name(lab):
     parent = write_toy_checkpoint(lab.folder / "parent", version=5)
     tasks = [toy("new"), toy("right", goal=0.5)]
     trainer = lab.train({"tasks": tasks, "eval.keep_top": 9, "train.total_steps": 300}, "--init-from", parent).finish()
-    assert "1 tasks matched by name; new: new" in trainer.output
+    assert "matched by name: 1; new: new" in trainer.output
     first = mtsac.load_policy(lab.run / "top" / "version-0.safetensors")
     assert first.episode("right")(np.ones(2)) == mtsac.load_policy(parent).episode("right")(np.ones(2))
     assert_earns_its_score(lab.best)

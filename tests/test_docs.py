@@ -48,7 +48,7 @@ def run_page(lab, name, installed):
 
 def test_everyday_use(lab, installed):
     output = run_page(lab, "usage.md", installed)
-    assert "1 tasks matched by name" in output
+    assert "matched by name: 1" in output
     assert (lab.folder / "report" / "report.html").exists()
     for task in ("reach-v3", "drawer-close-v3"):
         clip = imageio_ffmpeg.read_frames(str(lab.folder / "clips" / f"{task}.mp4"))

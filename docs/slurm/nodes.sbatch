@@ -5,7 +5,7 @@
 #SBATCH --job-name=mtsac
 #SBATCH --nodes=3
 #SBATCH --ntasks-per-node=4
-#SBATCH --mem=8G
+#SBATCH --mem-per-cpu=2G
 #SBATCH --time=120
 #SBATCH --requeue
 #SBATCH --signal=B:USR1@60
@@ -20,7 +20,7 @@ python -m mtsac.train --config "$config" --run-dir "$run" \
 trainer=$!
 # A step for each collector, started again if it fails, so that one crash takes no other with it.
 for ((index = 0; index < others * SLURM_NTASKS_PER_NODE; index++)); do
-    until srun --relative=$((1 + index % others)) --nodes=1 --ntasks=1 --ntasks-per-node=1 --overlap \
+    until srun --relative=$((1 + index % others)) --nodes=1 --ntasks=1 --ntasks-per-node=1 --exact \
         python -m "collectors.${WORKER:-collect}" --connect "$run" --quiet; do sleep 10; done &
 done
 

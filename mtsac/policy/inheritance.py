@@ -35,7 +35,7 @@ def inherit(parent: Snapshot, spec: PolicySpec, fresh: Tensors) -> Tensors:
         if by_task:
             tensors[name][list(matched)] = old[list(matched.values())]
     new = [name for name in spec.task_names if name not in old_names]
-    log.info(f"starting from a saved policy: {len(matched)} tasks matched by name; new: {', '.join(new) or 'none'}")
+    log.info(f"starting from a saved policy: tasks matched by name: {len(matched)}; new: {', '.join(new) or 'none'}")
     return tensors
 
 

@@ -22,6 +22,7 @@ from mtsac.store.files import write_file
 from mtsac.store.resume import VersionNumbers
 from mtsac.store.run_folder import CONFIG, Record, RunFolder
 from mtsac.store.tensorboard import Board
+from mtsac.tables import counted
 from mtsac.tasks.spaces import shared_spaces
 from mtsac.trainer.clocks import RunClock
 from mtsac.trainer.display import display
@@ -81,7 +82,7 @@ def _train(config: Config, spec: PolicySpec, folder: RunFolder, clock: RunClock,
         check_inheritable(parent.spec, spec, config.train.init_from)
     folder.write_record(Record(config))
     write_file(folder.path / CONFIG, to_yaml(config).encode())
-    log.info(f"{config.algorithm} on {len(config.tasks)} task{'s' * (len(config.tasks) > 1)}, in {folder.path}")
+    log.info(f"{config.algorithm} on {counted(len(config.tasks), 'task')}, in {folder.path}")
     if config.train.warmup_steps >= config.train.total_steps:
         log.warning("'train.warmup_steps' takes the whole of 'train.total_steps', so nothing will be learned")
 
