@@ -11,6 +11,8 @@ from contextlib import closing
 from pathlib import Path
 from typing import Any
 
+from torch import Tensor
+
 import mtsac
 from benchmarks import measuring
 from benchmarks.trainer_process import TrainerProcess, assignments
@@ -28,7 +30,7 @@ def measure(arguments: argparse.Namespace) -> dict[str, Any]:
     rates, starts, peaks = defaultdict(list), [], []
     with tempfile.TemporaryDirectory() as name:
         scratch = Path(name)
-        unfilled = _warm_the_cache("mt10.yaml", scratch)
+        replay = _warm_the_cache("mt10.yaml", scratch)
         for index in range(arguments.rounds):
             measuring.tell(f"round {index + 1} of {arguments.rounds}")
             for kind, settings in (("service", WATCHED), ("no_evaluation", WATCHED | NO_EVALUATION)):
@@ -36,7 +38,7 @@ def measure(arguments: argparse.Namespace) -> dict[str, Any]:
                     run.wait_until(lambda: run.latest("updates"), every=0.1)
                     starts.append(run.age)
                     rates[kind].append(_rate(run, first, last))
-                    peaks.append(run.peak_bytes + unfilled - _filled_bytes(run))
+                    peaks.append(_gigabytes_when_full(run, replay))
             rates["turns"].append(_rate_in_turns(scratch, first, last))
         mt50 = None if arguments.no_mt50 else _mt50_gigabytes(scratch)
     return {
@@ -44,21 +46,22 @@ def measure(arguments: argparse.Namespace) -> dict[str, Any]:
         "vs_turns": measuring.ratio(rates, "service", "turns"),
         "with_evaluation": measuring.ratio(rates, "service", "no_evaluation"),
         **measuring.medians({"seconds_to_first_update": starts}),
-        "peak_gigabytes_with_full_replay": {"mt10": round(max(peaks) / 1e9, 2), "mt50": mt50},
+        "peak_gigabytes_with_full_replay": {"mt10": max(peaks), "mt50": mt50},
     }
 
 
-def _warm_the_cache(config: str, scratch: Path) -> int:
-    """Return the size of a full replay, in bytes."""
+def _warm_the_cache(config: str, scratch: Path) -> Tensor:
+    """Return the config's replay, empty."""
     learner = begin_training(mtsac.load_config(config), scratch).learner
     assert isinstance(learner, Sac)
     learner.engine.await_build()
-    return learner.replay.data.rows.nbytes
+    return learner.replay.data.rows
 
 
-def _filled_bytes(run: TrainerProcess) -> int:
+def _gigabytes_when_full(run: TrainerProcess, replay: Tensor) -> float:
     """Replay takes memory only as it fills, so the rest is added to the measured peak."""
-    return 4 * 96 * int(run.latest("replay"))
+    unfilled = replay.nbytes - replay[0, 0].nbytes * int(run.latest("replay"))
+    return round((run.peak_bytes + unfilled) / 1e9, 2)
 
 
 def _rate(run: TrainerProcess, first: int, last: int) -> float:
@@ -79,11 +82,11 @@ def _rate_in_turns(scratch: Path, first: int, last: int) -> float:
 def _mt50_gigabytes(scratch: Path) -> float:
     """Until every process has built all 50 tasks, which one score takes."""
     measuring.tell("measuring MT50's memory")
-    full = _warm_the_cache("mt50.yaml", scratch)
+    replay = _warm_the_cache("mt50.yaml", scratch)
     settings = WATCHED | {"eval.every_steps": 60_000, "eval.episodes": 1}
     with closing(TrainerProcess("mt50.yaml", scratch / "mt50", assignments(settings))) as run:
         run.wait_until(run.folder.best.exists)
-        return round((run.peak_bytes + full - _filled_bytes(run)) / 1e9, 2)
+        return _gigabytes_when_full(run, replay)
 
 
 if __name__ == "__main__":
