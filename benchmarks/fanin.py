@@ -90,8 +90,6 @@ def measure(arguments: argparse.Namespace) -> dict[str, Any]:
         sample, seconds_per_chunk = _real_chunk(scratch)
         figures: dict[str, Any] = {"real_collector_steps_per_second": round(sample.steps / seconds_per_chunk)}
         with _trainer(scratch / "intake", INTAKE, sample) as (run, crowd):
-            with crowd.sending(16, 0):  # memory is to be flat once replay is full
-                run.wait_until(lambda: _replay_is_full(run))
             figures["intake"] = {f"{n} collectors": _intake(run, crowd, n, seconds) for n in arguments.collectors}
         with _trainer(scratch / "serving", ALONE | {"train.updates_per_step": 10}, sample) as (run, crowd):
             figures["serving"] = {
@@ -119,7 +117,10 @@ def _trainer(run_dir: Path, settings: dict[str, Any], sample: Transitions) -> It
         run = TrainerProcess(CONFIG, run_dir, assignments(settings))
     with closing(run), measuring.on_core(1):
         run.wait_until(lambda: run.latest("engine") == "compiled")
-        yield run, Crowd(run_dir, sample)
+        crowd = Crowd(run_dir, sample)
+        with crowd.sending(16, 0):  # the burn-in: until replay is full, each chunk takes fresh memory
+            run.wait_until(lambda: _replay_is_full(run))
+        yield run, crowd
 
 
 def _replay_is_full(run: TrainerProcess) -> bool:

@@ -5,14 +5,15 @@ from mtsac import cli
 
 def main() -> None:
     cli.use_one_thread()
-    from collectors.options import connect_from_command_line
+    from collectors import options
 
-    client = connect_from_command_line("collect", __doc__)
+    arguments = options.parse("collect", __doc__)
+    client = options.connect(arguments, "collect")
 
     from collectors.chunks import Collector
     from collectors.worker import work_until_the_end
 
-    work_until_the_end(client, Collector)
+    work_until_the_end(client, Collector, arguments.nice)
 
 
 if __name__ == "__main__":

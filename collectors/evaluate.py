@@ -3,7 +3,6 @@
 With --checkpoint and no other option, it runs the recorded plan, and on the same machine repeats the recorded score.
 """
 
-import os
 from pathlib import Path
 
 from mtsac import cli
@@ -34,8 +33,7 @@ def main() -> None:
         group.add_argument("--trust-imports", action="store_true", help="import the modules that the file names"),
         group.add_argument("--json", action="store_true", help="print one JSON object and nothing else"),
     ]
-    live = options.add_worker_options(parser)
-    live.add_argument("--nice", type=int, default=0, help="lower this process's priority by so much")
+    options.add_worker_options(parser)
     arguments = parser.parse_args()
 
     if arguments.checkpoint:
@@ -51,8 +49,7 @@ def main() -> None:
     from collectors.episodes import Evaluator
     from collectors.worker import work_until_the_end
 
-    os.nice(max(arguments.nice, 0))  # only now, or a busy machine would stretch the imports to a minute
-    work_until_the_end(client, Evaluator)
+    work_until_the_end(client, Evaluator, arguments.nice)
 
 
 if __name__ == "__main__":

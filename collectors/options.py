@@ -12,7 +12,7 @@ from mtsac.wire.messages import Role
 CONNECT_HELP = "a run folder, or a copy of its connection.json"
 
 
-def add_worker_options(parser: argparse.ArgumentParser) -> argparse._ArgumentGroup:
+def add_worker_options(parser: argparse.ArgumentParser) -> None:
     group = parser.add_argument_group("with --connect")
     group.add_argument(
         "--patience", type=float, default=PATIENCE_SECONDS, metavar="SECONDS",
@@ -20,14 +20,14 @@ def add_worker_options(parser: argparse.ArgumentParser) -> argparse._ArgumentGro
     )  # fmt: skip
     group.add_argument("--name", help="how the trainer knows this worker; must be unique (default: made up)")
     group.add_argument("--quiet", action="store_true", help="print only warnings and errors")
-    return group
+    group.add_argument("--nice", type=int, default=0, help="lower this process's priority by so much")
 
 
-def connect_from_command_line(role: Role, description: str | None) -> Client:
+def parse(role: Role, description: str | None) -> argparse.Namespace:
     parser = cli.parser(f"collectors.{role}", description)
     parser.add_argument("--connect", required=True, metavar="RUN_DIR", help=CONNECT_HELP)
     add_worker_options(parser)
-    return connect(parser.parse_args(), role)
+    return parser.parse_args()
 
 
 def connect(arguments: argparse.Namespace, role: Role) -> Client:

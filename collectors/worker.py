@@ -1,6 +1,7 @@
 """The loop that every worker runs: ask, do, report."""
 
 import logging
+import os
 import time
 import traceback
 from collections.abc import Callable
@@ -44,7 +45,8 @@ def load(policy: Policy | None, snapshot: Snapshot | None) -> Policy:
     return policy
 
 
-def work_until_the_end(client: Client, kind: type[Job]) -> None:
+def work_until_the_end(client: Client, kind: type[Job], niceness: int) -> None:
+    os.nice(max(niceness, 0))  # only now, or a busy machine would stretch the imports to a minute
     torch.set_num_threads(1)
     with closing(client):
         while client.join() and client.config:

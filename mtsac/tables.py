@@ -42,7 +42,9 @@ def score_lines(scores: Mapping[str, Evaluation | None]) -> str:
                 "" if evaluation.success is None else ", 95% interval {:.1%} to {:.1%}".format(*evaluation.interval())
             )
             episodes = sum(task.episodes for task in evaluation.tasks.values())
-            lines.append(f"{name:<9}{evaluation.headline()}{interval} ({counted(episodes, 'episode')}; {MEANINGS[name]})")
+            lines.append(
+                f"{name:<9}{evaluation.headline()}{interval} ({counted(episodes, 'episode')}; {MEANINGS[name]})"
+            )
     return "\n".join(lines)
 
 

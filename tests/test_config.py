@@ -112,7 +112,7 @@ def test_defaults_follow_the_tasks_and_the_cpus(monkeypatch):
     arm, pendulum = (mtsac.load_config({"tasks": tasks}) for tasks in ("reach-v3", [{"gym": "Pendulum-v1"}]))
     assert (arm.policy.action_repeat, arm.policy.features) == (4, "motion")
     assert (pendulum.policy.action_repeat, pendulum.policy.features) == (1, "raw")
-    for cpus, collectors in ((1, 1), (2, 1), (16, 8)):
+    for cpus, collectors in ((1, 1), (2, 2), (16, 8)):
         monkeypatch.setattr(defaults, "usable_cpus", lambda cpus=cpus: cpus)
         assert mtsac.load_config({"tasks": "MT10"}).workers.collectors == collectors
 

@@ -22,6 +22,19 @@ def test_with_no_evaluator_training_goes_on_and_ends_unscored(lab):
     assert (facts["scored"], facts["success"], facts["env_steps"]) == (False, None, 1500)
 
 
+def test_the_evaluator_and_collectors_beyond_the_free_cpus_run_in_the_background(lab):
+    trainer = lab.train(ENDLESS | {"workers.collectors": 2}, SLURM_CPUS_PER_TASK="2")
+
+    def priorities():
+        return sorted(worker.nice() - psutil.Process().nice() for worker in trainer.workers())
+
+    trainer.wait_until(lambda: priorities() == [0, 8, 8])
+    first = min(trainer.workers("collect"), key=psutil.Process.nice)
+    first.kill()
+    trainer.wait_until(lambda: lab.latest("collectors") == 2 and lab.latest("replaced_workers") == 1)
+    assert priorities() == [0, 8, 8]
+
+
 def test_a_frozen_evaluators_job_goes_to_another_and_its_late_answer_is_not_counted(lab):
     trace = lab.folder / "at work"
     trainer = lab.train(ENDLESS | {"workers.evaluators": 0, "tasks": [toy("slow", delay=0.01)]})

@@ -69,6 +69,8 @@ def defaults_for(given: dict[str, Any]) -> dict[str, Any]:
             defaults["eval.episodes"] = 1  # further ones would repeat it exactly
         if sac:
             defaults |= METAWORLD_SAC
+            if cpus in (2, 3):  # one collector leaves the learner idle for a third of its time
+                defaults["workers.collectors"] = 2
             defaults["train.total_steps"] = 300_000 * len(tasks)
             defaults["eval.every_steps"] = 10_000 * len(tasks)
     return defaults if sac else defaults | A3C

@@ -88,7 +88,7 @@ def _train(config: Config, spec: PolicySpec, folder: RunFolder, clock: RunClock,
 
     with ExitStack() as stack:
         server = stack.enter_context(listening(workers, folder))
-        supervisor = Supervisor(make_launcher(workers, folder.path / FILE_NAME), workers.timeout_seconds)
+        supervisor = Supervisor(make_launcher(config, folder.path / FILE_NAME), workers.timeout_seconds)
         stack.callback(supervisor.close)
         supervisor.add(algorithm.role, workers.collectors)
         supervisor.add("evaluate", workers.evaluators)

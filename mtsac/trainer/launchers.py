@@ -11,14 +11,15 @@ from pathlib import Path
 from typing import NamedTuple, Protocol
 
 from mtsac import processes
-from mtsac.config.settings import Workers
+from mtsac.config.settings import Config
 from mtsac.errors import InputError
+from mtsac.machine import usable_cpus
 from mtsac.wire.messages import Role
 
 log = logging.getLogger(__name__)
 
-# Against training at 0, a busy evaluator gets about a seventh of one core, and all of an idle one.
-EVALUATOR_NICENESS = 8
+# Against training at 0, a background worker gets about a seventh of a busy core, and all of an idle one.
+BACKGROUND_NICENESS = 8
 
 
 class Exit(NamedTuple):
@@ -40,18 +41,19 @@ class Launcher(Protocol):
     def close(self) -> None: ...
 
 
-def make_launcher(settings: Workers, connection_file: Path) -> Launcher:
+def make_launcher(config: Config, connection_file: Path) -> Launcher:
+    settings = config.workers
     if settings.launcher == "local":
-        return LocalLauncher(connection_file)
+        return LocalLauncher(connection_file, free_cpus=max(usable_cpus() - config.train.threads, 1))
     if not importlib.util.find_spec("ray"):
         raise InputError("'workers.launcher' is ray, which is not installed. Install the ray extra: pip install ray")
     launcher: Launcher = pkgutil.resolve_name("mtsac.trainer.ray_launcher:RayLauncher")(settings, connection_file)
     return launcher
 
 
-def start_worker(role: Role, name: str, connection_file: Path) -> subprocess.Popen[bytes]:
+def start_worker(role: Role, name: str, connection_file: Path, spare: bool = False) -> subprocess.Popen[bytes]:
     """The very command that a user types on another machine."""
-    nice = ["--nice", str(EVALUATOR_NICENESS)] if role == "evaluate" else []
+    nice = ["--nice", str(BACKGROUND_NICENESS)] if spare or role == "evaluate" else []
     arguments = ["--connect", str(connection_file.absolute()), "--name", name, "--quiet", *nice]
     return processes.start_module(f"collectors.{role}", arguments, subprocess.PIPE, PYTHONUNBUFFERED="1")
 
@@ -77,11 +79,19 @@ def exit_of(status: int) -> Exit:
 
 
 class LocalLauncher:
-    def __init__(self, connection_file: Path) -> None:
-        self._connection_file = connection_file
+    """Collectors beyond the free CPUs are spares: they use the learner's idle time, and take little else."""
+
+    def __init__(self, connection_file: Path, free_cpus: int) -> None:
+        self._connection_file, self._free_cpus = connection_file, free_cpus
+        self._on_own_cpu: list[Handle] = []
 
     def start(self, role: Role, name: str) -> Handle:
-        return _LocalWorker(start_worker(role, name, self._connection_file), name)
+        self._on_own_cpu = [worker for worker in self._on_own_cpu if worker.poll() is None]
+        spare = role == "collect" and len(self._on_own_cpu) >= self._free_cpus
+        worker = _LocalWorker(start_worker(role, name, self._connection_file, spare), name)
+        if role == "collect" and not spare:
+            self._on_own_cpu.append(worker)
+        return worker
 
     def close(self) -> None:
         pass
