@@ -20,7 +20,7 @@ log = logging.getLogger(__name__)
 
 HOLD_SECONDS = 1.0  # a request waits this long for work before the answer is `Wait`
 FORGET_SECONDS = 900.0
-_REQUESTS_AT_ONCE = 16  # before the learner gets its turn again
+_REQUESTS_AT_ONCE = 64  # before the learner gets its turn again
 
 
 @dataclass

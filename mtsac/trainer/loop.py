@@ -28,6 +28,8 @@ log = logging.getLogger(__name__)
 
 ABSENCE_SECONDS = 60.0  # without an evaluator, before a warning and before the last version goes unscored
 _IDLE_SECONDS, _HOUSEKEEPING_SECONDS = 0.05, 0.5
+# A busy learner lets requests gather this long: taken in a row, on warm caches, they cost it less.
+_GATHER_SECONDS = 0.05
 
 
 class Trainer:
@@ -55,7 +57,7 @@ class Trainer:
         self._monitor = Monitor(training, self._scoring, self._coordinator, supervisor)
         self._row: logs.Row | None = None
         self._activity = "training"
-        self._kept_house = self._saved = self._logged = time.monotonic()
+        self._served = self._kept_house = self._saved = self._logged = time.monotonic()
         self._seen = {training.algorithm.role: 0.0, "evaluate": 0.0}  # on the listening clock
         self._missed: set[str] = set()
 
@@ -122,7 +124,9 @@ class Trainer:
         return True
 
     def _step(self, busy: bool) -> None:
-        self._coordinator.serve(0 if busy else _IDLE_SECONDS)
+        if not busy or time.monotonic() - self._served >= _GATHER_SECONDS:
+            self._coordinator.serve(0 if busy else _IDLE_SECONDS)
+            self._served = time.monotonic()
         if self._stop.number:
             raise Interrupted(self._stop.number, f"The same command with --run-dir {self._folder.path} resumes it.")
         if (now := time.monotonic()) - self._kept_house < min(_HOUSEKEEPING_SECONDS, self._config.log.every_seconds):
