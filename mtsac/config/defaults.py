@@ -11,7 +11,7 @@ METAWORLD = {
     "train.episode_steps": 160,
 }
 
-# The fast recipe. docs/results.md says what its ingredients are worth.
+# The fast recipe.
 METAWORLD_SAC = {
     "policy.action_repeat": 4,
     "policy.features": "motion",

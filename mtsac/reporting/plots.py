@@ -133,7 +133,7 @@ def _figure(x_label: str, y_label: str) -> tuple[Figure, Axes]:
 def _finish(figure: Figure, axes: Axes, groups: Sequence[Group]) -> Figure:
     axes.set_xlim(left=0)
     lines = [Line2D([], [], color=f"C{index % 10}") for index in range(len(groups))]
-    axes.legend(lines, [_short(group.name) for group in groups], frameon=False)
+    figure.legend(lines, [_short(group.name) for group in groups], frameon=False, loc="outside lower center", ncols=2)
     return figure
 
 
