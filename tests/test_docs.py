@@ -1,5 +1,6 @@
 """The manual, held to the product. Its examples run on an installed wheel, outside the checkout."""
 
+import itertools
 import re
 import shlex
 import shutil
@@ -89,10 +90,8 @@ def test_every_documented_command_has_its_options_and_settings(lab):
     helps = {module: lab.python(module, "--help").finish().output for module in {words[0] for words in commands}}
     assert len(helps) >= 14
     for module, *words in commands:
-        for word, following in zip(words, [*words[1:], ""], strict=False):
-            assert not word.startswith("--") or word in re.findall(r"--[\w-]+", helps[module]), (module, word)
-            if word == "--set":
-                mtsac.load_config("mt10.yaml", [following])
+        assert {word for word in words if word.startswith("--")} <= set(re.findall(r"--[\w-]+", helps[module])), module
+        mtsac.load_config("mt10.yaml", [setting for word, setting in itertools.pairwise(words) if word == "--set"])
 
 
 def test_the_configuration_page_is_that_of_the_settings():
