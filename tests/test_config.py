@@ -57,6 +57,8 @@ def test_configs_work_as_people_type_and_save_them(tmp_path, text):
         ("tasks: MT10\nseed: 1\nseed: 2", r"yaml:3: duplicate key 'seed', first set on line 2"),
         ("tasks: MT10\nsac.tau: 0.1\nsac: {tau: 0.2}", r"duplicate key 'sac.tau'"),
         ("tasks: MT10\ntrain:\n\ttotal_steps: 5", r"yaml:3: .*not tabs"),
+        ("# pasted\nseed:\xa01\ntasks: MT10", r"Line 2 has a no-break space"),
+        ("```yaml\ntasks: MT10\n```", r"Markdown fence on line 1"),
         ("tasks: MT10\nsac:\n  discount: 0,99", r"yaml:3: 'sac.discount' must be .* decimal point"),
         ("tasks: MT10\nsac: {discount: 0,99}", r"yaml:2: unknown key 'sac.99'.* decimal point"),
         ("tasks: MT10\nseed: true", r"yaml:2: 'seed' must be a whole number"),

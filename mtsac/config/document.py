@@ -45,8 +45,7 @@ def parse_document(data: bytes, name: str) -> Document:
         root = yaml.compose(data)
     except MarkedYAMLError as error:
         line = error.problem_mark.line + 1 if error.problem_mark else 1
-        advice = "Indent with spaces, not tabs." if "\\t" in str(error.problem) else "Check the YAML syntax there."
-        raise InputError(f"{name}:{line}: {error.problem}. {advice}") from None
+        raise InputError(f"{name}:{line}: {error.problem}. {_syntax_advice(error)}") from None
     except (YAMLError, ValueError, AssertionError) as error:
         cause = str(error).splitlines()[0] if str(error) else "not YAML"
         raise InputError(f"{name}: {cause}. Save it as YAML or JSON, in UTF-8.") from None
@@ -54,6 +53,17 @@ def parse_document(data: bytes, name: str) -> Document:
     if root is not None:
         document.value = _Builder(document, yaml).build(root, "", 0)
     return document
+
+
+def _syntax_advice(error: MarkedYAMLError) -> str:
+    if "\\t" in str(error.problem):
+        return "Indent with spaces, not tabs."
+    for number, line in enumerate(getattr(error.problem_mark, "buffer", "").splitlines(), 1):
+        if "\N{NO-BREAK SPACE}" in line.partition("#")[0]:  # invisible, and the parser trips only on a later line
+            return f"Line {number} has a no-break space: type an ordinary one."
+        if line.startswith("```"):
+            return f"Remove the Markdown fence on line {number}."
+    return "Check the YAML syntax there."
 
 
 def _refuse_deep_nesting(data: bytes, name: str) -> None:
