@@ -64,7 +64,7 @@ def _ours(settings: dict[str, Any], updates: int) -> Contender:
     learner = Sac(config, policy_spec(config, shared_spaces(config.tasks)))
     learner.replay.data.rows.uniform_(0, 0.9)
     learner.replay.added[:] = config.sac.replay_size
-    learner.steer([1.0] * TASKS, 1.0)
+    learner.steer([1.0] * TASKS, 0.0)
     learner.engine.await_build()
     if learner.engine.name != "compiled":
         raise RunError("the update did not compile, and this benchmark is of the compiled one.")

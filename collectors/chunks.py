@@ -19,9 +19,9 @@ class Collector:
         rng = np.random.default_rng(work.seed)
         rollouts: list[Rollout] = []
         faults: list[Fault] = []
-        for task in work.tasks:
+        for place, task in enumerate(work.tasks):
             try:
-                rollouts.append(Rollout(task, self._config, self._suite, policy, rng))
+                rollouts.append(Rollout(task, self._config, self._suite, policy, rng, work.guides.get(place)))
             except Exception:
                 faults.append(fault_of(task))
             self._pulse()
@@ -30,8 +30,8 @@ class Collector:
             if work.random:
                 decisions = rng.uniform(-1, 1, (len(running), policy.spec.action_size)).astype(np.float32)
             else:
-                features = np.array([rollout.features for rollout in running])
-                decisions = policy.decide(features, [rollout.task for rollout in running], rng)
+                features, tasks = zip(*(rollout.question() for rollout in running), strict=True)
+                decisions = policy.decide(np.array(features), list(tasks), rng)
             for rollout, decision in zip(running, decisions, strict=True):
                 try:
                     rollout.step(decision)

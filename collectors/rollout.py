@@ -6,12 +6,12 @@ from typing import Any
 import numpy as np
 
 from mtsac.config.settings import Config
-from mtsac.policy.features import Floats, Observer
+from mtsac.policy.features import Floats, Observer, as_seen_in
 from mtsac.policy.policy import Policy
 from mtsac.scores import Outcome
 from mtsac.tasks.env import Unstable
 from mtsac.tasks.suite import Suite
-from mtsac.wire.messages import Trajectory
+from mtsac.wire.messages import Guide, Trajectory
 
 _LARGEST_REWARD = 1e30  # so that sums of them stay finite in float32
 
@@ -19,8 +19,16 @@ _LARGEST_REWARD = 1e30  # so that sums of them stay finite in float32
 class Rollout:
     """`features` are those of the current observation. Steps are recorded until `cut` takes them."""
 
-    def __init__(self, task: int, config: Config, suite: Suite, policy: Policy, rng: np.random.Generator) -> None:
-        self.task = task
+    def __init__(
+        self,
+        task: int,
+        config: Config,
+        suite: Suite,
+        policy: Policy,
+        rng: np.random.Generator,
+        guide: Guide | None = None,
+    ) -> None:
+        self.task, self._guide = task, guide
         self.steps = 0
         self.terminated = self.done = False
         self._suite, self._policy, self._limit = suite, policy, config.train.episode_steps
@@ -32,6 +40,14 @@ class Rollout:
         self._env = suite.take(task)
         self.features = self._finite_features(self._env.reset(*start))
         self._recorded: tuple[list[Floats], list[Any], list[float]] = [self.features], [], []
+
+    def question(self) -> tuple[Floats, int]:
+        """The features and the task that the next decision is asked for."""
+        guide = self._guide
+        if guide is None or not guide.start <= self.steps < guide.stop:
+            return self.features, self.task
+        means = self._policy.model.task_mean.numpy()
+        return as_seen_in(self._policy.spec, self.features, means[self.task], means[guide.task]), guide.task
 
     def step(self, decision: Any) -> None:
         """A step that goes wrong is not recorded, and the episode ends before it."""

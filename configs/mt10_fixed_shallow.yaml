@@ -21,6 +21,7 @@ train:
   updates_per_step: 0.1
   episode_steps: 200
   balance: even
+  guided_share: 0.0
   final_learning_rate: 1.0
   max_debt: 1000
 sac:
@@ -33,6 +34,7 @@ sac:
   temperature_learning_rate: 3e-4
   initial_temperature: 1.0
   target_entropy: -1.0  # for each of the four action dimensions
+  entropy_decline: 0.0
   tau: 0.005
   actor_every: 1
   twin_value: min

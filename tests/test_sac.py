@@ -50,6 +50,17 @@ def test_no_stored_transition_crosses_a_reset(tmp_path, n_step, repeat):
             assert reward == sum(0.5**k * (step + k * repeat + (repeat + 1) / 2) for k in range(decisions))
 
 
+def test_the_entropy_follows_its_target_down(tmp_path):
+    entropy = {"sac.target_entropy": 0.4, "sac.entropy_decline": 1.6, "sac.temperature_learning_rate": 0.03}
+    turns = Turns(toy_config(QUICK | entropy | {"train.total_steps": 2000, "sac.discount": 0.0}), tmp_path)
+    seen = []
+    while not turns.training.over:
+        turns.take_one()
+        seen.append(turns.training.learner.metrics()["entropy"])
+    tenths = np.mean(np.reshape(seen, (10, -1)), axis=1)
+    assert tenths[[4, 9]] == pytest.approx([0.4 - 1.6 * 0.45, 0.4 - 1.6 * 0.95], abs=0.25)
+
+
 def test_n_step_rows_by_hand():
     features, rewards = np.arange(4, dtype=np.float32)[:, None], np.array([1, 2, 4], np.float32)
     ended, cut = (Trajectory(0, features + 10 * i, np.zeros((3, 1), "f"), rewards, i == 0) for i in range(2))

@@ -73,6 +73,9 @@ class Train(Section, frozen=True):
         Literal["even", "success"],
         doc("`success` collects and samples each task in proportion to 1.25 minus its training success."),
     ] = "even"
+    guided_share: Annotated[
+        Fraction, doc("Share of a failing task's episodes in which a solved task's policy acts for a while.")
+    ] = 0.0
     final_learning_rate: Annotated[
         Fraction, doc("Learning rates fall linearly to this share of themselves over the budget.")
     ] = 1.0
@@ -91,6 +94,9 @@ class Train(Section, frozen=True):
     save_every_seconds: Annotated[Positive, doc("How often the resume state is saved.")] = 120.0
     init_from: Annotated[str | None, doc("A checkpoint whose policy a new run starts from.")] = None
 
+    def learning_rate_share(self, progress: float) -> float:
+        return 1 - (1 - self.final_learning_rate) * progress
+
 
 class Sac(Section, frozen=True):
     batch_size: Annotated[int, Meta(ge=1, le=2**20), doc("Transitions in an update, over all tasks.")] = 256
@@ -104,6 +110,9 @@ class Sac(Section, frozen=True):
     target_entropy: Annotated[
         float, Meta(ge=-100, lt=0.69), doc("For each action dimension. A tanh policy cannot pass 0.69.")
     ] = -1.0
+    entropy_decline: Annotated[
+        float, Meta(ge=0, le=100), doc("The target entropy falls linearly by this much over the budget.")
+    ] = 0.0
     tau: Annotated[float, Meta(gt=0, le=1), doc("How far the target critics move at each update.")] = 0.01
     actor_every: Annotated[int, Meta(ge=1, le=8), doc("Critic updates for each actor update.")] = 2
     twin_value: Annotated[Literal["min", "mean"], doc("How the two critics are combined.")] = "min"

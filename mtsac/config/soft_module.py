@@ -17,6 +17,7 @@ _PLAIN_SAC = {
     "network.layer_norm": False,
     "metaworld.goals": "fixed",
     "train.balance": "even",
+    "train.guided_share": 0.0,
     "train.final_learning_rate": 1.0,
     "sac.n_step": 1,
     "sac.actor_every": 1,
@@ -25,6 +26,7 @@ _PLAIN_SAC = {
     "sac.normalize_rewards": False,
     "sac.initial_temperature": 1.0,
     "sac.target_entropy": -1.0,
+    "sac.entropy_decline": 0.0,
     "sac.max_grad_norm": 1.0,
 }
 _RENAMED = {

@@ -25,6 +25,7 @@ class A3c:
         self.updates = 0
         self.pushes = dict.fromkeys(_COUNTS, 0)
         self._settings = settings = config.a3c
+        self._rate_share = config.train.learning_rate_share
         self._model = Model(spec, config.seed)
         # The model's weights become views of one vector, so a step is a few operations.
         self._weights = torch.nn.utils.parameters_to_vector(trained(self._model)).detach()
@@ -61,8 +62,8 @@ class A3c:
         self._pending, self._pending_count = torch.zeros_like(self._weights), 0
         self.updates += 1
 
-    def steer(self, task_weights: Sequence[float], learning_rate_share: float) -> None:
-        self._optimizer.param_groups[0]["lr"] = self._settings.learning_rate * learning_rate_share
+    def steer(self, task_weights: Sequence[float], progress: float) -> None:
+        self._optimizer.param_groups[0]["lr"] = self._settings.learning_rate * self._rate_share(progress)
 
     def can_learn(self, debt: float) -> bool:
         return False

@@ -19,8 +19,8 @@ class Learner(Protocol):
     def take(self, experience: Any, lag: int) -> None:
         """Use experience from the weights of `lag` updates ago, or raise `BadMessage` and change nothing."""
 
-    def steer(self, task_weights: Sequence[float], learning_rate_share: float) -> None:
-        """Called at the start, and after each `take`."""
+    def steer(self, task_weights: Sequence[float], progress: float) -> None:
+        """Called at the start, and after each `take`. `progress` is the share of the budget that is spent."""
 
     def learn(self, debt: float) -> int:
         """Make a few of the updates that are owed, and return how many."""

@@ -42,18 +42,20 @@ class Sac:
         if experience.trajectories:
             self.replay.add(experience.trajectories)
 
-    def steer(self, task_weights: Sequence[float], learning_rate_share: float) -> None:
-        self._steering = task_weights, learning_rate_share
+    def steer(self, task_weights: Sequence[float], progress: float) -> None:
+        self._steering = task_weights, progress
         self._has_data = bool(self.replay.added.any())
 
     def _catch_up(self) -> None:
         """Bring the update's inputs up to date: once, however many chunks have come in."""
         if self._steering is None:
             return
-        (task_weights, share), sac, self._steering = self._steering, self._config.sac, None
+        (task_weights, progress), sac, self._steering = self._steering, self._config.sac, None
+        share = self._config.train.learning_rate_share(progress)
+        target_entropy = sac.target_entropy - sac.entropy_decline * progress
         held = self._config.train.init_from is not None and self.updates < _CRITIC_HEAD_START
         actor, temperature = (0.0, 0.0) if held else (sac.actor_learning_rate * share, sac.temperature_learning_rate)
-        rates = Rates(actor, sac.critic_learning_rate * share, temperature, sac.tau, sac.target_entropy)
+        rates = Rates(actor, sac.critic_learning_rate * share, temperature, sac.tau, target_entropy)
         self._rates.copy_(torch.tensor(rates))
         self.replay.refresh(task_weights)
 

@@ -13,7 +13,9 @@ CLIP = 8.0  # of standardised features
 
 # Parts of a Meta-World observation.
 _FRAME, _HAND, _OBJECT, _GOAL = slice(0, 18), slice(0, 3), slice(4, 7), slice(36, 39)
-_CHANGE = slice(18, 36)  # among the features
+# Parts of the features.
+_SCENERY = slice(7, 18)  # the object's orientation, and the second object
+_CHANGE = slice(18, 36)
 
 
 class Observer:
@@ -44,3 +46,11 @@ def deviation_floor(spec: PolicySpec) -> Floats:
     if spec.acting.features == "motion":
         floor[_CHANGE] = 0.005
     return floor
+
+
+def as_seen_in(spec: PolicySpec, features: Floats, own_mean: Floats, other_mean: Floats) -> Floats:
+    """Features for another task's policy: hand, object and goal as they are, among the scenery that it is used to."""
+    seen = features.copy()
+    if spec.acting.features == "motion":
+        seen[_SCENERY] += other_mean[_SCENERY] - own_mean[_SCENERY]
+    return seen

@@ -13,6 +13,7 @@ from mtsac.learn.learner import ALGORITHMS, Learner
 from mtsac.policy.snapshot import Snapshot, take_snapshot
 from mtsac.policy.spec import PolicySpec
 from mtsac.store.resume import VersionNumbers
+from mtsac.trainer.guides import draw_guide
 from mtsac.trainer.pacing import Balance, Pacing, TaskTally
 from mtsac.wire.messages import Act, Experience
 
@@ -75,7 +76,10 @@ class Training:
         tasks = self.balance.draw(self.config.workers.chunk_episodes)
         random = self.pacing.warming_up and self.config.train.init_from is None
         seed = int(np.random.SeedSequence([self.config.seed, self._tickets]).generate_state(1)[0])
-        return Act(ticket=self._tickets, tasks=tasks, seed=seed, random=random, ahead=ahead)
+        rng = np.random.default_rng([seed, 1])  # not the stream that the collector draws from
+        drawn = (draw_guide(task, self.balance.tallies, self.config.train, rng) for task in tasks)
+        guides = {place: guide for place, guide in enumerate(drawn) if guide}
+        return Act(ticket=self._tickets, tasks=tasks, seed=seed, guides=guides, random=random, ahead=ahead)
 
     def absorb(self, experience: Experience) -> None:
         if experience.version > self.latest.version:
@@ -96,6 +100,5 @@ class Training:
         self.balance.tallies = msgspec.convert(values["tallies"], list[TaskTally])
 
     def _steer(self) -> None:
-        train = self.config.train
-        progress = self.pacing.progress(0.0 if train.deterministic else self.seconds())
-        self.learner.steer(self.balance.weights(), 1 - (1 - train.final_learning_rate) * progress)
+        progress = self.pacing.progress(0.0 if self.config.train.deterministic else self.seconds())
+        self.learner.steer(self.balance.weights(), progress)

@@ -129,10 +129,19 @@ class Welcome(Message, frozen=True):
     config: Config
 
 
+class Guide(Struct, frozen=True, array_like=True):
+    """From step `start` of an episode up to `stop`, the policy acts as it would in another task."""
+
+    task: Count
+    start: Count
+    stop: Count
+
+
 class Act(Message, frozen=True):
     ticket: Count
     tasks: tuple[Count, ...]
     seed: Count
+    guides: dict[Count, Guide] = {}  # by place in `tasks`
     random: bool = False  # warm-up: ignore the policy
     ahead: bool = False  # the worker may ask for its next work before it starts on this
 
