@@ -16,9 +16,8 @@ from torch import Tensor
 import mtsac
 from benchmarks import measuring
 from benchmarks.trainer_process import TrainerProcess, assignments
-from benchmarks.turns import Turns, begin_training
+from benchmarks.turns import Turns, warm_the_cache
 from mtsac import cli
-from mtsac.learn.sac import Sac
 
 WATCHED = {"log.every_seconds": 0.5}
 NO_EVALUATION = {"workers.evaluators": 0, "eval.every_steps": 10**15}
@@ -30,7 +29,7 @@ def measure(arguments: argparse.Namespace) -> dict[str, Any]:
     rates, starts, peaks = defaultdict(list), [], []
     with tempfile.TemporaryDirectory() as name:
         scratch = Path(name)
-        replay = _warm_the_cache("mt10.yaml", scratch)
+        replay = warm_the_cache(mtsac.load_config("mt10.yaml"), scratch).replay.data.rows
         for index in range(arguments.rounds):
             measuring.tell(f"round {index + 1} of {arguments.rounds}")
             for kind, settings in (("service", WATCHED), ("no_evaluation", WATCHED | NO_EVALUATION)):
@@ -48,14 +47,6 @@ def measure(arguments: argparse.Namespace) -> dict[str, Any]:
         **measuring.medians({"seconds_to_first_update": starts}),
         "peak_gigabytes_with_full_replay": {"mt10": max(peaks), "mt50": mt50},
     }
-
-
-def _warm_the_cache(config: str, scratch: Path) -> Tensor:
-    """Return the config's replay, empty."""
-    learner = begin_training(mtsac.load_config(config), scratch).learner
-    assert isinstance(learner, Sac)
-    learner.engine.await_build()
-    return learner.replay.data.rows
 
 
 def _gigabytes_when_full(run: TrainerProcess, replay: Tensor) -> float:
@@ -82,7 +73,7 @@ def _rate_in_turns(scratch: Path, first: int, last: int) -> float:
 def _mt50_gigabytes(scratch: Path) -> float:
     """Until every process has built all 50 tasks, which one score takes."""
     measuring.tell("measuring MT50's memory")
-    replay = _warm_the_cache("mt50.yaml", scratch)
+    replay = warm_the_cache(mtsac.load_config("mt50.yaml"), scratch).replay.data.rows
     settings = WATCHED | {"eval.every_steps": 60_000, "eval.episodes": 1}
     with closing(TrainerProcess("mt50.yaml", scratch / "mt50", assignments(settings))) as run:
         run.wait_until(run.folder.best.exists)

@@ -9,6 +9,7 @@ from collectors.segments import GradientWorker
 from collectors.worker import Job, load
 from mtsac.config.settings import Config
 from mtsac.learn.learner import ALGORITHMS, policy_spec
+from mtsac.learn.sac import Sac
 from mtsac.policy.policy import Policy
 from mtsac.store.resume import VersionNumbers
 from mtsac.tasks.spaces import shared_spaces
@@ -26,6 +27,14 @@ def begin_training(config: Config, scratch: Path) -> Training:
     training = Training(config, spec, learner, VersionNumbers(scratch / "next-version"), RunClock(time.monotonic()))
     training.begin()
     return training
+
+
+def warm_the_cache(config: Config, scratch: Path) -> Sac:
+    """Return a learner of this config, once its update is compiled."""
+    learner = begin_training(config, scratch).learner
+    assert isinstance(learner, Sac)
+    learner.engine.await_build()
+    return learner
 
 
 class Turns:
