@@ -1,5 +1,7 @@
 """Collects a chunk: whole episodes side by side, on one version, with one forward pass for all."""
 
+from itertools import zip_longest
+
 import numpy as np
 
 from collectors.rollout import Rollout
@@ -19,9 +21,9 @@ class Collector:
         rng = np.random.default_rng(work.seed)
         rollouts: list[Rollout] = []
         faults: list[Fault] = []
-        for place, task in enumerate(work.tasks):
+        for task, guide in zip_longest(work.tasks, work.guides):
             try:
-                rollouts.append(Rollout(task, self._config, self._suite, policy, rng, work.guides.get(place)))
+                rollouts.append(Rollout(task, self._config, self._suite, policy, rng, guide))
             except Exception:
                 faults.append(fault_of(task))
             self._pulse()

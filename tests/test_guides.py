@@ -49,7 +49,7 @@ def test_a_guide_acts_within_its_steps_and_the_episode_stays_the_tasks_own(tmp_p
     policy = Policy(Turns(config, tmp_path).training.latest)
     policy.model.tensors()["actor.head.task_bias"][:] = [[-20, -20], [20, -20]]  # -1 and +1, with no noise
     collect = Collector(config, Suite(config.tasks, config.metaworld), lambda: None)
-    chunk = collect(Act(ticket=1, tasks=(0, 0), seed=0, guides={1: Guide(task=1, start=2, stop=5)}), policy)
+    chunk = collect(Act(ticket=1, tasks=(0, 0), seed=0, guides=(None, Guide(task=1, start=2, stop=5))), policy)
 
     assert chunk.trajectories.tasks == (0, 0)
     assert chunk.trajectories.actions[:, 0].tolist() == [-1] * 12 + [1] * 3 + [-1] * 5
@@ -60,7 +60,15 @@ def test_the_trainer_sends_guides_for_the_failing_task_alone(tmp_path):
     training = Turns(toy_config({"train.guided_share": 1.0, "workers.chunk_episodes": 6}), tmp_path).training
     training.balance.tallies[0].success, training.balance.tallies[1].success = 1.0, 0.0
     work = training.new_work(ahead=False)
-    assert [(work.tasks[place], guide.task) for place, guide in work.guides.items()] == [(1, 0)] * 3
+    assert [(task, guide.task) for task, guide in zip(work.tasks, work.guides, strict=True) if guide] == [(1, 0)] * 3
+
+
+def test_guides_reach_real_collectors(lab):
+    tasks = [toy("solved", "Flash"), toy("failing", goal=5.0, flag="success")]
+    output = lab.train({"tasks": tasks, "train.guided_share": 1.0}).finish().output
+    last = lab.metrics()[-1]["tasks"]
+    assert last["solved"]["success"] > 0.5 > last["failing"]["success"]
+    assert "warning" not in output
 
 
 @pytest.mark.parametrize(("features", "moved"), [("motion", range(7, 18)), ("raw", ())])

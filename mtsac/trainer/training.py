@@ -77,8 +77,7 @@ class Training:
         random = self.pacing.warming_up and self.config.train.init_from is None
         seed = int(np.random.SeedSequence([self.config.seed, self._tickets]).generate_state(1)[0])
         rng = np.random.default_rng([seed, 1])  # not the stream that the collector draws from
-        drawn = (draw_guide(task, self.balance.tallies, self.config.train, rng) for task in tasks)
-        guides = {place: guide for place, guide in enumerate(drawn) if guide}
+        guides = tuple(draw_guide(task, self.balance.tallies, self.config.train, rng) for task in tasks)
         return Act(ticket=self._tickets, tasks=tasks, seed=seed, guides=guides, random=random, ahead=ahead)
 
     def absorb(self, experience: Experience) -> None:

@@ -141,7 +141,7 @@ class Act(Message, frozen=True):
     ticket: Count
     tasks: tuple[Count, ...]
     seed: Count
-    guides: dict[Count, Guide] = {}  # by place in `tasks`
+    guides: tuple[Guide | None, ...] = ()  # beside `tasks`
     random: bool = False  # warm-up: ignore the policy
     ahead: bool = False  # the worker may ask for its next work before it starts on this
 
