@@ -7,13 +7,7 @@ def main() -> None:
     cli.use_one_thread()
     from collectors import options
 
-    arguments = options.parse("collect", __doc__)
-    client = options.connect(arguments, "collect")
-
-    from collectors.chunks import Collector
-    from collectors.worker import work_until_the_end
-
-    work_until_the_end(client, Collector, arguments.nice)
+    options.run_command("collect", __doc__)
 
 
 if __name__ == "__main__":

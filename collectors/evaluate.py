@@ -44,12 +44,7 @@ def main() -> None:
     for option in alone:
         if option.dest != "trust_imports" and getattr(arguments, option.dest) is not option.default:
             parser.error(f"{option.option_strings[0]} needs --checkpoint: in a live run, the trainer sets the plan")
-    client = options.connect(arguments, "evaluate")
-
-    from collectors.episodes import Evaluator
-    from collectors.worker import work_until_the_end
-
-    work_until_the_end(client, Evaluator, arguments.nice)
+    options.run_worker("evaluate", arguments)
 
 
 if __name__ == "__main__":

@@ -7,13 +7,7 @@ def main() -> None:
     cli.use_one_thread()
     from collectors import options
 
-    arguments = options.parse("gradients", __doc__)
-    client = options.connect(arguments, "gradients")
-
-    from collectors.segments import GradientWorker
-    from collectors.worker import work_until_the_end
-
-    work_until_the_end(client, GradientWorker, arguments.nice)
+    options.run_command("gradients", __doc__)
 
 
 if __name__ == "__main__":

@@ -1,6 +1,7 @@
-"""The command-line options that all workers share."""
+"""What the workers' commands share: their options, and the start that those lead to."""
 
 import argparse
+import pkgutil
 import signal
 import sys
 from pathlib import Path
@@ -10,6 +11,12 @@ from mtsac.wire.client import PATIENCE_SECONDS, Client
 from mtsac.wire.messages import Role
 
 CONNECT_HELP = "a run folder, or a copy of its connection.json"
+# By name, because they load torch: a mistake in the options is reported without that wait.
+JOBS: dict[Role, str] = {
+    "collect": "collectors.chunks:Collector",
+    "evaluate": "collectors.episodes:Evaluator",
+    "gradients": "collectors.segments:GradientWorker",
+}
 
 
 def add_worker_options(parser: argparse.ArgumentParser) -> None:
@@ -23,17 +30,21 @@ def add_worker_options(parser: argparse.ArgumentParser) -> None:
     group.add_argument("--nice", type=int, default=0, help="lower this process's priority by so much")
 
 
-def parse(role: Role, description: str | None) -> argparse.Namespace:
+def run_command(role: Role, description: str | None) -> None:
     parser = cli.parser(f"collectors.{role}", description)
     parser.add_argument("--connect", required=True, metavar="RUN_DIR", help=CONNECT_HELP)
     add_worker_options(parser)
-    return parser.parse_args()
+    run_worker(role, parser.parse_args())
 
 
-def connect(arguments: argparse.Namespace, role: Role) -> Client:
+def run_worker(role: Role, arguments: argparse.Namespace) -> None:
     processes.follow_parent()
     for number in (signal.SIGTERM, signal.SIGUSR1):
         signal.signal(number, lambda number, _: sys.exit(128 + number))
     if arguments.quiet:
         cli.set_quiet()
-    return Client(Path(arguments.connect), role, arguments.name, arguments.patience)
+    client = Client(Path(arguments.connect), role, arguments.name, arguments.patience)
+
+    from collectors.worker import work_until_the_end
+
+    work_until_the_end(client, pkgutil.resolve_name(JOBS[role]), arguments.nice)
