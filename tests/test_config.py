@@ -3,6 +3,7 @@ import json
 import pytest
 
 import mtsac
+from benchmarks.ingredients import WITHOUT
 from mtsac.config import defaults
 from mtsac.config.loading import shipped_configs, to_yaml
 from mtsac.config.task_names import MT10
@@ -108,6 +109,12 @@ def test_shipped_configs_load_by_name_from_anywhere(tmp_path, monkeypatch, name)
     assert mtsac.load_config(name) == mtsac.load_config(name.removesuffix(".yaml"))
     (tmp_path / name).write_text("tasks: [dial-turn-v3]")
     assert mtsac.load_config(name).task_names == ("dial-turn-v3",)
+
+
+@pytest.mark.parametrize("ingredient", sorted(WITHOUT.keys() - {"nothing"}))
+def test_each_setting_that_switches_an_ingredient_off_changes_the_recipe(ingredient):
+    for key, value in WITHOUT[ingredient].items():
+        assert mtsac.load_config("mt25", {key: value}) != mtsac.load_config("mt25")
 
 
 def test_defaults_follow_the_tasks_and_the_cpus(monkeypatch):
