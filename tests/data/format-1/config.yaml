@@ -33,6 +33,7 @@ train:
   updates_per_step: 0.03125
   episode_steps: 2000
   balance: even
+  guided_share: 0.0
   final_learning_rate: 1.0
   device: auto
   compile: auto
@@ -53,6 +54,7 @@ sac:
   temperature_learning_rate: 0.001
   initial_temperature: 0.1
   target_entropy: -1.0
+  entropy_decline: 0.0
   tau: 0.01
   actor_every: 2
   twin_value: min
