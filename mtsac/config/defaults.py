@@ -15,6 +15,7 @@ METAWORLD = {
 METAWORLD_SAC = {
     "policy.action_repeat": 4,
     "policy.features": "motion",
+    "policy.normalize": False,  # standardised features learn these tasks more slowly
     "train.updates_per_step": 1 / 16,
     "train.balance": "success",
     "train.guided_share": 0.3,
