@@ -19,7 +19,6 @@ WITHOUT: dict[str, dict[str, Any]] = {
     "nothing": {},
     "held-actions": {"policy.action_repeat": 1, "sac.discount": 0.99},  # the same horizon in simulator steps
     "motion-features": {"policy.features": "raw"},
-    "standardising": {"policy.normalize": False},
     "layer-norm": {"network.layer_norm": False},
     "wide-networks": {"network.hidden": [128, 128], "train.updates_per_step": 1 / 16},  # at the same steps a second
     "short-episodes": {"train.episode_steps": 500},
@@ -39,8 +38,8 @@ LAST_VERSION_ONLY = {"eval.every_steps": 10**15, "eval.episodes": 20, "eval.fina
 def measure(arguments: argparse.Namespace) -> dict[str, Any]:
     figures = {}
     for ingredient in arguments.without:
-        settings = WITHOUT[ingredient] | LAST_VERSION_ONLY
-        overrides = assignments(settings | {"train.max_minutes": arguments.minutes, "seed": arguments.seed})
+        budget = {"train.max_minutes": arguments.minutes, "seed": arguments.seed}
+        overrides = [*arguments.set, *assignments(WITHOUT[ingredient] | LAST_VERSION_ONLY | budget)]
         with tempfile.TemporaryDirectory() as scratch:  # or some runs would spend a minute of theirs on compiling
             warm_the_cache(mtsac.load_config(arguments.config, overrides), Path(scratch))
         name = f"{Path(arguments.config).stem}-without-{ingredient}-seed-{arguments.seed}"
@@ -65,6 +64,7 @@ if __name__ == "__main__":
     )
     parser.add_argument("--minutes", type=float, default=8, help="of each run (default: %(default)s)")
     parser.add_argument("--seed", type=int, default=0)
+    parser.add_argument("--set", action="append", default=[], metavar="KEY=VALUE", help="override a setting in all")
     parser.add_argument("--runs", type=Path, default=Path("runs"), metavar="DIR", help="where the run folders go")
     parser.add_argument("--records", type=Path, metavar="DIR", help="write each run's figures here")
     measuring.main(parser, measure)

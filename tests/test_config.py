@@ -119,8 +119,8 @@ def test_each_setting_that_switches_an_ingredient_off_changes_the_recipe(ingredi
 
 def test_defaults_follow_the_tasks_and_the_cpus(monkeypatch):
     arm, pendulum = (mtsac.load_config({"tasks": tasks}) for tasks in ("reach-v3", [{"gym": "Pendulum-v1"}]))
-    assert (arm.policy.action_repeat, arm.policy.features) == (4, "motion")
-    assert (pendulum.policy.action_repeat, pendulum.policy.features) == (1, "raw")
+    assert (arm.policy.action_repeat, arm.policy.features, arm.policy.normalize) == (4, "motion", False)
+    assert (pendulum.policy.action_repeat, pendulum.policy.features, pendulum.policy.normalize) == (1, "raw", True)
     for cpus, collectors in ((1, 1), (2, 2), (16, 8)):
         monkeypatch.setattr(defaults, "usable_cpus", lambda cpus=cpus: cpus)
         assert mtsac.load_config({"tasks": "MT10"}).workers.collectors == collectors
