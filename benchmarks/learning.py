@@ -15,10 +15,10 @@ from typing import Any
 import mtsac
 from benchmarks import measuring
 from benchmarks.trainer_process import TrainerProcess
+from mtsac.core.scores import Plan
 from mtsac.errors import InputError, RunError
-from mtsac.scores import Plan
+from mtsac.service.selection.scoring import final_plans
 from mtsac.store.run_folder import RunFolder
-from mtsac.trainer.scoring import final_plans
 
 SOLVED = 0.9
 

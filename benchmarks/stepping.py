@@ -10,10 +10,10 @@ import numpy as np
 
 from benchmarks import measuring
 from benchmarks.measuring import Contender
-from mtsac.config.settings import MetaWorld
-from mtsac.config.task_names import GOALS, MT10
-from mtsac.tasks import lean
-from mtsac.tasks.metaworld_env import MetaWorldEnv
+from mtsac.core.settings import MetaWorld
+from mtsac.suites.metaworld import lean
+from mtsac.suites.metaworld.env import MetaWorldEnv
+from mtsac.suites.metaworld.names import GOALS, MT10
 
 EPISODE = 160
 POOL_SIZE = 8

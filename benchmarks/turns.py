@@ -7,15 +7,15 @@ from pathlib import Path
 from collectors.chunks import Collector
 from collectors.segments import GradientWorker
 from collectors.worker import Job, load
-from mtsac.config.settings import Config
-from mtsac.learn.learner import ALGORITHMS, policy_spec
-from mtsac.learn.sac import Sac
+from mtsac.agents.learner import ALGORITHMS, policy_spec
+from mtsac.agents.sac.learner import Sac
+from mtsac.core.settings import Config
 from mtsac.policy.policy import Policy
+from mtsac.service.clocks import RunClock
+from mtsac.service.collection.training import Training
 from mtsac.store.resume import VersionNumbers
-from mtsac.tasks.spaces import shared_spaces
-from mtsac.tasks.suite import Suite
-from mtsac.trainer.clocks import RunClock
-from mtsac.trainer.training import Training
+from mtsac.suites.pool import Suite
+from mtsac.suites.spaces import shared_spaces
 from mtsac.wire.messages import Experience
 
 JOBS: dict[str, type[Job]] = {"sac": Collector, "a3c": GradientWorker}

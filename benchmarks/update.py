@@ -15,10 +15,10 @@ import torch
 import mtsac
 from benchmarks import measuring
 from benchmarks.measuring import Contender
+from mtsac.agents.learner import policy_spec
+from mtsac.agents.sac.learner import Sac
 from mtsac.errors import RunError
-from mtsac.learn.learner import policy_spec
-from mtsac.learn.sac import Sac
-from mtsac.tasks.spaces import shared_spaces
+from mtsac.suites.spaces import shared_spaces
 
 SHAPES = {"2x128": ([128, 128], 320, 200), "2x256": ([256, 256], 320, 80), "3x400": ([400, 400, 400], 1280, 10)}
 TASKS, FEATURES, ACTIONS, REPLAY = 10, 39, 4, 100_000

@@ -5,9 +5,9 @@ from pathlib import Path
 from typing import Literal
 
 from collectors.worker import load
-from mtsac.config.settings import Config
+from mtsac.agents.a3c.loss import take_gradient
+from mtsac.core.settings import Config
 from mtsac.errors import InputError
-from mtsac.learn.a3c_loss import take_gradient
 from mtsac.policy.policy import Policy
 from mtsac.wire.client import Client
 from mtsac.wire.messages import Act, Gradients, Poll, Rejoin, Span, Stop, Wait, Work

@@ -7,11 +7,11 @@ from typing import Any, Protocol
 import numpy as np
 
 from collectors.worker import Pulse, fault_of
-from mtsac.config.settings import Config
+from mtsac.core.scores import Outcome, Plan
+from mtsac.core.settings import Config
 from mtsac.policy.policy import Policy
-from mtsac.scores import Outcome, Plan
-from mtsac.tasks.env import Env, Unstable
-from mtsac.tasks.suite import Suite
+from mtsac.suites.env import Env, Unstable
+from mtsac.suites.pool import Suite
 from mtsac.wire.messages import Evaluate, Failed, Score
 
 

@@ -5,12 +5,12 @@ from typing import Any
 
 import numpy as np
 
-from mtsac.config.settings import Config
-from mtsac.policy.features import Floats, Observer, as_seen_in
+from mtsac.core.features import Floats, Observer, as_seen_in
+from mtsac.core.scores import Outcome
+from mtsac.core.settings import Config
 from mtsac.policy.policy import Policy
-from mtsac.scores import Outcome
-from mtsac.tasks.env import Unstable
-from mtsac.tasks.suite import Suite
+from mtsac.suites.env import Unstable
+from mtsac.suites.pool import Suite
 from mtsac.wire.messages import Guide, Trajectory
 
 _LARGEST_REWARD = 1e30  # so that sums of them stay finite in float32

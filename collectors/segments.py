@@ -4,10 +4,10 @@ import numpy as np
 
 from collectors.rollout import Rollout
 from collectors.worker import Pulse, fault_of
-from mtsac.config.settings import Config
-from mtsac.learn.a3c_loss import loss, take_gradient
+from mtsac.agents.a3c.loss import loss, take_gradient
+from mtsac.core.settings import Config
 from mtsac.policy.policy import Policy
-from mtsac.tasks.suite import Suite
+from mtsac.suites.pool import Suite
 from mtsac.wire.messages import Act, Gradients, Span
 
 

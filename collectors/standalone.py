@@ -11,9 +11,9 @@ from msgspec.structs import replace
 
 from collectors import video
 from mtsac import cli, tables
+from mtsac.core.scores import Evaluation, Plan, summarise
 from mtsac.errors import InputError, MtsacError, RunError
 from mtsac.machine import package_versions
-from mtsac.scores import Evaluation, Plan, summarise
 from mtsac.store.checkpoint import Checkpoint, read_checkpoint, require_trust
 
 if TYPE_CHECKING:
@@ -47,8 +47,8 @@ def score_checkpoint(arguments: argparse.Namespace) -> None:
 
 def evaluate(checkpoint: Checkpoint, policy: "Policy", plan: Plan, lean: bool) -> Evaluation:
     from collectors.episodes import play_all
-    from mtsac.tasks.spaces import shared_spaces
-    from mtsac.tasks.suite import Suite
+    from mtsac.suites.pool import Suite
+    from mtsac.suites.spaces import shared_spaces
 
     config, snapshot = checkpoint.config, checkpoint.snapshot
     if shared_spaces(config.tasks) != policy.spec.spaces:

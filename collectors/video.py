@@ -12,9 +12,9 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from mtsac.config.settings import Config
+from mtsac.core.scores import Outcome, Plan
+from mtsac.core.settings import Config
 from mtsac.errors import InputError, RunError
-from mtsac.scores import Outcome, Plan
 
 if TYPE_CHECKING:
     from mtsac.policy.policy import Policy
@@ -55,7 +55,7 @@ def prepare(config: Config, folder: Path) -> None:
 
 
 def record(config: Config, policy: "Policy", plan: Plan, folder: Path) -> None:
-    from mtsac.tasks.suite import Suite
+    from mtsac.suites.pool import Suite
 
     stems: set[str] = set()
     for task, name in enumerate(config.task_names):

@@ -10,10 +10,10 @@ from typing import Any, Protocol
 
 import torch
 
-from mtsac.config.settings import Config
+from mtsac.core.settings import Config
+from mtsac.core.snapshot import Snapshot
 from mtsac.policy.policy import Policy
-from mtsac.policy.snapshot import Snapshot
-from mtsac.tasks.suite import Suite
+from mtsac.suites.pool import Suite
 from mtsac.wire.client import Client
 from mtsac.wire.messages import Act, Ask, Evaluate, Fault, Poll, Rejoin, Stop
 

@@ -10,10 +10,10 @@ from mtsac.errors import InputError, Interrupted, MtsacError, RunError
 
 if TYPE_CHECKING:
     from mtsac.config.loading import load_config
-    from mtsac.config.settings import Config
+    from mtsac.core.settings import Config
     from mtsac.policy.policy import Policy
     from mtsac.policy_files import load_policy
-    from mtsac.trainer.launch import Result, run
+    from mtsac.service.start import Result, run
 
 __all__ = [
     "Config",
@@ -29,12 +29,12 @@ __all__ = [
 ]
 
 _HOMES = {
-    "Config": "config.settings",
+    "Config": "core.settings",
     "load_config": "config.loading",
     "Policy": "policy.policy",
     "load_policy": "policy_files",
-    "Result": "trainer.launch",
-    "run": "trainer.launch",
+    "Result": "service.start",
+    "run": "service.start",
 }
 
 

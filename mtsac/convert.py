@@ -6,8 +6,8 @@ from typing import Any
 from mtsac import cli
 from mtsac.config import soft_module
 from mtsac.config.document import read_document
-from mtsac.config.keys import nest
 from mtsac.config.loading import load_config, to_yaml
+from mtsac.core.keys import nest
 from mtsac.errors import InputError
 from mtsac.store.files import write_file
 

@@ -10,7 +10,7 @@ from typing import Any
 import msgspec
 
 from mtsac import cli, tables
-from mtsac.config.keys import flatten
+from mtsac.core.keys import flatten
 from mtsac.errors import InputError, RunError
 from mtsac.store.checkpoint import Checkpoint, read_checkpoint
 from mtsac.store.run_folder import RunFolder

@@ -3,9 +3,9 @@
 import os
 from pathlib import Path
 
+from mtsac.core.snapshot import Snapshot
 from mtsac.errors import InputError
 from mtsac.policy.policy import Policy
-from mtsac.policy.snapshot import Snapshot
 from mtsac.store.checkpoint import read_checkpoint, require_trust
 
 

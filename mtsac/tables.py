@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 
-from mtsac.scores import Evaluation, Plan
+from mtsac.core.scores import Evaluation, Plan
 
 MEANINGS = {
     "selected": "it chose this version, so it is biased upward",

@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING
 from mtsac import cli, tables
 
 if TYPE_CHECKING:
-    from mtsac.trainer.launch import Result
+    from mtsac.service.start import Result
 
 
 def main() -> None:
@@ -32,7 +32,7 @@ def main() -> None:
     if arguments.init_from:
         config = load_config(config, {"train.init_from": arguments.init_from.absolute()})
 
-    from mtsac.trainer.launch import launch
+    from mtsac.service.start import launch
 
     print(closing_words(launch(config, arguments.run_dir, Path(arguments.config).stem, began, live=True)))
 

@@ -13,14 +13,14 @@ import gymnasium
 import psutil
 
 import mtsac
-from mtsac.learn.learner import policy_spec
+from mtsac.agents.learner import policy_spec
+from mtsac.core.scores import Outcome, Plan, summarise
+from mtsac.core.snapshot import take_snapshot
 from mtsac.policy.policy import Model
-from mtsac.policy.snapshot import take_snapshot
-from mtsac.scores import Outcome, Plan, summarise
 from mtsac.store.checkpoint import Checkpoint, read_checkpoint, write_checkpoint
 from mtsac.store.logs import read_rows
-from mtsac.tasks.env import SEED_STRIDE
-from mtsac.tasks.spaces import shared_spaces
+from mtsac.suites.env import SEED_STRIDE
+from mtsac.suites.spaces import shared_spaces
 
 TESTS = Path(__file__).parent
 ROOT = TESTS.parent

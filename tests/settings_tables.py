@@ -7,8 +7,9 @@ from unittest import mock
 from msgspec import inspect
 
 import mtsac
-from mtsac.config import defaults, keys
+from mtsac.config import defaults
 from mtsac.config.rules import FIXED_ON_RESUME
+from mtsac.core import keys
 
 PAGE = Path(__file__).parent.parent / "docs" / "configuration.md"
 MARK = "<!-- Made by tests/settings_tables.py from here on. -->\n"

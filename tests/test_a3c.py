@@ -10,12 +10,12 @@ from benchmarks.turns import Turns, begin_training
 from collectors.client import GradientClient
 from collectors.segments import GradientWorker
 from helpers import assert_earns_its_score, fresh_snapshot, toy, toy_config
-from mtsac.config.settings import A3c
+from mtsac.agents.a3c.loss import advantages, loss, take_gradient, trained
+from mtsac.core.settings import A3c
 from mtsac.errors import BadMessage
-from mtsac.learn.a3c_loss import advantages, loss, take_gradient, trained
 from mtsac.policy.policy import Model, Policy
 from mtsac.store.checkpoint import read_checkpoint
-from mtsac.tasks.suite import Suite
+from mtsac.suites.pool import Suite
 from mtsac.wire.client import Client
 from mtsac.wire.messages import Act, Gradients, Poll, Span, Trajectory
 
@@ -111,7 +111,7 @@ def test_one_worker_in_lock_step_equals_a_plain_loop(lab, optimizer):
 def test_a_real_worker_acts_and_differentiates_on_the_version_that_it_names(lab):
     """While other pushes move the weights, a slow worker's gradient is still that of its own frozen version."""
     tap = (
-        "import numpy; from mtsac.learn.a3c import A3c; from mtsac.trainer.training import Training as T\n"
+        "import numpy; from mtsac.agents.a3c.learner import A3c; from mtsac.service.collection.training import Training as T\n"
         "publish, new_work, take, works = T.publish, T.new_work, A3c.take, {}\n"
         "T.publish = lambda self: [s := publish(self), numpy.savez(f'version-{s.version}', **s.tensors)][0]\n"
         "T.new_work = lambda self, ahead: works.setdefault((w := new_work(self, ahead)).ticket, w)\n"

@@ -5,8 +5,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from hypothesis.extra import numpy as arrays
 
+from mtsac.core.scores import Outcome
 from mtsac.errors import BadMessage
-from mtsac.scores import Outcome
 from mtsac.wire import codec
 from mtsac.wire.messages import Gradients, Request, Span, Trajectories, Transitions
 

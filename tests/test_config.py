@@ -6,7 +6,7 @@ import mtsac
 from benchmarks.ingredients import WITHOUT
 from mtsac.config import defaults
 from mtsac.config.loading import shipped_configs, to_yaml
-from mtsac.config.task_names import MT10
+from mtsac.suites.metaworld.names import MT10
 
 PLAIN = "tasks: MT10\ntrain:\n  total_steps: 20000000\nsac:\n  tau: 0.0003\npolicy:\n  normalize: false\n"
 ALIAS_BOMB = "a: &a [x, x, x, x, x, x, x, x]\n" + "".join(

@@ -9,11 +9,11 @@ from test_lean_parity import expert
 import mtsac
 from collectors.episodes import play_all
 from helpers import fresh_snapshot, toy, toy_config
-from mtsac.config.task_names import BENCHMARKS
+from mtsac.core.scores import Plan, summarise
 from mtsac.policy.policy import Policy
-from mtsac.scores import Plan, summarise
-from mtsac.tasks.suite import Suite
-from mtsac.trainer.scoring import final_plans
+from mtsac.service.selection.scoring import final_plans
+from mtsac.suites.metaworld.names import BENCHMARKS
+from mtsac.suites.pool import Suite
 
 
 class Actor:

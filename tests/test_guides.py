@@ -6,12 +6,12 @@ import pytest
 from benchmarks.turns import Turns
 from collectors.chunks import Collector
 from helpers import toy, toy_config
-from mtsac.config.settings import Train
-from mtsac.policy.features import as_seen_in
+from mtsac.core.features import as_seen_in
+from mtsac.core.settings import Train
 from mtsac.policy.policy import Policy
-from mtsac.tasks.suite import Suite
-from mtsac.trainer.guides import draw_guide
-from mtsac.trainer.pacing import TaskTally
+from mtsac.service.collection.guides import draw_guide
+from mtsac.service.collection.pacing import TaskTally
+from mtsac.suites.pool import Suite
 from mtsac.wire.messages import Act, Guide
 
 

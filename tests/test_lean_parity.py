@@ -11,10 +11,11 @@ from metaworld.env_dict import ALL_V3_ENVIRONMENTS
 from metaworld.policies import ENV_POLICY_MAP
 from metaworld.types import Task
 
-from mtsac.config.settings import MetaWorld
-from mtsac.config.task_names import MT10, MT50
-from mtsac.tasks import lean, metaworld_env
-from mtsac.tasks.metaworld_env import MetaWorldEnv
+from mtsac.core.settings import MetaWorld
+from mtsac.suites.metaworld import env as metaworld_env
+from mtsac.suites.metaworld import lean
+from mtsac.suites.metaworld.env import MetaWorldEnv
+from mtsac.suites.metaworld.names import MT10, MT50
 
 SEED = 3
 

@@ -5,10 +5,10 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from msgspec.structs import replace
 
+from mtsac.core.scores import Outcome, Plan, summarise
+from mtsac.core.snapshot import Snapshot
 from mtsac.errors import BadMessage
-from mtsac.policy.snapshot import Snapshot
-from mtsac.scores import Outcome, Plan, summarise
-from mtsac.trainer.ledger import LEASE_SECONDS, Candidate, Ledger
+from mtsac.service.selection.ledger import LEASE_SECONDS, Candidate, Ledger
 from mtsac.wire.messages import Score
 
 TASKS = ("a", "b")

@@ -1,8 +1,8 @@
 import pytest
 
 from helpers import toy
-from mtsac.config.settings import Train
-from mtsac.trainer.pacing import Balance, Pacing
+from mtsac.core.settings import Train
+from mtsac.service.collection.pacing import Balance, Pacing
 from mtsac.wire.messages import Span
 
 

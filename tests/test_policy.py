@@ -3,11 +3,11 @@ import pytest
 
 import mtsac
 from helpers import fresh_snapshot, toy, toy_config, write_toy_checkpoint
-from mtsac.policy.features import Observer
+from mtsac.core.features import Observer
+from mtsac.core.snapshot import take_snapshot
 from mtsac.policy.inheritance import check_inheritable, inherit
 from mtsac.policy.policy import Model, Policy
-from mtsac.policy.snapshot import take_snapshot
-from mtsac.tasks.spaces import shared_spaces
+from mtsac.suites.spaces import shared_spaces
 
 
 def test_a_snapshot_does_not_move_with_the_live_weights():

@@ -6,9 +6,9 @@ import pytest
 import scipy.stats
 
 from helpers import fresh_snapshot, toy, toy_config
+from mtsac.core.scores import Outcome, Plan, summarise
 from mtsac.reporting import sheets, statistics
 from mtsac.reporting.runs import cautions, group_runs, read_runs
-from mtsac.scores import Outcome, Plan, summarise
 from mtsac.store.checkpoint import Checkpoint, write_checkpoint
 from mtsac.store.logs import append_row
 from mtsac.store.run_folder import Ending, Record, RunFolder

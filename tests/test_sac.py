@@ -6,8 +6,8 @@ import torch
 
 from benchmarks.turns import Turns, begin_training
 from helpers import toy, toy_config
-from mtsac.learn.replay import n_step_rows
-from mtsac.learn.sac_update import adam, decayed
+from mtsac.agents.sac.replay import n_step_rows
+from mtsac.agents.sac.update import adam, decayed
 from mtsac.wire.messages import Trajectories, Trajectory
 
 QUICK = {"sac.actor_learning_rate": 1e-2, "sac.critic_learning_rate": 1e-2, "train.updates_per_step": 0.5}

@@ -5,9 +5,9 @@ import torch
 
 from benchmarks.turns import begin_training
 from helpers import toy_config
-from mtsac.config.settings import Network
-from mtsac.learn.sac_update import loss_weights
-from mtsac.policy.networks import build_network
+from mtsac.agents.sac.update import loss_weights
+from mtsac.core.settings import Network
+from mtsac.networks.building import build_network
 
 LOG_3 = math.log(3)
 
@@ -57,7 +57,7 @@ def test_losses_are_weighted_towards_the_task_with_the_lower_temperature(tmp_pat
     weights = loss_weights(torch.tensor([1.0, 3.0]).log())
     assert weights.tolist() == pytest.approx([1.5, 0.5])  # 2 x (1, 1/3) / (4/3)
 
-    from mtsac.learn.sac_update import Batch
+    from mtsac.agents.sac.update import Batch
 
     learner = begin_training(toy_config(), tmp_path).learner
     batch = Batch(torch.tensor([0, 1]), torch.zeros(2, 2), torch.zeros(2, 1), *torch.zeros(3, 2))

@@ -12,7 +12,7 @@ from msgspec.structs import replace
 
 from helpers import ENDLESS, Lab, assert_earns_its_score
 from mtsac import InputError
-from mtsac.scores import Outcome
+from mtsac.core.scores import Outcome
 from mtsac.wire import codec
 from mtsac.wire.client import Client
 from mtsac.wire.connection import new_secret, public_key

@@ -154,7 +154,7 @@ def test_a_chunk_is_acted_on_one_version_and_stamped_with_it(seed):
     from collectors.chunks import Collector
     from helpers import fresh_snapshot
     from mtsac.policy.policy import Policy
-    from mtsac.tasks.suite import Suite
+    from mtsac.suites.pool import Suite
 
     config = toy_config()
     policy, batches = Policy(fresh_snapshot(config, version=5)), []

@@ -1,1 +1,1 @@
-"""Typed settings, and how they are loaded."""
+"""From what a user wrote to a checked `Config`."""

@@ -2,8 +2,8 @@
 
 from typing import Any
 
-from mtsac.config.task_names import HORIZON
 from mtsac.machine import usable_cpus
+from mtsac.suites.metaworld.names import HORIZON
 
 METAWORLD = {
     "eval.max_steps": HORIZON,

@@ -10,12 +10,12 @@ from typing import Any
 import msgspec
 from ruamel.yaml import YAML
 
-from mtsac.config import keys
 from mtsac.config.defaults import defaults_for
 from mtsac.config.document import Document, parse_document, read_document
 from mtsac.config.rules import conflicts
-from mtsac.config.settings import Config
 from mtsac.config.task_list import parse_tasks
+from mtsac.core import keys
+from mtsac.core.settings import Config
 from mtsac.errors import InputError, suggest
 
 

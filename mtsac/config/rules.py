@@ -3,10 +3,10 @@
 import re
 from collections.abc import Iterator
 
-from mtsac.config.keys import flatten
-from mtsac.config.settings import Config
-from mtsac.config.task_names import HORIZON
+from mtsac.core.keys import flatten
+from mtsac.core.settings import Config
 from mtsac.errors import suggest
+from mtsac.suites.metaworld.names import HORIZON
 
 FAMILIES = ("mlp", "multihead", "soft_modules")
 

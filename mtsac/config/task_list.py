@@ -6,9 +6,9 @@ from typing import Any
 
 import msgspec
 
-from mtsac.config.settings import Task
-from mtsac.config.task_names import BENCHMARKS, MT50
+from mtsac.core.settings import Task
 from mtsac.errors import InputError, suggest
+from mtsac.suites.metaworld.names import BENCHMARKS, MT50
 
 
 def parse_tasks(value: Any, place: Callable[[str], str]) -> tuple[Task, ...]:

@@ -1,1 +1,1 @@
-"""Networks, observation features, snapshots, and the policy that acts on them."""
+"""The policy that acts on a snapshot."""

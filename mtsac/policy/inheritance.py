@@ -4,9 +4,9 @@ import logging
 
 import msgspec
 
+from mtsac.core.snapshot import Snapshot, Tensors
+from mtsac.core.spec import PolicySpec
 from mtsac.errors import InputError
-from mtsac.policy.snapshot import Snapshot, Tensors
-from mtsac.policy.spec import PolicySpec
 
 log = logging.getLogger(__name__)
 

@@ -8,11 +8,11 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
+from mtsac.core.features import CLIP, Floats, Observer
+from mtsac.core.snapshot import Snapshot, Tensors, digest_of
+from mtsac.core.spec import PolicySpec
 from mtsac.errors import InputError, suggest
-from mtsac.policy.features import CLIP, Floats, Observer
-from mtsac.policy.networks import build_network
-from mtsac.policy.snapshot import Snapshot, Tensors, digest_of
-from mtsac.policy.spec import PolicySpec
+from mtsac.networks.building import build_network
 
 MIN_LOG_STD, MAX_LOG_STD = -5.0, 2.0
 

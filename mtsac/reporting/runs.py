@@ -7,10 +7,10 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from mtsac.config.keys import flatten
-from mtsac.config.settings import Config
+from mtsac.core.keys import flatten
+from mtsac.core.scores import Evaluation, TaskScore
+from mtsac.core.settings import Config
 from mtsac.errors import InputError
-from mtsac.scores import Evaluation, TaskScore
 from mtsac.store.checkpoint import read_checkpoint
 from mtsac.store.logs import Row, read_rows
 from mtsac.store.run_folder import RECORD, RunFolder

@@ -10,10 +10,10 @@ import safetensors.numpy
 from msgspec import Struct
 from safetensors import SafetensorError
 
-from mtsac.config.settings import Config
+from mtsac.core.scores import Evaluation, Plan
+from mtsac.core.settings import Config
+from mtsac.core.snapshot import Snapshot, digest_of
 from mtsac.errors import InputError
-from mtsac.policy.snapshot import Snapshot, digest_of
-from mtsac.scores import Evaluation, Plan
 from mtsac.store.files import FORMAT, check_format, write_file
 
 BEST, FINAL = "best.safetensors", "final.safetensors"

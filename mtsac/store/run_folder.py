@@ -8,9 +8,9 @@ from pathlib import Path
 import msgspec
 from msgspec import Struct
 
-from mtsac.config.settings import Config
+from mtsac.core.scores import Evaluation
+from mtsac.core.settings import Config
 from mtsac.errors import InputError
-from mtsac.scores import Evaluation
 from mtsac.store import checkpoint, logs
 from mtsac.store.files import FORMAT, PARTIAL, check_format, write_file
 

@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any
 
 
-class Board:
+class TensorBoard:
     def __init__(self, folder: Path, enabled: bool) -> None:
         self._folder, self._enabled = folder, enabled
         self._writer: Any = None

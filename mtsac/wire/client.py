@@ -11,10 +11,10 @@ from pathlib import Path
 import zmq
 from zmq.utils.monitor import recv_monitor_message
 
-from mtsac.config.settings import Config
+from mtsac.core.settings import Config
+from mtsac.core.snapshot import Snapshot
 from mtsac.errors import BadMessage, InputError, RunError
 from mtsac.machine import SIMULATORS, package_versions
-from mtsac.policy.snapshot import Snapshot
 from mtsac.wire import codec
 from mtsac.wire.connection import Connection, public_key, read_connection
 from mtsac.wire.messages import Alive, Answer, Ask, Hello, Refused, Rejoin, Request, Role, Stop, Welcome, Work

@@ -6,9 +6,9 @@ from typing import Annotated, Literal
 import numpy as np
 from msgspec import Meta, Struct
 
-from mtsac.config.settings import Config, Count
-from mtsac.policy.snapshot import Snapshot
-from mtsac.scores import Outcome, Plan
+from mtsac.core.scores import Outcome, Plan
+from mtsac.core.settings import Config, Count
+from mtsac.core.snapshot import Snapshot
 
 PROTOCOL = 1
 

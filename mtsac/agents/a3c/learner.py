@@ -1,0 +1,102 @@
+"""The A3C learner: the one optimiser, which applies the gradients that workers push."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import numpy as np
+import torch
+
+from mtsac.agents.a3c.loss import trained
+from mtsac.core.settings import Config
+from mtsac.core.snapshot import Tensors
+from mtsac.core.spec import PolicySpec
+from mtsac.errors import BadMessage
+from mtsac.policy.policy import Model
+from mtsac.wire.messages import Gradients
+
+_COUNTS = ("applied", "too_stale", "wrong_shape", "not_finite")
+
+
+class A3c:
+    """Runs on the CPU whatever `train.device` says: an optimiser step is all that it computes."""
+
+    def __init__(self, config: Config, spec: PolicySpec) -> None:
+        torch.set_num_threads(1)
+        self.updates = 0
+        self.pushes = dict.fromkeys(_COUNTS, 0)
+        self._settings = settings = config.a3c
+        self._rate_share = config.train.learning_rate_share
+        self._model = Model(spec, config.seed)
+        # The model's weights become views of one vector, so a step is a few operations.
+        self._weights = torch.nn.utils.parameters_to_vector(trained(self._model)).detach()
+        torch.nn.utils.vector_to_parameters(self._weights, trained(self._model))
+        self._tensors = self._model.tensors()
+        kind = torch.optim.Adam if settings.optimizer == "adam" else torch.optim.RMSprop
+        self._optimizer = kind([self._weights], lr=settings.learning_rate, eps=1e-5)
+        self._pending, self._pending_count = torch.zeros_like(self._weights), 0
+        self._gradient_norm = 0.0
+
+    def take(self, experience: Gradients, lag: int) -> None:
+        if (gradient := experience.gradient) is None:
+            return
+        if gradient.shape != self._weights.shape or gradient.dtype != np.float32:
+            self.pushes["wrong_shape"] += 1
+            raise BadMessage(f"a gradient is {gradient.dtype}{gradient.shape}, not float32{tuple(self._weights.shape)}")
+        if not np.abs(gradient).max() < 1e15:  # so that its square is finite too
+            self.pushes["not_finite"] += 1
+            raise BadMessage("a gradient is not finite")
+        if lag > self._settings.max_staleness:
+            self.pushes["too_stale"] += 1
+            return
+        self.pushes["applied"] += 1
+        self._pending += torch.tensor(gradient)
+        self._pending_count += 1
+        if self._pending_count >= self._settings.pushes_per_step:
+            self._step()
+
+    def _step(self) -> None:
+        self._weights.grad = self._pending / (self._pending_count if self._settings.combine == "mean" else 1)
+        limit = self._settings.max_grad_norm or float("inf")
+        self._gradient_norm = float(torch.nn.utils.clip_grad_norm_(self._weights, limit))
+        self._optimizer.step()
+        self._pending, self._pending_count = torch.zeros_like(self._weights), 0
+        self.updates += 1
+
+    def steer(self, task_weights: Sequence[float], progress: float) -> None:
+        self._optimizer.param_groups[0]["lr"] = self._settings.learning_rate * self._rate_share(progress)
+
+    def can_learn(self, debt: float) -> bool:
+        return False
+
+    def learn(self, debt: float) -> int:
+        return 0
+
+    def is_finite(self) -> bool:
+        return bool(self._weights.isfinite().all())
+
+    def tensors(self) -> Tensors:
+        return self._tensors
+
+    def start_from(self, tensors: Tensors) -> None:
+        self._model.load(tensors)
+
+    def metrics(self) -> dict[str, Any]:
+        rate = self._optimizer.param_groups[0]["lr"]
+        return {"learning_rate": rate, "gradient_norm": self._gradient_norm, "pushes": dict(self.pushes)}
+
+    def state(self) -> dict[str, np.ndarray]:
+        moments = {f"optimizer.{name}": value.numpy() for name, value in self._optimizer.state[self._weights].items()}
+        counts = np.array([self.updates, self._pending_count, *self.pushes.values()])
+        model = {f"model.{name}": array for name, array in self._tensors.items()}
+        return {"pending": self._pending.numpy(), "counts": counts, **model, **moments}
+
+    def restore(self, arrays: Mapping[str, np.ndarray]) -> None:
+        self._model.load({name: arrays[f"model.{name}"] for name in self._tensors})
+        self._pending = torch.tensor(arrays["pending"])
+        self.updates, self._pending_count, *pushes = arrays["counts"].tolist()
+        self.pushes = dict(zip(_COUNTS, pushes, strict=True))
+        names = [name for name in arrays if name.startswith("optimizer.")]
+        self._optimizer.state[self._weights] = {name.partition(".")[2]: torch.tensor(arrays[name]) for name in names}
+
+    def close(self) -> None:
+        pass

@@ -1,0 +1,76 @@
+"""What the trainer needs of a learner, and the one place that chooses between them."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any, NamedTuple, Protocol
+
+import numpy as np
+
+from mtsac.core.settings import Config
+from mtsac.core.snapshot import Tensors
+from mtsac.core.spec import PolicySpec, Spaces
+from mtsac.errors import InputError
+from mtsac.machine import usable_memory
+from mtsac.wire.messages import Experience, Gradients, Role, Transitions
+
+
+class Learner(Protocol):
+    updates: int
+
+    def take(self, experience: Any, lag: int) -> None:
+        """Use experience from the weights of `lag` updates ago, or raise `BadMessage` and change nothing."""
+
+    def steer(self, task_weights: Sequence[float], progress: float) -> None:
+        """Called at the start, and after each `take`. `progress` is the share of the budget that is spent."""
+
+    def learn(self, debt: float) -> int:
+        """Make a few of the updates that are owed, and return how many."""
+
+    def can_learn(self, debt: float) -> bool: ...
+
+    def is_finite(self) -> bool: ...
+
+    def tensors(self) -> Tensors:
+        """A snapshot's tensors, possibly as live views."""
+
+    def start_from(self, tensors: Tensors) -> None: ...
+
+    def metrics(self) -> dict[str, Any]: ...
+
+    def state(self) -> dict[str, np.ndarray]: ...
+
+    def restore(self, arrays: Mapping[str, np.ndarray]) -> None: ...
+
+    def close(self) -> None: ...
+
+
+class Algorithm(NamedTuple):
+    learner: str  # an import path, so that bad input is refused, and workers start, before torch loads
+    role: Role  # of its collectors
+    experience: type[Experience]
+    off_policy: bool
+
+
+ALGORITHMS = {
+    "sac": Algorithm("mtsac.agents.sac.learner:Sac", "collect", Transitions, off_policy=True),
+    "a3c": Algorithm("mtsac.agents.a3c.learner:A3c", "gradients", Gradients, off_policy=False),
+}
+
+
+def policy_spec(config: Config, spaces: Spaces) -> PolicySpec:
+    """Also refuses what the algorithm cannot do with these spaces."""
+    if config.algorithm == "a3c":
+        return PolicySpec(spaces, config.policy, config.network, squashed=False, value_head=True)
+    if spaces.choices:
+        raise InputError(
+            f"task '{config.task_names[0]}' has Discrete actions, which SAC cannot take. Set 'algorithm: a3c'."
+        )
+    spec = PolicySpec(spaces, config.policy, config.network)
+    row_bytes = 4 * (2 * spec.feature_size + spec.action_size + 2)
+    needed, available = len(config.tasks) * config.sac.replay_size * row_bytes, usable_memory()
+    if needed > 0.8 * available:
+        fits = int(0.5 * available / row_bytes / len(config.tasks))
+        raise InputError(
+            f"'sac.replay_size' of {config.sac.replay_size:,} for each task needs {needed / 1e9:,.1f} GB of memory, "
+            f"and there are {available / 1e9:.1f} GB. Try {fits:_} or less."
+        )
+    return spec

@@ -1,0 +1,1 @@
+"""Soft actor-critic, with its objective and gradient rule as parts."""

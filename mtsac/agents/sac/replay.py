@@ -1,0 +1,129 @@
+"""A replay ring for each task, with the statistics that sampling uses."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import numpy as np
+import torch
+
+from mtsac.agents.sac.update import Data
+from mtsac.core.features import Floats, deviation_floor
+from mtsac.core.settings import Sac
+from mtsac.core.spec import PolicySpec
+from mtsac.errors import BadMessage
+from mtsac.wire.messages import Trajectories
+
+MIN_BEST_REWARD = 0.1
+_INHERITED_COUNT = 10_000  # how many observations a saved policy's statistics stand for
+
+
+def n_step_rows(chunk: Trajectories, n_step: int, discount: float) -> Floats:
+    """One row for each decision. None looks past its episode's end."""
+    features, rewards, lengths = chunk.features, chunk.rewards, chunk.lengths
+    episode = np.repeat(np.arange(len(lengths)), lengths)
+    start, last = np.arange(len(rewards)), np.cumsum(lengths)[episode]
+    end = np.minimum(start + n_step, last)
+    returns = sum(discount**k * (start + k < end) * rewards.take(start + k, mode="clip") for k in range(n_step))
+    terminal = np.array(chunk.terminated)[episode] & (end == last)
+    scalars = np.stack([returns, discount ** (end - start) * ~terminal], axis=1)
+    # Each episode has one more row of features than it has decisions.
+    columns = (features.take(start + episode, 0), chunk.actions, scalars, features.take(end + episode, 0))
+    return np.concatenate(columns, axis=1, dtype=np.float32)
+
+
+class Replay:
+    """Writes into `data`, on the learner's device: rows at once, and everything else at `refresh`."""
+
+    def __init__(self, data: Data, spec: PolicySpec, settings: Sac) -> None:
+        self.data, self._spec, self._settings = data, spec, settings
+        self._floor = deviation_floor(spec)
+        tasks = len(spec.task_names)
+        self._rings = list(data.rows.numpy() if data.rows.is_cpu else data.rows)  # numpy writes with less overhead
+        self.added = np.zeros(tasks, np.int64)
+        self._best_reward = np.full(tasks, MIN_BEST_REWARD)
+        self._count = np.zeros((tasks, 1))
+        self._sums, self._squares = np.zeros((2, tasks, spec.feature_size))
+
+    @property
+    def sizes(self) -> np.ndarray:
+        return np.minimum(self.added, self._settings.replay_size)
+
+    def add(self, chunk: Trajectories) -> None:
+        """All of it or, if a part is bad, none."""
+        rows, tasks, lengths = self._checked_rows(chunk), list(chunk.tasks), np.array(chunk.lengths)
+        starts = np.cumsum(lengths) - lengths
+        for task, start, length in zip(tasks, starts.tolist(), chunk.lengths, strict=True):
+            self._write(task, rows[start : start + length][-self._settings.replay_size :])
+        np.maximum.at(self._best_reward, tasks, np.add.reduceat(chunk.rewards, starts, dtype=float) / lengths)
+
+        features, present = chunk.features.astype(float), sorted(set(tasks))
+        owners = (np.repeat(tasks, lengths + 1) == np.array(present)[:, None]).astype(float)
+        self._count[present] += owners.sum(axis=1, keepdims=True)
+        self._sums[present] += owners @ features
+        self._squares[present] += owners @ np.square(features, out=features)
+
+    def refresh(self, task_weights: Sequence[float]) -> None:
+        settings, data = self._settings, self.data
+        mean, mean_square = (total / np.maximum(self._count, 1) for total in (self._sums, self._squares))
+        deviation = np.sqrt(np.maximum(mean_square - mean**2, 0))
+        scale = np.where(self._count > 0, 1 / np.maximum(deviation, self._floor), 1.0)
+        reward_scale = settings.reward_scale / np.where(settings.normalize_rewards, self._best_reward, 1.0)
+        shares = np.cumsum(np.where(self.added > 0, task_weights, 0.0))
+        for tensor, array in (
+            (data.cumulative_shares, shares / (shares[-1] or 1.0)),
+            (data.sizes, self.sizes),
+            (data.mean, mean),
+            (data.scale, scale),
+            (data.reward_scale, reward_scale),
+        ):
+            tensor.copy_(torch.from_numpy(array))
+
+    def inherit_statistics(self, mean: np.ndarray, scale: np.ndarray) -> None:
+        known = (mean != 0).any(axis=1)
+        self._count[known] = _INHERITED_COUNT
+        self._sums[known] = _INHERITED_COUNT * (centre := mean[known].astype(float))
+        self._squares[known] = _INHERITED_COUNT * (centre**2 + scale[known].astype(float) ** -2)
+
+    def state(self) -> dict[str, np.ndarray]:
+        """On a CPU the rings are views, so saving copies nothing."""
+        rings = {f"replay.{task}": self.data.rows[task, :size].cpu().numpy() for task, size in enumerate(self.sizes)}
+        return self._statistics() | rings
+
+    def restore(self, arrays: Mapping[str, np.ndarray]) -> None:
+        for name, array in self._statistics().items():
+            array[:] = arrays[name]
+        for task, size in enumerate(self.sizes):
+            self.data.rows[task, :size] = torch.from_numpy(arrays[f"replay.{task}"])
+
+    def _statistics(self) -> dict[str, np.ndarray]:
+        features = {"feature_count": self._count, "feature_sums": self._sums, "feature_squares": self._squares}
+        return {"added": self.added, "best_reward": self._best_reward, **features}
+
+    def _checked_rows(self, chunk: Trajectories) -> Floats:
+        features, actions = self._spec.feature_size, self._spec.action_size
+        arrays, n, episodes = (chunk.features, chunk.actions, chunk.rewards), sum(chunk.lengths), len(chunk.lengths)
+        if (
+            not 0 < episodes == len(chunk.tasks) == len(chunk.terminated)
+            or [array.shape for array in arrays] != [(n + episodes, features), (n, actions), (n,)]
+            or any(array.dtype != np.float32 for array in arrays)
+        ):
+            raise BadMessage("a trajectory has the wrong shape or type")
+        if max(chunk.tasks) >= len(self.added):
+            raise BadMessage("a trajectory is of an unknown task")
+        with np.errstate(all="ignore"):
+            rows = n_step_rows(chunk, self._settings.n_step, self._settings.discount)
+        if not np.isfinite(rows).all() or np.abs(chunk.actions).max() > 1:
+            raise BadMessage("a trajectory has a non-finite number, or an action out of range")
+        return rows
+
+    def _write(self, task: int, rows: Floats) -> None:
+        start = int(self.added[task]) % self._settings.replay_size
+        fit = min(len(rows), self._settings.replay_size - start)
+        _put(self._rings[task], start, rows[:fit])
+        if fit < len(rows):
+            _put(self._rings[task], 0, rows[fit:])
+        self.added[task] += len(rows)
+
+
+def _put(ring: Any, start: int, rows: Floats) -> None:
+    ring[start : start + len(rows)] = rows if isinstance(ring, np.ndarray) else torch.from_numpy(rows)

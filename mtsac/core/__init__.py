@@ -1,0 +1,1 @@
+"""What every other package speaks in: settings, parts, snapshots, experience and scores."""

@@ -1,0 +1,55 @@
+"""Everything besides tensors that decides how a policy behaves. It is stored under the digest."""
+
+import math
+
+from msgspec import Struct
+
+from mtsac.core.settings import Acting, Network
+
+MOTION_FEATURES = 45
+
+
+class TaskActions(Struct, frozen=True):
+    name: str
+    low: tuple[float, ...]  # for Discrete actions, the first one
+    high: tuple[float, ...]
+    dtype: str
+
+
+class Spaces(Struct, frozen=True):
+    observation_shape: tuple[int, ...]
+    observation_bytes: bool  # uint8 observations are scaled to 0..1
+    action_shape: tuple[int, ...]
+    choices: int  # of a Discrete space; 0 for a Box
+    tasks: tuple[TaskActions, ...]
+
+
+class PolicySpec(Struct, frozen=True, forbid_unknown_fields=True):
+    spaces: Spaces
+    acting: Acting
+    network: Network
+    squashed: bool = True  # Box actions go through tanh; otherwise they are clipped
+    value_head: bool = False  # the snapshot carries a state-value network too
+
+    @property
+    def task_names(self) -> tuple[str, ...]:
+        return tuple(task.name for task in self.spaces.tasks)
+
+    @property
+    def feature_size(self) -> int:
+        return MOTION_FEATURES if self.acting.features == "motion" else math.prod(self.spaces.observation_shape)
+
+    @property
+    def action_size(self) -> int:
+        return math.prod(self.spaces.action_shape)
+
+    @property
+    def actor_outputs(self) -> int:
+        """Logits, or a mean and a log-deviation for each action dimension."""
+        return self.spaces.choices or 2 * self.action_size
+
+    @property
+    def imports(self) -> list[str]:
+        """The user's modules that building the network would import."""
+        module, colon, _ = self.network.family.partition(":")
+        return [module] if colon else []

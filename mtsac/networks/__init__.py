@@ -1,0 +1,1 @@
+"""The built-in network families, and the building of any."""

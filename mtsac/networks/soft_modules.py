@@ -1,0 +1,65 @@
+"""Soft Modularization (Yang et al., 2020): layers of modules, mixed by a router that sees state and task."""
+
+import math
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor, nn
+
+from mtsac.core.settings import Network
+from mtsac.networks.layers import Dense, Head, Stack, activate, uniform
+
+
+class Modules(nn.Module):
+    """Linear modules side by side: [modules, batch, inputs] to [modules, batch, outputs]."""
+
+    def __init__(self, modules: int, inputs: int, outputs: int) -> None:
+        super().__init__()
+        self.weight = uniform(modules, inputs, outputs, bound=1 / math.sqrt(inputs))
+        self.bias = uniform(modules, 1, outputs, bound=1 / math.sqrt(inputs))
+
+    def forward(self, x: Tensor) -> Tensor:
+        return (x @ self.weight).float() + self.bias
+
+
+class Router(nn.Module):
+    """Gives mixes of shape [batch, targets, sources]: n by n between two layers, and 1 by n after the last."""
+
+    def __init__(self, inputs: int, settings: Network) -> None:
+        super().__init__()
+        n, width, layers = settings.modules, settings.router_hidden[-1], settings.module_layers
+        self.sources = n
+        self.trunk = Stack(inputs, settings.router_hidden, settings.layer_norm)
+        self.logits = nn.ModuleList(Dense(width, size) for size in [n * n] * (layers - 1) + [n])
+        self.conditions = nn.ModuleList(Dense(earlier * n * n, width) for earlier in range(1, layers))
+
+    def forward(self, x: Tensor) -> list[Tensor]:
+        context = self.trunk(x)
+        mixes: list[Tensor] = []
+        for index, logits in enumerate(self.logits):
+            seen = context * self.conditions[index - 1](torch.cat(mixes, 1).flatten(1)) if mixes else context
+            mixes.append(logits(seen.relu()).unflatten(1, (-1, self.sources)).softmax(-1))
+        return mixes
+
+
+class SoftModules(nn.Module):
+    def __init__(self, inputs: int, outputs: int, tasks: int, hidden: Sequence[int], settings: Network) -> None:
+        super().__init__()
+        width = settings.module_width
+        self.layer_norm = settings.layer_norm
+        self.encoder = Stack(inputs, hidden, settings.layer_norm)
+        self.task_embedding = uniform(tasks, hidden[-1], bound=1.0)  # a linear layer on the task's one-hot
+        self.router = Router(hidden[-1], settings)
+        sizes = [hidden[-1]] + [width] * (settings.module_layers - 1)
+        self.layers = nn.ModuleList(Modules(settings.modules, size, width) for size in sizes)
+        self.head = Head(width, outputs)
+
+    def forward(self, features: Tensor, task: Tensor) -> Tensor:
+        encoded = self.encoder(features)
+        mixes = self.router(activate(encoded * self.task_embedding[task], self.layer_norm))
+        x = activate(encoded, self.layer_norm)[None]
+        for modules, mix in zip(self.layers, mixes, strict=True):
+            by_source = mix.permute(2, 1, 0)[..., None] * modules(x)[:, None]  # [sources, targets, batch, width]
+            x = activate(by_source.sum(0), self.layer_norm)
+        output: Tensor = self.head(x[0], task)
+        return output

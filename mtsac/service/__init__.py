@@ -1,0 +1,1 @@
+"""The trainer process: who does what, when, and what gets saved. It names no benchmark and no loss."""

@@ -1,0 +1,1 @@
+"""What collectors are asked for, and how it reaches the learner."""

@@ -1,0 +1,103 @@
+"""The learner's side of a run: takes experience in, paces updates, and publishes versions."""
+
+from collections import Counter
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import msgspec
+import numpy as np
+
+from mtsac.agents.learner import ALGORITHMS, Learner
+from mtsac.core.settings import Config
+from mtsac.core.snapshot import Snapshot, take_snapshot
+from mtsac.core.spec import PolicySpec
+from mtsac.errors import BadMessage, RunError
+from mtsac.service.collection.guides import draw_guide
+from mtsac.service.collection.pacing import Balance, Pacing, TaskTally
+from mtsac.store.resume import VersionNumbers
+from mtsac.wire.messages import Act, Experience
+
+_REMEMBERED_VERSIONS = 10_000
+
+
+class Training:
+    def __init__(
+        self, config: Config, spec: PolicySpec, learner: Learner, versions: VersionNumbers, seconds: Callable[[], float]
+    ) -> None:
+        self.config, self.learner, self.seconds = config, learner, seconds
+        self.algorithm = ALGORITHMS[config.algorithm]
+        self.pacing = Pacing(config.train)
+        self.balance = Balance(len(config.tasks), config.train.balance == "success")
+        self.lag: Counter[str] = Counter()  # sums over chunks
+        self._spec, self._versions = spec, versions
+        self._tickets = 0
+        self._updates_at: dict[int, int] = {}  # by version
+        self.latest: Snapshot
+
+    @property
+    def over(self) -> bool:
+        minutes = self.config.train.max_minutes
+        out_of_time = minutes is not None and self.seconds() >= 60 * minutes
+        return out_of_time or (self.pacing.collected_all and not self.learner.can_learn(self.pacing.debt))
+
+    def begin(self) -> None:
+        self._steer()
+        self.publish()
+
+    def learn(self) -> bool:
+        done = self.learner.learn(self.pacing.debt)
+        self.pacing.debt -= done
+        return done > 0
+
+    def check_finite(self) -> None:
+        if not self.learner.is_finite():
+            raise RunError(
+                f"training diverged by update {self.learner.updates:,}: a loss or weight is not finite. The best "
+                "checkpoint and the last resume state are untouched. Lower the learning rates or the rewards' scale."
+            )
+
+    def publish(self) -> Snapshot:
+        self.check_finite()
+        self.latest = take_snapshot(
+            self._versions.take(), self._spec, self.learner.tensors(), self.pacing.steps, round(self.seconds(), 3)
+        )
+        self._updates_at[self.latest.version] = self.learner.updates
+        if len(self._updates_at) > _REMEMBERED_VERSIONS:
+            del self._updates_at[next(iter(self._updates_at))]
+        return self.latest
+
+    def recent(self) -> Snapshot:
+        """The latest version, published anew if the learner has moved far enough."""
+        moved = self.learner.updates - self._updates_at[self.latest.version]
+        return self.publish() if moved >= self.config.train.publish_every else self.latest
+
+    def new_work(self, ahead: bool) -> Act:
+        self._tickets += 1
+        tasks = self.balance.draw(self.config.workers.chunk_episodes)
+        random = self.pacing.warming_up and self.config.train.init_from is None
+        seed = int(np.random.SeedSequence([self.config.seed, self._tickets]).generate_state(1)[0])
+        rng = np.random.default_rng([seed, 1])  # not the stream that the collector draws from
+        guides = tuple(draw_guide(task, self.balance.tallies, self.config.train, rng) for task in tasks)
+        return Act(ticket=self._tickets, tasks=tasks, seed=seed, guides=guides, random=random, ahead=ahead)
+
+    def absorb(self, experience: Experience) -> None:
+        if experience.version > self.latest.version:
+            raise BadMessage(f"version {experience.version} was never published")
+        lag = self.learner.updates - self._updates_at.get(experience.version, 0)
+        self.learner.take(experience, lag)
+        self.pacing.add_steps(experience.steps)
+        self.balance.record(experience.spans, experience.outcomes)
+        self.lag.update(chunks=1, versions=self.latest.version - experience.version, updates=lag)
+        self._steer()
+
+    def state(self) -> dict[str, Any]:
+        tallies = msgspec.to_builtins(self.balance.tallies)
+        return {"steps": self.pacing.steps, "debt": self.pacing.debt, "tickets": self._tickets, "tallies": tallies}
+
+    def restore(self, values: Mapping[str, Any]) -> None:
+        self.pacing.steps, self.pacing.debt, self._tickets = values["steps"], values["debt"], values["tickets"]
+        self.balance.tallies = msgspec.convert(values["tallies"], list[TaskTally])
+
+    def _steer(self) -> None:
+        progress = self.pacing.progress(0.0 if self.config.train.deterministic else self.seconds())
+        self.learner.steer(self.balance.weights(), progress)

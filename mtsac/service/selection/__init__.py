@@ -1,0 +1,1 @@
+"""Which version earned which score, and the files that follow from it."""

@@ -1,0 +1,123 @@
+"""Which version earned which score. No torch, socket, file or clock."""
+
+import math
+from dataclasses import dataclass, field
+
+from mtsac.core.scores import Evaluation, Outcome, Plan, summarise
+from mtsac.core.snapshot import Snapshot
+from mtsac.errors import BadMessage
+from mtsac.wire.messages import Evaluate, Score
+
+JOB_EPISODES = 5
+LEASE_SECONDS = 15.0  # without a sign of progress, after which a job is offered again
+
+
+class WrongWeights(BadMessage):
+    """The evaluator scored something other than the candidate."""
+
+
+@dataclass(frozen=True)
+class Candidate:
+    snapshot: Snapshot
+    plan: Plan
+    check: str | None = None  # the name of a further score, which cannot become the best
+
+
+@dataclass(frozen=True)
+class Scored:
+    candidate: Candidate
+    evaluation: Evaluation
+
+
+@dataclass
+class _Job:
+    work: Evaluate
+    holder: str | None = None
+    due: float = -math.inf
+    outcomes: tuple[Outcome, ...] = field(default=())
+
+
+class Ledger:
+    """Holds the open candidate and at most one waiting. A newer one replaces only the waiting one."""
+
+    def __init__(self, task_names: tuple[str, ...], best: Evaluation | None = None) -> None:
+        self.best = best
+        self.open: Candidate | None = None
+        self.waiting: Candidate | None = None
+        self._task_names = task_names
+        self._jobs: dict[int, _Job] = {}
+        self._job_count = 0
+
+    @property
+    def progress(self) -> float:
+        """The share of the open candidate's jobs that are answered."""
+        return sum(bool(job.outcomes) for job in self._jobs.values()) / max(len(self._jobs), 1)
+
+    def offer(self, candidate: Candidate) -> Candidate | None:
+        """Return the candidate that is skipped to make room, if any."""
+        if self.open is None:
+            self._open(candidate)
+            return None
+        skipped, self.waiting = self.waiting, candidate
+        return skipped
+
+    def lease(self, worker: str, now: float) -> Evaluate | None:
+        self.release(worker)  # one that asks for work is no longer doing any
+        for job in self._jobs.values():
+            if not job.outcomes and job.due <= now:
+                job.holder, job.due = worker, now + LEASE_SECONDS
+                return job.work
+        return None
+
+    def renew(self, worker: str, now: float) -> None:
+        self._set_due(worker, now + LEASE_SECONDS)
+
+    def release(self, worker: str) -> None:
+        self._set_due(worker, -math.inf)
+
+    def record(self, score: Score) -> Scored | None:
+        """Take the first valid answer to a job. Return the candidate's score once all are in."""
+        job = self._jobs.get(score.job)
+        if self.open is None or job is None or job.outcomes:
+            return None  # late, or doubled
+        snapshot = self.open.snapshot
+        if (score.version, score.digest) != (snapshot.version, snapshot.digest):
+            raise WrongWeights(
+                f"it scored version {score.version} ({score.digest[:12]}), "
+                f"not {snapshot.version} ({snapshot.digest[:12]})"
+            )
+        if [outcome.task for outcome in score.outcomes] != [job.work.task] * job.work.count:
+            raise BadMessage("a score does not cover its job's episodes")
+        if not all(abs(outcome.total_reward) < 1e300 for outcome in score.outcomes):
+            raise BadMessage("a score is not finite")
+        job.outcomes = score.outcomes
+        return self._close(self.open) if all(job.outcomes for job in self._jobs.values()) else None
+
+    def _set_due(self, worker: str, due: float) -> None:
+        for job in self._jobs.values():
+            if job.holder == worker:
+                job.due = due
+                job.holder = worker if due > -math.inf else None
+
+    def _open(self, candidate: Candidate) -> None:
+        self.open, plan = candidate, candidate.plan
+        for task in range(len(self._task_names)):
+            for first in range(0, plan.episodes, JOB_EPISODES):
+                count = min(JOB_EPISODES, plan.episodes - first)
+                self._jobs[self._job_count] = _Job(
+                    Evaluate(job=self._job_count, plan=plan, task=task, first=first, count=count)
+                )
+                self._job_count += 1
+
+    def _close(self, candidate: Candidate) -> Scored:
+        outcomes: dict[str, list[Outcome]] = {name: [] for name in self._task_names}
+        for job in self._jobs.values():
+            outcomes[self._task_names[job.work.task]].extend(job.outcomes)
+        snapshot, plan = candidate.snapshot, candidate.plan
+        evaluation = summarise(snapshot.version, snapshot.digest, snapshot.env_steps, snapshot.seconds, outcomes)
+        if candidate.check is None and (self.best is None or evaluation.rank(plan) > self.best.rank(plan)):
+            self.best = evaluation
+        following, self.open, self.waiting, self._jobs = self.waiting, None, None, {}
+        if following:
+            self._open(following)
+        return Scored(candidate, evaluation)

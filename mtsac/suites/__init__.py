@@ -1,0 +1,1 @@
+"""Where tasks come from, and the environments that step them."""

@@ -1,0 +1,1 @@
+"""Meta-World: its tasks, goals, features and recipe."""

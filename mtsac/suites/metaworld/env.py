@@ -1,0 +1,68 @@
+"""Meta-World tasks, lean or stock."""
+
+import functools
+import logging
+from typing import Any
+
+import mujoco
+import numpy as np
+from numpy.typing import NDArray
+
+from mtsac.core.settings import MetaWorld
+from mtsac.machine import SIMULATORS, package_versions
+from mtsac.suites.env import SEED_STRIDE, Step, Unstable
+from mtsac.suites.metaworld import lean
+from mtsac.suites.metaworld.names import GOALS
+
+log = logging.getLogger(__name__)
+
+
+class MetaWorldEnv:
+    """Goals 0 to 49 are those of `metaworld.MT10(seed)` or its like. Higher ones come from further seeds."""
+
+    reports_success = True
+
+    def __init__(self, name: str, names: tuple[str, ...], settings: MetaWorld, render: bool = False) -> None:
+        self._name, self._names = name, names
+        self._lean_allowed = settings.lean and _lean_is_covered()
+        self._lean = self._lean_allowed and not render  # lean models have nothing to draw
+        kwargs = {"render_mode": "rgb_array", "camera_name": "corner2"} if render else {}
+        self._env = lean.build(name, self._lean, reward_function_version=settings.reward_version, **kwargs)
+        if render:  # shadows and reflections are most of what a frame costs without a GPU
+            self._env.model.light_castshadow[:] = self._env.model.mat_reflectance[:] = 0
+        self._warnings = self._env.data.warning.number
+        mujoco.set_mju_user_warning(log.debug)  # a warning voids its episode, and need not litter MUJOCO_LOG.TXT too
+
+    def reset(self, seed: int, goal: int) -> NDArray[Any]:
+        goal_set, index = divmod(goal, GOALS)
+        goal_seed = (seed + goal_set * SEED_STRIDE) % 2**32
+        vector = lean.goals(self._names, self._name, goal_seed, self._lean_allowed)[index]
+        return lean.reset_to(self._env, vector)
+
+    def step(self, action: Any, repeat: int = 1) -> Step:
+        for _ in range(repeat - 1):
+            if self._lean:
+                self._env.coast(action)
+            else:
+                self._env.step(action)
+        observation, reward, _, truncated, info = self._env.step(action)
+        # After a warning MuJoCo resets its data, and that alone closes drawers and windows.
+        if self._warnings.any():
+            raise Unstable("MuJoCo warned of an unstable simulation")
+        return Step(observation, float(reward), False, truncated, bool(info["success"]), repeat)
+
+    def render(self) -> NDArray[Any]:
+        return np.asarray(self._env.render())[::-1, ::-1]  # this camera is mounted upside down
+
+    def close(self) -> None:
+        self._env.close()
+
+
+@functools.cache
+def _lean_is_covered() -> bool:
+    found = {name: package_versions()[name] for name in SIMULATORS}
+    if found != lean.COVERED_VERSIONS:
+        log.warning(
+            f"Using stock Meta-World, which is slower: lean stepping is tested on {lean.COVERED_VERSIONS}, not {found}."
+        )
+    return found == lean.COVERED_VERSIONS

@@ -1,1 +1,0 @@
-"""What gets stepped: Meta-World and Gymnasium tasks behind one small interface."""

@@ -1,1 +1,0 @@
-"""The trainer process: who does what, when, and what gets saved."""
