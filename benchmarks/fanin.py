@@ -23,8 +23,9 @@ from benchmarks import measuring
 from benchmarks.trainer_process import TrainerProcess, assignments
 from benchmarks.turns import Turns
 from mtsac import cli
+from mtsac.core.experience import Transitions
 from mtsac.wire.client import Client
-from mtsac.wire.messages import Act, Ask, Poll, Transitions
+from mtsac.wire.messages import Act, Ask, Poll
 
 CONFIG = "mt50.yaml"
 ALONE = {

@@ -17,8 +17,8 @@ from benchmarks import measuring
 from benchmarks.trainer_process import TrainerProcess
 from mtsac.core.scores import Plan
 from mtsac.errors import InputError, RunError
-from mtsac.service.selection.scoring import final_plans
 from mtsac.store.run_folder import RunFolder
+from mtsac.suites.task_set import TaskSet
 
 SOLVED = 0.9
 
@@ -27,7 +27,7 @@ def measure(arguments: argparse.Namespace) -> dict[str, Any]:
     name, seeds = arguments.name or Path(arguments.config).stem, {}
     for seed in arguments.seeds:
         overrides = [*arguments.set, f"seed={seed}"]
-        plans = final_plans(mtsac.load_config(arguments.config, [*overrides, "eval.final_scores=true"]))
+        plans = TaskSet(mtsac.load_config(arguments.config, [*overrides, "eval.final_scores=true"])).final_plans()
         if not plans:
             raise InputError(f"{arguments.config}: this benchmark is for Meta-World tasks.")
         folder = RunFolder(arguments.runs / name / f"seed-{seed}")

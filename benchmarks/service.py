@@ -29,7 +29,7 @@ def measure(arguments: argparse.Namespace) -> dict[str, Any]:
     rates, starts, peaks = defaultdict(list), [], []
     with tempfile.TemporaryDirectory() as name:
         scratch = Path(name)
-        replay = warm_the_cache(mtsac.load_config("mt10.yaml"), scratch).replay.data.rows
+        replay = warm_the_cache(mtsac.load_config("mt10.yaml"), scratch).replay.stored.rows
         for index in range(arguments.rounds):
             measuring.tell(f"round {index + 1} of {arguments.rounds}")
             for kind, settings in (("service", WATCHED), ("no_evaluation", WATCHED | NO_EVALUATION)):
@@ -73,7 +73,7 @@ def _rate_in_turns(scratch: Path, first: int, last: int) -> float:
 def _mt50_gigabytes(scratch: Path) -> float:
     """Until every process has built all 50 tasks, which one score takes."""
     measuring.tell("measuring MT50's memory")
-    replay = warm_the_cache(mtsac.load_config("mt50.yaml"), scratch).replay.data.rows
+    replay = warm_the_cache(mtsac.load_config("mt50.yaml"), scratch).replay.stored.rows
     settings = WATCHED | {"eval.every_steps": 60_000, "eval.episodes": 1}
     with closing(TrainerProcess("mt50.yaml", scratch / "mt50", assignments(settings))) as run:
         run.wait_until(run.folder.best.exists)

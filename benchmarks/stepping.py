@@ -10,7 +10,7 @@ import numpy as np
 
 from benchmarks import measuring
 from benchmarks.measuring import Contender
-from mtsac.core.settings import MetaWorld
+from mtsac.core.settings import MetaWorldSettings
 from mtsac.suites.metaworld import lean
 from mtsac.suites.metaworld.env import MetaWorldEnv
 from mtsac.suites.metaworld.names import GOALS, MT10
@@ -37,7 +37,7 @@ def measure(arguments: argparse.Namespace) -> dict[str, Any]:
 
 
 def _lean() -> Contender:
-    envs, goals = [MetaWorldEnv(name, MT10, MetaWorld()) for name in MT10], itertools.cycle(range(GOALS))
+    envs, goals = [MetaWorldEnv(name, MT10, MetaWorldSettings()) for name in MT10], itertools.cycle(range(GOALS))
     for env, goal in itertools.product(envs, range(GOALS)):  # as in a run past its first minute
         env.reset(0, goal)
 

@@ -1,30 +1,29 @@
 """The service's own learner and collector, taking turns in one process with no wire between them."""
 
-import pkgutil
 import time
 from pathlib import Path
 
 from collectors.chunks import Collector
 from collectors.segments import GradientWorker
 from collectors.worker import Job, load
-from mtsac.agents.learner import ALGORITHMS, policy_spec
+from mtsac.agents.learner import make_learner, policy_spec
 from mtsac.agents.sac.learner import Sac
+from mtsac.core.experience import Experience
 from mtsac.core.settings import Config
 from mtsac.policy.policy import Policy
 from mtsac.service.clocks import RunClock
 from mtsac.service.collection.training import Training
 from mtsac.store.resume import VersionNumbers
-from mtsac.suites.pool import Suite
-from mtsac.suites.spaces import shared_spaces
-from mtsac.wire.messages import Experience
+from mtsac.suites.checks import check_tasks
+from mtsac.suites.pool import EnvPool
 
 JOBS: dict[str, type[Job]] = {"sac": Collector, "a3c": GradientWorker}
 
 
 def begin_training(config: Config, scratch: Path) -> Training:
-    spec = policy_spec(config, shared_spaces(config.tasks))
-    learner = pkgutil.resolve_name(ALGORITHMS[config.algorithm].learner)(config, spec)
-    training = Training(config, spec, learner, VersionNumbers(scratch / "next-version"), RunClock(time.monotonic()))
+    config, spaces = check_tasks(config)
+    spec, versions = policy_spec(config, spaces), VersionNumbers(lambda: scratch / "next-version")
+    training = Training(config, spec, make_learner(config, spec), versions, RunClock(time.monotonic(), time.monotonic))
     training.begin()
     return training
 
@@ -40,7 +39,7 @@ def warm_the_cache(config: Config, scratch: Path) -> Sac:
 class Turns:
     def __init__(self, config: Config, scratch: Path) -> None:
         self.training = begin_training(config, scratch)
-        self._job = JOBS[config.algorithm](config, Suite(config.tasks, config.metaworld), lambda: None)
+        self._job = JOBS[config.algorithm](config, EnvPool(config), lambda: None)
         self._policy: Policy | None = None
 
     def collect(self) -> Experience:

@@ -18,7 +18,7 @@ from benchmarks.measuring import Contender
 from mtsac.agents.learner import policy_spec
 from mtsac.agents.sac.learner import Sac
 from mtsac.errors import RunError
-from mtsac.suites.spaces import shared_spaces
+from mtsac.suites.checks import check_tasks
 
 SHAPES = {"2x128": ([128, 128], 320, 200), "2x256": ([256, 256], 320, 80), "3x400": ([400, 400, 400], 1280, 10)}
 TASKS, FEATURES, ACTIONS, REPLAY = 10, 39, 4, 100_000
@@ -61,10 +61,10 @@ def measure(arguments: argparse.Namespace) -> dict[str, Any]:
 
 def _ours(settings: dict[str, Any], updates: int) -> Contender:
     config = mtsac.load_config(PLAIN, settings)
-    learner = Sac(config, policy_spec(config, shared_spaces(config.tasks)))
-    learner.replay.data.rows.uniform_(0, 0.9)
+    learner = Sac(config, policy_spec(*check_tasks(config)))
+    learner.replay.stored.rows.uniform_(0, 0.9)
     learner.replay.added[:] = config.sac.replay_size
-    learner.steer([1.0] * TASKS, 0.0)
+    learner.schedule([1.0] * TASKS, 0.0)
     learner.engine.await_build()
     if learner.engine.name != "compiled":
         raise RunError("the update did not compile, and this benchmark is of the compiled one.")

@@ -5,16 +5,17 @@ from itertools import zip_longest
 import numpy as np
 
 from collectors.rollout import Rollout
-from collectors.worker import Pulse, fault_of
+from collectors.worker import TASK_ERRORS, Pulse, fault_of
+from mtsac.core.experience import Fault, Trajectories, Transitions
 from mtsac.core.settings import Config
 from mtsac.policy.policy import Policy
-from mtsac.suites.pool import Suite
-from mtsac.wire.messages import Act, Fault, Span, Trajectories, Transitions
+from mtsac.suites.pool import EnvPool
+from mtsac.wire.messages import Act
 
 
 class Collector:
-    def __init__(self, config: Config, suite: Suite, pulse: Pulse) -> None:
-        self._config, self._suite, self._pulse = config, suite, pulse
+    def __init__(self, config: Config, pool: EnvPool, pulse: Pulse) -> None:
+        self._config, self._pool, self._pulse = config, pool, pulse
 
     def __call__(self, work: Act, policy: Policy) -> Transitions:
         """The result depends on the work and the weights alone. A task that raises loses only its own episode."""
@@ -23,8 +24,8 @@ class Collector:
         faults: list[Fault] = []
         for task, guide in zip_longest(work.tasks, work.guides):
             try:
-                rollouts.append(Rollout(task, self._config, self._suite, policy, rng, guide))
-            except Exception:
+                rollouts.append(Rollout(task, self._config, self._pool, policy, rng, guide))
+            except TASK_ERRORS:
                 faults.append(fault_of(task))
             self._pulse()
 
@@ -32,12 +33,12 @@ class Collector:
             if work.random:
                 decisions = rng.uniform(-1, 1, (len(running), policy.spec.action_size)).astype(np.float32)
             else:
-                features, tasks = zip(*(rollout.question() for rollout in running), strict=True)
+                features, tasks = zip(*(rollout.policy_input() for rollout in running), strict=True)
                 decisions = policy.decide(np.array(features), list(tasks), rng)
             for rollout, decision in zip(running, decisions, strict=True):
                 try:
                     rollout.step(decision)
-                except Exception:
+                except TASK_ERRORS:
                     faults.append(fault_of(rollout.task))
                     rollouts.remove(rollout)
                 self._pulse()
@@ -46,8 +47,8 @@ class Collector:
         return Transitions(
             version=policy.version,
             ticket=work.ticket,
-            spans=tuple(Span(outcome.task, outcome.steps) for outcome in outcomes),
+            spans=tuple(rollout.take_span() for rollout in rollouts),
             outcomes=outcomes,
             faults=tuple(faults),
-            trajectories=Trajectories.join([rollout.cut() for rollout in rollouts]) if rollouts else None,
+            trajectories=Trajectories.join([rollout.take_trajectory() for rollout in rollouts]) if rollouts else None,
         )

@@ -6,11 +6,12 @@ from typing import Literal
 
 from collectors.worker import load
 from mtsac.agents.a3c.loss import take_gradient
+from mtsac.core.experience import Gradients, Span
 from mtsac.core.settings import Config
 from mtsac.errors import InputError
 from mtsac.policy.policy import Policy
 from mtsac.wire.client import Client
-from mtsac.wire.messages import Act, Gradients, Poll, Rejoin, Span, Stop, Wait, Work
+from mtsac.wire.messages import Act, Poll, Rejoin, Stop, Wait, Work
 
 
 class GradientClient:

@@ -1,17 +1,19 @@
 """Scoring: the one evaluation loop, for live runs and for checkpoints."""
 
 import math
+import zlib
 from collections.abc import Callable, Iterable
 from typing import Any, Protocol
 
 import numpy as np
 
-from collectors.worker import Pulse, fault_of
+from collectors.worker import TASK_ERRORS, Pulse, fault_of
+from mtsac.core.experience import Fault
 from mtsac.core.scores import Outcome, Plan
 from mtsac.core.settings import Config
 from mtsac.policy.policy import Policy
 from mtsac.suites.env import Env, Unstable
-from mtsac.suites.pool import Suite
+from mtsac.suites.pool import EnvPool
 from mtsac.wire.messages import Evaluate, Failed, Score
 
 
@@ -21,10 +23,10 @@ class Actor(Protocol):
 
 def play(env: Env, act: Callable[[Any], Any], plan: Plan, task: int, goal: int, after_step: Pulse) -> Outcome:
     """One episode, with every real step taken."""
-    observation = env.reset(plan.seed, goal)
-    steps, total, success = 0, 0.0, None
+    observation = env.reset(plan.seed, goal, plan.seed_bits)
+    start, steps, total, success, over = zlib.crc32(observation.tobytes()), 0, 0.0, None, False
     try:
-        while steps < plan.max_steps:
+        while steps < plan.max_steps and not over:
             if not np.isfinite(observation).all() or not np.isfinite(action := act(observation)).all():
                 raise Unstable
             step = env.step(action)
@@ -33,33 +35,43 @@ def play(env: Env, act: Callable[[Any], Any], plan: Plan, task: int, goal: int, 
             observation, steps, total = step.observation, steps + 1, total + step.reward
             success = success or (success if step.success is None else step.success)
             after_step()
-            if step.terminated or step.truncated or (success and plan.stop_at_success):
-                break
+            over = step.terminated or step.truncated or bool(success and plan.stop_at_success)
     except Unstable:
         return Outcome(task, steps, total, False if success is not None or env.reports_success else None, void=True)
-    return Outcome(task, steps, total, success)
+    return Outcome(task, steps, total, success, cut=not over, start=start)
 
 
 def play_all(
-    suite: Suite, actor: Actor, plan: Plan, task: int, episodes: Iterable[int], pulse: Pulse
-) -> tuple[Outcome, ...]:
-    entry = suite.tasks[task]
-    fixed = plan.fixed_goal and entry.gym is None
-    with suite.borrow(task) as env:
-        return tuple(
-            play(env, actor.episode(entry.name), plan, task, 0 if fixed else episode, pulse) for episode in episodes
-        )
+    pool: EnvPool, actor: Actor, plan: Plan, task: int, episodes: Iterable[int], pulse: Pulse
+) -> tuple[tuple[Outcome, ...], tuple[Fault, ...]]:
+    """An episode that raises gets a second try in a new environment, and is void if that raises too."""
+    name, fixed = pool.config.tasks[task].name, plan.fixed_goal and pool.suite_of[task].fixed_goal
+    outcomes, faults = [], {}
+    for episode in episodes:
+        for _ in range(2):
+            env = pool.take(task)
+            try:
+                outcome = play(env, actor.episode(name), plan, task, 0 if fixed else episode, pulse)
+            except TASK_ERRORS:
+                faults[episode] = fault_of(task)
+                outcome = Outcome(task, 0, 0.0, False if env.reports_success else None, void=True)
+                pool.discard(env)
+            else:
+                pool.give_back(task, env)
+                break
+        outcomes.append(outcome)
+    return tuple(outcomes), tuple(faults.values())
 
 
 class Evaluator:
-    def __init__(self, config: Config, suite: Suite, pulse: Pulse) -> None:
-        self._suite, self._pulse = suite, pulse
+    def __init__(self, config: Config, pool: EnvPool, pulse: Pulse) -> None:
+        self._pool, self._pulse = pool, pulse
 
     def __call__(self, work: Evaluate, policy: Policy) -> Score | Failed:
         episodes = range(work.first, work.first + work.count)
         try:
-            outcomes = play_all(self._suite, policy, work.plan, work.task, episodes, self._pulse)
-        except Exception:
+            outcomes, faults = play_all(self._pool, policy, work.plan, work.task, episodes, self._pulse)
+        except TASK_ERRORS:
             return Failed(job=work.job, fault=fault_of(work.task))
         # Hashed now, from the network that acted. An echo of the trainer's digest would prove nothing.
-        return Score(job=work.job, version=policy.version, digest=policy.digest, outcomes=outcomes)
+        return Score(work.job, policy.version, policy.digest, outcomes, faults)

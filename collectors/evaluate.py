@@ -31,6 +31,7 @@ def main() -> None:
         group.add_argument("--stock", action="store_true", help="step unmodified Meta-World"),
         group.add_argument("--video", type=Path, metavar="DIR", help="also write a clip of each task's first episode"),
         group.add_argument("--trust-imports", action="store_true", help="import the modules that the file names"),
+        group.add_argument("--strict", action="store_true", help="exit with 1 unless a recorded score repeats exactly"),
         group.add_argument("--json", action="store_true", help="print one JSON object and nothing else"),
     ]
     options.add_worker_options(parser)

@@ -2,13 +2,11 @@
 
 import argparse
 import pkgutil
-import signal
-import sys
 from pathlib import Path
 
-from mtsac import cli, processes
+from mtsac import cli
+from mtsac.core.experience import Role
 from mtsac.wire.client import PATIENCE_SECONDS, Client
-from mtsac.wire.messages import Role
 
 CONNECT_HELP = "a run folder, or a copy of its connection.json"
 # By name, because they load torch: a mistake in the options is reported without that wait.
@@ -38,9 +36,7 @@ def run_command(role: Role, description: str | None) -> None:
 
 
 def run_worker(role: Role, arguments: argparse.Namespace) -> None:
-    processes.follow_parent()
-    for number in (signal.SIGTERM, signal.SIGUSR1):
-        signal.signal(number, lambda number, _: sys.exit(128 + number))
+    cli.end_tidily_on_signals()
     if arguments.quiet:
         cli.set_quiet()
     client = Client(Path(arguments.connect), role, arguments.name, arguments.patience)

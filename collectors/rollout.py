@@ -1,29 +1,32 @@
 """Training episodes: one at a time, a decision at a time."""
 
 import math
+from collections.abc import Mapping
+from contextlib import suppress
 from typing import Any
 
 import numpy as np
 
-from mtsac.core.features import Floats, Observer, as_seen_in
+from mtsac.core.experience import Span, Trajectory
+from mtsac.core.features import Floats
 from mtsac.core.scores import Outcome
 from mtsac.core.settings import Config
 from mtsac.policy.policy import Policy
 from mtsac.suites.env import Unstable
-from mtsac.suites.pool import Suite
-from mtsac.wire.messages import Guide, Trajectory
+from mtsac.suites.pool import EnvPool
+from mtsac.wire.messages import Guide
 
 _LARGEST_REWARD = 1e30  # so that sums of them stay finite in float32
 
 
 class Rollout:
-    """`features` are those of the current observation. Steps are recorded until `cut` takes them."""
+    """`features` are those of the current observation. Steps are recorded until they are taken."""
 
     def __init__(
         self,
         task: int,
         config: Config,
-        suite: Suite,
+        pool: EnvPool,
         policy: Policy,
         rng: np.random.Generator,
         guide: Guide | None = None,
@@ -31,23 +34,29 @@ class Rollout:
         self.task, self._guide = task, guide
         self.steps = 0
         self.terminated = self.done = False
-        self._suite, self._policy, self._limit = suite, policy, config.train.episode_steps
+        self._pool, self._policy, self._limit = pool, policy, config.train.episode_steps
         self._total_reward = 0.0
         self._success: bool | None = None
-        self._void = False
-        self._observe = Observer(policy.spec)
-        start = suite.training_start(task, rng)
-        self._env = suite.take(task)
-        self.features = self._finite_features(self._env.reset(*start))
+        self._void = self._cut = False
+        self._reported_steps = 0
+        self._info: dict[str, list[float]] = {key: [] for key in config.log.info}
+        self._observe = policy.spec.features()
+        goal = pool.suite_of[task].training_goal(rng)
+        self._env = pool.take(task)
+        try:
+            self.features = self._finite_features(self._env.reset(config.start_seed, goal))
+        except BaseException:
+            pool.discard(self._env)
+            raise
         self._recorded: tuple[list[Floats], list[Any], list[float]] = [self.features], [], []
 
-    def question(self) -> tuple[Floats, int]:
+    def policy_input(self) -> tuple[Floats, int]:
         """The features and the task that the next decision is asked for."""
         guide = self._guide
         if guide is None or not guide.start <= self.steps < guide.stop:
             return self.features, self.task
         means = self._policy.model.task_mean.numpy()
-        return as_seen_in(self._policy.spec, self.features, means[self.task], means[guide.task]), guide.task
+        return self._observe.as_seen_in(self.features, means[self.task], means[guide.task]), guide.task
 
     def step(self, decision: Any) -> None:
         """A step that goes wrong is not recorded, and the episode ends before it."""
@@ -60,29 +69,48 @@ class Rollout:
                 raise Unstable(f"the reward is {step.reward}")
             self.features = self._finite_features(step.observation)
         except Unstable:
-            if self.steps == 0:
-                raise  # nothing can be learned from such a task, so it counts as failing
+            if self.steps == 0:  # nothing can be learned from such a task, so it counts as failing
+                self._pool.discard(self._env)
+                raise
             self._void = self.done = True
             return
+        except BaseException:
+            self._pool.discard(self._env)
+            raise
         self.steps += step.steps
         self._total_reward += step.reward * repeat
         self._success = self._success or (self._success if step.success is None else step.success)
         self.terminated = step.terminated
-        self.done = step.terminated or step.truncated or self.steps >= self._limit
+        self._cut = self.steps >= self._limit and not (step.terminated or step.truncated)
+        self.done = step.terminated or step.truncated or self._cut
+        self._note(step.info)
         features, decisions, rewards = self._recorded
         features.append(self.features)
         decisions.append(decision)
         rewards.append(step.reward)
 
-    def cut(self) -> Trajectory:
-        """What was recorded since the last cut."""
+    def take_span(self) -> Span:
+        info = {key: math.fsum(values) / len(values) for key, values in self._info.items() if values}
+        span = Span(self.task, self.steps - self._reported_steps, info)
+        self._reported_steps, self._info = self.steps, {key: [] for key in self._info}
+        return span
+
+    def take_trajectory(self) -> Trajectory:
         features, actions, rewards = (np.array(rows, np.float32) for rows in self._recorded)
         self._recorded = [self.features], [], []
         return Trajectory(self.task, features, actions, rewards, self.terminated)
 
     def finish(self) -> Outcome:
-        self._suite.give_back(self.task, self._env)
-        return Outcome(self.task, self.steps, self._total_reward, self._success and not self._void, self._void)
+        self._pool.give_back(self.task, self._env)
+        return Outcome(
+            self.task, self.steps, self._total_reward, self._success and not self._void, self._void, self._cut
+        )
+
+    def _note(self, info: Mapping[str, Any]) -> None:
+        for key, values in self._info.items():
+            with suppress(KeyError, TypeError, ValueError):  # not in this step, or not a number
+                if math.isfinite(value := float(np.mean(info[key]))):
+                    values.append(value)
 
     def _finite_features(self, observation: Any) -> Floats:
         features = self._observe(observation)

@@ -1,44 +1,47 @@
 """A3C's worker job: act on one frozen model, then take the gradient on that same model."""
 
 import numpy as np
+import torch
 
 from collectors.rollout import Rollout
-from collectors.worker import Pulse, fault_of
+from collectors.worker import TASK_ERRORS, Pulse, fault_of
 from mtsac.agents.a3c.loss import loss, take_gradient
+from mtsac.core.experience import Gradients
 from mtsac.core.settings import Config
+from mtsac.networks.building import plain_torch
 from mtsac.policy.policy import Policy
-from mtsac.suites.pool import Suite
-from mtsac.wire.messages import Act, Gradients, Span
+from mtsac.suites.pool import EnvPool
+from mtsac.wire.messages import Act
 
 
 class GradientWorker:
-    def __init__(self, config: Config, suite: Suite, pulse: Pulse) -> None:
-        self._config, self._suite, self._pulse = config, suite, pulse
+    def __init__(self, config: Config, pool: EnvPool, pulse: Pulse) -> None:
+        self._config, self._pool, self._pulse = config, pool, pulse
         self._paused: dict[int, Rollout] = {}  # by task: its episode goes on at its next turn
 
     def __call__(self, work: Act, policy: Policy) -> Gradients:
         task, rng = work.tasks[0], np.random.default_rng(work.seed)
         try:
-            rollout = self._paused.pop(task, None) or Rollout(task, self._config, self._suite, policy, rng)
-            steps_before = rollout.steps
+            rollout = self._paused.pop(task, None) or Rollout(task, self._config, self._pool, policy, rng)
             for _ in range(self._config.a3c.rollout_steps):
                 rollout.step(policy.decide(rollout.features[None], [task], rng)[0])
                 self._pulse()
                 if rollout.done:
                     break
-        except Exception:
+        except TASK_ERRORS:
             return Gradients(
                 version=policy.version, ticket=work.ticket, spans=(), faults=(fault_of(task),), gradient=None
             )
-        segment = rollout.cut()
+        segment = rollout.take_trajectory()
         if not rollout.done:
             self._paused[task] = rollout
         if len(segment.rewards):
-            loss(policy.model, segment, self._config.a3c).backward()  # type: ignore[no-untyped-call]
+            with torch.enable_grad(), plain_torch():
+                loss(policy.model, segment, self._config.a3c).backward()  # type: ignore[no-untyped-call]
         return Gradients(
             version=policy.version,
             ticket=work.ticket,
-            spans=(Span(task, rollout.steps - steps_before),),
+            spans=(rollout.take_span(),),
             outcomes=(rollout.finish(),) if rollout.done else (),
             gradient=take_gradient(policy.model) if len(segment.rewards) else None,
         )

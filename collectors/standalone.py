@@ -2,7 +2,7 @@
 
 import argparse
 import logging
-import traceback
+import math
 from contextlib import closing
 from typing import TYPE_CHECKING
 
@@ -11,8 +11,9 @@ from msgspec.structs import replace
 
 from collectors import video
 from mtsac import cli, tables
+from mtsac.core import keys, parts
 from mtsac.core.scores import Evaluation, Plan, summarise
-from mtsac.errors import InputError, MtsacError, RunError
+from mtsac.errors import InputError, RunError
 from mtsac.machine import package_versions
 from mtsac.store.checkpoint import Checkpoint, read_checkpoint, require_trust
 
@@ -24,44 +25,63 @@ log = logging.getLogger(__name__)
 
 def score_checkpoint(arguments: argparse.Namespace) -> None:
     checkpoint = read_checkpoint(arguments.checkpoint)
-    task_modules = [task.gym.partition(":")[0] for task in checkpoint.config.tasks if task.gym and ":" in task.gym]
-    require_trust(arguments.checkpoint, task_modules + checkpoint.snapshot.spec.imports, arguments.trust_imports)
+    modules = parts.task_modules(checkpoint.config) + checkpoint.snapshot.spec.imports
+    require_trust(arguments.checkpoint, modules, arguments.trust_imports)
+    clips = arguments.video and arguments.video.absolute()  # a task may change the working folder
+    cli.end_tidily_on_signals()
     plan = _plan(checkpoint.plan, arguments)
     with cli.reserved_stdout() as stdout:
-        if arguments.video:
-            video.prepare(checkpoint.config, arguments.video)
+        if clips:
+            video.prepare(checkpoint.config, clips)
         from mtsac.policy_files import policy_of  # loads torch, so only after the file has passed
 
+        differences = checkpoint.origin.differences(checkpoint.origin.here())
+        for difference in differences:
+            log.warning(f"this is not what earned the score: {difference}")
         policy = policy_of(checkpoint.snapshot, arguments.checkpoint, arguments.trust_imports)
-        if arguments.video:
-            video.record(checkpoint.config, policy, plan, arguments.video)
+        if clips:
+            video.record(checkpoint.config, policy, plan, clips)
         log.info(f"scoring version {policy.version}: {tables.describe_plan(plan)}")
         evaluation = evaluate(checkpoint, policy, plan, lean=not arguments.stock)
         recorded = _recorded(checkpoint, plan)
-        repeats = recorded.tasks == evaluation.tasks if recorded else None
+        repeats = (
+            all(task.same_as(evaluation.tasks[name]) for name, task in recorded.tasks.items()) if recorded else None
+        )
+        verdict = _verdict(checkpoint, recorded, evaluation, repeats)
         if arguments.json:
-            cli.print_json(msgspec.to_builtins(evaluation) | {"plan": plan, "repeats_record": repeats}, stdout)
+            cli.print_json(
+                msgspec.to_builtins(evaluation) | {"plan": plan, "repeats_record": repeats, "changes": differences},
+                stdout,
+            )
         else:
-            print(f"{tables.task_table(evaluation)}\n{_verdict(checkpoint, recorded, repeats)}", file=stdout)
+            cli.print_result(f"{tables.task_table(evaluation)}\n{evaluation.headline()}\n{verdict}", stdout)
+    if arguments.strict and not repeats:
+        raise RunError(verdict)
 
 
 def evaluate(checkpoint: Checkpoint, policy: "Policy", plan: Plan, lean: bool) -> Evaluation:
     from collectors.episodes import play_all
-    from mtsac.suites.pool import Suite
+    from mtsac.suites.checks import traits_of
+    from mtsac.suites.pool import EnvPool
     from mtsac.suites.spaces import shared_spaces
 
-    config, snapshot = checkpoint.config, checkpoint.snapshot
-    if shared_spaces(config.tasks) != policy.spec.spaces:
+    snapshot, config = (
+        checkpoint.snapshot,
+        checkpoint.config if lean else keys.amended(checkpoint.config, {"metaworld.lean": False}),
+    )
+    if shared_spaces(traits_of(config)) != policy.spec.spaces:
         raise InputError("the tasks' spaces are no longer those that the policy was trained on.")
     outcomes = {}
-    with closing(Suite(config.tasks, replace(config.metaworld, lean=config.metaworld.lean and lean))) as suite:
+    with closing(EnvPool(config)) as pool:
         for task, name in enumerate(config.task_names):
-            try:
-                outcomes[name] = play_all(suite, policy, plan, task, range(plan.episodes), lambda: None)
-            except MtsacError:
-                raise
-            except Exception:
-                raise RunError(f"task '{name}' failed:\n{traceback.format_exc()}") from None
+            with parts.blamed(f"task '{name}' failed", kind=RunError):
+                outcomes[name], faults = play_all(pool, policy, plan, task, range(plan.episodes), lambda: None)
+            if len(faults) == plan.episodes and all(outcome.void for outcome in outcomes[name]):
+                raise RunError(f"task '{name}' failed in every episode:\n{faults[-1].traceback}")
+            if faults:
+                log.warning(
+                    f"task '{name}' failed in {tables.counted(len(faults), 'episode')}:\n{faults[-1].traceback}"
+                )
     return summarise(policy.version, policy.digest, snapshot.env_steps, snapshot.seconds, outcomes)
 
 
@@ -82,19 +102,33 @@ def _recorded(checkpoint: Checkpoint, plan: Plan) -> Evaluation | None:
     return next((check.evaluation for check in checkpoint.checks.values() if check.plan == plan), None)
 
 
-def _verdict(checkpoint: Checkpoint, recorded: Evaluation | None, repeats: bool | None) -> str:
+def _verdict(checkpoint: Checkpoint, recorded: Evaluation | None, evaluation: Evaluation, repeats: bool | None) -> str:
     if recorded is None:
         return "The file records no score for this plan."
     if repeats:
         return "This repeats the recorded score exactly, task by task."
-    here = package_versions()
-    changed = [
-        f"{name} {version} then, {here.get(name)} now"
-        for name, version in checkpoint.packages.items()
-        if here.get(name) != version
-    ]
-    cause = (
-        "; ".join(changed)
-        or "another CPU rounds differently, and a task may have randomness that its seed does not set"
+    cause = _cause(checkpoint, recorded, evaluation)
+    return f"This differs from the recorded score, {recorded.headline()}. The likely cause: {cause}."
+
+
+def _cause(checkpoint: Checkpoint, recorded: Evaluation, evaluation: Evaluation) -> str:
+    if differences := checkpoint.origin.differences(checkpoint.origin.here()):
+        return "; ".join(differences)
+    here = package_versions(*checkpoint.packages.keys() - {"python"})
+    if changed := [
+        f"{name} is {here[name]} now, and {then} then"
+        for name, then in checkpoint.packages.items()
+        if here[name] != then
+    ]:
+        return "; ".join(changed)
+    if parts.own_modules(checkpoint.config) and not checkpoint.origin.code:
+        return "your own code has changed. This file is too old to record its hash"
+    if all(
+        math.isclose(task.mean_return, evaluation.tasks[name].mean_return, rel_tol=1e-4)
+        for name, task in recorded.tasks.items()
+    ):
+        return "another CPU, which rounds differently"
+    return (
+        "a task that keeps state between episodes (a normalising wrapper, say), or has randomness that its seed "
+        "does not set. On another CPU, small differences in rounding can also grow over an episode"
     )
-    return f"This differs from the recorded score, {recorded.headline()} ({cause})."

@@ -15,6 +15,7 @@ import numpy as np
 from mtsac.core.scores import Outcome, Plan
 from mtsac.core.settings import Config
 from mtsac.errors import InputError, RunError
+from mtsac.store.files import explained
 
 if TYPE_CHECKING:
     from mtsac.policy.policy import Policy
@@ -47,7 +48,9 @@ def prepare(config: Config, folder: Path) -> None:
         if probe.returncode == 0:
             os.environ["MUJOCO_GL"] = backend
             return
-    if any(task.gym is None for task in config.tasks):
+    from mtsac.suites.task_set import TaskSet
+
+    if any(suite.needs_opengl for suite in TaskSet(config).suites):
         raise RunError(
             "cannot render: no headless OpenGL works here. On Debian or Ubuntu: apt install libegl1 libgl1-mesa-dri "
             "(or libosmesa6). If MUJOCO_GL is set, it should be egl or osmesa."
@@ -55,28 +58,29 @@ def prepare(config: Config, folder: Path) -> None:
 
 
 def record(config: Config, policy: "Policy", plan: Plan, folder: Path) -> None:
-    from mtsac.suites.pool import Suite
+    from mtsac.suites.pool import EnvPool
 
     stems: set[str] = set()
     for task, name in enumerate(config.task_names):
         log.info(f"rendering {name}")
         try:
-            with closing(Suite(config.tasks, config.metaworld, render=True)) as suite, suite.borrow(task) as env:
-                frames, outcome = _film(env, policy, plan, task, every=1 if config.tasks[task].gym else 4)
+            with closing(EnvPool(config, render=True)) as pool:
+                frames, outcome = _film(pool.take(task), policy, plan, task)
         except Exception as error:
             raise RunError(f"cannot render task '{name}': {type(error).__name__}: {error}") from None
         stem = re.sub(r"[^\w.-]", "_", name).lstrip(".")
         stem = f"{stem}-{task}" if stem in stems or not stem else stem
         stems.add(stem)
         verdict = {True: "success", False: "failure", None: f"return {outcome.total_reward:.1f}"}[outcome.success]
-        _write(folder / f"{stem}.mp4", frames, f"{name}\nversion {policy.version}: {verdict}")
+        with explained(path := folder / f"{stem[:100]}.mp4"):
+            _write(path, frames, f"{name}\nversion {policy.version}: {verdict}")
 
 
-def _film(env: Any, policy: "Policy", plan: Plan, task: int, every: int) -> tuple[list[Any], Outcome]:
+def _film(env: Any, policy: "Policy", plan: Plan, task: int) -> tuple[list[Any], Outcome]:
     from collectors.episodes import play
 
     frames: list[Any] = []
-    steps = 0
+    steps, every = 0, env.steps_per_frame
 
     def after_step() -> None:
         nonlocal steps, every, frames
@@ -96,8 +100,9 @@ def _write(path: Path, frames: list[Any], label: str) -> None:
 
     height, width = frames[0].shape[:2]
     font = ImageFont.load_default(max(height // 22, 10))
+    # The prefix keeps ffmpeg from reading a name with a colon as a protocol.
     with closing(
-        imageio_ffmpeg.write_frames(str(path), (width, height), fps=FRAMES_PER_SECOND, macro_block_size=2)
+        imageio_ffmpeg.write_frames(f"file:{path}", (width, height), fps=FRAMES_PER_SECOND, macro_block_size=2)
     ) as writer:
         writer.send(None)
         for frame in frames:

@@ -2,6 +2,7 @@
 
 import logging
 import os
+import sys
 import time
 import traceback
 from collections.abc import Callable
@@ -10,12 +11,14 @@ from typing import Any, Protocol
 
 import torch
 
+from mtsac.core.experience import Fault
 from mtsac.core.settings import Config
 from mtsac.core.snapshot import Snapshot
+from mtsac.errors import NOT_FAULTS
 from mtsac.policy.policy import Policy
-from mtsac.suites.pool import Suite
+from mtsac.suites.pool import EnvPool
 from mtsac.wire.client import Client
-from mtsac.wire.messages import Act, Ask, Evaluate, Fault, Poll, Rejoin, Stop
+from mtsac.wire.messages import Act, Ask, Evaluate, Poll, Rejoin, Stop
 
 log = logging.getLogger(__name__)
 
@@ -26,13 +29,19 @@ _SLOW_SECONDS = 3.0
 
 
 class Job(Protocol):
-    def __init__(self, config: Config, suite: Suite, pulse: Pulse) -> None: ...
+    def __init__(self, config: Config, pool: EnvPool, pulse: Pulse) -> None: ...
 
     def __call__(self, work: Any, policy: Policy) -> Ask: ...
 
 
+# A task may also call sys.exit.
+TASK_ERRORS = (Exception, SystemExit)
+
+
 def fault_of(task: int) -> Fault:
     """Describe the exception that is being handled."""
+    if isinstance(error := sys.exception(), NOT_FAULTS):
+        raise error
     return Fault(task, traceback.format_exc()[-10_000:].rstrip().encode(errors="replace").decode())
 
 
@@ -51,8 +60,8 @@ def work_until_the_end(client: Client, kind: type[Job], niceness: int) -> None:
     with closing(client):
         while client.join() and client.config:
             log.info(f"joined the run as {client.name}")
-            with closing(Suite(client.config.tasks, client.config.metaworld)) as suite:
-                if isinstance(_work(client, kind(client.config, suite, client.pulse)), Stop):
+            with closing(EnvPool(client.config)) as pool:
+                if isinstance(_work(client, kind(client.config, pool, client.pulse)), Stop):
                     break
     log.info("the run is over")
 

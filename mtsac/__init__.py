@@ -4,31 +4,47 @@ The names below are the public Python interface. They load on first use, so that
 """
 
 import importlib
+import sys
 from typing import TYPE_CHECKING, Any
 
 from mtsac.errors import InputError, Interrupted, MtsacError, RunError
 
+if sys.platform == "win32":
+    raise ImportError("mtsac runs on Linux and macOS. On Windows, use WSL.")
+
 if TYPE_CHECKING:
+    from mtsac.agents.sac.gradient_rule import GradientRule
+    from mtsac.agents.sac.objective import Objective
     from mtsac.config.loading import load_config
+    from mtsac.core.recording import log
     from mtsac.core.settings import Config
     from mtsac.policy.policy import Policy
     from mtsac.policy_files import load_policy
     from mtsac.service.start import Result, run
+    from mtsac.suites.suite import Suite
 
 __all__ = [
     "Config",
+    "GradientRule",
     "InputError",
     "Interrupted",
     "MtsacError",
+    "Objective",
     "Policy",
     "Result",
     "RunError",
+    "Suite",
     "load_config",
     "load_policy",
+    "log",
     "run",
 ]
 
 _HOMES = {
+    "GradientRule": "agents.sac.gradient_rule",
+    "Objective": "agents.sac.objective",
+    "Suite": "suites.suite",
+    "log": "core.recording",
     "Config": "core.settings",
     "load_config": "config.loading",
     "Policy": "policy.policy",

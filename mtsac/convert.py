@@ -30,9 +30,9 @@ def main() -> None:
 
     for fate in fates:
         result = f" -> {_pairs(fate.settings)}" if fate.settings else ""
-        print(f"{fate.verdict:<8} {fate.key}{result}{f' ({fate.note})' if fate.note else ''}")
+        cli.print_result(f"{fate.verdict:<8} {fate.key}{result}{f' ({fate.note})' if fate.note else ''}")
     added = {key: value for key, value in settings.items() if not any(key in fate.settings for fate in fates)}
-    print(f"\nadded, as Soft-Module does it: {_pairs(added)}\n\nwrote {arguments.out}")
+    cli.print_result(f"\nadded, as Soft-Module does it: {_pairs(added)}\n\nwrote {arguments.out}")
 
 
 def _pairs(settings: dict[str, Any]) -> str:

@@ -1,8 +1,12 @@
 """The errors that users see, each with the exit status that a command gives for it."""
 
+import bdb
 import difflib
 import signal
 from collections.abc import Iterable
+
+# Leaving the debugger ends the command. It is no fault of the code that was being debugged.
+NOT_FAULTS = (bdb.BdbQuit,)
 
 
 class MtsacError(Exception):
@@ -29,6 +33,15 @@ class Interrupted(MtsacError):
 
 class BadMessage(Exception):
     """A message from the wire is dropped. The run goes on."""
+
+
+def is_out_of_memory(error: BaseException) -> bool:
+    """Torch reports it as a RuntimeError."""
+    return isinstance(error, MemoryError) or any(words in str(error) for words in ("allocate memory", "out of memory"))
+
+
+def first_line(error: BaseException) -> str:
+    return f"{type(error).__name__}: {next(iter(str(error).strip().splitlines()), '')}"[:300]
 
 
 def suggest(word: str, choices: Iterable[str]) -> str:

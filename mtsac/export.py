@@ -24,7 +24,7 @@ def main() -> None:
 
     with replacing(arguments.out) as file:
         torch.save({name: torch.tensor(array) for name, array in sorted(snapshot.tensors.items())}, file)
-    print(f"wrote {len(snapshot.tensors)} tensors of version {snapshot.version} to {arguments.out}")
+    cli.print_result(f"wrote {len(snapshot.tensors)} tensors of version {snapshot.version} to {arguments.out}")
 
 
 if __name__ == "__main__":

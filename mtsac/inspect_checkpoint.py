@@ -34,7 +34,7 @@ def main() -> None:
     if arguments.json:
         cli.print_json(facts)
     else:
-        print(text)
+        cli.print_result(text)
 
 
 def _read(path: Path) -> tuple[Checkpoint, str | None]:
@@ -73,6 +73,8 @@ def as_json(checkpoint: Checkpoint) -> dict[str, Any]:
         "tensors": {name: array.shape for name, array in sorted(snapshot.tensors.items())},
         "config": checkpoint.config,
         "packages": checkpoint.packages,
+        "code": checkpoint.origin.code,
+        "code_changes": _code_changes(checkpoint),
     }
 
 
@@ -83,8 +85,12 @@ def describe(checkpoint: Checkpoint, audit: str | None) -> str:
         f"version  {snapshot.version}, published at {snapshot.env_steps:,} steps and {snapshot.seconds:.0f} s",
         f"digest   {snapshot.digest} (recomputed, matches)",
         *([f"log      {audit}"] if audit else []),
+        *(f"code     {module} {digest}" for module, digest in checkpoint.origin.code.items()),
+        *(f"caution  this is not what earned the score: {change}" for change in _code_changes(checkpoint)),
         f"plan     {tables.describe_plan(checkpoint.plan)}",
-        tables.score_lines(checkpoint.scores) if evaluation else "score    none: this version is unscored",
+        tables.score_lines(checkpoint.scores, checkpoint.plan.fixed_goal)
+        if evaluation
+        else "score    none: this version is unscored",
         *(["", tables.task_table(evaluation)] if evaluation else []),
         f"\nnetwork  {snapshot.spec.network.family}, {weights:,} numbers",
         *(f"  {name} {list(array.shape)}" for name, array in sorted(snapshot.tensors.items())),
@@ -102,9 +108,16 @@ def describe(checkpoint: Checkpoint, audit: str | None) -> str:
     )
 
 
+def _code_changes(checkpoint: Checkpoint) -> list[str]:
+    return checkpoint.origin.code_differences(checkpoint.origin.here())
+
+
 def differences(a: Checkpoint, b: Checkpoint) -> dict[str, list[Any]]:
     first, second = (
-        flatten(one.config) | {f"packages.{name}": version for name, version in one.packages.items()} for one in (a, b)
+        flatten(one.config)
+        | {f"packages.{name}": version for name, version in one.packages.items()}
+        | {f"code.{name}": digest for name, digest in one.origin.code.items()}
+        for one in (a, b)
     )
     return {key: [first.get(key), second.get(key)] for key in first | second if first.get(key) != second.get(key)}
 

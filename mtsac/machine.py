@@ -2,20 +2,21 @@
 
 import os
 import platform
+import resource
+from contextlib import suppress
 from importlib import metadata
 from pathlib import Path
 
 import psutil
 
-SIMULATORS = ("metaworld", "mujoco")
+CGROUPS, OWN_CGROUPS = Path("/sys/fs/cgroup"), Path("/proc/self/cgroup")
 THREAD_POOLS = ("OMP_NUM_THREADS", "MKL_NUM_THREADS", "OPENBLAS_NUM_THREADS")
 
 
 def usable_cpus() -> int:
     """The least of the CPU affinity, the container's quota and the Slurm allocation."""
     limits = [len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1]
-    if len(quota := _cgroup_numbers("cpu.max")) == 2:
-        limits.append(quota[0] // quota[1])
+    limits += [quota // period for quota, period in _cgroup_limits("", "cpu.max")]
     for name in ("SLURM_CPUS_PER_TASK", "SLURM_CPUS_ON_NODE"):
         if (allocated := os.environ.get(name, "")).isdecimal():
             limits.append(int(allocated))
@@ -23,22 +24,38 @@ def usable_cpus() -> int:
 
 
 def usable_memory() -> int:
-    """In bytes."""
-    return min([int(psutil.virtual_memory().total), *_cgroup_numbers("memory.max")])
+    """In bytes: the least of the machine's, this process's cgroups', and what `ulimit -v` and `-d` leave."""
+    limits = [int(psutil.virtual_memory().total)]
+    limits += [
+        limit for (limit,) in _cgroup_limits("", "memory.max") + _cgroup_limits("memory", "memory.limit_in_bytes")
+    ]
+    taken = psutil.Process().memory_info()
+    for kind, used in ((resource.RLIMIT_AS, taken.vms), (resource.RLIMIT_DATA, getattr(taken, "data", 0))):
+        if (limit := resource.getrlimit(kind)[0]) != resource.RLIM_INFINITY:
+            limits.append(max(limit - used, 0))
+    return min(limits)
 
 
-def package_versions() -> dict[str, str]:
-    versions = {"python": platform.python_version()}
-    for name in ("mtsac", "torch", "numpy", "gymnasium", *SIMULATORS):
-        try:
-            versions[name] = metadata.version(name)
-        except metadata.PackageNotFoundError:
-            versions[name] = "not installed"
-    return versions
-
-
-def _cgroup_numbers(name: str) -> list[int]:
+def package_version(name: str) -> str:
     try:
-        return [int(word) for word in Path("/sys/fs/cgroup", name).read_text().split()]
-    except (OSError, ValueError):  # no such limit, or "max"
-        return []
+        return metadata.version(name)
+    except (metadata.PackageNotFoundError, ValueError):
+        return "not installed"
+
+
+def package_versions(*more: str) -> dict[str, str]:
+    names = ("mtsac", "torch", "numpy", "gymnasium", *more)
+    return {"python": platform.python_version()} | {name: package_version(name) for name in names}
+
+
+def _cgroup_limits(controller: str, file: str) -> list[list[int]]:
+    """From this process's own cgroup and each above it. Version 2 has the one controller ""."""
+    limits = []
+    for line in OWN_CGROUPS.read_text().splitlines() if OWN_CGROUPS.exists() else []:
+        _, controllers, path = line.split(":", 2)
+        if controller in controllers.split(","):
+            own = Path(path.lstrip("/"))
+            for group in (own, *own.parents):
+                with suppress(OSError, ValueError):  # no such limit, or "max"
+                    limits.append([int(word) for word in (CGROUPS / controller / group / file).read_text().split()])
+    return limits

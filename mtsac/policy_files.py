@@ -1,5 +1,6 @@
 """From a checkpoint file to a policy that acts."""
 
+import logging
 import os
 from pathlib import Path
 
@@ -8,10 +9,17 @@ from mtsac.errors import InputError
 from mtsac.policy.policy import Policy
 from mtsac.store.checkpoint import read_checkpoint, require_trust
 
+log = logging.getLogger(__name__)
+
 
 def load_policy(path: str | os.PathLike[str], *, trust_imports: bool = False) -> Policy:
     """Load a checkpoint, or a run folder's best. A user's own network is imported only with `trust_imports`."""
-    return policy_of(read_checkpoint(Path(path)).snapshot, Path(path), trust_imports)
+    checkpoint = read_checkpoint(Path(path))
+    policy = policy_of(checkpoint.snapshot, Path(path), trust_imports)
+    for difference in checkpoint.origin.differences(checkpoint.origin.here()):
+        if "is not found" not in difference:  # acting needs no module but the network's, which has just loaded
+            log.warning(f"{path} may not earn its score here: {difference}")
+    return policy
 
 
 def policy_of(snapshot: Snapshot, path: Path, trust_imports: bool) -> Policy:

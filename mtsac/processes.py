@@ -1,57 +1,73 @@
-"""Child processes that use one core each and never outlive their parent."""
+"""Child processes that use one core each, get a moment to tidy up, and never outlive their parent."""
 
-import contextlib
-import ctypes
 import os
 import signal
 import subprocess
 import sys
-import threading
-import time
 from collections.abc import Sequence
+from contextlib import suppress
 from typing import IO
+
+import psutil
 
 from mtsac.machine import THREAD_POOLS
 
-_PARENT = "MTSAC_PARENT"
-_PR_SET_PDEATHSIG = 1
+GRACE_SECONDS = 4
+
+# Waits for its pipe from the parent to close, which it does however the parent ends. Being a process of its own, it
+# also ends a child that is stopped, or stuck in C code.
+_GUARD = f'trap "" HUP; read line; kill -s TERM $0; kill -s CONT $0; sleep {GRACE_SECONDS}; kill -s KILL 0'
 
 
-def start_module(module: str, arguments: Sequence[str], output: IO[bytes] | int, **env: str) -> subprocess.Popen[bytes]:
-    """Run `python -m module`, finding the same imports as this process does."""
-    inherited = {_PARENT: str(os.getpid()), "PYTHONPATH": os.pathsep.join(map(os.path.abspath, sys.path))}
-    return subprocess.Popen(
-        [sys.executable, "-P", "-m", module, *arguments],
-        env={**os.environ, **dict.fromkeys(THREAD_POOLS, "1"), **inherited, **env},
-        stdin=subprocess.DEVNULL,
-        stdout=output,
-        stderr=subprocess.STDOUT,
-        process_group=0,  # Ctrl-C is for the parent to handle
-    )
+def python(*arguments: str) -> tuple[list[str], dict[str, str]]:
+    """The command and environment of a Python that finds the same imports as this process does."""
+    imports = {"PYTHONPATH": os.pathsep.join(map(os.path.abspath, sys.path))}
+    return [sys.executable, "-P", *arguments], {**os.environ, **dict.fromkeys(THREAD_POOLS, "1"), **imports}
 
 
-def kill(process: subprocess.Popen[bytes]) -> None:
-    """End a process from `start_module`, and whatever it started."""
-    if process.returncode is None:
-        with contextlib.suppress(ProcessLookupError, PermissionError):
-            os.killpg(process.pid, signal.SIGKILL)
-    process.wait()
+class Child:
+    """`python -m module`, in a process group of its own: Ctrl-C is for the parent to handle."""
 
+    def __init__(self, module: str, arguments: Sequence[str], output: IO[bytes] | int, **more: str) -> None:
+        command, environment = python("-m", module, *arguments)
+        self._process = subprocess.Popen(
+            command,
+            env=environment | more,
+            stdin=subprocess.DEVNULL,
+            stdout=output,
+            stderr=subprocess.STDOUT,
+            process_group=0,
+        )
+        self.output, self.poll, group = self._process.stdout, self._process.poll, self._process.pid
+        quiet = subprocess.DEVNULL
+        self._guard = subprocess.Popen(
+            ["/bin/sh", "-c", _GUARD, str(group)],
+            stdin=subprocess.PIPE,
+            stdout=quiet,
+            stderr=quiet,
+            process_group=group,
+        )
+        self._descendants: list[psutil.Process] | None = None
 
-def follow_parent(by_kernel: bool = True) -> None:
-    """In a process from `start_module`, arrange to end with the parent.
+    def ask_to_end(self) -> None:
+        if self._descendants is None:
+            self._descendants = []
+            if self.poll() is None:
+                with suppress(psutil.Error):
+                    self._descendants = psutil.Process(self._process.pid).children(recursive=True)
+                self._process.terminate()
+                self._process.send_signal(signal.SIGCONT)
 
-    The kernel's way works on a process that is stuck or stopped, but leaves that process's own children alone.
-    """
-    if not (parent := os.environ.pop(_PARENT, None)):
-        return
-    if by_kernel and sys.platform == "linux":
-        ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
-
-    def watch() -> None:
-        while os.getppid() == int(parent):
-            time.sleep(0.5)
-        os.killpg(0, signal.SIGKILL)
-
-    if os.getpgrp() == os.getpid():
-        threading.Thread(target=watch, daemon=True).start()
+    def end(self, grace: float = GRACE_SECONDS) -> None:
+        """End it, and whatever it started."""
+        self.ask_to_end()
+        with suppress(subprocess.TimeoutExpired):
+            self._process.wait(grace)
+        if self._guard.returncode is None:  # until the guard is waited for, the group's number is still ours
+            with suppress(ProcessLookupError, PermissionError):
+                os.killpg(self._process.pid, signal.SIGKILL)
+            self._guard.communicate()
+        for descendant in self._descendants or ():
+            with suppress(psutil.Error):
+                descendant.kill()
+        self._process.wait()

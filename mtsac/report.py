@@ -36,7 +36,9 @@ def main() -> None:
             sheets.write_csv(out / f"{name}.csv", list(rows(groups)))
         html = page.page(groups, warnings, plots.draw_all(groups, out))
         (out / "report.html").write_text(html, encoding="utf-8", errors="replace")
-    print(f"{page.summary_text(groups)}\n\nwrote {out / 'report.html'}, with PNG, PDF and CSV files beside it")
+    cli.print_result(
+        f"{page.summary_text(groups)}\n\nwrote {out / 'report.html'}, with PNG, PDF and CSV files beside it"
+    )
 
 
 if __name__ == "__main__":

@@ -6,7 +6,7 @@ from mtsac.core.scores import Evaluation, Plan
 
 MEANINGS = {
     "selected": "it chose this version, so it is biased upward",
-    "official": "all 50 goals of each task",
+    "official": "its benchmark's own protocol",
     "unseen": "goals that took no part in training or selection",
 }
 
@@ -34,18 +34,19 @@ def task_table(evaluation: Evaluation) -> str:
     return table([*rows, ("mean", percent(evaluation.success), f"{evaluation.mean_return:.2f}", "")])
 
 
-def score_lines(scores: Mapping[str, Evaluation | None]) -> str:
-    lines = []
-    for name, evaluation in scores.items():
-        if evaluation:
-            interval = (
-                "" if evaluation.success is None else ", 95% interval {:.1%} to {:.1%}".format(*evaluation.interval())
-            )
-            episodes = sum(task.episodes for task in evaluation.tasks.values())
-            lines.append(
-                f"{name:<9}{evaluation.headline()}{interval} ({counted(episodes, 'episode')}; {MEANINGS[name]})"
-            )
-    return "\n".join(lines)
+def score_lines(scores: Mapping[str, Evaluation | None], fixed_goal: bool = False) -> str:
+    """`fixed_goal` is that of the selection's plan."""
+    return "\n".join(
+        _score_line(name, score, fixed_goal and name == "selected") for name, score in scores.items() if score
+    )
+
+
+def _score_line(name: str, score: Evaluation, fixed_goal: bool) -> str:
+    interval = "" if score.success is None else ", 95% interval {:.1%} to {:.1%}".format(*score.interval(fixed_goal))
+    independent = score.independent_episodes(fixed_goal)
+    everything = independent == sum(task.episodes for task in score.tasks.values())
+    episodes = counted(independent, "episode" if everything else "independent episode")
+    return f"{name:<9}{score.headline()}{interval} ({episodes}; {MEANINGS.get(name, 'a final score of its suite')})"
 
 
 def describe_plan(plan: Plan) -> str:

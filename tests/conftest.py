@@ -1,3 +1,4 @@
+import logging
 import os
 
 import hypothesis
@@ -6,7 +7,7 @@ import pytest
 from mtsac import cli
 
 cli.use_one_thread()
-pytest.register_assert_rewrite("helpers")
+pytest.register_assert_rewrite("helpers", "simulation")
 hypothesis.settings.register_profile(
     "seeded", derandomize=True, database=None, deadline=None, suppress_health_check=[hypothesis.HealthCheck.too_slow]
 )
@@ -19,9 +20,10 @@ def own_compile_cache(tmp_path_factory):
 
 
 @pytest.fixture
-def lab(tmp_path):
+def lab(tmp_path, caplog):
     from helpers import Lab
 
+    caplog.set_level(logging.INFO, "mtsac")
     lab = Lab(tmp_path)
     yield lab
     lab.close()

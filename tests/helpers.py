@@ -1,26 +1,32 @@
-"""Configs for the toy tasks, and real processes to run them in."""
+"""Configs for the toy tasks, and a scratch folder to run commands in."""
 
+import itertools
 import json
+import logging
 import math
 import os
+import runpy
 import subprocess
 import sys
 import time
-from contextlib import suppress
+from contextlib import chdir, contextmanager, redirect_stderr, redirect_stdout, suppress
 from pathlib import Path
+from unittest import mock
 
 import gymnasium
 import psutil
 
 import mtsac
+from mtsac import cli
 from mtsac.agents.learner import policy_spec
-from mtsac.core.scores import Outcome, Plan, summarise
+from mtsac.core.scores import Outcome, summarise
 from mtsac.core.snapshot import take_snapshot
 from mtsac.policy.policy import Model
 from mtsac.store.checkpoint import Checkpoint, read_checkpoint, write_checkpoint
 from mtsac.store.logs import read_rows
+from mtsac.suites.checks import check_tasks, undisturbed
 from mtsac.suites.env import SEED_STRIDE
-from mtsac.suites.spaces import shared_spaces
+from mtsac.suites.task_set import TaskSet
 
 TESTS = Path(__file__).parent
 ROOT = TESTS.parent
@@ -65,17 +71,17 @@ def toy_config(settings=None):
 
 
 def fresh_snapshot(config, version=0, seed=0):
-    spec = policy_spec(config, shared_spaces(config.tasks))
+    spec = policy_spec(*check_tasks(config))
     return take_snapshot(version, spec, Model(spec, seed).tensors())
 
 
 def write_toy_checkpoint(path, config=None, version=7, reward=1.5):
     """Untrained weights with a made-up score, for tests of the format."""
     config = config or toy_config()
-    snapshot = fresh_snapshot(config, version, seed=version)
+    snapshot, tasks = fresh_snapshot(config, version, seed=version), TaskSet(config)
     outcomes = {name: [Outcome(task, 10, reward, None)] for task, name in enumerate(config.task_names)}
     evaluation = summarise(version, snapshot.digest, 0, 0.0, outcomes)
-    write_checkpoint(path, Checkpoint(snapshot, evaluation, Plan.for_selection(config), config, {"mtsac": "0"}))
+    write_checkpoint(path, Checkpoint(snapshot, evaluation, tasks.selection_plan(), config, {}, origin=tasks.origin()))
     return path
 
 
@@ -86,7 +92,7 @@ def earned_returns(path):
     for task in checkpoint.config.tasks:
         env, totals = gymnasium.make(task.gym, **task.kwargs), []
         for episode in range(checkpoint.plan.episodes):
-            observation, _ = env.reset(seed=checkpoint.plan.seed * SEED_STRIDE + episode)
+            observation, _ = env.reset(seed=(checkpoint.plan.seed * SEED_STRIDE + episode) % 2**31)
             act, total, over = policy.episode(task.name), 0.0, False
             while not over:
                 observation, reward, terminated, truncated, _ = env.step(act(observation))
@@ -116,20 +122,73 @@ def wait_until(condition, seconds=PATIENCE):
     return result
 
 
-class Command(subprocess.Popen):
-    def __init__(self, arguments, stem, env):
-        self._files = stem.with_suffix(".out"), stem.with_suffix(".err")
-        paths = os.pathsep.join(map(str, (ROOT, TESTS)))
-        with self._files[0].open("wb") as out, self._files[1].open("wb") as err:
-            environment = {**os.environ, "PYTHONPATH": paths, **env}
-            super().__init__(list(map(str, arguments)), stdout=out, stderr=err, cwd=stem.parent, env=environment)
+def contents(folder):
+    return {path: path.read_bytes() for path in folder.rglob("*") if path.is_file()}
 
+
+class Output:
     @property
     def output(self):
         return "".join(file.read_text() for file in self._files)
 
     def json(self):
         return json.loads(self.finish()._files[0].read_text())
+
+
+@contextmanager
+def _printing_to(out, err):
+    handler, loggers, usual = (
+        cli.LogLines(),
+        [logging.getLogger(name) for name in ("mtsac", "collectors")],
+        (os.dup(1), os.dup(2)),
+    )
+    with out.open("w") as stdout, err.open("w") as stderr:
+        os.dup2(stdout.fileno(), 1)
+        os.dup2(stderr.fileno(), 2)
+    for logger in loggers:
+        logger.addHandler(handler)
+        logger.setLevel(logging.INFO)
+    try:
+        with (
+            open(1, "w", 1, closefd=False) as stdout,
+            open(2, "w", 1, closefd=False) as stderr,
+            redirect_stdout(stdout),
+            redirect_stderr(stderr),
+        ):
+            yield
+    finally:
+        for logger in loggers:
+            logger.removeHandler(handler)
+        for number, copy in enumerate(usual, 1):
+            os.dup2(copy, number)
+            os.close(copy)
+
+
+class Call(Output):
+    """A command, run to its end in this process, which saves the seconds that imports take."""
+
+    def __init__(self, module, arguments, stem):
+        self._files = stem.with_suffix(".out"), stem.with_suffix(".err")
+        words = mock.patch("sys.argv", [module, *map(str, arguments)])
+        in_this_process = mock.patch.object(cli, "main", lambda command: command())
+        with words, in_this_process, chdir(stem.parent), undisturbed(), _printing_to(*self._files):
+            try:
+                self.status = cli.status_of(lambda: runpy.run_module(module, run_name="__main__"))
+            except SystemExit as request:
+                self.status = request.code
+
+    def finish(self, status=0):
+        assert self.status == status, self.output
+        return self
+
+
+class Command(Output, subprocess.Popen):
+    def __init__(self, arguments, stem, env):
+        self._files = stem.with_suffix(".out"), stem.with_suffix(".err")
+        paths = os.pathsep.join(map(str, (ROOT, TESTS)))
+        with self._files[0].open("wb") as out, self._files[1].open("wb") as err:
+            environment = {**os.environ, "PYTHONPATH": paths, **env}
+            super().__init__(list(map(str, arguments)), stdout=out, stderr=err, cwd=stem.parent, env=environment)
 
     def finish(self, status=0, seconds=PATIENCE):
         assert self.wait(seconds) == status, self.output
@@ -164,7 +223,7 @@ class Lab:
     def __init__(self, folder):
         self.folder, self.run = folder, folder / "run"
         self.best, self.final = self.run / "best.safetensors", self.run / "final.safetensors"
-        self._started = []
+        self._started, self._numbers = [], itertools.count()
 
     def start(self, *arguments, **env):
         self._started.append(Command(arguments, self.folder / f"process-{len(self._started)}", env))
@@ -175,10 +234,21 @@ class Lab:
         patched = ["-c", f"{preamble}\nimport runpy; runpy.run_module('{module}', run_name='__main__')"]
         return self.start(*prefix, sys.executable, *(patched if preamble else ["-m", module]), *arguments, **env)
 
-    def train(self, settings=None, *arguments, run=None, **options):
-        config = self.folder / f"config-{len(self._started)}.json"
+    def call(self, module, *arguments):
+        return Call(module, arguments, self.folder / f"call-{next(self._numbers)}")
+
+    def config_file(self, settings=None):
+        config = self.folder / f"config-{next(self._numbers)}.json"
         config.write_text(json.dumps(toy_settings(settings)))
-        return self.python("mtsac.train", "--config", config, "--run-dir", run or self.run, *arguments, **options)
+        return config
+
+    def train(self, settings=None, *arguments, run=None, **options):
+        arguments = "--config", self.config_file(settings), "--run-dir", run or self.run, *arguments
+        return self.python("mtsac.train", *arguments, **options)
+
+    def inline(self, settings=None, *arguments, run=None):
+        arguments = "--config", self.config_file(settings), "--run-dir", run or self.run, *arguments
+        return self.call("mtsac.train", "--inline", *arguments)
 
     def worker(self, role, *arguments, connect=None, **options):
         return self.python(f"collectors.{role}", "--connect", connect or self.run, *arguments, **options)

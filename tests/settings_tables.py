@@ -7,8 +7,8 @@ from unittest import mock
 from msgspec import inspect
 
 import mtsac
-from mtsac.config import defaults
-from mtsac.config.rules import FIXED_ON_RESUME
+from mtsac import machine
+from mtsac.config.resuming import is_fixed
 from mtsac.core import keys
 
 PAGE = Path(__file__).parent.parent / "docs" / "configuration.md"
@@ -16,7 +16,7 @@ MARK = "<!-- Made by tests/settings_tables.py from here on. -->\n"
 
 
 def page():
-    with mock.patch.object(defaults, "usable_cpus", lambda: 2):
+    with mock.patch.object(machine, "usable_cpus", lambda: 2):
         gym, arm, a3c = (
             keys.flatten(mtsac.load_config({"tasks": [task], "algorithm": algorithm}))
             for task, algorithm in (({"gym": "any"}, "sac"), ("reach-v3", "sac"), ({"gym": "any"}, "a3c"))
@@ -31,7 +31,7 @@ def page():
         takes = keys.describe(key)
         if key == "tasks":
             default, takes = "required", "a name or a list"
-        fixed = " †" * (key in FIXED_ON_RESUME or f"{section}." in FIXED_ON_RESUME)
+        fixed = " †" * is_fixed(key)
         lines.append(
             f"| `{key}`{fixed} | {default} | {takes} | {inspect.type_info(kind).extra_json_schema['description']} |"
         )

@@ -11,13 +11,15 @@ from collectors.client import GradientClient
 from collectors.segments import GradientWorker
 from helpers import assert_earns_its_score, fresh_snapshot, toy, toy_config
 from mtsac.agents.a3c.loss import advantages, loss, take_gradient, trained
-from mtsac.core.settings import A3c
+from mtsac.core.experience import Gradients, Span, Trajectory
+from mtsac.core.settings import A3cSettings
 from mtsac.errors import BadMessage
 from mtsac.policy.policy import Model, Policy
 from mtsac.store.checkpoint import read_checkpoint
-from mtsac.suites.pool import Suite
+from mtsac.suites.pool import EnvPool
 from mtsac.wire.client import Client
-from mtsac.wire.messages import Act, Gradients, Poll, Span, Trajectory
+from mtsac.wire.messages import Act, Poll
+from simulation import simulate
 
 A3C = {"algorithm": "a3c"}
 OUTSIDE = A3C | {"workers.collectors": 0, "workers.evaluators": 0, "train.total_steps": 10**9}
@@ -43,7 +45,7 @@ def test_the_loss_and_its_gradient_by_hand():
         parameter.data.zero_()
     model.value.head.task_bias.data.fill_(2)
     segment = Trajectory(0, np.ones((2, 2), "f"), np.zeros(1, "f"), np.array([4], "f"), terminated=False)
-    value = loss(model, segment, A3c(discount=0.5, entropy_weight=0.1, value_weight=0.25))
+    value = loss(model, segment, A3cSettings(discount=0.5, entropy_weight=0.1, value_weight=0.25))
     value.backward()
     advantage = 4 + 0.5 * 2 - 2
     assert value.item() == pytest.approx(np.log(3) * advantage - 0.1 * np.log(3) + 0.25 * advantage**2)
@@ -81,23 +83,26 @@ def test_two_pushes_make_one_rmsprop_step_by_hand_and_rejected_ones_make_none(tm
 def test_one_worker_in_lock_step_equals_a_plain_loop(lab, optimizer):
     settings = {"tasks": [toy("a")], "train.total_steps": 300, "train.final_learning_rate": 0.0, "seed": 4}
     settings |= A3C | {"train.deterministic": True, "a3c.optimizer": optimizer, "a3c.rollout_steps": 4}
-    lab.train(settings | {"a3c.max_grad_norm": 0.5}).finish()
+    lab.inline(settings | {"a3c.max_grad_norm": 0.5}).finish()
 
     config = toy_config(settings)
     policy = Policy(fresh_snapshot(config, seed=4))
-    model, suite, steps, ticket, env = policy.model, Suite(config.tasks, config.metaworld), 0, 0, None
+    model, pool, steps, ticket, env = policy.model, EnvPool(config), 0, 0, None
     plain = {"adam": torch.optim.Adam, "rmsprop": torch.optim.RMSprop}[optimizer](model.parameters(), eps=1e-5)
     while steps < 300:
         ticket += 1
         rng = np.random.default_rng(int(np.random.SeedSequence([4, ticket]).generate_state(1)[0]))
         if steps % 10 == 0:
-            (env := suite.take(0)).reset(*suite.training_start(0, rng))
-        actions = [policy.decide(np.ones((1, 2), "f"), [0], rng)[0] for _ in range(min(4, 10 - steps % 10))]
-        rewards = np.array([env.step(policy.to_env(0, action)).reward for action in actions], "f")
+            seen = (env := pool.take(0)).reset(4, pool.suite_of[0].training_goal(rng))
+        features, actions, rewards = [seen], [], []
+        for _ in range(min(4, 10 - steps % 10)):
+            actions.append(policy.decide(seen[None], [0], rng)[0])
+            seen, reward, *_ = env.step(policy.to_env(0, actions[-1]))
+            features.append(seen)
+            rewards.append(reward)
         plain.zero_grad()
-        loss(
-            model, Trajectory(0, np.ones((len(actions) + 1, 2), "f"), np.array(actions), rewards, False), config.a3c
-        ).backward()
+        segment = Trajectory(0, *(np.array(rows, "f") for rows in (features, actions, rewards)), False)
+        loss(model, segment, config.a3c).backward()
         torch.nn.utils.clip_grad_norm_(model.parameters(), 0.5)
         plain.param_groups[0]["lr"] = 7e-4 * (1 - steps / 300)
         plain.step()
@@ -108,29 +113,33 @@ def test_one_worker_in_lock_step_equals_a_plain_loop(lab, optimizer):
     assert lab.latest("learning_rate") == 0
 
 
-def test_a_real_worker_acts_and_differentiates_on_the_version_that_it_names(lab):
-    """While other pushes move the weights, a slow worker's gradient is still that of its own frozen version."""
-    tap = (
-        "import numpy; from mtsac.agents.a3c.learner import A3c; from mtsac.service.collection.training import Training as T\n"
-        "publish, new_work, take, works = T.publish, T.new_work, A3c.take, {}\n"
-        "T.publish = lambda self: [s := publish(self), numpy.savez(f'version-{s.version}', **s.tensors)][0]\n"
-        "T.new_work = lambda self, ahead: works.setdefault((w := new_work(self, ahead)).ticket, w)\n"
-        "A3c.take = lambda self, e, lag: [take(self, e, lag), lag and numpy.savez(\n"
-        "    f'push-{e.ticket}', gradient=e.gradient, version=e.version, seed=works[e.ticket].seed)]"
-    )
-    settings = A3C | {"tasks": [toy("a", delay=0.02)], "workers.collectors": 2, "a3c.learning_rate": 0.01}
-    trainer = lab.train(settings | {"train.total_steps": 10**9, "workers.evaluators": 0}, preamble=tap)
-    trainer.wait_until(lambda: len(list(lab.folder.glob("push-*"))) > 6)
-    trainer.terminate()
-    trainer.wait()
+def test_a_worker_acts_and_differentiates_on_the_version_that_it_names(lab):
+    """While another's pushes move the weights, a slow worker's gradient is still that of its own frozen version."""
+    settings = A3C | {
+        "tasks": [toy("a")],
+        "workers.collectors": 2,
+        "a3c.learning_rate": 0.01,
+        "train.total_steps": 10**9,
+    }
+    pushes = []
 
-    config = toy_config(settings | {"tasks": [toy("a")]})
-    policy = Policy(fresh_snapshot(config))
-    worker = GradientWorker(config, Suite(config.tasks, config.metaworld), lambda: None)
-    for pushed in map(np.load, lab.folder.glob("push-*")):
-        policy.model.load(dict(np.load(lab.folder / f"version-{pushed['version']}.npz")))
-        again = worker(Act(ticket=0, tasks=(0,), seed=int(pushed["seed"])), policy)
-        np.testing.assert_array_equal(again.gradient, pushed["gradient"])
+    def script(world):
+        world.turn_seconds["collect-0"] = 0.1
+        for _ in range(4):
+            yield lambda: isinstance(world.work_of("collect-0"), Act)
+            work, snapshot = (answer := world.answers["collect-0"]).work, answer.snapshot
+            yield world.after(0.08)
+            world.take_turn("collect-0")
+            pushes.append((work, snapshot, world.requests[-1].body))
+        world.stop()
+
+    simulate(lab, settings, script)
+    assert any(row["policy_lag_updates"] for row in lab.metrics())
+    config = toy_config(settings)
+    worker = GradientWorker(config, EnvPool(config), lambda: None)
+    for work, snapshot, pushed in pushes:
+        assert pushed.version == snapshot.version
+        np.testing.assert_array_equal(worker(work, Policy(snapshot)).gradient, pushed.gradient)
 
 
 def test_over_the_wire_each_push_is_applied_once_or_counted_as_rejected(lab):
@@ -187,7 +196,9 @@ def test_discrete_and_box_tasks_with_any_observations_are_learned(tmp_path, kind
 
 def test_a_discrete_run_from_python_saves_a_policy_that_earns_its_score(tmp_path):
     tasks = [toy(str(goal), "Pick", goal=goal, shape=[3, 3], dtype="uint8", flag="is_success") for goal in (1, 3)]
-    result = mtsac.run(toy_config(A3C | {"tasks": tasks, "a3c.discount": 0.0, "a3c.learning_rate": 5e-3}), tmp_path)
+    result = mtsac.run(
+        toy_config(A3C | {"tasks": tasks, "a3c.discount": 0.0, "a3c.learning_rate": 5e-3}), tmp_path, inline=True
+    )
     assert result.best.success == 1
     assert_earns_its_score(result.best_file)
     assert type(mtsac.load_policy(result.best_file).episode("3")(np.ones((3, 3), np.uint8))) is int

@@ -5,10 +5,11 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from hypothesis.extra import numpy as arrays
 
+from mtsac.core.experience import Gradients, Span, Trajectories, Transitions
 from mtsac.core.scores import Outcome
 from mtsac.errors import BadMessage
 from mtsac.wire import codec
-from mtsac.wire.messages import Gradients, Request, Span, Trajectories, Transitions
+from mtsac.wire.messages import Request
 
 EPISODE = Trajectories((0,), (2,), (False,), np.ones((3, 2), "f"), np.ones((2, 1), "f"), np.ones(2, "f"))
 BODY = Transitions(version=1, ticket=2, spans=(Span(0, 2),), outcomes=(Outcome(0, 2, 1.0, None),), trajectories=EPISODE)
@@ -66,7 +67,7 @@ def test_any_value_in_any_place_is_refused_or_gives_a_typed_message(data, value)
     ("frames", "words"),
     [
         ([b"hello"], "not an mtsac message"),
-        ([b"mtsac/2", *FRAMES[1:]], "protocol 2"),
+        ([b"mtsac/1", *FRAMES[1:]], "protocol 1"),
         (FRAMES[:-1], "malformed"),
         ([FRAMES[0], b"\x91" * 5000], "malformed"),
         ([FRAMES[0], bytes(codec.MAX_HEADER_BYTES + 1)], "too large"),

@@ -3,9 +3,8 @@ import json
 import pytest
 
 import mtsac
-from benchmarks.ingredients import WITHOUT
-from mtsac.config import defaults
-from mtsac.config.loading import shipped_configs, to_yaml
+from mtsac import machine
+from mtsac.config.loading import resolved_yaml, shipped_configs, to_yaml
 from mtsac.suites.metaworld.names import MT10
 
 PLAIN = "tasks: MT10\ntrain:\n  total_steps: 20000000\nsac:\n  tau: 0.0003\npolicy:\n  normalize: false\n"
@@ -79,9 +78,12 @@ def test_configs_work_as_people_type_and_save_them(tmp_path, text):
         ("", r"the config is empty"),
         ("tasks: !!python/object/apply:os.getpid []", r"tag .* is not supported"),
         (b"tasks: \xe9\xff", r"UTF-8"),
-        pytest.param("#" * 70_000, r"limit of 64 KiB", id="large"),
+        pytest.param("#" * 1_100_000, r"limit of 1 MiB", id="large"),
         pytest.param("tasks: " + "[" * 5000, r"deeper than the limit of 16", id="deep"),
         pytest.param(ALIAS_BOMB, r"aliases expanded, this passes the limit", id="alias bomb"),
+        pytest.param(f"a: &a {'x' * 30_000}\nb: [{'*a, ' * 50}]", r"aliases expanded", id="long aliases"),
+        pytest.param(f"a: &a {{{'x' * 1000}: 1}}\nb: [{'*a, ' * 1100}]", r"aliases expanded", id="long keys"),
+        ('tasks: "\\ud83d"', r"half of an escaped character"),
         ("tasks: &a [*a]", r"aliases expanded"),
     ],
 )
@@ -103,6 +105,29 @@ def test_a_resolved_config_reads_back_unchanged(tmp_path):
     assert load(tmp_path, to_yaml(config)) == config
 
 
+def test_the_resolved_config_of_many_tasks_and_json_with_emoji_read_back(tmp_path):
+    tasks = [{"name": f"🤖 {n}", "gym": "Pendulum-v1", "kwargs": {"g": n, "🔧": "x" * 100}} for n in range(500)]
+    config = load(tmp_path, json.dumps({"tasks": tasks}))
+    assert (config.task_names[7], list(config.tasks[7].kwargs)) == ("🤖 7", ["g", "🔧"])
+    assert load(tmp_path, resolved_yaml(config)) == config
+
+
+def test_memory_and_cpus_are_the_least_of_this_processs_own_cgroup_and_those_above_it(tmp_path, monkeypatch):
+    (job := tmp_path / "slurm" / "job" / "step").mkdir(parents=True)
+    (job / "memory.max").write_text("max\n")
+    (job.parent / "memory.max").write_text("4000\n")
+    (job.parent / "cpu.max").write_text("100000 100000\n")
+    (tmp_path / "own").write_text("0::/slurm/job/step\n")
+    monkeypatch.setattr(machine, "CGROUPS", tmp_path)
+    monkeypatch.setattr(machine, "OWN_CGROUPS", tmp_path / "own")
+    assert (machine.usable_memory(), machine.usable_cpus()) == (4000, 1)
+
+
+def test_a_limit_on_address_space_gives_a_refusal_that_names_the_setting(lab):
+    limited = ("sh", "-c", 'ulimit -v 3000000; exec "$@"', "sh")
+    assert "'sac.replay_size'" in lab.train({"sac.replay_size": 10**8}, prefix=limited).finish(2).output
+
+
 @pytest.mark.parametrize("name", shipped_configs())
 def test_shipped_configs_load_by_name_from_anywhere(tmp_path, monkeypatch, name):
     monkeypatch.chdir(tmp_path)
@@ -111,18 +136,12 @@ def test_shipped_configs_load_by_name_from_anywhere(tmp_path, monkeypatch, name)
     assert mtsac.load_config(name).task_names == ("dial-turn-v3",)
 
 
-@pytest.mark.parametrize("ingredient", sorted(WITHOUT.keys() - {"nothing"}))
-def test_each_setting_that_switches_an_ingredient_off_changes_the_recipe(ingredient):
-    for key, value in WITHOUT[ingredient].items():
-        assert mtsac.load_config("mt25", {key: value}) != mtsac.load_config("mt25")
-
-
 def test_defaults_follow_the_tasks_and_the_cpus(monkeypatch):
     arm, pendulum = (mtsac.load_config({"tasks": tasks}) for tasks in ("reach-v3", [{"gym": "Pendulum-v1"}]))
     assert (arm.policy.action_repeat, arm.policy.features, arm.policy.normalize) == (4, "motion", False)
     assert (pendulum.policy.action_repeat, pendulum.policy.features, pendulum.policy.normalize) == (1, "raw", True)
     for cpus, collectors in ((1, 1), (2, 2), (16, 8)):
-        monkeypatch.setattr(defaults, "usable_cpus", lambda cpus=cpus: cpus)
+        monkeypatch.setattr(machine, "usable_cpus", lambda cpus=cpus: cpus)
         assert mtsac.load_config({"tasks": "MT10"}).workers.collectors == collectors
 
 
@@ -130,11 +149,13 @@ def test_defaults_follow_the_tasks_and_the_cpus(monkeypatch):
     ("setting", "words"),
     [
         ("sac.replay_size=1e12", "GB of memory"),
+        (f"network.hidden={[16384] * 16}", "'network.hidden'"),
+        ("network.hidden=[16384] and sac.batch_size=1e6", "'sac.batch_size'"),
         ("train.totl_steps=1", "Did you mean"),
         ("train.device=cuda:99", "CUDA"),
     ],
 )
 def test_the_command_exits_2_without_a_traceback(lab, setting, words):
-    output = lab.train(None, "--set", setting).finish(2).output
+    output = lab.inline(None, *(f"--set={one}" for one in setting.split(" and "))).finish(2).output
     assert words in output
     assert "Traceback" not in output

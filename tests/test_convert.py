@@ -37,7 +37,7 @@ def convert(theirs, heads=None):
 def test_the_command_writes_a_config_and_accounts_for_every_key(lab):
     theirs = SHARED | {"net": MODULAR}
     (lab.folder / "theirs.json").write_text(json.dumps(theirs).replace("500000.0", "5e5"))
-    output = lab.python("mtsac.convert", "theirs.json", "ours.yaml").finish().output
+    output = lab.call("mtsac.convert", "theirs.json", "ours.yaml").finish().output
 
     config = mtsac.load_config(lab.folder / "ours.yaml")
     train, sac, network = config.train, config.sac, config.network
@@ -54,7 +54,7 @@ def test_the_command_writes_a_config_and_accounts_for_every_key(lab):
     verdicts = {line.split()[1]: line.split()[0] for line in output.split("\n\n")[0].splitlines()}
     assert verdicts.keys() == dict(soft_module._dotted(theirs)).keys()
     assert [verdicts[key] for key in ("sac.qlr", "replay_buffer.size", "sac.novelty")] == ["kept", "changed", "dropped"]
-    assert "exists" in lab.python("mtsac.convert", "theirs.json", "ours.yaml").finish(2).output
+    assert "exists" in lab.call("mtsac.convert", "theirs.json", "ours.yaml").finish(2).output
 
 
 @pytest.mark.parametrize(("heads", "family"), [("one", "mlp"), ("many", "multihead")])

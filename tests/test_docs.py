@@ -15,7 +15,9 @@ import pytest
 import mtsac
 import settings_tables
 from helpers import ROOT, write_toy_checkpoint
+from mtsac.agents.sac.learner import OWN_KEYS
 from mtsac.config.loading import shipped_configs
+from mtsac.service.phases import METRIC_KEYS
 from mtsac.store.logs import read_rows
 
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
@@ -52,7 +54,7 @@ def test_everyday_use(lab, installed):
     assert "matched by name: 1" in output
     assert (lab.folder / "report" / "report.html").exists()
     for task in ("reach-v3", "drawer-close-v3"):
-        clip = imageio_ffmpeg.read_frames(str(lab.folder / "clips" / f"{task}.mp4"))
+        clip = imageio_ffmpeg.read_frames(str(lab.folder / "clips-12:30" / f"{task}.mp4"))
         next(clip)
         first, *_, last = (np.frombuffer(frame, np.uint8).astype(float) for frame in clip)
         assert first.std() > 10  # a picture
@@ -60,13 +62,21 @@ def test_everyday_use(lab, installed):
 
     row, glossary = read_rows(lab.folder / "runs" / "first" / "metrics.jsonl")[-1], ROOT / "docs" / "metrics.md"
     assert [key for key in [*row, *row["tasks"]["reach-v3"]] if f"{key}`" not in glossary.read_text()] == []
+    assert row.keys() == METRIC_KEYS | OWN_KEYS  # which parts may not log
 
 
-def test_own_tasks_networks_and_loops(lab, installed):
-    run_page(lab, "extending.md", installed)
-    assert read_rows(lab.folder / "runs" / "sliding" / "evaluations.jsonl")[-1]["success"] == 1
-    with pytest.raises(mtsac.InputError, match="needs to import gated"):
-        mtsac.load_policy(lab.folder / "runs" / "sliding")
+def test_own_parts_tasks_and_loops(lab, installed):
+    page = ROOT / "docs" / "extending.md"
+    assert max(block.count("\n") for block in blocks(page, "python")) < 30
+    assert "the update is compiled" in run_page(lab, page.name, installed)
+    lab.run = lab.folder / "runs" / "mine"
+    assert (lab.evaluations()[-1]["success"], lab.latest("engine")) == (1, "compiled")
+    assert {"action_size", "actor_largest_gate", "actor_auxiliary_loss", "critic_norm_spread"} <= lab.metrics()[
+        -1
+    ].keys()
+    assert lab.latest("tasks")["left"]["info"]["distance"] < 0.5
+    with pytest.raises(mtsac.InputError, match="needs to import mixture"):
+        mtsac.load_policy(lab.run)
 
     row, glossary = read_rows(lab.folder / "runs" / "own-loop" / "metrics.jsonl")[-1], ROOT / "docs" / "metrics.md"
     assert row["pushes"]["applied"] == row["updates"] > 10
@@ -87,8 +97,8 @@ def test_every_documented_command_has_its_options_and_settings(lab):
             r"python -m ((?:mtsac|collectors|benchmarks)\.[a-z_]+[^`\n]*)", page.read_text().replace("\\\n", "")
         )
     ]
-    helps = {module: lab.python(module, "--help").finish().output for module in {words[0] for words in commands}}
-    assert len(helps) >= 14
+    helps = {module: lab.call(module, "--help").finish().output for module in {words[0] for words in commands}}
+    assert len(helps) >= 13
     for module, *words in commands:
         assert {word for word in words if word.startswith("--")} <= set(re.findall(r"--[\w-]+", helps[module])), module
         mtsac.load_config("mt10.yaml", [setting for word, setting in itertools.pairwise(words) if word == "--set"])

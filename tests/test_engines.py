@@ -1,81 +1,172 @@
 import logging
-import os
 import shutil
 
 import pytest
 import torch
 
+import mtsac
 from benchmarks.turns import Turns, begin_training
-from helpers import toy_config
+from helpers import assert_earns_its_score, toy_config
+from mtsac.agents.sac import compiler, placement
+from mtsac.agents.sac.adam import mean_gradient_of
+from mtsac.agents.sac.engines import Eager
+from mtsac.agents.sac.rehearsal import make_up
+from mtsac.agents.sac.tracing import Traced
 
-needs_compiler = pytest.mark.skipif(not shutil.which(os.environ.get("CXX", "g++")), reason="needs a C++ compiler")
+needs_compiler = pytest.mark.skipif(not shutil.which(compiler.compiler_name()), reason="needs a C++ compiler")
 needs_cuda = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA device")
 
-SHORT = {"train.total_steps": 500, "train.precision": "float32"}
+SHORT = {"train.total_steps": 500, "train.precision": "float32", "train.deterministic": True}
 RECIPE = {"network.hidden": [16, 16], "sac.twin_value": "mean", "sac.critic_loss": "huber"}
-PUBLISHED = {
-    "network.family": "soft_modules",
-    "network.module_width": 8,
-    "network.router_hidden": [8],
-    "network.layer_norm": False,
-    "sac.actor_every": 1,
-    "sac.max_grad_norm": 1.0,
-    "sac.temperature_weights": True,
+# The published settings for the actor and the losses, with an objective that keeps state and draws random numbers.
+EVERYTHING_ELSE = {
+    "network": {"family": "soft_modules", "module_width": 8, "router_hidden": [8], "layer_norm": False},
+    "network.critic_family": "mlp",
+    "sac": {"actor_every": 1, "max_grad_norm": 1.0, "temperature_weights": True, "objective": "own_parts:Restless"},
 }
 
 
 def trained(settings, folder):
-    turns = Turns(toy_config(SHORT | settings | {"train.deterministic": True}), folder)
+    turns = Turns(toy_config(SHORT | settings), folder)
     turns.training.learner.engine.await_build()
     turns.finish()
     assert turns.training.learner.updates == 20
-    return turns.training.learner
+    return turns.training.learner.engine
+
+
+def engine_of(settings, folder):
+    return begin_training(toy_config(SHORT | settings), folder).learner.engine
 
 
 def assert_agree(one, other):
-    for name, tensor in one.current._asdict().items():
-        torch.testing.assert_close(tensor, getattr(other.current, name), atol=2e-4, rtol=1e-3, msg=name)
+    torch.testing.assert_close((one.state, one.report()), (other.state, other.report()), atol=2e-4, rtol=1e-3)
 
 
 @needs_compiler
-@pytest.mark.parametrize("settings", [RECIPE, PUBLISHED], ids=["recipe", "soft modules"])
-def test_compiled_and_eager_updates_agree(tmp_path, settings):
-    compiled = trained(settings | {"train.compile": True}, tmp_path)
-    assert compiled.engine.name == "compiled"
+@pytest.mark.parametrize("settings", [RECIPE, EVERYTHING_ELSE], ids=["recipe", "own parts"])
+def test_compiled_and_eager_updates_agree_and_the_library_is_kept(tmp_path, monkeypatch, settings):
+    monkeypatch.setenv("MTSAC_CACHE", str(cache := tmp_path / "cache"))
+    settings = settings | {"train.compile": True}
+    compiled = trained(settings, tmp_path)
+    assert compiled.name == "compiled"
     assert_agree(compiled, trained(settings | {"train.compile": False}, tmp_path))
 
-    other_numbers = {"train.compile": True, "seed": 5, "sac.tau": 0.5, "sac.actor_learning_rate": 0.1}
-    later = begin_training(toy_config(SHORT | settings | other_numbers), tmp_path).learner.engine
-    assert later.ready()
-    assert later.name == "compiled"  # at once, from the cache
+    later = engine_of(settings | {"seed": 5, "sac.tau": 0.5, "sac.actor_learning_rate": 0.1}, tmp_path)
+    (archive,) = cache.iterdir()
+    archive.write_bytes(archive.read_bytes()[:-9000])
+    assert (later.ready(), later.name) == (True, "compiled")  # at once, and whatever has become of the file
+    make_up(later.inputs)
+    later.step()
+
+    rebuilding = engine_of(settings, tmp_path)
+    assert not rebuilding.ready()
+    rebuilding.close()
+
+
+def test_the_cache_key_follows_whatever_changes_the_update_even_a_patch(tmp_path, monkeypatch):
+    def key(settings):
+        engine = engine_of({"sac.actor_every": 1, "sac.critics": 1} | settings, tmp_path)
+        return Traced(engine.update, engine.state, engine.inputs, low_precision=False).source().digest()
+
+    plain = key({})
+    assert key({"seed": 3}) == plain
+    keys = {plain}
+    for weights in ([1.0], [2.0]):
+        constant = torch.tensor(weights)
+        monkeypatch.setattr(mtsac.Objective, "pool", lambda self, q, constant=constant: constant * q[0])
+        keys.add(key({}))
+    assert len(keys) == 3
 
 
 @pytest.mark.parametrize(
-    ("compiler", "words"), [("no-such-compiler", "no C++ compiler"), ("false", "compiling failed")]
+    ("how", "words"), [("item", ".item()"), ("if", "branches on"), ("numpy", "cannot be compiled")]
 )
-def test_without_a_working_compiler_updates_run_eagerly_and_say_so(tmp_path, monkeypatch, caplog, compiler, words):
-    monkeypatch.setenv("CXX", compiler)
+def test_what_cannot_be_compiled_runs_eagerly_with_one_line_that_says_why(tmp_path, caplog, how, words):
+    settings = {"sac.objective": "own_parts:Branching", "sac.objective_kwargs": {"how": how}}
+    engine = trained(settings | {"train.compile": True}, tmp_path)
+    (line,) = [record.message for record in caplog.records if record.levelno >= logging.WARNING]
+    assert (engine.name, words in line) == ("eager", True), line
+    assert_agree(engine, trained(settings | {"train.compile": False}, tmp_path))
+
+
+@pytest.mark.parametrize(("name", "words"), [("no-such-compiler", "no C++ compiler"), ("false", "compiling failed")])
+def test_without_a_working_compiler_updates_run_eagerly_and_say_so(tmp_path, monkeypatch, caplog, name, words):
+    monkeypatch.setenv("CXX", name)
     with caplog.at_level(logging.INFO, "mtsac"):
-        assert trained({"train.compile": True}, tmp_path).engine.name == "eager"
+        assert trained({"train.compile": True, "sac.actor_every": 1}, tmp_path).name == "eager"
     assert sum(words in message for message in caplog.messages) == 1
 
 
+def test_bfloat16_products_give_nearly_the_gradients_of_float32_and_the_state_stays_float32(tmp_path):
+    engine = engine_of(RECIPE, tmp_path)
+    make_up(engine.inputs)
+    exact, rounded = (engine.update(engine.state, engine.inputs, low)[0] for low in (False, True))
+    assert {tensor.dtype for tensor in rounded.values()} == {torch.float32}
+    for name in ("actor", "critics"):
+        gradient = mean_gradient_of(exact[name])
+        assert 1e-5 < (mean_gradient_of(rounded[name]) - gradient).norm() / gradient.norm() < 0.1
+
+
+class Crashing(Eager):
+    def step(self):
+        raise RuntimeError("no kernel image is available\nand much more")
+
+
+class Drifting(Eager):
+    def step(self):
+        self.inputs.stored.reward_scale.mul_(1.1)
+        super().step()
+
+
+class Overflowing(Eager):
+    def step(self):
+        self.inputs.stored.reward_scale.mul_(torch.inf)
+        super().step()
+
+
+@pytest.mark.parametrize(("objective", "passes"), [("sac", Eager), ("own_parts:Restless", Drifting)])
+def test_an_engine_that_fails_or_differs_is_stepped_down_from(tmp_path, caplog, objective, passes):
+    """Under an objective that draws its own random numbers, only a failure can be told."""
+    update = engine_of({"sac.objective": objective}, tmp_path).update
+    kinds = Crashing, Overflowing, Drifting, Eager
+    trials = [(kind.__name__, lambda kind=kind: kind(update, placement.CPU), 0.01) for kind in kinds]
+    engine = placement.first_that_agrees(update, trials)
+    assert type(engine) is passes
+    torch.testing.assert_close(engine.state, update.initial_state(), atol=0, rtol=0)
+    assert caplog.messages[0] == "not using Crashing: RuntimeError: no kernel image is available"
+    assert all("differs from the CPU's" in line for line in caplog.messages[1:])
+    assert len(caplog.messages) == kinds.index(passes)
+
+
+@pytest.mark.skipif(torch.cuda.is_available(), reason="needs a torch whose CUDA calls fail")
+def test_a_gpu_that_torch_sees_and_cannot_use_costs_the_run_nothing(lab, monkeypatch):
+    monkeypatch.setattr(torch.cuda, "device_count", lambda: 1)
+    monkeypatch.setenv("CXX", "no-such-compiler")
+    output = lab.inline({"train.device": "cuda", "train.compile": True, "train.total_steps": 300}).finish().output
+    assert output.index("not using cuda:0, as a graph") < output.index("not using cuda:0, eagerly")
+    assert "the learner runs on the CPU" in output
+    assert_earns_its_score(lab.best)
+
+    monkeypatch.setattr(torch.cuda, "mem_get_info", lambda device: (10**5, 10**5))
+    assert "'sac.replay_size' needs" in lab.inline({"train.device": "cuda"}, run=lab.folder / "large").finish(2).output
+
+
 @needs_cuda
-def test_the_cuda_graph_agrees_with_eager_cuda_and_never_waits_for_the_host(tmp_path):
+def test_the_cuda_graph_agrees_with_eager_cuda_and_never_waits_for_the_host(tmp_path, caplog):
     graph = trained({"train.device": "cuda", "train.compile": True}, tmp_path)
-    assert (graph.engine.name, graph.replay.data.rows.is_cuda) == ("cuda graph", True)
-    assert_agree(graph, trained({"train.device": "cuda", "train.compile": False}, tmp_path))
+    assert (graph.name, graph.inputs.stored.rows.is_cuda) == ("cuda graph", True)
+    eager = trained({"train.device": "cuda", "train.compile": False}, tmp_path)
+    assert "not using" not in caplog.text
+    assert_agree(graph, eager)
     torch.cuda.set_sync_debug_mode("error")
     try:
-        assert graph.learn(debt=100) == 2
+        graph.step()
     finally:
         torch.cuda.set_sync_debug_mode("default")
 
 
 @needs_cuda
 def test_a_cuda_run_earns_its_score_on_the_cpu(lab):
-    from helpers import assert_earns_its_score
-
-    lab.train({"train.device": "auto", "train.compile": True}).finish(seconds=600)
+    assert "not using" not in lab.train({"train.device": "auto", "train.compile": True}).finish(seconds=600).output
     assert lab.latest("engine") == "cuda graph"
     assert_earns_its_score(lab.best)

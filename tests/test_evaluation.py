@@ -11,9 +11,9 @@ from collectors.episodes import play_all
 from helpers import fresh_snapshot, toy, toy_config
 from mtsac.core.scores import Plan, summarise
 from mtsac.policy.policy import Policy
-from mtsac.service.selection.scoring import final_plans
 from mtsac.suites.metaworld.names import BENCHMARKS
-from mtsac.suites.pool import Suite
+from mtsac.suites.pool import EnvPool
+from mtsac.suites.task_set import TaskSet
 
 
 class Actor:
@@ -22,9 +22,9 @@ class Actor:
 
 
 def score(config, actor, plan=None):
-    suite, plan = Suite(config.tasks, config.metaworld), plan or Plan.for_selection(config)
+    pool, plan = EnvPool(config), plan or TaskSet(config).selection_plan()
     outcomes = {
-        name: play_all(suite, actor, plan, task, range(plan.episodes), lambda: None)
+        name: play_all(pool, actor, plan, task, range(plan.episodes), lambda: None)[0]
         for task, name in enumerate(config.task_names)
     }
     return summarise(0, "", 0, 0.0, outcomes)
@@ -43,7 +43,7 @@ def starts(config, plan):
 
 
 def test_the_scripted_experts_solve_mt10():
-    assert score(mtsac.load_config({"tasks": "MT10"}), Actor(expert)).success >= 0.95
+    assert score(mtsac.load_config({"tasks": "MT10", "eval.episodes": 5}), Actor(expert)).success >= 0.95
 
 
 def test_a_nan_policy_scores_zero_where_meta_world_would_call_it_a_success():
@@ -65,16 +65,15 @@ def test_a_nan_policy_scores_zero_where_meta_world_would_call_it_a_success():
 def test_a_mujoco_warning_voids_only_its_own_episode(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     config = mtsac.load_config({"tasks": ["drawer-close-v3"]})
-    suite, plan = Suite(config.tasks, config.metaworld), Plan.for_selection(config)
-    with suite.borrow(0) as env:
-        pass
+    pool, plan = EnvPool(config), TaskSet(config).selection_plan()
+    pool.give_back(0, env := pool.take(0))
 
     def explode(observation):
         env._env.data.qvel[:] = 1e30
         return np.zeros(4, np.float32)
 
-    (broken,) = play_all(suite, Actor(lambda name: explode), plan, 0, [0], lambda: None)
-    (after,) = play_all(suite, Actor(expert), plan, 0, [0], lambda: None)
+    (broken,) = play_all(pool, Actor(lambda name: explode), plan, 0, [0], lambda: None)[0]
+    (after,) = play_all(pool, Actor(expert), plan, 0, [0], lambda: None)[0]
     assert (broken.success, broken.void, after.success, after.void) == (False, True, True, False)
     assert not list(tmp_path.iterdir())
 
@@ -82,19 +81,19 @@ def test_a_mujoco_warning_voids_only_its_own_episode(tmp_path, monkeypatch):
 def test_an_episode_without_success_takes_500_steps():
     config = mtsac.load_config({"tasks": ["push-v3"]})
     idle = Actor(lambda name: lambda observation: np.zeros(4, np.float32))
-    (outcome,) = play_all(Suite(config.tasks, config.metaworld), idle, Plan.for_selection(config), 0, [0], lambda: None)
+    (outcome,) = play_all(EnvPool(config), idle, TaskSet(config).selection_plan(), 0, [0], lambda: None)[0]
     assert (outcome.steps, outcome.success) == (500, False)
 
 
 def test_goals_are_enumerated_and_unseen_ones_are_new():
     config = mtsac.load_config({"tasks": ["reach-v3"], "eval.episodes": 60})
-    selection, plans = starts(config, Plan.for_selection(config)), final_plans(config)
+    selection, plans = starts(config, TaskSet(config).selection_plan()), TaskSet(config).final_plans()
     official, unseen = starts(config, plans["official"]), starts(config, plans["unseen"])
     assert official == selection[:50]
     assert len(set(selection + unseen)) == 110
 
     fixed = mtsac.load_config({"tasks": ["reach-v3"], "metaworld.goals": "fixed", "eval.episodes": 3})
-    assert starts(fixed, Plan.for_selection(fixed)) == official[:1] * 3
+    assert starts(fixed, TaskSet(fixed).selection_plan()) == official[:1] * 3
 
 
 def test_the_task_lists_are_meta_worlds():

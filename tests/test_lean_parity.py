@@ -11,7 +11,7 @@ from metaworld.env_dict import ALL_V3_ENVIRONMENTS
 from metaworld.policies import ENV_POLICY_MAP
 from metaworld.types import Task
 
-from mtsac.core.settings import MetaWorld
+from mtsac.core.settings import MetaWorldSettings
 from mtsac.suites.metaworld import env as metaworld_env
 from mtsac.suites.metaworld import lean
 from mtsac.suites.metaworld.env import MetaWorldEnv
@@ -58,7 +58,7 @@ def test_every_task_steps_as_stock_does(name):
     stock, succeeded = ALL_V3_ENVIRONMENTS[name](), []
     for version in ("v2", "v1"):
         stock.reward_function_version = version
-        ours = MetaWorldEnv(name, (name,), MetaWorld(reward_version=version))
+        ours = MetaWorldEnv(name, (name,), MetaWorldSettings(reward_version=version))
         assert isinstance(ours._env, lean.sawyer.LeanSawyer)
         for goal, act, steps in [  # each kind of actions meets a first reset and a cached one
             (0, expert(name), 250),
@@ -93,7 +93,7 @@ def test_all_fifty_tasks_draw_goals_as_stock_does(monkeypatch):
 
 @pytest.mark.parametrize("name", MT10)
 def test_a_held_training_action_is_stocks_physics_and_then_one_full_step(name):
-    stock, ours = ALL_V3_ENVIRONMENTS[name](), MetaWorldEnv(name, (name,), MetaWorld())
+    stock, ours = ALL_V3_ENVIRONMENTS[name](), MetaWorldEnv(name, (name,), MetaWorldSettings())
     observation, act = stock_reset(stock, lean.goals((name,), name, SEED, True)[0]), expert(name)
     ours.reset(SEED, 0)
     for _ in range(25):
@@ -114,7 +114,7 @@ def test_stock_environments_and_the_global_generator_are_left_alone():
     owners = (module, module.reward_utils, stock, stock.__base__, np.linalg)
     before, stream = [dict(vars(owner)) for owner in owners], np.random.get_state()[1].copy()
     lean.sawyer._lean_class.cache_clear()
-    env = MetaWorldEnv("push-v3", ("push-v3",), MetaWorld())
+    env = MetaWorldEnv("push-v3", ("push-v3",), MetaWorldSettings())
     env.reset(12345, 0)
     env.step(np.zeros(4, np.float32))
     assert [dict(vars(owner)) for owner in owners] == before
@@ -123,12 +123,14 @@ def test_stock_environments_and_the_global_generator_are_left_alone():
 
 def test_a_setting_or_an_untested_version_gives_stock(monkeypatch, caplog):
     stock = ALL_V3_ENVIRONMENTS["reach-v3"]
-    assert type(MetaWorldEnv("reach-v3", ("reach-v3",), MetaWorld(lean=False))._env) is stock
+    assert type(MetaWorldEnv("reach-v3", ("reach-v3",), MetaWorldSettings(lean=False))._env) is stock
 
-    monkeypatch.setattr(metaworld_env, "package_versions", lambda: {"metaworld": "9.9", "mujoco": "3.3.0"})
+    monkeypatch.setattr(metaworld_env, "package_version", {"metaworld": "9.9", "mujoco": "3.3.0"}.get)
     monkeypatch.setattr(metaworld_env, "_lean_is_covered", metaworld_env._lean_is_covered.__wrapped__)
     with caplog.at_level(logging.WARNING):
-        env = MetaWorldEnv("reach-v3", ("reach-v3",), MetaWorld())
+        env = MetaWorldEnv("reach-v3", ("reach-v3",), MetaWorldSettings())
     assert type(env._env) is stock
     assert "Using stock Meta-World" in caplog.text
-    np.testing.assert_array_equal(env.reset(0, 4), MetaWorldEnv("reach-v3", ("reach-v3",), MetaWorld()).reset(0, 4))
+    np.testing.assert_array_equal(
+        env.reset(0, 4), MetaWorldEnv("reach-v3", ("reach-v3",), MetaWorldSettings()).reset(0, 4)
+    )

@@ -19,7 +19,7 @@ REFERENCES = {
 def test_a_run_ends_with_three_scores_that_a_users_own_loop_on_stock_meta_world_repeats(lab):
     settings = ["tasks=[drawer-close-v3]", "train.total_steps=6000", "eval.final_scores=true", "seed=2"]
     options = [word for setting in settings for word in ("--set", setting)]
-    trainer = lab.python("mtsac.train", "--config", "smoke.yaml", "--run-dir", lab.run, *options).finish()
+    trainer = lab.call("mtsac.train", "--inline", "--config", "smoke.yaml", "--run-dir", lab.run, *options).finish()
     checkpoint, policy = read_checkpoint(lab.best), mtsac.load_policy(lab.best)
     episodes = {name: score.tasks["drawer-close-v3"].episodes for name, score in checkpoint.scores.items()}
     assert episodes == {"selected": 3, "official": 50, "unseen": 50}
@@ -52,7 +52,7 @@ def test_a_reference_config_trains_scores_and_saves(tmp_path, name):
     short = {"train.total_steps": steps, "train.warmup_steps": steps - 50, "train.updates_per_step": 0.02}
     short |= {"tasks": full.task_names[:2], "workers": {"chunk_episodes": 2, "collectors": 1, "evaluators": 1}}
     short |= {"eval": {"episodes": 1, "max_steps": 20, "final_scores": False}, "log.tensorboard": False}
-    result = mtsac.run(mtsac.load_config(name, short), tmp_path)
+    result = mtsac.run(mtsac.load_config(name, short), tmp_path, inline=True)
     assert result.best.tasks.keys() == set(full.task_names[:2])
     assert mtsac.load_policy(result.best_file).digest == result.best.digest
     assert '"updates": 1,' in (tmp_path / "metrics.jsonl").read_text()

@@ -3,11 +3,10 @@ import pytest
 
 import mtsac
 from helpers import fresh_snapshot, toy, toy_config, write_toy_checkpoint
-from mtsac.core.features import Observer
 from mtsac.core.snapshot import take_snapshot
 from mtsac.policy.inheritance import check_inheritable, inherit
 from mtsac.policy.policy import Model, Policy
-from mtsac.suites.spaces import shared_spaces
+from mtsac.suites.checks import check_tasks
 
 
 def test_a_snapshot_does_not_move_with_the_live_weights():
@@ -48,7 +47,7 @@ def test_act_holds_its_action_and_starts_each_episode_afresh():
 
 
 def test_motion_features_by_hand():
-    observe = Observer(fresh_snapshot(mtsac.load_config({"tasks": ["reach-v3"]})).spec)
+    observe = fresh_snapshot(mtsac.load_config({"tasks": ["reach-v3"]})).spec.features()
     observation = np.arange(39.0)
     assert observe(observation).tolist() == [*range(18), *[0] * 18, 36, 37, 38, 4, 4, 4, 32, 32, 32]
     observation += 2  # in place, as some environments do
@@ -71,7 +70,7 @@ def test_load_policy_names_what_is_wrong(tmp_path):
         (["reach-v3", {"gym": "Pendulum-v1"}], "'reach-v3' and 'Pendulum-v1' do not fit"),
         ([toy("a", "Odd", part="observations")], "'a': Dict observations"),
         ([toy("a", "Odd", part="actions")], "'a': actions in MultiDiscrete"),
-        ([{"gym": "Nothing-v0"}], "cannot make 'Nothing-v0'"),
+        ([{"gym": "Nothing-v0"}], "'Nothing-v0': cannot make it"),
         ([{"gym": "CartPole-v1"}], "Set 'algorithm: a3c'"),
     ],
 )
@@ -81,7 +80,7 @@ def test_tasks_that_do_not_fit_are_refused_by_name(tasks, words):
 
 
 def test_unbounded_actions_get_bounds_and_a_warning(caplog):
-    spaces = shared_spaces(toy_config({"tasks": [toy("a", low=0.0, high=1e400)]}).tasks)
+    _, spaces = check_tasks(toy_config({"tasks": [toy("a", low=0.0, high=1e400)]}))
     assert (spaces.tasks[0].low, spaces.tasks[0].high) == ((0.0,), (2.0,))
     assert "unbounded actions" in caplog.text
 

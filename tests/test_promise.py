@@ -1,39 +1,33 @@
 """A checkpoint holds one score and one set of weights, and those weights earned it."""
 
-import signal
-
-from helpers import ENDLESS, assert_earns_its_score, earned_returns, toy
+from helpers import assert_earns_its_score, earned_returns, toy
 from mtsac.store.checkpoint import read_checkpoint
+from simulation import simulate
 
 
-def test_the_best_file_earns_its_score_with_evaluation_far_behind(lab):
-    settings = {"workers.evaluators": 0, "eval.episodes": 15, "eval.every_steps": 100, "eval.keep_top": 100}
+def test_the_best_file_earns_its_score_with_evaluation_far_behind(lab, caplog):
+    settings = {"train.total_steps": 10**9, "train.compile": False, "workers.evaluators": 3, "eval.episodes": 15}
+    settings |= {"eval.every_steps": 100, "eval.keep_top": 100, "log.every_seconds": 0.05}
     slow_learning = {"train.publish_every": 1, "train.updates_per_step": 0.1, "sac.actor_learning_rate": 1e-4}
-    traces = [lab.folder / f"evaluator-{index}-worked" for index in range(3)]
-    for trace, delay in zip(traces, ("0.02", "0.04", "0.08"), strict=True):
-        lab.worker("evaluate", TOY_DELAY=delay, TOY_TRACE=str(trace))
-    trainer = lab.train(ENDLESS | settings | slow_learning)
-
-    behind, published = {}, 0
+    behind = {}
 
     def far_behind_for_long():
-        nonlocal published
-        newest = lab.latest("version")  # read first: it was out before any row that the next poll finds new
         for row in lab.evaluations():
-            behind.setdefault(row["version"], published - row["version"])
-        published = newest
-        return sum(lag >= 20 for lag in behind.values()) >= 3 and all(trace.exists() for trace in traces)
+            behind.setdefault(row["version"], lab.latest("version") - row["version"])
+        return sum(lag >= 20 for lag in behind.values()) >= 3
 
-    trainer.wait_until(far_behind_for_long)
-    trainer.send_signal(signal.SIGTERM)  # so that no version is scored after training has stood still
-    trainer.finish(128 + signal.SIGTERM)
+    def script(world):
+        world.turn_seconds = {"evaluate-0": 0.3, "evaluate-1": 0.5, "evaluate-2": 0.8}
+        yield far_behind_for_long
+        world.stop()  # so that no version is scored after training has stood still
 
+    simulate(lab, settings | slow_learning, script)
     rows, kept = lab.evaluations(), sorted((lab.run / "top").iterdir())
     assert len({row["return"] for row in rows}) == len(rows) == len(kept)
     assert read_checkpoint(lab.best).evaluation.mean_return == max(row["return"] for row in rows)
     for path in (lab.best, *kept):
         assert_earns_its_score(path)
-    assert "is skipped" in trainer.output
+    assert "is skipped" in caplog.text
 
 
 def test_a_run_without_any_success_has_a_best_and_its_last_version_is_scored(lab):

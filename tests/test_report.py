@@ -6,12 +6,13 @@ import pytest
 import scipy.stats
 
 from helpers import fresh_snapshot, toy, toy_config
-from mtsac.core.scores import Outcome, Plan, summarise
+from mtsac.core.scores import Outcome, summarise
 from mtsac.reporting import sheets, statistics
 from mtsac.reporting.runs import cautions, group_runs, read_runs
 from mtsac.store.checkpoint import Checkpoint, write_checkpoint
 from mtsac.store.logs import append_row
 from mtsac.store.run_folder import Ending, Record, RunFolder
+from mtsac.suites.task_set import TaskSet
 
 HOSTILE = ("<script>alert(1)</script>", '=SUM(A1), "$\\broken{$" 振り子')
 
@@ -26,7 +27,7 @@ def made_up_run(path, successes, finished=True, **settings):
         name: [Outcome(0, 1, 1.0, i < count) for i in range(4)] for name, count in zip(HOSTILE, successes, strict=True)
     }
     evaluation = summarise(1, snapshot.digest, 100, 10.0, outcomes)
-    write_checkpoint(folder.best, Checkpoint(snapshot, evaluation, Plan.for_selection(config), config, {}))
+    write_checkpoint(folder.best, Checkpoint(snapshot, evaluation, TaskSet(config).selection_plan(), config, {}))
     append_row(folder.evaluations, evaluation)
     append_row(folder.metrics, {"env_steps": 100, "seconds": 10.0, "policy_lag": 1.0, "policy_lag_updates": None})
 
@@ -67,7 +68,7 @@ def test_the_page_needs_no_other_file_and_names_stay_text(lab):
     RunFolder(just_started).write_record(Record(toy_config()))
     with (lab.folder / "_other" / "metrics.jsonl").open("a") as live:
         live.write('{"env_st')
-    lab.python("mtsac.report", lab.folder, "--out", "out").finish()
+    lab.call("mtsac.report", lab.folder, "--out", "out").finish()
 
     out = lab.folder / "out"
     page = (out / "report.html").read_text()
@@ -78,4 +79,4 @@ def test_the_page_needs_no_other_file_and_names_stay_text(lab):
     with (out / "tasks.csv").open(encoding="utf-8") as file:
         rows = [(row["run"], row["task"], row["success"]) for row in csv.DictReader(file)]
     assert rows[:2] == [("'@<b>run", HOSTILE[0], "1.0"), ("'@<b>run", f"'{HOSTILE[1]}", "0.25")]
-    assert "is not a run folder" in lab.python("mtsac.report", out).finish(2).output
+    assert "is not a run folder" in lab.call("mtsac.report", out).finish(2).output

@@ -6,21 +6,44 @@ import torch
 
 from benchmarks.turns import Turns, begin_training
 from helpers import toy, toy_config
+from mtsac.agents.sac.adam import adam, decayed
 from mtsac.agents.sac.replay import n_step_rows
-from mtsac.agents.sac.update import adam, decayed
-from mtsac.wire.messages import Trajectories, Trajectory
+from mtsac.agents.sac.sampling import Batch, sample
+from mtsac.core.experience import Trajectories, Trajectory
 
 QUICK = {"sac.actor_learning_rate": 1e-2, "sac.critic_learning_rate": 1e-2, "train.updates_per_step": 0.5}
 
 
+def nets_of(learner, normal=None):
+    return learner.update.nets(learner.engine.state, torch.zeros(99) if normal is None else normal, torch.zeros(()))
+
+
+@pytest.mark.parametrize(
+    ("loss", "pooling", "losses", "value"),
+    [("huber", "mean", [0.125 + 3.0, 2.5 + 0.5], 3.0), ("mse", "min", [0.125 + 6.125, 4.5 + 0.5], 1.0)],
+)
+def test_the_losses_by_hand(tmp_path, loss, pooling, losses, value):
+    """The critics say 1 and 5 to everything."""
+    learner = begin_training(toy_config({"sac.critic_loss": loss, "sac.twin_value": pooling}), tmp_path).learner
+    nets, objective = nets_of(learner), learner.update.objective
+    nets.q = lambda *_, **__: torch.tensor([[1.0, 1], [5, 5]])
+    nets.act = lambda *_: (torch.zeros(2, 1), torch.tensor([-2.0, 4]))
+    rewards, discounts, targets = torch.tensor([[1, 2], [0.5, 0], [1.5, 4]])
+    batch = Batch(torch.tensor([0, 1]), None, None, rewards, discounts, None, targets)
+    assert objective.critic_loss(nets, batch).tolist() == pytest.approx(losses)
+    assert objective.target(nets, batch).tolist() == pytest.approx([1 + 0.5 * (value + 0.2), 2])
+    assert objective.actor_loss(nets, batch).tolist() == pytest.approx([-0.2 - value, 0.4 - value])
+
+
 @pytest.mark.parametrize("family", ["mlp", "multihead", "soft_modules"])
-def test_tasks_that_need_opposite_actions_for_one_observation_are_both_learned(tmp_path, family):
-    tasks = [toy("down", goal=-0.6), toy("up", goal=9.0, low=1.0, high=11.0)]
+def test_tasks_that_answer_their_observations_in_opposite_ways_are_both_learned(tmp_path, family):
+    tasks = [toy("down", goal=-0.3, lean=0.2), toy("up", goal=8.0, low=1.0, high=11.0, lean=-0.2)]
     network = {"network.family": family, "network.module_width": 16, "network.router_hidden": [16]}
-    settings = {"tasks": tasks, "train.total_steps": 800, "sac.discount": 0.0, "sac.initial_temperature": 0.02}
+    settings = {"tasks": tasks, "train.total_steps": 1000, "sac.discount": 0.0, "sac.initial_temperature": 0.02}
     policy = Turns(toy_config(QUICK | network | settings), tmp_path).finish()
-    assert policy.episode("down")(np.ones(2)) == pytest.approx(-0.6, abs=0.25)
-    assert policy.episode("up")(np.ones(2)) == pytest.approx(9.0, abs=1.25)
+    for seen in (-0.7, 0.7):
+        assert policy.episode("down")([1 + seen, 1]) == pytest.approx(-0.3 + 0.4 * seen, abs=0.2)
+        assert policy.episode("up")([1 + seen, 1]) == pytest.approx(8 - 2 * seen, abs=1)
 
 
 @pytest.mark.parametrize("n_step", [1, 3])
@@ -30,8 +53,7 @@ def test_q_bootstraps_at_truncation_and_not_at_a_terminal_step(tmp_path, n_step)
     settings = {"tasks": tasks, "train.total_steps": 700, "sac.discount": 0.8, "sac.tau": 0.5, "sac.n_step": n_step}
     turns = Turns(toy_config(QUICK | no_entropy | settings), tmp_path)
     turns.finish()
-    learner = turns.training.learner
-    q = learner.update.q(learner.current.critics[0], torch.zeros(2, 2), torch.zeros(2, 1), torch.tensor([0, 1]))
+    q = nets_of(turns.training.learner).q(torch.zeros(2, 2), torch.zeros(2, 1), torch.tensor([0, 1]))
     assert q.mean(0).tolist() == pytest.approx([1 / (1 - 0.8), 1], abs=0.2)
 
 
@@ -42,7 +64,7 @@ def test_no_stored_transition_crosses_a_reset(tmp_path, n_step, repeat):
     acting = {"sac.n_step": n_step, "policy.action_repeat": repeat, "train.warmup_steps": 1500}
     turns = Turns(toy_config(settings | acting), tmp_path)
     turns.finish()
-    for rows, length in zip(turns.training.learner.replay.data.rows.tolist(), (6, 8), strict=True):
+    for rows, length in zip(turns.training.learner.replay.stored.rows.tolist(), (6, 8), strict=True):
         assert len({row[0] for row in rows}) > 4
         for episode, step, _, reward, discount, next_episode, next_step in rows:
             decisions = min(n_step, int(length - step) // repeat)
@@ -52,7 +74,10 @@ def test_no_stored_transition_crosses_a_reset(tmp_path, n_step, repeat):
 
 def test_the_entropy_follows_its_target_down(tmp_path):
     entropy = {"sac.target_entropy": 0.4, "sac.entropy_decline": 1.6, "sac.temperature_learning_rate": 0.03}
-    turns = Turns(toy_config(QUICK | entropy | {"train.total_steps": 2000, "sac.discount": 0.0}), tmp_path)
+    turns = Turns(
+        toy_config(QUICK | entropy | {"train.total_steps": 2000, "sac.discount": 0.0, "train.updates_per_step": 0.3}),
+        tmp_path,
+    )
     seen = []
     while not turns.training.over:
         turns.take_one()
@@ -74,30 +99,28 @@ def test_each_task_is_standardised_by_its_own_statistics_with_a_floor(tmp_path):
     features = np.array([[1000, 5], [1004, 5]] * 2, "f")
     replay.add(Trajectories.join([Trajectory(1, features, np.zeros((3, 1), "f"), np.zeros(3, "f"), False)] * 2))
     replay.refresh([1, 1])
-    assert replay.data.mean.tolist() == [[0, 0], [1002, 5]]
-    assert replay.data.scale.flatten().tolist() == pytest.approx([1, 1, 1 / 2, 1 / 0.03])
+    assert replay.stored.mean.tolist() == [[0, 0], [1002, 5]]
+    assert replay.stored.scale.flatten().tolist() == pytest.approx([1, 1, 1 / 2, 1 / 0.03])
 
 
 def test_batches_follow_the_weights_and_hold_only_stored_rows(tmp_path):
     learner = begin_training(toy_config({"policy.normalize": False, "sac.normalize_rewards": True}), tmp_path).learner
-    learner.replay.data.rows.fill_(math.nan)
+    learner.replay.stored.rows.fill_(math.nan)
     for task, reward in enumerate((4.0, 0.01)):
         arrays = np.zeros((4, 2), "f"), np.zeros((3, 1), "f"), np.full(3, reward, "f")
         learner.replay.add(Trajectories((task,), (3,), (False,), *arrays))
     learner.replay.refresh([3, 1])
     for draw in (0.0, 0.5, 1 - 2**-24):
-        batch = learner.update.sample(learner.replay.data, torch.full((2, 33), draw))
+        batch = sample(learner.replay.stored, torch.full((2, 33), draw), normalize=False)
         assert batch.task.bincount().tolist() == pytest.approx([48, 16], abs=2)
         assert batch.reward.tolist() == pytest.approx([(1.0, 0.1)[task] for task in batch.task])
 
 
 def test_the_log_probability_is_that_of_a_tanh_gaussian(tmp_path):
-    from mtsac.policy.policy import gaussian
-
-    learner = begin_training(toy_config(), tmp_path).learner
-    actor, features, task = 50 * learner.current.actor[0], torch.randn(8, 2), torch.zeros(8, dtype=torch.long)
-    action, log_prob = learner.update.act(actor, features, task, torch.linspace(-1, 1, 8)[:, None])
-    mean, log_std = gaussian(learner.update.actor(actor, features, task))
+    nets = nets_of(begin_training(toy_config(), tmp_path).learner, torch.linspace(-1, 1, 8))
+    nets.weights["actor"] = 20 * nets.weights["actor"]
+    features, task = torch.linspace(-2, 2, 16).view(8, 2), torch.zeros(8, dtype=torch.long)
+    (action, log_prob), (mean, log_std) = nets.act(features, task), nets.policy(features, task)
     normal = torch.distributions.Normal(mean, log_std.exp())
     reference = torch.distributions.TransformedDistribution(normal, torch.distributions.TanhTransform())
     torch.testing.assert_close(log_prob, reference.log_prob(action).sum(1), atol=1e-3, rtol=1e-3)

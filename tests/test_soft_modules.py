@@ -5,16 +5,17 @@ import torch
 
 from benchmarks.turns import begin_training
 from helpers import toy_config
+from mtsac.agents.sac.rehearsal import make_up
 from mtsac.agents.sac.update import loss_weights
 from mtsac.core.settings import Network
-from mtsac.networks.building import build_network
+from mtsac.networks.building import Layout
 
 LOG_3 = math.log(3)
 
 
 def test_the_routing_by_hand():
     settings = Network(family="soft_modules", hidden=(1,), layer_norm=False, module_width=1, router_hidden=(1,))
-    network = build_network(settings, inputs=1, outputs=1, tasks=2)
+    network = Layout.of(settings, inputs=1, outputs=1, tasks=2).build()
     weights = {
         "encoder.layers.0.weight": [2],  # the observation 1 is encoded as 2
         "task_embedding": [0.5, 0],  # so the router sees 1 for task 0, and 0 for task 1
@@ -45,7 +46,7 @@ def test_the_routing_by_hand():
 
 def test_a_deep_router_sees_all_earlier_mixes():
     settings = Network(family="soft_modules", hidden=(8,), module_layers=4, modules=4, router_hidden=(8,))
-    router = build_network(settings, inputs=3, outputs=1, tasks=2).router
+    router = Layout.of(settings, inputs=3, outputs=1, tasks=2).build().router
     mixes = router(torch.randn(5, 8))
     assert [tuple(mix.shape) for mix in mixes] == [(5, 4, 4)] * 3 + [(5, 1, 4)]
     assert [condition.weight.shape[1] for condition in router.conditions] == [16, 32, 48]
@@ -54,12 +55,15 @@ def test_a_deep_router_sees_all_earlier_mixes():
 
 
 def test_losses_are_weighted_towards_the_task_with_the_lower_temperature(tmp_path):
-    weights = loss_weights(torch.tensor([1.0, 3.0]).log())
+    weights = loss_weights(torch.tensor([1.0, 3.0]))
     assert weights.tolist() == pytest.approx([1.5, 0.5])  # 2 x (1, 1/3) / (4/3)
 
-    from mtsac.agents.sac.update import Batch
+    def critic_losses(weighted):
+        settings = {"sac.temperature_weights": weighted, "sac.actor_every": 1}
+        engine = begin_training(toy_config(settings), tmp_path).learner.engine
+        engine.state["log_temperature"][0] = torch.tensor([1.0, 3.0]).log()
+        make_up(engine.inputs)
+        engine.step()
+        return engine.report().by_task["critic_loss"]
 
-    learner = begin_training(toy_config(), tmp_path).learner
-    batch = Batch(torch.tensor([0, 1]), torch.zeros(2, 2), torch.zeros(2, 1), *torch.zeros(3, 2))
-    loss = learner.update.critic_loss(0 * learner.current.critics[0], batch, torch.tensor([1.0, 2.0]), weights)
-    assert loss.item() == pytest.approx((1.5 * 1**2 + 0.5 * 2**2) / 2)
+    torch.testing.assert_close(critic_losses(True), weights * critic_losses(False))

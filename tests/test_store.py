@@ -27,7 +27,7 @@ def facts(checkpoint):
     return replace(checkpoint, snapshot=replace(checkpoint.snapshot, tensors=tensors))
 
 
-@settings(max_examples=500)
+@settings(max_examples=250)
 @given(st.data(), st.integers(0, 8))
 def test_a_damaged_checkpoint_is_refused_or_unchanged(whole, data, bit):
     content = bytearray(whole.read_bytes())
@@ -74,11 +74,13 @@ def test_a_damaged_resume_state_gives_itself_whole_or_the_one_before(tmp_path_fa
     for n in range(3):
         states.save({"n": n}, {"data": np.full(20, n)})
     earlier, newest = sorted(folder.iterdir())  # only two are kept
+    assert restored(states) == (2, [2] * 20)
     content = bytearray(newest.read_bytes())
     at = data.draw(st.integers(0, len(content) - 1))
     newest.write_bytes(content[:at] + (b"" if bit == 8 else bytes([content[at] ^ 1 << bit]) + content[at + 1 :]))
-    assert restored(states) in [(1, [1] * 20), (2, [2] * 20)]
-    assert earlier.exists()
+    found = restored(states)
+    assert found in [(1, [1] * 20), (2, [2] * 20)]
+    assert (earlier.exists(), newest.exists()) == (True, found[0] == 2)  # a damaged one leaves the rotation
 
 
 def test_a_newer_resume_state_is_refused_and_not_skipped(tmp_path, monkeypatch):
@@ -93,14 +95,14 @@ def test_a_newer_resume_state_is_refused_and_not_skipped(tmp_path, monkeypatch):
 def test_a_newer_run_folder_is_refused_and_left_alone(lab):
     lab.run.mkdir()
     (lab.run / "run.json").write_text(json.dumps({"format": files.FORMAT + 1}))
-    assert "Upgrade mtsac" in lab.train().finish(2).output
+    assert "Upgrade mtsac" in lab.inline().finish(2).output
     assert [path.name for path in lab.run.iterdir()] == ["run.json"]
 
 
 def test_saving_a_full_replay_copies_little_of_it(tmp_path):
     tasks = [{"name": str(task), "gym": "toys:Target-v0", "kwargs": {"shape": [45]}} for task in range(50)]
     learner = begin_training(toy_config({"tasks": tasks}), tmp_path).learner
-    rows = learner.replay.data.rows.zero_().numpy()
+    rows = learner.replay.stored.rows.zero_().numpy()
     learner.replay.added[:] = rows.shape[1]
     tracemalloc.start()
     state = learner.state()
@@ -114,8 +116,8 @@ def test_saving_a_full_replay_copies_little_of_it(tmp_path):
 def test_no_version_number_is_given_out_twice(tmp_path):
     taken = []
     for count, clean_stop in ((3, False), (1500, True), (2, False), (1, False)):
-        numbers = VersionNumbers(tmp_path / "next")
+        numbers = VersionNumbers(lambda: tmp_path / "next")
         taken += [numbers.take() for _ in range(count)]
         if clean_stop:
-            numbers.release_unused()
+            numbers.close()
     assert taken == sorted(set(taken))

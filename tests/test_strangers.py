@@ -1,7 +1,9 @@
 """Wrong keys, other versions and bad messages, sent to a real trainer."""
 
 import json
+import socketserver
 import stat
+import threading
 from contextlib import closing
 
 import numpy as np
@@ -10,13 +12,15 @@ import pytest
 import zmq
 from msgspec.structs import replace
 
-from helpers import ENDLESS, Lab, assert_earns_its_score
+from helpers import ENDLESS, assert_earns_its_score
 from mtsac import InputError
+from mtsac.core.experience import Gradients, Span, Trajectories, Transitions
 from mtsac.core.scores import Outcome
+from mtsac.machine import package_version
 from mtsac.wire import codec
 from mtsac.wire.client import Client
 from mtsac.wire.connection import new_secret, public_key
-from mtsac.wire.messages import Act, Evaluate, Gradients, Hello, Poll, Request, Score, Span, Trajectories, Transitions
+from mtsac.wire.messages import Act, Evaluate, Hello, Poll, Request, Score
 
 GOOD = Trajectories((0,), (2,), (False,), np.ones((3, 2), "f"), np.zeros((2, 1), "f"), np.ones(2, "f"))
 
@@ -39,16 +43,16 @@ def test_only_holders_of_the_keys_get_in_and_the_keys_stay_in_their_files(lab):
     for changes, words in [
         ({"worker_secret": new_secret()}, "are not those of the run"),
         ({"trainer_key": public_key(new_secret())}, "are not those of the run"),
-        ({"protocol": 2}, "speaks protocol 2"),
+        ({"protocol": 1}, "speaks protocol 1"),
         ({"address": "nonsense"}, "not a connection file"),
     ]:
-        assert words in lab.worker("collect", connect=with_connection(lab, **changes)).finish(2).output
-    assert "Start collectors.collect instead" in lab.worker("gradients").finish(2).output
+        assert words in lab.call("collectors.collect", "--connect", with_connection(lab, **changes)).finish(2).output
+    assert "Start collectors.collect instead" in lab.call("collectors.gradients", "--connect", lab.run).finish(2).output
     with zmq.Context() as context, context.socket(zmq.DEALER) as plain:
         plain.linger = 0
         plain.connect(connection["address"])
-        plain.send_multipart(codec.encode(Request("", "stranger", 1, None, Hello("collect", {}))))
-        assert not plain.poll(1500)
+        plain.send_multipart(codec.encode(Request("", "stranger", 1, None, Hello("collect"))))
+        assert not plain.poll(500)
 
     listening = [one for one in psutil.Process(trainer.pid).net_connections() if one.status == "LISTEN"]
     assert [one.laddr.ip for one in listening] == ["127.0.0.1"]
@@ -63,25 +67,37 @@ def test_only_holders_of_the_keys_get_in_and_the_keys_stay_in_their_files(lab):
         assert key_files[1].read_bytes() not in text
 
 
-@pytest.mark.parametrize("package", ["metaworld", "mujoco"])
-def test_a_worker_with_another_simulator_version_is_told_so(arm_run, package):
-    with closing(Client(arm_run.run, "collect")) as client:
-        client._hello.simulators[package] = "0.1"
-        with pytest.raises(InputError, match=f"it has {package} 0.1, and the trainer 3"):
-            client.join()
+def test_a_worker_with_other_versions_code_or_protocol_is_told_so(lab, monkeypatch):
+    settings = {"tasks": ["reach-v3"], "sac.objective": "own_parts:Cautious"}
+    trainer = lab.train(settings | {"workers.collectors": 0, "workers.evaluators": 0})
+
+    def refusal(target, value):
+        with monkeypatch.context() as patch, closing(Client(lab.run, "collect")) as client:
+            patch.setattr(target, value)
+            with pytest.raises(InputError) as caught:
+                client.join()
+        return str(caught.value)
+
+    for package in ("mtsac", "metaworld", "mujoco"):
+        other = lambda name, package=package: "0.0" if name == package else package_version(name)  # noqa: E731
+        assert f"{package} is 0.0 on the worker" in refusal("mtsac.core.origin.package_version", other)
+    assert "the code of 'own_parts' differs" in refusal("mtsac.core.origin.code_hash", lambda name: "edited")
+    assert "speaks protocol 2" in refusal("mtsac.wire.codec.PROTOCOL", 3)
+    trainer.wait_for("refused worker")
+    with closing(Client(lab.run, "collect")) as client:
+        assert client.join()
 
 
-def test_a_worker_with_another_protocol_is_told_so(arm_run, monkeypatch):
-    monkeypatch.setattr(codec, "PROTOCOL", 2)
-    with closing(Client(arm_run.run, "collect")) as client, pytest.raises(InputError, match="speaks protocol 1"):
-        client.join()
-
-
-@pytest.fixture(scope="module")
-def arm_run(tmp_path_factory):
-    with closing(Lab(tmp_path_factory.mktemp("arm"))) as lab:
-        lab.train({"tasks": ["reach-v3"], "workers.collectors": 0, "workers.evaluators": 0})
-        yield lab
+def test_a_port_forward_with_nothing_behind_it_is_waited_out_and_the_keys_are_not_blamed(lab):
+    with socketserver.TCPServer(("127.0.0.1", 0), socketserver.BaseRequestHandler) as forward:  # accepts, and closes
+        threading.Thread(target=forward.serve_forever, daemon=True).start()
+        keys = {"trainer_key": public_key(new_secret()), "worker_secret": new_secret()}
+        (lab.folder / "copy.json").write_text(
+            json.dumps({"address": f"tcp://127.0.0.1:{forward.server_address[1]}"} | keys)
+        )
+        output = lab.call("collectors.collect", "--connect", "copy.json", "--patience", 1).finish(1).output
+        forward.shutdown()
+    assert "gave up after" in output
 
 
 def test_bad_messages_are_dropped_and_counted_and_a_resent_chunk_counts_once(lab):
@@ -102,7 +118,7 @@ def test_bad_messages_are_dropped_and_counted_and_a_resent_chunk_counts_once(lab
         Gradients(version=0, ticket=1, spans=(), gradient=np.zeros(3, "f")),
         Score(0, 0, "", ()),
     ]
-    garbage = [[b""], [b"mtsac/1", b"\xc1"], [b"mtsac/1", b"\x80\x04N."]]
+    garbage = [[b""], [b"mtsac/2", b"\xc1"], [b"mtsac/2", b"\x80\x04N."]]
     with closing(Client(lab.run, "collect")) as client:
         assert client.join()
         for body in bad:
@@ -129,6 +145,6 @@ def test_an_evaluator_that_scored_other_weights_is_refused(lab):
         outcomes = (Outcome(job.task, 10, 1e6, None),) * job.count
         with pytest.raises(InputError, match="it scored version"):
             client.ask(Score(job.job, client.snapshot.version, "0" * 64, outcomes))
-    lab.worker("evaluate")
+    lab.call("collectors.evaluate", "--connect", lab.run).finish()
     trainer.finish()
     assert max(row["return"] for row in lab.evaluations()) <= 10

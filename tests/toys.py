@@ -1,8 +1,7 @@
-"""Tiny tasks and a tiny network. Importing this registers the tasks."""
+"""Tiny tasks. Importing this registers the tasks."""
 
 import os
 import time
-from pathlib import Path
 
 import gymnasium
 import numpy as np
@@ -10,26 +9,27 @@ from gymnasium.spaces import Box, Dict, Discrete, MultiDiscrete
 
 
 class Target(gymnasium.Env):
-    """One observation, and a reward for acting near `goal`. So a return depends on the weights alone."""
+    """A reward for acting near a point that moves with the observation. Where that is 1, the point is `goal`."""
 
-    def __init__(self, goal=0.5, low=-1.0, high=1.0, length=10, flag=None, delay=0.0, shape=(2,), dtype="float32"):
+    def __init__(
+        self, goal=0.5, low=-1.0, high=1.0, length=10, flag=None, delay=0.0, shape=(2,), dtype="float32", lean=0.1
+    ):
         self.observation_space = Box(0, 255, tuple(shape), np.dtype(dtype).type)
         self.action_space = Box(low, high, (1,), np.float32)
-        self.goal, self.width, self.length, self.flag = goal, high - low, length, flag
-        self.delay = float(os.environ.get("TOY_DELAY", delay))
+        self.goal, self.width, self.length, self.flag, self.lean = goal, high - low, length, flag, lean
+        self.delay = delay
 
     def reset(self, seed=None, options=None):
         super().reset(seed=seed)
         self.steps = 0
-        if trace := os.environ.get("TOY_TRACE"):
-            Path(trace).touch()
         return self.observe(), {}
 
     def observe(self):
-        return np.ones(self.observation_space.shape, self.observation_space.dtype)
+        self.seen = self.np_random.uniform(0, 2, self.observation_space.shape).astype(self.observation_space.dtype)
+        return self.seen.copy()
 
     def miss(self, action):
-        return abs(float(action[0]) - self.goal) / self.width
+        return abs((float(action[0]) - self.goal) / self.width - self.lean * (float(self.seen.flat[0]) - 1))
 
     def step(self, action):
         assert self.action_space.contains(action)
@@ -37,7 +37,7 @@ class Target(gymnasium.Env):
             time.sleep(self.delay)
         self.steps += 1
         miss = self.miss(action)
-        info = {self.flag: miss < 0.1} if self.flag else {}
+        info = {"miss": miss} | ({self.flag: miss < 0.15} if self.flag else {})
         return self.observe(), 1 - 2 * miss, False, self.steps >= self.length, info
 
 
@@ -72,7 +72,8 @@ class Counting(Target):
         return super().reset(seed=seed)
 
     def observe(self):
-        return np.array([self.episode, self.steps], np.float32)
+        self.seen = np.array([self.episode, self.steps], np.float32)
+        return self.seen
 
     def step(self, action):
         observation, _, _, over, _ = super().step(action)

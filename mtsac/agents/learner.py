@@ -1,25 +1,29 @@
 """What the trainer needs of a learner, and the one place that chooses between them."""
 
+import pkgutil
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 
+from mtsac.core.experience import Experience, Gradients, Role, Transitions
 from mtsac.core.settings import Config
 from mtsac.core.snapshot import Tensors
 from mtsac.core.spec import PolicySpec, Spaces
 from mtsac.errors import InputError
 from mtsac.machine import usable_memory
-from mtsac.wire.messages import Experience, Gradients, Role, Transitions
 
 
 class Learner(Protocol):
     updates: int
 
+    def __init__(self, config: Config, spec: PolicySpec, reserved_keys: frozenset[str]) -> None:
+        """`reserved_keys` are the metrics that the service logs itself."""
+
     def take(self, experience: Any, lag: int) -> None:
         """Use experience from the weights of `lag` updates ago, or raise `BadMessage` and change nothing."""
 
-    def steer(self, task_weights: Sequence[float], progress: float) -> None:
+    def schedule(self, task_weights: Sequence[float], progress: float) -> None:
         """Called at the start, and after each `take`. `progress` is the share of the budget that is spent."""
 
     def learn(self, debt: float) -> int:
@@ -34,7 +38,8 @@ class Learner(Protocol):
 
     def start_from(self, tensors: Tensors) -> None: ...
 
-    def metrics(self) -> dict[str, Any]: ...
+    def metrics(self) -> dict[str, Any]:
+        """Those of each task are under "tasks", by its name."""
 
     def state(self) -> dict[str, np.ndarray]: ...
 
@@ -54,6 +59,11 @@ ALGORITHMS = {
     "sac": Algorithm("mtsac.agents.sac.learner:Sac", "collect", Transitions, off_policy=True),
     "a3c": Algorithm("mtsac.agents.a3c.learner:A3c", "gradients", Gradients, off_policy=False),
 }
+
+
+def make_learner(config: Config, spec: PolicySpec, reserved_keys: frozenset[str] = frozenset()) -> Learner:
+    kind: type[Learner] = pkgutil.resolve_name(ALGORITHMS[config.algorithm].learner)
+    return kind(config, spec, reserved_keys)
 
 
 def policy_spec(config: Config, spaces: Spaces) -> PolicySpec:

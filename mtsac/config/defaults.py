@@ -2,39 +2,8 @@
 
 from typing import Any
 
-from mtsac.machine import usable_cpus
-from mtsac.suites.metaworld.names import HORIZON
-
-METAWORLD = {
-    "eval.max_steps": HORIZON,
-    "eval.stop_at_success": True,
-    "train.episode_steps": 160,
-}
-
-# The fast recipe.
-METAWORLD_SAC = {
-    "policy.action_repeat": 4,
-    "policy.features": "motion",
-    "policy.normalize": False,  # standardised features learn these tasks more slowly
-    "train.updates_per_step": 1 / 16,
-    "train.balance": "success",
-    "train.guided_share": 0.3,
-    "train.final_learning_rate": 0.1,
-    "sac.batch_size": 320,
-    "sac.replay_size": 100_000,
-    "sac.discount": 0.96,
-    "sac.n_step": 2,
-    "sac.actor_learning_rate": 1.5e-3,
-    "sac.critic_learning_rate": 1.5e-3,
-    "sac.temperature_learning_rate": 2e-3,
-    "sac.target_entropy": 0.25,
-    "sac.entropy_decline": 0.85,
-    "sac.tau": 0.02,
-    "sac.twin_value": "mean",
-    "sac.critic_loss": "huber",
-    "sac.normalize_rewards": True,
-    "workers.chunk_episodes": 5,
-}
+from mtsac import machine
+from mtsac.suites.task_set import recipe_for
 
 A3C = {
     "policy.normalize": False,
@@ -51,7 +20,7 @@ A3C = {
 def defaults_for(given: dict[str, Any]) -> dict[str, Any]:
     """`given` holds the user's settings by dotted key, `tasks` among them."""
     tasks = given["tasks"]
-    cpus = usable_cpus()
+    cpus = machine.usable_cpus()
     defaults: dict[str, Any] = {
         "seed": 0,
         "algorithm": "sac",
@@ -65,15 +34,4 @@ def defaults_for(given: dict[str, Any]) -> dict[str, Any]:
     }
     if given.get("workers.ray_address"):
         defaults["workers.bind"] = "0.0.0.0"  # that cluster's nodes have to reach the trainer
-    sac = given.get("algorithm", "sac") == "sac"
-    if all(task.gym is None for task in tasks):
-        defaults |= METAWORLD
-        if given.get("metaworld.goals") == "fixed":
-            defaults["eval.episodes"] = 1  # further ones would repeat it exactly
-        if sac:
-            defaults |= METAWORLD_SAC
-            if cpus in (2, 3):  # one collector leaves the learner idle for a third of its time
-                defaults["workers.collectors"] = 2
-            defaults["train.total_steps"] = 300_000 * len(tasks)
-            defaults["eval.every_steps"] = 10_000 * len(tasks)
-    return defaults if sac else defaults | A3C
+    return defaults | recipe_for(given) | (A3C if given.get("algorithm") == "a3c" else {})

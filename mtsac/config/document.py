@@ -10,9 +10,9 @@ from ruamel.yaml.error import MarkedYAMLError, YAMLError
 
 from mtsac.errors import InputError
 
-MAX_BYTES = 64 * 1024
+MAX_BYTES = 2**20
 MAX_DEPTH = 16
-MAX_VALUES = 10_000  # after aliases are expanded
+MAX_VALUES = 200_000  # this, and the bytes, with aliases expanded
 
 _TAG = "tag:yaml.org,2002:"
 
@@ -38,7 +38,7 @@ def read_document(path: Path) -> Document:
 
 def parse_document(data: bytes, name: str) -> Document:
     if len(data) > MAX_BYTES:
-        raise InputError(f"{name}: larger than the limit of {MAX_BYTES // 1024} KiB. Is it the right file?")
+        raise InputError(f"{name}: larger than the limit of {MAX_BYTES // 2**20} MiB. Is it the right file?")
     try:
         _refuse_deep_nesting(data, name)
         yaml = YAML(typ="safe", pure=True)
@@ -79,13 +79,10 @@ class _Builder:
     def __init__(self, document: Document, yaml: YAML) -> None:
         self._document = document
         self._yaml = yaml
-        self._values = 0
+        self._values = self._bytes = 0
 
     def build(self, node: nodes.Node, path: str, depth: int) -> Any:
-        self._values += 1
-        if self._values > MAX_VALUES or depth > MAX_DEPTH:
-            limits = f"{MAX_VALUES:,} values or {MAX_DEPTH} levels"
-            raise self._error(node, f"with its aliases expanded, this passes the limit of {limits}.")
+        self._count(node, depth)
         self._document.lines.setdefault(path, node.start_mark.line + 1)
         kind = str(node.tag).removeprefix(_TAG)
         if kind == "map" and isinstance(node, nodes.MappingNode):
@@ -93,10 +90,24 @@ class _Builder:
         if kind == "seq" and isinstance(node, nodes.SequenceNode):
             return [self.build(item, f"{path}[{index}]", depth + 1) for index, item in enumerate(node.value)]
         if isinstance(node, nodes.ScalarNode) and kind in ("str", "timestamp"):
-            return node.value
+            return self._text(node)
         if isinstance(node, nodes.ScalarNode) and kind in ("null", "bool", "int", "float"):
             return self._scalar(node, path)
         raise self._error(node, f"the YAML tag '{kind}' is not supported. Write a plain value.")
+
+    def _count(self, node: nodes.Node, depth: int) -> None:
+        self._values += 1
+        self._bytes += len(node.value) if isinstance(node, nodes.ScalarNode) else 0
+        if self._values > MAX_VALUES or self._bytes > MAX_BYTES or depth > MAX_DEPTH:
+            limits = f"{MAX_VALUES:,} values, {MAX_BYTES // 2**20} MiB or {MAX_DEPTH} levels"
+            raise self._error(node, f"with its aliases expanded, this passes the limit of {limits}.")
+
+    def _text(self, node: nodes.Node) -> str:
+        """JSON writes a character such as an emoji as two escapes, which YAML leaves apart."""
+        try:
+            return str(node.value).encode("utf-16", "surrogatepass").decode("utf-16")
+        except UnicodeError:
+            raise self._error(node, "this text has half of an escaped character.") from None
 
     def _scalar(self, node: nodes.Node, path: str) -> Any:
         try:
@@ -119,12 +130,14 @@ class _Builder:
                         raise self._error(key, "'<<' merges mappings only.")
                     merged = inherited | merged
                 continue
-            child = f"{path}.{key.value}" if path else key.value
-            if key.value in own:
+            self._count(key, depth)
+            name = self._text(key)
+            child = f"{path}.{name}" if path else name
+            if name in own:
                 first = self._document.lines[child]
                 raise self._error(key, f"duplicate key '{child}', first set on line {first}. Keep one of them.")
             self._document.lines[child] = key.start_mark.line + 1
-            own[key.value] = self.build(value, child, depth + 1)
+            own[name] = self.build(value, child, depth + 1)
         return merged | own
 
     def _error(self, node: nodes.Node, text: str) -> InputError:

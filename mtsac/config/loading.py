@@ -1,6 +1,7 @@
 """From a file, a shipped name or a mapping, plus overrides, to a checked `Config`, and back to text."""
 
 import io
+import logging
 import os
 from collections.abc import Iterable, Iterator, Mapping
 from importlib import resources
@@ -17,6 +18,10 @@ from mtsac.config.task_list import parse_tasks
 from mtsac.core import keys
 from mtsac.core.settings import Config
 from mtsac.errors import InputError, suggest
+
+log = logging.getLogger(__name__)
+
+_SEED, _GOAL_SEED = "seed", "metaworld.goal_seed"
 
 
 def load_config(
@@ -36,19 +41,38 @@ def load_config(
     else:
         documents.extend(_parse_override(text) for text in overrides)
 
-    given: dict[str, Any] = {}
-    places: dict[str, str] = {}
-    for document in documents:
+    given = _settings(documents[0])
+    places = {key: documents[0].place(key) for key in given}
+    changed = {}
+    for document in documents[1:]:
         for key, value in _settings(document).items():
-            given[key], places[key] = value, document.place(key)
+            changed[key], places[key] = value, document.place(key)
+    inherited = keys.defaulted(source) - changed.keys() if isinstance(source, Config) else frozenset()
+    if _SEED in changed and _GOAL_SEED in given.keys() - changed.keys() and changed[_SEED] != given.get(_SEED, 0):
+        if _GOAL_SEED in inherited and given[_GOAL_SEED] == given[_SEED]:
+            del given[_GOAL_SEED]
+        else:
+            log.warning(
+                f"{places[_GOAL_SEED]} pins '{_GOAL_SEED}' to {given[_GOAL_SEED]}, so goals and start states do not "
+                f"follow seed {changed[_SEED]}. Remove it, or set it too."
+            )
+    given |= changed
     if "tasks" not in given:
         raise InputError(f"{documents[0].name}: 'tasks' is missing. Add a line such as 'tasks: MT10'.")
 
-    nested: dict[str, Any] = {section: {} for section in keys.SECTIONS} | keys.nest(defaults_for(given) | given)
-    config = msgspec.convert(msgspec.to_builtins(nested), Config)
-    for key, problem in conflicts(config):
+    config = keys.build(defaults_for(given) | given, inherited | (keys.TYPES.keys() - given.keys()))
+    if conflict := next(conflicts(config), None):
+        key, problem = conflict
         raise InputError(f"{places.get(key, documents[0].name)}: '{key}' {problem}")
     return config
+
+
+def resolved_yaml(config: Config) -> str:
+    """Every setting, except a goal seed that only follows the seed."""
+    settings = keys.flatten(config)
+    if settings[_GOAL_SEED] == config.seed:
+        del settings[_GOAL_SEED]
+    return to_yaml(keys.nest(settings))
 
 
 def to_yaml(value: Any) -> str:

@@ -1,38 +1,19 @@
-"""Rules that span settings: which combinations work, and what may change when a run resumes."""
+"""Rules that span settings: which combinations work."""
 
 import re
 from collections.abc import Iterator
 
+from mtsac.core import parts
 from mtsac.core.keys import flatten
 from mtsac.core.settings import Config
-from mtsac.errors import suggest
-from mtsac.suites.metaworld.names import HORIZON
-
-FAMILIES = ("mlp", "multihead", "soft_modules")
-
-# The stored state or the scores depend on these. A name ending in "." stands for its section.
-FIXED_ON_RESUME = (
-    "tasks", "seed", "algorithm", "metaworld.reward_version", "metaworld.goals", "metaworld.goal_seed",
-    "policy.", "network.", "train.init_from", "sac.replay_size", "sac.discount", "sac.n_step", "sac.reward_scale",
-    "sac.normalize_rewards", "a3c.discount", "a3c.reward_scale", "a3c.optimizer",
-    "eval.episodes", "eval.max_steps", "eval.stop_at_success",
-)  # fmt: skip
+from mtsac.suites.task_set import TaskSet
 
 
 def conflicts(config: Config) -> Iterator[tuple[str, str]]:
     """Yield the key to blame and what is wrong with it."""
-    train, family = config.train, config.network.family
-    gym_tasks = [task.name for task in config.tasks if task.gym]
-    if config.policy.features == "motion" and gym_tasks:
-        yield "policy.features", f"'motion' needs Meta-World observations, and '{gym_tasks[0]}' has none. Use 'raw'."
-    if not gym_tasks:
-        for key, steps in (("train.episode_steps", train.episode_steps), ("eval.max_steps", config.eval.max_steps)):
-            if steps > HORIZON:
-                yield key, f"is {steps}, but Meta-World ends episodes after {HORIZON} steps. Lower it."
-    if family not in FAMILIES and not re.fullmatch(r"[\w.]+:[\w.]+", family):
-        yield "network.family", f"must be one of {', '.join(FAMILIES)}, or 'module:Class'.{suggest(family, FAMILIES)}"
-    if family in FAMILIES and config.network.kwargs:
-        yield "network.kwargs", f"is for your own network, and '{family}' is built in. Remove it."
+    yield from _with_tasks(config)
+    yield from _with_parts(config)
+    train = config.train
     if not re.fullmatch(r"auto|cpu|cuda(:\d+)?", train.device):
         yield "train.device", f"must be auto, cpu, cuda or cuda:N, not '{train.device}'."
     if config.workers.ray_address and config.workers.launcher != "ray":
@@ -58,11 +39,25 @@ def conflicts(config: Config) -> Iterator[tuple[str, str]]:
                 yield key, "is for SAC: under A3C the trainer gets gradients, not transitions. Remove it."
 
 
-def incomparable_changes(before: Config, after: Config) -> list[str]:
-    old, new = flatten(before), flatten(after)
-    fixed = [key for key in old if key in FIXED_ON_RESUME or key.partition(".")[0] + "." in FIXED_ON_RESUME]
-    return [
-        "'tasks'" if key == "tasks" else f"'{key}' (was {old[key]}, is {new[key]})"
-        for key in fixed
-        if old[key] != new[key]
-    ]
+def _with_tasks(config: Config) -> Iterator[tuple[str, str]]:
+    task_set, features = TaskSet(config), config.policy.features
+    for task, suite in zip(config.tasks, task_set.suite_of, strict=True):
+        if features not in suite.features:
+            yield "policy.features", f"is '{features}', which task '{task.name}' does not offer. Use 'raw'."
+    for suite in task_set.suites:
+        yield from suite.conflicts()
+
+
+def _with_parts(config: Config) -> Iterator[tuple[str, str]]:
+    for key, kind, name in parts.named_parts(config):
+        if problem := parts.misnaming(kind, name):
+            yield key, problem
+        if config.algorithm != "sac" and key.startswith("sac.") and name not in ("sac", "mean"):
+            yield key, f"is for SAC, and this run trains {config.algorithm}. Remove it."
+    network = config.network
+    for key, family, kwargs in (
+        ("network.kwargs", network.family, network.kwargs),
+        ("network.critic_kwargs", network.critic_family or network.family, network.critic_kwargs),
+    ):
+        if kwargs and not parts.is_own(family):
+            yield key, f"is for your own network, and '{family}' is built in. Remove it."

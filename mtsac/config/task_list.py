@@ -1,14 +1,15 @@
 """The `tasks` setting, from any of its written forms to a tuple of tasks."""
 
-import re
 from collections.abc import Callable
 from typing import Any
 
 import msgspec
 
+from mtsac.catalog import SUITE_BY_KEY, SUITE_OF_BARE_NAMES
+from mtsac.core import parts
 from mtsac.core.settings import Task
 from mtsac.errors import InputError, suggest
-from mtsac.suites.metaworld.names import BENCHMARKS, MT50
+from mtsac.suites.task_set import suite_class
 
 
 def parse_tasks(value: Any, place: Callable[[str], str]) -> tuple[Task, ...]:
@@ -19,38 +20,27 @@ def parse_tasks(value: Any, place: Callable[[str], str]) -> tuple[Task, ...]:
     for index, entry in enumerate(entries):
         where = f"{place(f'tasks[{index}]')}: tasks[{index}]"
         try:
-            for task in _expand(entry):
+            for task in _expand({"name": entry} if isinstance(entry, str) else entry):
                 if task.name in tasks:
                     raise ValueError(f"'{task.name}' is listed twice. Each task needs a name of its own.")
                 tasks[task.name] = task
-        except ValueError as error:
+        except (ValueError, InputError) as error:
             raise InputError(f"{where}: {error}") from None
     return tuple(tasks.values())
 
 
 def _expand(entry: Any) -> list[Task]:
-    if isinstance(entry, str):
-        names = BENCHMARKS.get(entry.strip().upper(), (entry.strip(),))
-        return [_metaworld_task(name) for name in names]
+    fields = Task.__struct_fields__
     if not isinstance(entry, dict):
-        raise ValueError(f"expected a Meta-World name or {{name, gym, kwargs}}, not {entry!r}.")
-    for key in entry.keys() - Task.__struct_fields__:
-        raise ValueError(f"unknown key '{key}'.{suggest(key, Task.__struct_fields__)} An entry has name, gym, kwargs.")
+        raise ValueError(f"expected a name, or a mapping such as {{name, gym, kwargs}}, not {entry!r}.")
+    if unknown := [key for key in entry if key not in fields]:
+        raise ValueError(f"unknown key '{unknown[0]}'.{suggest(unknown[0], fields)} An entry has {', '.join(fields)}.")
+    entry = {key: value for key, value in entry.items() if value is not None}
+    implied = next((suite for key, suite in SUITE_BY_KEY.items() if key in entry), SUITE_OF_BARE_NAMES)
     try:
-        task = msgspec.convert({"name": entry.get("gym"), **entry, "kwargs": entry.get("kwargs") or {}}, Task)
+        task = msgspec.convert({"name": "", "suite": implied} | entry, Task)
+        if problem := parts.misnaming("suite", task.suite):
+            raise ValueError(f"'suite' {problem}")
+        return msgspec.convert(msgspec.to_builtins(suite_class(task.suite).expand(task)), list[Task])
     except msgspec.ValidationError as error:
         raise ValueError(f"{error}. An entry looks like {{name: swing, gym: Pendulum-v1}}.") from None
-    if task.gym is not None:
-        return [task]
-    if task.kwargs:
-        raise ValueError(f"'{task.name}' has kwargs but no 'gym'. Meta-World tasks take the 'metaworld' settings.")
-    return [_metaworld_task(task.name)]
-
-
-def _metaworld_task(name: str) -> Task:
-    if name in MT50:
-        return Task(name=name)
-    if (current := re.sub(r"-v[12]$", "-v3", name)) in MT50:
-        raise ValueError(f"'{name}' is an old Meta-World name. Use '{current}'.")
-    advice = suggest(name, [*MT50, *BENCHMARKS])
-    raise ValueError(f"'{name}' is not a Meta-World task.{advice} For a Gymnasium task, write {{gym: {name}}}.")

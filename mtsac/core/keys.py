@@ -1,7 +1,7 @@
 """Settings by dotted key, and the conversion of typed-in values to their types."""
 
 import re
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from typing import Any, get_type_hints
 
 import msgspec
@@ -42,6 +42,23 @@ def nest(settings: dict[str, Any]) -> dict[str, Any]:
         section, _, name = key.rpartition(".")
         (nested.setdefault(section, {}) if section else nested)[name] = value
     return nested
+
+
+def build(settings: dict[str, Any], defaulted: Iterable[str] = ()) -> Config:
+    """A config of these settings, which remembers the keys that nobody gave."""
+    nested: dict[str, Any] = {section: {} for section in SECTIONS} | nest(settings)
+    config = msgspec.convert(msgspec.to_builtins(nested), Config)
+    vars(config)["defaulted"] = frozenset(defaulted)  # beside the fields, so it is neither compared nor stored
+    return config
+
+
+def defaulted(config: Config) -> frozenset[str]:
+    """The keys that were filled in. Of a stored config, or a copy made by hand, there are none."""
+    return frozenset(vars(config).get("defaulted", ()))
+
+
+def amended(config: Config, changes: dict[str, Any]) -> Config:
+    return build(flatten(config) | changes, defaulted(config))
 
 
 def convert(key: str, value: Any) -> Any:

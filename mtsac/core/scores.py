@@ -2,11 +2,11 @@
 
 import math
 from collections.abc import Mapping, Sequence
-from typing import Annotated
+from typing import Annotated, Literal
 
-from msgspec import Meta, Struct, field
+from msgspec import UNSET, Meta, Struct, UnsetType, field
 
-from mtsac.core.settings import Config, Count, EpisodeSteps, Seed
+from mtsac.core.settings import Count, EpisodeSteps, Seed
 
 
 class Plan(Struct, frozen=True):
@@ -16,24 +16,20 @@ class Plan(Struct, frozen=True):
     seed: Seed
     max_steps: EpisodeSteps
     stop_at_success: bool
-    fixed_goal: bool = False  # Meta-World tasks start every episode at goal 0
-
-    @classmethod
-    def for_selection(cls, config: Config) -> "Plan":
-        scoring, goals = config.eval, config.metaworld
-        return cls(
-            scoring.episodes, goals.goal_seed, scoring.max_steps, scoring.stop_at_success, goals.goals == "fixed"
-        )
+    fixed_goal: bool = False  # where the suite has fixed goals, every episode starts at goal 0
+    seed_bits: Literal[31, 32] = 31  # of `reset`'s seed, which may have to fit an int32
 
 
 class Outcome(Struct, frozen=True, array_like=True):
-    """Of one episode. A void one met a non-finite number or an unstable simulation, and never succeeds."""
+    """Of one episode. A void one met an exception, a non-finite number or an unstable simulation, and fails."""
 
     task: Count
     steps: Annotated[int, Meta(ge=0, le=10**7)]
     total_reward: float
     success: bool | None
     void: bool = False
+    cut: bool = False  # by our limit on its steps
+    start: int | None = None  # a checksum of its first observation
 
 
 class TaskScore(Struct, frozen=True):
@@ -41,6 +37,11 @@ class TaskScore(Struct, frozen=True):
     mean_return: float = field(name="return")
     episodes: Annotated[int, Meta(ge=1)]
     void: int = 0
+    cut: int | UnsetType = UNSET  # both only where there are any
+    repeated: int | UnsetType = UNSET  # episodes with the start, length and return of an earlier one
+
+    def same_as(self, other: "TaskScore") -> bool:
+        return all(getattr(self, key) == getattr(other, key) for key in ("success", "mean_return", "episodes", "void"))
 
 
 class Evaluation(Struct, frozen=True):
@@ -62,11 +63,25 @@ class Evaluation(Struct, frozen=True):
         return successes, -void, 0.0 if cut_short else self.mean_return, self.version
 
     def headline(self) -> str:
-        return f"return {self.mean_return:.1f}" if self.success is None else f"{self.success:.1%} success"
+        text = f"return {self.mean_return:.1f}" if self.success is None else f"{self.success:.1%} success"
+        silent = [name for name, task in self.tasks.items() if task.success is None]
+        if silent and self.success is not None:
+            named = ", ".join(f"'{name}'" for name in silent[:3]) + " and more" * (len(silent) > 3)
+            text += f" on {len(self.tasks) - len(silent)} of {len(self.tasks)} tasks (no success flag from {named})"
+        void = sum(task.void for task in self.tasks.values())
+        cut = sum(task.cut or 0 for task in self.tasks.values())
+        return text + f" [void episodes: {void}]" * bool(void) + f" [cut by eval.max_steps: {cut}]" * bool(cut)
 
-    def interval(self) -> tuple[float, float]:
-        """Wilson's 95% interval of the success rate, over all episodes that report one."""
-        n = sum(task.episodes for task in self.tasks.values() if task.success is not None)
+    def independent_episodes(self, fixed_goal: bool = False) -> int:
+        """Of those behind the headline. `fixed_goal` is the plan's: format 1 did not count repeats."""
+        counted = [task for task in self.tasks.values() if self.success is None or task.success is not None]
+        if fixed_goal and not any(task.repeated for task in counted):
+            return len(counted)
+        return sum(task.episodes - (task.repeated or 0) for task in counted)
+
+    def interval(self, fixed_goal: bool = False) -> tuple[float, float]:
+        """Wilson's 95% interval of the success rate."""
+        n = self.independent_episodes(fixed_goal)
         rate, z2 = self.success or 0.0, 1.959964**2
         centre, half = rate + z2 / (2 * n), math.sqrt(z2 * rate * (1 - rate) / n + z2**2 / (4 * n**2))
         return max(0.0, (centre - half) / (1 + z2 / n)), min(1.0, (centre + half) / (1 + z2 / n))
@@ -85,7 +100,10 @@ def _task_score(episodes: Sequence[Outcome]) -> TaskScore:
     reported = any(episode.success is not None for episode in episodes)
     success = _mean([bool(episode.success and not episode.void) for episode in episodes]) if reported else None
     mean_return = _mean([episode.total_reward for episode in episodes])
-    return TaskScore(success, mean_return, len(episodes), sum(episode.void for episode in episodes))
+    void, cut = sum(episode.void for episode in episodes), sum(episode.cut for episode in episodes)
+    started = [episode for episode in episodes if episode.start is not None]
+    repeated = len(started) - len(set(started))
+    return TaskScore(success, mean_return, len(episodes), void, cut or UNSET, repeated or UNSET)
 
 
 def _mean(values: Sequence[float]) -> float:

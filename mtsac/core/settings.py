@@ -1,6 +1,6 @@
 """Every setting, with its type, range, meaning and general default.
 
-`defaults.py` holds the defaults that depend on the tasks or the algorithm.
+A suite has the defaults that follow its tasks, and `config/defaults.py` those that follow the algorithm or the machine.
 """
 
 from typing import Annotated, Any, Literal
@@ -22,7 +22,8 @@ Width = Annotated[int, Meta(ge=1, le=16384)]
 Widths = Annotated[tuple[Width, ...], Meta(min_length=1, max_length=16)]
 Few = Annotated[int, Meta(ge=1, le=16)]
 Processes = Annotated[int, Meta(ge=0, le=1024)]
-EpisodeSteps = Annotated[int, Meta(ge=1, le=100_000)]
+MAX_EPISODE_STEPS = 100_000
+EpisodeSteps = Annotated[int, Meta(ge=1, le=MAX_EPISODE_STEPS)]
 
 
 class Section(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
@@ -30,15 +31,18 @@ class Section(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
 
 
 class Task(Section, frozen=True):
-    name: Annotated[str, Meta(min_length=1, max_length=200)]
-    gym: str | None = None  # None: `name` is a Meta-World task
+    name: Annotated[str, Meta(max_length=200)]
+    suite: str  # a part
+    gym: str | None = None  # the id, in the Gymnasium suite
     kwargs: dict[str, Any] = field(default_factory=dict)
 
 
-class MetaWorld(Section, frozen=True):
+class MetaWorldSettings(Section, frozen=True):
     reward_version: Annotated[Literal["v1", "v2"], doc("Which of Meta-World's reward functions runs.")] = "v2"
     goals: Annotated[Literal["varied", "fixed"], doc("50 goals for each task, or only the first.")] = "varied"
-    goal_seed: Annotated[Seed, doc("Draws the goals, as in `metaworld.MT10(seed)`. Default: `seed`.")] = 0
+    goal_seed: Annotated[
+        Seed, doc("Draws the goals, as in `metaworld.MT10(seed)`, and other suites' start states. Default: `seed`.")
+    ] = 0
     lean: Annotated[bool, doc("Use lean stepping. `false` forces stock Meta-World.")] = True
 
 
@@ -61,14 +65,21 @@ class Network(Section, frozen=True):
     module_width: Annotated[Width, doc("`soft_modules`: width of a module.")] = 256
     router_hidden: Annotated[Widths, doc("`soft_modules`: hidden widths of the routing network.")] = (256, 256)
     kwargs: Annotated[dict[str, Any], doc("Keyword arguments for your own network.")] = field(default_factory=dict)
+    critic_family: Annotated[str | None, doc("The critics' `family`, where it differs from the actor's.")] = None
+    critic_kwargs: Annotated[
+        dict[str, Any] | None, doc("The critics' `kwargs`. Without a `critic_family`, the default is the actor's.")
+    ] = None
 
 
-class Train(Section, frozen=True):
+class TrainSettings(Section, frozen=True):
     total_steps: Annotated[Size, doc("Budget in simulator steps over all tasks, repeated frames included.")] = 100_000
     max_minutes: Annotated[Positive | None, doc("Budget in wall time, added up over resumes.")] = None
     warmup_steps: Annotated[Count, doc("Steps of random actions before the first update.")] = 1000
     updates_per_step: Annotated[NonNegative, doc("Critic updates for each simulator step.")] = 0.5
-    episode_steps: Annotated[EpisodeSteps, doc("A training episode is cut, and bootstrapped, here.")] = 2000
+    episode_steps: Annotated[
+        EpisodeSteps,
+        doc("A training episode is cut, and bootstrapped, here. A task's longer time limit lifts the default."),
+    ] = 2000
     balance: Annotated[
         Literal["even", "success"],
         doc("`success` collects and samples each task in proportion to 1.25 minus its training success."),
@@ -79,7 +90,9 @@ class Train(Section, frozen=True):
     final_learning_rate: Annotated[
         Fraction, doc("Learning rates fall linearly to this share of themselves over the budget.")
     ] = 1.0
-    device: Annotated[str, doc("`auto` (CUDA where there is one), `cpu`, `cuda` or `cuda:N`.")] = "auto"
+    device: Annotated[
+        str, doc("`auto` (CUDA where there is one, unless `deterministic`), `cpu`, `cuda` or `cuda:N`.")
+    ] = "auto"
     compile: Annotated[
         bool | Literal["auto"], doc("Compile the update. `auto` does unless the run is too short to repay it.")
     ] = "auto"
@@ -93,12 +106,27 @@ class Train(Section, frozen=True):
     max_debt: Annotated[Size, doc("Collectors wait while the learner owes more updates than this.")] = 200
     save_every_seconds: Annotated[Positive, doc("How often the resume state is saved.")] = 120.0
     init_from: Annotated[str | None, doc("A checkpoint whose policy a new run starts from.")] = None
+    actor_freeze_updates: Annotated[
+        Count | None,
+        doc(
+            "With `init_from`, the actor waits so many updates for its new critics. "
+            "null: 2,000, or a quarter of the run if that is less."
+        ),
+    ] = None
+
+    @property
+    def planned_updates(self) -> float:
+        return max(self.total_steps - self.warmup_steps, 0) * self.updates_per_step
+
+    def progress(self, steps: int, seconds: float) -> float:
+        """Of whichever budget is further spent, from 0 to 1."""
+        return min(1.0, max(steps / self.total_steps, seconds / 60 / self.max_minutes if self.max_minutes else 0.0))
 
     def learning_rate_share(self, progress: float) -> float:
         return 1 - (1 - self.final_learning_rate) * progress
 
 
-class Sac(Section, frozen=True):
+class SacSettings(Section, frozen=True):
     batch_size: Annotated[int, Meta(ge=1, le=2**20), doc("Transitions in an update, over all tasks.")] = 256
     replay_size: Annotated[Size, doc("Stored transitions for each task.")] = 200_000
     discount: Annotated[float, Meta(ge=0, lt=1), doc("For each decision, not each simulator step.")] = 0.99
@@ -115,7 +143,7 @@ class Sac(Section, frozen=True):
     ] = 0.0
     tau: Annotated[float, Meta(gt=0, le=1), doc("How far the target critics move at each update.")] = 0.01
     actor_every: Annotated[int, Meta(ge=1, le=8), doc("Critic updates for each actor update.")] = 2
-    twin_value: Annotated[Literal["min", "mean"], doc("How the two critics are combined.")] = "min"
+    twin_value: Annotated[Literal["min", "mean"], doc("How the critics' values are combined.")] = "min"
     critic_loss: Annotated[Literal["mse", "huber"], doc("The loss on the temporal difference.")] = "mse"
     max_grad_norm: Annotated[Positive | None, doc("Clips each network's gradient.")] = None
     reward_scale: Annotated[Positive, doc("Multiplies every reward.")] = 1.0
@@ -123,9 +151,26 @@ class Sac(Section, frozen=True):
         bool, doc("Divide by the task's highest mean reward of any episode so far (at least 0.1).")
     ] = False
     temperature_weights: Annotated[bool, doc("Weigh each task's losses by N · softmax(-log temperature).")] = False
+    rescale_extremes: Annotated[
+        bool,
+        doc(
+            "Bring a task's rewards near 1 if its first ones are above 1,000 or below 0.001, "
+            "and let observations in tiny units be standardised."
+        ),
+    ] = True
+    critics: Annotated[Few, doc("How many critics are trained.")] = 2
+    objective: Annotated[str, doc("The losses: `sac`, or your own `mtsac.Objective` as `module:Class`.")] = "sac"
+    objective_kwargs: Annotated[dict[str, Any], doc("Its keyword arguments.")] = field(default_factory=dict)
+    gradient_rule: Annotated[
+        str, doc("Combines the tasks' gradients: `mean`, or your own `mtsac.GradientRule` as `module:Class`.")
+    ] = "mean"
+    gradient_rule_kwargs: Annotated[dict[str, Any], doc("Its keyword arguments.")] = field(default_factory=dict)
+    gradient_rule_for: Annotated[
+        Literal["both", "actor", "critics"], doc("Whose gradients it combines. The other's are averaged.")
+    ] = "both"
 
 
-class A3c(Section, frozen=True):
+class A3cSettings(Section, frozen=True):
     rollout_steps: Annotated[int, Meta(ge=1, le=100_000), doc("Most decisions behind one gradient.")] = 32
     discount: Annotated[Fraction, doc("For each decision.")] = 0.99
     gae_lambda: Annotated[Fraction, doc("GAE's λ; 1 gives plain n-step returns.")] = 0.95
@@ -159,7 +204,9 @@ class Workers(Section, frozen=True):
 class Eval(Section, frozen=True):
     every_steps: Annotated[Size, doc("How often a version is offered for scoring.")] = 5000
     episodes: Annotated[int, Meta(ge=1, le=100_000), doc("Episodes for each task.")] = 10
-    max_steps: Annotated[EpisodeSteps, doc("An episode that its task has not ended is cut here.")] = 10_000
+    max_steps: Annotated[
+        EpisodeSteps, doc("An episode that its task has not ended is cut here. A longer time limit lifts the default.")
+    ] = 10_000
     stop_at_success: Annotated[bool, doc("End an episode at its first success. Cuts the return short.")] = False
     final_scores: Annotated[bool, doc("End a Meta-World run with the official and unseen-goal scores.")] = True
     keep_top: Annotated[int, Meta(ge=0, le=1000), doc("Also keep this many of the best checkpoints in `top/`.")] = 0
@@ -168,22 +215,26 @@ class Eval(Section, frozen=True):
 class Log(Section, frozen=True):
     every_seconds: Annotated[Positive, doc("How often a row is added to `metrics.jsonl`.")] = 10.0
     tensorboard: Annotated[bool, doc("Write TensorBoard events, if the extra is installed.")] = True
+    info: Annotated[tuple[str, ...], doc("Keys of a task's `info` whose numbers go into the metrics.")] = ()
 
 
-class Config(Section, frozen=True):
+class Config(Section, frozen=True, dict=True):
     """A resolved config. Make one with `mtsac.load_config`, which fills in the defaults."""
 
     tasks: Annotated[
-        tuple[Task, ...], doc("`MT10`, `MT25`, `MT50`, or a list of Meta-World names and `{name, gym, kwargs}`.")
+        tuple[Task, ...],
+        doc(
+            "`MT10`, `MT25`, `MT50`, or a list of Meta-World names, `{name, gym, kwargs}` and `{name, suite, kwargs}`."
+        ),
     ]
     seed: Annotated[Seed, doc("Seeds the networks, exploration and sampling.")]
     algorithm: Annotated[Literal["sac", "a3c"], doc("The learner.")]
-    metaworld: MetaWorld
+    metaworld: MetaWorldSettings
     policy: Acting
     network: Network
-    train: Train
-    sac: Sac
-    a3c: A3c
+    train: TrainSettings
+    sac: SacSettings
+    a3c: A3cSettings
     workers: Workers
     eval: Eval
     log: Log
@@ -191,3 +242,8 @@ class Config(Section, frozen=True):
     @property
     def task_names(self) -> tuple[str, ...]:
         return tuple(task.name for task in self.tasks)
+
+    @property
+    def start_seed(self) -> int:
+        """Draws the start states of every suite."""
+        return self.metaworld.goal_seed

@@ -4,9 +4,9 @@ import math
 
 from msgspec import Struct
 
+from mtsac.core import parts
+from mtsac.core.features import Features
 from mtsac.core.settings import Acting, Network
-
-MOTION_FEATURES = 45
 
 
 class TaskActions(Struct, frozen=True):
@@ -37,7 +37,7 @@ class PolicySpec(Struct, frozen=True, forbid_unknown_fields=True):
 
     @property
     def feature_size(self) -> int:
-        return MOTION_FEATURES if self.acting.features == "motion" else math.prod(self.spaces.observation_shape)
+        return self.features().size
 
     @property
     def action_size(self) -> int:
@@ -51,5 +51,10 @@ class PolicySpec(Struct, frozen=True, forbid_unknown_fields=True):
     @property
     def imports(self) -> list[str]:
         """The user's modules that building the network would import."""
-        module, colon, _ = self.network.family.partition(":")
-        return [module] if colon else []
+        families = {self.network.family, (self.value_head and self.network.critic_family) or self.network.family}
+        return sorted({parts.module_of(family) for family in families if parts.is_own(family)})
+
+    def features(self) -> Features:
+        """For one episode."""
+        kind: type[Features] = parts.resolve("features", self.acting.features)
+        return kind(self.spaces.observation_shape, self.spaces.observation_bytes)

@@ -1,53 +1,83 @@
-"""The network families. Each maps features [batch, inputs] and task indices [batch] to [batch, outputs]."""
+"""Builds and calls a network of any family: features [rows, inputs] and task indices [rows] to [rows, outputs]."""
 
-import math
-import pkgutil
-from collections.abc import Sequence
+import copy
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
 
+from mtsac.core import parts
 from mtsac.core.settings import Network
-from mtsac.errors import InputError
-from mtsac.networks.layers import Head, Stack, TaskHeads, activate, uniform
-from mtsac.networks.soft_modules import SoftModules
+
+INTERFACE = (
+    "A network is a torch module with __init__(inputs, outputs, tasks, **kwargs) and forward(features, task), "
+    "which returns [rows, outputs], or that and an auxiliary loss."
+)
 
 
-class Perceptron(nn.Module):
-    def __init__(self, inputs: int, outputs: int, tasks: int, hidden: Sequence[int], settings: Network) -> None:
-        super().__init__()
-        self.layer_norm = settings.layer_norm
-        # The first layer's weights on the task's one-hot, looked up instead of multiplied.
-        self.task_input = uniform(tasks, hidden[0], bound=1 / math.sqrt(inputs + tasks))
-        self.trunk = Stack(inputs, hidden, settings.layer_norm)
-        self.head = (
-            TaskHeads(hidden[-1], outputs, tasks) if settings.family == "multihead" else Head(hidden[-1], outputs)
-        )
+class Layout(NamedTuple):
+    """All that building one network takes."""
 
-    def forward(self, features: Tensor, task: Tensor) -> Tensor:
-        output: Tensor = self.head(activate(self.trunk(features, self.task_input[task]), self.layer_norm), task)
-        return output
+    family: str
+    inputs: int
+    outputs: int
+    tasks: int
+    kwargs: dict[str, Any]
+
+    @classmethod
+    def of(cls, settings: Network, inputs: int, outputs: int, tasks: int, critic: bool = False) -> "Layout":
+        family, kwargs = settings.family, settings.kwargs
+        if critic and settings.critic_family:
+            family, kwargs = settings.critic_family, {}
+        if critic and settings.critic_kwargs is not None:
+            kwargs = settings.critic_kwargs
+        taken = {
+            name: getattr(settings, name) for name in getattr(parts.resolve("network", family), "takes_settings", ())
+        }
+        if critic and settings.critic_hidden and "hidden" in taken:
+            taken["hidden"] = settings.critic_hidden
+        return cls(family, inputs, outputs, tasks, taken | kwargs)
+
+    def build(self) -> nn.Module:
+        with parts.blamed(f"cannot build the network '{self.family}'", INTERFACE), plain_torch():
+            kind = parts.resolve("network", self.family)
+            network: nn.Module = kind(self.inputs, self.outputs, self.tasks, **copy.deepcopy(self.kwargs)).eval()
+        return network
 
 
-def build_network(settings: Network, inputs: int, outputs: int, tasks: int, critic: bool = False) -> nn.Module:
-    hidden = settings.critic_hidden if critic and settings.critic_hidden else settings.hidden
-    if settings.family in ("mlp", "multihead"):
-        return Perceptron(inputs, outputs, tasks, hidden, settings)
-    if settings.family == "soft_modules":
-        return SoftModules(inputs, outputs, tasks, hidden, settings)
-    return _own_network(settings, inputs, outputs, tasks)
+def build_all(layouts: list[Layout], seed: int) -> list[nn.Module]:
+    """`seed` draws the state_dicts. What a network keeps outside of its own is drawn alike in every process."""
+    networks = _drawn(layouts, 0)
+    if seed:
+        for network, seeded in zip(networks, _drawn(layouts, seed), strict=True):
+            network.load_state_dict(seeded.state_dict())
+    return networks
 
 
-def _own_network(settings: Network, inputs: int, outputs: int, tasks: int) -> nn.Module:
+def with_auxiliary_loss(result: Tensor | tuple[Tensor, Tensor]) -> tuple[Tensor, Tensor | None]:
+    """What `forward` returned, as outputs and a loss."""
+    return result if isinstance(result, tuple) else (result, None)
+
+
+@contextmanager
+def plain_torch(threads: int | None = None) -> Iterator[None]:
+    """Torch as we need it, whatever a task or the calling program has set, and then as they left it."""
+    dtype, before = torch.get_default_dtype(), torch.get_num_threads()
+    if dtype is torch.float32 and threads in (None, before):
+        yield
+        return
+    torch.set_default_dtype(torch.float32)
+    torch.set_num_threads(threads or before)
     try:
-        network: nn.Module = pkgutil.resolve_name(settings.family)(inputs, outputs, tasks, **settings.kwargs).eval()
-        shape = tuple(network(torch.zeros(2, inputs), torch.zeros(2, dtype=torch.long)).shape)
-    except Exception as error:
-        raise InputError(
-            f"network.family: cannot use '{settings.family}': {type(error).__name__}: {error}. It must be on "
-            "PYTHONPATH, and be a torch module with __init__(inputs, outputs, tasks, **kwargs) and "
-            "forward(features, task)."
-        ) from None
-    if shape != (2, outputs):
-        raise InputError(f"network.family: '{settings.family}' must return shape (batch, {outputs}), not {shape}.")
-    return network
+        yield
+    finally:
+        torch.set_default_dtype(dtype)
+        torch.set_num_threads(before)
+
+
+def _drawn(layouts: list[Layout], seed: int) -> list[nn.Module]:
+    with torch.random.fork_rng(devices=[]):
+        torch.default_generator.manual_seed(seed)
+        return [layout.build() for layout in layouts]

@@ -6,7 +6,6 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor, nn
 
-from mtsac.core.settings import Network
 from mtsac.networks.layers import Dense, Head, Stack, activate, uniform
 
 
@@ -25,11 +24,11 @@ class Modules(nn.Module):
 class Router(nn.Module):
     """Gives mixes of shape [batch, targets, sources]: n by n between two layers, and 1 by n after the last."""
 
-    def __init__(self, inputs: int, settings: Network) -> None:
+    def __init__(self, inputs: int, n: int, layers: int, hidden: Sequence[int], layer_norm: bool) -> None:
         super().__init__()
-        n, width, layers = settings.modules, settings.router_hidden[-1], settings.module_layers
+        width = hidden[-1]
         self.sources = n
-        self.trunk = Stack(inputs, settings.router_hidden, settings.layer_norm)
+        self.trunk = Stack(inputs, hidden, layer_norm)
         self.logits = nn.ModuleList(Dense(width, size) for size in [n * n] * (layers - 1) + [n])
         self.conditions = nn.ModuleList(Dense(earlier * n * n, width) for earlier in range(1, layers))
 
@@ -43,16 +42,29 @@ class Router(nn.Module):
 
 
 class SoftModules(nn.Module):
-    def __init__(self, inputs: int, outputs: int, tasks: int, hidden: Sequence[int], settings: Network) -> None:
+    takes_settings = ("hidden", "layer_norm", "modules", "module_layers", "module_width", "router_hidden")
+    vectorisable = True
+
+    def __init__(
+        self,
+        inputs: int,
+        outputs: int,
+        tasks: int,
+        hidden: Sequence[int],
+        layer_norm: bool,
+        modules: int,
+        module_layers: int,
+        module_width: int,
+        router_hidden: Sequence[int],
+    ) -> None:
         super().__init__()
-        width = settings.module_width
-        self.layer_norm = settings.layer_norm
-        self.encoder = Stack(inputs, hidden, settings.layer_norm)
+        self.layer_norm = layer_norm
+        self.encoder = Stack(inputs, hidden, layer_norm)
         self.task_embedding = uniform(tasks, hidden[-1], bound=1.0)  # a linear layer on the task's one-hot
-        self.router = Router(hidden[-1], settings)
-        sizes = [hidden[-1]] + [width] * (settings.module_layers - 1)
-        self.layers = nn.ModuleList(Modules(settings.modules, size, width) for size in sizes)
-        self.head = Head(width, outputs)
+        self.router = Router(hidden[-1], modules, module_layers, router_hidden, layer_norm)
+        sizes = [hidden[-1]] + [module_width] * (module_layers - 1)
+        self.layers = nn.ModuleList(Modules(modules, size, module_width) for size in sizes)
+        self.head = Head(module_width, outputs)
 
     def forward(self, features: Tensor, task: Tensor) -> Tensor:
         encoded = self.encoder(features)

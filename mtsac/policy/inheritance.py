@@ -40,14 +40,15 @@ def inherit(parent: Snapshot, spec: PolicySpec, fresh: Tensors) -> Tensors:
 
 
 def _outline(spec: PolicySpec) -> dict[str, object]:
-    network = {f"network.{key}": value for key, value in msgspec.structs.asdict(spec.network).items()}
-    if not spec.value_head:
-        del network["network.critic_hidden"]
+    settings = msgspec.structs.asdict(spec.network)
+    network = {
+        f"network.{key}": value if spec.value_head or not key.startswith("critic_") else None
+        for key, value in settings.items()
+    }
     return {
         "algorithm": "a3c" if spec.value_head else "sac",
         "the observation shape": spec.spaces.observation_shape,
         "the actor's output size": spec.actor_outputs,
         **{f"policy.{key}": value for key, value in msgspec.structs.asdict(spec.acting).items()},
-        "network.critic_hidden": None,
         **network,
     }

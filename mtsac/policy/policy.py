@@ -8,13 +8,14 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from mtsac.core.features import CLIP, Floats, Observer
+from mtsac.core.features import Floats
 from mtsac.core.snapshot import Snapshot, Tensors, digest_of
 from mtsac.core.spec import PolicySpec
 from mtsac.errors import InputError, suggest
-from mtsac.networks.building import build_network
+from mtsac.networks.building import Layout, build_all, plain_torch, with_auxiliary_loss
 
 MIN_LOG_STD, MAX_LOG_STD = -5.0, 2.0
+CLIP = 8.0  # of standardised features
 
 
 def standardise(features: Tensor, mean: Tensor, scale: Tensor) -> Tensor:
@@ -31,6 +32,13 @@ def _layout(tensors: Tensors) -> set[tuple[str, tuple[int, ...], str]]:
     return {(name, array.shape, array.dtype.str) for name, array in tensors.items()}
 
 
+def layouts(spec: PolicySpec) -> list[Layout]:
+    """Of the actor and, if the snapshot has one, the value network."""
+    tasks, features = len(spec.task_names), spec.feature_size
+    actor = Layout.of(spec.network, features, spec.actor_outputs, tasks)
+    return [actor, Layout.of(spec.network, features, 1, tasks, critic=True)] if spec.value_head else [actor]
+
+
 class Model(nn.Module):
     """Its state_dict is a snapshot's tensors."""
 
@@ -40,20 +48,17 @@ class Model(nn.Module):
     def __init__(self, spec: PolicySpec, seed: int = 0) -> None:
         super().__init__()
         self.spec = spec
-        tasks, features = len(spec.task_names), spec.feature_size
-        with torch.random.fork_rng(devices=[]):
-            torch.default_generator.manual_seed(seed)
-            self.actor = build_network(spec.network, features, spec.actor_outputs, tasks)
-            if spec.value_head:
-                self.value = build_network(spec.network, features, 1, tasks, critic=True)
-        self.register_buffer("task_mean", torch.zeros(tasks, features))
-        self.register_buffer("task_scale", torch.ones(tasks, features))
+        self.actor, *value = build_all(layouts(spec), seed)
+        if value:
+            self.value = value[0]
+        shape = len(spec.task_names), spec.feature_size
+        self.register_buffer("task_mean", torch.zeros(shape, dtype=torch.float32))
+        self.register_buffer("task_scale", torch.ones(shape, dtype=torch.float32))
 
     def forward(self, features: Tensor, task: Tensor) -> Tensor:
         if self.spec.acting.normalize:
             features = standardise(features, self.task_mean[task], self.task_scale[task])
-        outputs: Tensor = self.actor(features, task)
-        return outputs
+        return with_auxiliary_loss(self.actor(features, task))[0]
 
     def gaussian(self, outputs: Tensor) -> tuple[Tensor, Tensor]:
         if self.spec.squashed:
@@ -108,7 +113,7 @@ class Policy:
 
     def episode(self, task: str) -> Callable[[Any], Any]:
         """Return `act(observation)` for one episode: call it at every step, with the raw observation."""
-        index, observe, repeat = self.task_index(task), Observer(self.spec), self.spec.acting.action_repeat
+        index, observe, repeat = self.task_index(task), self.spec.features(), self.spec.acting.action_repeat
         steps, held = 0, None
 
         def act(observation: Any) -> Any:
@@ -129,7 +134,7 @@ class Policy:
 
     def decide(self, features: Floats, tasks: list[int], rng: np.random.Generator | None = None) -> Any:
         """Decisions for a batch: sampled with `rng`, and deterministic without."""
-        with torch.inference_mode():
+        with torch.inference_mode(), plain_torch():
             outputs = self.model(torch.from_numpy(features), torch.tensor(tasks))
             if self.spec.spaces.choices:
                 logits = outputs.numpy() + (rng.gumbel(size=outputs.shape) if rng else 0)

@@ -66,7 +66,8 @@ def _runs(groups: Sequence[Group]) -> Iterator[list[str]]:
 def _score(group: Group, run: Run, name: str) -> str:
     if (score := run.scores.get(name)) is None:
         return "-"
-    return _number(group.measure, group.value(score), *(() if score.success is None else score.interval()))
+    fixed_goal = name == "selected" and run.config.metaworld.goals == "fixed"
+    return _number(group.measure, group.value(score), *(() if score.success is None else score.interval(fixed_goal)))
 
 
 def _differences(groups: Sequence[Group]) -> Iterator[list[str]]:

@@ -1,17 +1,19 @@
-"""The two times that the trainer goes by."""
+"""The two times that the trainer goes by. Both read a clock that is handed in."""
 
-import time
+from collections.abc import Callable
+
+Now = Callable[[], float]
 
 
 class RunClock:
     """Seconds from the command's start, added up over resumes."""
 
-    def __init__(self, began: float) -> None:
-        self._began = began
+    def __init__(self, began: float, now: Now) -> None:
+        self._began, self.now = began, now
         self.earlier = 0.0
 
     def __call__(self) -> float:
-        return self.earlier + time.monotonic() - self._began
+        return self.earlier + self.now() - self._began
 
 
 class ListeningClock:
@@ -19,10 +21,10 @@ class ListeningClock:
 
     LONGEST_TICK = 1.0
 
-    def __init__(self) -> None:
-        self.now = 0.0
-        self._last = time.monotonic()
+    def __init__(self, now: Now) -> None:
+        self.seconds = 0.0
+        self._now, self._last = now, now()
 
     def tick(self) -> None:
-        before, self._last = self._last, time.monotonic()
-        self.now += min(self._last - before, self.LONGEST_TICK)
+        before, self._last = self._last, self._now()
+        self.seconds += min(self._last - before, self.LONGEST_TICK)

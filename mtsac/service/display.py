@@ -3,7 +3,7 @@
 import logging
 import sys
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from datetime import timedelta
 
@@ -52,7 +52,7 @@ class Lines:
         self._due = 0.0
 
     def show(self, status: Status) -> None:
-        if status.row and status.seconds >= self._due:
+        if (status.row or status.progress == 1) and status.seconds >= self._due:
             self._due = status.seconds + _LINE_SECONDS
             middle = status.pace() if status.activity == "training" else status.activity
             log.info(f"{status.position()}  {middle}  {status.leader()}")
@@ -69,7 +69,8 @@ class LiveView(Lines):
             Text(status.pace()),
             Text(status.leader()),
         ]
-        self._live.update(Group(Columns([bar, header[0]]), *header[1:], _task_columns(status.latest)), refresh=True)
+        with suppress(OSError):  # the terminal is gone
+            self._live.update(Group(Columns([bar, header[0]]), *header[1:], _task_columns(status.latest)), refresh=True)
 
 
 def _task_columns(latest: Evaluation | None) -> Group:
@@ -90,5 +91,10 @@ def display(live: bool) -> Iterator[Lines]:
     if not (live and sys.stdout.isatty()):
         yield Lines()
         return
-    with Live(console=Console(), auto_refresh=False, transient=True) as view:
+    view = Live(console=Console(), auto_refresh=False, transient=True)
+    view.start()
+    try:
         yield LiveView(view)
+    finally:
+        with suppress(OSError):
+            view.stop()

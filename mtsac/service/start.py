@@ -1,38 +1,37 @@
-"""Starts or resumes a run: checks first, then the socket and the workers, and torch last."""
+"""Starts or resumes a run: checks first, then the workers, and torch last."""
 
 import itertools
 import logging
 import os
-import pkgutil
 import time
+from collections.abc import Callable
 from contextlib import ExitStack, closing, suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 
-from mtsac.agents.learner import ALGORITHMS, Learner, policy_spec
-from mtsac.config.loading import load_config, to_yaml
-from mtsac.config.rules import incomparable_changes
+from mtsac.agents.learner import ALGORITHMS, make_learner, policy_spec
+from mtsac.config.loading import load_config
+from mtsac.core import parts
+from mtsac.core.code import SCRIPT
 from mtsac.core.scores import Evaluation
 from mtsac.core.settings import Config
+from mtsac.core.snapshot import Snapshot
 from mtsac.core.spec import PolicySpec
-from mtsac.errors import InputError, RunError
+from mtsac.errors import InputError, RunError, first_line
 from mtsac.policy.inheritance import check_inheritable, inherit
-from mtsac.service.clocks import RunClock
+from mtsac.service.clocks import Now, RunClock
 from mtsac.service.collection.training import Training
 from mtsac.service.display import display
-from mtsac.service.loop import Trainer
-from mtsac.service.members.launchers import make_launcher
-from mtsac.service.members.listening import listening, mark_finished
-from mtsac.service.members.supervisor import Supervisor
+from mtsac.service.loop import Loop
+from mtsac.service.members.crew import Crew, ProcessCrew, inline_crew
+from mtsac.service.phases import METRIC_KEYS, TrainingPhase, score_to_the_end
+from mtsac.service.run import Run, Stage
 from mtsac.service.signals import StopRequest
-from mtsac.store.checkpoint import read_checkpoint
-from mtsac.store.files import write_file
-from mtsac.store.resume import VersionNumbers
-from mtsac.store.run_folder import CONFIG, Record, RunFolder
-from mtsac.store.tensorboard import TensorBoard
-from mtsac.suites.spaces import shared_spaces
+from mtsac.store.checkpoint import BEST, FINAL, read_checkpoint
+from mtsac.store.run_folder import RunFolder
+from mtsac.suites.checks import check_tasks, undisturbed
+from mtsac.suites.task_set import TaskSet
 from mtsac.tables import counted
-from mtsac.wire.connection import FILE_NAME
 
 log = logging.getLogger(__name__)
 
@@ -49,73 +48,101 @@ class Result:
     unseen: Evaluation | None = None
 
 
-def run(config: Config, run_dir: str | os.PathLike[str] | None = None) -> Result:
-    """Train to the end of the budget. An existing run in `run_dir` is resumed."""
-    return launch(load_config(config), None if run_dir is None else Path(run_dir), "run", time.monotonic(), live=False)
+@dataclass(frozen=True)
+class Setup:
+    """How a run is carried out, as against what it trains."""
+
+    make_crew: Callable[[Config, RunFolder], Crew] = ProcessCrew
+    now: Now = time.monotonic
+    began: float = field(default_factory=time.monotonic)
+    live_view: bool = False
+    name: str = "run"  # of a new folder
 
 
-def launch(config: Config, run_dir: Path | None, name: str, began: float, live: bool) -> Result:
-    with StopRequest() as stop:
-        spec = policy_spec(config, shared_spaces(config.tasks))
-        folder = RunFolder(run_dir or _new_folder(name))
-        with folder.claim():
-            record = folder.record()
-            if record and (changes := incomparable_changes(record.config, config)) and folder.has_progress():
-                raise InputError(
-                    f"{folder.path} holds a run with other settings, and its state or scores depend on "
-                    f"{'; '.join(changes)}. Put them back, or choose another --run-dir."
-                )
-            if record and record.is_done_under(config):
+def run(config: Config, run_dir: str | os.PathLike[str] | None = None, *, inline: bool = False) -> Result:
+    """Train to the end of the budget. An existing run in `run_dir` is resumed. `inline` keeps all in this process."""
+    setup = Setup(inline_crew if inline else ProcessCrew)
+    return start(load_config(config), None if run_dir is None else Path(run_dir), setup)
+
+
+def start(config: Config, run_dir: Path | None, setup: Setup) -> Result:
+    with ExitStack() as stack:
+        stop = stack.enter_context(StopRequest())
+        stack.enter_context(undisturbed())
+        folder = RunFolder(run_dir or _new_folder(setup.name, stack))
+        stack.callback(folder.release)
+        try:
+            opened = Run(folder, config)
+            if opened.stage is Stage.DONE:
                 log.info(
-                    f"{folder.path} is finished. A larger 'train.total_steps' or 'train.max_minutes' continues it."
+                    f"{folder.shown} is finished. A larger 'train.total_steps' or 'train.max_minutes' continues it."
                 )
             else:
-                _train(config, spec, folder, RunClock(began), stop, live)
-            return _result(folder)
+                _carry_on(opened, setup, stop)
+        except (OSError, MemoryError) as error:
+            raise RunError(f"the system refused something ({first_line(error)}). Earlier files are whole.") from error
+        return _result(folder)
 
 
-def _train(config: Config, spec: PolicySpec, folder: RunFolder, clock: RunClock, stop: StopRequest, live: bool) -> None:
-    algorithm, workers = ALGORITHMS[config.algorithm], config.workers
-    parent = None
-    if config.train.init_from and not folder.has_state():
-        parent = read_checkpoint(Path(config.train.init_from)).snapshot
-        check_inheritable(parent.spec, spec, config.train.init_from)
-    folder.write_record(Record(config))
-    write_file(folder.path / CONFIG, to_yaml(config).encode())
-    log.info(f"{config.algorithm} on {counted(len(config.tasks), 'task')}, in {folder.path}")
+def _carry_on(opened: Run, setup: Setup, stop: StopRequest) -> None:
+    config, spaces = check_tasks(opened.config)
+    spec = policy_spec(config, spaces)
+    if setup.make_crew is ProcessCrew:
+        _require_importable(config)
+    parent = _parent(config, spec) if not opened.folder.has_state() and opened.stage is not Stage.SCORE else None
+    opened.claim(config)
+    _introduce(opened)
+
+    with ExitStack() as stack:
+        crew = stack.enter_context(closing(setup.make_crew(config, opened.folder)))
+        clock = RunClock(setup.began, setup.now)
+        loop = stack.enter_context(
+            closing(Loop(opened, crew, clock, stop, stack.enter_context(display(setup.live_view))))
+        )
+        crew.hire("evaluate", config.workers.evaluators)
+        if opened.stage is Stage.SCORE:
+            opened.history.repair_logs(saved_at=None)
+            clock.earlier = opened.ending.seconds
+        else:
+            crew.hire(ALGORITHMS[config.algorithm].role, config.workers.collectors)
+            learner = stack.enter_context(closing(make_learner(config, spec, METRIC_KEYS)))
+            if parent:
+                learner.start_from(inherit(parent, spec, learner.tensors()))
+            versions = stack.enter_context(closing(opened.version_numbers()))
+            TrainingPhase(opened, loop, Training(config, spec, learner, versions, clock)).carry_out()
+        score_to_the_end(opened, loop)
+
+
+def _require_importable(config: Config) -> None:
+    if SCRIPT in parts.own_modules(config):
+        raise InputError(
+            f"a part or task named '{SCRIPT}:...' lives only in this process, and workers are others. "
+            "Move it into a module, or train with inline=True."
+        )
+    for suite in TaskSet(config).suites:
+        if refusal := next(suite.unknown_to_workers(), None):
+            raise InputError(refusal)
+
+
+def _parent(config: Config, spec: PolicySpec) -> Snapshot | None:
+    if config.train.init_from is None:
+        return None
+    parent = read_checkpoint(Path(config.train.init_from)).snapshot
+    check_inheritable(parent.spec, spec, config.train.init_from)
+    return parent
+
+
+def _introduce(opened: Run) -> None:
+    config = opened.config
+    doing = "scoring the end of " if opened.stage is Stage.SCORE else ""
+    log.info(f"{doing}{config.algorithm} on {counted(len(config.tasks), 'task')}, in {opened.folder.shown}")
+    if len({task.suite for task in config.tasks}) > 1:
+        log.info("the tasks are from several suites, so the general defaults apply, and no suite's recipe")
     if config.train.warmup_steps >= config.train.total_steps:
         log.warning("'train.warmup_steps' takes the whole of 'train.total_steps', so nothing will be learned")
 
-    with ExitStack() as stack:
-        server = stack.enter_context(listening(workers, folder))
-        supervisor = Supervisor(make_launcher(config, folder.path / FILE_NAME), workers.timeout_seconds)
-        stack.callback(supervisor.close)
-        supervisor.add(algorithm.role, workers.collectors)
-        supervisor.add("evaluate", workers.evaluators)
-        counts = f"collectors: {workers.collectors}, evaluators: {workers.evaluators}"
-        log.info(f"waiting for torch to load and workers to start ({counts})")
 
-        learner: Learner = stack.enter_context(closing(pkgutil.resolve_name(algorithm.learner)(config, spec)))
-        if parent:
-            learner.start_from(inherit(parent, spec, learner.tensors()))
-        versions = VersionNumbers(folder.resume / "next-version")
-        stack.callback(_release, versions)
-        board = stack.enter_context(closing(TensorBoard(folder.path / "tensorboard", config.log.tensorboard)))
-        view = stack.enter_context(display(live))
-        trainer = Trainer(
-            Training(config, spec, learner, versions, clock), clock, folder, server, supervisor, board, view, stop
-        )
-        folder.write_record(Record(config, trainer.run()))
-        mark_finished(folder)
-        trainer.say_goodbye()
-
-
-def _release(versions: VersionNumbers) -> None:
-    with suppress(RunError):  # on a full disk the next start only skips some numbers
-        versions.release_unused()
-
-
-def _new_folder(name: str) -> Path:
+def _new_folder(name: str, stack: ExitStack) -> Path:
     stem = f"{name}-{time.strftime('%Y%m%d-%H%M%S')}"
     for attempt in itertools.count(1):
         path = Path("runs", stem if attempt == 1 else f"{stem}-{attempt}")
@@ -126,11 +153,17 @@ def _new_folder(name: str) -> Path:
         except OSError as error:
             raise InputError(f"cannot make {path}: {error.strerror}. Choose a --run-dir.") from None
         break
+    stack.callback(_remove_if_empty, path.absolute())
     return path
+
+
+def _remove_if_empty(folder: Path) -> None:
+    with suppress(OSError):
+        folder.rmdir()
 
 
 def _result(folder: RunFolder) -> Result:
     if not folder.best.exists():
-        return Result(folder.path, folder.final)
-    scores = read_checkpoint(folder.best).scores
-    return Result(folder.path, folder.final, folder.best, *map(scores.get, ("selected", "official", "unseen")))
+        return Result(folder.shown, folder.shown / FINAL)
+    scores = map(read_checkpoint(folder.best).scores.get, ("selected", "official", "unseen"))
+    return Result(folder.shown, folder.shown / FINAL, folder.shown / BEST, *scores)

@@ -10,11 +10,14 @@ import safetensors.numpy
 from msgspec import Struct
 from safetensors import SafetensorError
 
+from mtsac.core.migration import migrate_checkpoint
+from mtsac.core.origin import Origin
 from mtsac.core.scores import Evaluation, Plan
 from mtsac.core.settings import Config
 from mtsac.core.snapshot import Snapshot, digest_of
 from mtsac.errors import InputError
 from mtsac.store.files import FORMAT, check_format, write_file
+from mtsac.store.logs import EVALUATIONS, read_rows
 
 BEST, FINAL = "best.safetensors", "final.safetensors"
 
@@ -36,6 +39,7 @@ class Checkpoint(Struct, frozen=True):
     config: Config
     packages: dict[str, str]
     checks: dict[str, Check] = msgspec.field(default_factory=dict)
+    origin: Origin = msgspec.field(default_factory=Origin)
 
     @property
     def scores(self) -> dict[str, Evaluation]:
@@ -55,7 +59,8 @@ def write_checkpoint(path: Path, checkpoint: Checkpoint) -> None:
 def read_checkpoint(path: Path) -> Checkpoint:
     """Read a file, or a run folder's best, and recompute its digest. Imports nothing that the file names."""
     if path.is_dir():
-        path = path / (FINAL if (path / FINAL).exists() and not (path / BEST).exists() else BEST)
+        never_scored = not (path / BEST).exists() and not read_rows(path / EVALUATIONS)
+        path = path / (FINAL if never_scored and (path / FINAL).exists() else BEST)
     try:
         with path.open("rb") as file:
             if (length := int.from_bytes(file.read(8), "little")) > _MAX_HEADER_BYTES:
@@ -70,6 +75,7 @@ def read_checkpoint(path: Path) -> Checkpoint:
         record = header["checkpoint"]
         if _checksum(record) != header["checksum"]:
             raise ValueError("its record does not match its checksum")
+        migrate_checkpoint(record, header["format"])
         record["snapshot"]["tensors"] = tensors
         checkpoint = msgspec.convert(record, Checkpoint)
         _check_evidence(checkpoint)

@@ -8,7 +8,7 @@ from typing import BinaryIO
 
 from mtsac.errors import InputError, RunError
 
-FORMAT = 1  # of checkpoints, run folders and resume states
+FORMAT = 2  # of checkpoints, run folders and resume states
 PARTIAL = ".partial"
 
 

@@ -12,6 +12,7 @@ from mtsac.errors import InputError
 from mtsac.store.files import explained, write_file
 
 EVALUATIONS, METRICS = "evaluations.jsonl", "metrics.jsonl"
+UNDONE_METRICS = "metrics-undone.jsonl"
 
 Row = dict[str, Any]
 

@@ -4,12 +4,13 @@ import json
 import logging
 import zipfile
 from collections.abc import Callable, Mapping
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
-from mtsac.errors import InputError
+from mtsac.errors import InputError, RunError
 from mtsac.store.files import FORMAT, check_format, explained, replacing, write_file
 
 log = logging.getLogger(__name__)
@@ -17,7 +18,7 @@ log = logging.getLogger(__name__)
 Arrays = Mapping[str, np.ndarray]
 
 _KEPT = 2
-_VERSION_BLOCK = 1000
+_VERSION_BLOCK, _LOST_FILE_JUMP = 1000, 100_000
 
 
 class ResumeStates:
@@ -35,8 +36,8 @@ class ResumeStates:
         for path in earlier[_KEPT - 1 :]:
             path.unlink()
 
-    def restore(self, apply: Callable[[dict[str, Any], Arrays], None]) -> bool:
-        """Pass the newest whole state to `apply`, whose arrays are read one at a time. False if none was saved."""
+    def restore(self, apply: Callable[[dict[str, Any], Arrays], None]) -> dict[str, Any]:
+        """Pass the newest whole state to `apply`, which reads its arrays one at a time. Return its values, if any."""
         damaged: list[Path] = []
         for path in self._newest_first():
             try:
@@ -51,14 +52,14 @@ class ResumeStates:
                 apply(values, arrays)
             for broken in damaged:  # out of the rotation, or the next save would drop the whole one instead
                 with explained(broken):
-                    broken.replace(self._folder / "damaged")
-            return True
+                    broken.replace(self._folder / f"damaged-{broken.name}")
+            return values
         if damaged:
             raise InputError(
                 f"every resume state in {self._folder} is damaged. Checkpoints are not affected: "
                 "start a new run folder with --init-from."
             )
-        return False
+        return {}
 
     def _newest_first(self) -> list[Path]:
         return sorted(self._folder.glob(f"state-{'[0-9]' * 8}.npz"), reverse=True)
@@ -79,12 +80,13 @@ def _verified_values(path: Path) -> dict[str, Any]:
 class VersionNumbers:
     """Reserves numbers on disk in blocks, before their use. A killed run skips the rest of its block."""
 
-    def __init__(self, path: Path) -> None:
+    def __init__(self, path: Callable[[], Path], highest_seen: int = -1) -> None:
         self._path = path
         try:
-            self._next = self._reserved = int(path.read_text()) if path.exists() else 0
-        except ValueError:
-            raise InputError(f"{path} is damaged. Write a number into it that is above every version used.") from None
+            self._next = max(int(path().read_text()), highest_seen + 1)
+        except (OSError, ValueError):  # new, or lost: more may have been published than any file names
+            self._next = 0 if highest_seen < 0 else highest_seen + _LOST_FILE_JUMP
+        self._reserved = self._next
 
     def take(self) -> int:
         if self._next == self._reserved:
@@ -92,9 +94,10 @@ class VersionNumbers:
         self._next += 1
         return self._next - 1
 
-    def release_unused(self) -> None:
-        self._reserve(self._next)
+    def close(self) -> None:
+        with suppress(RunError):  # on a full disk the next start only skips some numbers
+            self._reserve(self._next)
 
     def _reserve(self, end: int) -> None:
-        write_file(self._path, b"%d\n" % end)
+        write_file(self._path(), b"%d\n" % end)
         self._reserved = end

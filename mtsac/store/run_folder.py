@@ -1,62 +1,108 @@
-"""A run folder: reading one, and claiming one to train in."""
+"""A run folder: reading one, and holding one to train in."""
 
+import errno
 import fcntl
-from collections.abc import Iterator
-from contextlib import contextmanager
+import logging
+import os
 from pathlib import Path
+from typing import BinaryIO
 
 import msgspec
-from msgspec import Struct
+import psutil
+from msgspec import Struct, field
 
+from mtsac.core.migration import migrate_record
+from mtsac.core.origin import Origin
 from mtsac.core.scores import Evaluation
 from mtsac.core.settings import Config
-from mtsac.errors import InputError
+from mtsac.errors import InputError, RunError
 from mtsac.store import checkpoint, logs
-from mtsac.store.files import FORMAT, PARTIAL, check_format, write_file
+from mtsac.store.files import FORMAT, PARTIAL, check_format, explained, write_file
+
+log = logging.getLogger(__name__)
 
 RECORD, CONFIG = "run.json", "config.yaml"
 
+_LOCK = Path("resume", "lock")
+
 
 class Ending(Struct, frozen=True):
-    """How far a finished run got. `seconds` is when training ended, before the last scores."""
+    """How far training got. `seconds` is when it ended, before the last scores."""
 
     env_steps: int
     seconds: float
 
+    def spends(self, config: Config) -> bool:
+        minutes = config.train.max_minutes
+        return self.env_steps >= config.train.total_steps or bool(minutes and self.seconds >= 60 * minutes)
+
 
 class Record(Struct, frozen=True):
-    """`run.json`. It marks the folder as a run, and holds the config that resuming is checked against."""
+    """`run.json`. It marks the folder as a run, and holds the config that a resume starts from."""
 
     config: Config
-    finished: Ending | None = None
+    finished: Ending | None = None  # once the last scores are in too
+    trained: Ending | None = None  # once the last version is saved
+    origin: Origin = field(default_factory=Origin)
     format: int = FORMAT
-
-    def is_done_under(self, config: Config) -> bool:
-        if self.finished is None:
-            return False
-        minutes = config.train.max_minutes
-        return self.finished.env_steps >= config.train.total_steps or bool(
-            minutes and self.finished.seconds >= 60 * minutes
-        )
 
 
 class RunFolder:
+    """While it is held, its paths follow it when it is moved."""
+
     def __init__(self, path: Path) -> None:
-        self.path = path
-        self.best, self.final, self.top = path / checkpoint.BEST, path / checkpoint.FINAL, path / "top"
-        self.evaluations, self.metrics = path / logs.EVALUATIONS, path / logs.METRICS
-        self.resume = path / "resume"
+        self._shown, self._path = path, path.absolute()
+        self._lock: BinaryIO | None = None
+        self._identity: os.stat_result | None = None
+
+    @property
+    def shown(self) -> Path:
+        """As the user wrote it."""
+        self._follow()
+        return self._shown
+
+    @property
+    def path(self) -> Path:
+        self._follow()
+        return self._path
+
+    @property
+    def best(self) -> Path:
+        return self.path / checkpoint.BEST
+
+    @property
+    def final(self) -> Path:
+        return self.path / checkpoint.FINAL
+
+    @property
+    def top(self) -> Path:
+        return self.path / "top"
+
+    @property
+    def evaluations(self) -> Path:
+        return self.path / logs.EVALUATIONS
+
+    @property
+    def metrics(self) -> Path:
+        return self.path / logs.METRICS
+
+    @property
+    def resume(self) -> Path:
+        return self.path / "resume"
 
     def record(self) -> Record | None:
         file = self.path / RECORD
         try:
             fields = msgspec.json.decode(file.read_bytes(), type=dict)
             check_format(file, fields.get("format"))
+            migrate_record(fields, fields["format"])
             return msgspec.convert(fields, Record)
         except (FileNotFoundError, NotADirectoryError):
             return None
-        except (OSError, ValueError) as error:
-            raise InputError(f"{file}: cannot read it: {error}.") from None
+        except (OSError, ValueError, LookupError, TypeError) as error:
+            raise InputError(
+                f"{file}: cannot read it ({error}). Its checkpoints can still be scored, and used with --init-from."
+            ) from None
 
     def write_record(self, record: Record) -> None:
         write_file(self.path / RECORD, msgspec.json.format(msgspec.json.encode(record)) + b"\n")
@@ -64,37 +110,65 @@ class RunFolder:
     def has_state(self) -> bool:
         return any(self.resume.glob("state-*.npz"))
 
-    def has_progress(self) -> bool:
-        """A start that failed before it saved anything binds the folder to no settings."""
-        return self.has_state() or self.best.exists() or self.final.exists()
-
     def read_evaluations(self) -> list[Evaluation]:
         try:
             return msgspec.convert(logs.read_rows(self.evaluations), list[Evaluation])
         except msgspec.ValidationError as error:
             raise InputError(f"{self.evaluations}: a row is not an evaluation: {error}.") from None
 
-    @contextmanager
-    def claim(self) -> Iterator[None]:
+    def is_held_before(self) -> bool:
+        """Whether a trainer has been here, and one could be now."""
+        return os.access(self._path / _LOCK, os.W_OK)
+
+    def hold(self) -> None:
         """Be the folder's only trainer. The system frees the lock however this process ends."""
-        if self.record() is None:
-            for path in (self.best, self.final, self.evaluations, self.metrics, self.path / CONFIG):
-                if path.exists():
-                    raise InputError(
-                        f"{path} is in the way, and {self.path} is not a run folder. Choose another --run-dir."
-                    )
+        if self._lock:
+            return
         try:
             self.resume.mkdir(parents=True, exist_ok=True)
-            lock = (self.resume / "lock").open("ab")
+            lock = (self._path / _LOCK).open("ab")
         except OSError as error:
-            raise InputError(f"cannot use {self.path} as a run folder: {error.strerror}.") from None
-        with lock:
-            try:
-                fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
-            except BlockingIOError:
+            raise InputError(f"cannot use {self._shown} as a run folder: {error.strerror}.") from None
+        try:
+            fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except OSError as error:
+            if error.errno not in (errno.ENOLCK, errno.ENOSYS, errno.EOPNOTSUPP):
+                lock.close()
                 raise InputError(
-                    f"another trainer is running in {self.path}. Stop it, or choose another --run-dir."
+                    f"another trainer is running in {self._shown}. Stop it, or choose another --run-dir."
                 ) from None
-            for leftover in (*self.resume.glob(f"*{PARTIAL}"), *self.top.glob(f"*{PARTIAL}")):
+            log.warning(f"the file system of {self._shown} has no locks, so nothing keeps a second trainer out of it")
+        self._lock, self._identity = lock, self._path.stat()
+
+    def remove_partial_files(self) -> None:
+        for leftover in (*self.resume.glob(f"*{PARTIAL}"), *self.top.glob(f"*{PARTIAL}")):
+            with explained(leftover):
                 leftover.unlink()
-            yield
+
+    def release(self) -> None:
+        if self._lock:
+            self._lock.close()
+        self._lock = None
+
+    def _follow(self) -> None:
+        if self._lock is None or _is(self._path / _LOCK, held := os.fstat(self._lock.fileno())):
+            return
+        for file in psutil.Process().open_files():
+            if _is(Path(file.path), held) and _is(moved := Path(file.path).parents[1], self._identity):
+                log.warning(f"{self._shown} was moved. The run goes on in {moved}.")
+                self._shown = self._path = moved
+                return
+        # A deleted folder's number may be given to a new one, which has a lock file of its own or no record.
+        if _is(self._path, self._identity) and (self._path / RECORD).exists() and not (self._path / _LOCK).exists():
+            log.warning(f"{self._shown / 'resume'} was removed while the run is live, and is made again")
+            self.release()
+            self.hold()
+            return
+        raise RunError(f"{self._shown} was deleted or moved to another disk, so the run stops and writes nothing more.")
+
+
+def _is(path: Path, identity: os.stat_result | None) -> bool:
+    try:
+        return identity is not None and os.path.samestat(path.stat(), identity)
+    except OSError:
+        return False

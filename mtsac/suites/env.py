@@ -1,5 +1,6 @@
 """The interface that rollouts step."""
 
+from collections.abc import Mapping
 from typing import Any, NamedTuple, Protocol
 
 from numpy.typing import NDArray
@@ -15,6 +16,7 @@ class Step(NamedTuple):
     truncated: bool = False
     success: bool | None = None  # None: the task reports none
     steps: int = 1  # simulator steps taken
+    info: Mapping[str, Any] = {}  # of the last of them
 
 
 class Unstable(Exception):
@@ -23,8 +25,9 @@ class Unstable(Exception):
 
 class Env(Protocol):
     reports_success: bool  # known without stepping
+    steps_per_frame: int  # in a video
 
-    def reset(self, seed: int, goal: int) -> NDArray[Any]:
+    def reset(self, seed: int, goal: int, seed_bits: int = 31) -> NDArray[Any]:
         """Start an episode at the goal with this index, of those that `seed` draws."""
 
     def step(self, action: Any, repeat: int = 1) -> Step:

@@ -1,24 +1,23 @@
 """The spaces that a task list shares, and the refusal of lists that share none."""
 
 import logging
-from collections.abc import Sequence
-from contextlib import closing
-from typing import Any
+from collections.abc import Mapping
 
 import numpy as np
-from gymnasium import Space
 from gymnasium.spaces import Box, Discrete
 
-from mtsac.core.settings import Task
 from mtsac.core.spec import Spaces, TaskActions
 from mtsac.errors import InputError
-from mtsac.suites import gym_env
+from mtsac.suites.probe import Traits
 
 log = logging.getLogger(__name__)
 
+# People write "no bound" as the largest float, or as some round number far beyond any real action.
+_AS_GOOD_AS_INFINITE, _WIDE = 1e15, 1e4
 
-def shared_spaces(tasks: Sequence[Task]) -> Spaces:
-    found = {task.name: _spaces_of(task) for task in tasks}
+
+def shared_spaces(traits: Mapping[str, Traits]) -> Spaces:
+    found = {name: _spaces_of(name, one) for name, one in traits.items()}
     first_name, first = next(iter(found.items()))
     for name, spaces in found.items():
         if _outline(spaces) != _outline(first):
@@ -37,40 +36,32 @@ def _outline(spaces: Spaces) -> str:
     )
 
 
-def _spaces_of(task: Task) -> Spaces:
-    observations, actions = _declared_spaces(task)
+def _spaces_of(name: str, traits: Traits) -> Spaces:
+    observations, actions = traits.observations, traits.actions
     if not isinstance(observations, Box):
         raise InputError(
-            f"task '{task.name}': {type(observations).__name__} observations are not supported, only Box. "
+            f"task '{name}': {type(observations).__name__} observations are not supported, only Box. "
             "Wrap it in gymnasium.wrappers.FlattenObservation."
         )
     seen = (observations.shape, observations.dtype == np.uint8)
     if isinstance(actions, Discrete):
-        return Spaces(*seen, (), int(actions.n), (TaskActions(task.name, (float(actions.start),), (), "int64"),))
+        return Spaces(*seen, (), int(actions.n), (TaskActions(name, (float(actions.start),), (), "int64"),))
     if not isinstance(actions, Box) or not np.issubdtype(actions.low.dtype, np.floating):
-        raise InputError(f"task '{task.name}': actions in {actions} are not supported, only a float Box or Discrete.")
-    low, high = _finite_bounds(task.name, actions)
-    return Spaces(*seen, actions.shape, 0, (TaskActions(task.name, low, high, str(actions.dtype)),))
-
-
-def _declared_spaces(task: Task) -> tuple[Space[Any], Space[Any]]:
-    if task.gym is None:
-        return Box(-np.inf, np.inf, (39,), np.float64), Box(-1, 1, (4,), np.float32)
-    try:
-        env = gym_env.make(task)
-    except Exception as error:
-        raise InputError(
-            f"task '{task.name}': cannot make '{task.gym}': {type(error).__name__}: {error} "
-            "(Your own task is 'module:Id-v0', with the module on PYTHONPATH.)"
-        ) from None
-    with closing(env):
-        return env.observation_space, env.action_space
+        raise InputError(f"task '{name}': actions in {actions} are not supported, only a float Box or Discrete.")
+    low, high = _finite_bounds(name, actions)
+    return Spaces(*seen, actions.shape, 0, (TaskActions(name, low, high, str(actions.dtype)),))
 
 
 def _finite_bounds(name: str, actions: Box) -> tuple[tuple[float, ...], tuple[float, ...]]:
     low, high = actions.low.astype(float).ravel(), actions.high.astype(float).ravel()
-    if not actions.is_bounded():
-        low = np.where(np.isfinite(low), low, np.where(np.isfinite(high), high - 2, -1))
-        high = np.where(np.isfinite(high), high, low + 2)
+    has_low, has_high = np.abs(low) < _AS_GOOD_AS_INFINITE, np.abs(high) < _AS_GOOD_AS_INFINITE
+    if not (has_low & has_high).all():
+        low = np.where(has_low, low, np.where(has_high, high - 2, -1))
+        high = np.where(has_high, high, low + 2)
         log.warning(f"task '{name}' has unbounded actions. The policy acts between {low} and {high}.")
+    elif (width := (high - low).max()) > _WIDE:
+        log.warning(
+            f"the actions of task '{name}' span {width:.3g}, and the policy explores all of that. "
+            "Narrow the bounds to the useful range."
+        )
     return tuple(low.tolist()), tuple(high.tolist())

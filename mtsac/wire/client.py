@@ -11,13 +11,13 @@ from pathlib import Path
 import zmq
 from zmq.utils.monitor import recv_monitor_message
 
+from mtsac.core.experience import Role
 from mtsac.core.settings import Config
 from mtsac.core.snapshot import Snapshot
 from mtsac.errors import BadMessage, InputError, RunError
-from mtsac.machine import SIMULATORS, package_versions
 from mtsac.wire import codec
 from mtsac.wire.connection import Connection, public_key, read_connection
-from mtsac.wire.messages import Alive, Answer, Ask, Hello, Refused, Rejoin, Request, Role, Stop, Welcome, Work
+from mtsac.wire.messages import Alive, Answer, Ask, Hello, Identify, Refused, Rejoin, Request, Stop, Welcome, Work
 
 log = logging.getLogger(__name__)
 
@@ -41,9 +41,7 @@ class Client:
         self.name = name or f"{role}-{socket.gethostname()[:64]}-{os.getpid()}-{secrets.token_hex(3)}"
         self.config: Config | None = None
         self.snapshot: Snapshot | None = None
-        self._path, self._patience = path, patience
-        versions = package_versions()
-        self._hello = Hello(role=role, simulators={package: versions[package] for package in SIMULATORS})
+        self._path, self._role, self._patience = path.absolute(), role, patience
         self._start = ""
         self._sequence = 0
         self._frames: list[bytes] = []
@@ -56,7 +54,10 @@ class Client:
     def join(self) -> bool:
         """Wait for the trainer and get the run's config. False if the run is over."""
         self.snapshot = None
-        return isinstance(self.ask(self._hello), Welcome)
+        answer = self.ask(Hello(self._role))
+        if isinstance(answer, Identify):
+            answer = self.ask(Hello(self._role, answer.origin.here()))
+        return isinstance(answer, Welcome)
 
     def ask(self, body: Ask) -> Work:
         self.send(body)
@@ -120,7 +121,9 @@ class Client:
     def _reconnect(self) -> None:
         """Start afresh: a socket may stay dead after a fault, and a restarted trainer may have moved."""
         self.close()
-        self._connection = read_connection(self._path) or self._connection
+        found, joined = read_connection(self._path), self._connection if self.config else None
+        if found and (joined is None or found.trainer_key == joined.trainer_key):  # not another run, in its old place
+            self._connection = found
         if self._connection:
             self._line = _Line(self._connection)
 
@@ -131,6 +134,8 @@ class Client:
         deadline = time.monotonic() + seconds
         while ready := dict(self._line.poller.poll(max(0, int((deadline - time.monotonic()) * 1000)))):
             if self._line.socket not in ready:
+                if time.monotonic() > deadline:
+                    break
                 self._note_handshake(recv_monitor_message(self._line.monitor)["event"])
                 continue
             try:
@@ -145,12 +150,23 @@ class Client:
         return None
 
     def _note_handshake(self, event: int) -> None:
-        self._failed_handshakes = 0 if event == zmq.EVENT_HANDSHAKE_SUCCEEDED else self._failed_handshakes + 1
+        # A wrong trainer key closes the line without a word, and so does a port forward with nothing behind it.
+        refused = event != zmq.EVENT_HANDSHAKE_SUCCEEDED and self._connection and _speaks_zmq(self._connection)
+        self._failed_handshakes = self._failed_handshakes + 1 if refused else 0
         if event == zmq.EVENT_HANDSHAKE_FAILED_AUTH or self._failed_handshakes >= _HANDSHAKES_TO_TRY:
             raise InputError(
                 f"the keys in {self._path} are not those of the run at that address. "
                 "Check that it is the live run's own connection.json."
             )
+
+
+def _speaks_zmq(connection: Connection) -> bool:
+    """A ZeroMQ socket opens with this byte, unasked."""
+    try:
+        with socket.create_connection((connection.host, connection.port), timeout=1) as line:
+            return line.recv(1) == b"\xff"
+    except OSError:
+        return False
 
 
 def _context() -> zmq.SyncContext:

@@ -27,6 +27,10 @@ class Connection(Struct, frozen=True, kw_only=True):
         return f"Connection({self.address})"  # keeps the keys out of logs and tracebacks
 
     @property
+    def host(self) -> str:
+        return self.address.removeprefix("tcp://").rpartition(":")[0]
+
+    @property
     def port(self) -> int:
         return int(self.address.rpartition(":")[2])
 

@@ -1,18 +1,17 @@
 """What workers ask and the trainer answers. docs/formats.md describes the exchange."""
 
-from collections.abc import Sequence
-from typing import Annotated, Literal
+from typing import Annotated, Protocol
 
-import numpy as np
 from msgspec import Meta, Struct
 
+from mtsac.core.experience import Fault, Gradients, Role, Transitions
+from mtsac.core.origin import Origin
 from mtsac.core.scores import Outcome, Plan
 from mtsac.core.settings import Config, Count
 from mtsac.core.snapshot import Snapshot
 
-PROTOCOL = 1
+PROTOCOL = 2
 
-Role = Literal["collect", "gradients", "evaluate"]  # each is the name of an entry point in `collectors`
 Name = Annotated[str, Meta(max_length=200)]
 
 
@@ -20,55 +19,9 @@ class Message(Struct, frozen=True, tag=True):
     pass
 
 
-class Fault(Struct, frozen=True):
-    """An exception in a task."""
-
-    task: Count
-    traceback: Annotated[str, Meta(max_length=20_000)]
-
-
-class Span(Struct, frozen=True, array_like=True):
-    """Simulator steps taken in one episode of one task."""
-
-    task: Count
-    steps: Annotated[int, Meta(ge=0, le=10**7)]
-
-
-class Trajectory(Struct, frozen=True):
-    """n decisions in one episode: n + 1 feature rows, n actions as the policy gave them, n rewards."""
-
-    task: Count
-    features: np.ndarray
-    actions: np.ndarray
-    rewards: np.ndarray
-    terminated: bool
-
-
-class Trajectories(Struct, frozen=True):
-    """Several of them end to end, so that a chunk costs the trainer a few array operations and not a few each."""
-
-    tasks: tuple[Count, ...]
-    lengths: tuple[Annotated[int, Meta(ge=1, le=10**7)], ...]
-    terminated: tuple[bool, ...]
-    features: np.ndarray
-    actions: np.ndarray
-    rewards: np.ndarray
-
-    @classmethod
-    def join(cls, parts: Sequence[Trajectory]) -> "Trajectories":
-        return cls(
-            tuple(part.task for part in parts),
-            tuple(len(part.rewards) for part in parts),
-            tuple(part.terminated for part in parts),
-            np.concatenate([part.features for part in parts]),
-            np.concatenate([part.actions for part in parts]),
-            np.concatenate([part.rewards for part in parts]),
-        )
-
-
 class Hello(Message, frozen=True):
     role: Role
-    simulators: dict[Name, Name]
+    origin: Origin | None = None  # the answer to `Identify`
 
 
 class Poll(Message, frozen=True):
@@ -79,36 +32,17 @@ class Alive(Message, frozen=True):
     """Sent from inside long work, when it makes progress. It gets no answer."""
 
 
-class Experience(Message, frozen=True, kw_only=True):
-    """What acting on one version gave."""
-
-    version: Count
-    ticket: Count
-    spans: tuple[Span, ...]
-    outcomes: tuple[Outcome, ...] = ()  # of the episodes that ended
-    faults: tuple[Fault, ...] = ()
-
-    @property
-    def steps(self) -> int:
-        return sum(span.steps for span in self.spans)
-
-
-class Transitions(Experience, frozen=True, kw_only=True):
-    trajectories: Trajectories | None  # None if faults left nothing to learn from
-
-
-class Gradients(Experience, frozen=True, kw_only=True):
-    gradient: np.ndarray | None  # of all parameters, in name order; None if a fault left nothing to learn from
-
-
 class Score(Message, frozen=True):
     job: Count
     version: Count
     digest: Name
     outcomes: tuple[Outcome, ...]
+    faults: tuple[Fault, ...] = ()
 
 
 class Failed(Message, frozen=True):
+    """The task could not be made, so the job is still to do."""
+
     job: Count
     fault: Fault
 
@@ -122,6 +56,12 @@ class Request(Struct, frozen=True):
     sequence: Count
     holds: Count | None  # the version that the worker has already
     body: Ask
+
+
+class Identify(Message, frozen=True):
+    """Say hello again, with your versions of these packages and your hashes of these modules."""
+
+    origin: Origin
 
 
 class Welcome(Message, frozen=True):
@@ -170,10 +110,22 @@ class Refused(Message, frozen=True):
     reason: str
 
 
-Work = Welcome | Act | Evaluate | Wait | Stop | Rejoin | Refused
+Work = Identify | Welcome | Act | Evaluate | Wait | Stop | Rejoin | Refused
 
 
 class Answer(Struct, frozen=True):
     sequence: Count
     work: Work
     snapshot: Snapshot | None = None
+
+
+class Transport(Protocol):
+    """The trainer's end of the exchange."""
+
+    def wait(self, seconds: float) -> bool:
+        """Whether a request can be received, now or within `seconds`."""
+
+    def receive(self) -> tuple[bytes, Request]:
+        """Return the sender's route and its request, or raise `BadMessage`."""
+
+    def send(self, route: bytes, answer: Answer) -> None: ...

@@ -51,11 +51,9 @@ class Server:
         return known
 
     def wait(self, seconds: float) -> bool:
-        """Whether a request can be received, now or within `seconds`."""
         return bool(self._poller.poll(int(seconds * 1000)))
 
     def receive(self) -> tuple[bytes, Request]:
-        """Return the sender's route and its request, or raise `BadMessage`."""
         route, *frames = self._socket.recv_multipart()
         try:
             return route, codec.decode(frames, Request)

@@ -1,5 +1,6 @@
 """The A3C learner: the one optimiser, which applies the gradients that workers push."""
 
+import logging
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -7,26 +8,33 @@ import numpy as np
 import torch
 
 from mtsac.agents.a3c.loss import trained
+from mtsac.core.experience import Gradients
 from mtsac.core.settings import Config
 from mtsac.core.snapshot import Tensors
 from mtsac.core.spec import PolicySpec
 from mtsac.errors import BadMessage
-from mtsac.policy.policy import Model
-from mtsac.wire.messages import Gradients
+from mtsac.networks.checks import check_network, check_size, within_memory
+from mtsac.policy.policy import Model, layouts
 
+log = logging.getLogger(__name__)
+
+_LARGE_REWARD = 1000.0
 _COUNTS = ("applied", "too_stale", "wrong_shape", "not_finite")
 
 
 class A3c:
     """Runs on the CPU whatever `train.device` says: an optimiser step is all that it computes."""
 
-    def __init__(self, config: Config, spec: PolicySpec) -> None:
-        torch.set_num_threads(1)
+    def __init__(self, config: Config, spec: PolicySpec, reserved_keys: frozenset[str] = frozenset()) -> None:
         self.updates = 0
         self.pushes = dict.fromkeys(_COUNTS, 0)
         self._settings = settings = config.a3c
         self._rate_share = config.train.learning_rate_share
-        self._model = Model(spec, config.seed)
+        check_size(layouts(spec), rows=0)
+        with within_memory():
+            for layout in layouts(spec):
+                check_network(layout, acts=True)
+            self._model = Model(spec, config.seed)
         # The model's weights become views of one vector, so a step is a few operations.
         self._weights = torch.nn.utils.parameters_to_vector(trained(self._model)).detach()
         torch.nn.utils.vector_to_parameters(self._weights, trained(self._model))
@@ -35,8 +43,10 @@ class A3c:
         self._optimizer = kind([self._weights], lr=settings.learning_rate, eps=1e-5)
         self._pending, self._pending_count = torch.zeros_like(self._weights), 0
         self._gradient_norm = 0.0
+        self._warned_of_rewards = False
 
     def take(self, experience: Gradients, lag: int) -> None:
+        self._watch_rewards(experience)
         if (gradient := experience.gradient) is None:
             return
         if gradient.shape != self._weights.shape or gradient.dtype != np.float32:
@@ -47,12 +57,25 @@ class A3c:
             raise BadMessage("a gradient is not finite")
         if lag > self._settings.max_staleness:
             self.pushes["too_stale"] += 1
+            if self.pushes["too_stale"] == 1:
+                log.warning(
+                    f"dropped a gradient from {lag} steps ago ('a3c.max_staleness'). The metrics count the rest."
+                )
             return
         self.pushes["applied"] += 1
         self._pending += torch.tensor(gradient)
         self._pending_count += 1
         if self._pending_count >= self._settings.pushes_per_step:
             self._step()
+
+    def _watch_rewards(self, experience: Gradients) -> None:
+        for outcome in experience.outcomes:
+            size = abs(outcome.total_reward) / max(outcome.steps, 1) * self._settings.reward_scale
+            if size > _LARGE_REWARD and not self._warned_of_rewards:
+                self._warned_of_rewards = True
+                log.warning(
+                    f"rewards of about {size:.3g} a step are too large to learn from. Lower 'a3c.reward_scale'."
+                )
 
     def _step(self) -> None:
         self._weights.grad = self._pending / (self._pending_count if self._settings.combine == "mean" else 1)
@@ -62,7 +85,7 @@ class A3c:
         self._pending, self._pending_count = torch.zeros_like(self._weights), 0
         self.updates += 1
 
-    def steer(self, task_weights: Sequence[float], progress: float) -> None:
+    def schedule(self, task_weights: Sequence[float], progress: float) -> None:
         self._optimizer.param_groups[0]["lr"] = self._settings.learning_rate * self._rate_share(progress)
 
     def can_learn(self, debt: float) -> bool:

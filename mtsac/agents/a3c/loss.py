@@ -4,9 +4,10 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from mtsac.core.settings import A3c
+from mtsac.core.experience import Trajectory
+from mtsac.core.settings import A3cSettings
+from mtsac.networks.building import with_auxiliary_loss
 from mtsac.policy.policy import Model
-from mtsac.wire.messages import Trajectory
 
 
 def advantages(
@@ -20,19 +21,21 @@ def advantages(
     return result
 
 
-def loss(model: Model, segment: Trajectory, settings: A3c) -> Tensor:
+def loss(model: Model, segment: Trajectory, settings: A3cSettings) -> Tensor:
     features = torch.from_numpy(segment.features)
     task = torch.full((len(features),), segment.task)
-    values = model.value(features, task)[:, 0]
+    values, value_auxiliary = with_auxiliary_loss(model.value(features, task))
+    outputs, actor_auxiliary = with_auxiliary_loss(model.actor(features[:-1], task[:-1]))
+    values = values[:, 0]
     rewards = settings.reward_scale * segment.rewards
     estimates = advantages(rewards, values.detach().numpy(), segment.terminated, settings.discount, settings.gae_lambda)
     advantage = torch.from_numpy(estimates).float()
-    log_prob, entropy = model.log_prob_and_entropy(model(features[:-1], task[:-1]), torch.from_numpy(segment.actions))
+    log_prob, entropy = model.log_prob_and_entropy(outputs, torch.from_numpy(segment.actions))
     value_error = advantage + values[:-1].detach() - values[:-1]
     terms: Tensor = (
         -log_prob * advantage - settings.entropy_weight * entropy + settings.value_weight * value_error.square()
     )
-    return terms.mean()
+    return sum((own.mean() for own in (actor_auxiliary, value_auxiliary) if own is not None), terms.mean())
 
 
 def trained(model: nn.Module) -> list[nn.Parameter]:

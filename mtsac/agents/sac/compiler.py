@@ -1,108 +1,112 @@
-"""Compiles the update for this CPU into a cached library, in a process of its own.
+"""Compiles a traced update for this CPU into a cached library, in a process of its own.
 
 This is Inductor, the compiler behind `torch.compile`, run ahead of time. A later run loads the library in
-milliseconds, where `torch.compile` would trace the function again and keep the compiler in the trainer's memory.
+milliseconds, where `torch.compile` would compile again in part, and keep the compiler in the trainer's memory.
 """
 
 import hashlib
 import os
+import pickle
+import platform
 import shutil
 import sys
 import tempfile
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from pathlib import Path
 
-import msgspec
 import torch
 from torch import Tensor
 
 from mtsac import processes
-from mtsac.agents.sac.update import Blueprint, SacUpdate
+from mtsac.agents.sac.tracing import Source, trace
+
+Library = Callable[[list[Tensor]], Sequence[Tensor]]
 
 _OPTIONS = {
     "compile_threads": 1,
-    "assert_indirect_indexing": False,  # every index comes from a checked task or a ring's size
     "max_pointwise_cat_inputs": 0,  # write the parts of a concatenation in place, without masked loads
     "cpp.enable_floating_point_contract_flag": "fast",
+    "fallback_random": True,  # so that what parts draw comes from torch's generator, as it does eagerly
 }
 
 
 def cache_folder() -> Path:
     home = os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache"
-    return Path(os.environ.get("MTSAC_CACHE") or Path(home, "mtsac"))
+    return Path(os.environ.get("MTSAC_CACHE") or Path(home, "mtsac")).absolute()
+
+
+def compiler_name() -> str:
+    return os.environ.get("CXX", "clang++" if sys.platform == "darwin" else "g++")
 
 
 class Build:
-    def __init__(self, blueprint: Blueprint, threads: int) -> None:
-        self.blueprint = blueprint
+    """`library` is loaded from the cache if a usable one is there, and is otherwise built in the background."""
+
+    def __init__(self, source: Source, threads: int, check_indices: bool) -> None:
+        self.library: Library | None = None
         self._scratch = tempfile.TemporaryDirectory(prefix="mtsac-build-", ignore_cleanup_errors=True)
-        self._log = Path(self._scratch.name, "log")
-        self._library = self._folder() / f"update-{_fingerprint(blueprint, threads)}.so"
-        self._process = None
-        if not self._library.exists():
-            with self._log.open("wb") as output:
-                arguments = [
-                    msgspec.json.encode(blueprint).decode(),
-                    str(threads),
-                    self._scratch.name,
-                    str(self._library),
-                ]
-                self._process = processes.start_module(__name__, arguments, output)
+        self._folder, self._process = Path(self._scratch.name), None
+        options = _OPTIONS | {"assert_indirect_indexing": check_indices}
+        self._archive = cache_folder() / f"update-{_fingerprint(source, threads, options)}.zip"
+        with suppress(Exception):  # missing, damaged, or from a node with other system libraries
+            shutil.unpack_archive(self._archive, self._folder / "cached")
+            self.library = _load(self._folder / "cached")
+            return
+        (self._folder / "job").write_bytes(pickle.dumps((source, threads, options)))
+        with (self._folder / "log").open("wb") as output:
+            self._process = processes.Child(__name__, [self._scratch.name], output)
 
     def done(self) -> bool:
         return self._process is None or self._process.poll() is not None
 
-    def load(self) -> Callable[[list[Tensor]], Sequence[Tensor]]:
-        if not self._library.exists():
-            raise RuntimeError(" ".join(self._log.read_text(errors="replace").strip().splitlines()[-1:])[:300])
-        try:
-            return torch._C._aoti.AOTIModelContainerRunnerCpu(str(self._library), 1).run  # type: ignore[no-any-return,attr-defined,call-arg,unused-ignore]
-        except RuntimeError:
-            self._library.unlink(missing_ok=True)  # so that the next run builds it again
-            raise
+    def finish(self) -> Library:
+        """Once it is done. An exception says why there is no library."""
+        if self.library is None:
+            if self._process and self._process.poll():
+                lines = (self._folder / "log").read_text(errors="replace").strip().splitlines()
+                raise RuntimeError(lines[-1] if lines else f"the compiler ended with status {self._process.poll()}")
+            self.library = _load(self._folder / "built")
+            with suppress(OSError):  # an unwritable cache costs the next run a build
+                self._keep()
+        return self.library
 
     def close(self) -> None:
         if self._process:
-            processes.kill(self._process)
+            self._process.end(grace=0)
         self._scratch.cleanup()
 
-    def _folder(self) -> Path:
-        """A user's own network is never cached: what its code depends on cannot be known."""
-        try:
-            cache_folder().mkdir(mode=0o700, parents=True, exist_ok=True)
-        except OSError:
-            return Path(self._scratch.name)
-        cached = ":" not in self.blueprint.network.family and os.access(cache_folder(), os.W_OK)
-        return cache_folder() if cached else Path(self._scratch.name)
+    def _keep(self) -> None:
+        self._archive.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
+        with tempfile.TemporaryDirectory(dir=self._archive.parent) as partial:  # other runs share the cache
+            os.replace(shutil.make_archive(f"{partial}/update", "zip", self._folder / "built"), self._archive)
 
 
-def _fingerprint(blueprint: Blueprint, threads: int) -> str:
-    package = Path(__file__).parents[2]
-    sources = ["agents/sac/compiler", "agents/sac/flat", "agents/sac/update", "core/features", "policy/policy"]
-    sources += [f"networks/{name}" for name in ("layers", "building", "soft_modules")]
-    machine = [
-        str(torch.__version__),
-        {key: value for key, value in torch.cpu.get_capabilities().items() if value is True},
-    ]
-    code = [(package / f"{name}.py").read_text() for name in sources]
-    return hashlib.sha256(msgspec.json.encode([blueprint, threads, machine, code], order="sorted")).hexdigest()[:24]
+def _load(folder: Path) -> Library:
+    library: Library = torch._C._aoti.AOTIModelContainerRunnerCpu(str(folder / "update.so"), 1).run  # type: ignore[attr-defined,call-arg,unused-ignore]
+    return library
 
 
-def _compile(blueprint: Blueprint, threads: int, scratch: Path, library: Path) -> None:
+def _fingerprint(source: Source, threads: int, options: dict[str, object]) -> str:
+    abilities = sorted(key for key, value in torch.cpu.get_capabilities().items() if value is True)
+    machine = str(torch.__version__), platform.machine(), platform.libc_ver(), abilities
+    return hashlib.sha256(repr((source.digest(), threads, options, machine)).encode()).hexdigest()[:24]
+
+
+def _compile(folder: Path) -> None:
     from torch._inductor import aot_compile
 
+    source, threads, options = pickle.loads((folder / "job").read_bytes())  # from our own private folder
     torch.set_num_threads(threads)
-    update = SacUpdate(blueprint)
-    data, noise, rates = update.empty_inputs(torch.device("cpu"))
-    example = (*update.initial_state(1.0), *data, *noise, rates)
-    options = {**_OPTIONS, "aot_inductor.output_path": str(scratch / "update.so")}
-    built = aot_compile(update.traced(example), example, options=options)
-    with tempfile.NamedTemporaryFile(dir=library.parent, delete=False) as partial:  # other runs share the cache
-        shutil.copyfile(str(built), partial.name)
-        os.fsync(partial.fileno())
-    os.replace(partial.name, library)
+    example = tuple(torch.empty(shape, dtype=dtype) for shape, dtype in source.inputs)
+    options["aot_inductor.output_path"] = str(folder / "work" / "update.so")
+    options["aot_inductor.precompile_headers"] = bool(shutil.which("openssl"))  # which Inductor hashes them with
+    built = Path(str(aot_compile(trace(source.function(), example), example, options=options)))
+    (folder / "built").mkdir()
+    for suffix in (".so", ".json"):  # the second lists the operations that the library calls torch for
+        with suppress(FileNotFoundError):
+            shutil.move(built.with_suffix(suffix), folder / "built" / f"update{suffix}")
 
 
 if __name__ == "__main__":
-    processes.follow_parent(by_kernel=False)  # the C++ compiler has to end too
-    _compile(msgspec.json.decode(sys.argv[1], type=Blueprint), int(sys.argv[2]), Path(sys.argv[3]), Path(sys.argv[4]))
+    _compile(Path(sys.argv[1]))

@@ -1,30 +1,33 @@
 """Ways to run the update: eagerly, as a compiled library on a CPU, or as a CUDA graph."""
 
 import logging
-import os
-import shutil
 import time
 from collections.abc import Callable, Sequence
 
-import msgspec
 import torch
 from torch import Tensor
 
-from mtsac.agents.sac.compiler import Build
-from mtsac.agents.sac.update import SacUpdate
-from mtsac.core.settings import Train
-from mtsac.errors import InputError
+from mtsac.agents.sac.compiler import Build, Library
+from mtsac.agents.sac.tracing import Traced, flattened
+from mtsac.agents.sac.update import Report, Update
+from mtsac.errors import NOT_FAULTS, first_line
 
 log = logging.getLogger(__name__)
 
-# Below either, compiling costs more than it saves.
-MIN_UPDATES, MIN_MINUTES = 8000, 2.0
-
 
 class Eager:
-    def __init__(self, update: SacUpdate) -> None:
-        self.name = "eager"
-        self._update = update
+    """An engine holds the update's `state` and `inputs` on its device, and `step` moves the state on by a round."""
+
+    name = "eager"
+
+    def __init__(self, update: Update, device: torch.device) -> None:
+        self.update, self.device = update, device
+        for part in (update.actor, update.critic, update.parts):
+            part.to(device)
+        self.state = {name: tensor.to(device) for name, tensor in update.initial_state().items()}
+        with device:
+            self.inputs = update.empty_inputs(update.settings.replay_size)
+        self._report = Report({}, {}, {})
 
     def ready(self) -> bool:
         return True
@@ -32,8 +35,11 @@ class Eager:
     def await_build(self) -> None:
         pass
 
-    def __call__(self, tensors: list[Tensor]) -> Sequence[Tensor]:
-        return self._update(*tensors)
+    def step(self) -> None:
+        self.state, self._report = self.update(self.state, self.inputs)
+
+    def report(self) -> Report:
+        return self._report
 
     def close(self) -> None:
         pass
@@ -42,25 +48,31 @@ class Eager:
 class Compiled(Eager):
     """Runs eagerly, or waits if results must repeat, until another process has built the library."""
 
-    def __init__(self, update: SacUpdate, build: Build, wait: bool) -> None:
-        super().__init__(update)
-        self._build: Build | None = build
-        self._wait = wait
-        self._library: Callable[[list[Tensor]], Sequence[Tensor]] | None = None
-        if not build.done():
+    def __init__(self, update: Update, low_precision: bool, threads: int, own_parts: bool, wait: bool) -> None:
+        super().__init__(update, torch.device("cpu"))
+        self._low_precision, self._wait = low_precision, wait
+        self._library: Library | None = None
+        self._outputs: Sequence[Tensor] = ()
+        self._build: Build | None = None
+        try:
+            self._traced = Traced(update, self.state, self.inputs, low_precision)
+            # In built-in parts, every index comes from a checked task or a ring's size.
+            self._build = Build(self._traced.source(), threads, check_indices=own_parts)
+        except NOT_FAULTS:
+            raise
+        except Exception as error:
+            log.warning(f"updates run eagerly: {_why_untraceable(error)}")
+        if self._build and not self._build.done():
             meanwhile = "the learner waits" if wait else "updates run eagerly"
-            log.info(
-                f"compiling the update, which takes about a minute and is kept for later runs; until then {meanwhile}"
-            )
+            log.info(f"compiling the update, which is kept for later runs; until then {meanwhile}")
 
     def ready(self) -> bool:
         if self._build and self._build.done():
             try:
-                self._library, self.name = self._build.load(), "compiled"
-                precision = "bfloat16" if self._build.blueprint.low_precision else "float32"
-                log.info(f"the update is compiled ({precision} products)")
-            except RuntimeError as error:
-                log.warning(f"updates run eagerly: compiling failed ({error})")
+                self._library, self.name = self._build.finish(), "compiled"
+                log.info(f"the update is compiled ({'bfloat16' if self._low_precision else 'float32'} products)")
+            except (RuntimeError, OSError) as error:
+                log.warning(f"updates run eagerly: compiling failed ({first_line(error)})")
             self.close()
         return not (self._build and self._wait)
 
@@ -69,8 +81,15 @@ class Compiled(Eager):
             time.sleep(0.1)
         self.ready()
 
-    def __call__(self, tensors: list[Tensor]) -> Sequence[Tensor]:
-        return self._library(tensors) if self._library else self._update(*tensors)
+    def step(self) -> None:
+        if self._library is None:
+            super().step()
+        else:
+            self._outputs = self._library(flattened(self.state, self.inputs))
+            self.state = self._traced.state_in(self._outputs)
+
+    def report(self) -> Report:
+        return self._traced.report_in(self._outputs) if self._outputs else self._report
 
     def close(self) -> None:
         if self._build:
@@ -79,67 +98,38 @@ class Compiled(Eager):
 
 
 class CudaGraph(Eager):
-    """Replays one captured round, which writes the new state over the old. Inputs must keep their addresses."""
+    """Replays one captured round, which writes the new state over the old. Its tensors keep their addresses."""
 
-    def __init__(self, update: SacUpdate) -> None:
-        super().__init__(update)
-        self.name = "cuda graph"
+    name = "cuda graph"
+
+    def __init__(self, update: Update, device: torch.device, low_precision: bool) -> None:
+        super().__init__(update, device)
+        self._low_precision = low_precision
         self._graph: torch.cuda.CUDAGraph | None = None
-        self._state: list[Tensor] = []
 
-    def __call__(self, tensors: list[Tensor]) -> Sequence[Tensor]:
-        with torch.cuda.device(tensors[0].device):
-            self._graph = self._graph or self._capture(tensors)
+    def step(self) -> None:
+        with torch.cuda.device(self.device):
+            self._graph = self._graph or self._capture()
             self._graph.replay()
-        return self._state
 
-    def _capture(self, tensors: list[Tensor]) -> torch.cuda.CUDAGraph:
-        log.info("compiling the update for CUDA, which takes about a minute")
-        function: Callable[..., Sequence[Tensor]]
+    def _capture(self) -> torch.cuda.CUDAGraph:
+        log.info("compiling the update for CUDA")
+        traced = Traced(self.update, self.state, self.inputs, self._low_precision)
+        function: Callable[..., Sequence[Tensor]] = torch.compile(traced.graph, fullgraph=True, dynamic=False)
         torch.cuda.synchronize()
         with torch.cuda.stream(torch.cuda.Stream()):  # type: ignore[no-untyped-call]
-            try:
-                function = torch.compile(self._update.traced(tensors), fullgraph=True, dynamic=False)
-                function(*tensors)  # the warm-up that capturing needs; being pure, it changes nothing
-            except Exception as error:
-                log.warning(f"the CUDA graph holds eager kernels: compiling failed ({str(error).splitlines()[0]})")
-                function = self._update
-            self._state = tensors[: len(function(*tensors))]
+            function(*traced.example)  # the warm-up that capturing needs; being pure, it changes nothing
         torch.cuda.synchronize()
         graph = torch.cuda.CUDAGraph()
         with torch.cuda.graph(graph):
-            for old, new in zip(self._state, function(*tensors), strict=True):
-                old.copy_(new)
+            outputs = function(*traced.example)
+            for name, new in traced.state_in(outputs).items():
+                self.state[name].copy_(new)
+        self._report = traced.report_in(outputs)
         return graph
 
 
-def choose_device(setting: str) -> torch.device:
-    device = torch.device(("cuda" if torch.cuda.is_available() else "cpu") if setting == "auto" else setting)
-    if device.type == "cuda" and (device.index or 0) >= torch.cuda.device_count():
-        raise InputError(
-            f"'train.device' is {setting}, but torch sees {torch.cuda.device_count()} CUDA devices. Use 'auto'."
-        )
-    return device
-
-
-def choose_engine(update: SacUpdate, train: Train, device: torch.device) -> Eager:
-    if reason := _reason_not_to_compile(train, device):
-        log.info(f"updates run eagerly: {reason}")
-        return Eager(update)
-    native = device.type == "cpu" and bool(torch.cpu.get_capabilities().get("avx512_bf16"))
-    low_precision = native if train.precision == "auto" else train.precision == "bfloat16"
-    blueprint = msgspec.structs.replace(update.blueprint, low_precision=low_precision)
-    if device.type == "cuda":
-        return CudaGraph(SacUpdate(blueprint))
-    return Compiled(update, Build(blueprint, train.threads), wait=train.deterministic)
-
-
-def _reason_not_to_compile(train: Train, device: torch.device) -> str | None:
-    updates = (train.total_steps - train.warmup_steps) * train.updates_per_step
-    if train.compile is False:
-        return "'train.compile' is off"
-    if train.compile == "auto" and (updates < MIN_UPDATES or (train.max_minutes or MIN_MINUTES) < MIN_MINUTES):
-        return "the run is too short to repay compiling"
-    if device.type == "cpu" and not shutil.which(os.environ.get("CXX", "g++")):
-        return "there is no C++ compiler (install g++ for updates several times faster)"
-    return None
+def _why_untraceable(error: Exception) -> str:
+    if "data-dependent" in str(error) or "DataDependent" in type(error).__name__:
+        return "a part branches on a tensor's value, or gives a tensor a shape that depends on it. Try torch.where"
+    return f"the update cannot be compiled ({first_line(error)})"

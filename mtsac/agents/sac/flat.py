@@ -1,14 +1,33 @@
 """A network as a pure function of one vector, so that the optimiser is one operation and not one for each layer."""
 
+from typing import NamedTuple
+
 import torch
 from torch import Tensor, nn
+from torch.utils._pytree import tree_map
+
+from mtsac.agents.sac.part import register_plain_tensors
+from mtsac.core.recording import recording
+from mtsac.networks.building import with_auxiliary_loss
+
+
+class Pass(NamedTuple):
+    """One call of a network."""
+
+    outputs: Tensor
+    losses: list[Tensor]  # its auxiliary loss, if it has one
+    logged: dict[str, Tensor]
 
 
 class FlatNetwork:
-    def __init__(self, module: nn.Module, low_precision: bool = False) -> None:
+    def __init__(self, module: nn.Module) -> None:
+        register_plain_tensors(module)
+        self.low_precision = False
         self._module = module
-        self._low_precision = low_precision
         self._like = module.state_dict(keep_vars=True)
+
+    def to(self, device: torch.device) -> None:
+        self._module.to(device)
 
     def vector(self) -> Tensor:
         return torch.cat([tensor.detach().float().flatten() for tensor in self._like.values()])
@@ -21,7 +40,23 @@ class FlatNetwork:
             for (name, like), part in zip(self._like.items(), parts, strict=True)
         }
 
-    def __call__(self, vector: Tensor, inputs: Tensor, task: Tensor) -> Tensor:
-        with torch.autocast(vector.device.type, torch.bfloat16, enabled=self._low_precision, cache_enabled=False):
-            outputs: Tensor = torch.func.functional_call(self._module, self.named(vector), (inputs, task))
-        return outputs.float()
+    def __call__(self, vector: Tensor, inputs: Tensor, task: Tensor) -> Pass:
+        precision = torch.autocast(vector.device.type, torch.bfloat16, enabled=self.low_precision, cache_enabled=False)
+        with precision, recording() as logged:
+            result = torch.func.functional_call(self._module, self.named(vector), (inputs, task), tie_weights=False)
+        outputs, loss = with_auxiliary_loss(result)
+        return Pass(outputs.float(), [] if loss is None else [loss.float()], means(logged))
+
+    def each(self, vectors: Tensor, inputs: Tensor, task: Tensor) -> Pass:
+        """A call for each of several vectors, stacked."""
+        if vars(type(self._module)).get("vectorisable"):  # not inherited: a subclass has its own forward
+            # A copy for each, or vmap lays the first layer out transposed, which slows all that follows it.
+            copies = inputs.expand(len(vectors), -1, -1)
+            stacked: Pass = torch.func.vmap(self, in_dims=(0, 0, None))(vectors, copies, task)
+        else:
+            stacked = tree_map(lambda *each: torch.stack(each), *(self(vector, inputs, task) for vector in vectors))
+        return stacked
+
+
+def means(logged: dict[str, Tensor | float]) -> dict[str, Tensor]:
+    return {key: torch.as_tensor(value).detach().float().mean() for key, value in logged.items()}

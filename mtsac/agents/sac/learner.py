@@ -1,39 +1,47 @@
-"""The SAC learner: replay, the state that the update works on, and the engine that runs it."""
+"""The SAC learner: replay, the random stream, and the engine that runs the update."""
 
-from collections.abc import Mapping, Sequence
+import logging
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from typing import Any
 
 import numpy as np
 import torch
 
-from mtsac.agents.sac.engines import choose_device, choose_engine
+from mtsac.agents.sac.adam import weights_of
+from mtsac.agents.sac.placement import start_engine
+from mtsac.agents.sac.rehearsal import check_parts
 from mtsac.agents.sac.replay import Replay
-from mtsac.agents.sac.update import REPORTED, Blueprint, Rates, SacUpdate, State
+from mtsac.agents.sac.update import Rates, Update
+from mtsac.core import parts
+from mtsac.core.experience import Transitions
 from mtsac.core.settings import Config
 from mtsac.core.snapshot import Tensors
 from mtsac.core.spec import PolicySpec
-from mtsac.errors import BadMessage
-from mtsac.wire.messages import Transitions
+from mtsac.errors import BadMessage, InputError, RunError
+from mtsac.networks.building import plain_torch
+from mtsac.networks.checks import within_memory
 
-# An inherited actor stands still this long, or untrained critics would undo it.
-_CRITIC_HEAD_START = 2000
+log = logging.getLogger(__name__)
+
+_USUAL_FREEZE = 2000
+_REPORTED = ("critic_loss", "actor_loss", "q", "entropy")
+OWN_KEYS = frozenset((*_REPORTED, "engine", "temperature", "replay"))
 
 
 class Sac:
-    def __init__(self, config: Config, spec: PolicySpec) -> None:
+    def __init__(self, config: Config, spec: PolicySpec, reserved_keys: frozenset[str] = frozenset()) -> None:
         self.updates = 0
-        self._config = config
-        self._device = choose_device(config.train.device)
-        torch.set_num_threads(config.train.threads)
-        self.update = SacUpdate(Blueprint.of(config, spec), config.seed)
-        initial = self.update.initial_state(config.sac.initial_temperature)
-        self.current = State(*(tensor.to(self._device) for tensor in initial))
-        data, self._noise, self._rates = self.update.empty_inputs(self._device)
-        self.replay = Replay(data, spec, config.sac)
-        self._generator = torch.Generator(self._device).manual_seed(config.seed)
+        self._config, self._reserved_keys = config, reserved_keys | OWN_KEYS
+        with plain_torch(config.train.threads), within_memory():
+            self.update = Update(config, spec)
+            check_parts(self.update, self._reserved_keys)
+            self.engine = start_engine(self.update, config)
+        self.replay = Replay(self.engine.inputs.stored, spec, config.sac)
+        self._stream = torch.Generator(self.engine.device).manual_seed(config.seed).get_state()
+        self._frozen_until = _actor_freeze(config)
         self._has_data = False
-        self._steering: tuple[Sequence[float], float] | None = None
-        self.engine = choose_engine(self.update, config.train, self._device)
+        self._pending_schedule: tuple[Sequence[float], float] | None = None
 
     def take(self, experience: Transitions, lag: int) -> None:
         decisions = sum(experience.trajectories.lengths) if experience.trajectories else 0
@@ -42,22 +50,9 @@ class Sac:
         if experience.trajectories:
             self.replay.add(experience.trajectories)
 
-    def steer(self, task_weights: Sequence[float], progress: float) -> None:
-        self._steering = task_weights, progress
+    def schedule(self, task_weights: Sequence[float], progress: float) -> None:
+        self._pending_schedule = task_weights, progress
         self._has_data = bool(self.replay.added.any())
-
-    def _catch_up(self) -> None:
-        """Bring the update's inputs up to date: once, however many chunks have come in."""
-        if self._steering is None:
-            return
-        (task_weights, progress), sac, self._steering = self._steering, self._config.sac, None
-        share = self._config.train.learning_rate_share(progress)
-        target_entropy = sac.target_entropy - sac.entropy_decline * progress
-        held = self._config.train.init_from is not None and self.updates < _CRITIC_HEAD_START
-        actor, temperature = (0.0, 0.0) if held else (sac.actor_learning_rate * share, sac.temperature_learning_rate)
-        rates = Rates(actor, sac.critic_learning_rate * share, temperature, sac.tau, target_entropy)
-        self._rates.copy_(torch.tensor(rates))
-        self.replay.refresh(task_weights)
 
     def can_learn(self, debt: float) -> bool:
         return self._has_data and debt >= self._config.sac.actor_every
@@ -65,53 +60,113 @@ class Sac:
     def learn(self, debt: float) -> int:
         if not (self.engine.ready() and self.can_learn(debt)):
             return 0
-        self._catch_up()
-        self._noise.uniform.uniform_(generator=self._generator)
-        self._noise.normal.normal_(generator=self._generator)
-        self.current = State(*self.engine([*self.current, *self.replay.data, *self._noise, self._rates]))
+        self._apply_schedule()
+        with (
+            plain_torch(self._config.train.threads),
+            self._own_stream(),
+            parts.blamed("an update failed", kind=RunError),
+        ):
+            self.engine.inputs.uniform.uniform_()
+            self.engine.inputs.normal.normal_()
+            self.engine.step()
         self.updates += self._config.sac.actor_every
         return self._config.sac.actor_every
 
     def is_finite(self) -> bool:
         # Whatever else goes wrong reaches the losses within a round, and so does any part of a sum.
-        state = self.current
-        return bool(
-            (state.report.sum() + state.actor.sum() + state.critics.sum() + state.log_temperature.sum()).isfinite()
-        )
+        trained = [self.engine.state[name].sum() for name in ("actor", "critics", "log_temperature")]
+        return bool(torch.stack([*trained, *self.engine.report().overall.values()]).sum().isfinite())
 
     def tensors(self) -> Tensors:
-        self._catch_up()
-        actor = {f"actor.{name}": part for name, part in self.update.actor.named(self.current.actor[0].cpu()).items()}
-        statistics = {"task_mean": self.replay.data.mean.cpu(), "task_scale": self.replay.data.scale.cpu()}
+        self._apply_schedule()
+        weights, stored = weights_of(self.engine.state["actor"]).cpu(), self.replay.stored
+        actor = {f"actor.{name}": part for name, part in self.update.actor.named(weights).items()}
+        statistics = {"task_mean": stored.mean.cpu(), "task_scale": stored.scale.cpu()}
         return {name: tensor.numpy() for name, tensor in (actor | statistics).items()}
 
     def start_from(self, tensors: Tensors) -> None:
-        parts = [tensors[f"actor.{name}"].ravel() for name in self.update.actor.named(self.current.actor[0])]
-        self.current.actor[0] = torch.tensor(np.concatenate(parts))
+        weights = weights_of(self.engine.state["actor"])
+        pieces = [tensors[f"actor.{name}"].ravel() for name in self.update.actor.named(weights)]
+        weights.copy_(torch.tensor(np.concatenate(pieces)))
         self.replay.inherit_statistics(tensors["task_mean"], tensors["task_scale"])
+        if self._frozen_until:
+            log.info(
+                f"the actor stands still for {self._frozen_until:,} updates, or untrained critics would undo it "
+                "('train.actor_freeze_updates')"
+            )
 
     def metrics(self) -> dict[str, Any]:
-        temperatures = dict(zip(self._config.task_names, self.current.log_temperature[0].exp().tolist(), strict=True))
-        losses = dict(zip(REPORTED, self.current.report.tolist(), strict=True))
+        report, names = self.engine.report(), self._config.task_names
+        temperatures = weights_of(self.engine.state["log_temperature"]).exp().tolist()
+        by_task = {key: values.tolist() for key, values in report.by_task.items()}
         return {
             "engine": self.engine.name,
-            **losses,
-            "temperature": temperatures,
+            **{key: float(report.overall.get(key, 0.0)) for key in _REPORTED},
+            "temperature": dict(zip(names, temperatures, strict=True)),
             "replay": int(self.replay.sizes.sum()),
+            **{key: float(value) for key, value in report.logged.items() if key not in self._reserved_keys},
+            "tasks": {name: {key: values[task] for key, values in by_task.items()} for task, name in enumerate(names)},
         }
 
     def state(self) -> dict[str, np.ndarray]:
-        trained = {name: tensor.cpu().numpy() for name, tensor in self.current._asdict().items()}
-        random = {f"generator.{self._device.type}": self._generator.get_state().numpy()}
+        trained = {name: tensor.cpu().numpy() for name, tensor in self.engine.state.items()}
+        random = {f"generator.{self.engine.device.type}": self._stream.numpy()}
         return trained | random | self.replay.state() | {"updates": np.array(self.updates)}
 
     def restore(self, arrays: Mapping[str, np.ndarray]) -> None:
-        for name, tensor in self.current._asdict().items():
+        for name, tensor in self.engine.state.items():
+            if name not in arrays or arrays[name].shape != tensor.shape:
+                raise InputError(
+                    f"the saved state has no '{name}' of shape {list(tensor.shape)}, so a part's code or kwargs have "
+                    "changed. Put them back, or start a new run with --init-from."
+                )
             tensor.copy_(torch.from_numpy(arrays[name]))
-        if (name := f"generator.{self._device.type}") in arrays:  # not after a move between CPU and GPU
-            self._generator.set_state(torch.from_numpy(arrays[name]))
+        if (name := f"generator.{self.engine.device.type}") in arrays:  # not after a move between CPU and GPU
+            self._stream = torch.from_numpy(arrays[name])
         self.replay.restore(arrays)
         self.updates = int(arrays["updates"])
 
     def close(self) -> None:
         self.engine.close()
+
+    def _apply_schedule(self) -> None:
+        """Bring the update's inputs up to date: once, however many chunks have come in."""
+        if self._pending_schedule is None:
+            return
+        (task_weights, progress), sac = self._pending_schedule, self._config.sac
+        share = self._config.train.learning_rate_share(progress)
+        frozen = self.updates < self._frozen_until
+        rates = Rates(
+            actor=0.0 if frozen else sac.actor_learning_rate * share,
+            critic=sac.critic_learning_rate * share,
+            temperature=0.0 if frozen else sac.temperature_learning_rate,
+            tau=sac.tau,
+            target_entropy=sac.target_entropy - sac.entropy_decline * progress,
+            progress=progress,
+        )
+        self.engine.inputs.rates.copy_(torch.tensor(rates))
+        self.replay.refresh(task_weights)
+        if not frozen:  # or the thaw would wait for the next chunk
+            self._pending_schedule = None
+
+    @contextmanager
+    def _own_stream(self) -> Iterator[None]:
+        """Inside, torch's default generator is the run's, so whatever parts draw follows the seed and is resumed."""
+        device = self.engine.device
+        generator = torch.default_generator if device.type == "cpu" else torch.cuda.default_generators[device.index]
+        outer = generator.get_state()
+        generator.set_state(self._stream)
+        try:
+            yield
+        finally:
+            self._stream = generator.get_state()
+            generator.set_state(outer)
+
+
+def _actor_freeze(config: Config) -> int:
+    train = config.train
+    if train.init_from is None:
+        return 0
+    if train.actor_freeze_updates is None:
+        return min(_USUAL_FREEZE, int(train.planned_updates / 4))
+    return train.actor_freeze_updates

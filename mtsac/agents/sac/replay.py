@@ -6,12 +6,13 @@ from typing import Any
 import numpy as np
 import torch
 
-from mtsac.agents.sac.update import Data
-from mtsac.core.features import Floats, deviation_floor
-from mtsac.core.settings import Sac
+from mtsac.agents.sac.sampling import Stored
+from mtsac.agents.sac.units import Units
+from mtsac.core.experience import Trajectories
+from mtsac.core.features import Floats
+from mtsac.core.settings import SacSettings
 from mtsac.core.spec import PolicySpec
 from mtsac.errors import BadMessage
-from mtsac.wire.messages import Trajectories
 
 MIN_BEST_REWARD = 0.1
 _INHERITED_COUNT = 10_000  # how many observations a saved policy's statistics stand for
@@ -32,13 +33,15 @@ def n_step_rows(chunk: Trajectories, n_step: int, discount: float) -> Floats:
 
 
 class Replay:
-    """Writes into `data`, on the learner's device: rows at once, and everything else at `refresh`."""
+    """Writes into `stored`, on the learner's device: rows at once, and everything else at `refresh`."""
 
-    def __init__(self, data: Data, spec: PolicySpec, settings: Sac) -> None:
-        self.data, self._spec, self._settings = data, spec, settings
-        self._floor = deviation_floor(spec)
+    def __init__(self, stored: Stored, spec: PolicySpec, settings: SacSettings) -> None:
+        self.stored, self._spec, self._settings = stored, spec, settings
+        self._units = Units(spec, settings)
         tasks = len(spec.task_names)
-        self._rings = list(data.rows.numpy() if data.rows.is_cpu else data.rows)  # numpy writes with less overhead
+        self._rings = list(
+            stored.rows.numpy() if stored.rows.is_cpu else stored.rows
+        )  # numpy writes with less overhead
         self.added = np.zeros(tasks, np.int64)
         self._best_reward = np.full(tasks, MIN_BEST_REWARD)
         self._count = np.zeros((tasks, 1))
@@ -53,6 +56,7 @@ class Replay:
         rows, tasks, lengths = self._checked_rows(chunk), list(chunk.tasks), np.array(chunk.lengths)
         starts = np.cumsum(lengths) - lengths
         for task, start, length in zip(tasks, starts.tolist(), chunk.lengths, strict=True):
+            self._units.see_rewards(task, chunk.rewards[start : start + length])
             self._write(task, rows[start : start + length][-self._settings.replay_size :])
         np.maximum.at(self._best_reward, tasks, np.add.reduceat(chunk.rewards, starts, dtype=float) / lengths)
 
@@ -63,18 +67,22 @@ class Replay:
         self._squares[present] += owners @ np.square(features, out=features)
 
     def refresh(self, task_weights: Sequence[float]) -> None:
-        settings, data = self._settings, self.data
+        settings, stored = self._settings, self.stored
         mean, mean_square = (total / np.maximum(self._count, 1) for total in (self._sums, self._squares))
         deviation = np.sqrt(np.maximum(mean_square - mean**2, 0))
-        scale = np.where(self._count > 0, 1 / np.maximum(deviation, self._floor), 1.0)
-        reward_scale = settings.reward_scale / np.where(settings.normalize_rewards, self._best_reward, 1.0)
+        scale = np.where(
+            self._count > 0, 1 / np.maximum(deviation, self._units.floor(mean, deviation, self._count)), 1.0
+        )
+        reward_scale = settings.reward_scale / np.where(
+            settings.normalize_rewards, self._best_reward, self._units.of_rewards()
+        )
         shares = np.cumsum(np.where(self.added > 0, task_weights, 0.0))
         for tensor, array in (
-            (data.cumulative_shares, shares / (shares[-1] or 1.0)),
-            (data.sizes, self.sizes),
-            (data.mean, mean),
-            (data.scale, scale),
-            (data.reward_scale, reward_scale),
+            (stored.cumulative_shares, shares / (shares[-1] or 1.0)),
+            (stored.sizes, self.sizes),
+            (stored.mean, mean),
+            (stored.scale, scale),
+            (stored.reward_scale, reward_scale),
         ):
             tensor.copy_(torch.from_numpy(array))
 
@@ -86,18 +94,18 @@ class Replay:
 
     def state(self) -> dict[str, np.ndarray]:
         """On a CPU the rings are views, so saving copies nothing."""
-        rings = {f"replay.{task}": self.data.rows[task, :size].cpu().numpy() for task, size in enumerate(self.sizes)}
+        rings = {f"replay.{task}": self.stored.rows[task, :size].cpu().numpy() for task, size in enumerate(self.sizes)}
         return self._statistics() | rings
 
     def restore(self, arrays: Mapping[str, np.ndarray]) -> None:
         for name, array in self._statistics().items():
-            array[:] = arrays[name]
+            array[:] = arrays.get(name, array) if name in self._units.state() else arrays[name]  # format 1 has no units
         for task, size in enumerate(self.sizes):
-            self.data.rows[task, :size] = torch.from_numpy(arrays[f"replay.{task}"])
+            self.stored.rows[task, :size] = torch.from_numpy(arrays[f"replay.{task}"])
 
     def _statistics(self) -> dict[str, np.ndarray]:
         features = {"feature_count": self._count, "feature_sums": self._sums, "feature_squares": self._squares}
-        return {"added": self.added, "best_reward": self._best_reward, **features}
+        return {"added": self.added, "best_reward": self._best_reward, **features, **self._units.state()}
 
     def _checked_rows(self, chunk: Trajectories) -> Floats:
         features, actions = self._spec.feature_size, self._spec.action_size

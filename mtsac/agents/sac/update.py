@@ -1,251 +1,164 @@
-"""One round of SAC as a pure function: sampling, losses, Adam and targets, with no host synchronisation.
+"""One round of SAC as a pure function of state and inputs, with no host synchronisation.
 
 A round is `actor_every` critic updates, then one update of the actor, the temperatures and the targets.
 """
 
 import math
-from collections.abc import Callable, Sequence
-from typing import Any, Literal, NamedTuple
+from collections.abc import Callable
+from contextlib import nullcontext
+from dataclasses import replace
+from typing import NamedTuple
 
 import torch
-import torch.nn.functional as F
-from msgspec import Struct
-from torch import Tensor
-from torch.func import vmap
+from torch import Tensor, nn
 
-from mtsac.agents.sac.flat import FlatNetwork
-from mtsac.core.settings import Config, Network
+from mtsac.agents.sac.adam import adam, clipped, decayed, weights_of, with_moments
+from mtsac.agents.sac.assembly import assemble
+from mtsac.agents.sac.flat import means
+from mtsac.agents.sac.gradient_rule import gradient_by, shaped
+from mtsac.agents.sac.nets import Nets, Noise
+from mtsac.agents.sac.part import load_state, state_of
+from mtsac.agents.sac.sampling import Batch, Stored, sample
+from mtsac.core import recording
+from mtsac.core.settings import Config
 from mtsac.core.spec import PolicySpec
-from mtsac.networks.building import build_network
-from mtsac.policy.policy import gaussian, standardise
 
-BETA_1, BETA_2 = 0.9, 0.999
-
-
-class Blueprint(Struct, frozen=True):
-    """All that the compiled code depends on. Settings that are only numbers come in as `Rates`."""
-
-    network: Network
-    tasks: int
-    features: int
-    actions: int
-    normalize: bool
-    replay_size: int
-    batch_size: int
-    actor_every: int
-    twin_value: Literal["min", "mean"]
-    critic_loss: Literal["mse", "huber"]
-    max_grad_norm: float | None
-    temperature_weights: bool
-    low_precision: bool = False
-
-    @classmethod
-    def of(cls, config: Config, spec: PolicySpec) -> "Blueprint":
-        from_sac = {name: getattr(config.sac, name) for name in cls.__struct_fields__ if hasattr(config.sac, name)}
-        return cls(
-            spec.network, len(config.tasks), spec.feature_size, spec.action_size, spec.acting.normalize, **from_sac
-        )
-
-    @property
-    def row(self) -> list[int]:
-        """The widths in a replay row: features, action, reward, discount, next features."""
-        return [self.features, self.actions, 1, 1, self.features]
-
-
-class State(NamedTuple):
-    """What is trained is stacked with its Adam moments: [value, mean, square]."""
-
-    actor: Tensor  # [3, weights]
-    critics: Tensor  # [3, 2, weights]
-    log_temperature: Tensor  # [3, tasks]
-    targets: Tensor  # [2, weights]
-    decay: Tensor  # [2, 2]: Adam's betas to the power of the steps taken, by the critics and by the rest
-    report: Tensor  # the latest values of REPORTED
-
-
-REPORTED = ("critic_loss", "actor_loss", "q", "entropy")
-
-
-class Data(NamedTuple):
-    rows: Tensor  # [tasks, replay_size, row]
-    sizes: Tensor  # [tasks]
-    cumulative_shares: Tensor  # [tasks]
-    mean: Tensor  # [tasks, features]
-    scale: Tensor  # [tasks, features]
-    reward_scale: Tensor  # [tasks]
-
-
-class Noise(NamedTuple):
-    uniform: Tensor  # [actor_every, batch + 1]
-    normal: Tensor  # [actor_every + 1, batch, actions]
+# The names are those in a resume state. The parts' own tensors stand beside these, under dotted names.
+#   actor [3, weights], critics [3, critics, weights] and log_temperature [3, tasks], each with Adam's moments
+#   targets [critics, weights]
+#   decay [2, 2]: Adam's, for the critics and for the rest
+State = dict[str, Tensor]
 
 
 class Rates(NamedTuple):
+    """The numbers that move during a run."""
+
     actor: Tensor | float
     critic: Tensor | float
     temperature: Tensor | float
     tau: Tensor | float
     target_entropy: Tensor | float
+    progress: Tensor | float
 
 
-class Batch(NamedTuple):
-    task: Tensor
-    features: Tensor
-    action: Tensor
-    reward: Tensor
-    discount: Tensor  # of the bootstrap: zero after a terminal step, and not after a truncated one
-    next_features: Tensor
+class Inputs(NamedTuple):
+    stored: Stored
+    uniform: Tensor  # [actor_every, batch_size + 1]
+    normal: Tensor  # [as many as the round's `act` calls use]
+    rates: Tensor
 
 
-class SacUpdate:
-    def __init__(self, blueprint: Blueprint, seed: int = 0) -> None:
-        self.blueprint = b = blueprint
-        with torch.random.fork_rng(devices=[]):
-            torch.default_generator.manual_seed(seed)
-            self.actor = FlatNetwork(build_network(b.network, b.features, 2 * b.actions, b.tasks), b.low_precision)
-            self._twins = [
-                FlatNetwork(build_network(b.network, b.features + b.actions, 1, b.tasks, critic=True), b.low_precision)
-                for _ in range(2)
-            ]
+class Report(NamedTuple):
+    """Of the round's last batch."""
 
-    def initial_state(self, temperature: float) -> State:
-        critics = torch.stack([twin.vector() for twin in self._twins])
-        trained = (self.actor.vector(), critics, torch.full((self.blueprint.tasks,), math.log(temperature)))
-        actor, with_moments, log_temperature = (torch.stack([value, 0 * value, 0 * value]) for value in trained)
-        return State(actor, with_moments, log_temperature, critics, torch.ones(2, 2), torch.zeros(len(REPORTED)))
+    overall: dict[str, Tensor]
+    by_task: dict[str, Tensor]  # NaN for a task that had no row in it
+    logged: dict[str, Tensor]  # by the parts
 
-    def empty_inputs(self, device: torch.device) -> tuple[Data, Noise, Tensor]:
-        b = self.blueprint
-        with device:
-            per_feature, per_task = torch.ones(b.tasks, b.features), torch.ones(b.tasks)
-            rows = torch.empty(b.tasks, b.replay_size, sum(b.row))  # takes memory only as it fills
-            data = Data(rows, 0 * per_task.long(), per_task.clone(), 0 * per_feature, per_feature, per_task)
-            normal = torch.zeros(b.actor_every + 1, b.batch_size, b.actions)
-            return data, Noise(torch.zeros(b.actor_every, b.batch_size + 1), normal), torch.zeros(len(Rates._fields))
 
-    def __call__(self, *tensors: Tensor) -> tuple[Tensor, ...]:
-        """The flat form that compilers take: state, data, noise and rates in; state out."""
-        state, rest = State(*tensors[: len(State._fields)]), tensors[len(State._fields) :]
-        return tuple(self.round(state, Data(*rest[:-3]), Noise(*rest[-3:-1]), Rates(*rest[-1].unbind())))
+class Update:
+    def __init__(self, config: Config, spec: PolicySpec) -> None:
+        self.settings, self.spec, self.tasks = config.sac, spec, len(spec.task_names)
+        self.normals_used = 0  # by the latest round
+        self.objective, self.actor, critics, self.actor_rule, self.critic_rule = assemble(config, spec)
+        self.critic, self._first_critics = critics[0], torch.stack([critic.vector() for critic in critics])
+        self.parts = nn.ModuleDict({name: getattr(self, name) for name in ("objective", "actor_rule", "critic_rule")})
+        self._first_state = state_of(self.parts)
 
-    def traced(self, example: Sequence[Tensor]) -> torch.fx.GraphModule:
-        """The same function as one graph, gradients included, for a compiler to take whole."""
-        from torch.fx.experimental.proxy_tensor import make_fx  # slow to import
+    def initial_state(self) -> State:
+        log_temperature = torch.full((self.tasks,), math.log(self.settings.initial_temperature))
+        trained = {"actor": self.actor.vector(), "critics": self._first_critics, "log_temperature": log_temperature}
+        others = {"targets": self._first_critics, "decay": torch.ones(2, 2), **self._first_state}
+        return {name: with_moments(weights) for name, weights in trained.items()} | {
+            name: tensor.clone() for name, tensor in others.items()
+        }
 
-        return make_fx(self, tracing_mode="fake", _allow_non_fake_inputs=True)(*example)
+    def empty_inputs(self, replay_size: int) -> Inputs:
+        stored = Stored.empty(self.tasks, replay_size, self.spec.feature_size, self.spec.action_size)
+        uniform = torch.zeros(self.settings.actor_every, self.settings.batch_size + 1)
+        return Inputs(stored, uniform, torch.zeros(self.normals_used), torch.zeros(len(Rates._fields)))
 
-    def round(self, state: State, data: Data, noise: Noise, rates: Rates) -> State:
-        b = self.blueprint
-        everything = self.sample(data, noise.uniform)
-        returns = self.returns(state, everything, noise.normal[:-1].flatten(0, 1)).chunk(b.actor_every)
-        batches = [Batch(*parts) for parts in zip(*(column.chunk(b.actor_every) for column in everything), strict=True)]
-        temperature = state.log_temperature[0].exp()
-        weights = loss_weights(state.log_temperature[0]) if b.temperature_weights else None
+    def __call__(self, state: State, inputs: Inputs, low_precision: bool = False) -> tuple[State, Report]:
+        device = inputs.rates.device
+        self.actor.low_precision = self.critic.low_precision = low_precision
+        load_state(self.parts, state)
+        # On a GPU, that is where the tensors go that parts make without naming a device.
+        with recording.recording() as logged, nullcontext() if device.type == "cpu" else device:
+            new, overall, by_task = self._round(state, inputs, Rates(*inputs.rates.unbind()))
+            return new | state_of(self.parts), Report(overall, by_task, means(logged))
 
-        critics, critic_decay, decay = state.critics, state.decay[0], decayed(state.decay[1])
-        for batch, target in zip(batches, returns, strict=True):
-            gradient, critic_loss = differentiate(self.critic_loss, critics[0], batch, target, weights)
+    def nets(self, state: State, normal: Tensor, progress: Tensor) -> Nets:
+        weights = {name: weights_of(state[name]) for name in ("actor", "critics")} | {"targets": state["targets"]}
+        temperature = weights_of(state["log_temperature"]).exp()
+        return Nets(temperature, progress, self.actor, self.critic, weights, self.objective.q_value, Noise(normal))
+
+    def _round(self, state: State, inputs: Inputs, rates: Rates) -> tuple[State, State, State]:
+        settings, limit = self.settings, self.settings.max_grad_norm
+        nets = self.nets(state, inputs.normal, torch.as_tensor(rates.progress))
+        critics, (critic_decay, decay) = state["critics"], state["decay"].unbind()
+        decay = decayed(decay)
+
+        for batch in self._with_targets(nets, sample(inputs.stored, inputs.uniform, self.spec.acting.normalize)):
+            gradient, critic_losses, _ = self._differentiate(self.objective.critic_loss, "critics", nets, batch)
             critic_decay = decayed(critic_decay)
-            critics = adam(critics, self.clip(gradient), critic_decay, rates.critic)
+            critics = adam(critics, clipped(gradient, limit), critic_decay, rates.critic)
+            nets.weights["critics"] = weights_of(critics)
 
-        gradient, actor_loss, log_prob = differentiate(
-            self.actor_loss, state.actor[0], critics[0], batch, temperature, noise.normal[-1], weights
+        gradient, actor_losses, used = self._differentiate(self.objective.actor_loss, "actor", nets, batch)
+        actor = adam(state["actor"], clipped(gradient, limit), decay, rates.actor)
+
+        log_probs = [log_prob.detach() for features, log_prob in used.draws if features is batch.features]
+        log_prob = log_probs[0] if log_probs else nets.act(batch.features, batch.task)[1]
+        membership, actions = self._membership(batch), self.spec.action_size
+        gradient = -(membership * (log_prob + rates.target_entropy * actions)).mean(1)
+        log_temperature = adam(state["log_temperature"], gradient, decay, rates.temperature)
+
+        targets = (
+            weights_of(critics) + (state["targets"] - weights_of(critics)) * (1 - rates.tau) ** settings.actor_every
         )
-        actor = adam(state.actor, self.clip(gradient), decay, rates.actor)
+        new = {"actor": actor, "critics": critics, "log_temperature": log_temperature, "targets": targets}
 
-        entropy_gap = log_prob + rates.target_entropy * b.actions
-        gradient, _ = differentiate(lambda logs: -(logs[batch.task] * entropy_gap).mean(), state.log_temperature[0])
-        log_temperature = adam(state.log_temperature, gradient, decay, rates.temperature)
+        q = batch.target if batch.target.ndim == 1 else nets.q(batch.features, batch.action, batch.task).mean(0)
+        rows = {"critic_loss": critic_losses, "q": q, "entropy": -log_prob / actions}
+        overall = {key: values.mean() for key, values in (rows | {"actor_loss": actor_losses}).items()}
+        by_task = {key: (membership * values).sum(1) / membership.sum(1) for key, values in rows.items()}
+        self.normals_used = nets.noise.used
+        return new | {"decay": torch.stack([critic_decay, decay])}, overall, by_task
 
-        targets = critics[0] + (state.targets - critics[0]) * (1 - rates.tau) ** b.actor_every
-        report = torch.stack([critic_loss, actor_loss, target.mean(), -log_prob.mean() / b.actions])
-        return State(actor, critics, log_temperature, targets, torch.stack([critic_decay, decay]), report)
+    def _with_targets(self, nets: Nets, rows: Batch) -> list[Batch]:
+        """The targets of all the round's batches come from one pass, since their networks stand still in it."""
+        target = self.objective.target(nets, rows)
+        shaped(target, (len(rows.task), *getattr(target, "shape", ())[1:]), "target", "one value for each row")
+        return rows._replace(target=target.detach().float()).split(self.settings.actor_every)
 
-    def sample(self, data: Data, uniform: Tensor) -> Batch:
-        """The round's batches, end to end. Evenly spaced draws give each task its share of each, to within one row."""
-        b = self.blueprint
-        places = ((torch.arange(b.batch_size, device=uniform.device) + uniform[:, :1]) / b.batch_size).clamp(
-            max=1 - 1e-6
-        )
-        task = (places.flatten()[:, None] >= data.cumulative_shares).sum(1)
-        sizes = data.sizes[task]
-        index = torch.minimum((uniform[:, 1:].flatten() * sizes).long(), sizes - 1)
-        features, action, reward, discount, next_features = torch.split(data.rows[task, index], b.row, dim=1)
-        if b.normalize:
-            features, next_features = (
-                standardise(x, data.mean[task], data.scale[task]) for x in (features, next_features)
-            )
-        return Batch(task, features, action, reward[:, 0] * data.reward_scale[task], discount[:, 0], next_features)
+    def _differentiate(
+        self, loss: Callable[[Nets, Batch], Tensor], trained: str, nets: Nets, batch: Batch
+    ) -> tuple[Tensor, Tensor, Nets]:
+        """The gradient for the `trained` weights, each row's loss, and the networks as the loss left them."""
+        weights = nets.weights[trained].detach().requires_grad_()
+        nets = replace(nets, weights=nets.weights | {trained: weights}, auxiliary_losses=[], draws=[])
+        rule, role = (self.actor_rule, "actor") if trained == "actor" else (self.critic_rule, "critic")
+        with torch.enable_grad():
+            losses = shaped(loss(nets, batch), batch.task.shape, f"{role}_loss", "one value for each row")
+            if not losses.requires_grad:
+                raise TypeError(f"{role}_loss must depend on the {trained}, through `nets`")
+            if own := nets.auxiliary_losses:
+                auxiliary = sum(one if one.shape == losses.shape else one.mean() for one in own) / len(own)
+                recording.log(f"{role}_auxiliary_loss", auxiliary)
+                losses = losses + auxiliary
+            if self.settings.temperature_weights:
+                losses = losses * loss_weights(nets.temperature)[batch.task]
+            with recording.recording() as logged:
+                gradient = gradient_by(rule, losses, self._membership(batch), weights)
+        for key, value in logged.items():
+            recording.log(f"{role}_{key}", value)
+        load_state(self.parts, state_of(self.parts))  # cut loose from this loss's graph
+        return gradient, losses.detach(), nets
 
-    def returns(self, state: State, batch: Batch, noise: Tensor) -> Tensor:
-        action, log_prob = self.act(state.actor[0], batch.next_features, batch.task, noise)
-        value = self.combine(self.q(state.targets, batch.next_features, action, batch.task))
-        return batch.reward + batch.discount * (value - state.log_temperature[0].exp()[batch.task] * log_prob)
-
-    def critic_loss(self, critics: Tensor, batch: Batch, target: Tensor, weights: Tensor | None) -> Tensor:
-        error = (self.q(critics, batch.features, batch.action, batch.task) - target).abs()
-        near = error.clamp(max=1.0) if self.blueprint.critic_loss == "huber" else error
-        return weighted_mean((near * (error - near / 2)).sum(0), weights, batch.task)
-
-    def actor_loss(
-        self, actor: Tensor, critics: Tensor, batch: Batch, temperature: Tensor, noise: Tensor, weights: Tensor | None
-    ) -> tuple[Tensor, Tensor]:
-        action, log_prob = self.act(actor, batch.features, batch.task, noise)
-        value = self.combine(self.q(critics, batch.features, action, batch.task))
-        return weighted_mean(temperature[batch.task] * log_prob - value, weights, batch.task), log_prob
-
-    def act(self, actor: Tensor, features: Tensor, task: Tensor, noise: Tensor) -> tuple[Tensor, Tensor]:
-        mean, log_std = gaussian(self.actor(actor, features, task))
-        raw = mean + log_std.exp() * noise
-        log_slope = 2 * (math.log(2) - raw - F.softplus(-2 * raw))  # of tanh, in a form that does not overflow
-        return raw.tanh(), (-noise.square() / 2 - log_std - math.log(2 * math.pi) / 2 - log_slope).sum(1)
-
-    def q(self, critics: Tensor, features: Tensor, action: Tensor, task: Tensor) -> Tensor:
-        """[2, batch]"""
-        # A copy for each, or vmap lays the first layer out transposed, which slows all that follows it.
-        inputs = torch.cat([features, action], 1).expand(2, -1, -1)
-        both: Tensor = vmap(self._twins[0], in_dims=(0, 0, None))(critics, inputs, task)
-        return both[..., 0]
-
-    def combine(self, q: Tensor) -> Tensor:
-        return q.mean(0) if self.blueprint.twin_value == "mean" else torch.minimum(q[0], q[1])
-
-    def clip(self, gradient: Tensor) -> Tensor:
-        if (limit := self.blueprint.max_grad_norm) is None:
-            return gradient
-        return gradient * (limit / (gradient.square().sum(-1, keepdim=True).sqrt() + 1e-6)).clamp(max=1.0)
+    def _membership(self, batch: Batch) -> Tensor:
+        return (batch.task == torch.arange(self.tasks)[:, None]).float()
 
 
-def differentiate(loss: Callable[..., Any], weights: Tensor, *rest: Any) -> tuple[Tensor, ...]:
-    """The gradient, then what `loss` returns. `torch.func.grad` would do, but takes seconds to import its parts."""
-    with torch.enable_grad():
-        result = loss(weights := weights.detach().requires_grad_(), *rest)
-        values = result if isinstance(result, tuple) else (result,)
-        return *torch.autograd.grad(values[0], weights), *(value.detach() for value in values)
-
-
-def loss_weights(log_temperature: Tensor) -> Tensor:
-    """Soft Modularization's, as in its authors' code."""
-    return len(log_temperature) * (-log_temperature).softmax(0)
-
-
-def weighted_mean(losses: Tensor, weights: Tensor | None, task: Tensor) -> Tensor:
-    return (losses if weights is None else losses * weights[task]).mean()
-
-
-def decayed(decay: Tensor) -> Tensor:
-    # A running product, because the compiler would work a power out again for every weight.
-    return flushed(torch.stack([decay[0] * BETA_1, decay[1] * BETA_2]))
-
-
-def flushed(x: Tensor) -> Tensor:
-    """Subnormal numbers, which the moments of unused weights decay into, slow a CPU many times over."""
-    return torch.where(x.abs() < 1e-30, 0.0, x)
-
-
-def adam(trained: Tensor, gradient: Tensor, decay: Tensor, learning_rate: Tensor | float) -> Tensor:
-    value, mean, square = trained.unbind()
-    mean = flushed(BETA_1 * mean + (1 - BETA_1) * gradient)
-    square = flushed(BETA_2 * square + (1 - BETA_2) * gradient.square())
-    step = learning_rate / (1 - decay[0]) * mean / ((square / (1 - decay[1])).sqrt() + 1e-8)
-    return torch.stack([value - step, mean, square])
+def loss_weights(temperature: Tensor) -> Tensor:
+    """Soft Modularization's, as in its authors' code: N · softmax(-log temperature)."""
+    return len(temperature) * (-temperature.log()).softmax(0)

@@ -8,12 +8,14 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from mtsac.core.settings import Train
+from mtsac.core.settings import TrainSettings
 from mtsac.service.collection.pacing import TaskTally
 from mtsac.wire.messages import Guide
 
 
-def draw_guide(task: int, tallies: Sequence[TaskTally], settings: Train, rng: np.random.Generator) -> Guide | None:
+def draw_guide(
+    task: int, tallies: Sequence[TaskTally], settings: TrainSettings, rng: np.random.Generator
+) -> Guide | None:
     """For one episode of `task`. Each other task is the guide in proportion to its training success."""
     skill = np.array([tally.success or 0.0 for tally in tallies])
     need, skill[task] = 1 - skill[task], 0.0

@@ -3,9 +3,9 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 
+from mtsac.core.experience import Span
 from mtsac.core.scores import Outcome
-from mtsac.core.settings import Train
-from mtsac.wire.messages import Span
+from mtsac.core.settings import TrainSettings
 
 
 @dataclass
@@ -15,7 +15,7 @@ class Pacing:
     The learner works while there is debt, and collectors while it is at most `max_debt`. Data is always accepted.
     """
 
-    settings: Train
+    settings: TrainSettings
     steps: int = 0
     debt: float = 0.0
 
@@ -35,11 +35,6 @@ class Pacing:
         self.steps += steps
         self.debt += self.settings.updates_per_step * min(steps, max(self.steps - self.settings.warmup_steps, 0))
 
-    def progress(self, seconds: float) -> float:
-        """Of whichever budget is further spent, from 0 to 1."""
-        minutes = self.settings.max_minutes
-        return min(1.0, max(self.steps / self.settings.total_steps, seconds / 60 / minutes if minutes else 0.0))
-
 
 @dataclass
 class TaskTally:
@@ -51,6 +46,8 @@ class TaskTally:
     mean_return: float = 0.0
     length: float = 1.0
     served: float = 0.0  # steps handed out, over the weight at the time
+    void: int = 0
+    cut: int = 0
 
 
 class Balance:
@@ -82,6 +79,8 @@ class Balance:
         for outcome in outcomes:
             tally = self.tallies[outcome.task]
             tally.episodes += 1
+            tally.void += outcome.void
+            tally.cut += outcome.cut
             tally.mean_return += max(self.RATE, 1 / tally.episodes) * (outcome.total_reward - tally.mean_return)
             if outcome.success is not None:
                 tally.success = (1 - self.RATE) * (tally.success or 0.0) + self.RATE * outcome.success

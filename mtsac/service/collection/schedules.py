@@ -2,10 +2,11 @@
 
 from collections.abc import Callable
 
+from mtsac.core.experience import Experience
 from mtsac.core.snapshot import Snapshot
 from mtsac.errors import BadMessage
 from mtsac.service.collection.training import Training
-from mtsac.wire.messages import Act, Experience
+from mtsac.wire.messages import Act
 
 Assignment = tuple[Act, Snapshot]
 
@@ -36,17 +37,19 @@ class FreeRunning:
         return training.new_work(ahead=off_policy), snapshot
 
     def deliver(self, experience: Experience) -> None:
-        if not self.training.pacing.collected_all:  # so the budget is passed by one chunk at most
+        if self.training.pacing.collected_all:  # so the budget is passed by one chunk at most
+            self.training.monitor.dropped_steps += experience.steps
+        else:
             self.training.absorb(experience)
 
 
 class LockStep(FreeRunning):
     """Rounds of one chunk for each collector, all on one version, absorbed in order, then every update owed."""
 
-    def __init__(self, training: Training) -> None:
+    def __init__(self, training: Training, seats: int) -> None:
         super().__init__(training)
         # A worker keeps its seat, since a gradient worker's episodes run on from one round to the next.
-        self._seats: list[str | None] = [None] * training.config.workers.collectors
+        self._seats: list[str | None] = [None] * seats
         self._snapshot: Snapshot | None = None
         self._results: dict[int, Experience] = {}
 

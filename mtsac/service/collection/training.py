@@ -1,6 +1,5 @@
 """The learner's side of a run: takes experience in, paces updates, and publishes versions."""
 
-from collections import Counter
 from collections.abc import Callable, Mapping
 from typing import Any
 
@@ -8,14 +7,17 @@ import msgspec
 import numpy as np
 
 from mtsac.agents.learner import ALGORITHMS, Learner
+from mtsac.core.experience import Experience
 from mtsac.core.settings import Config
 from mtsac.core.snapshot import Snapshot, take_snapshot
 from mtsac.core.spec import PolicySpec
 from mtsac.errors import BadMessage, RunError
 from mtsac.service.collection.guides import draw_guide
+from mtsac.service.collection.monitor import Monitor
 from mtsac.service.collection.pacing import Balance, Pacing, TaskTally
-from mtsac.store.resume import VersionNumbers
-from mtsac.wire.messages import Act, Experience
+from mtsac.store.logs import Row
+from mtsac.store.resume import Arrays, VersionNumbers
+from mtsac.wire.messages import Act
 
 _REMEMBERED_VERSIONS = 10_000
 
@@ -28,7 +30,7 @@ class Training:
         self.algorithm = ALGORITHMS[config.algorithm]
         self.pacing = Pacing(config.train)
         self.balance = Balance(len(config.tasks), config.train.balance == "success")
-        self.lag: Counter[str] = Counter()  # sums over chunks
+        self.monitor = Monitor(config)
         self._spec, self._versions = spec, versions
         self._tickets = 0
         self._updates_at: dict[int, int] = {}  # by version
@@ -41,7 +43,8 @@ class Training:
         return out_of_time or (self.pacing.collected_all and not self.learner.can_learn(self.pacing.debt))
 
     def begin(self) -> None:
-        self._steer()
+        self.monitor.rates(self.pacing.steps, self.learner.updates, self.seconds())
+        self._schedule_learner()
         self.publish()
 
     def learn(self) -> bool:
@@ -87,17 +90,40 @@ class Training:
         self.learner.take(experience, lag)
         self.pacing.add_steps(experience.steps)
         self.balance.record(experience.spans, experience.outcomes)
-        self.lag.update(chunks=1, versions=self.latest.version - experience.version, updates=lag)
-        self._steer()
+        self.monitor.see(experience, self.latest.version - experience.version, lag)
+        self._schedule_learner()
+
+    def metrics(self) -> Row:
+        """docs/metrics.md defines each key."""
+        steps, updates, seconds, learned = (
+            self.pacing.steps,
+            self.learner.updates,
+            self.seconds(),
+            self.learner.metrics(),
+        )
+        position = {
+            "env_steps": steps,
+            "seconds": round(seconds, 3),
+            "updates": updates,
+            "version": self.latest.version,
+        }
+        tasks = {
+            name: collected | learned.get("tasks", {}).get(name, {})
+            for name, collected in self.monitor.by_task(self.balance.tallies).items()
+        }
+        rates = self.monitor.rates(steps, updates, seconds)
+        return position | rates | {"debt": round(self.pacing.debt, 1)} | learned | {"tasks": tasks}
 
     def state(self) -> dict[str, Any]:
         tallies = msgspec.to_builtins(self.balance.tallies)
         return {"steps": self.pacing.steps, "debt": self.pacing.debt, "tickets": self._tickets, "tallies": tallies}
 
-    def restore(self, values: Mapping[str, Any]) -> None:
+    def restore(self, values: Mapping[str, Any], arrays: Arrays) -> None:
+        self.learner.restore(arrays)
         self.pacing.steps, self.pacing.debt, self._tickets = values["steps"], values["debt"], values["tickets"]
         self.balance.tallies = msgspec.convert(values["tallies"], list[TaskTally])
 
-    def _steer(self) -> None:
-        progress = self.pacing.progress(0.0 if self.config.train.deterministic else self.seconds())
-        self.learner.steer(self.balance.weights(), progress)
+    def _schedule_learner(self) -> None:
+        train = self.config.train
+        progress = train.progress(self.pacing.steps, 0.0 if train.deterministic else self.seconds())
+        self.learner.schedule(self.balance.weights(), progress)

@@ -11,10 +11,10 @@ from pathlib import Path
 from typing import NamedTuple, Protocol
 
 from mtsac import processes
+from mtsac.core.experience import Role
 from mtsac.core.settings import Config
 from mtsac.errors import InputError
 from mtsac.machine import usable_cpus
-from mtsac.wire.messages import Role
 
 log = logging.getLogger(__name__)
 
@@ -25,6 +25,8 @@ BACKGROUND_NICENESS = 8
 class Exit(NamedTuple):
     cause: str
     own_fault: bool  # not a kill from outside or a lost machine
+    silent: bool = False
+    refused: bool = False
 
 
 class Handle(Protocol):
@@ -32,7 +34,9 @@ class Handle(Protocol):
 
     def poll(self) -> Exit | None: ...
 
-    def kill(self) -> None: ...
+    def ask_to_end(self) -> None: ...
+
+    def end(self) -> None: ...
 
 
 class Launcher(Protocol):
@@ -41,31 +45,31 @@ class Launcher(Protocol):
     def close(self) -> None: ...
 
 
-def make_launcher(config: Config, connection_file: Path) -> Launcher:
+def make_launcher(config: Config, connection_file: Callable[[], Path]) -> Launcher:
     settings = config.workers
     if settings.launcher == "local":
         return LocalLauncher(connection_file, free_cpus=max(usable_cpus() - config.train.threads, 1))
     if not importlib.util.find_spec("ray"):
         raise InputError("'workers.launcher' is ray, which is not installed. Install the ray extra: pip install ray")
     launcher: Launcher = pkgutil.resolve_name("mtsac.service.members.ray_launcher:RayLauncher")(
-        settings, connection_file
+        settings, connection_file()
     )
     return launcher
 
 
-def start_worker(role: Role, name: str, connection_file: Path, spare: bool = False) -> subprocess.Popen[bytes]:
+def start_worker(role: Role, name: str, connection_file: Path, spare: bool = False) -> processes.Child:
     """The very command that a user types on another machine."""
     nice = ["--nice", str(BACKGROUND_NICENESS)] if spare or role == "evaluate" else []
     arguments = ["--connect", str(connection_file.absolute()), "--name", name, "--quiet", *nice]
-    return processes.start_module(f"collectors.{role}", arguments, subprocess.PIPE, PYTHONUNBUFFERED="1")
+    return processes.Child(f"collectors.{role}", arguments, subprocess.PIPE, PYTHONUNBUFFERED="1")
 
 
-def relay(process: subprocess.Popen[bytes], sink: Callable[[str], None]) -> threading.Thread:
+def relay(process: processes.Child, sink: Callable[[str], None]) -> threading.Thread:
     """Pass each line of a worker's output on, until it ends."""
 
     def read() -> None:
-        assert process.stdout is not None
-        with process.stdout as output:
+        assert process.output is not None
+        with process.output as output:
             for line in output:
                 sink(line.decode(errors="replace").rstrip())
 
@@ -76,21 +80,21 @@ def relay(process: subprocess.Popen[bytes], sink: Callable[[str], None]) -> thre
 
 def exit_of(status: int) -> Exit:
     if status >= 0:
-        return Exit(f"exited with status {status}", own_fault=status < 128)
+        return Exit(f"exited with status {status}", own_fault=status < 128, refused=status == InputError.exit_status)
     return Exit(f"was ended by signal {-status}", own_fault=-status not in (signal.SIGKILL, signal.SIGTERM))
 
 
 class LocalLauncher:
     """Collectors beyond the free CPUs are spares: they use the learner's idle time, and take little else."""
 
-    def __init__(self, connection_file: Path, free_cpus: int) -> None:
+    def __init__(self, connection_file: Callable[[], Path], free_cpus: int) -> None:
         self._connection_file, self._free_cpus = connection_file, free_cpus
         self._on_own_cpu: list[Handle] = []
 
     def start(self, role: Role, name: str) -> Handle:
         self._on_own_cpu = [worker for worker in self._on_own_cpu if worker.poll() is None]
         spare = role == "collect" and len(self._on_own_cpu) >= self._free_cpus
-        worker = _LocalWorker(start_worker(role, name, self._connection_file, spare), name)
+        worker = _LocalWorker(start_worker(role, name, self._connection_file(), spare), name)
         if role == "collect" and not spare:
             self._on_own_cpu.append(worker)
         return worker
@@ -102,7 +106,7 @@ class LocalLauncher:
 class _LocalWorker:
     placed = True
 
-    def __init__(self, process: subprocess.Popen[bytes], name: str) -> None:
+    def __init__(self, process: processes.Child, name: str) -> None:
         self._process = process
         self._relay = relay(process, lambda line: log.info(f"{name}: {line}"))
 
@@ -110,6 +114,9 @@ class _LocalWorker:
         status = self._process.poll()
         return None if status is None else exit_of(status)
 
-    def kill(self) -> None:
-        processes.kill(self._process)
+    def ask_to_end(self) -> None:
+        self._process.ask_to_end()
+
+    def end(self) -> None:
+        self._process.end()
         self._relay.join(1)

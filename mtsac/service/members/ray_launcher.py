@@ -16,13 +16,14 @@ from typing import Any
 import msgspec
 import ray
 
+from mtsac.core.experience import Role
 from mtsac.core.settings import Workers
 from mtsac.errors import InputError
 from mtsac.machine import usable_cpus
+from mtsac.processes import GRACE_SECONDS
 from mtsac.service.members.launchers import Exit, Handle, exit_of, relay, start_worker
 from mtsac.service.signals import SIGNALS
 from mtsac.wire.connection import EVERY_INTERFACE, Connection, read_connection
-from mtsac.wire.messages import Role
 
 log = logging.getLogger(__name__)
 
@@ -51,6 +52,7 @@ class RayLauncher:
 
 def _start_ray(settings: Workers) -> None:
     os.environ.setdefault("RAY_USAGE_STATS_ENABLED", "0")
+    os.environ.setdefault("RAY_worker_niceness", "0")  # or our workers inherit its 15
     options: dict[str, Any] = {"address": settings.ray_address or "local"}
     if settings.ray_address is None:
         cpus = max(usable_cpus(), settings.collectors + settings.evaluators)
@@ -62,9 +64,9 @@ def _start_ray(settings: Workers) -> None:
             socket.create_connection((host, int(port)), timeout=10).close()
         with _own_signal_handlers():
             ray.init(logging_level=logging.ERROR, log_to_driver=False, **options)
-    except (OSError, ValueError, OverflowError) as error:
+    except (OSError, ValueError, OverflowError, RuntimeError) as error:  # the last for another version of Ray or Python
         raise InputError(
-            f"cannot reach Ray at '{options['address']}': {error}. Check 'workers.ray_address' against `ray status`."
+            f"cannot use Ray at '{options['address']}': {error}. Check 'workers.ray_address' against `ray status`."
         ) from None
 
 
@@ -102,6 +104,9 @@ class _Host:
         self._lines.put(f"runs on {ray.util.get_node_ip_address()}")
         self._relay = relay(self._process, self._lines.put)
 
+    def end(self) -> None:
+        self._process.end()
+
     def news(self) -> tuple[list[str], int | None]:
         """New output, and the exit status once there is one."""
         if (status := self._process.poll()) is not None:
@@ -114,6 +119,7 @@ class _RayWorker:
         self.placed = False
         self._actor, self._name = actor, name
         self._news = actor.news.remote()
+        self._ending: Any = None
 
     def poll(self) -> Exit | None:
         if not ray.wait([self._news], timeout=0)[0]:
@@ -130,5 +136,11 @@ class _RayWorker:
             log.info(f"{self._name}: {line}")
         return None if status is None else exit_of(status)
 
-    def kill(self) -> None:
+    def ask_to_end(self) -> None:
+        self._ending = self._ending or self._actor.end.remote()
+
+    def end(self) -> None:
+        self.ask_to_end()
+        if self.placed:
+            ray.wait([self._ending], timeout=GRACE_SECONDS + 1)
         ray.kill(self._actor)

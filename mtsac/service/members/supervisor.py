@@ -4,10 +4,10 @@ import itertools
 import logging
 from dataclasses import dataclass
 
+from mtsac.core.experience import Role
 from mtsac.errors import RunError
-from mtsac.service.coordinator import Coordinator
 from mtsac.service.members.launchers import Exit, Handle, Launcher
-from mtsac.wire.messages import Role
+from mtsac.service.members.roster import Roster
 
 log = logging.getLogger(__name__)
 
@@ -33,42 +33,46 @@ class Supervisor:
         self.replaced = 0
         self._launcher, self._timeout = launcher, timeout
         self._posts: list[_Post] = []
+        self._now = 0.0  # as of the last check
         self._numbers = itertools.count(1)
 
-    def add(self, role: Role, count: int, now: float = 0.0) -> None:
+    def add(self, role: Role, count: int) -> None:
         for _ in range(count):
             self._posts.append(_Post(role, self._timeout))
-            self._start(self._posts[-1], now)
+            self._start(self._posts[-1], self._now)
 
-    def remove(self, role: Role, coordinator: Coordinator) -> None:
-        for post in [post for post in self._posts if post.role == role]:
-            self._stop(post, coordinator)
+    def remove(self, role: Role, roster: Roster) -> None:
+        leaving = [post for post in self._posts if post.role == role]
+        _ask_to_end(leaving)
+        for post in leaving:
+            self._stop(post, roster)
             self._posts.remove(post)
 
-    def check(self, coordinator: Coordinator) -> None:
-        now = coordinator.clock.now
-        for post in self._posts:
+    def check(self, roster: Roster) -> None:
+        self._now = now = roster.now
+        for post in list(self._posts):
             if post.handle is None:
                 if now >= post.since:
                     self._start(post, now)
                 continue
-            member = coordinator.members.get(post.name)
+            member = roster.get(post.name)
             if member and member.results:
                 post.restarts = post.failures = 0
             silence = now - (member.heard if member else post.since + START_SECONDS)
             if ended := post.handle.poll():
-                self._replace(post, ended, coordinator)
+                self._replace(post, ended, roster)
             elif not post.handle.placed:
                 self._await_place(post, now)
             elif silence > post.timeout:
                 if post.failures:
                     post.timeout *= 2  # a second one in a row may only be slow
-                self._replace(post, Exit(f"made no progress for {silence:.0f} s", own_fault=True), coordinator)
+                self._replace(post, Exit(f"made no progress for {silence:.0f} s", own_fault=True, silent=True), roster)
 
     def close(self) -> None:
+        _ask_to_end(self._posts)
         for post in self._posts:
             if post.handle:
-                post.handle.kill()
+                post.handle.end()
         self._launcher.close()
 
     def _await_place(self, post: _Post, now: float) -> None:
@@ -80,22 +84,36 @@ class Supervisor:
         post.name = f"{post.role}-{next(self._numbers)}"
         post.handle, post.since = self._launcher.start(post.role, post.name), now
 
-    def _stop(self, post: _Post, coordinator: Coordinator) -> None:
+    def _stop(self, post: _Post, roster: Roster) -> None:
         if post.handle:
-            post.handle.kill()
+            post.handle.end()
         post.handle = None
-        coordinator.forget(post.name)
+        roster.forget(post.name)
 
-    def _replace(self, post: _Post, ended: Exit, coordinator: Coordinator) -> None:
-        self._stop(post, coordinator)
+    def _replace(self, post: _Post, ended: Exit, roster: Roster) -> None:
+        self._stop(post, roster)
+        if ended.refused:  # so would the next be
+            self._posts.remove(post)
+            if not any(other.role == post.role for other in self._posts):
+                raise RunError(f"worker {post.name} could not take part. Its output, above, says why.")
+            log.warning(f"worker {post.name} could not take part, and the run goes on without it")
+            return
         post.failures += ended.own_fault
         if post.failures >= MAX_FRUITLESS_STARTS:
             raise RunError(
                 f"worker {post.name} {ended.cause}, the last of {post.failures} in a row that delivered nothing. "
-                "Its output is above. If it is only slow, raise 'workers.timeout_seconds'."
+                ""
+                + ("If it is only slow, raise 'workers.timeout_seconds'." if ended.silent else "Its output is above.")
             )
         delay = min(0.5 * 2 ** min(post.restarts, 10), MAX_BACKOFF_SECONDS)
         log.warning(f"worker {post.name} {ended.cause}. Another starts in {delay:g} s.")
-        post.since = coordinator.clock.now + delay
+        post.since = roster.now + delay
         post.restarts += 1
         self.replaced += 1
+
+
+def _ask_to_end(posts: list[_Post]) -> None:
+    """All at once, so that they close their tasks side by side."""
+    for post in posts:
+        if post.handle:
+            post.handle.ask_to_end()

@@ -8,11 +8,11 @@ import mujoco
 import numpy as np
 from numpy.typing import NDArray
 
-from mtsac.core.settings import MetaWorld
-from mtsac.machine import SIMULATORS, package_versions
+from mtsac.core.settings import MetaWorldSettings
+from mtsac.machine import package_version
 from mtsac.suites.env import SEED_STRIDE, Step, Unstable
 from mtsac.suites.metaworld import lean
-from mtsac.suites.metaworld.names import GOALS
+from mtsac.suites.metaworld.names import GOALS, HORIZON
 
 log = logging.getLogger(__name__)
 
@@ -21,8 +21,9 @@ class MetaWorldEnv:
     """Goals 0 to 49 are those of `metaworld.MT10(seed)` or its like. Higher ones come from further seeds."""
 
     reports_success = True
+    steps_per_frame = 4
 
-    def __init__(self, name: str, names: tuple[str, ...], settings: MetaWorld, render: bool = False) -> None:
+    def __init__(self, name: str, names: tuple[str, ...], settings: MetaWorldSettings, render: bool = False) -> None:
         self._name, self._names = name, names
         self._lean_allowed = settings.lean and _lean_is_covered()
         self._lean = self._lean_allowed and not render  # lean models have nothing to draw
@@ -33,13 +34,14 @@ class MetaWorldEnv:
         self._warnings = self._env.data.warning.number
         mujoco.set_mju_user_warning(log.debug)  # a warning voids its episode, and need not litter MUJOCO_LOG.TXT too
 
-    def reset(self, seed: int, goal: int) -> NDArray[Any]:
+    def reset(self, seed: int, goal: int, seed_bits: int = 31) -> NDArray[Any]:
         goal_set, index = divmod(goal, GOALS)
         goal_seed = (seed + goal_set * SEED_STRIDE) % 2**32
         vector = lean.goals(self._names, self._name, goal_seed, self._lean_allowed)[index]
         return lean.reset_to(self._env, vector)
 
     def step(self, action: Any, repeat: int = 1) -> Step:
+        repeat = min(repeat, HORIZON - self._env.curr_path_length)
         for _ in range(repeat - 1):
             if self._lean:
                 self._env.coast(action)
@@ -49,7 +51,7 @@ class MetaWorldEnv:
         # After a warning MuJoCo resets its data, and that alone closes drawers and windows.
         if self._warnings.any():
             raise Unstable("MuJoCo warned of an unstable simulation")
-        return Step(observation, float(reward), False, truncated, bool(info["success"]), repeat)
+        return Step(observation, float(reward), False, truncated, bool(info["success"]), repeat, info)
 
     def render(self) -> NDArray[Any]:
         return np.asarray(self._env.render())[::-1, ::-1]  # this camera is mounted upside down
@@ -60,7 +62,7 @@ class MetaWorldEnv:
 
 @functools.cache
 def _lean_is_covered() -> bool:
-    found = {name: package_versions()[name] for name in SIMULATORS}
+    found = {name: package_version(name) for name in lean.COVERED_VERSIONS}
     if found != lean.COVERED_VERSIONS:
         log.warning(
             f"Using stock Meta-World, which is slower: lean stepping is tested on {lean.COVERED_VERSIONS}, not {found}."

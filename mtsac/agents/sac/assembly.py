@@ -1,0 +1,52 @@
+"""Makes the parts that a config names."""
+
+from typing import Any, NamedTuple
+
+import torch
+
+from mtsac.agents.sac.flat import FlatNetwork
+from mtsac.agents.sac.gradient_rule import GradientRule
+from mtsac.agents.sac.objective import Objective
+from mtsac.catalog import Kind
+from mtsac.core import parts
+from mtsac.core.settings import Config
+from mtsac.core.spec import PolicySpec
+from mtsac.networks.building import Layout, build_all
+from mtsac.networks.checks import check_network, check_size
+from mtsac.policy.policy import layouts
+
+
+class Assembly(NamedTuple):
+    objective: Objective
+    actor: FlatNetwork
+    critics: list[FlatNetwork]
+    actor_rule: GradientRule
+    critic_rule: GradientRule
+
+
+def assemble(config: Config, spec: PolicySpec) -> Assembly:
+    sac, tasks = config.sac, len(config.tasks)
+
+    def part(kind: Kind, base: type, name: str, kwargs: dict[str, Any], **sizes: int) -> Any:
+        with parts.blamed(f"cannot make the {kind} '{name}'"):
+            return parts.resolve(kind, name, base).create(kwargs, settings=sac, tasks=tasks, **sizes)
+
+    def rule(whose: str, networks: list[FlatNetwork]) -> Any:
+        applies = sac.gradient_rule_for in ("both", whose)
+        name, kwargs = (sac.gradient_rule, sac.gradient_rule_kwargs) if applies else ("mean", {})
+        return part("gradient rule", GradientRule, name, kwargs, weights=sum(len(one.vector()) for one in networks))
+
+    with torch.random.fork_rng(devices=[]):
+        torch.default_generator.manual_seed(config.seed)
+        features, actions = spec.feature_size, spec.action_size
+        objective = part(
+            "objective", Objective, sac.objective, sac.objective_kwargs, features=features, actions=actions
+        )
+        (acting,) = layouts(spec)
+        judging = Layout.of(spec.network, features + actions, objective.critic_outputs, tasks, critic=True)
+        everything = [acting] + [judging] * sac.critics
+        check_size(everything, rows=sac.batch_size * sac.actor_every)
+        check_network(acting, acts=True)
+        check_network(judging, acts=False)
+        actor, *critics = map(FlatNetwork, build_all(everything, config.seed))
+        return Assembly(objective, actor, critics, rule("actor", [actor]), rule("critics", critics))

@@ -1,0 +1,80 @@
+"""The networks, as an objective sees them."""
+
+import math
+from collections.abc import Callable
+from dataclasses import dataclass, field
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from mtsac.agents.sac.flat import FlatNetwork, Pass
+from mtsac.core import recording
+from mtsac.policy.policy import gaussian
+
+
+class Noise:
+    """Hands out normal numbers that were drawn before the round, and fresh ones if those run out."""
+
+    def __init__(self, drawn: Tensor) -> None:
+        self.used = 0
+        self._drawn = drawn
+
+    def like(self, tensor: Tensor) -> Tensor:
+        start, self.used = self.used, self.used + tensor.numel()
+        if self.used > len(self._drawn):
+            return torch.randn_like(tensor)
+        return self._drawn[start : self.used].view(tensor.shape)
+
+
+@dataclass
+class Nets:
+    """Public: `act`, `policy`, `q`, `critics`, `temperature` and `progress`.
+
+    In a loss, only the network that the loss trains has gradients.
+    """
+
+    temperature: Tensor  # [tasks]
+    progress: Tensor  # the share of the budget that is spent
+    actor: FlatNetwork
+    critic: FlatNetwork
+    weights: dict[str, Tensor]  # of the "actor", the "critics" and the "targets"
+    q_value: Callable[[Tensor], Tensor]
+    noise: Noise
+    auxiliary_losses: list[Tensor] = field(default_factory=list)  # of each call of the network being trained
+    draws: list[tuple[Tensor, Tensor]] = field(default_factory=list)  # the features and log-probabilities of each
+
+    def policy(self, features: Tensor, task: Tensor) -> tuple[Tensor, Tensor]:
+        """The mean and log-deviation of the Gaussian before the tanh, each [rows, actions]."""
+        weights = self.weights["actor"]
+        call = self.actor(weights, features, task)
+        if weights.requires_grad:
+            self._note("actor", call)
+        return gaussian(call.outputs)
+
+    def act(self, features: Tensor, task: Tensor) -> tuple[Tensor, Tensor]:
+        """A fresh, differentiable sample: actions from -1 to 1, [rows, actions], and their log-probability, [rows]."""
+        mean, log_std = self.policy(features, task)
+        noise = self.noise.like(mean)
+        raw = mean + log_std.exp() * noise
+        log_slope = 2 * (math.log(2) - raw - F.softplus(-2 * raw))  # of tanh, in a form that does not overflow
+        log_prob = (-noise.square() / 2 - log_std - math.log(2 * math.pi) / 2 - log_slope).sum(1)
+        self.draws.append((features, log_prob))
+        return raw.tanh(), log_prob
+
+    def critics(self, features: Tensor, action: Tensor, task: Tensor, target: bool = False) -> Tensor:
+        """The outputs of the critics, or of their slow copies: [critics, rows, critic_outputs]."""
+        weights = self.weights["targets" if target else "critics"]
+        call = self.critic.each(weights, torch.cat([features, action], 1), task)
+        if weights.requires_grad:
+            self._note("critic", call._replace(losses=[loss.sum(0) for loss in call.losses]))
+        return call.outputs
+
+    def q(self, features: Tensor, action: Tensor, task: Tensor, target: bool = False) -> Tensor:
+        """[critics, rows]"""
+        return self.q_value(self.critics(features, action, task, target))
+
+    def _note(self, role: str, call: Pass) -> None:
+        self.auxiliary_losses += call.losses
+        for key, value in call.logged.items():
+            recording.log(f"{role}_{key}", value)

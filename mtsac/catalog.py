@@ -1,0 +1,27 @@
+"""The built-in parts, by kind and name. Each is an import path, so that naming one loads nothing."""
+
+from typing import Literal
+
+Kind = Literal["suite", "features", "network", "objective", "gradient rule"]
+
+BUILT_IN: dict[Kind, dict[str, str]] = {
+    "suite": {
+        "gymnasium": "mtsac.suites.gymnasium:Gymnasium",
+        "metaworld": "mtsac.suites.metaworld.suite:MetaWorld",
+    },
+    "features": {
+        "raw": "mtsac.core.features:Features",
+        "motion": "mtsac.suites.metaworld.features:Motion",
+    },
+    "network": {
+        "mlp": "mtsac.networks.perceptron:Perceptron",
+        "multihead": "mtsac.networks.perceptron:MultiHead",
+        "soft_modules": "mtsac.networks.soft_modules:SoftModules",
+    },
+    "objective": {"sac": "mtsac.agents.sac.objective:Objective"},
+    "gradient rule": {"mean": "mtsac.agents.sac.gradient_rule:GradientRule"},
+}
+
+# The suite of a task entry that names none: by the key that it has, or else that of a bare name.
+SUITE_BY_KEY = {"gym": "gymnasium"}
+SUITE_OF_BARE_NAMES = "metaworld"

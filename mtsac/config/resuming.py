@@ -1,0 +1,34 @@
+"""The settings of a run that is started again: its stored ones are the base."""
+
+from mtsac.config.rules import conflicts
+from mtsac.core import keys
+from mtsac.core.settings import Config
+from mtsac.errors import InputError
+
+# The stored state or the scores depend on these. A name ending in "." stands for its section.
+FIXED_ON_RESUME = (
+    "tasks", "seed", "algorithm", "metaworld.reward_version", "metaworld.goals", "metaworld.goal_seed",
+    "policy.", "network.", "train.init_from", "sac.replay_size", "sac.discount", "sac.n_step", "sac.reward_scale",
+    "sac.normalize_rewards", "sac.rescale_extremes", "sac.critics", "sac.objective", "sac.gradient_rule",
+    "a3c.discount", "a3c.reward_scale", "a3c.optimizer", "eval.episodes", "eval.max_steps", "eval.stop_at_success",
+)  # fmt: skip
+
+
+def is_fixed(key: str) -> bool:
+    return key in FIXED_ON_RESUME or key.partition(".")[0] + "." in FIXED_ON_RESUME
+
+
+def resumed(stored: Config, asked: Config, where: str) -> Config:
+    """A setting that was given wins, and any other keeps its stored value."""
+    old = keys.flatten(stored)
+    new = old | {key: value for key, value in keys.flatten(asked).items() if key not in keys.defaulted(asked)}
+    if changes := [key for key in old if is_fixed(key) and old[key] != new[key]]:
+        named = ("'tasks'" if key == "tasks" else f"'{key}' (was {old[key]}, is {new[key]})" for key in changes)
+        raise InputError(
+            f"{where} holds a run with other settings, and its state or scores depend on {'; '.join(named)}. "
+            "Put them back, or choose another --run-dir."
+        )
+    config = keys.build(new)
+    if conflict := next(conflicts(config), None):
+        raise InputError("with the settings that {} began with, '{}' {}".format(where, *conflict))
+    return config

@@ -1,0 +1,81 @@
+"""What acting on a version gives, as collectors make it and learners take it."""
+
+from collections.abc import Sequence
+from typing import Annotated, Literal
+
+import numpy as np
+from msgspec import Meta, Struct, field
+
+from mtsac.core.scores import Outcome
+from mtsac.core.settings import Count
+
+Role = Literal["collect", "gradients", "evaluate"]  # of a worker: each is a command in `collectors`
+
+
+class Fault(Struct, frozen=True):
+    """An exception in a task."""
+
+    task: Count
+    traceback: Annotated[str, Meta(max_length=20_000)]
+
+
+class Span(Struct, frozen=True, array_like=True):
+    """Simulator steps taken in one episode of one task, and the mean of each logged `info` key over them."""
+
+    task: Count
+    steps: Annotated[int, Meta(ge=0, le=10**7)]
+    info: dict[str, float] = field(default_factory=dict)
+
+
+class Trajectory(Struct, frozen=True):
+    """n decisions in one episode: n + 1 feature rows, n actions as the policy gave them, n rewards."""
+
+    task: Count
+    features: np.ndarray
+    actions: np.ndarray
+    rewards: np.ndarray
+    terminated: bool
+
+
+class Trajectories(Struct, frozen=True):
+    """Several of them end to end, so that a chunk costs the trainer a few array operations and not a few each."""
+
+    tasks: tuple[Count, ...]
+    lengths: tuple[Annotated[int, Meta(ge=1, le=10**7)], ...]
+    terminated: tuple[bool, ...]
+    features: np.ndarray
+    actions: np.ndarray
+    rewards: np.ndarray
+
+    @classmethod
+    def join(cls, parts: Sequence[Trajectory]) -> "Trajectories":
+        return cls(
+            tuple(part.task for part in parts),
+            tuple(len(part.rewards) for part in parts),
+            tuple(part.terminated for part in parts),
+            np.concatenate([part.features for part in parts]),
+            np.concatenate([part.actions for part in parts]),
+            np.concatenate([part.rewards for part in parts]),
+        )
+
+
+class Experience(Struct, frozen=True, tag=True, kw_only=True):
+    """What acting on one version gave."""
+
+    version: Count
+    ticket: Count
+    spans: tuple[Span, ...]
+    outcomes: tuple[Outcome, ...] = ()  # of the episodes that ended
+    faults: tuple[Fault, ...] = ()
+
+    @property
+    def steps(self) -> int:
+        return sum(span.steps for span in self.spans)
+
+
+class Transitions(Experience, frozen=True, kw_only=True):
+    trajectories: Trajectories | None  # None if faults left nothing to learn from
+
+
+class Gradients(Experience, frozen=True, kw_only=True):
+    gradient: np.ndarray | None  # of all parameters, in name order; None if a fault left nothing to learn from

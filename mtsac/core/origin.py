@@ -1,0 +1,44 @@
+"""What a score depends on besides the weights. It travels in checkpoints and in the handshake."""
+
+from collections.abc import Iterable
+from importlib import metadata
+
+from msgspec import Struct, field
+
+from mtsac.core.code import MISSING, SCRIPT, code_hash, imported_libraries
+from mtsac.machine import package_version
+
+
+class Origin(Struct, frozen=True):
+    packages: dict[str, str] = field(default_factory=dict)  # the versions of mtsac and of the suites' packages
+    code: dict[str, str] = field(default_factory=dict)  # the hash of each of the user's modules
+
+    @classmethod
+    def of(cls, packages: Iterable[str], modules: Iterable[str]) -> "Origin":
+        return cls({name: package_version(name) for name in packages}, {name: code_hash(name) for name in modules})
+
+    def here(self) -> "Origin":
+        """The same packages and modules, as this process finds them."""
+        return self.of(self.packages, self.code)
+
+    def differences(self, other: "Origin", ours: str = "then", theirs: str = "now") -> list[str]:
+        return self.code_differences(other, ours, theirs) + [
+            f"{name} is {other.packages.get(name)} {theirs}, and {version} {ours}"
+            for name, version in self.packages.items()
+            if other.packages.get(name) != version
+        ]
+
+    def code_differences(self, other: "Origin", ours: str = "then", theirs: str = "now") -> list[str]:
+        return [
+            f"the module '{name}' is not found {theirs}"
+            if other.code.get(name, MISSING) == MISSING
+            else f"the code of '{name}' differs ({other.code[name]} {theirs}, {digest} {ours})"
+            for name, digest in self.code.items()
+            if name != SCRIPT and other.code.get(name) != digest  # each process has a script of its own
+        ]
+
+    def library_versions(self) -> dict[str, str]:
+        """Of the installed libraries that the user's modules import."""
+        names = {name for module in self.code for name in imported_libraries(module)}
+        distributions = metadata.packages_distributions() if names else {}
+        return {package: package_version(package) for name in sorted(names) for package in distributions.get(name, ())}

@@ -1,0 +1,163 @@
+"""The two phases of a run: training to the end of the budget, and then the last scores."""
+
+import logging
+from contextlib import suppress
+from typing import Any
+
+import msgspec
+
+from mtsac.core.experience import Role
+from mtsac.errors import MtsacError
+from mtsac.service.collection.schedules import FreeRunning, LockStep
+from mtsac.service.collection.training import Training
+from mtsac.service.display import Status
+from mtsac.service.loop import Loop
+from mtsac.service.run import Run
+from mtsac.store.logs import Row
+from mtsac.store.resume import Arrays
+from mtsac.store.run_folder import Ending
+from mtsac.wire.messages import Act
+
+log = logging.getLogger(__name__)
+
+ABSENCE_SECONDS = 60.0  # without a worker, before a warning, and before the last scores are left for later
+
+# What the service logs itself, and so no part may.
+METRIC_KEYS = frozenset((
+    "env_steps", "seconds", "updates", "version", "steps_per_second", "updates_per_second", "debt", "policy_lag",
+    "policy_lag_updates", "dropped_steps", "collectors", "evaluators", "eval_backlog", "skipped_candidates",
+    "bad_messages", "task_faults", "replaced_workers", "tasks",
+))  # fmt: skip
+
+
+class TrainingPhase:
+    def __init__(self, run: Run, loop: Loop, training: Training) -> None:
+        self._run, self._loop, self._training = run, loop, training
+        self._config, self._role = run.config, training.algorithm.role
+        in_rounds = run.config.train.deterministic or loop.crew.takes_turns
+        self._schedule = LockStep(training, loop.crew.seats) if in_rounds else FreeRunning(training)
+        self._row: Row | None = None
+        self._missed: set[Role] = set()
+        loop.clock.earlier = run.restore(self._apply_state)
+        loop.board.first_step = training.pacing.steps
+        loop.coordinator.schedule = self._schedule
+        training.begin()
+        self._saved = self._logged = loop.clock()
+
+    def carry_out(self) -> None:
+        training, loop = self._training, self._loop
+        if not self._run.folder.has_state():
+            self._save()  # so that a folder without a state is always one that has lost it
+        try:
+            self._train()
+        except BaseException:
+            with suppress(MtsacError, OSError):  # the first error is the one to report
+                self._log_metrics()
+            if training.learner.is_finite():
+                self._save()
+            raise
+        ending, last = Ending(training.pacing.steps, loop.clock()), training.publish()
+        self._log_metrics()
+        self._save()
+        loop.scoring.save_last(last)
+        self._run.end_training(ending)
+        if not training.learner.updates:
+            log.warning("the budget ended before the first update, so the last version is untrained")
+
+    def _train(self) -> None:
+        training, scoring, every = self._training, self._loop.scoring, self._config.eval.every_steps
+        offered_at = max(training.pacing.steps, scoring.latest.env_steps if scoring.latest else 0)
+        if self._config.train.init_from and scoring.best is None:
+            scoring.offer(training.latest)
+        while not training.over:
+            if self._loop.turn(training.learn(), self._status) and not training.over:
+                self._keep_house()
+            if training.pacing.steps // every > offered_at // every and not training.pacing.collected_all:
+                offered_at = training.pacing.steps
+                scoring.offer(training.publish())
+
+    def _keep_house(self) -> None:
+        now, roster = self._loop.clock(), self._loop.roster
+        if now - self._logged >= self._config.log.every_seconds:
+            self._log_metrics()
+        if now - self._saved >= self._config.train.save_every_seconds:
+            self._save()
+        roles: dict[Role, str] = {self._role: "collected", "evaluate": "scored"}
+        missed = {role for role in roles if roster.absence(role) > ABSENCE_SECONDS}
+        for role in missed - self._missed:
+            command = f"python -m collectors.{role} --connect {self._run.folder.shown}"
+            log.warning(f"nothing is {roles[role]} without a worker. Start one: {command}")
+        self._missed = missed
+
+    def _status(self) -> Status:
+        training, train, seconds = self._training, self._config.train, self._loop.clock()
+        steps, scoring = training.pacing.steps, self._loop.scoring
+        estimates = [60 * train.max_minutes - seconds] if train.max_minutes else []
+        if self._row and self._row["steps_per_second"]:
+            estimates.append((train.total_steps - steps) / self._row["steps_per_second"])
+        left = max(min(estimates), 0) if estimates else None
+        activity = "training" if self._loop.roster.present(self._role) else "waiting for a collector"
+        return Status(
+            activity,
+            train.progress(steps, seconds),
+            seconds,
+            left,
+            steps,
+            self._row,
+            scoring.latest,
+            scoring.ledger.best,
+        )
+
+    def _log_metrics(self) -> None:
+        self._logged, self._row = self._loop.clock(), self._training.metrics() | self._loop.metrics()
+        self._row["tasks"] = self._row.pop("tasks")  # the long part goes last
+        self._run.log_metrics(self._row)
+        self._loop.board.add("train", self._row)
+
+    def _save(self) -> None:
+        training = self._training
+        training.check_finite()
+        values = {"training": training.state(), "round": msgspec.to_builtins(self._schedule.round)}
+        self._run.save(values | {"seconds": self._loop.clock()}, training.learner.state())
+        self._saved = self._loop.clock()
+
+    def _apply_state(self, values: dict[str, Any], arrays: Arrays) -> None:
+        training = self._training
+        training.restore(values["training"], arrays)
+        self._schedule.round = msgspec.convert(values["round"], list[Act])
+        log.info(f"resuming from {training.pacing.steps:,} steps and {training.learner.updates:,} updates")
+
+
+def score_to_the_end(run: Run, loop: Loop) -> None:
+    """If the evaluators stay away, the run is left at this stage, and the same command takes it up again."""
+    scoring, workers = loop.scoring, run.config.workers
+    loop.dismiss(loop.coordinator.collector_role)
+    if scoring.final_plans and workers.evaluators:
+        loop.crew.hire("evaluate", workers.collectors)  # on the cores that collectors have left
+    scoring.offer_last()
+    if _await_scores(run, loop, "waiting for the score of the last version"):
+        scoring.offer_checks()
+        if _await_scores(run, loop, "waiting for the best version's official and unseen-goal scores"):
+            run.finish()
+            loop.say_goodbye()
+            return
+    log.warning(
+        f"no evaluator turned up within {ABSENCE_SECONDS:.0f} s, so some of the last scores are missing. "
+        "The same command, with an evaluator, adds them."
+    )
+
+
+def _await_scores(run: Run, loop: Loop, activity: str) -> bool:
+    scoring, ledger, began = loop.scoring, loop.scoring.ledger, loop.roster.now
+
+    def status() -> Status:
+        doing = f"{activity} ({ledger.progress:.0%} of a plan)"
+        return Status(doing, 1.0, loop.clock(), None, run.ending.env_steps, None, scoring.latest, ledger.best)
+
+    if ledger.open:
+        log.info(activity)
+    while ledger.open:
+        loop.turn(False, status)
+        if min(loop.roster.absence("evaluate"), loop.roster.now - began) > ABSENCE_SECONDS:
+            return False
+    return True

@@ -1,0 +1,81 @@
+"""The check of a run's tasks before it starts: what it refuses, what it warns of, and the limits that it lifts."""
+
+import logging
+import os
+import signal
+import threading
+import warnings
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import numpy as np
+
+from mtsac.core import keys
+from mtsac.core.settings import MAX_EPISODE_STEPS, Config
+from mtsac.core.spec import Spaces
+from mtsac.suites.probe import Traits
+from mtsac.suites.spaces import shared_spaces
+from mtsac.suites.task_set import TaskSet
+
+log = logging.getLogger(__name__)
+
+_LARGE_OBSERVATION = 1000.0
+
+
+def check_tasks(config: Config) -> tuple[Config, Spaces]:
+    """Return the config as these tasks need it, and their spaces."""
+    traits = traits_of(config)
+    spaces = shared_spaces(traits)
+    for name, one in traits.items():
+        if one.largest_observation > _LARGE_OBSERVATION and not config.policy.normalize:
+            log.warning(
+                f"task '{name}' observes numbers as large as {one.largest_observation:.3g}, and 'policy.normalize' "
+                "is off. Networks learn badly on those: scale them to about 1."
+            )
+    return keys.amended(config, _longer_limits(config, traits) | _one_at_a_time(config, traits)), spaces
+
+
+def traits_of(config: Config) -> dict[str, Traits]:
+    with undisturbed():
+        return {
+            task.name: suite.traits(task) for suite, task in zip(TaskSet(config).suite_of, config.tasks, strict=True)
+        }
+
+
+@contextmanager
+def undisturbed() -> Iterator[None]:
+    """Undo what tasks do to this process's folder, signal handlers and handling of warnings."""
+    folder, handlers = os.getcwd(), {number: signal.getsignal(number) for number in signal.valid_signals()}
+    try:
+        with warnings.catch_warnings(), np.errstate():
+            yield
+    finally:
+        os.chdir(folder)
+        for number, handler in handlers.items():
+            changed = handler is not None and signal.getsignal(number) != handler
+            if changed and threading.current_thread() is threading.main_thread():
+                signal.signal(number, handler)
+
+
+def _longer_limits(config: Config, traits: dict[str, Traits]) -> dict[str, Any]:
+    longest = min(max(one.time_limit or 0 for one in traits.values()), MAX_EPISODE_STEPS)
+    recipe = TaskSet(config).recipe()
+    limits = {"train.episode_steps": config.train.episode_steps, "eval.max_steps": config.eval.max_steps}
+    lifted = [key for key in keys.defaulted(config) & limits.keys() - recipe.keys() if limits[key] < longest]
+    for key in lifted:
+        log.info(f"'{key}' is {longest:,}, the longest time limit of any task")
+    return dict.fromkeys(lifted, longest)
+
+
+def _one_at_a_time(config: Config, traits: dict[str, Traits]) -> dict[str, Any]:
+    sharing = [name for name, one in traits.items() if one.shares_state]
+    if len(sharing) > 1 and config.algorithm == "a3c":
+        log.warning(f"tasks {sharing} share state between their instances, which A3C steps in turns. Use one to a run.")
+    if not sharing or config.workers.chunk_episodes == 1:
+        return {}
+    log.warning(
+        f"the instances of task '{sharing[0]}' in one process share state, so each collector runs one episode at a "
+        "time. Set 'workers.chunk_episodes: 1' to say so yourself, and add collectors for speed."
+    )
+    return {"workers.chunk_episodes": 1}

@@ -1,0 +1,50 @@
+"""The defaults of a run whose tasks are all Meta-World's."""
+
+from collections.abc import Mapping
+from typing import Any
+
+from mtsac import machine
+from mtsac.suites.metaworld.names import HORIZON
+
+ANY_ALGORITHM = {
+    "eval.max_steps": HORIZON,
+    "eval.stop_at_success": True,
+    "train.episode_steps": 160,  # most successes come sooner, and what follows them teaches little
+}
+
+FAST_SAC = {
+    "policy.action_repeat": 4,
+    "policy.features": "motion",
+    "policy.normalize": False,  # standardised features learn these tasks more slowly
+    "train.updates_per_step": 1 / 16,
+    "train.balance": "success",
+    "train.guided_share": 0.3,
+    "train.final_learning_rate": 0.1,
+    "sac.batch_size": 320,
+    "sac.replay_size": 100_000,
+    "sac.discount": 0.96,  # 0.99 for each simulator step
+    "sac.n_step": 2,
+    "sac.actor_learning_rate": 1.5e-3,
+    "sac.critic_learning_rate": 1.5e-3,
+    "sac.temperature_learning_rate": 2e-3,
+    "sac.target_entropy": 0.25,
+    "sac.entropy_decline": 0.85,
+    "sac.tau": 0.02,
+    "sac.twin_value": "mean",
+    "sac.critic_loss": "huber",
+    "sac.normalize_rewards": True,
+    "sac.rescale_extremes": False,  # its units are known
+    "workers.chunk_episodes": 5,
+}
+
+
+def recipe(given: Mapping[str, Any]) -> dict[str, Any]:
+    defaults: dict[str, Any] = dict(ANY_ALGORITHM)
+    if given.get("metaworld.goals") == "fixed":
+        defaults["eval.episodes"] = 1  # further ones would repeat it exactly
+    if given.get("algorithm", "sac") == "sac":
+        tasks = len(given["tasks"])
+        defaults |= FAST_SAC | {"train.total_steps": 300_000 * tasks, "eval.every_steps": 10_000 * tasks}
+        if machine.usable_cpus() in (2, 3):  # one collector leaves the learner idle for a third of its time
+            defaults["workers.collectors"] = 2
+    return defaults

@@ -1,0 +1,69 @@
+"""What the service asks of Meta-World. Only `open` imports the simulator."""
+
+import re
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+import numpy as np
+from gymnasium.spaces import Box
+from msgspec.structs import replace
+
+from mtsac.core.settings import Task
+from mtsac.errors import suggest
+from mtsac.suites.env import Env
+from mtsac.suites.metaworld.names import BENCHMARKS, GOALS, HORIZON, MT50
+from mtsac.suites.metaworld.recipe import recipe
+from mtsac.suites.probe import Traits
+from mtsac.suites.suite import Suite
+
+
+class MetaWorld(Suite):
+    tasks = MT50
+    packages = ("metaworld", "mujoco")
+    official_episodes = GOALS
+    features = ("raw", "motion")
+    needs_opengl = True
+
+    @classmethod
+    def defaults(cls, given: Mapping[str, Any]) -> dict[str, Any]:
+        return recipe(given)
+
+    @classmethod
+    def expand(cls, task: Task) -> list[Task]:
+        name = task.name.strip()
+        if task.kwargs:
+            raise ValueError(f"'{name}' has kwargs but no 'gym'. Meta-World tasks take the 'metaworld' settings.")
+        if name in MT50 or name.upper() in BENCHMARKS:
+            return [replace(task, name=one) for one in BENCHMARKS.get(name.upper(), [name])]
+        if (current := re.sub(r"-v[12]$", "-v3", name)) in MT50:
+            raise ValueError(f"'{name}' is an old Meta-World name. Use '{current}'.")
+        advice = suggest(name, [*MT50, *BENCHMARKS])
+        raise ValueError(f"'{name}' is not a Meta-World task.{advice} For a Gymnasium task, write {{gym: {name}}}.")
+
+    def conflicts(self) -> Iterator[tuple[str, str]]:
+        limits = {"train.episode_steps": self.config.train.episode_steps, "eval.max_steps": self.config.eval.max_steps}
+        for key, steps in limits.items():
+            if steps > HORIZON and self._names == self.config.task_names:
+                yield key, f"is {steps}, but Meta-World ends episodes after {HORIZON} steps. Lower it."
+
+    def traits(self, task: Task) -> Traits:
+        return Traits(Box(-np.inf, np.inf, (39,), np.float64), Box(-1, 1, (4,), np.float32))
+
+    def open(self, task: Task, render: bool = False) -> Env:
+        from mtsac.suites.metaworld.env import MetaWorldEnv
+
+        return MetaWorldEnv(task.name, self._names, self.config.metaworld, render)
+
+    @property
+    def fixed_goal(self) -> bool:
+        return self.config.metaworld.goals == "fixed"
+
+    def training_goal(self, rng: np.random.Generator) -> int:
+        return int(rng.integers(1 if self.fixed_goal else GOALS))
+
+    def official_steps(self) -> int:
+        return HORIZON
+
+    @property
+    def _names(self) -> tuple[str, ...]:
+        return tuple(task.name for task in self.config.tasks if task.suite == "metaworld")

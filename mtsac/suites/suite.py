@@ -1,0 +1,98 @@
+"""A suite: a source of tasks. The built-in ones and a user's derive from this class."""
+
+import copy
+import math
+import sys
+from collections.abc import Iterator, Mapping
+from typing import Any, ClassVar
+
+import gymnasium
+import numpy as np
+from msgspec.structs import replace
+
+from mtsac.core.scores import Plan
+from mtsac.core.settings import Config, Task
+from mtsac.errors import suggest
+from mtsac.suites.env import SEED_STRIDE, Env
+from mtsac.suites.gym_env import GymEnv
+from mtsac.suites.probe import Traits, probe
+
+
+class Suite:
+    """Public: `make`, `defaults`, `tasks`, `packages` and `official_episodes`."""
+
+    tasks: ClassVar[tuple[str, ...]] = ()  # what an entry without a name stands for; if empty, any name will do
+    packages: ClassVar[tuple[str, ...]] = ()  # whose versions decide how the tasks behave
+    official_episodes: ClassVar[int] = 0  # for each task, in the scores that end a run
+    features: ClassVar[tuple[str, ...]] = ("raw",)
+    needs_opengl: ClassVar[bool] = False
+
+    def __init__(self, config: Config) -> None:
+        self.config = config
+
+    def make(self, name: str, **kwargs: Any) -> gymnasium.Env[Any, Any]:
+        """A new environment, given its entry's `kwargs` and, for a video, `render_mode`."""
+        raise NotImplementedError(f"{type(self).__name__} must define make(name, **kwargs)")
+
+    @classmethod
+    def defaults(cls, given: Mapping[str, Any]) -> dict[str, Any]:
+        """The recipe of a run whose tasks are all this suite's. Both are settings by dotted key."""
+        return {}
+
+    @classmethod
+    def expand(cls, task: Task) -> list[Task]:
+        """The tasks that an entry stands for. A ValueError says what is wrong with it."""
+        if task.gym is not None:
+            raise ValueError(f"'gym' is for Gymnasium's own tasks, and this one is from '{task.suite}'.")
+        if not task.name and cls.tasks:
+            return [replace(task, name=name) for name in cls.tasks]
+        if not task.name:
+            raise ValueError(f"'{task.suite}' lists no tasks, so the entry needs a name.")
+        if cls.tasks and task.name not in cls.tasks:
+            raise ValueError(f"'{task.suite}' has no task '{task.name}'.{suggest(task.name, cls.tasks)}")
+        return [task]
+
+    def conflicts(self) -> Iterator[tuple[str, str]]:
+        """Yield each key that these tasks cannot work with, and what is wrong with it."""
+        yield from ()
+
+    def packages_of(self, task: Task) -> tuple[str, ...]:
+        return self.packages
+
+    def unknown_to_workers(self) -> Iterator[str]:
+        """Yield a refusal for each task that only this process can make."""
+        yield from ()
+
+    def traits(self, task: Task) -> Traits:
+        return probe(task.name, lambda: self._build(task))
+
+    def open(self, task: Task, render: bool = False) -> Env:
+        return GymEnv(self._build(task, render_mode="rgb_array") if render else self._build(task))
+
+    @property
+    def fixed_goal(self) -> bool:
+        return False
+
+    def training_goal(self, rng: np.random.Generator) -> int:
+        return int(rng.integers(SEED_STRIDE, 2**31))  # clear of evaluation's
+
+    def official_steps(self) -> int:
+        return self.config.eval.max_steps
+
+    def final_plans(self) -> dict[str, Plan]:
+        if not self.official_episodes:
+            return {}
+        scoring, seed = self.config.eval, self.config.start_seed
+        official = Plan(self.official_episodes, seed, self.official_steps(), scoring.stop_at_success)
+        used_goal_sets = math.ceil(scoring.episodes / self.official_episodes)
+        return {"official": official, "unseen": replace(official, seed=(seed + used_goal_sets * SEED_STRIDE) % 2**32)}
+
+    def _build(self, task: Task, **more: Any) -> gymnasium.Env[Any, Any]:
+        """The task gets its own copy of its settings, and none of our command line."""
+        arguments, sys.argv = sys.argv, sys.argv[:1]
+        try:
+            return self.make(task.gym or task.name, **copy.deepcopy(task.kwargs) | more)
+        except SystemExit as request:
+            raise RuntimeError(f"it called sys.exit({request.code!r})") from request
+        finally:
+            sys.argv = arguments

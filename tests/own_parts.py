@@ -1,0 +1,159 @@
+"""Parts as users write them, sound and unsound."""
+
+import random
+
+import numpy as np
+import torch
+from torch import nn
+
+import mtsac
+from toys import Target
+
+
+class Targets(mtsac.Suite):
+    tasks = ("down", "up")
+    packages = ("numpy",)
+    official_episodes = 7
+
+    def make(self, name, size=0.5):
+        return Target(goal=size if name == "up" else -size, flag="success")
+
+    @classmethod
+    def defaults(cls, given):
+        return {"sac.tau": 0.1 * len(given["tasks"])}
+
+
+class Cautious(mtsac.Objective):
+    def actor_loss(self, nets, batch):
+        loss = super().actor_loss(nets, batch)
+        action, _ = nets.act(batch.features, batch.task)
+        self.log("action_size", action.abs().mean())
+        return loss + 100 * action.square().sum(-1)
+
+
+class Restless(mtsac.Objective):
+    """Keeps state in both ways, and draws random numbers in several."""
+
+    def __init__(self):
+        super().__init__()
+        self.register_buffer("calls", torch.zeros((), dtype=torch.long))
+        self.mean_loss = torch.zeros(())
+
+    def critic_loss(self, nets, batch):
+        features = batch.features + 0.1 * torch.randn_like(batch.features)
+        loss = super().critic_loss(nets, batch._replace(features=features))
+        self.calls += 1
+        self.mean_loss = 0.9 * self.mean_loss + 0.1 * loss.mean()
+        self.log("calls", self.calls)
+        return loss * torch.rand(len(loss))[torch.randperm(len(loss))] / (1 + self.mean_loss.detach())
+
+
+class Distributional(mtsac.Objective):
+    """Quantile critics, whose target is a row of numbers."""
+
+    critic_outputs = 3
+
+    def q_value(self, outputs):
+        return outputs.mean(-1)
+
+    def target(self, nets, batch):
+        action, _ = nets.act(batch.next_features, batch.task)
+        ahead = nets.critics(batch.next_features, action, batch.task, target=True).mean(0)
+        return batch.reward[:, None] + batch.discount[:, None] * ahead
+
+    def critic_loss(self, nets, batch):
+        error = batch.target[:, None] - nets.critics(batch.features, batch.action, batch.task)[..., None]
+        levels = torch.tensor([1 / 6, 1 / 2, 5 / 6])[:, None]
+        return torch.maximum(levels * error, (levels - 1) * error).mean((0, 2, 3))
+
+
+class Branching(mtsac.Objective):
+    def __init__(self, how):
+        self.how = how
+
+    def actor_loss(self, nets, batch):
+        loss = super().actor_loss(nets, batch)
+        if self.how == "item":
+            return loss * (loss.abs().mean().item() + 1)
+        if self.how == "numpy":
+            return loss * float(np.abs(loss.detach().numpy()).mean() + 1)
+        return loss if loss.mean() > 0 else 2 * loss
+
+
+class Unsound(mtsac.Objective):
+    def __init__(self, how):
+        self.how, self.count, self.seen, self.late, self.grows = how, 0, [], None, torch.zeros(1)
+        if how == "trains":
+            self.weight = nn.Parameter(torch.ones(1))
+
+    def critic_loss(self, nets, batch):
+        loss = super().critic_loss(nets, batch)
+        match self.how:
+            case "reduces":
+                return loss.mean()
+            case "detaches":
+                return loss.detach()
+            case "counts":
+                self.count += 1
+            case "appends":
+                self.seen.append(1)
+            case "starts late":
+                self.late = loss.detach()
+            case "grows":
+                self.grows = loss.detach()
+            case "shuffles":
+                random.shuffle([1, 2])
+            case "logs":
+                self.log("updates", 1.0)
+            case "raises":
+                return 1 / 0
+        return loss
+
+
+class Spy(mtsac.GradientRule):
+    seen = None
+
+    def combine(self, gradients, losses):
+        type(self).seen = gradients, losses
+        self.log("tasks_seen", len(losses))
+        return gradients.mean(0)
+
+
+class FirstOnly(mtsac.GradientRule):
+    def weigh(self, losses):
+        return torch.eye(self.tasks)[0] * self.tasks
+
+
+class FirstGradient(mtsac.GradientRule):
+    def combine(self, gradients, losses):
+        return gradients[0]
+
+
+class Unreduced(mtsac.GradientRule):
+    def combine(self, gradients, losses):
+        return gradients
+
+
+class Net(nn.Module):
+    def __init__(self, inputs, outputs, tasks, how=""):
+        super().__init__()
+        self.how, self.pulled = how, nn.Parameter(torch.zeros(()))
+        self.register_buffer("calls", torch.zeros(()))
+        self.projection = (
+            torch.tensor(np.random.randn(inputs, 8), dtype=torch.float32) if how == "numpy" else torch.randn(inputs, 8)
+        )
+        self.layers = nn.Sequential(
+            nn.Dropout() if how == "dropout" else nn.Identity(), nn.Linear(8, outputs + (how == "wide"))
+        )
+
+    def forward(self, features, task):
+        outputs = self.layers((features @ self.projection).sin())
+        match self.how:
+            case "auxiliary":
+                mtsac.log("pulled", self.pulled)
+                return outputs, (self.pulled - 1).square()
+            case "counts":
+                self.calls += 1
+            case "noisy":
+                return outputs + torch.randn_like(outputs)
+        return outputs
