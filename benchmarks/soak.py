@@ -110,13 +110,13 @@ class Soak:
         while any(map(_is_alive, workers)):
             _require(time.monotonic() < deadline, "a worker outlived its trainer")
             time.sleep(0.1)
-        saved, rows = old.folder.has_state(), old.folder.read_evaluations()
+        rows = old.folder.read_evaluations()
         used = max(old.latest("version"), rows[-1].version)
 
         self.run = run = self._start()
         self._wait(lambda: len(run.folder.read_evaluations()) > len(rows) + 1)  # the first may be rebuilt from its file
         _require(
-            "damaged" not in run.output and saved == ("resuming from" in run.output), f"a failed resume:\n{run.output}"
+            "damaged" not in run.output and "resuming from" in run.output, f"a failed resume:\n{run.output}"
         )
         new = run.folder.read_evaluations()[len(rows) + 1 :]
         _require(min(run.latest("version"), *(row.version for row in new)) > used, "a version number was used again")

@@ -14,6 +14,7 @@ import pytest
 
 import mtsac
 import settings_tables
+from collectors import video
 from helpers import ROOT, write_toy_checkpoint
 from mtsac.agents.sac.learner import OWN_KEYS
 from mtsac.config.loading import shipped_configs
@@ -54,7 +55,7 @@ def test_everyday_use(lab, installed):
     assert "matched by name: 1" in output
     assert (lab.folder / "report" / "report.html").exists()
     for task in ("reach-v3", "drawer-close-v3"):
-        clip = imageio_ffmpeg.read_frames(str(lab.folder / "clips-12:30" / f"{task}.mp4"))
+        clip = imageio_ffmpeg.read_frames(str(lab.folder / "clips" / f"{task}.mp4"))
         next(clip)
         first, *_, last = (np.frombuffer(frame, np.uint8).astype(float) for frame in clip)
         assert first.std() > 10  # a picture
@@ -87,6 +88,13 @@ def test_missing_opengl_gives_advice(lab):
     path = write_toy_checkpoint(lab.folder / "file", mtsac.load_config({"tasks": ["reach-v3"]}))
     command = lab.python("collectors.evaluate", "--checkpoint", path, "--video", "clips", MUJOCO_GL="none")
     assert "apt install libegl1" in command.finish(1).output
+
+
+def test_a_clip_may_have_a_name_that_ffmpeg_would_take_for_a_protocol(lab, monkeypatch):
+    monkeypatch.chdir(lab.folder)
+    Path("clips-12:30").mkdir()
+    video._write(Path("clips-12:30/a.mp4"), [np.zeros((32, 32, 3), np.uint8)] * 2, "label")
+    assert imageio_ffmpeg.count_frames_and_secs(str(lab.folder / "clips-12:30" / "a.mp4"))[0] == 2
 
 
 def test_every_documented_command_has_its_options_and_settings(lab):

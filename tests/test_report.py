@@ -1,13 +1,17 @@
 import csv
+import io
 import re
+import warnings
 
 import numpy as np
 import pytest
 import scipy.stats
+from matplotlib.figure import Figure
 
 from helpers import fresh_snapshot, toy, toy_config
 from mtsac.core.scores import Outcome, summarise
 from mtsac.reporting import sheets, statistics
+from mtsac.reporting.fonts import fonts_for
 from mtsac.reporting.runs import cautions, group_runs, read_runs
 from mtsac.store.checkpoint import Checkpoint, write_checkpoint
 from mtsac.store.logs import append_row
@@ -59,6 +63,17 @@ def test_seeds_are_grouped_and_unfinished_or_unlike_runs_are_set_apart(tmp_path)
     protocol, unfinished = cautions(groups)
     assert "metaworld.reward_version" in protocol
     assert unfinished.endswith("aggregates: seed-3.")
+
+
+def test_names_get_a_font_that_has_their_characters_or_a_warning(caplog, monkeypatch):
+    figure = Figure()
+    figure.text(0, 0, "振り子", family=fonts_for("a 振り子"))
+    with warnings.catch_warnings(action="error"):  # of a missing glyph
+        figure.savefig(io.BytesIO(), format="pdf")
+    assert "no installed font" not in caplog.text
+    monkeypatch.setattr("matplotlib.font_manager.findSystemFonts", list)
+    fonts_for("a 振")
+    assert "no installed font has 振," in caplog.text
 
 
 def test_the_page_needs_no_other_file_and_names_stay_text(lab):

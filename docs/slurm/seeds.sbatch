@@ -22,5 +22,6 @@ trap 'kill -TERM $trainer' TERM
 while kill -0 $trainer 2>/dev/null; do wait $trainer; done
 wait $trainer
 status=$?
-if [[ $requeue && $status != 0 ]]; then scontrol requeue "$SLURM_JOB_ID"; fi
+# The last task's SLURM_JOB_ID is the whole array's.
+if [[ $requeue && $status != 0 ]]; then scontrol requeue "${SLURM_ARRAY_JOB_ID}_$SLURM_ARRAY_TASK_ID"; fi
 exit $status

@@ -1,5 +1,6 @@
 """The report's pictures."""
 
+import logging
 import warnings
 from collections.abc import Iterator, Sequence
 from pathlib import Path
@@ -7,11 +8,13 @@ from typing import NamedTuple
 
 import matplotlib
 import numpy as np
+from matplotlib import font_manager
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.lines import Line2D
 from matplotlib.ticker import EngFormatter, PercentFormatter
 
+from mtsac.reporting.fonts import fonts_for
 from mtsac.reporting.runs import Group, Run
 
 _STYLE = {
@@ -36,8 +39,10 @@ class Picture(NamedTuple):
 def draw_all(groups: Sequence[Group], folder: Path) -> list[Picture]:
     """Write each picture as PNG and PDF."""
     pictures = []
-    with matplotlib.rc_context(_STYLE), warnings.catch_warnings():  # type: ignore[arg-type,unused-ignore]
-        warnings.filterwarnings("ignore", "Glyph .* missing from")
+    names = [name for group in groups for name in (group.name, *group.runs[0].config.task_names)]
+    style = _STYLE | {"font.family": fonts_for("".join(names))}
+    with matplotlib.rc_context(style), warnings.catch_warnings():  # type: ignore[arg-type,unused-ignore]
+        warnings.filterwarnings("ignore", "Glyph .* missing from")  # `fonts_for` has said so, once
         for stem, caption, figure in _figures(groups):
             for suffix in ("png", "pdf"):
                 figure.savefig(folder / f"{stem}.{suffix}")

@@ -4,6 +4,7 @@ This is Inductor, the compiler behind `torch.compile`, run ahead of time. A late
 milliseconds, where `torch.compile` would compile again in part, and keep the compiler in the trainer's memory.
 """
 
+import gc
 import hashlib
 import os
 import pickle
@@ -19,6 +20,7 @@ import torch
 from torch import Tensor
 
 from mtsac import processes
+from mtsac.agents.sac import product
 from mtsac.agents.sac.tracing import Source, trace
 
 Library = Callable[[list[Tensor]], Sequence[Tensor]]
@@ -28,6 +30,12 @@ _OPTIONS = {
     "max_pointwise_cat_inputs": 0,  # write the parts of a concatenation in place, without masked loads
     "cpp.enable_floating_point_contract_flag": "fast",
     "fallback_random": True,  # so that what parts draw comes from torch's generator, as it does eagerly
+    # These only shorten the build.
+    "cpp.vec_isa_ok": True,  # or it compiles and runs a probe for each instruction set
+    "aot_inductor.precompile_headers": False,
+    "aot_inductor.compile_wrapper_opt_level": "O0",
+    "aot_inductor.enable_line_tables": False,
+    "pattern_matcher": False,
 }
 
 
@@ -90,7 +98,7 @@ def _load(folder: Path) -> Library:
 def _fingerprint(source: Source, threads: int, options: dict[str, object]) -> str:
     abilities = sorted(key for key, value in torch.cpu.get_capabilities().items() if value is True)
     machine = str(torch.__version__), platform.machine(), platform.libc_ver(), abilities
-    return hashlib.sha256(repr((source.digest(), threads, options, machine)).encode()).hexdigest()[:24]
+    return hashlib.sha256(repr((source.digest(), threads, options, machine, product.SOURCE.read_text())).encode()).hexdigest()[:24]
 
 
 def _compile(folder: Path) -> None:
@@ -100,8 +108,8 @@ def _compile(folder: Path) -> None:
     torch.set_num_threads(threads)
     example = tuple(torch.empty(shape, dtype=dtype) for shape, dtype in source.inputs)
     options["aot_inductor.output_path"] = str(folder / "work" / "update.so")
-    options["aot_inductor.precompile_headers"] = bool(shutil.which("openssl"))  # which Inductor hashes them with
-    built = Path(str(aot_compile(trace(source.function(), example), example, options=options)))
+    decompositions, linking = product.build(compiler_name(), folder, threads)
+    built = Path(str(aot_compile(trace(source.function(), example, decompositions), example, options=options | linking)))
     (folder / "built").mkdir()
     for suffix in (".so", ".json"):  # the second lists the operations that the library calls torch for
         with suppress(FileNotFoundError):
@@ -109,4 +117,6 @@ def _compile(folder: Path) -> None:
 
 
 if __name__ == "__main__":
+    gc.disable()  # its searches take a sixth of the time
     _compile(Path(sys.argv[1]))
+    os._exit(0)

@@ -35,10 +35,10 @@ class Source(NamedTuple):
         return lambda *tensors: scope["forward"](SimpleNamespace(**self.constants), *tensors)
 
 
-def trace(function: Callable[..., Any], example: Sequence[Tensor]) -> torch.fx.GraphModule:
+def trace(function: Callable[..., Any], example: Sequence[Tensor], decompositions: Any = None) -> torch.fx.GraphModule:
     from torch.fx.experimental.proxy_tensor import make_fx  # slow to import
 
-    return make_fx(function, tracing_mode="fake", _allow_non_fake_inputs=True)(*example)
+    return make_fx(function, decompositions, tracing_mode="fake", _allow_non_fake_inputs=True)(*example)
 
 
 class Traced:

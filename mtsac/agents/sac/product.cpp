@@ -1,0 +1,116 @@
+// The float32 matrix product of the compiled update. See product.py for why it is not a library's.
+#include <torch/csrc/inductor/aoti_torch/c/shim.h>
+
+#include <algorithm>
+#include <cstring>
+
+namespace {
+
+// A tile of ROWS by VECTORS sums, and one row of the right-hand matrix, fill the vector registers.
+#if defined(__AVX512F__)
+constexpr int LANES = 16, VECTORS = 4;
+#elif defined(__AVX__)
+constexpr int LANES = 8, VECTORS = 2;
+#elif defined(__aarch64__)
+constexpr int LANES = 4, VECTORS = 4;
+#else
+constexpr int LANES = 4, VECTORS = 2;
+#endif
+constexpr int ROWS = 6;
+constexpr int64_t COLUMNS = LANES * VECTORS, DEPTH = 400;  // of a packed panel, which stays in the cache
+
+typedef float Vector __attribute__((vector_size(4 * LANES), aligned(4)));
+
+struct Matrix {
+  float* data;
+  int64_t row_stride, column_stride;
+
+  float& operator()(int64_t row, int64_t column) const { return data[row * row_stride + column * column_stride]; }
+  Matrix from(int64_t row, int64_t column) const { return {&(*this)(row, column), row_stride, column_stride}; }
+};
+
+__attribute__((noinline)) void pack(Matrix b, int64_t depth, int64_t columns, float* panel) {
+  if (columns < COLUMNS) std::memset(panel, 0, depth * COLUMNS * sizeof(float));
+  if (b.column_stride == 1) {
+    for (int64_t d = 0; d < depth; d++) std::memcpy(panel + d * COLUMNS, &b(d, 0), columns * sizeof(float));
+    return;
+  }
+  for (int64_t first = 0; first < depth; first += 16)  // a cache line of each column at a time
+    for (int64_t j = 0; j < columns; j++)
+      for (int64_t d = first; d < std::min(depth, first + 16); d++) panel[d * COLUMNS + j] = b(d, j);
+}
+
+__attribute__((noinline)) void store_part(Vector sum, float* out, int64_t count, bool add) {
+  for (int64_t j = 0; j < count; j++) out[j] = add ? out[j] + sum[j] : sum[j];
+}
+
+// c = a x panel, or c += that. WIDTH is the number of vectors that `columns` take.
+template <int WIDTH>
+void multiply_panel(Matrix a, const float* panel, Matrix c, int64_t rows, int64_t depth, int64_t columns, bool add) {
+  if constexpr (WIDTH > 1)
+    if (columns <= (WIDTH - 1) * LANES) return multiply_panel<WIDTH - 1>(a, panel, c, rows, depth, columns, add);
+  for (int64_t top = 0; top < rows; top += ROWS) {
+    Vector sums[ROWS][WIDTH] = {};
+    const float* left[ROWS];
+    for (int i = 0; i < ROWS; i++) left[i] = &a(std::min(top + i, rows - 1), 0);  // past the end, the last row again
+    for (int64_t d = 0; d < depth; d++) {
+      const Vector* right = reinterpret_cast<const Vector*>(panel + d * COLUMNS);
+#pragma GCC unroll 8
+      for (int i = 0; i < ROWS; i++)
+#pragma GCC unroll 8
+        for (int v = 0; v < WIDTH; v++) sums[i][v] += left[i][d * a.column_stride] * right[v];
+    }
+#pragma GCC unroll 8
+    for (int i = 0; i < ROWS; i++)
+#pragma GCC unroll 8
+      for (int v = 0; v < WIDTH; v++) {
+        if (top + i >= rows) continue;
+        float* out = &c(top + i, v * LANES);
+        Vector sum = sums[i][v], *whole = reinterpret_cast<Vector*>(out);
+        if (v + 1 < WIDTH || columns == WIDTH * LANES)
+          *whole = add ? *whole + sum : sum;
+        else
+          store_part(sum, out, columns - v * LANES, add);
+      }
+  }
+}
+
+void multiply(Matrix a, Matrix b, Matrix c, int64_t rows, int64_t depth, int64_t columns) {
+  alignas(64) float panel[DEPTH * COLUMNS];
+  for (int64_t d = 0; d < depth; d += DEPTH)
+    for (int64_t j = 0; j < columns; j += COLUMNS) {
+      int64_t deep = std::min(DEPTH, depth - d), wide = std::min(COLUMNS, columns - j);
+      pack(b.from(d, j), deep, wide, panel);
+      multiply_panel<VECTORS>(a.from(0, d), panel, c.from(0, j), rows, deep, wide, d > 0);
+    }
+}
+
+struct Stack {  // of matrices: a tensor with three dimensions
+  float* data;
+  int64_t *sizes, *strides;
+
+  explicit Stack(AtenTensorHandle tensor) {
+    aoti_torch_get_data_ptr(tensor, reinterpret_cast<void**>(&data));
+    aoti_torch_get_sizes(tensor, &sizes);
+    aoti_torch_get_strides(tensor, &strides);
+  }
+  Matrix operator[](int64_t index) const { return {data + index * strides[0], strides[1], strides[2]}; }
+};
+
+}  // namespace
+
+extern "C" AOTITorchError aoti_torch_cpu_product(AtenTensorHandle left, AtenTensorHandle right, AtenTensorHandle* result) {
+  Stack a(left), b(right);
+  int64_t count = a.sizes[0], rows = a.sizes[1], depth = a.sizes[2], columns = b.sizes[2];
+  int64_t sizes[] = {count, rows, columns}, strides[] = {rows * columns, columns, 1};
+  if (auto error = aoti_torch_empty_strided(3, sizes, strides, aoti_torch_dtype_float32(), aoti_torch_device_type_cpu(), 0, result))
+    return error;
+  Stack c(*result);
+  // Each thread takes a band of rows, so the result does not depend on how many there are.
+  int64_t band = (rows + THREADS - 1) / THREADS;
+#pragma omp parallel for num_threads(THREADS) if (THREADS > 1)
+  for (int64_t top = 0; top < rows; top += band)
+    for (int64_t index = 0; index < count; index++)
+      multiply(a[index].from(top, 0), b[index], c[index].from(top, 0), std::min(band, rows - top), depth, columns);
+  return AOTI_TORCH_SUCCESS;
+}

@@ -1,0 +1,51 @@
+"""Puts our own kernel in the place of a graph's float32 matrix products.
+
+On an update's small and narrow matrices, MKL, oneDNN and OpenBLAS each reach 45% to 85% of a core's peak, and which is
+ahead depends on the CPU's maker. A plain register tile, compiled for the machine, comes close to the peak.
+"""
+
+import os
+import platform
+import subprocess
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor
+
+SOURCE = Path(__file__).with_name("product.cpp")
+
+_DECLARATION = "AOTITorchError aoti_torch_cpu_product(AtenTensorHandle, AtenTensorHandle, AtenTensorHandle*)"
+
+
+def build(compiler: str, folder: Path, threads: int) -> tuple[dict[Any, Any], dict[str, Any]]:
+    """Compile the kernel into `folder`. Return the decompositions that lead to it, and Inductor's options."""
+    native = "-mcpu=native" if platform.machine() in ("arm64", "aarch64") else "-march=native"
+    flags = ["-std=c++17", "-O2", native, "-ffp-contract=fast", "-fPIC", f"-DTHREADS={threads}", *["-fopenmp"] * (threads > 1)]
+    headers = Path(torch.__file__).with_name("include")
+    subprocess.run([compiler, *flags, f"-I{headers}", "-c", SOURCE, "-o", folder / "product.o"], check=True)
+    subprocess.run(["ar", "rcs", folder / "libproduct.a", folder / "product.o"], check=True)
+    os.environ["LIBRARY_PATH"] = os.pathsep.join(filter(None, [str(folder), os.environ.get("LIBRARY_PATH")]))
+
+    torch.library.define("mtsac::product", "(Tensor left, Tensor right) -> Tensor")
+    torch.library.register_fake("mtsac::product", lambda left, right: left.new_empty(*left.shape[:2], right.shape[2]))
+    aten = torch.ops.aten
+    decompositions = {aten.bmm.default: _bmm, aten.mm.default: _mm, aten.addmm.default: _addmm}
+    shims = {torch.ops.mtsac.product.default: [_DECLARATION]}
+    return decompositions, {"aot_inductor.custom_ops_to_c_shims": shims, "aot_inductor.custom_op_libs": ["product"]}
+
+
+def _suits(left: Tensor, right: Tensor) -> bool:
+    return left.dtype == right.dtype == torch.float32 and left.numel() > 0 and right.numel() > 0
+
+
+def _bmm(left: Tensor, right: Tensor) -> Any:
+    return torch.ops.mtsac.product(left, right) if _suits(left, right) else NotImplemented
+
+
+def _mm(left: Tensor, right: Tensor) -> Any:
+    return _bmm(left[None], right[None])[0] if _suits(left, right) else NotImplemented
+
+
+def _addmm(bias: Tensor, left: Tensor, right: Tensor, beta: float = 1, alpha: float = 1) -> Any:
+    return bias + _mm(left, right) if _suits(left, right) and beta == alpha == 1 else NotImplemented
