@@ -115,9 +115,7 @@ class Soak:
 
         self.run = run = self._start()
         self._wait(lambda: len(run.folder.read_evaluations()) > len(rows) + 1)  # the first may be rebuilt from its file
-        _require(
-            "damaged" not in run.output and "resuming from" in run.output, f"a failed resume:\n{run.output}"
-        )
+        _require("damaged" not in run.output and "resuming from" in run.output, f"a failed resume:\n{run.output}")
         new = run.folder.read_evaluations()[len(rows) + 1 :]
         _require(min(run.latest("version"), *(row.version for row in new)) > used, "a version number was used again")
 

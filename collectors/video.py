@@ -1,6 +1,5 @@
 """Clips of a policy, rendered with no display."""
 
-import importlib.util
 import logging
 import os
 import re
@@ -14,7 +13,7 @@ import numpy as np
 
 from mtsac.core.scores import Outcome, Plan
 from mtsac.core.settings import Config
-from mtsac.errors import InputError, RunError
+from mtsac.errors import InputError, RunError, require_extra
 from mtsac.store.files import explained
 
 if TYPE_CHECKING:
@@ -29,8 +28,7 @@ _GL_PROBE = "import mujoco; c = mujoco.GLContext(8, 8); c.make_current(); c.free
 
 def prepare(config: Config, folder: Path) -> None:
     """Call before MuJoCo loads, which is when it settles on a way to render."""
-    if not importlib.util.find_spec("imageio_ffmpeg"):
-        raise InputError('--video needs the video extra. In the checkout: pip install ".[video]"')
+    require_extra("--video", "imageio_ffmpeg", "video")
     try:
         folder.mkdir(parents=True, exist_ok=True)
     except OSError as error:

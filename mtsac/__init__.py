@@ -21,6 +21,7 @@ if TYPE_CHECKING:
     from mtsac.policy.policy import Policy
     from mtsac.policy_files import load_policy
     from mtsac.service.start import Result, run
+    from mtsac.store.sink import Sink
     from mtsac.suites.suite import Suite
 
 __all__ = [
@@ -33,6 +34,7 @@ __all__ = [
     "Policy",
     "Result",
     "RunError",
+    "Sink",
     "Suite",
     "load_config",
     "load_policy",
@@ -43,6 +45,7 @@ __all__ = [
 _HOMES = {
     "GradientRule": "agents.sac.gradient_rule",
     "Objective": "agents.sac.objective",
+    "Sink": "store.sink",
     "Suite": "suites.suite",
     "log": "core.recording",
     "Config": "core.settings",
@@ -55,6 +58,8 @@ _HOMES = {
 
 
 def __getattr__(name: str) -> Any:
+    if name == "__version__":
+        return importlib.import_module("mtsac.machine").package_version("mtsac")
     if name not in _HOMES:
         raise AttributeError(f"module 'mtsac' has no attribute '{name}'")
     return getattr(importlib.import_module(f"mtsac.{_HOMES[name]}"), name)

@@ -2,7 +2,7 @@
 
 from typing import Literal
 
-Kind = Literal["suite", "features", "network", "objective", "gradient rule"]
+Kind = Literal["suite", "features", "network", "objective", "gradient rule", "sink"]
 
 BUILT_IN: dict[Kind, dict[str, str]] = {
     "suite": {
@@ -20,7 +20,10 @@ BUILT_IN: dict[Kind, dict[str, str]] = {
     },
     "objective": {"sac": "mtsac.agents.sac.objective:Objective"},
     "gradient rule": {"mean": "mtsac.agents.sac.gradient_rule:GradientRule"},
+    "sink": {"tensorboard": "mtsac.store.tensorboard:TensorBoard", "wandb": "mtsac.store.wandb:WeightsAndBiases"},
 }
+
+ACT_IN_NUMPY = ("mlp", "multihead")  # the networks that have `in_numpy`
 
 # The suite of a task entry that names none: by the key that it has, or else that of a bare name.
 SUITE_BY_KEY = {"gym": "gymnasium"}

@@ -2,6 +2,7 @@
 
 import bdb
 import difflib
+import importlib.util
 import signal
 from collections.abc import Iterable
 
@@ -33,6 +34,13 @@ class Interrupted(MtsacError):
 
 class BadMessage(Exception):
     """A message from the wire is dropped. The run goes on."""
+
+
+def require_extra(feature: str, module: str, extra: str) -> None:
+    if not importlib.util.find_spec(module):
+        raise InputError(
+            f'{feature} needs {module}, from the extra "{extra}". In the checkout: pip install ".[{extra}]"'
+        )
 
 
 def is_out_of_memory(error: BaseException) -> bool:

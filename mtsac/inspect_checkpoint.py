@@ -88,9 +88,7 @@ def describe(checkpoint: Checkpoint, audit: str | None) -> str:
         *(f"code     {module} {digest}" for module, digest in checkpoint.origin.code.items()),
         *(f"caution  this is not what earned the score: {change}" for change in _code_changes(checkpoint)),
         f"plan     {tables.describe_plan(checkpoint.plan)}",
-        tables.score_lines(checkpoint.scores, checkpoint.plan.fixed_goal)
-        if evaluation
-        else "score    none: this version is unscored",
+        tables.score_lines(checkpoint) if evaluation else "score    none: this version is unscored",
         *(["", tables.task_table(evaluation)] if evaluation else []),
         f"\nnetwork  {snapshot.spec.network.family}, {weights:,} numbers",
         *(f"  {name} {list(array.shape)}" for name, array in sorted(snapshot.tensors.items())),

@@ -1,8 +1,12 @@
 """Scores as plain text."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
+from typing import TYPE_CHECKING
 
 from mtsac.core.scores import Evaluation, Plan
+
+if TYPE_CHECKING:
+    from mtsac.store.checkpoint import Checkpoint
 
 MEANINGS = {
     "selected": "it chose this version, so it is biased upward",
@@ -34,19 +38,22 @@ def task_table(evaluation: Evaluation) -> str:
     return table([*rows, ("mean", percent(evaluation.success), f"{evaluation.mean_return:.2f}", "")])
 
 
-def score_lines(scores: Mapping[str, Evaluation | None], fixed_goal: bool = False) -> str:
-    """`fixed_goal` is that of the selection's plan."""
+def score_lines(checkpoint: "Checkpoint") -> str:
+    meanings = dict(MEANINGS)
+    if checkpoint.config.train.stop_at is not None:
+        meanings["official"] += "; it took part in stopping the run"
+    fixed = {"selected": checkpoint.plan.fixed_goal}
     return "\n".join(
-        _score_line(name, score, fixed_goal and name == "selected") for name, score in scores.items() if score
+        _score_line(name, score, fixed.get(name, False), meanings[name]) for name, score in checkpoint.scores.items()
     )
 
 
-def _score_line(name: str, score: Evaluation, fixed_goal: bool) -> str:
+def _score_line(name: str, score: Evaluation, fixed_goal: bool, meaning: str) -> str:
     interval = "" if score.success is None else ", 95% interval {:.1%} to {:.1%}".format(*score.interval(fixed_goal))
     independent = score.independent_episodes(fixed_goal)
     everything = independent == sum(task.episodes for task in score.tasks.values())
     episodes = counted(independent, "episode" if everything else "independent episode")
-    return f"{name:<9}{score.headline()}{interval} ({episodes}; {MEANINGS.get(name, 'a final score of its suite')})"
+    return f"{name:<9}{score.headline()}{interval} ({episodes}; {meaning})"
 
 
 def describe_plan(plan: Plan) -> str:

@@ -49,8 +49,10 @@ def main() -> None:
 
 def closing_words(result: "Result") -> str:
     file, folder = shlex.quote(str(result.best_file or result.final_file)), shlex.quote(str(result.run_dir))
-    if best := result.best:
-        scores = tables.score_lines({"selected": best, "official": result.official, "unseen": result.unseen})
+    from mtsac.store.checkpoint import read_checkpoint
+
+    if (best := result.best) and result.best_file:
+        scores = tables.score_lines(read_checkpoint(result.best_file))
         verdict = (
             f"Best: version {best.version}, from {best.env_steps:,} steps and {best.seconds:.0f} s, in {file}\n{scores}"
         )

@@ -21,7 +21,7 @@ from mtsac import cli
 from mtsac.agents.learner import policy_spec
 from mtsac.core.scores import Outcome, summarise
 from mtsac.core.snapshot import take_snapshot
-from mtsac.policy.policy import Model
+from mtsac.policy.model import Model
 from mtsac.store.checkpoint import Checkpoint, read_checkpoint, write_checkpoint
 from mtsac.store.logs import read_rows
 from mtsac.suites.checks import check_tasks, undisturbed

@@ -14,7 +14,8 @@ from mtsac.agents.a3c.loss import advantages, loss, take_gradient, trained
 from mtsac.core.experience import Gradients, Span, Trajectory
 from mtsac.core.settings import A3cSettings
 from mtsac.errors import BadMessage
-from mtsac.policy.policy import Model, Policy
+from mtsac.policy.model import Model
+from mtsac.policy.policy import Policy
 from mtsac.store.checkpoint import read_checkpoint
 from mtsac.suites.pool import EnvPool
 from mtsac.wire.client import Client

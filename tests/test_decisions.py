@@ -93,7 +93,7 @@ def test_the_ratio_and_the_balance_hold_with_any_number_of_collectors(lab, colle
 def test_a_chunk_is_acted_on_one_version_and_stamped_with_it(seed):
     config = toy_config()
     policy, batches = Policy(fresh_snapshot(config, version=5)), []
-    policy.model.register_forward_hook(lambda model, inputs, outputs: batches.append(len(outputs)))
+    policy.decide = lambda rows, *rest, decide=policy.decide: batches.append(len(rows)) or decide(rows, *rest)
     collect = Collector(config, EnvPool(config), lambda: None)
     chunk, again = (collect(Act(ticket=1, tasks=(0, 1, 1), seed=seed), policy) for _ in range(2))
     assert (chunk.version, chunk.steps, batches) == (5, 30, [3] * 20)

@@ -5,7 +5,8 @@ import mtsac
 from helpers import fresh_snapshot, toy, toy_config, write_toy_checkpoint
 from mtsac.core.snapshot import take_snapshot
 from mtsac.policy.inheritance import check_inheritable, inherit
-from mtsac.policy.policy import Model, Policy
+from mtsac.policy.model import Model
+from mtsac.policy.policy import Policy
 from mtsac.suites.checks import check_tasks
 
 

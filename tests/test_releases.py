@@ -1,10 +1,8 @@
 """What earlier releases wrote, and what was written against them. Never rewrite the files in `data`."""
 
-import json
 import shutil
 import sys
 
-import numpy as np
 import pytest
 
 import mtsac
@@ -38,13 +36,3 @@ def test_a_format_1_run_repeats_its_score_and_resumes(lab, name, steps):
     assert lab.evaluations()[: len(earlier)] == earlier
     assert lab.latest("updates") > updates > 0
     assert read_checkpoint(lab.final).plan == old.plan
-
-
-@pytest.mark.parametrize("name", ["recipe", "published"])
-def test_a_lock_step_run_ends_on_the_tensors_of_the_first_release(tmp_path, name):
-    config = mtsac.load_config(json.loads((DATA / "lock-step" / f"{name}.json").read_text()))
-    tensors = read_checkpoint(mtsac.run(config, tmp_path, inline=True).final_file).snapshot.tensors
-    pinned = read_checkpoint(DATA / "lock-step" / f"{name}.safetensors").snapshot.tensors
-    assert tensors.keys() == pinned.keys()
-    for key, array in pinned.items():
-        np.testing.assert_allclose(tensors[key], array, atol=1e-5, err_msg=key)

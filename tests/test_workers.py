@@ -18,13 +18,13 @@ def test_workers_that_die_or_hang_are_replaced_at_the_same_priority(lab):
     def priorities():  # the evaluator, and a collector beyond the free CPUs, run in the background
         return sorted(worker.nice() - psutil.Process().nice() for worker in trainer.workers())
 
-    trainer.wait_until(lambda: priorities() == [0, 8, 8] and lab.latest("evaluators"))
+    trainer.wait_until(lambda: priorities() == [0, 2, 8] and lab.latest("evaluators"))
     victims = [min(trainer.workers("collect"), key=psutil.Process.nice), *trainer.workers("evaluate")]
     victims[0].kill()
     victims[1].suspend()
     trainer.wait_until(lambda: not is_alive(victims[0]))
     trigger.touch()
-    trainer.wait_until(lambda: lab.latest("replaced_workers") >= 3 and priorities() == [0, 8, 8])
+    trainer.wait_until(lambda: lab.latest("replaced_workers") >= 3 and priorities() == [0, 2, 8])
     lab.wait_for_progress(trainer)
     assert not any(map(is_alive, victims))
     assert "was ended by signal 9" in trainer.output

@@ -6,6 +6,7 @@ from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 
+from mtsac.catalog import ACT_IN_NUMPY
 from mtsac.core.experience import Experience, Gradients, Role, Transitions
 from mtsac.core.settings import Config
 from mtsac.core.snapshot import Tensors
@@ -68,13 +69,14 @@ def make_learner(config: Config, spec: PolicySpec, reserved_keys: frozenset[str]
 
 def policy_spec(config: Config, spaces: Spaces) -> PolicySpec:
     """Also refuses what the algorithm cannot do with these spaces."""
-    if config.algorithm == "a3c":
-        return PolicySpec(spaces, config.policy, config.network, squashed=False, value_head=True)
+    a3c, in_numpy = config.algorithm == "a3c", config.network.family in ACT_IN_NUMPY
+    spec = PolicySpec(spaces, config.policy, config.network, squashed=not a3c, value_head=a3c, acts_in_numpy=in_numpy)
+    if a3c:
+        return spec
     if spaces.choices:
         raise InputError(
             f"task '{config.task_names[0]}' has Discrete actions, which SAC cannot take. Set 'algorithm: a3c'."
         )
-    spec = PolicySpec(spaces, config.policy, config.network)
     row_bytes = 4 * (2 * spec.feature_size + spec.action_size + 2)
     needed, available = len(config.tasks) * config.sac.replay_size * row_bytes, usable_memory()
     if needed > 0.8 * available:

@@ -54,6 +54,9 @@ def _with_parts(config: Config) -> Iterator[tuple[str, str]]:
             yield key, problem
         if config.algorithm != "sac" and key.startswith("sac.") and name not in ("sac", "mean"):
             yield key, f"is for SAC, and this run trains {config.algorithm}. Remove it."
+    for name in config.log.sinks:
+        if problem := parts.misnaming("sink", name):
+            yield "log.sinks", f"has a name that {problem}"
     network = config.network
     for key, family, kwargs in (
         ("network.kwargs", network.family, network.kwargs),

@@ -55,6 +55,11 @@ class Evaluation(Struct, frozen=True):
     mean_return: float = field(name="return")
     tasks: dict[str, TaskScore]
 
+    @property
+    def value(self) -> float:
+        """The success rate or, where no task reports one, the return."""
+        return self.mean_return if self.success is None else self.success
+
     def rank(self, plan: Plan) -> tuple[float, ...]:
         """Higher is better: most successes, then fewest void episodes, then highest return, then latest."""
         successes = sum(round((task.success or 0) * task.episodes) for task in self.tasks.values())

@@ -74,6 +74,13 @@ class Network(Section, frozen=True):
 class TrainSettings(Section, frozen=True):
     total_steps: Annotated[Size, doc("Budget in simulator steps over all tasks, repeated frames included.")] = 100_000
     max_minutes: Annotated[Positive | None, doc("Budget in wall time, added up over resumes.")] = None
+    stop_at: Annotated[
+        float | None,
+        doc(
+            "Training ends when the best version has this success rate (or return, where there is none), "
+            "and its suite's official plan confirms it."
+        ),
+    ] = None
     warmup_steps: Annotated[Count, doc("Steps of random actions before the first update.")] = 1000
     updates_per_step: Annotated[NonNegative, doc("Critic updates for each simulator step.")] = 0.5
     episode_steps: Annotated[
@@ -208,13 +215,20 @@ class Eval(Section, frozen=True):
         EpisodeSteps, doc("An episode that its task has not ended is cut here. A longer time limit lifts the default.")
     ] = 10_000
     stop_at_success: Annotated[bool, doc("End an episode at its first success. Cuts the return short.")] = False
-    final_scores: Annotated[bool, doc("End a Meta-World run with the official and unseen-goal scores.")] = True
+    final_scores: Annotated[
+        bool, doc("End a run with its suite's official and unseen scores, of the best and the last version.")
+    ] = True
+    score_all: Annotated[bool, doc("Skip no due version: those that wait go to disk. Sweeps set it.")] = False
     keep_top: Annotated[int, Meta(ge=0, le=1000), doc("Also keep this many of the best checkpoints in `top/`.")] = 0
 
 
 class Log(Section, frozen=True):
     every_seconds: Annotated[Positive, doc("How often a row is added to `metrics.jsonl`.")] = 10.0
     tensorboard: Annotated[bool, doc("Write TensorBoard events, if the extra is installed.")] = True
+    sinks: Annotated[
+        dict[str, dict[str, Any] | None],
+        doc("Where else the logs go: `wandb`, or your own `mtsac.Sink` as `module:Class`, each with its kwargs."),
+    ] = field(default_factory=dict)
     info: Annotated[tuple[str, ...], doc("Keys of a task's `info` whose numbers go into the metrics.")] = ()
 
 

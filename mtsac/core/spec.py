@@ -30,6 +30,7 @@ class PolicySpec(Struct, frozen=True, forbid_unknown_fields=True):
     network: Network
     squashed: bool = True  # Box actions go through tanh; otherwise they are clipped
     value_head: bool = False  # the snapshot carries a state-value network too
+    acts_in_numpy: bool = False  # which rounds differently; format 1 acts in torch
 
     @property
     def task_names(self) -> tuple[str, ...]:

@@ -11,6 +11,7 @@ import torch
 from torch import Tensor, nn
 
 HEAD_SCALE = 3e-3  # outputs start near zero
+_MANY_ROWS = 64
 
 
 def uniform(*shape: int, bound: float) -> nn.Parameter:
@@ -62,7 +63,10 @@ class Head(nn.Module):
         self.bias = uniform(outputs, bound=HEAD_SCALE)
 
     def forward(self, x: Tensor, task: Tensor) -> Tensor:
-        return (self.weight * x[:, None]).sum(-1) + self.bias  # this narrow, a matrix product is slower
+        if len(x) < _MANY_ROWS or len(self.weight) == 1:  # as when acting, whose rounding stored scores rest on
+            return (self.weight * x[:, None]).sum(-1) + self.bias
+        with torch.autocast(x.device.type, enabled=False):
+            return x @ self.weight.T + self.bias
 
 
 class TaskHeads(nn.Module):

@@ -1,9 +1,11 @@
 """The trainer's one thread, between updates: answer workers, heed signals, and now and then keep house."""
 
-import logging
 from collections.abc import Callable
 
+import msgspec
+
 from mtsac.core.experience import Role
+from mtsac.core.scores import Evaluation
 from mtsac.errors import Interrupted
 from mtsac.service.clocks import RunClock
 from mtsac.service.coordinator import HOLD_SECONDS, Coordinator
@@ -11,13 +13,11 @@ from mtsac.service.display import Lines, Status
 from mtsac.service.members.crew import Crew
 from mtsac.service.members.roster import Roster
 from mtsac.service.run import Run
-from mtsac.service.selection.scoring import Scoring
+from mtsac.service.selection.scoring import OnScore, Scoring
 from mtsac.service.signals import StopRequest
+from mtsac.service.sinks import Sinks
 from mtsac.store.logs import Row
-from mtsac.store.tensorboard import TensorBoard
 from mtsac.suites.task_set import TaskSet
-
-log = logging.getLogger(__name__)
 
 _IDLE_SECONDS, _HOUSEKEEPING_SECONDS = 0.05, 0.5
 # A busy learner lets requests gather this long: taken in a row, on warm caches, they cost it less.
@@ -25,15 +25,17 @@ _GATHER_SECONDS = 0.05
 
 
 class Loop:
-    def __init__(self, run: Run, crew: Crew, clock: RunClock, stop: StopRequest, view: Lines) -> None:
+    def __init__(
+        self, run: Run, crew: Crew, clock: RunClock, stop: StopRequest, view: Lines, on_score: OnScore
+    ) -> None:
         self.crew, self.clock = crew, clock
         self._run, self._stop, self._view = run, stop, view
         config, task_set = run.config, TaskSet(run.config)
         # Workers that take turns with the trainer cannot be late, however long a breakpoint holds them.
         self.roster = Roster(config.workers.timeout_seconds, (lambda: 0.0) if crew.takes_turns else clock.now)
-        self.board = TensorBoard(lambda: run.folder.path / "tensorboard", config.log.tensorboard)
+        self.sinks, self._on_score = Sinks(config, run.folder), on_score
         origin = task_set.origin()
-        self.scoring = Scoring(task_set, origin, run.folder, run.history, lambda row: self.board.add("eval", row))
+        self.scoring = Scoring(task_set, origin, run.folder, run.history, self._announce)
         self.coordinator = Coordinator(crew.transport, self.roster, self.scoring, config, origin)
         self._housekeeping_seconds = min(_HOUSEKEEPING_SECONDS, config.log.every_seconds)
         self._served = self._kept_house = clock()
@@ -71,4 +73,8 @@ class Loop:
         return self.coordinator.metrics() | self.scoring.metrics() | {"replaced_workers": self.crew.replaced}
 
     def close(self) -> None:
-        self.board.close()
+        self.sinks.close()
+
+    def _announce(self, evaluation: Evaluation) -> object:
+        self.sinks.add("eval", msgspec.to_builtins(evaluation))
+        return self._on_score(evaluation)

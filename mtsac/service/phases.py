@@ -21,6 +21,7 @@ from mtsac.wire.messages import Act
 log = logging.getLogger(__name__)
 
 ABSENCE_SECONDS = 60.0  # without a worker, before a warning, and before the last scores are left for later
+FIRST_LOOK_SECONDS = 15.0
 
 # What the service logs itself, and so no part may.
 METRIC_KEYS = frozenset((
@@ -39,7 +40,7 @@ class TrainingPhase:
         self._row: Row | None = None
         self._missed: set[Role] = set()
         loop.clock.earlier = run.restore(self._apply_state)
-        loop.board.first_step = training.pacing.steps
+        loop.sinks.open(resumed_at=training.pacing.steps)
         loop.coordinator.schedule = self._schedule
         training.begin()
         self._saved = self._logged = loop.clock()
@@ -56,7 +57,7 @@ class TrainingPhase:
             if training.learner.is_finite():
                 self._save()
             raise
-        ending, last = Ending(training.pacing.steps, loop.clock()), training.publish()
+        ending, last = Ending(training.pacing.steps, loop.clock(), loop.scoring.stop_cause), training.publish()
         self._log_metrics()
         self._save()
         loop.scoring.save_last(last)
@@ -66,15 +67,23 @@ class TrainingPhase:
 
     def _train(self) -> None:
         training, scoring, every = self._training, self._loop.scoring, self._config.eval.every_steps
-        offered_at = max(training.pacing.steps, scoring.latest.env_steps if scoring.latest else 0)
-        if self._config.train.init_from and scoring.best is None:
+        offered_at = max(training.pacing.steps, scoring.keeper.latest.env_steps if scoring.keeper.latest else 0)
+        if self._config.train.init_from and scoring.keeper.best is None:
             scoring.offer(training.latest)
-        while not training.over:
+        while not (training.over or scoring.stop_cause):
             if self._loop.turn(training.learn(), self._status) and not training.over:
                 self._keep_house()
-            if training.pacing.steps // every > offered_at // every and not training.pacing.collected_all:
+            due = training.pacing.steps // every > offered_at // every
+            if (due or (not offered_at and self._first_look_is_due())) and not (
+                training.pacing.collected_all or scoring.stop_cause
+            ):
                 offered_at = training.pacing.steps
                 scoring.offer(training.publish())
+
+    def _first_look_is_due(self) -> bool:
+        """So that a slow start still shows a score soon. Runs that have to have the same points do without."""
+        same_points = self._config.eval.score_all or self._config.train.deterministic
+        return self._training.learner.updates > 0 and self._loop.clock() > FIRST_LOOK_SECONDS and not same_points
 
     def _keep_house(self) -> None:
         now, roster = self._loop.clock(), self._loop.roster
@@ -104,7 +113,7 @@ class TrainingPhase:
             left,
             steps,
             self._row,
-            scoring.latest,
+            scoring.keeper.latest,
             scoring.ledger.best,
         )
 
@@ -112,7 +121,7 @@ class TrainingPhase:
         self._logged, self._row = self._loop.clock(), self._training.metrics() | self._loop.metrics()
         self._row["tasks"] = self._row.pop("tasks")  # the long part goes last
         self._run.log_metrics(self._row)
-        self._loop.board.add("train", self._row)
+        self._loop.sinks.add("train", self._row)
 
     def _save(self) -> None:
         training = self._training
@@ -134,28 +143,31 @@ def score_to_the_end(run: Run, loop: Loop) -> None:
     loop.dismiss(loop.coordinator.collector_role)
     if scoring.final_plans and workers.evaluators:
         loop.crew.hire("evaluate", workers.collectors)  # on the cores that collectors have left
-    scoring.offer_last()
-    if _await_scores(run, loop, "waiting for the score of the last version"):
-        scoring.offer_checks()
-        if _await_scores(run, loop, "waiting for the best version's official and unseen-goal scores"):
-            run.finish()
-            loop.say_goodbye()
-            return
+    scoring.conclude()
+    if _await_scores(run, loop):
+        best, last = scoring.keeper.best, scoring.keeper.last
+        loop.sinks.finish({name: one.scores for name, one in (("best", best), ("last", last)) if one})
+        run.finish()
+        loop.say_goodbye()
+        return
     log.warning(
         f"no evaluator turned up within {ABSENCE_SECONDS:.0f} s, so some of the last scores are missing. "
         "The same command, with an evaluator, adds them."
     )
 
 
-def _await_scores(run: Run, loop: Loop, activity: str) -> bool:
+def _await_scores(run: Run, loop: Loop) -> bool:
     scoring, ledger, began = loop.scoring, loop.scoring.ledger, loop.roster.now
 
     def status() -> Status:
-        doing = f"{activity} ({ledger.progress:.0%} of a plan)"
-        return Status(doing, 1.0, loop.clock(), None, run.ending.env_steps, None, scoring.latest, ledger.best)
+        candidate = (
+            f"{ledger.open.check or 'selection'} score of version {ledger.open.snapshot.version}" if ledger.open else ""
+        )
+        doing = f"waiting for the {candidate} ({ledger.progress:.0%})"
+        return Status(doing, 1.0, loop.clock(), None, run.ending.env_steps, None, scoring.keeper.latest, ledger.best)
 
     if ledger.open:
-        log.info(activity)
+        log.info("training is over, and the last scores are on their way")
     while ledger.open:
         loop.turn(False, status)
         if min(loop.roster.absence("evaluate"), loop.roster.now - began) > ABSENCE_SECONDS:

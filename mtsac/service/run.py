@@ -97,7 +97,7 @@ class Run:
         self.stage = Stage.DONE
 
     def _stage_of(self, record: Record) -> Stage:
-        spent, history, where = record.trained and record.trained.spends(self.config), self.history, self.folder.shown
+        spent, history, where = record.is_over_under(self.config), self.history, self.folder.shown
         history.require_best()
         if spent and history.final:
             checks = history.best.checks if history.best else {}

@@ -26,7 +26,9 @@ from mtsac.service.loop import Loop
 from mtsac.service.members.crew import Crew, ProcessCrew, inline_crew
 from mtsac.service.phases import METRIC_KEYS, TrainingPhase, score_to_the_end
 from mtsac.service.run import Run, Stage
+from mtsac.service.selection.scoring import OnScore
 from mtsac.service.signals import StopRequest
+from mtsac.service.sinks import make_sinks
 from mtsac.store.checkpoint import BEST, FINAL, read_checkpoint
 from mtsac.store.run_folder import RunFolder
 from mtsac.suites.checks import check_tasks, undisturbed
@@ -57,11 +59,21 @@ class Setup:
     began: float = field(default_factory=time.monotonic)
     live_view: bool = False
     name: str = "run"  # of a new folder
+    on_score: OnScore = lambda evaluation: False
 
 
-def run(config: Config, run_dir: str | os.PathLike[str] | None = None, *, inline: bool = False) -> Result:
-    """Train to the end of the budget. An existing run in `run_dir` is resumed. `inline` keeps all in this process."""
-    setup = Setup(inline_crew if inline else ProcessCrew)
+def run(
+    config: Config,
+    run_dir: str | os.PathLike[str] | None = None,
+    *,
+    inline: bool = False,
+    on_score: OnScore | None = None,
+) -> Result:
+    """Train to the end of the budget. An existing run in `run_dir` is resumed.
+
+    `inline` keeps everything in this process. `on_score` gets each evaluation, and ends training by returning true.
+    """
+    setup = Setup(inline_crew if inline else ProcessCrew, on_score=on_score or (lambda evaluation: False))
     return start(load_config(config), None if run_dir is None else Path(run_dir), setup)
 
 
@@ -74,9 +86,12 @@ def start(config: Config, run_dir: Path | None, setup: Setup) -> Result:
         try:
             opened = Run(folder, config)
             if opened.stage is Stage.DONE:
-                log.info(
-                    f"{folder.shown} is finished. A larger 'train.total_steps' or 'train.max_minutes' continues it."
+                more = (
+                    "A higher 'train.stop_at', or null,"
+                    if opened.ending.cause == "stop_at"
+                    else "A larger 'train.total_steps' or 'train.max_minutes'"
                 )
+                log.info(f"{folder.shown} is finished. {more} continues it.")
             else:
                 _carry_on(opened, setup, stop)
         except (OSError, MemoryError) as error:
@@ -90,6 +105,7 @@ def _carry_on(opened: Run, setup: Setup, stop: StopRequest) -> None:
     if setup.make_crew is ProcessCrew:
         _require_importable(config)
     parent = _parent(config, spec) if not opened.folder.has_state() and opened.stage is not Stage.SCORE else None
+    make_sinks(config)  # so that a bad one is refused before anything is written
     opened.claim(config)
     _introduce(opened)
 
@@ -97,12 +113,13 @@ def _carry_on(opened: Run, setup: Setup, stop: StopRequest) -> None:
         crew = stack.enter_context(closing(setup.make_crew(config, opened.folder)))
         clock = RunClock(setup.began, setup.now)
         loop = stack.enter_context(
-            closing(Loop(opened, crew, clock, stop, stack.enter_context(display(setup.live_view))))
+            closing(Loop(opened, crew, clock, stop, stack.enter_context(display(setup.live_view)), setup.on_score))
         )
         crew.hire("evaluate", config.workers.evaluators)
         if opened.stage is Stage.SCORE:
             opened.history.repair_logs(saved_at=None)
             clock.earlier = opened.ending.seconds
+            loop.sinks.open(resumed_at=None)
         else:
             crew.hire(ALGORITHMS[config.algorithm].role, config.workers.collectors)
             learner = stack.enter_context(closing(make_learner(config, spec, METRIC_KEYS)))

@@ -3,9 +3,10 @@
 import errno
 import fcntl
 import logging
+import math
 import os
 from pathlib import Path
-from typing import BinaryIO
+from typing import BinaryIO, Literal
 
 import msgspec
 import psutil
@@ -25,16 +26,15 @@ RECORD, CONFIG = "run.json", "config.yaml"
 
 _LOCK = Path("resume", "lock")
 
+StopCause = Literal["stop_at", "on_score"]
+
 
 class Ending(Struct, frozen=True):
     """How far training got. `seconds` is when it ended, before the last scores."""
 
     env_steps: int
     seconds: float
-
-    def spends(self, config: Config) -> bool:
-        minutes = config.train.max_minutes
-        return self.env_steps >= config.train.total_steps or bool(minutes and self.seconds >= 60 * minutes)
+    cause: StopCause | None = None  # None: the budget was spent
 
 
 class Record(Struct, frozen=True):
@@ -45,6 +45,18 @@ class Record(Struct, frozen=True):
     trained: Ending | None = None  # once the last version is saved
     origin: Origin = field(default_factory=Origin)
     format: int = FORMAT
+
+    def is_over_under(self, config: Config) -> bool:
+        """Whether training has ended, and `config` asks for no more."""
+        if self.trained is None:
+            return False
+        then, now = self.config.train, config.train
+        if self.trained.cause == "stop_at" and now.stop_at is not None and now.stop_at <= (then.stop_at or 0):
+            return True
+        more_time = (now.max_minutes or math.inf) > (then.max_minutes or math.inf)
+        if self.trained.cause == "on_score" and now.total_steps <= then.total_steps and not more_time:
+            return True
+        return now.progress(self.trained.env_steps, self.trained.seconds) >= 1
 
 
 class RunFolder:
@@ -89,6 +101,10 @@ class RunFolder:
     @property
     def resume(self) -> Path:
         return self.path / "resume"
+
+    @property
+    def waiting(self) -> Path:
+        return self.resume / "waiting"
 
     def record(self) -> Record | None:
         file = self.path / RECORD

@@ -41,9 +41,12 @@ class TaskSet:
         scoring, fixed = self.config.eval, any(suite.fixed_goal for suite in self.suites)
         return Plan(scoring.episodes, self.config.start_seed, scoring.max_steps, scoring.stop_at_success, fixed)
 
-    def final_plans(self) -> dict[str, Plan]:
+    def suite_plans(self) -> dict[str, Plan]:
         """Tasks of several suites are nobody's benchmark, and have none."""
-        return self.suites[0].final_plans() if self.config.eval.final_scores and len(self.suites) == 1 else {}
+        return self.suites[0].final_plans() if len(self.suites) == 1 else {}
+
+    def final_plans(self) -> dict[str, Plan]:
+        return self.suite_plans() if self.config.eval.final_scores else {}
 
     def origin(self) -> Origin:
         pairs = zip(self.suite_of, self.config.tasks, strict=True)

@@ -14,7 +14,7 @@ from mtsac.core.snapshot import Tensors
 from mtsac.core.spec import PolicySpec
 from mtsac.errors import BadMessage
 from mtsac.networks.checks import check_network, check_size, within_memory
-from mtsac.policy.policy import Model, layouts
+from mtsac.policy.model import Model, layouts
 
 log = logging.getLogger(__name__)
 

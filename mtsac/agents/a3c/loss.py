@@ -7,7 +7,7 @@ from torch import Tensor, nn
 from mtsac.core.experience import Trajectory
 from mtsac.core.settings import A3cSettings
 from mtsac.networks.building import with_auxiliary_loss
-from mtsac.policy.policy import Model
+from mtsac.policy.model import Model
 
 
 def advantages(

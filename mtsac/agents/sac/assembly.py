@@ -13,7 +13,7 @@ from mtsac.core.settings import Config
 from mtsac.core.spec import PolicySpec
 from mtsac.networks.building import Layout, build_all
 from mtsac.networks.checks import check_network, check_size
-from mtsac.policy.policy import layouts
+from mtsac.policy.model import layouts
 
 
 class Assembly(NamedTuple):

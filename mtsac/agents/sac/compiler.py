@@ -98,7 +98,9 @@ def _load(folder: Path) -> Library:
 def _fingerprint(source: Source, threads: int, options: dict[str, object]) -> str:
     abilities = sorted(key for key, value in torch.cpu.get_capabilities().items() if value is True)
     machine = str(torch.__version__), platform.machine(), platform.libc_ver(), abilities
-    return hashlib.sha256(repr((source.digest(), threads, options, machine, product.SOURCE.read_text())).encode()).hexdigest()[:24]
+    return hashlib.sha256(
+        repr((source.digest(), threads, options, machine, product.SOURCE.read_text())).encode()
+    ).hexdigest()[:24]
 
 
 def _compile(folder: Path) -> None:
@@ -109,7 +111,9 @@ def _compile(folder: Path) -> None:
     example = tuple(torch.empty(shape, dtype=dtype) for shape, dtype in source.inputs)
     options["aot_inductor.output_path"] = str(folder / "work" / "update.so")
     decompositions, linking = product.build(compiler_name(), folder, threads)
-    built = Path(str(aot_compile(trace(source.function(), example, decompositions), example, options=options | linking)))
+    built = Path(
+        str(aot_compile(trace(source.function(), example, decompositions), example, options=options | linking))
+    )
     (folder / "built").mkdir()
     for suffix in (".so", ".json"):  # the second lists the operations that the library calls torch for
         with suppress(FileNotFoundError):

@@ -5,12 +5,11 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 
 from mtsac.agents.sac.flat import FlatNetwork, Pass
 from mtsac.core import recording
-from mtsac.policy.policy import gaussian
+from mtsac.policy.model import gaussian
 
 
 class Noise:
@@ -57,7 +56,8 @@ class Nets:
         mean, log_std = self.policy(features, task)
         noise = self.noise.like(mean)
         raw = mean + log_std.exp() * noise
-        log_slope = 2 * (math.log(2) - raw - F.softplus(-2 * raw))  # of tanh, in a form that does not overflow
+        size = raw.abs()
+        log_slope = 2 * (math.log(2) - size - (1 + (-2 * size).exp()).log())  # of tanh, in a form that cannot overflow
         log_prob = (-noise.square() / 2 - log_std - math.log(2 * math.pi) / 2 - log_slope).sum(1)
         self.draws.append((features, log_prob))
         return raw.tanh(), log_prob

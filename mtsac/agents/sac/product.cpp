@@ -29,15 +29,34 @@ struct Matrix {
   Matrix from(int64_t row, int64_t column) const { return {&(*this)(row, column), row_stride, column_stride}; }
 };
 
+// Four by four, in a form that compilers turn into shuffles.
+inline void transpose(const float* from, int64_t stride, float* to) {
+  typedef float Four __attribute__((vector_size(16), aligned(4)));
+  auto column = [&](int j) { return *reinterpret_cast<const Four*>(from + j * stride); };
+  auto low = [](Four x, Four y) { return Four{x[0], y[0], x[1], y[1]}; };
+  auto high = [](Four x, Four y) { return Four{x[2], y[2], x[3], y[3]}; };
+  Four p = low(column(0), column(2)), q = low(column(1), column(3));
+  Four r = high(column(0), column(2)), s = high(column(1), column(3));
+  const Four rows[] = {low(p, q), high(p, q), low(r, s), high(r, s)};
+  for (int d = 0; d < 4; d++) std::memcpy(to + d * COLUMNS, &rows[d], sizeof(Four));
+}
+
 __attribute__((noinline)) void pack(Matrix b, int64_t depth, int64_t columns, float* panel) {
   if (columns < COLUMNS) std::memset(panel, 0, depth * COLUMNS * sizeof(float));
   if (b.column_stride == 1) {
     for (int64_t d = 0; d < depth; d++) std::memcpy(panel + d * COLUMNS, &b(d, 0), columns * sizeof(float));
     return;
   }
-  for (int64_t first = 0; first < depth; first += 16)  // a cache line of each column at a time
-    for (int64_t j = 0; j < columns; j++)
-      for (int64_t d = first; d < std::min(depth, first + 16); d++) panel[d * COLUMNS + j] = b(d, j);
+  for (int64_t j = 0; j < columns; j += 4)
+    for (int64_t d = 0; d < depth; d += 4) {
+      float* corner = panel + d * COLUMNS + j;
+      if (b.row_stride == 1 && j + 4 <= columns && d + 4 <= depth)
+        transpose(&b(d, j), b.column_stride, corner);
+      else
+        for (int64_t down = 0; down < std::min<int64_t>(4, depth - d); down++)
+          for (int64_t across = 0; across < std::min<int64_t>(4, columns - j); across++)
+            corner[down * COLUMNS + across] = b(d + down, j + across);
+    }
 }
 
 __attribute__((noinline)) void store_part(Vector sum, float* out, int64_t count, bool add) {

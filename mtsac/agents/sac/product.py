@@ -21,7 +21,15 @@ _DECLARATION = "AOTITorchError aoti_torch_cpu_product(AtenTensorHandle, AtenTens
 def build(compiler: str, folder: Path, threads: int) -> tuple[dict[Any, Any], dict[str, Any]]:
     """Compile the kernel into `folder`. Return the decompositions that lead to it, and Inductor's options."""
     native = "-mcpu=native" if platform.machine() in ("arm64", "aarch64") else "-march=native"
-    flags = ["-std=c++17", "-O2", native, "-ffp-contract=fast", "-fPIC", f"-DTHREADS={threads}", *["-fopenmp"] * (threads > 1)]
+    flags = [
+        "-std=c++17",
+        "-O2",
+        native,
+        "-ffp-contract=fast",
+        "-fPIC",
+        f"-DTHREADS={threads}",
+        *["-fopenmp"] * (threads > 1),
+    ]
     headers = Path(torch.__file__).with_name("include")
     subprocess.run([compiler, *flags, f"-I{headers}", "-c", SOURCE, "-o", folder / "product.o"], check=True)
     subprocess.run(["ar", "rcs", folder / "libproduct.a", folder / "product.o"], check=True)

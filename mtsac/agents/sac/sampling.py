@@ -2,10 +2,11 @@
 
 from typing import NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor
 
-from mtsac.policy.policy import standardise
+from mtsac.policy.model import standardise
 
 
 class Stored(NamedTuple):
@@ -20,7 +21,9 @@ class Stored(NamedTuple):
 
     @classmethod
     def empty(cls, tasks: int, size: int, features: int, actions: int) -> "Stored":
-        rows = torch.empty(tasks, size, 2 * features + actions + 2)  # on a CPU it takes memory only as it fills
+        shape = tasks, size, 2 * features + actions + 2
+        # On a CPU it takes memory only as it fills, and numpy asks for large pages, which make sampling faster.
+        rows = torch.from_numpy(np.empty(shape, np.float32)) if torch.ones(()).is_cpu else torch.empty(shape)
         statistics = torch.zeros(tasks, features), torch.ones(tasks, features)
         return cls(rows, torch.zeros(tasks, dtype=torch.long), torch.ones(tasks), *statistics, torch.ones(tasks))
 

@@ -1,6 +1,5 @@
 """Starting worker processes. A launcher only places them: they talk to the trainer over the same wire."""
 
-import importlib.util
 import logging
 import pkgutil
 import signal
@@ -13,13 +12,13 @@ from typing import NamedTuple, Protocol
 from mtsac import processes
 from mtsac.core.experience import Role
 from mtsac.core.settings import Config
-from mtsac.errors import InputError
+from mtsac.errors import InputError, require_extra
 from mtsac.machine import usable_cpus
 
 log = logging.getLogger(__name__)
 
-# Against training at 0, a background worker gets about a seventh of a busy core, and all of an idle one.
-BACKGROUND_NICENESS = 8
+# Against training at 0, a spare collector gets about a seventh of a busy core, and an evaluator two fifths.
+SPARE_NICENESS, EVALUATOR_NICENESS = 8, 2
 
 
 class Exit(NamedTuple):
@@ -49,8 +48,7 @@ def make_launcher(config: Config, connection_file: Callable[[], Path]) -> Launch
     settings = config.workers
     if settings.launcher == "local":
         return LocalLauncher(connection_file, free_cpus=max(usable_cpus() - config.train.threads, 1))
-    if not importlib.util.find_spec("ray"):
-        raise InputError("'workers.launcher' is ray, which is not installed. Install the ray extra: pip install ray")
+    require_extra("'workers.launcher: ray'", "ray", "ray")
     launcher: Launcher = pkgutil.resolve_name("mtsac.service.members.ray_launcher:RayLauncher")(
         settings, connection_file()
     )
@@ -59,8 +57,8 @@ def make_launcher(config: Config, connection_file: Callable[[], Path]) -> Launch
 
 def start_worker(role: Role, name: str, connection_file: Path, spare: bool = False) -> processes.Child:
     """The very command that a user types on another machine."""
-    nice = ["--nice", str(BACKGROUND_NICENESS)] if spare or role == "evaluate" else []
-    arguments = ["--connect", str(connection_file.absolute()), "--name", name, "--quiet", *nice]
+    nice = EVALUATOR_NICENESS if role == "evaluate" else SPARE_NICENESS if spare else 0
+    arguments = ["--connect", str(connection_file.absolute()), "--name", name, "--quiet", f"--nice={nice}"]
     return processes.Child(f"collectors.{role}", arguments, subprocess.PIPE, PYTHONUNBUFFERED="1")
 
 

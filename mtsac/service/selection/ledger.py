@@ -61,6 +61,16 @@ class Ledger:
         skipped, self.waiting = self.waiting, candidate
         return skipped
 
+    def put_first(self, candidate: Candidate) -> None:
+        """Call right after a score. The candidate that was opened then waits again."""
+        displaced = self.open
+        self.clear()
+        self._open(candidate)
+        self.waiting = displaced
+
+    def clear(self) -> None:
+        self.open, self.waiting, self._jobs = None, None, {}
+
     def lease(self, worker: str, now: float) -> Evaluate | None:
         self.release(worker)  # one that asks for work is no longer doing any
         for job in self._jobs.values():
@@ -117,7 +127,8 @@ class Ledger:
         evaluation = summarise(snapshot.version, snapshot.digest, snapshot.env_steps, snapshot.seconds, outcomes)
         if candidate.check is None and (self.best is None or evaluation.rank(plan) > self.best.rank(plan)):
             self.best = evaluation
-        following, self.open, self.waiting, self._jobs = self.waiting, None, None, {}
+        following = self.waiting
+        self.clear()
         if following:
             self._open(following)
         return Scored(candidate, evaluation)

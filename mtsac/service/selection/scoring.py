@@ -1,121 +1,132 @@
-"""Turns the ledger's verdicts into files. It is handed snapshots, and cannot reach the learner."""
+"""What is scored next, and whether a score ends training."""
 
 import logging
 from collections.abc import Callable
+from pathlib import Path
 
-import msgspec
 from msgspec.structs import replace
 
 from mtsac.core.origin import Origin
 from mtsac.core.scores import Evaluation
 from mtsac.core.snapshot import Snapshot
-from mtsac.machine import package_versions
 from mtsac.service.history import History
+from mtsac.service.selection.keeper import Keeper
 from mtsac.service.selection.ledger import Candidate, Ledger
 from mtsac.store import logs
-from mtsac.store.checkpoint import Check, Checkpoint, write_checkpoint
-from mtsac.store.run_folder import RunFolder
+from mtsac.store.checkpoint import Check, read_checkpoint, write_checkpoint
+from mtsac.store.files import explained
+from mtsac.store.run_folder import RunFolder, StopCause
 from mtsac.suites.task_set import TaskSet
 from mtsac.wire.messages import Score
 
 log = logging.getLogger(__name__)
 
+OnScore = Callable[[Evaluation], object]
+
 
 class Scoring:
-    def __init__(
-        self, tasks: TaskSet, origin: Origin, folder: RunFolder, history: History, on_score: Callable[[logs.Row], None]
-    ) -> None:
-        self._config, self._origin, self._folder, self._on_score = tasks.config, origin, folder, on_score
-        self._packages = package_versions() | origin.packages | origin.library_versions()
-        self.best, self.latest, self._last, self._top = history.best, history.latest, history.final, dict(history.top)
+    """`stop_cause` is set once a score has asked for training to end."""
+
+    def __init__(self, tasks: TaskSet, origin: Origin, folder: RunFolder, history: History, on_score: OnScore) -> None:
+        self._config, self._folder, self._on_score = tasks.config, folder, on_score
         earlier = history.best or history.final
         self._plan = earlier.plan if earlier else tasks.selection_plan()  # so that all of a run's scores compare
-        self.final_plans = {
-            name: replace(plan, seed_bits=self._plan.seed_bits) for name, plan in tasks.final_plans().items()
-        }
-        self.ledger = Ledger(self._config.task_names, self.best.evaluation if self.best else None)
-        self._skipped = 0
+        plans = {name: replace(plan, seed_bits=self._plan.seed_bits) for name, plan in tasks.suite_plans().items()}
+        self._official, self.final_plans = plans.get("official"), plans if self._config.eval.final_scores else {}
+        self.keeper = Keeper(self._config, self._plan, origin, folder, history)
+        self.ledger = Ledger(self._config.task_names, history.best.evaluation if history.best else None)
+        self.stop_cause: StopCause | None = None
+        self._skipped, self._concluding = 0, False
+        self._logged = {row.version for row in history.evaluations}
+        self._open_next()
 
     def metrics(self) -> logs.Row:
-        backlog = (self.ledger.open is not None) + (self.ledger.waiting is not None)
-        return {"eval_backlog": backlog, "skipped_candidates": self._skipped}
+        in_memory = {one.snapshot.version for one in (self.ledger.open, self.ledger.waiting) if one}
+        return {"eval_backlog": len(in_memory | self._waiting_on_disk().keys()), "skipped_candidates": self._skipped}
 
     def offer(self, snapshot: Snapshot) -> None:
-        if skipped := self.ledger.offer(Candidate(snapshot, self._plan)):
+        if self._config.eval.score_all:
+            with explained(self._folder.waiting):
+                self._folder.waiting.mkdir(exist_ok=True)
+            write_checkpoint(self._folder.waiting / f"{snapshot.version}.safetensors", self.keeper.checkpoint(snapshot))
+            self._open_next()
+        elif skipped := self.ledger.offer(Candidate(snapshot, self._plan)):
             self._skipped += 1
             log.info(f"scoring is behind: version {skipped.snapshot.version} is skipped for version {snapshot.version}")
 
     def save_last(self, snapshot: Snapshot) -> None:
-        """As unscored. It is saved again when its score is in."""
-        self._write_last(self._checkpoint(snapshot, None))
+        """As unscored, until its score is in. A version that has reached `train.stop_at` is the run's last instead."""
+        reached = self.keeper.best if self.stop_cause == "stop_at" else None
+        self.keeper.keep_last(reached or self.keeper.checkpoint(snapshot))
 
-    def offer_last(self) -> None:
-        assert self._last is not None
-        if self._last.evaluation:
-            return
-        if self.latest and self.latest.version == self._last.snapshot.version:  # killed between its row and its file
-            self._write_last(replace(self._last, evaluation=self.latest))
-        else:
-            self.offer(self._last.snapshot)
-
-    def offer_checks(self) -> None:
-        """The final scores that the best still lacks."""
-        for name, plan in self.final_plans.items():
-            if self.best is None or name in self.best.checks:
-                continue
-            if plan == self._plan and self.best.evaluation:
-                self._add_check(name, Check(plan, self.best.evaluation))
-            else:
-                self.ledger.offer(Candidate(self.best.snapshot, plan, name))
+    def conclude(self) -> None:
+        """From here on, score all that the run still lacks."""
+        last, latest = self.keeper.last, self.keeper.latest
+        if last and latest and not last.evaluation and latest.version == last.snapshot.version:
+            self.keeper.keep_last(replace(last, evaluation=latest))  # it was killed between the row and the file
+        self._concluding = True
+        self._open_next()
 
     def record(self, score: Score) -> None:
         if (scored := self.ledger.record(score)) is None:
             return
         candidate, evaluation = scored.candidate, scored.evaluation
         if candidate.check:
-            self._add_check(candidate.check, Check(candidate.plan, evaluation))
-            return
-        checkpoint = self._checkpoint(candidate.snapshot, evaluation)
-        # Files first: a row can be rebuilt from its file, and not the other way round.
-        if is_best := self.ledger.best is evaluation:
-            write_checkpoint(self._folder.best, checkpoint)
-            self.best = checkpoint
-        logs.append_row(self._folder.evaluations, evaluation, durable=True)
-        if self._last and evaluation.version == self._last.snapshot.version:
-            self._write_last(checkpoint)
-        self._keep_if_top(checkpoint, evaluation)
-        self.latest = evaluation
-        self._on_score(msgspec.to_builtins(evaluation))
+            self.keeper.keep_check(candidate.check, Check(candidate.plan, evaluation))
+            if not self._concluding:
+                log.info(f"version {evaluation.version} under the official plan: {evaluation.headline()}")
+                self._stop_if_reached(evaluation)
+        else:
+            self._select(candidate.snapshot, evaluation)
+        self._open_next()
+
+    def _select(self, snapshot: Snapshot, evaluation: Evaluation) -> None:
+        is_best = self.ledger.best is evaluation
+        self.keeper.keep_score(snapshot, evaluation, is_best)
+        self._logged.add(evaluation.version)
         log.info(
             f"version {evaluation.version} ({evaluation.env_steps:,} steps, {evaluation.seconds:.0f} s): "
             f"{evaluation.headline()}{', the new best' if is_best else ''}"
         )
+        if self._on_score(evaluation):
+            self.stop_cause = self.stop_cause or "on_score"
+        if is_best and self._reaches(evaluation) and not (self._concluding or self.stop_cause):
+            if self._official:
+                self.ledger.put_first(Candidate(snapshot, self._official, "official"))
+            else:
+                self._stop_if_reached(evaluation)
 
-    def _checkpoint(self, snapshot: Snapshot, evaluation: Evaluation | None) -> Checkpoint:
-        return Checkpoint(snapshot, evaluation, self._plan, self._config, self._packages, origin=self._origin)
+    def _reaches(self, evaluation: Evaluation) -> bool:
+        goal = self._config.train.stop_at
+        return goal is not None and evaluation.value >= goal - 1e-9
 
-    def _write_last(self, checkpoint: Checkpoint) -> None:
-        write_checkpoint(self._folder.final, checkpoint)
-        self._last = checkpoint
+    def _stop_if_reached(self, evaluation: Evaluation) -> None:
+        if self._reaches(evaluation):
+            log.info(f"version {evaluation.version} has reached 'train.stop_at', so training ends")
+            self.stop_cause = "stop_at"
+            self.ledger.clear()  # later versions would take the place of the one that was confirmed
+            for path in self._waiting_on_disk().values():
+                path.unlink()
 
-    def _add_check(self, name: str, check: Check) -> None:
-        assert self.best is not None
-        self.best = replace(self.best, checks=self.best.checks | {name: check})
-        write_checkpoint(self._folder.best, self.best)
+    def _open_next(self) -> None:
+        waiting = self._waiting_on_disk()
+        for version in waiting.keys() & self._logged:
+            waiting.pop(version).unlink()
+        if self.ledger.open is None:
+            if waiting:
+                self.ledger.offer(Candidate(read_checkpoint(waiting[min(waiting)]).snapshot, self._plan))
+            elif self._concluding and (candidate := self._still_lacking()):
+                self.ledger.offer(candidate)
 
-    def _keep_if_top(self, checkpoint: Checkpoint, evaluation: Evaluation) -> None:
-        if not (count := self._config.eval.keep_top):
-            return
-        new = f"version-{evaluation.version}.safetensors"
-        self._top[new] = evaluation
-        ranked = sorted(self._top, key=self._rank, reverse=True)
-        if new in ranked[:count]:
-            self._folder.top.mkdir(exist_ok=True)
-            write_checkpoint(self._folder.top / new, checkpoint)
-        for name in ranked[count:]:
-            (self._folder.top / name).unlink(missing_ok=True)
-            del self._top[name]
+    def _still_lacking(self) -> Candidate | None:
+        keeper = self.keeper
+        if keeper.last and not keeper.last.evaluation:
+            return Candidate(keeper.last.snapshot, self._plan)
+        for held in filter(None, (keeper.best, keeper.last)):
+            for name, plan in self.final_plans.items():
+                if name not in held.checks:
+                    return Candidate(held.snapshot, plan, name)
+        return None
 
-    def _rank(self, name: str) -> tuple[float, ...]:
-        evaluation = self._top[name]
-        return evaluation.rank(self._plan) if evaluation else ()
+    def _waiting_on_disk(self) -> dict[int, Path]:
+        return {int(path.stem): path for path in self._folder.waiting.glob("[0-9]*.safetensors")}

@@ -1,0 +1,40 @@
+"""Weights & Biases. Its kwargs go to `wandb.init`."""
+
+import secrets
+from pathlib import Path
+from typing import Any
+
+import msgspec
+
+from mtsac.core.settings import Config
+from mtsac.store.files import write_file
+from mtsac.store.sink import Sink
+
+
+class WeightsAndBiases(Sink):
+    extra = "wandb", "wandb"
+
+    def __init__(self, **options: Any) -> None:
+        self._options, self._finished = options, False
+
+    def open(self, config: Config, folder: Path, resumed_at: int | None) -> None:
+        import wandb
+
+        if not (id_file := folder / "wandb-id").exists():
+            write_file(id_file, secrets.token_hex(8).encode())
+        ours = {"project": "mtsac", "name": folder.name, "dir": folder, "id": id_file.read_text(), "resume": "allow"}
+        self._run = wandb.init(**ours | {"reinit": "create_new"} | self._options)
+        self._run.config.update(msgspec.to_builtins(config), allow_val_change=True)
+        # Its own step may never fall, and scores come late.
+        for group in ("train", "eval"):
+            self._run.define_metric(f"{group}/*", step_metric=f"{group}/env_steps")
+
+    def write(self, step: int, values: dict[str, float]) -> None:
+        self._run.log(values)
+
+    def finish(self, scores: dict[str, float]) -> None:
+        self._run.summary.update(scores)
+        self._finished = True
+
+    def close(self) -> None:
+        self._run.finish(exit_code=0 if self._finished else 1)
