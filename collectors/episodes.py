@@ -42,10 +42,16 @@ def play(env: Env, act: Callable[[Any], Any], plan: Plan, task: int, goal: int, 
 
 
 def play_all(
-    pool: EnvPool, actor: Actor, plan: Plan, task: int, episodes: Iterable[int], pulse: Pulse
+    pool: EnvPool,
+    actor: Actor,
+    plan: Plan,
+    task: int,
+    episodes: Iterable[int],
+    pulse: Pulse,
+    acted_as: str | None = None,
 ) -> tuple[tuple[Outcome, ...], tuple[Fault, ...]]:
     """An episode that raises gets a second try in a new environment, and is void if that raises too."""
-    name, fixed = pool.config.tasks[task].name, plan.fixed_goal and pool.suite_of[task].fixed_goal
+    name, fixed = acted_as or pool.config.tasks[task].name, plan.fixed_goal and pool.suite_of[task].fixed_goal
     outcomes, faults = [], {}
     for episode in episodes:
         for _ in range(2):

@@ -3,6 +3,8 @@
 With --checkpoint and no other option, it runs the recorded plan, and on the same machine repeats the recorded score.
 """
 
+import argparse
+import re
 from pathlib import Path
 
 from mtsac import cli
@@ -10,7 +12,7 @@ from mtsac import cli
 
 def main() -> None:
     cli.use_one_thread()
-    from collectors import options
+    from collectors import options, transfer
 
     parser = cli.parser("collectors.evaluate", __doc__)
     source = parser.add_mutually_exclusive_group(required=True)
@@ -30,6 +32,9 @@ def main() -> None:
         group.add_argument("--full-episodes", action="store_true", help="do not end episodes at their first success"),
         group.add_argument("--stock", action="store_true", help="step unmodified Meta-World"),
         group.add_argument("--video", type=Path, metavar="DIR", help="also write a clip of each task's first episode"),
+        group.add_argument("--camera", metavar="NAME", help="for --video, on MuJoCo tasks"),
+        group.add_argument("--size", type=_size, metavar="WxH", help="of the clips, as in 640x480"),
+        group.add_argument("--task", action="append", metavar="TASK", help=transfer.TASK_HELP),
         group.add_argument("--trust-imports", action="store_true", help="import the modules that the file names"),
         group.add_argument("--strict", action="store_true", help="exit with 1 unless a recorded score repeats exactly"),
         group.add_argument("--json", action="store_true", help="print one JSON object and nothing else"),
@@ -37,6 +42,8 @@ def main() -> None:
     options.add_worker_options(parser)
     arguments = parser.parse_args()
 
+    if (arguments.camera or arguments.size) and not arguments.video:
+        parser.error("--camera and --size are for --video")
     if arguments.checkpoint:
         from collectors.standalone import score_checkpoint
 
@@ -46,6 +53,12 @@ def main() -> None:
         if option.dest != "trust_imports" and getattr(arguments, option.dest) is not option.default:
             parser.error(f"{option.option_strings[0]} needs --checkpoint: in a live run, the trainer sets the plan")
     options.run_worker("evaluate", arguments)
+
+
+def _size(text: str) -> tuple[int, int]:
+    if not (match := re.fullmatch(r"([1-9]\d{1,3})[xX×]([1-9]\d{1,3})", text)) or (int(match[1]) | int(match[2])) % 2:
+        raise argparse.ArgumentTypeError(f"must be two even numbers, as in 640x480, not '{text}'")
+    return int(match[1]), int(match[2])
 
 
 if __name__ == "__main__":

@@ -1,6 +1,7 @@
 """Scores a checkpoint with nothing but the file."""
 
 import argparse
+import dataclasses
 import logging
 import math
 from contextlib import closing
@@ -10,12 +11,13 @@ import msgspec
 from msgspec.structs import replace
 
 from collectors import video
+from collectors.transfer import Lineup, checked_seed, line_up
 from mtsac import cli, tables
 from mtsac.core import keys, parts
 from mtsac.core.scores import Evaluation, Plan, summarise
-from mtsac.errors import InputError, RunError
+from mtsac.errors import RunError
 from mtsac.machine import package_versions
-from mtsac.store.checkpoint import Checkpoint, read_checkpoint, require_trust
+from mtsac.store.checkpoint import Checkpoint, read_checkpoint
 
 if TYPE_CHECKING:
     from mtsac.policy.policy import Policy
@@ -25,27 +27,29 @@ log = logging.getLogger(__name__)
 
 def score_checkpoint(arguments: argparse.Namespace) -> None:
     checkpoint = read_checkpoint(arguments.checkpoint)
-    modules = parts.task_modules(checkpoint.config) + checkpoint.snapshot.spec.imports
-    require_trust(arguments.checkpoint, modules, arguments.trust_imports)
+    lineup = line_up(checkpoint, arguments.checkpoint, arguments.task or (), arguments.trust_imports)
+    if arguments.stock:
+        lineup = dataclasses.replace(lineup, config=keys.amended(lineup.config, {"metaworld.lean": False}))
     clips = arguments.video and arguments.video.absolute()  # a task may change the working folder
     cli.end_tidily_on_signals()
     plan = _plan(checkpoint.plan, arguments)
     with cli.reserved_stdout() as stdout:
         if clips:
-            video.prepare(checkpoint.config, clips)
+            video.prepare(lineup.config, clips)
         from mtsac.policy_files import policy_of  # loads torch, so only after the file has passed
 
         differences = checkpoint.origin.differences(checkpoint.origin.here())
         for difference in differences:
             log.warning(f"this is not what earned the score: {difference}")
         policy = policy_of(checkpoint.snapshot, arguments.checkpoint, arguments.trust_imports)
+        lineup.checked_traits(policy.spec)
         if clips:
-            video.record(checkpoint.config, policy, plan, clips)
+            video.record(lineup, policy, plan, clips, arguments.camera, arguments.size)
         log.info(f"scoring version {policy.version}: {tables.describe_plan(plan)}")
-        evaluation = evaluate(checkpoint, policy, plan, lean=not arguments.stock)
-        recorded = _recorded(checkpoint, plan)
+        evaluation = evaluate(checkpoint, lineup, policy, plan)
+        recorded = _recorded(checkpoint, plan) if lineup.as_recorded else None
         repeats = (
-            all(task.same_as(evaluation.tasks[name]) for name, task in recorded.tasks.items()) if recorded else None
+            all(task.same_as(recorded.tasks[name]) for name, task in evaluation.tasks.items()) if recorded else None
         )
         verdict = _verdict(checkpoint, recorded, evaluation, repeats)
         if arguments.json:
@@ -59,23 +63,18 @@ def score_checkpoint(arguments: argparse.Namespace) -> None:
         raise RunError(verdict)
 
 
-def evaluate(checkpoint: Checkpoint, policy: "Policy", plan: Plan, lean: bool) -> Evaluation:
+def evaluate(checkpoint: Checkpoint, lineup: Lineup, policy: "Policy", plan: Plan) -> Evaluation:
     from collectors.episodes import play_all
-    from mtsac.suites.checks import traits_of
     from mtsac.suites.pool import EnvPool
-    from mtsac.suites.spaces import shared_spaces
 
-    snapshot, config = (
-        checkpoint.snapshot,
-        checkpoint.config if lean else keys.amended(checkpoint.config, {"metaworld.lean": False}),
-    )
-    if shared_spaces(traits_of(config)) != policy.spec.spaces:
-        raise InputError("the tasks' spaces are no longer those that the policy was trained on.")
-    outcomes = {}
-    with closing(EnvPool(config)) as pool:
-        for task, name in enumerate(config.task_names):
+    outcomes, snapshot = {}, checkpoint.snapshot
+    with closing(EnvPool(lineup.config)) as pool:
+        for task, acted_as in lineup.played.items():
+            name = lineup.name(task)
             with parts.blamed(f"task '{name}' failed", kind=RunError):
-                outcomes[name], faults = play_all(pool, policy, plan, task, range(plan.episodes), lambda: None)
+                outcomes[name], faults = play_all(
+                    pool, policy, plan, task, range(plan.episodes), lambda: None, acted_as
+                )
             if len(faults) == plan.episodes and all(outcome.void for outcome in outcomes[name]):
                 raise RunError(f"task '{name}' failed in every episode:\n{faults[-1].traceback}")
             if faults:
@@ -86,12 +85,10 @@ def evaluate(checkpoint: Checkpoint, policy: "Policy", plan: Plan, lean: bool) -
 
 
 def _plan(recorded: Plan, arguments: argparse.Namespace) -> Plan:
-    if arguments.seed is not None and not 0 <= arguments.seed < 2**32:
-        raise InputError(f"--seed must be from 0 to {2**32 - 1}, not {arguments.seed}.")
     return replace(
         recorded,
         episodes=arguments.episodes or recorded.episodes,
-        seed=recorded.seed if arguments.seed is None else arguments.seed,
+        seed=checked_seed(arguments.seed, recorded.seed),
         stop_at_success=recorded.stop_at_success and not arguments.full_episodes,
     )
 
@@ -104,7 +101,7 @@ def _recorded(checkpoint: Checkpoint, plan: Plan) -> Evaluation | None:
 
 def _verdict(checkpoint: Checkpoint, recorded: Evaluation | None, evaluation: Evaluation, repeats: bool | None) -> str:
     if recorded is None:
-        return "The file records no score for this plan."
+        return "The file records no score for this plan on these tasks."
     if repeats:
         return "This repeats the recorded score exactly, task by task."
     cause = _cause(checkpoint, recorded, evaluation)
@@ -124,8 +121,8 @@ def _cause(checkpoint: Checkpoint, recorded: Evaluation, evaluation: Evaluation)
     if parts.own_modules(checkpoint.config) and not checkpoint.origin.code:
         return "your own code has changed. This file is too old to record its hash"
     if all(
-        math.isclose(task.mean_return, evaluation.tasks[name].mean_return, rel_tol=1e-4)
-        for name, task in recorded.tasks.items()
+        math.isclose(task.mean_return, recorded.tasks[name].mean_return, rel_tol=1e-4)
+        for name, task in evaluation.tasks.items()
     ):
         return "another CPU, which rounds differently"
     return (

@@ -5,12 +5,14 @@ import os
 import re
 import subprocess
 import sys
+from collections.abc import Callable
 from contextlib import closing
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
+from collectors.transfer import Lineup
 from mtsac.core.scores import Outcome, Plan
 from mtsac.core.settings import Config
 from mtsac.errors import InputError, RunError, require_extra
@@ -55,15 +57,21 @@ def prepare(config: Config, folder: Path) -> None:
         )
 
 
-def record(config: Config, policy: "Policy", plan: Plan, folder: Path) -> None:
+def record(
+    lineup: Lineup, policy: "Policy", plan: Plan, folder: Path, camera: str | None, size: tuple[int, int] | None
+) -> None:
+    from mtsac.suites.env import Camera
     from mtsac.suites.pool import EnvPool
 
     stems: set[str] = set()
-    for task, name in enumerate(config.task_names):
+    for task, acted_as in lineup.played.items():
+        name = lineup.name(task)
         log.info(f"rendering {name}")
         try:
-            with closing(EnvPool(config, render=True)) as pool:
-                frames, outcome = _film(pool.take(task), policy, plan, task)
+            with closing(EnvPool(lineup.config, Camera(camera, size))) as pool:
+                frames, outcome = _film(pool.take(task), policy.episode(acted_as), plan, task)
+        except InputError:
+            raise
         except Exception as error:
             raise RunError(f"cannot render task '{name}': {type(error).__name__}: {error}") from None
         stem = re.sub(r"[^\w.-]", "_", name).lstrip(".")
@@ -71,10 +79,10 @@ def record(config: Config, policy: "Policy", plan: Plan, folder: Path) -> None:
         stems.add(stem)
         verdict = {True: "success", False: "failure", None: f"return {outcome.total_reward:.1f}"}[outcome.success]
         with explained(path := folder / f"{stem[:100]}.mp4"):
-            _write(path, frames, f"{name}\nversion {policy.version}: {verdict}")
+            _write(path, frames, f"{name}\nversion {policy.version}: {verdict}", size)
 
 
-def _film(env: Any, policy: "Policy", plan: Plan, task: int) -> tuple[list[Any], Outcome]:
+def _film(env: Any, act: Callable[[Any], Any], plan: Plan, task: int) -> tuple[list[Any], Outcome]:
     from collectors.episodes import play
 
     frames: list[Any] = []
@@ -88,15 +96,15 @@ def _film(env: Any, policy: "Policy", plan: Plan, task: int) -> tuple[list[Any],
             frames, every = frames[::2], 2 * every
         steps += 1
 
-    outcome = play(env, policy.episode(policy.tasks[task]), plan, task, 0, after_step)
+    outcome = play(env, act, plan, task, 0, after_step)
     return frames + [env.render()] * (FRAMES_PER_SECOND // 2), outcome
 
 
-def _write(path: Path, frames: list[Any], label: str) -> None:
+def _write(path: Path, frames: list[Any], label: str, size: tuple[int, int] | None = None) -> None:
     import imageio_ffmpeg
     from PIL import Image, ImageDraw, ImageFont
 
-    height, width = frames[0].shape[:2]
+    width, height = size or frames[0].shape[1::-1]
     font = ImageFont.load_default(max(height // 22, 10))
     # The prefix keeps ffmpeg from reading a name with a colon as a protocol.
     with closing(
@@ -104,6 +112,6 @@ def _write(path: Path, frames: list[Any], label: str) -> None:
     ) as writer:
         writer.send(None)
         for frame in frames:
-            image = Image.fromarray(np.ascontiguousarray(frame)).convert("RGB")
+            image = Image.fromarray(np.ascontiguousarray(frame)).convert("RGB").resize((width, height))
             ImageDraw.Draw(image).text((8, 6), label, font=font, fill="white", stroke_width=2, stroke_fill="black")
             writer.send(image.tobytes())

@@ -2,7 +2,7 @@
 
 from typing import Literal
 
-Kind = Literal["suite", "features", "network", "objective", "gradient rule", "sink"]
+Kind = Literal["suite", "features", "network", "objective", "gradient rule", "sink", "wrapper"]
 
 BUILT_IN: dict[Kind, dict[str, str]] = {
     "suite": {
@@ -21,6 +21,7 @@ BUILT_IN: dict[Kind, dict[str, str]] = {
     "objective": {"sac": "mtsac.agents.sac.objective:Objective"},
     "gradient rule": {"mean": "mtsac.agents.sac.gradient_rule:GradientRule"},
     "sink": {"tensorboard": "mtsac.store.tensorboard:TensorBoard", "wandb": "mtsac.store.wandb:WeightsAndBiases"},
+    "wrapper": {},
 }
 
 ACT_IN_NUMPY = ("mlp", "multihead")  # the networks that have `in_numpy`

@@ -36,9 +36,10 @@ def parser(command: str, description: str | None) -> argparse.ArgumentParser:
 
 
 def positive_int(text: str) -> int:
-    if not text.isdecimal() or int(text) < 1:
-        raise argparse.ArgumentTypeError(f"must be a whole number of at least 1, not '{text}'")
-    return int(text)
+    with suppress(ValueError, OverflowError):
+        if (number := float(text)) == int(number) >= 1:  # 1e6 will do
+            return int(number)
+    raise argparse.ArgumentTypeError(f"must be a whole number of at least 1, not '{text}'")
 
 
 def use_one_thread() -> None:

@@ -1,5 +1,6 @@
 """What this process may use, and what it runs on."""
 
+import ctypes
 import os
 import platform
 import resource
@@ -14,10 +15,10 @@ THREAD_POOLS = ("OMP_NUM_THREADS", "MKL_NUM_THREADS", "OPENBLAS_NUM_THREADS")
 
 
 def usable_cpus() -> int:
-    """The least of the CPU affinity, the container's quota and the Slurm allocation."""
+    """The least of the CPU affinity, the container's quota, the Slurm allocation and a sweep's share."""
     limits = [len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1]
     limits += [quota // period for quota, period in _cgroup_limits("", "cpu.max")]
-    for name in ("SLURM_CPUS_PER_TASK", "SLURM_CPUS_ON_NODE"):
+    for name in ("MTSAC_CPUS", "SLURM_CPUS_PER_TASK", "SLURM_CPUS_ON_NODE"):
         if (allocated := os.environ.get(name, "")).isdecimal():
             limits.append(int(allocated))
     return max(1, min(limits))
@@ -34,6 +35,14 @@ def usable_memory() -> int:
         if (limit := resource.getrlimit(kind)[0]) != resource.RLIM_INFINITY:
             limits.append(max(limit - used, 0))
     return min(limits)
+
+
+def keep_freed_memory() -> None:
+    """Or glibc hands an update's large temporaries back to the system, and faults them in again at every round."""
+    if platform.libc_ver()[0] == "glibc":
+        trim_threshold, mmap_threshold = -1, -3
+        ctypes.CDLL(None).mallopt(trim_threshold, 256 * 2**20)
+        ctypes.CDLL(None).mallopt(mmap_threshold, 32 * 2**20)
 
 
 def package_version(name: str) -> str:

@@ -9,7 +9,7 @@ if TYPE_CHECKING:
     from mtsac.store.checkpoint import Checkpoint
 
 MEANINGS = {
-    "selected": "it chose this version, so it is biased upward",
+    "selected": "it chooses the best version, whose score it biases upward",
     "official": "its benchmark's own protocol",
     "unseen": "goals that took no part in training or selection",
 }

@@ -3,6 +3,7 @@
 Example: python -m mtsac.train --config mt10.yaml --set seed=1 --set train.max_minutes=5
 """
 
+import json
 import logging
 import shlex
 import time
@@ -38,9 +39,8 @@ def main() -> None:
     record = RunFolder(arguments.run_dir).record() if arguments.run_dir and not arguments.config else None
     if not (arguments.config or record):
         parser.error("--config is required, unless --run-dir holds a run")
-    config = load_config(record.config if record else arguments.config, arguments.set)
-    if arguments.init_from:
-        config = load_config(config, {"train.init_from": arguments.init_from.absolute()})
+    init = [f"train.init_from={json.dumps(str(arguments.init_from.absolute()))}"] if arguments.init_from else []
+    config = load_config(record.config if record else arguments.config, [*arguments.set, *init])
     # A live view would draw over a debugger's prompt.
     crew, live_view = (inline_crew, False) if arguments.inline else (ProcessCrew, True)
     setup = Setup(crew, began=began, live_view=live_view, name=Path(arguments.config or "run").stem)

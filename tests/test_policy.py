@@ -4,7 +4,7 @@ import pytest
 import mtsac
 from helpers import fresh_snapshot, toy, toy_config, write_toy_checkpoint
 from mtsac.core.snapshot import take_snapshot
-from mtsac.policy.inheritance import check_inheritable, inherit
+from mtsac.policy.inheritance import check_inheritable, inherit, matched_tasks
 from mtsac.policy.model import Model
 from mtsac.policy.policy import Policy
 from mtsac.suites.checks import check_tasks
@@ -89,8 +89,14 @@ def test_unbounded_actions_get_bounds_and_a_warning(caplog):
 def test_a_saved_policy_is_inherited_by_task_name():
     parent = fresh_snapshot(toy_config(), seed=1)
     fresh = fresh_snapshot(toy_config({"tasks": [toy("new"), toy("right"), toy("left")]}), seed=2)
-    child = Policy(take_snapshot(0, fresh.spec, inherit(parent, fresh.spec, fresh.tensors)))
-    for task in ("left", "right"):
-        assert child.episode(task)(np.ones(2)) == Policy(parent).episode(task)(np.ones(2))
+    child = Policy(
+        take_snapshot(
+            0,
+            fresh.spec,
+            inherit(parent.tensors, fresh.tensors, matched_tasks(parent.spec, fresh.spec, {"new": "left"})),
+        )
+    )
+    for task, source in (("left", "left"), ("right", "right"), ("new", "left")):
+        assert child.episode(task)(np.ones(2)) == Policy(parent).episode(source)(np.ones(2))
     with pytest.raises(mtsac.InputError, match=r"network\.hidden"):
         check_inheritable(parent.spec, fresh_snapshot(toy_config({"network.hidden": [8]})).spec, "file")

@@ -39,6 +39,9 @@ class Learner(Protocol):
 
     def start_from(self, tensors: Tensors) -> None: ...
 
+    def take_critics(self, state: Mapping[str, np.ndarray], matched: Mapping[int, int]) -> None:
+        """From another run's `state`. `matched` maps our tasks to its."""
+
     def metrics(self) -> dict[str, Any]:
         """Those of each task are under "tasks", by its name."""
 

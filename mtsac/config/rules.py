@@ -18,6 +18,11 @@ def conflicts(config: Config) -> Iterator[tuple[str, str]]:
         yield "train.device", f"must be auto, cpu, cuda or cuda:N, not '{train.device}'."
     if config.workers.ray_address and config.workers.launcher != "ray":
         yield "workers.ray_address", "has no effect without 'workers.launcher: ray'. Set that too."
+    for key, given in (("train.init_critics", train.init_critics), ("train.init_tasks", train.init_tasks)):
+        if given and train.init_from is None:
+            yield key, "has no effect without --init-from."
+    if unknown := train.init_tasks.keys() - set(config.task_names):
+        yield "train.init_tasks", f"names '{min(unknown)}', which is not among this run's tasks."
     if train.deterministic and config.workers.collectors == 0:
         yield "workers.collectors", "is 0, but 'train.deterministic' needs a known number of collectors."
     if config.algorithm == "sac":

@@ -41,6 +41,10 @@ def _expand(entry: Any) -> list[Task]:
         task = msgspec.convert({"name": "", "suite": implied} | entry, Task)
         if problem := parts.misnaming("suite", task.suite):
             raise ValueError(f"'suite' {problem}")
+        if unnamed := [one.kind for one in task.wrappers if parts.misnaming("wrapper", one.kind)]:
+            raise ValueError(
+                f"the wrapper '{unnamed[0]}' must be 'module:Class', as in 'gymnasium.wrappers:TimeLimit'."
+            )
         return msgspec.convert(msgspec.to_builtins(suite_class(task.suite).expand(task)), list[Task])
     except msgspec.ValidationError as error:
         raise ValueError(f"{error}. An entry looks like {{name: swing, gym: Pendulum-v1}}.") from None

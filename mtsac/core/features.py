@@ -12,6 +12,8 @@ Floats = NDArray[np.float32]
 class Features:
     """`raw`: the observation, flattened. An instance serves one episode: call it once for each decision, in order."""
 
+    uses_previous = False  # the observation at the decision before. Features are linear in the two.
+
     def __init__(self, shape: tuple[int, ...], in_bytes: bool) -> None:
         self._shape, self._in_bytes = shape, in_bytes
 

@@ -68,8 +68,10 @@ def named_parts(config: Config) -> Iterator[tuple[str, Kind, str]]:
 
 def task_modules(config: Config) -> list[str]:
     """The user's modules that making the tasks imports."""
-    names = (name for task in config.tasks for name in (task.suite, task.gym or ""))
-    return sorted({module_of(name) for name in names if is_own(name)})
+    names = (
+        name for task in config.tasks for name in (task.suite, task.gym or "", *(one.kind for one in task.wrappers))
+    )
+    return sorted({module_of(name) for name in names if is_own(name)} - {"gymnasium.wrappers"})
 
 
 def own_modules(config: Config) -> list[str]:

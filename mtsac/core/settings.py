@@ -30,11 +30,17 @@ class Section(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
     pass
 
 
+class Wrapper(Section, frozen=True):
+    kind: str = field(name="class")
+    kwargs: dict[str, Any] = field(default_factory=dict)
+
+
 class Task(Section, frozen=True):
     name: Annotated[str, Meta(max_length=200)]
     suite: str  # a part
     gym: str | None = None  # the id, in the Gymnasium suite
     kwargs: dict[str, Any] = field(default_factory=dict)
+    wrappers: tuple[Wrapper, ...] = ()  # innermost first
 
 
 class MetaWorldSettings(Section, frozen=True):
@@ -113,11 +119,18 @@ class TrainSettings(Section, frozen=True):
     max_debt: Annotated[Size, doc("Collectors wait while the learner owes more updates than this.")] = 200
     save_every_seconds: Annotated[Positive, doc("How often the resume state is saved.")] = 120.0
     init_from: Annotated[str | None, doc("A checkpoint whose policy a new run starts from.")] = None
+    init_critics: Annotated[
+        bool, doc("Also take the critics and temperatures. `init_from` must then be a run folder with its `resume/`.")
+    ] = False
+    init_tasks: Annotated[
+        dict[str, str],
+        doc("For a task of this run, the task in `init_from` that it starts as. Default: the one of its name."),
+    ] = field(default_factory=dict)
     actor_freeze_updates: Annotated[
         Count | None,
         doc(
             "With `init_from`, the actor waits so many updates for its new critics. "
-            "null: 2,000, or a quarter of the run if that is less."
+            "null: 2,000, or a quarter of the run if that is less; 0 with `init_critics`."
         ),
     ] = None
 
@@ -225,6 +238,7 @@ class Eval(Section, frozen=True):
 class Log(Section, frozen=True):
     every_seconds: Annotated[Positive, doc("How often a row is added to `metrics.jsonl`.")] = 10.0
     tensorboard: Annotated[bool, doc("Write TensorBoard events, if the extra is installed.")] = True
+    label: Annotated[str | None, doc("What reports call this method.")] = None
     sinks: Annotated[
         dict[str, dict[str, Any] | None],
         doc("Where else the logs go: `wandb`, or your own `mtsac.Sink` as `module:Class`, each with its kwargs."),

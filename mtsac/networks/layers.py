@@ -63,7 +63,8 @@ class Head(nn.Module):
         self.bias = uniform(outputs, bound=HEAD_SCALE)
 
     def forward(self, x: Tensor, task: Tensor) -> Tensor:
-        if len(x) < _MANY_ROWS or len(self.weight) == 1:  # as when acting, whose rounding stored scores rest on
+        many = isinstance(x.shape[0], int) and len(x) >= _MANY_ROWS  # an export's batch has no fixed size
+        if not many or len(self.weight) == 1:  # as when acting, whose rounding stored scores rest on
             return (self.weight * x[:, None]).sum(-1) + self.bias
         with torch.autocast(x.device.type, enabled=False):
             return x @ self.weight.T + self.bias

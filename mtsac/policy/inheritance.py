@@ -1,14 +1,12 @@
 """Starting a new run from a saved policy, with tasks matched by name."""
 
-import logging
+from collections.abc import Mapping
 
 import msgspec
 
-from mtsac.core.snapshot import Snapshot, Tensors
+from mtsac.core.snapshot import Tensors
 from mtsac.core.spec import PolicySpec
-from mtsac.errors import InputError
-
-log = logging.getLogger(__name__)
+from mtsac.errors import InputError, suggest
 
 
 def check_inheritable(old: PolicySpec, new: PolicySpec, source: str) -> None:
@@ -21,21 +19,30 @@ def check_inheritable(old: PolicySpec, new: PolicySpec, source: str) -> None:
         )
 
 
-def inherit(parent: Snapshot, spec: PolicySpec, fresh: Tensors) -> Tensors:
-    """The parent's tensors. A new task keeps its rows of `fresh` in those whose name starts with `task_`."""
-    old_names = parent.spec.task_names
-    matched = {row: old_names.index(name) for row, name in enumerate(spec.task_names) if name in old_names}
+def matched_tasks(old: PolicySpec, new: PolicySpec, renamed: Mapping[str, str]) -> dict[int, int]:
+    """For each task that has one, the index of the parent's task that it starts as."""
+    if unknown := [name for name in renamed.values() if name not in old.task_names]:
+        raise InputError(
+            f"'train.init_tasks': that policy has no task '{unknown[0]}'.{suggest(unknown[0], old.task_names)}"
+        )
+    sources = [renamed.get(name, name) for name in new.task_names]
+    return {row: old.task_names.index(name) for row, name in enumerate(sources) if name in old.task_names}
+
+
+def is_by_task(name: str) -> bool:
+    return name.rpartition(".")[2].startswith("task_")
+
+
+def inherit(parent: Tensors, fresh: Tensors, matched: Mapping[int, int]) -> Tensors:
+    """The parent's tensors. A task without a match keeps its rows of `fresh` in those that have a row for each task."""
     tensors = {}
     for name, array in fresh.items():
-        old = parent.tensors.get(name)
-        by_task = name.rpartition(".")[2].startswith("task_")
-        if old is None or old.shape[by_task:] != array.shape[by_task:]:
+        shared_axes = slice(1, None) if is_by_task(name) else slice(None)
+        if (old := parent.get(name)) is None or old.shape[shared_axes] != array.shape[shared_axes]:
             raise InputError(f"cannot start from that policy: '{name}' has another shape there, or is missing.")
-        tensors[name] = array.copy() if by_task else old.copy()
-        if by_task:
+        tensors[name] = array.copy() if is_by_task(name) else old.copy()
+        if is_by_task(name):
             tensors[name][list(matched)] = old[list(matched.values())]
-    new = [name for name in spec.task_names if name not in old_names]
-    log.info(f"starting from a saved policy: tasks matched by name: {len(matched)}; new: {', '.join(new) or 'none'}")
     return tensors
 
 

@@ -1,7 +1,10 @@
 """The report's pictures."""
 
+import math
+import textwrap
 import warnings
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from functools import partial
 from pathlib import Path
 from typing import NamedTuple
 
@@ -10,26 +13,30 @@ import numpy as np
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.lines import Line2D
-from matplotlib.ticker import EngFormatter, PercentFormatter
+from matplotlib.ticker import EngFormatter, MaxNLocator, PercentFormatter
 
+from mtsac.reporting.curves import POINTS, Curve, curve, mean_and_band
 from mtsac.reporting.fonts import fonts_for
-from mtsac.reporting.runs import Group, Run
+from mtsac.reporting.groups import Group
+from mtsac.reporting.runs import Run
 
 _STYLE = {
     "text.parse_math": False,  # names stay text
     "pdf.fonttype": 42,  # journals refuse Type 3 fonts
     "axes.spines.top": False,
     "axes.spines.right": False,
+    "axes.titlesize": 9,
     "figure.constrained_layout.use": True,
     "savefig.dpi": 150,
 }
 _AXES = {"steps": ("env_steps", 1, "simulator steps"), "time": ("seconds", 60, "wall time (minutes)")}
-_POINTS = 200
-
-Curve = tuple[np.ndarray, np.ndarray]
+_LEARNER = ("critic_loss", "actor_loss", "q", "entropy", "temperature", "gradient_norm")
+_MOST_PANELS = 60
+_BANDS = "A band is the 95% bootstrap interval of the mean over seeds."
 
 
 class Picture(NamedTuple):
+    section: str
     png: Path
     caption: str
 
@@ -41,63 +48,135 @@ def draw_all(groups: Sequence[Group], folder: Path) -> list[Picture]:
     style = _STYLE | {"font.family": fonts_for("".join(names))}
     with matplotlib.rc_context(style), warnings.catch_warnings():  # type: ignore[arg-type,unused-ignore]
         warnings.filterwarnings("ignore", "Glyph .* missing from")  # `fonts_for` has said so, once
-        for stem, caption, figure in _figures(groups):
+        for section, stem, caption, figure in _Painter(groups).figures():
             for suffix in ("png", "pdf"):
                 figure.savefig(folder / f"{stem}.{suffix}")
-            pictures.append(Picture(folder / f"{stem}.png", caption))
+            pictures.append(Picture(section, folder / f"{stem}.png", caption))
     return pictures
 
 
-def _figures(groups: Sequence[Group]) -> Iterator[tuple[str, str, Figure]]:
-    scored = [group for group in groups if any(run.evaluations for run in group.runs)]
-    for measure in dict.fromkeys(group.measure for group in scored):
-        alike = [group for group in scored if group.measure == measure]
-        for axis, (_, _, label) in _AXES.items():
-            caption = (
-                f"Selection {measure} against {label}. Of several seeds, thin lines are runs and thick ones means."
+class _Painter:
+    """A group has one colour in every picture."""
+
+    def __init__(self, groups: Sequence[Group]) -> None:
+        self._groups = groups
+        palette = matplotlib.colormaps["tab20"]
+        self._colours = {group.name: palette((2 * index + index // 10) % 20) for index, group in enumerate(groups)}
+
+    def figures(self) -> Iterator[tuple[str, str, str, Figure]]:
+        scored = [group for group in self._groups if any(run.evaluations for run in group.runs)]
+        for measure in dict.fromkeys(group.measure for group in scored):
+            alike = [group for group in scored if group.measure == measure]
+            for axis, (_, _, label) in _AXES.items():
+                caption = f"Selection {measure} against {label}. {_BANDS} Unfinished runs are dashed."
+                yield "curves", f"{measure}_by_{axis}", caption, self._scores(alike, axis)
+            yield "tasks", f"task_{measure}_by_steps", f"Each task's {measure}. {_BANDS}", self._tasks(alike)
+        for number, group in enumerate(scored, 1):
+            stem = "tasks_by_time" + (f"_{number}" if len(scored) > 1 else "")
+            yield (
+                "tasks",
+                stem,
+                f"Each task's latest {group.measure}, averaged over runs: {group.name}.",
+                _heat_map(group),
             )
-            yield f"{measure}_by_{axis}", caption, _learning_curves(alike, axis)
-    for number, group in enumerate(scored, 1):
-        stem = "tasks_by_time" + (f"_{number}" if len(scored) > 1 else "")
-        yield stem, f"Each task's latest {group.measure}, averaged over runs: {group.name}.", _heat_map(group)
-    yield "policy_lag", "Updates made between a version's publication and the arrival of its experience.", _lag(groups)
+        rows = [row for group in self._groups for run in group.runs for row in run.metrics if row.get("updates")]
+        if keys := [key for key in _LEARNER if any(key in row for row in rows)]:
+            yield (
+                "learner",
+                "learner",
+                "Of the latest batch at each row. Temperatures are the mean over tasks.",
+                self._learner(keys),
+            )
+        if "temperature" in keys:
+            yield "learner", "temperatures", "Each task's temperature.", self._temperatures()
+        caption = "Updates made between a version's publication and the arrival of its experience."
+        yield "health", "policy_lag", caption, self._lag()
+
+    def _scores(self, groups: Sequence[Group], axis: str) -> Figure:
+        figure, (axes,) = _panels([""], _AXES[axis][2])
+        for group in groups:
+            self._draw(axes, group, partial(_score_curve, group, axis, None))
+        _as_score(axes, groups[0].measure)
+        axes.set_ylabel(groups[0].measure)
+        return self._with_legend(figure, groups)
+
+    def _tasks(self, groups: Sequence[Group]) -> Figure:
+        figure, panels = _panels(names := _task_names(groups))
+        for name, axes in zip(names, panels, strict=True):
+            for group in groups:
+                self._draw(axes, group, partial(_score_curve, group, "steps", name))
+            _as_score(axes, groups[0].measure)
+        return self._with_legend(figure, groups)
+
+    def _learner(self, keys: Sequence[str]) -> Figure:
+        figure, panels = _panels([key.replace("_", " ").replace("q", "Q") for key in keys])
+        for key, axes in zip(keys, panels, strict=True):
+            for group in self._groups:
+                self._draw(axes, group, partial(_metric_curve, "steps", key, None))
+        return self._with_legend(figure, self._groups)
+
+    def _temperatures(self) -> Figure:
+        figure, panels = _panels(names := _task_names(self._groups))
+        for name, axes in zip(names, panels, strict=True):
+            for group in self._groups:
+                self._draw(axes, group, partial(_metric_curve, "steps", "temperature", name))
+            axes.set_ylim(bottom=0)
+        return self._with_legend(figure, self._groups)
+
+    def _lag(self) -> Figure:
+        figure, (axes,) = _panels([""], _AXES["time"][2])
+        for group in self._groups:
+            self._draw(axes, group, partial(_metric_curve, "time", "policy_lag_updates", None))
+        axes.set(ylabel="policy lag (updates)", ylim=(0, None))
+        return self._with_legend(figure, self._groups)
+
+    def _draw(self, axes: Axes, group: Group, curve_of: Callable[[Run], Curve]) -> None:
+        colour = self._colours[group.name]
+        curves = [(run, points) for run in group.runs if len((points := curve_of(run))[0])]
+        whole = [points for run, points in curves if run.finished]
+        for run, points in curves:
+            if not run.finished or len(whole) == 1:
+                axes.plot(*points, color=colour, linestyle="-" if run.finished else "--", marker=".", markersize=3)
+        if len(whole) > 1:
+            grid, mean, low, high = mean_and_band(whole)
+            axes.fill_between(grid, low, high, color=colour, alpha=0.2, linewidth=0)
+            axes.plot(grid, mean, color=colour, marker=".", markersize=4, markevery=[-1] if len(grid) else None)
+
+    def _with_legend(self, figure: Figure, groups: Sequence[Group]) -> Figure:
+        for axes in figure.axes:
+            axes.set_xlim(left=0)
+        lines = [Line2D([], [], color=self._colours[group.name]) for group in groups]
+        names = [textwrap.fill(_printable(group.name)[:300], 80) for group in groups]
+        columns = max(80 // (max(map(len, names)) + 6), 1)
+        figure.set_figheight(figure.get_figheight() + 0.22 * math.ceil(len(names) / columns))
+        figure.legend(lines, names, frameon=False, loc="outside upper center", ncols=columns)
+        return figure
 
 
-def _learning_curves(groups: Sequence[Group], axis: str) -> Figure:
-    key, unit, label = _AXES[axis]
-    figure, axes = _figure(label, groups[0].measure)
-    for index, group in enumerate(groups):
-        colour, several = f"C{index % 10}", len(group.complete) > 1
-        for run in group.runs:
-            style = {"linewidth": 0.8, "alpha": 0.45} if several else {"marker": "."}
-            axes.plot(*_curve(group, run, key, unit), color=colour, linestyle="-" if run.finished else "--", **style)
-        if several:
-            axes.plot(*_mean([_curve(group, run, key, unit) for run in group.complete]), color=colour, linewidth=2.2)
-    if groups[0].measure == "success":
-        axes.set_ylim(-0.02, 1.02)
-        axes.yaxis.set_major_formatter(PercentFormatter(1))
-    if axis == "steps":
-        axes.xaxis.set_major_formatter(EngFormatter(sep=""))
-    return _finish(figure, axes, groups)
+def _score_curve(group: Group, axis: str, task: str | None, run: Run) -> Curve:
+    key, unit, _ = _AXES[axis]
+    rows = [row for row in run.evaluations if task is None or task in row.tasks]
+    return curve(
+        [getattr(row, key) / unit for row in rows],
+        [group.value(row if task is None else row.tasks[task]) for row in rows],
+    )
 
 
-def _curve(group: Group, run: Run, key: str, unit: int) -> Curve:
-    rows = sorted(run.evaluations, key=lambda row: getattr(row, key))  # steps fall back after a kill
-    return np.array([getattr(row, key) / unit for row in rows]), np.array(list(map(group.value, rows)), float)
-
-
-def _mean(curves: Sequence[Curve]) -> Curve:
-    """Over the stretch that all of them cover."""
-    start, end = max(x[0] for x, _ in curves), min(x[-1] for x, _ in curves)
-    grid = np.linspace(start, end, _POINTS if start <= end else 0)
-    return grid, np.mean([np.interp(grid, x, y) for x, y in curves], axis=0)
+def _metric_curve(axis: str, metric: str, task: str | None, run: Run) -> Curve:
+    key, unit, _ = _AXES[axis]
+    rows = [row for row in run.metrics if row.get("updates", 1)]  # before the first update there are no losses
+    values = [row.get(metric) for row in rows]
+    numbers = [
+        (one.get(task) if task else np.mean(list(one.values()))) if isinstance(one, dict) else one for one in values
+    ]
+    return curve([row[key] / unit for row in rows], numbers)
 
 
 def _heat_map(group: Group) -> Figure:
     runs = group.complete or [run for run in group.runs if run.evaluations]
     names = runs[0].config.task_names
     end = 1.03 * min(run.evaluations[-1].seconds for run in runs)  # so that the last score has a width
-    grid = np.linspace(0, end, _POINTS)
+    grid = np.linspace(0, end, POINTS)
     layers = []
     for run in runs:
         values = [[group.value(row.tasks[name]) for name in names] for row in run.evaluations]
@@ -108,38 +187,43 @@ def _heat_map(group: Group) -> Figure:
     low, high = (0, 1) if success else (None, None)
     extent = (0, end / 60, len(names) - 0.5, -0.5)
     image = axes.imshow(np.mean(layers, 0), aspect="auto", interpolation="none", extent=extent, vmin=low, vmax=high)
-    axes.set_yticks(range(len(names)), list(map(_short, names)), fontsize=8)
+    axes.set_yticks(range(len(names)), [_short(name, 48) for name in names], fontsize=8)
     axes.set_xlabel(_AXES["time"][2])
     figure.colorbar(image, label=group.measure, format=PercentFormatter(1) if success else None)
     return figure
 
 
-def _lag(groups: Sequence[Group]) -> Figure:
-    figure, axes = _figure(_AXES["time"][2], "policy lag (updates)")
-    for index, group in enumerate(groups):
-        for run in group.runs:
-            lags = np.array([row["policy_lag_updates"] for row in run.metrics], float)
-            minutes = [row["seconds"] / 60 for row in run.metrics]
-            axes.plot(minutes, lags, color=f"C{index % 10}", linewidth=1, marker=".", markersize=3)
-    axes.set_ylim(bottom=0)
-    return _finish(figure, axes, groups)
+def _task_names(groups: Sequence[Group]) -> list[str]:
+    return list(dict.fromkeys(name for group in groups for name in group.runs[0].config.task_names))[:_MOST_PANELS]
 
 
-def _figure(x_label: str, y_label: str) -> tuple[Figure, Axes]:
-    figure = Figure((7, 3.6))
-    axes = figure.subplots()
-    axes.set(xlabel=x_label, ylabel=y_label)
-    axes.grid(alpha=0.25)
-    return figure, axes
+def _panels(titles: Sequence[str], x_label: str = _AXES["steps"][2]) -> tuple[Figure, list[Axes]]:
+    columns = min(len(titles), 3 if len(titles) < 10 else 4)
+    rows = math.ceil(len(titles) / columns)
+    figure = Figure((7, 3.4 if len(titles) == 1 else 0.6 + 1.6 * rows))
+    panels = [
+        figure.add_subplot(rows, columns, index + 1, title=_short(title, 26)) for index, title in enumerate(titles)
+    ]
+    for axes in panels:
+        axes.grid(alpha=0.25)
+        if x_label == _AXES["steps"][2]:
+            axes.xaxis.set_major_formatter(EngFormatter(sep=""))
+        if len(panels) > 1:
+            axes.tick_params(labelsize=7)
+            axes.xaxis.set_major_locator(MaxNLocator(3))
+    figure.supxlabel(x_label, fontsize=10)
+    return figure, panels
 
 
-def _finish(figure: Figure, axes: Axes, groups: Sequence[Group]) -> Figure:
-    axes.set_xlim(left=0)
-    lines = [Line2D([], [], color=f"C{index % 10}") for index in range(len(groups))]
-    figure.legend(lines, [_short(group.name) for group in groups], frameon=False, loc="outside lower center", ncols=2)
-    return figure
+def _as_score(axes: Axes, measure: str) -> None:
+    if measure == "success":
+        axes.set_ylim(-0.02, 1.02)
+        axes.yaxis.set_major_formatter(PercentFormatter(1))
 
 
-def _short(name: str) -> str:
-    printable = name.encode(errors="replace").decode()
-    return printable if len(printable) <= 48 else f"…{printable[-47:]}"
+def _printable(name: str) -> str:
+    return name.encode(errors="replace").decode()
+
+
+def _short(name: str, length: int) -> str:
+    return _printable(name) if len(name) <= length else f"…{_printable(name)[1 - length :]}"

@@ -30,6 +30,13 @@ def iqm(scores: Scores) -> Scores:
     return np.asarray(ordered[..., cut : ordered.shape[-1] - cut].mean(-1))
 
 
+def band(curves: Scores) -> tuple[Scores, Scores]:
+    """Of the mean of [runs, points], at each point."""
+    counts = np.random.default_rng(0).multinomial(len(curves), [1 / len(curves)] * len(curves), RESAMPLES // 10)
+    low, high = np.percentile(counts @ curves / len(curves), [2.5, 97.5], axis=0).reshape(2, -1)
+    return low, high
+
+
 def estimate(statistic: Callable[[Scores], Scores], scores: Scores) -> Estimate:
     """With a stratified bootstrap: runs are drawn again for each task on its own."""
     runs, tasks = scores.shape

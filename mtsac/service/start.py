@@ -15,15 +15,13 @@ from mtsac.core import parts
 from mtsac.core.code import SCRIPT
 from mtsac.core.scores import Evaluation
 from mtsac.core.settings import Config
-from mtsac.core.snapshot import Snapshot
-from mtsac.core.spec import PolicySpec
 from mtsac.errors import InputError, RunError, first_line
-from mtsac.policy.inheritance import check_inheritable, inherit
 from mtsac.service.clocks import Now, RunClock
 from mtsac.service.collection.training import Training
 from mtsac.service.display import display
 from mtsac.service.loop import Loop
 from mtsac.service.members.crew import Crew, ProcessCrew, inline_crew
+from mtsac.service.parent import Parent
 from mtsac.service.phases import METRIC_KEYS, TrainingPhase, score_to_the_end
 from mtsac.service.run import Run, Stage
 from mtsac.service.selection.scoring import OnScore
@@ -104,7 +102,8 @@ def _carry_on(opened: Run, setup: Setup, stop: StopRequest) -> None:
     spec = policy_spec(config, spaces)
     if setup.make_crew is ProcessCrew:
         _require_importable(config)
-    parent = _parent(config, spec) if not opened.folder.has_state() and opened.stage is not Stage.SCORE else None
+    begins = not opened.folder.has_state() and opened.stage is not Stage.SCORE
+    parent = Parent(Path(config.train.init_from), config, spec) if begins and config.train.init_from else None
     make_sinks(config)  # so that a bad one is refused before anything is written
     opened.claim(config)
     _introduce(opened)
@@ -124,7 +123,7 @@ def _carry_on(opened: Run, setup: Setup, stop: StopRequest) -> None:
             crew.hire(ALGORITHMS[config.algorithm].role, config.workers.collectors)
             learner = stack.enter_context(closing(make_learner(config, spec, METRIC_KEYS)))
             if parent:
-                learner.start_from(inherit(parent, spec, learner.tensors()))
+                parent.hand_to(learner)
             versions = stack.enter_context(closing(opened.version_numbers()))
             TrainingPhase(opened, loop, Training(config, spec, learner, versions, clock)).carry_out()
         score_to_the_end(opened, loop)
@@ -139,14 +138,6 @@ def _require_importable(config: Config) -> None:
     for suite in TaskSet(config).suites:
         if refusal := next(suite.unknown_to_workers(), None):
             raise InputError(refusal)
-
-
-def _parent(config: Config, spec: PolicySpec) -> Snapshot | None:
-    if config.train.init_from is None:
-        return None
-    parent = read_checkpoint(Path(config.train.init_from)).snapshot
-    check_inheritable(parent.spec, spec, config.train.init_from)
-    return parent
 
 
 def _introduce(opened: Run) -> None:

@@ -1,6 +1,8 @@
 """Writing files whole or not at all, and refusing formats from the future."""
 
 import os
+import re
+import zlib
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
@@ -14,6 +16,12 @@ PARTIAL = ".partial"
 
 class NewerFormat(InputError):
     pass
+
+
+def file_name(text: str, dots: bool = True) -> str:
+    """Safe on any file system. Where characters had to go, a checksum keeps unlike texts apart."""
+    safe = re.sub(r"[^\w=.-]+" if dots else r"[^\w-]+", "_", text).strip("._")[:60]
+    return safe if safe == text else f"{safe}-{zlib.crc32(text.encode(errors='replace')):08x}"
 
 
 def check_format(path: Path, found: object) -> None:

@@ -36,7 +36,7 @@ class ResumeStates:
         for path in earlier[_KEPT - 1 :]:
             path.unlink()
 
-    def restore(self, apply: Callable[[dict[str, Any], Arrays], None]) -> dict[str, Any]:
+    def restore(self, apply: Callable[[dict[str, Any], Arrays], None], tidy: bool = True) -> dict[str, Any]:
         """Pass the newest whole state to `apply`, which reads its arrays one at a time. Return its values, if any."""
         damaged: list[Path] = []
         for path in self._newest_first():
@@ -50,7 +50,9 @@ class ResumeStates:
                 continue
             with np.load(path, allow_pickle=False) as arrays:
                 apply(values, arrays)
-            for broken in damaged:  # out of the rotation, or the next save would drop the whole one instead
+            for broken in (
+                damaged if tidy else ()
+            ):  # out of the rotation, or the next save would drop the whole one instead
                 with explained(broken):
                     broken.replace(self._folder / f"damaged-{broken.name}")
             return values

@@ -22,8 +22,15 @@ class WeightsAndBiases(Sink):
 
         if not (id_file := folder / "wandb-id").exists():
             write_file(id_file, secrets.token_hex(8).encode())
-        ours = {"project": "mtsac", "name": folder.name, "dir": folder, "id": id_file.read_text(), "resume": "allow"}
-        self._run = wandb.init(**ours | {"reinit": "create_new"} | self._options)
+        ours: dict[str, Any] = {
+            "project": "mtsac",
+            "name": folder.name,
+            "dir": folder,
+            "id": id_file.read_text(),
+            "resume": "allow",
+        }
+        ours["reinit"] = "create_new"  # beside any run of the calling program's
+        self._run = wandb.init(**ours | self._options)
         self._run.config.update(msgspec.to_builtins(config), allow_val_change=True)
         # Its own step may never fall, and scores come late.
         for group in ("train", "eval"):

@@ -5,7 +5,7 @@ import os
 import signal
 import threading
 import warnings
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
 
@@ -36,11 +36,10 @@ def check_tasks(config: Config) -> tuple[Config, Spaces]:
     return keys.amended(config, _longer_limits(config, traits) | _one_at_a_time(config, traits)), spaces
 
 
-def traits_of(config: Config) -> dict[str, Traits]:
+def traits_of(config: Config, only: Sequence[int] = ()) -> dict[str, Traits]:
+    suites, tasks = TaskSet(config).suite_of, config.tasks
     with undisturbed():
-        return {
-            task.name: suite.traits(task) for suite, task in zip(TaskSet(config).suite_of, config.tasks, strict=True)
-        }
+        return {tasks[index].name: suites[index].traits(tasks[index]) for index in only or range(len(tasks))}
 
 
 @contextmanager

@@ -19,6 +19,13 @@ class Step(NamedTuple):
     info: Mapping[str, Any] = {}  # of the last of them
 
 
+class Camera(NamedTuple):
+    """How a video is taken. None leaves it to the task."""
+
+    name: str | None = None
+    size: tuple[int, int] | None = None  # width and height
+
+
 class Unstable(Exception):
     """The simulation can no longer be believed, so its episode is void."""
 

@@ -3,15 +3,15 @@
 from collections import defaultdict
 
 from mtsac.core.settings import Config
-from mtsac.suites.env import Env
+from mtsac.suites.env import Camera, Env
 from mtsac.suites.probe import close_quietly
 from mtsac.suites.task_set import TaskSet
 
 
 class EnvPool:
-    def __init__(self, config: Config, render: bool = False) -> None:
+    def __init__(self, config: Config, camera: Camera | None = None) -> None:
         self.config, self.suite_of = config, TaskSet(config).suite_of
-        self._render = render
+        self._camera = camera
         self._idle: dict[int, list[Env]] = defaultdict(list)
         self._open: list[Env] = []
 
@@ -19,7 +19,7 @@ class EnvPool:
         """An environment for the caller alone, to give back or, if it has raised, to discard."""
         if self._idle[task]:
             return self._idle[task].pop()
-        self._open.append(self.suite_of[task].open(self.config.tasks[task], self._render))
+        self._open.append(self.suite_of[task].open(self.config.tasks[task], self._camera))
         return self._open[-1]
 
     def give_back(self, task: int, env: Env) -> None:

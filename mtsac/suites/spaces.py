@@ -17,7 +17,7 @@ _AS_GOOD_AS_INFINITE, _WIDE = 1e15, 1e4
 
 
 def shared_spaces(traits: Mapping[str, Traits]) -> Spaces:
-    found = {name: _spaces_of(name, one) for name, one in traits.items()}
+    found = {name: spaces_of(name, one) for name, one in traits.items()}
     first_name, first = next(iter(found.items()))
     for name, spaces in found.items():
         if _outline(spaces) != _outline(first):
@@ -36,7 +36,7 @@ def _outline(spaces: Spaces) -> str:
     )
 
 
-def _spaces_of(name: str, traits: Traits) -> Spaces:
+def spaces_of(name: str, traits: Traits) -> Spaces:
     observations, actions = traits.observations, traits.actions
     if not isinstance(observations, Box):
         raise InputError(

@@ -13,9 +13,10 @@ from msgspec.structs import replace
 from mtsac.core.scores import Plan
 from mtsac.core.settings import Config, Task
 from mtsac.errors import suggest
-from mtsac.suites.env import SEED_STRIDE, Env
+from mtsac.suites.env import SEED_STRIDE, Camera, Env
 from mtsac.suites.gym_env import GymEnv
 from mtsac.suites.probe import Traits, probe
+from mtsac.suites.wrapping import wrapped
 
 
 class Suite:
@@ -66,8 +67,9 @@ class Suite:
     def traits(self, task: Task) -> Traits:
         return probe(task.name, lambda: self._build(task))
 
-    def open(self, task: Task, render: bool = False) -> Env:
-        return GymEnv(self._build(task, render_mode="rgb_array") if render else self._build(task))
+    def open(self, task: Task, camera: Camera | None = None) -> Env:
+        filming = {"render_mode": "rgb_array"} | ({"camera_name": camera.name} if camera.name else {}) if camera else {}
+        return GymEnv(self._build(task, **filming))
 
     @property
     def fixed_goal(self) -> bool:
@@ -91,7 +93,7 @@ class Suite:
         """The task gets its own copy of its settings, and none of our command line."""
         arguments, sys.argv = sys.argv, sys.argv[:1]
         try:
-            return self.make(task.gym or task.name, **copy.deepcopy(task.kwargs) | more)
+            return wrapped(self.make(task.gym or task.name, **copy.deepcopy(task.kwargs) | more), task.wrappers)
         except SystemExit as request:
             raise RuntimeError(f"it called sys.exit({request.code!r})") from request
         finally:

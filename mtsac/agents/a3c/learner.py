@@ -103,6 +103,9 @@ class A3c:
     def start_from(self, tensors: Tensors) -> None:
         self._model.load(tensors)
 
+    def take_critics(self, state: Mapping[str, np.ndarray], matched: Mapping[int, int]) -> None:
+        """Its snapshots have brought the critic already."""
+
     def metrics(self) -> dict[str, Any]:
         rate = self._optimizer.param_groups[0]["lr"]
         return {"learning_rate": rate, "gradient_norm": self._gradient_norm, "pushes": dict(self.pushes)}

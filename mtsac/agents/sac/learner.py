@@ -9,6 +9,7 @@ import numpy as np
 import torch
 
 from mtsac.agents.sac.adam import weights_of
+from mtsac.agents.sac.inheritance import take_over
 from mtsac.agents.sac.placement import start_engine
 from mtsac.agents.sac.rehearsal import check_parts
 from mtsac.agents.sac.replay import Replay
@@ -95,6 +96,10 @@ class Sac:
                 "('train.actor_freeze_updates')"
             )
 
+    def take_critics(self, state: Mapping[str, np.ndarray], matched: Mapping[int, int]) -> None:
+        take_over(self.engine.state, self.update.critic, state, matched)
+        self.replay.inherit_reward_scales(state, matched)
+
     def metrics(self) -> dict[str, Any]:
         report, names = self.engine.report(), self._config.task_names
         temperatures = weights_of(self.engine.state["log_temperature"]).exp().tolist()
@@ -168,5 +173,5 @@ def _actor_freeze(config: Config) -> int:
     if train.init_from is None:
         return 0
     if train.actor_freeze_updates is None:
-        return min(_USUAL_FREEZE, int(train.planned_updates / 4))
+        return 0 if train.init_critics else min(_USUAL_FREEZE, int(train.planned_updates / 4))
     return train.actor_freeze_updates

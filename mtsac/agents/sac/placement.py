@@ -16,6 +16,7 @@ from mtsac.agents.sac.update import Report, State, Update
 from mtsac.core import parts
 from mtsac.core.settings import Config, TrainSettings
 from mtsac.errors import NOT_FAULTS, InputError, first_line
+from mtsac.machine import keep_freed_memory
 
 log = logging.getLogger(__name__)
 
@@ -33,6 +34,7 @@ def start_engine(update: Update, config: Config) -> Eager:
     if device != CPU and (engine := first_that_agrees(update, _gpu_trials(update, train, device))):
         return engine
     log.info("the learner runs on the CPU")
+    keep_freed_memory()
     if reason := _reason_not_to_compile(train) or _missing_compiler():
         log.info(f"updates run eagerly: {reason}")
         return Eager(update, CPU)

@@ -92,6 +92,12 @@ class Replay:
         self._sums[known] = _INHERITED_COUNT * (centre := mean[known].astype(float))
         self._squares[known] = _INHERITED_COUNT * (centre**2 + scale[known].astype(float) ** -2)
 
+    def inherit_reward_scales(self, state: Mapping[str, np.ndarray], matched: Mapping[int, int]) -> None:
+        """Inherited critics know their rewards in these units."""
+        for name, array in ({"best_reward": self._best_reward} | self._units.state()).items():
+            if name in state:
+                array[list(matched)] = state[name][list(matched.values())]
+
     def state(self) -> dict[str, np.ndarray]:
         """On a CPU the rings are views, so saving copies nothing."""
         rings = {f"replay.{task}": self.stored.rows[task, :size].cpu().numpy() for task, size in enumerate(self.sizes)}

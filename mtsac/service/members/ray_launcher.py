@@ -34,7 +34,7 @@ class RayLauncher:
     def __init__(self, settings: Workers, connection_file: Path) -> None:
         self._owns_ray = not ray.is_initialized()
         if self._owns_ray:
-            _start_ray(settings)
+            start_ray(settings.ray_address, max(usable_cpus(), settings.collectors + settings.evaluators))
         try:
             self._connection = msgspec.json.encode(_reachable(connection_file, settings))
         except InputError:
@@ -50,13 +50,12 @@ class RayLauncher:
             ray.shutdown()
 
 
-def _start_ray(settings: Workers) -> None:
+def start_ray(address: str | None, local_cpus: int) -> None:
     os.environ.setdefault("RAY_USAGE_STATS_ENABLED", "0")
     os.environ.setdefault("RAY_worker_niceness", "0")  # or our workers inherit its 15
-    options: dict[str, Any] = {"address": settings.ray_address or "local"}
-    if settings.ray_address is None:
-        cpus = max(usable_cpus(), settings.collectors + settings.evaluators)
-        options |= {"num_cpus": cpus, "include_dashboard": False, "object_store_memory": _OBJECT_STORE_BYTES}
+    options: dict[str, Any] = {"address": address or "local"}
+    if address is None:
+        options |= {"num_cpus": local_cpus, "include_dashboard": False, "object_store_memory": _OBJECT_STORE_BYTES}
     log.info(f"waiting for Ray ({options['address']})")
     try:
         host, colon, port = options["address"].rpartition("/")[2].rpartition(":")
@@ -66,7 +65,7 @@ def _start_ray(settings: Workers) -> None:
             ray.init(logging_level=logging.ERROR, log_to_driver=False, **options)
     except (OSError, ValueError, OverflowError, RuntimeError) as error:  # the last for another version of Ray or Python
         raise InputError(
-            f"cannot use Ray at '{options['address']}': {error}. Check 'workers.ray_address' against `ray status`."
+            f"cannot use Ray at '{options['address']}': {error}. Check the address against `ray status`."
         ) from None
 
 

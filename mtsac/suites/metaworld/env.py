@@ -9,8 +9,9 @@ import numpy as np
 from numpy.typing import NDArray
 
 from mtsac.core.settings import MetaWorldSettings
+from mtsac.errors import InputError
 from mtsac.machine import package_version
-from mtsac.suites.env import SEED_STRIDE, Step, Unstable
+from mtsac.suites.env import SEED_STRIDE, Camera, Step, Unstable
 from mtsac.suites.metaworld import lean
 from mtsac.suites.metaworld.names import GOALS, HORIZON
 
@@ -23,13 +24,22 @@ class MetaWorldEnv:
     reports_success = True
     steps_per_frame = 4
 
-    def __init__(self, name: str, names: tuple[str, ...], settings: MetaWorldSettings, render: bool = False) -> None:
+    def __init__(
+        self, name: str, names: tuple[str, ...], settings: MetaWorldSettings, camera: Camera | None = None
+    ) -> None:
         self._name, self._names = name, names
         self._lean_allowed = settings.lean and _lean_is_covered()
-        self._lean = self._lean_allowed and not render  # lean models have nothing to draw
-        kwargs = {"render_mode": "rgb_array", "camera_name": "corner2"} if render else {}
+        self._lean = self._lean_allowed and camera is None  # lean models have nothing to draw
+        self._camera = camera.name or "corner2" if camera else ""
+        kwargs: dict[str, Any] = {"render_mode": "rgb_array", "camera_name": self._camera} if camera else {}
+        if camera and camera.size:
+            kwargs["width"], kwargs["height"] = camera.size
         self._env = lean.build(name, self._lean, reward_function_version=settings.reward_version, **kwargs)
-        if render:  # shadows and reflections are most of what a frame costs without a GPU
+        if camera:
+            cameras = [self._env.model.camera(index).name for index in range(self._env.model.ncam)]
+            if self._camera not in cameras:
+                raise InputError(f"Meta-World has no camera '{self._camera}'. It has {', '.join(cameras)}.")
+            # Shadows and reflections are most of what a frame costs without a GPU
             self._env.model.light_castshadow[:] = self._env.model.mat_reflectance[:] = 0
         self._warnings = self._env.data.warning.number
         mujoco.set_mju_user_warning(log.debug)  # a warning voids its episode, and need not litter MUJOCO_LOG.TXT too
@@ -54,7 +64,8 @@ class MetaWorldEnv:
         return Step(observation, float(reward), False, truncated, bool(info["success"]), repeat, info)
 
     def render(self) -> NDArray[Any]:
-        return np.asarray(self._env.render())[::-1, ::-1]  # this camera is mounted upside down
+        frame = np.asarray(self._env.render())
+        return frame[::-1, ::-1] if self._camera.startswith("corner") else frame  # those are mounted upside down
 
     def close(self) -> None:
         self._env.close()

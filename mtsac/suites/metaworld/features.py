@@ -14,6 +14,7 @@ _CHANGE = slice(18, 36)
 
 class Motion(Features):
     size = 45
+    uses_previous = True
     _previous: NDArray[np.float64] | None = None
 
     def derive(self, observation: NDArray[np.float64]) -> Floats:

@@ -1,4 +1,4 @@
-"""What the service asks of Meta-World. Only `open` imports the simulator."""
+"""What the service asks of Meta-World. Only making a task imports the simulator."""
 
 import re
 from collections.abc import Iterator, Mapping
@@ -9,12 +9,15 @@ from gymnasium.spaces import Box
 from msgspec.structs import replace
 
 from mtsac.core.settings import Task
-from mtsac.errors import suggest
-from mtsac.suites.env import Env
+from mtsac.errors import InputError, suggest
+from mtsac.suites.env import Camera, Env
 from mtsac.suites.metaworld.names import BENCHMARKS, GOALS, HORIZON, MT50
 from mtsac.suites.metaworld.recipe import recipe
-from mtsac.suites.probe import Traits
+from mtsac.suites.probe import Traits, probe
 from mtsac.suites.suite import Suite
+from mtsac.suites.wrapping import AsGymnasium, Rewrapped, wrapped
+
+_TRAITS = Traits(Box(-np.inf, np.inf, (39,), np.float64), Box(-1, 1, (4,), np.float32))
 
 
 class MetaWorld(Suite):
@@ -47,12 +50,18 @@ class MetaWorld(Suite):
                 yield key, f"is {steps}, but Meta-World ends episodes after {HORIZON} steps. Lower it."
 
     def traits(self, task: Task) -> Traits:
-        return Traits(Box(-np.inf, np.inf, (39,), np.float64), Box(-1, 1, (4,), np.float32))
+        if not task.wrappers:
+            return _TRAITS
+        traits = probe(task.name, lambda: wrapped(AsGymnasium(self._bare(task), _TRAITS), task.wrappers))
+        if self.config.policy.features == "motion" and traits.observations.shape != _TRAITS.observations.shape:
+            raise InputError(
+                f"the wrappers of task '{task.name}' change its observations' shape. Set 'policy.features: raw'."
+            )
+        return traits
 
-    def open(self, task: Task, render: bool = False) -> Env:
-        from mtsac.suites.metaworld.env import MetaWorldEnv
-
-        return MetaWorldEnv(task.name, self._names, self.config.metaworld, render)
+    def open(self, task: Task, camera: Camera | None = None) -> Env:
+        env = self._bare(task, camera)
+        return Rewrapped(AsGymnasium(env, _TRAITS), task.wrappers) if task.wrappers else env
 
     @property
     def fixed_goal(self) -> bool:
@@ -63,6 +72,11 @@ class MetaWorld(Suite):
 
     def official_steps(self) -> int:
         return HORIZON
+
+    def _bare(self, task: Task, camera: Camera | None = None) -> Env:
+        from mtsac.suites.metaworld.env import MetaWorldEnv
+
+        return MetaWorldEnv(task.name, self._names, self.config.metaworld, camera)
 
     @property
     def _names(self) -> tuple[str, ...]:

@@ -1,0 +1,26 @@
+"""Curves of runs, and their mean with an interval."""
+
+from collections.abc import Sequence
+
+import numpy as np
+
+from mtsac.reporting.statistics import band
+
+POINTS = 200
+
+Curve = tuple[np.ndarray, np.ndarray]
+
+
+def curve(x: Sequence[float], y: Sequence[float | None]) -> Curve:
+    """In the order of `x`, since steps fall back after a kill, and without the points that have no value."""
+    points = np.array([x, y], float).reshape(2, -1)
+    points = points[:, ~np.isnan(points[1])]
+    return tuple(points[:, np.argsort(points[0], kind="stable")])
+
+
+def mean_and_band(curves: Sequence[Curve]) -> tuple[np.ndarray, np.ndarray, np.ndarray, np.ndarray]:
+    """The grid, the mean, and its 95% bootstrap interval over runs, on the stretch that all of them cover."""
+    start, end = max(x[0] for x, _ in curves), min(x[-1] for x, _ in curves)
+    grid = np.linspace(start, end, POINTS if start <= end else 0)
+    values = np.array([np.interp(grid, x, y) for x, y in curves])
+    return grid, values.mean(0), *band(values)

@@ -1,0 +1,78 @@
+"""The report's tables as rows of text, for the page, the terminal and LaTeX alike."""
+
+from collections.abc import Iterator, Sequence
+
+from mtsac.reporting import sheets
+from mtsac.reporting.groups import Group, setting_text
+from mtsac.reporting.runs import Run, Scores
+
+Rows = Iterator[list[str]]
+
+_HEALTH = ("task_faults", "replaced_workers", "bad_messages", "skipped_candidates")
+
+
+def version_shown(groups: Sequence[Group]) -> str:
+    at_steps = groups[0].runs[0].at_steps
+    return "last" if at_steps is None else f"at {at_steps:,} steps"
+
+
+def summary(groups: Sequence[Group]) -> Rows:
+    shown = version_shown(groups)
+    yield ["method", "score", "runs", f"{shown}: mean", f"{shown}: IQM", "best: mean"]
+    for row in sheets.summary(groups):
+        cells = [
+            _number(row["measure"], row[key], row[f"{key}_low"], row[f"{key}_high"])
+            for key in ("last_mean", "last_iqm", "mean")
+        ]
+        yield [row["group"], f"{row['score']} {row['measure']}", str(row["runs"]), *cells]
+
+
+def tasks_by_method(groups: Sequence[Group]) -> Rows:
+    rows = list(sheets.methods(groups))
+    cells = {(row["task"], row["group"]): _number(row["measure"], row["mean"]) for row in rows}
+    yield [f"task ({rows[0]['score']})" if rows else "task", *(group.name for group in groups)]
+    for task in dict.fromkeys(row["task"] for row in rows):
+        yield [task, *(cells.get((task, group.name), "-") for group in groups)]
+
+
+def runs(groups: Sequence[Group]) -> Rows:
+    yield ["run", "seed", "steps", "version", *sheets.SCORES]
+    for group in groups:
+        for run in group.runs:
+            steps = f"{run.metrics[-1]['env_steps'] if run.metrics else 0:,}" + " (unfinished)" * (not run.finished)
+            for which, scores in ((version_shown(groups), run.last), ("best", run.best)):
+                version = f"{which}: {scores['selected'].version if scores else '-'}"
+                yield [
+                    run.name,
+                    str(run.config.seed),
+                    steps,
+                    version,
+                    *(_score(group, run, scores, name) for name in sheets.SCORES),
+                ]
+
+
+def differences(groups: Sequence[Group]) -> Rows:
+    yield ["setting", *(group.name for group in groups)]
+    for key in groups[0].differences:
+        yield [key, *(setting_text(key, group.differences[key]) for group in groups)]
+
+
+def health(groups: Sequence[Group]) -> Rows:
+    yield ["run", "engine", "steps/s", *(key.replace("_", " ") for key in _HEALTH)]
+    for run in (run for group in groups for run in group.runs if run.metrics):
+        row = run.metrics[-1]
+        pace = f"{row['env_steps'] / max(row['seconds'], 1e-9):,.0f}"
+        yield [run.name, row.get("engine", "-"), pace, *(str(row.get(key, "-")) for key in _HEALTH)]
+
+
+def _score(group: Group, run: Run, scores: Scores, name: str) -> str:
+    if (score := scores.get(name)) is None:
+        return "-"
+    fixed_goal = name == "selected" and run.config.metaworld.goals == "fixed"
+    return _number(group.measure, group.value(score), *(() if score.success is None else score.interval(fixed_goal)))
+
+
+def _number(measure: str, value: float | None, low: float | None = None, high: float | None = None) -> str:
+    form = ".1%" if measure == "success" else ".1f"
+    interval = "" if low is None else f" [{low:{form}}, {high:{form}}]"
+    return "-" if value is None else f"{value:{form}}{interval}"
