@@ -208,11 +208,11 @@ class Command(Output, subprocess.Popen):
     def wait_for(self, text, seconds=PATIENCE):
         self.wait_until(lambda: text in self.output, seconds)
 
-    def workers(self, role=""):
+    def workers(self, role="", command="collectors."):
         found = []
         for child in psutil.Process(self.pid).children():
             with suppress(psutil.Error):
-                if f"collectors.{role}" in " ".join(child.cmdline()):
+                if command + role in " ".join(child.cmdline()):
                     found.append(child)
         return found
 

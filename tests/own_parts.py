@@ -1,5 +1,6 @@
 """Parts as users write them, sound and unsound."""
 
+import json
 import random
 
 import numpy as np
@@ -157,3 +158,47 @@ class Net(nn.Module):
             case "noisy":
                 return outputs + torch.randn_like(outputs)
         return outputs
+
+
+class EasyFirst(mtsac.Suite):
+    """Only the first two start states succeed, and they always do."""
+
+    tasks = ("only",)
+    official_episodes = 7
+
+    def make(self, name):
+        class Task(Target):
+            def reset(self, seed=None, options=None):
+                self.easy = seed < 2
+                return super().reset(seed=seed)
+
+            def step(self, action):
+                return *super().step(action)[:4], {"success": self.easy}
+
+        return Task()
+
+
+class Notebook(mtsac.Sink):
+    def __init__(self, file):
+        self.file = file
+
+    def note(self, *words):
+        with open(self.file, "a") as file:
+            print(json.dumps(words), file=file)
+
+    def open(self, config, folder, resumed_at):
+        self.note("open", config.train.total_steps, resumed_at)
+
+    def write(self, step, values):
+        self.note("write", step, values)
+
+    def finish(self, scores):
+        self.note("finish", scores)
+
+    def close(self):
+        self.note("close")
+
+
+class Failing(mtsac.Sink):
+    def write(self, step, values):
+        raise ConnectionError("the server is away")

@@ -43,20 +43,20 @@ def run_page(lab, name, installed):
     for block in blocks(page, "python|yaml"):
         (lab.folder / block.split()[1]).write_text(block)
     script = "\n".join(["python -c 'import mtsac; print(mtsac.__file__)'", *blocks(page, "sh")])
-    path = f"{Path(sys.executable).parent}:/usr/bin:/bin"
+    path = f"{installed}/bin:{Path(sys.executable).parent}:/usr/bin:/bin"
     output = lab.start("bash", "-ec", script, PATH=path, PYTHONPATH=str(installed)).finish(seconds=900).output
     assert str(installed) in output
-    assert "This repeats the recorded score exactly" in output
     return output
 
 
 def test_everyday_use(lab, installed):
     output = run_page(lab, "usage.md", installed)
     assert "matched by name: 1" in output
+    assert "This repeats the recorded score exactly" in output
     assert (lab.folder / "report" / "report.html").exists()
     for task in ("reach-v3", "drawer-close-v3"):
         clip = imageio_ffmpeg.read_frames(str(lab.folder / "clips" / f"{task}.mp4"))
-        next(clip)
+        assert next(clip)["size"] == (160, 120)
         first, *_, last = (np.frombuffer(frame, np.uint8).astype(float) for frame in clip)
         assert first.std() > 10  # a picture
         assert np.abs(first - last).mean() > 0.2  # that moves
@@ -69,7 +69,9 @@ def test_everyday_use(lab, installed):
 def test_own_parts_tasks_and_loops(lab, installed):
     page = ROOT / "docs" / "extending.md"
     assert max(block.count("\n") for block in blocks(page, "python")) < 30
-    assert "the update is compiled" in run_page(lab, page.name, installed)
+    output = run_page(lab, page.name, installed)
+    assert "the update is compiled" in output
+    assert "This repeats the recorded score exactly" in output
     lab.run = lab.folder / "runs" / "mine"
     assert (lab.evaluations()[-1]["success"], lab.latest("engine")) == (1, "compiled")
     assert {"action_size", "actor_largest_gate", "actor_auxiliary_loss", "critic_norm_spread"} <= lab.metrics()[
@@ -82,6 +84,18 @@ def test_own_parts_tasks_and_loops(lab, installed):
     row, glossary = read_rows(lab.folder / "runs" / "own-loop" / "metrics.jsonl")[-1], ROOT / "docs" / "metrics.md"
     assert row["pushes"]["applied"] == row["updates"] > 10
     assert [key for key in [*row, *row["pushes"]] if f"{key}`" not in glossary.read_text()] == []
+
+
+def test_the_tutorial(lab, installed):
+    output = run_page(lab, "tutorial.md", installed)
+    assert all(f"\n{method} & selected success & 2 & " in output for method in ("MT-SAC", "Multi-head", "Ours"))
+    assert read_rows(lab.folder / "runs/idea/Ours/seed-1/metrics.jsonl")[-1]["critic_largest_weight"] > 1
+
+
+def test_tuning_with_optuna_prunes(lab, installed):
+    assert "'PRUNED'" in run_page(lab, "experiments.md", installed)
+    steps = [read_rows(path)[-1]["env_steps"] for path in lab.folder.glob("runs/tune/*/metrics.jsonl")]
+    assert min(steps) < max(steps) == 1600
 
 
 def test_missing_opengl_gives_advice(lab):
@@ -106,7 +120,7 @@ def test_every_documented_command_has_its_options_and_settings(lab):
         )
     ]
     helps = {module: lab.call(module, "--help").finish().output for module in {words[0] for words in commands}}
-    assert len(helps) >= 13
+    assert len(helps) >= 16
     for module, *words in commands:
         assert {word for word in words if word.startswith("--")} <= set(re.findall(r"--[\w-]+", helps[module])), module
         mtsac.load_config("mt10.yaml", [setting for word, setting in itertools.pairwise(words) if word == "--set"])

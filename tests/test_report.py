@@ -10,9 +10,11 @@ from matplotlib.figure import Figure
 
 from helpers import fresh_snapshot, toy, toy_config
 from mtsac.core.scores import Outcome, summarise
-from mtsac.reporting import sheets, statistics
+from mtsac.reporting import curves, layouts, sheets, statistics
 from mtsac.reporting.fonts import fonts_for
-from mtsac.reporting.runs import cautions, group_runs, read_runs
+from mtsac.reporting.groups import cautions, group_runs
+from mtsac.reporting.latex import tabular
+from mtsac.reporting.runs import read_runs
 from mtsac.store.checkpoint import Checkpoint, write_checkpoint
 from mtsac.store.logs import append_row
 from mtsac.store.run_folder import Ending, Record, RunFolder
@@ -21,18 +23,19 @@ from mtsac.suites.task_set import TaskSet
 HOSTILE = ("<script>alert(1)</script>", '=SUM(A1), "$\\broken{$" 振り子')
 
 
-def made_up_run(path, successes, finished=True, **settings):
-    """Of two tasks, with so many successes in four episodes."""
+def made_up_run(path, successes, finished=True, last=None, **settings):
+    """Of two tasks, with so many successes in four episodes at step 100, and as many or `last` at step 200."""
     config, folder = toy_config({"tasks": [toy(name) for name in HOSTILE], **settings}), RunFolder(path)
     path.mkdir(parents=True)
     folder.write_record(Record(config, Ending(100, 10.0) if finished else None))
-    snapshot = fresh_snapshot(config, version=1)
-    outcomes = {
-        name: [Outcome(0, 1, 1.0, i < count) for i in range(4)] for name, count in zip(HOSTILE, successes, strict=True)
-    }
-    evaluation = summarise(1, snapshot.digest, 100, 10.0, outcomes)
-    write_checkpoint(folder.best, Checkpoint(snapshot, evaluation, TaskSet(config).selection_plan(), config, {}))
-    append_row(folder.evaluations, evaluation)
+    for version, file, counts in ((1, folder.best, successes), (2, folder.final, last or successes)):
+        snapshot = fresh_snapshot(config, version)
+        outcomes = {
+            name: [Outcome(0, 1, 1.0, i < count) for i in range(4)] for name, count in zip(HOSTILE, counts, strict=True)
+        }
+        evaluation = summarise(version, snapshot.digest, 100 * version, 10.0 * version, outcomes)
+        write_checkpoint(file, Checkpoint(snapshot, evaluation, TaskSet(config).selection_plan(), config, {}))
+        append_row(folder.evaluations, evaluation)
     append_row(folder.metrics, {"env_steps": 100, "seconds": 10.0, "policy_lag": 1.0, "policy_lag_updates": None})
 
 
@@ -65,6 +68,37 @@ def test_seeds_are_grouped_and_unfinished_or_unlike_runs_are_set_apart(tmp_path)
     assert unfinished.endswith("aggregates: seed-3.")
 
 
+def test_the_main_table_is_of_the_last_version_or_a_named_step_and_groups_are_named_by_what_differs(tmp_path):
+    for seed in range(2):
+        made_up_run(tmp_path / "a" / "x" / f"{seed}", (4, 4), last=(1, 0), seed=seed, **{"eval.every_steps": 100})
+        made_up_run(tmp_path / "b" / f"{seed}", (3, 3), seed=seed, algorithm="a3c", **{"eval.every_steps": 100})
+
+    def table(layout, **options):
+        return [
+            [cell.partition(" [")[0] for cell in row] for row in layout(group_runs(read_runs([tmp_path], **options)))
+        ]
+
+    header, collapses, steady = table(layouts.summary)
+    assert (header[3], header[5]) == ("last: mean", "best: mean")
+    assert (collapses[0], collapses[3], collapses[5]) == ("algorithm=sac", "12.5%", "100.0%")
+    assert (steady[0], steady[3]) == ("algorithm=a3c", "75.0%")
+    assert [row[1:] for row in table(layouts.tasks_by_method)[1:]] == [["25.0%", "75.0%"], ["0.0%", "75.0%"]]
+    header, collapses, _ = table(layouts.summary, at_steps=100, labels={tmp_path / "a": "Mine"})
+    assert (header[3], collapses[0], collapses[3]) == ("at 100 steps: mean", "Mine", "100.0%")
+    assert table(layouts.summary, at_steps=900)[1][3] == "-"
+    assert "No score at the step" in next(cautions(group_runs(read_runs([tmp_path], at_steps=900))))
+
+
+def test_a_band_lies_around_the_mean_on_the_stretch_that_all_runs_cover():
+    grid, mean, low, high = curves.mean_and_band([curves.curve([4, 0, 2], [4, 0, None]), curves.curve([0, 2], [0, 6])])
+    assert (grid[-1], low[-1], mean[-1], high[-1], low[0], high[0]) == (2, 2, 4, 6, 0, 0)
+
+
+def test_names_stay_text_in_latex():
+    row = tabular([["a", "b"], [r"[x] 5% & \input{y}_^", "$"]]).splitlines()[4]
+    assert row == r"{[}x] 5\% \& \textbackslash{}input\{y\}\_\textasciicircum{} & \$ \\"
+
+
 def test_names_get_a_font_that_has_their_characters_or_a_warning(caplog, monkeypatch):
     figure = Figure()
     figure.text(0, 0, "振り子", family=fonts_for("a 振り子"))
@@ -89,7 +123,7 @@ def test_the_page_needs_no_other_file_and_names_stay_text(lab):
     page = (out / "report.html").read_text()
     assert "&lt;script&gt;" in page
     assert not re.search(r'<script|<b>run|(src|href)="(?!data:image/png)', page)
-    for stem in ("success_by_steps", "success_by_time", "tasks_by_time", "policy_lag"):
+    for stem in ("success_by_steps", "success_by_time", "task_success_by_steps", "tasks_by_time", "policy_lag"):
         assert (out / f"{stem}.png").read_bytes()[1:4] + (out / f"{stem}.pdf").read_bytes()[1:4] == b"PNGPDF"
     with (out / "tasks.csv").open(encoding="utf-8") as file:
         rows = [(row["run"], row["task"], row["success"]) for row in csv.DictReader(file)]

@@ -1,0 +1,44 @@
+"""Our matrix product, on the shapes and layouts that a user's network may bring."""
+
+import subprocess
+import sys
+
+import pytest
+from test_engines import needs_compiler
+
+SCRIPT = """
+import ctypes, itertools, pathlib, subprocess, sys, torch
+from mtsac.agents.sac import compiler, product
+
+folder = pathlib.Path(sys.argv[1])
+product.build(compiler.compiler_name(), folder, threads=int(sys.argv[2]))
+torch_libraries = pathlib.Path(torch.__file__).with_name("lib")
+link = ["-shared", "-fopenmp", folder / "product.o", f"-L{torch_libraries}", "-ltorch_cpu", "-o", folder / "product.so"]
+subprocess.run([compiler.compiler_name(), *link], check=True)
+multiply = ctypes.CDLL(folder / "product.so").aoti_torch_cpu_product
+pointer, capsule = ctypes.pythonapi.PyCapsule_GetPointer, ctypes.pythonapi.PyCapsule_New
+pointer.restype, capsule.restype = ctypes.c_void_p, ctypes.py_object
+
+def layouts(rows, columns):
+    yield torch.randn(2, rows, columns)
+    yield torch.randn(2, columns, rows).mT
+    yield torch.randn(1, 2 * rows, 3 * columns)[:, ::2, 1::3].expand(2, -1, -1)
+
+count = 0
+for rows, depth, columns in itertools.product((1, 6, 13), (1, 7, 16, 801), (1, 16, 43, 64, 130)):
+    for pair in itertools.product(layouts(rows, depth), layouts(depth, columns)):
+        handles = [ctypes.c_void_p(pointer(ctypes.py_object(one), None)) for one in torch._C._aoti.unsafe_alloc_void_ptrs_from_tensors(pair)]
+        assert multiply(*handles, ctypes.byref(result := ctypes.c_void_p())) == 0
+        found = torch._C._aoti.alloc_tensor_by_stealing_from_void_ptr(capsule(result, None, None))
+        torch.testing.assert_close(found, pair[0] @ pair[1], atol=1e-3, rtol=1e-4)
+        count += 1
+print(count, "products agree")
+"""
+
+
+@needs_compiler
+@pytest.mark.parametrize("threads", [1, 4])
+def test_the_product_is_torchs(tmp_path, threads):
+    """In a process of its own, since it registers an operation, and a wrong index would be a crash."""
+    done = subprocess.run([sys.executable, "-c", SCRIPT, tmp_path, str(threads)], capture_output=True, text=True)
+    assert done.stdout == "540 products agree\n", done.stderr

@@ -1,0 +1,135 @@
+"""What is scored, what a score can end, and where the logs go."""
+
+import json
+import sys
+
+import pytest
+
+import mtsac
+from helpers import TESTS, toy, toy_config
+from mtsac.service.phases import FIRST_LOOK_SECONDS
+from mtsac.store.checkpoint import read_checkpoint
+from mtsac.wire.messages import Evaluate
+from simulation import simulate
+
+QUICK = {"sac.actor_learning_rate": 1e-2, "sac.critic_learning_rate": 1e-2, "train.updates_per_step": 0.25}
+QUICK |= {"sac.discount": 0.0, "eval.every_steps": 100, "train.total_steps": 5000}
+BENCHMARK = {"tasks": [{"suite": "own_parts:Targets"}]}
+SHORT = {"train.total_steps": 300, "eval.every_steps": 100}
+
+
+def test_stop_at_ends_the_run_on_the_version_that_the_official_plan_confirmed(lab):
+    output = lab.inline(QUICK | BENCHMARK | {"train.stop_at": 1.0}).finish().output
+    best, last = read_checkpoint(lab.best), read_checkpoint(lab.final)
+    assert (best.evaluation.success, best.scores["official"].success, last.scores) == (1, 1, best.scores)
+    assert lab.latest("env_steps") < 2000
+    official, unseen = (next(line for line in output.splitlines() if line.startswith(name)) for name in best.checks)
+    assert ("took part in stopping" in official, "took part in stopping" in unseen) == (True, False)
+
+    assert "A higher 'train.stop_at'" in lab.inline(QUICK | BENCHMARK).finish().output
+    steps = lab.latest("env_steps") + 200
+    lab.inline(QUICK | BENCHMARK | {"train.stop_at": None, "train.total_steps": steps}).finish()
+    assert read_checkpoint(lab.final).snapshot.env_steps == steps
+
+
+def test_a_selection_score_that_the_official_plan_does_not_confirm_ends_nothing(lab):
+    settings = SHORT | {"tasks": [{"suite": "own_parts:EasyFirst"}], "train.stop_at": 0.9}
+    assert "under the official plan: 28.6% success" in lab.inline(settings).finish().output
+    assert (lab.evaluations()[0]["success"], lab.latest("env_steps")) == (1, 300)
+
+
+def test_without_an_official_plan_or_a_success_flag_the_return_ends_the_run(lab):
+    lab.inline(QUICK | {"train.stop_at": 7.5}).finish()
+    assert [row["return"] >= 7.5 for row in lab.evaluations()][-2:] == [False, True]
+
+
+def test_on_score_sees_each_evaluation_and_ends_training_as_a_spent_budget_does(lab):
+    seen, config = [], toy_config({"eval.every_steps": 100})
+    result = mtsac.run(config, lab.run, inline=True, on_score=lambda score: seen.append(score) or len(seen) >= 2)
+    assert [score.version for score in seen] == [row["version"] for row in lab.evaluations()]
+    assert read_checkpoint(result.final_file).evaluation == seen[-1]
+    assert seen[-1].env_steps < 300
+    assert mtsac.run(config, lab.run, on_score=pytest.fail) == result
+
+
+def test_an_exception_in_on_score_reaches_the_caller_and_the_run_is_saved(lab):
+    with pytest.raises(ZeroDivisionError):
+        mtsac.run(toy_config(SHORT), lab.run, inline=True, on_score=lambda score: 1 / 0)
+    assert "resuming from 1" in lab.inline(SHORT).finish().output
+
+
+def test_score_all_keeps_waiting_versions_on_disk_through_a_stop_and_training_never_waits(lab):
+    def script(world):
+        yield lambda: isinstance(world.work_of("evaluate-0"), Evaluate)
+        world.frozen.add("evaluate-0")
+        yield lab.final.exists
+        world.stop()
+
+    settings = {"eval.score_all": True, "eval.every_steps": 200, "train.total_steps": 1200}
+    simulate(lab, settings, script)
+    assert (lab.evaluations(), lab.latest("eval_backlog"), lab.latest("skipped_candidates")) == ([], 5, 0)
+    simulate(lab, settings)
+    assert [row["env_steps"] for row in lab.evaluations()] == [200, 400, 600, 800, 1000, 1200]
+    assert not list((lab.run / "resume" / "waiting").iterdir())
+
+
+def test_the_last_version_gets_the_final_scores_too(lab):
+    lab.inline(QUICK | BENCHMARK | {"train.total_steps": 500}).finish()
+    lab.inline(QUICK | BENCHMARK | {"train.total_steps": 600, "sac.actor_learning_rate": 10.0}).finish()
+    best, last = read_checkpoint(lab.best), read_checkpoint(lab.final)
+    assert best.snapshot.version < last.snapshot.version
+    assert best.checks.keys() == last.checks.keys() == {"official", "unseen"}
+    lab.call("collectors.evaluate", "--checkpoint", lab.final, "--episodes", 7, "--strict", "--trust-imports").finish()
+
+
+def test_a_slow_start_gets_one_early_score(lab):
+    def script(world):
+        world.turn_seconds["collect-0"] = 1
+        yield world.after(2 * FIRST_LOOK_SECONDS)
+        world.stop()
+
+    simulate(lab, {"eval.every_steps": 10**6, "log.every_seconds": 10}, script)
+    assert [row["seconds"] for row in lab.evaluations()] == [pytest.approx(FIRST_LOOK_SECONDS, abs=0.5)]
+
+
+def test_an_own_sink_gets_every_row_and_the_final_scores_and_a_failing_one_costs_nothing(lab):
+    sinks = {"own_parts:Notebook": {"file": "notes"}, "own_parts:Failing": None}
+    output = lab.inline(SHORT | BENCHMARK | {"log.sinks": sinks, "sac.objective": "own_parts:Cautious"}).finish().output
+    assert output.count("the sink 'own_parts:Failing' failed") == 1
+    (opened, *rows, finished, closed) = map(json.loads, (lab.folder / "notes").read_text().splitlines())
+    assert (opened, closed) == (["open", 300, 0], ["close"])
+    assert [values["eval/return"] for _, _, values in rows if "eval/return" in values] == [
+        row["return"] for row in lab.evaluations()
+    ]
+    assert [values["train/action_size"] for _, _, values in rows if "train/action_size" in values][-1] == lab.latest(
+        "action_size"
+    )
+    assert finished[1]["last/unseen/success"] == read_checkpoint(lab.final).scores["unseen"].success
+
+
+def test_weights_and_biases_gets_the_config_and_scores_and_a_resume_is_the_same_run(lab, monkeypatch):
+    for name in ("WANDB_CACHE_DIR", "WANDB_CONFIG_DIR", "WANDB_DATA_DIR"):
+        monkeypatch.setenv(name, str(lab.folder))
+    monkeypatch.setenv("WANDB_ERROR_REPORTING", "false")
+    settings = SHORT | {"log.sinks": {"wandb": {"mode": "offline"}}, "tasks": [toy("a")]}
+    for steps in (200, 300):
+        assert "failed" not in lab.inline(settings | {"train.total_steps": steps}).finish().output
+    files = sorted(lab.run.glob("wandb/offline-run-*/*.wandb"))
+    assert {file.name for file in files} == {f"run-{(lab.run / 'wandb-id').read_text()}.wandb"}
+    for words in (b"actor_learning_rate", b"train/critic_loss", b"eval/return", b"last/selected/return"):
+        assert words in files[-1].read_bytes()
+    pytest.importorskip("wandb").teardown()
+
+
+@pytest.mark.parametrize(
+    ("module", "arguments", "extra"),
+    [
+        ("wandb", ["mtsac.train", "--config", "smoke", "--set", "log.sinks={wandb: {}}"], "wandb"),
+        ("minari", ["collectors.record", "--checkpoint", "x", "--episodes", 1, "--out", "x"], "minari"),
+        ("onnxscript", ["mtsac.export", TESTS / "data" / "format-1", "x.onnx"], "onnx"),
+        ("submitit", ["mtsac.sweep", "--config", "smoke", "--out", "x", "--on", "slurm"], "slurm"),
+    ],
+)
+def test_a_feature_without_its_library_says_what_to_install(lab, monkeypatch, module, arguments, extra):
+    monkeypatch.setitem(sys.modules, module, None)
+    assert f'pip install ".[{extra}]"' in lab.call(*arguments).finish(2).output
