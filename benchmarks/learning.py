@@ -5,10 +5,13 @@ Scores are under the official protocol and on unseen goals. The same command res
 
 import argparse
 import json
+import os
 import statistics
 import subprocess
 import sys
-from contextlib import closing
+import tempfile
+from collections.abc import Iterator
+from contextlib import closing, contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -32,7 +35,7 @@ def measure(arguments: argparse.Namespace) -> dict[str, Any]:
             raise InputError(f"{arguments.config}: this benchmark is for Meta-World tasks.")
         folder = RunFolder(arguments.runs / name / f"seed-{seed}")
         measuring.tell(f"training in {folder.path}")
-        with closing(TrainerProcess(arguments.config, folder.path, overrides)) as run:
+        with _caches(arguments.cold), closing(TrainerProcess(arguments.config, folder.path, overrides)) as run:
             run.finish()
             cost = {"command_minutes": round(run.age / 60, 2), "peak_gigabytes": round(run.peak_bytes / 1e9, 2)}
         scores, rows = _stock_scores(folder.best, plans), folder.read_evaluations()
@@ -53,6 +56,14 @@ def measure(arguments: argparse.Namespace) -> dict[str, Any]:
     return means | {"median_minutes_to_90": to_90 if to_90 < float("inf") else None} | seeds
 
 
+@contextmanager
+def _caches(empty: bool) -> Iterator[None]:
+    with tempfile.TemporaryDirectory() as scratch:
+        if empty:
+            os.environ.update(MTSAC_CACHE=f"{scratch}/cache", TORCHINDUCTOR_CACHE_DIR=f"{scratch}/inductor")
+        yield
+
+
 def _stock_scores(checkpoint: Path, plans: dict[str, Plan]) -> dict[str, Any]:
     command = [sys.executable, "-m", "collectors.evaluate", "--checkpoint", str(checkpoint), "--stock", "--json"]
     workers = {
@@ -70,6 +81,7 @@ if __name__ == "__main__":
     parser.add_argument("--config", default="mt10.yaml", help="default: %(default)s")
     parser.add_argument("--seeds", type=int, nargs="+", default=[0, 1, 2, 3, 4], metavar="SEED")
     parser.add_argument("--set", action="append", default=[], metavar="KEY=VALUE", help="override a setting")
+    parser.add_argument("--cold", action="store_true", help="start each run with nothing compiled")
     parser.add_argument("--name", help="of this experiment (default: the config's)")
     parser.add_argument("--runs", type=Path, default=Path("runs"), metavar="DIR", help="where its run folders go")
     parser.add_argument("--curves", type=Path, metavar="DIR", help="write each seed's figures and curve here")

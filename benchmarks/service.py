@@ -19,7 +19,7 @@ from benchmarks.trainer_process import TrainerProcess, assignments
 from benchmarks.turns import Turns, warm_the_cache
 from mtsac import cli
 
-WATCHED = {"log.every_seconds": 0.5}
+WATCHED = {"log.every_seconds": 0.5, "train.stop_at": None}
 NO_EVALUATION = {"workers.evaluators": 0, "eval.every_steps": 10**15}
 
 

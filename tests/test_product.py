@@ -27,7 +27,8 @@ def layouts(rows, columns):
 count = 0
 for rows, depth, columns in itertools.product((1, 6, 13), (1, 7, 16, 801), (1, 16, 43, 64, 130)):
     for pair in itertools.product(layouts(rows, depth), layouts(depth, columns)):
-        handles = [ctypes.c_void_p(pointer(ctypes.py_object(one), None)) for one in torch._C._aoti.unsafe_alloc_void_ptrs_from_tensors(pair)]
+        capsules = torch._C._aoti.unsafe_alloc_void_ptrs_from_tensors(pair)
+        handles = [ctypes.c_void_p(pointer(ctypes.py_object(one), None)) for one in capsules]
         assert multiply(*handles, ctypes.byref(result := ctypes.c_void_p())) == 0
         found = torch._C._aoti.alloc_tensor_by_stealing_from_void_ptr(capsule(result, None, None))
         torch.testing.assert_close(found, pair[0] @ pair[1], atol=1e-3, rtol=1e-4)

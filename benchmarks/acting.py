@@ -1,0 +1,44 @@
+"""Time of one decision of mt10.yaml's policy on one core: features, network and bounds, over its four held steps."""
+
+import argparse
+from typing import Any
+
+import numpy as np
+from msgspec.structs import replace
+
+import mtsac
+from benchmarks import measuring
+from benchmarks.measuring import Contender
+from mtsac.agents.learner import policy_spec
+from mtsac.core.snapshot import take_snapshot
+from mtsac.core.spec import PolicySpec
+from mtsac.policy.model import Model
+from mtsac.policy.policy import Policy
+from mtsac.suites.checks import check_tasks
+
+DECISIONS = 1000
+
+
+@measuring.on_core(0)
+def measure(arguments: argparse.Namespace) -> dict[str, Any]:
+    spec = policy_spec(*check_tasks(mtsac.load_config("mt10.yaml")))
+    contenders = {"numpy": _deciding(spec), "torch": _deciding(replace(spec, acts_in_numpy=False))}
+    times = measuring.interleave(contenders, arguments.rounds)
+    return {"microseconds": measuring.medians(times, 1e6), "over_torch": measuring.ratio(times, "numpy", "torch")}
+
+
+def _deciding(spec: PolicySpec) -> Contender:
+    policy = Policy(take_snapshot(0, spec, Model(spec).tensors()))
+    observations = np.random.default_rng(0).random((DECISIONS * spec.acting.action_repeat, 39))
+
+    def decide() -> int:
+        act = policy.episode(policy.tasks[0])
+        for observation in observations:
+            act(observation)
+        return DECISIONS
+
+    return decide
+
+
+if __name__ == "__main__":
+    measuring.main(measuring.parser("acting", __doc__, rounds=9), measure)
