@@ -48,6 +48,6 @@ def state_of(parts: nn.Module) -> dict[str, Tensor]:
 
 def load_state(parts: nn.Module, state: Mapping[str, Tensor]) -> None:
     """As copies, which the parts may change in place."""
-    for name in state_of(parts):
+    for name, _ in list(parts.named_buffers(remove_duplicate=False)):
         owner, _, attribute = name.rpartition(".")
         setattr(parts.get_submodule(owner), attribute, state[name].clone())
