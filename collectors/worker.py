@@ -16,6 +16,7 @@ from mtsac.core.settings import Config
 from mtsac.core.snapshot import Snapshot
 from mtsac.errors import NOT_FAULTS
 from mtsac.policy.policy import Policy
+from mtsac.suites.env import PULSE
 from mtsac.suites.pool import EnvPool
 from mtsac.wire.client import Client
 from mtsac.wire.messages import Act, Ask, Evaluate, Poll, Rejoin, Stop
@@ -57,6 +58,7 @@ def load(policy: Policy | None, snapshot: Snapshot | None) -> Policy:
 def work_until_the_end(client: Client, kind: type[Job], niceness: int) -> None:
     os.nice(max(niceness, 0))  # only now, or a busy machine would stretch the imports to a minute
     torch.set_num_threads(1)
+    PULSE.set(client.pulse)
     with closing(client):
         while client.join() and client.config:
             log.info(f"joined the run as {client.name}")

@@ -1,5 +1,6 @@
 """Configs for the toy tasks, and a scratch folder to run commands in."""
 
+import contextvars
 import itertools
 import json
 import logging
@@ -173,7 +174,7 @@ class Call(Output):
         in_this_process = mock.patch.object(cli, "main", lambda command: command())
         with words, in_this_process, chdir(stem.parent), undisturbed(), _printing_to(*self._files):
             try:
-                self.status = cli.status_of(lambda: runpy.run_module(module, run_name="__main__"))
+                self.status = contextvars.Context().run(cli.status_of, lambda: runpy.run_module(module, run_name="__main__"))
             except SystemExit as request:
                 self.status = request.code
 

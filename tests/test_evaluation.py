@@ -1,5 +1,7 @@
 """The evaluation loop, on real Meta-World and on toys."""
 
+import contextvars
+
 import metaworld
 import numpy as np
 import pytest
@@ -12,6 +14,8 @@ from helpers import fresh_snapshot, toy, toy_config
 from mtsac.core.scores import Plan, summarise
 from mtsac.policy.policy import Policy
 from mtsac.suites.metaworld.names import BENCHMARKS
+from mtsac.suites.checks import check_tasks
+from mtsac.suites.env import PULSE
 from mtsac.suites.pool import EnvPool
 from mtsac.suites.task_set import TaskSet
 
@@ -94,6 +98,19 @@ def test_goals_are_enumerated_and_unseen_ones_are_new():
 
     fixed = mtsac.load_config({"tasks": ["reach-v3"], "metaworld.goals": "fixed", "eval.episodes": 3})
     assert starts(fixed, TaskSet(fixed).selection_plan()) == official[:1] * 3
+
+
+def test_drawing_goals_counts_as_progress():
+    pulses, config = [], mtsac.load_config({"tasks": ["reach-v3", "push-v3"]})
+    context = contextvars.Context()
+    context.run(PULSE.set, lambda: pulses.append(1))
+    context.run(EnvPool(config).take(1).reset, 987_654, 0)
+    assert len(pulses) == 100
+
+
+def test_a_task_that_can_never_succeed_is_named(caplog):
+    check_tasks(mtsac.load_config({"tasks": ["hand-insert-v3"], "metaworld.reward_version": "v1"}))
+    assert "never reports success on hand-insert-v3" in caplog.text
 
 
 def test_the_task_lists_are_meta_worlds():

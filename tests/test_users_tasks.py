@@ -63,6 +63,7 @@ def test_a_task_in_extreme_units_is_learned(tmp_path, units):
         (toy("a", low=-1e6, high=1e6), {}, "span 2e+06"),
         (odd("Quirky", quirk="int32 seed"), {"seed": 3000}, "the new best"),
         (odd("Quirky", quirk="owns its class"), {}, "instances of task 'a' in one process share state"),
+        (toy("a") | {"wrappers": [{"class": "gymnasium.wrappers:NormalizeObservation"}]}, {}, "scores will not repeat"),
         (toy("a"), {"log.info": ["mis"]}, "names ['mis'], which no task has given"),
     ],
     ids=lambda value: value if isinstance(value, str) else "",

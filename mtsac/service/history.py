@@ -60,10 +60,13 @@ class History:
         logs.write_rows(self._folder.evaluations, msgspec.to_builtins(self.evaluations))
         if saved_at is None:
             return
-        undone = [row for row in self._metrics if row.get("seconds", 0) > saved_at + 1e-3]
-        for row in undone:
-            logs.append_row(self._folder.path / logs.UNDONE_METRICS, row)
-        logs.write_rows(self._folder.metrics, [row for row in self._metrics if row not in undone])
+        kept = []
+        for row in self._metrics:
+            if row.get("seconds", 0) <= saved_at + 1e-3:
+                kept.append(row)
+            else:
+                logs.append_row(self._folder.path / logs.UNDONE_METRICS, row)
+        logs.write_rows(self._folder.metrics, kept)
 
 
 def _read_if_there(path: Path) -> Checkpoint | None:

@@ -73,10 +73,8 @@ class TrainingPhase:
         while not (training.over or scoring.stop_cause):
             if self._loop.turn(training.learn(), self._status) and not training.over:
                 self._keep_house()
-            due = training.pacing.steps // every > offered_at // every
-            if (due or (not offered_at and self._first_look_is_due())) and not (
-                training.pacing.collected_all or scoring.stop_cause
-            ):
+            due = training.pacing.steps // every > offered_at // every or (not offered_at and self._first_look_is_due())
+            if due and not (training.pacing.collected_all or scoring.stop_cause):
                 offered_at = training.pacing.steps
                 scoring.offer(training.publish())
 

@@ -110,10 +110,8 @@ def _carry_on(opened: Run, setup: Setup, stop: StopRequest) -> None:
 
     with ExitStack() as stack:
         crew = stack.enter_context(closing(setup.make_crew(config, opened.folder)))
-        clock = RunClock(setup.began, setup.now)
-        loop = stack.enter_context(
-            closing(Loop(opened, crew, clock, stop, stack.enter_context(display(setup.live_view)), setup.on_score))
-        )
+        clock, view = RunClock(setup.began, setup.now), stack.enter_context(display(setup.live_view))
+        loop = stack.enter_context(closing(Loop(opened, crew, clock, stop, view, setup.on_score)))
         crew.hire("evaluate", config.workers.evaluators)
         if opened.stage is Stage.SCORE:
             opened.history.repair_logs(saved_at=None)

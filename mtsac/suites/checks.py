@@ -6,7 +6,7 @@ import signal
 import threading
 import warnings
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from typing import Any
 
 import numpy as np
@@ -33,6 +33,12 @@ def check_tasks(config: Config) -> tuple[Config, Spaces]:
                 f"task '{name}' observes numbers as large as {one.largest_observation:.3g}, and 'policy.normalize' "
                 "is off. Networks learn badly on those: scale them to about 1."
             )
+    if unrepeatable := [name for name, one in traits.items() if not one.repeatable]:
+        log.warning(
+            f"task '{unrepeatable[0]}' plays differently from one seed, so its scores will not repeat. It keeps state "
+            "between episodes, as a normalising wrapper does ('policy.normalize' is for that), or its seed does not "
+            "set all of its randomness."
+        )
     return keys.amended(config, _longer_limits(config, traits) | _one_at_a_time(config, traits)), spaces
 
 
@@ -50,7 +56,8 @@ def undisturbed() -> Iterator[None]:
         with warnings.catch_warnings(), np.errstate():
             yield
     finally:
-        os.chdir(folder)
+        with suppress(OSError):  # it has been moved, with us in it
+            os.chdir(folder)
         for number, handler in handlers.items():
             changed = handler is not None and signal.getsignal(number) != handler
             if changed and threading.current_thread() is threading.main_thread():

@@ -1,6 +1,7 @@
 """The interface that rollouts step."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
+from contextvars import ContextVar
 from typing import Any, NamedTuple, Protocol
 
 from numpy.typing import NDArray
@@ -24,6 +25,10 @@ class Camera(NamedTuple):
 
     name: str | None = None
     size: tuple[int, int] | None = None  # width and height
+
+
+# A task that is busy for long inside one call calls this now and then, so that its worker is not taken for hung.
+PULSE: ContextVar[Callable[[], None]] = ContextVar("pulse", default=lambda: None)
 
 
 class Unstable(Exception):

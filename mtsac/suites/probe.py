@@ -24,6 +24,7 @@ class Traits(NamedTuple):
     actions: gymnasium.Space[Any]
     time_limit: int | None = None
     largest_observation: float = 0.0
+    repeatable: bool = True
     shares_state: bool = False  # its instances in one process get in each other's way
 
 
@@ -42,9 +43,9 @@ def probe(name: str, make: Callable[[], Environment]) -> Traits:
             traits = Traits(env.observation_space, env.action_space, env.spec.max_episode_steps if env.spec else None)
         try:
             alone = _play(env)
-            return traits._replace(
-                largest_observation=np.abs(alone[0]).max(), shares_state=_shares(env, instance, alone)
-            )
+            repeatable = _same(alone, _play(env))
+            traits = traits._replace(largest_observation=np.abs(alone[0]).max(), repeatable=repeatable)
+            return traits._replace(shares_state=_shares(env, instance, alone if repeatable else None))
         except NOT_FAULTS:
             raise
         except Exception as error:
@@ -76,7 +77,7 @@ def _play(env: Environment, meanwhile: Callable[[], object] = lambda: None) -> l
     return seen
 
 
-def _shares(env: Environment, instance: Callable[[], Environment], alone: list[np.ndarray]) -> bool:
+def _shares(env: Environment, instance: Callable[[], Environment], alone: list[np.ndarray] | None) -> bool:
     """Whether a second instance cannot exist, takes over the class, or changes the first one's episode."""
     try:
         other = instance()
@@ -86,8 +87,7 @@ def _shares(env: Environment, instance: Callable[[], Environment], alone: list[n
     other.reset(seed=1)
     if any(before.get(key, value) is not value for key, value in _class_state(env).items()):
         return True
-    repeats = _same(alone, _play(env))
-    return repeats and not _same(alone, _play(env, lambda: other.reset(seed=1)))
+    return alone is not None and not _same(alone, _play(env, lambda: other.reset(seed=1)))
 
 
 def _class_state(env: Environment) -> dict[str, Any]:

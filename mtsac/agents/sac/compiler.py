@@ -97,6 +97,7 @@ def _load(folder: Path) -> Library:
 
 def _fingerprint(source: Source, threads: int, options: dict[str, object]) -> str:
     abilities = sorted(key for key, value in torch.cpu.get_capabilities().items() if value is True)
+    abilities.append(str(torch.cpu.get_capabilities().get("cpu_name")))  # the build may use more than torch lists
     machine = str(torch.__version__), platform.machine(), platform.libc_ver(), abilities
     return hashlib.sha256(
         repr((source.digest(), threads, options, machine, product.SOURCE.read_text())).encode()

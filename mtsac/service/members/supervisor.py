@@ -100,11 +100,9 @@ class Supervisor:
             return
         post.failures += ended.own_fault
         if post.failures >= MAX_FRUITLESS_STARTS:
-            raise RunError(
-                f"worker {post.name} {ended.cause}, the last of {post.failures} in a row that delivered nothing. "
-                ""
-                + ("If it is only slow, raise 'workers.timeout_seconds'." if ended.silent else "Its output is above.")
-            )
+            streak = f"the last of {post.failures} in a row that delivered nothing"
+            advice = "If it is only slow, raise 'workers.timeout_seconds'." if ended.silent else "Its output is above."
+            raise RunError(f"worker {post.name} {ended.cause}, {streak}. {advice}")
         delay = min(0.5 * 2 ** min(post.restarts, 10), MAX_BACKOFF_SECONDS)
         log.warning(f"worker {post.name} {ended.cause}. Another starts in {delay:g} s.")
         post.since = roster.now + delay

@@ -124,8 +124,11 @@ class Scoring:
             return Candidate(keeper.last.snapshot, self._plan)
         for held in filter(None, (keeper.best, keeper.last)):
             for name, plan in self.final_plans.items():
-                if name not in held.checks:
+                if name in held.checks:
+                    continue
+                if plan != self._plan or held.evaluation is None:
                     return Candidate(held.snapshot, plan, name)
+                keeper.keep_check(name, Check(plan, held.evaluation))  # selection has run this very plan
         return None
 
     def _waiting_on_disk(self) -> dict[int, Path]:

@@ -1,5 +1,6 @@
 """What the service asks of Meta-World. Only making a task imports the simulator."""
 
+import logging
 import re
 from collections.abc import Iterator, Mapping
 from typing import Any
@@ -16,6 +17,8 @@ from mtsac.suites.metaworld.recipe import recipe
 from mtsac.suites.probe import Traits, probe
 from mtsac.suites.suite import Suite
 from mtsac.suites.wrapping import AsGymnasium, Rewrapped, wrapped
+
+log = logging.getLogger(__name__)
 
 _TRAITS = Traits(Box(-np.inf, np.inf, (39,), np.float64), Box(-1, 1, (4,), np.float32))
 
@@ -50,6 +53,8 @@ class MetaWorld(Suite):
                 yield key, f"is {steps}, but Meta-World ends episodes after {HORIZON} steps. Lower it."
 
     def traits(self, task: Task) -> Traits:
+        if (task.name, self.config.metaworld.reward_version) == ("hand-insert-v3", "v1"):
+            log.warning("under v1 rewards, Meta-World never reports success on hand-insert-v3")
         if not task.wrappers:
             return _TRAITS
         traits = probe(task.name, lambda: wrapped(AsGymnasium(self._bare(task), _TRAITS), task.wrappers))

@@ -8,6 +8,7 @@ import numpy as np
 from metaworld.types import Task
 from numpy.typing import NDArray
 
+from mtsac.suites.env import PULSE
 from mtsac.suites.metaworld.lean.sawyer import build
 from mtsac.suites.metaworld.names import GOALS
 
@@ -40,5 +41,6 @@ def _draw(names: tuple[str, ...], seed: int, lean: bool) -> tuple[NDArray[np.flo
         else:
             env.reset()
         vectors.append(env._last_rand_vec)
+        PULSE.get()()  # on stock Meta-World, a long list's goals take a minute
     env.close()
     return np.array(vectors), stream.get_state()
