@@ -47,39 +47,39 @@ class Lineup:
 
 
 def line_up(checkpoint: Checkpoint, path: Path, asked: Sequence[str], trusted: bool) -> Lineup:
-    from mtsac.config.document import parse_document
-    from mtsac.config.task_list import parse_tasks
-
     config, known = checkpoint.config, checkpoint.config.task_names
     require_trust(path, parts.task_modules(config) + checkpoint.snapshot.spec.imports, trusted)
     entries: dict[str, Any] = {entry["name"]: entry for entry in msgspec.to_builtins(config.tasks)}
-    played = {}
-    for text in asked or known:
-        where = f"--task {text[:80]}"
-        entry = (
-            {"name": text} if text in known or not text.startswith("{") else parse_document(text.encode(), where).value
+    played = {} if asked else {name: name for name in known}
+    for text in asked:
+        entry, acted_as = _entry(text, entries, known)
+        if entry["name"] in played:
+            raise InputError(f"--task {text[:80]}: that name is given twice. Give it a new one, and 'as: {acted_as}'.")
+        entries[entry["name"]], played[entry["name"]] = entry, acted_as
+    changed = keys.amended(config, {"tasks": list(entries.values())})
+    as_recorded = changed == config and all(name == acted_as for name, acted_as in played.items())
+    return Lineup(changed, {changed.task_names.index(name): played[name] for name in played}, as_recorded)
+
+
+def _entry(text: str, entries: dict[str, Any], known: tuple[str, ...]) -> tuple[dict[str, Any], str]:
+    """One --task as a config's whole entry, and the policy's task that acts in it."""
+    from mtsac.config.document import parse_document
+    from mtsac.config.task_list import parse_tasks
+
+    where, is_name = f"--task {text[:80]}", text in known or not text.startswith("{")
+    given = {"name": text} if is_name else parse_document(text.encode(), where).value
+    if not isinstance(given, dict) or not isinstance(name := given.get("name", given.get("gym")), str):
+        raise InputError(f"{where}: expected a name, or a mapping that has one.")
+    if (acted_as := given.pop("as", name)) not in known:
+        raise InputError(
+            f"{where}: the policy has no task '{acted_as}'.{suggest(str(acted_as), known)} "
+            f"For a new task, say which one acts in it, as in '{{name: NEW, as: {known[0]}}}'."
         )
-        if not isinstance(entry, dict) or not isinstance(name := entry.get("name", entry.get("gym")), str):
-            raise InputError(f"{where}: expected a name, or a mapping that has one.")
-        if (acted_as := entry.pop("as", name)) not in known:
-            raise InputError(
-                f"{where}: the policy has no task '{acted_as}'.{suggest(str(acted_as), known)} "
-                f"For a new task, say which one acts in it, as in '{{name: NEW, as: {known[0]}}}'."
-            )
-        if name in played:
-            raise InputError(f"{where}: '{name}' is given twice. Give the second a new name, and 'as: {name}'.")
-        # A new name for a task that takes any name is a copy of the one that acts in it.
-        source = entries.get(
-            name, entries[acted_as] if entries[acted_as]["gym"] and not entry.keys() & {"gym", "suite"} else {}
-        )
-        changed = source | entry | {"kwargs": source.get("kwargs", {}) | (entry.get("kwargs") or {})}
-        entries[name] = msgspec.to_builtins(parse_tasks([changed], lambda _: where)[0])  # noqa: B023
-        played[name] = acted_as
-    changed_config = keys.amended(config, {"tasks": list(entries.values())})
-    indices = {changed_config.task_names.index(name): acted_as for name, acted_as in played.items()}
-    return Lineup(
-        changed_config, indices, changed_config == config and all(name == one for name, one in played.items())
-    )
+    # A new name for a Gymnasium task, with no id of its own, is a copy of the one that acts in it.
+    is_copy = entries[acted_as]["gym"] and not given.keys() & {"gym", "suite"}
+    base = entries.get(name, entries[acted_as] if is_copy else {})
+    entry = base | given | {"kwargs": base.get("kwargs", {}) | (given.get("kwargs") or {})}
+    return msgspec.to_builtins(parse_tasks([entry], lambda _: where)[0]), acted_as
 
 
 def checked_seed(given: int | None, recorded: int) -> int:

@@ -174,7 +174,9 @@ class Call(Output):
         in_this_process = mock.patch.object(cli, "main", lambda command: command())
         with words, in_this_process, chdir(stem.parent), undisturbed(), _printing_to(*self._files):
             try:
-                self.status = contextvars.Context().run(cli.status_of, lambda: runpy.run_module(module, run_name="__main__"))
+                self.status = contextvars.Context().run(
+                    cli.status_of, lambda: runpy.run_module(module, run_name="__main__")
+                )
             except SystemExit as request:
                 self.status = request.code
 

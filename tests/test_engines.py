@@ -1,3 +1,4 @@
+import copy
 import logging
 import shutil
 
@@ -129,7 +130,7 @@ def test_an_engine_that_fails_or_differs_is_stepped_down_from(tmp_path, caplog, 
     """Under an objective that draws its own random numbers, only a failure can be told."""
     update = engine_of({"sac.objective": objective}, tmp_path).update
     kinds = Crashing, Overflowing, Drifting, Eager
-    trials = [(kind.__name__, lambda kind=kind: kind(update, placement.CPU), 0.01) for kind in kinds]
+    trials = [(kind.__name__, lambda kind=kind: kind(copy.deepcopy(update), placement.CPU), 0.01) for kind in kinds]
     engine = placement.first_that_agrees(update, trials)
     assert type(engine) is passes
     torch.testing.assert_close(engine.state, update.initial_state(), atol=0, rtol=0)

@@ -13,9 +13,9 @@ from collectors.episodes import play_all
 from helpers import fresh_snapshot, toy, toy_config
 from mtsac.core.scores import Plan, summarise
 from mtsac.policy.policy import Policy
-from mtsac.suites.metaworld.names import BENCHMARKS
 from mtsac.suites.checks import check_tasks
 from mtsac.suites.env import PULSE
+from mtsac.suites.metaworld.names import BENCHMARKS
 from mtsac.suites.pool import EnvPool
 from mtsac.suites.task_set import TaskSet
 

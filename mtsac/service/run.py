@@ -16,7 +16,7 @@ from mtsac.core.settings import Config
 from mtsac.errors import InputError
 from mtsac.service.history import History
 from mtsac.store import logs
-from mtsac.store.files import explained, write_file
+from mtsac.store.files import FORMAT, explained, write_file
 from mtsac.store.resume import Arrays, ResumeStates, VersionNumbers
 from mtsac.store.run_folder import CONFIG, RECORD, Ending, Record, RunFolder
 from mtsac.suites.task_set import TaskSet
@@ -61,13 +61,14 @@ class Run:
 
     def restore(self, apply: Callable[[dict[str, Any], Arrays], None]) -> float:
         """Pass the saved state to `apply`, bring the folder in line with it, and return the run's age in seconds."""
-        saved_at = ResumeStates(self.folder.resume).restore(apply).get("seconds", 0.0)
+        values = ResumeStates(self.folder.resume).restore(apply)
+        saved_at = values.get("seconds", 0.0)
         assert self._record is not None
         if self.stage is Stage.RESUME:
             for change in self._record.origin.differences(TaskSet(self.config).origin(), "before", "now"):
                 log.warning(f"the run goes on with other code: {change}")
+            self._say_how_rates_move(self._record.config, values["training"]["steps"] if values else 0, saved_at)
             if ended := self._record.trained:
-                self._say_how_rates_move(self._record.config, ended)
                 self._put_aside(f"at-{ended.env_steps}-steps", self.folder.best, self.folder.final)
             self._write_settings()
         self.history.repair_logs(saved_at)
@@ -115,15 +116,8 @@ class Run:
 
     def _require_empty(self) -> None:
         folder = self.folder
-        for path in (
-            folder.best,
-            folder.final,
-            folder.evaluations,
-            folder.metrics,
-            folder.path / CONFIG,
-            folder.top,
-            *folder.resume.glob("state-*"),
-        ):
+        files = folder.best, folder.final, folder.evaluations, folder.metrics, folder.path / CONFIG, folder.top
+        for path in (*files, *folder.resume.glob("state-*")):
             if path.exists():
                 raise InputError(
                     f"{path} is in the way: {folder.shown} has no {RECORD}, so it is no run to go on with. "
@@ -140,7 +134,7 @@ class Run:
 
     def _update_record(self, **changes: Ending) -> None:
         assert self._record is not None
-        self._record = msgspec.structs.replace(self._record, format=Record(self.config).format, **changes)
+        self._record = msgspec.structs.replace(self._record, format=FORMAT, **changes)
         self.folder.write_record(self._record)
 
     def _put_aside(self, name: str, *files: Path) -> None:
@@ -153,11 +147,8 @@ class Run:
                 write_file(folder / file.name, file.read_bytes())
         log.info(f"kept the earlier {' and '.join(file.name for file in files if file.exists())} in {folder}")
 
-    def _say_how_rates_move(self, before: Config, ended: Ending) -> None:
-        old, new = (
-            train.learning_rate_share(train.progress(ended.env_steps, ended.seconds))
-            for train in (before.train, self.config.train)
-        )
+    def _say_how_rates_move(self, before: Config, steps: int, seconds: float) -> None:
+        old, new = (one.train.learning_rate_share(one.train.progress(steps, seconds)) for one in (before, self.config))
         if new > 1.01 * old:
             log.warning(
                 f"schedules follow the new budget, so learning rates go back from {old:.0%} to {new:.0%} of their "

@@ -14,6 +14,7 @@ from mtsac.errors import NOT_FAULTS, InputError
 Environment = gymnasium.Env[Any, Any]
 
 _STEPS = 2
+_NAMING = "Your own task is 'module:Id-v0', with the module on PYTHONPATH."
 _OLD_INTERFACE = (
     r"expected 5, got 4|reset\(\) got an unexpected keyword|values to unpack \(expected 2|reset gave no pair"
 )
@@ -36,9 +37,7 @@ def probe(name: str, make: Callable[[], Environment]) -> Traits:
             stack.callback(close_quietly, env)
             return env
 
-        with blamed(
-            f"task '{name}': cannot make it", "Your own task is 'module:Id-v0', with the module on PYTHONPATH."
-        ):
+        with blamed(f"task '{name}': cannot make it", _NAMING):
             env = instance()
             traits = Traits(env.observation_space, env.action_space, env.spec.max_episode_steps if env.spec else None)
         try:
@@ -48,7 +47,7 @@ def probe(name: str, make: Callable[[], Environment]) -> Traits:
             return traits._replace(shares_state=_shares(env, instance, alone if repeatable else None))
         except NOT_FAULTS:
             raise
-        except Exception as error:
+        except (Exception, SystemExit) as error:
             if re.search(_OLD_INTERFACE, str(error)):
                 raise InputError(
                     f"task '{name}' has the old Gym interface ({error}). Make reset(seed=None, options=None) return "

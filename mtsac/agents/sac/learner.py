@@ -35,9 +35,9 @@ class Sac:
         self.updates = 0
         self._config, self._reserved_keys = config, reserved_keys | OWN_KEYS
         with plain_torch(config.train.threads), within_memory():
-            self.update = Update(config, spec)
-            check_parts(self.update, self._reserved_keys)
-            self.engine = start_engine(self.update, config)
+            check_parts(update := Update(config, spec), self._reserved_keys)
+            self.engine = start_engine(update, config)
+        self.update = self.engine.update
         self.replay = Replay(self.engine.inputs.stored, spec, config.sac)
         self._stream = torch.Generator(self.engine.device).manual_seed(config.seed).get_state()
         self._frozen_until = _actor_freeze(config)

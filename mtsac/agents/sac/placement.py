@@ -1,5 +1,6 @@
 """Chooses the device and the engine. One on a GPU has to agree with the eager CPU update first."""
 
+import copy
 import logging
 import shutil
 from collections.abc import Callable, Sequence
@@ -60,6 +61,7 @@ def first_that_agrees(update: Update, trials: Sequence[Trial]) -> Eager | None:
     expected, again = (_gradients(*_rehearse_from(update, seed)) for seed in range(2))
     # What parts draw for themselves differs between devices, so where that shows, only finiteness can be checked.
     comparable = all(map(torch.equal, expected, again))
+    engine: Eager | None
     for description, make, tolerance in trials:
         try:
             make_up((engine := make()).inputs)
@@ -73,6 +75,7 @@ def first_that_agrees(update: Update, trials: Sequence[Trial]) -> Eager | None:
             raise
         except Exception as error:
             log.warning(f"not using {description}: {first_line(error)}")
+            engine = None  # and with it, its memory
         else:
             log.info(f"the learner runs on {description}")
             return engine
@@ -80,27 +83,21 @@ def first_that_agrees(update: Update, trials: Sequence[Trial]) -> Eager | None:
 
 
 def _gpu_trials(update: Update, train: TrainSettings, device: torch.device) -> list[Trial]:
-    def checked(make: Callable[[], Eager]) -> Eager:
+    def start(kind: Callable[..., Eager], *options: bool) -> Eager:
         _check_room(update, device)
-        return make()
+        return kind(copy.deepcopy(update), device, *options)  # a GPU that has failed may not give tensors back
 
     low_precision = train.precision == "bfloat16"
-    graph = partial(checked, partial(CudaGraph, update, device, low_precision))
-    eager = (f"{device}, eagerly", partial(checked, partial(Eager, update, device)), TOLERANCE[False])
-    return (
-        [eager]
-        if _reason_not_to_compile(train)
-        else [(f"{device}, as a graph", graph, TOLERANCE[low_precision]), eager]
-    )
+    graph = f"{device}, as a graph", partial(start, CudaGraph, low_precision), TOLERANCE[low_precision]
+    eager = f"{device}, eagerly", partial(start, Eager), TOLERANCE[False]
+    return [eager] if _reason_not_to_compile(train) else [graph, eager]
 
 
 def _check_room(update: Update, device: torch.device) -> None:
     """On a GPU, replay takes all of its memory at once."""
     torch.cuda.empty_cache()
-    free, needed = (
-        torch.cuda.mem_get_info(device)[0],
-        update.empty_inputs(1).stored.rows.nbytes * update.settings.replay_size,
-    )
+    free, _ = torch.cuda.mem_get_info(device)
+    needed = update.empty_inputs(1).stored.rows.nbytes * update.settings.replay_size
     if needed > 0.9 * free:
         raise InputError(
             f"'sac.replay_size' needs {needed / 1e9:.1f} GB, and {device} has {free / 1e9:.1f} GB free. "
@@ -127,9 +124,8 @@ def _difference(found: Tensor, expected: Tensor) -> float:
 def _reason_not_to_compile(train: TrainSettings) -> str | None:
     if train.compile is False:
         return "'train.compile' is off"
-    if train.compile == "auto" and (
-        train.planned_updates < MIN_UPDATES or (train.max_minutes or MIN_MINUTES) < MIN_MINUTES
-    ):
+    short = train.planned_updates < MIN_UPDATES or (train.max_minutes or MIN_MINUTES) < MIN_MINUTES
+    if train.compile == "auto" and short:
         return "the run is too short to repay compiling"
     return None
 

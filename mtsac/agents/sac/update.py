@@ -69,9 +69,8 @@ class Update:
         log_temperature = torch.full((self.tasks,), math.log(self.settings.initial_temperature))
         trained = {"actor": self.actor.vector(), "critics": self._first_critics, "log_temperature": log_temperature}
         others = {"targets": self._first_critics, "decay": torch.ones(2, 2), **self._first_state}
-        return {name: with_moments(weights) for name, weights in trained.items()} | {
-            name: tensor.clone() for name, tensor in others.items()
-        }
+        state = {name: with_moments(weights) for name, weights in trained.items()}
+        return state | {name: tensor.clone() for name, tensor in others.items()}
 
     def empty_inputs(self, replay_size: int) -> Inputs:
         stored = Stored.empty(self.tasks, replay_size, self.spec.feature_size, self.spec.action_size)
@@ -113,9 +112,8 @@ class Update:
         gradient = -(membership * (log_prob + rates.target_entropy * actions)).mean(1)
         log_temperature = adam(state["log_temperature"], gradient, decay, rates.temperature)
 
-        targets = (
-            weights_of(critics) + (state["targets"] - weights_of(critics)) * (1 - rates.tau) ** settings.actor_every
-        )
+        kept = (1 - rates.tau) ** settings.actor_every
+        targets = weights_of(critics) + kept * (state["targets"] - weights_of(critics))
         new = {"actor": actor, "critics": critics, "log_temperature": log_temperature, "targets": targets}
 
         q = batch.target if batch.target.ndim == 1 else nets.q(batch.features, batch.action, batch.task).mean(0)

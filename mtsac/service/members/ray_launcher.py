@@ -65,7 +65,7 @@ def start_ray(address: str | None, local_cpus: int) -> None:
             ray.init(logging_level=logging.ERROR, log_to_driver=False, **options)
     except (OSError, ValueError, OverflowError, RuntimeError) as error:  # the last for another version of Ray or Python
         raise InputError(
-            f"cannot use Ray at '{options['address']}': {error}. Check the address against `ray status`."
+            f"cannot reach Ray at '{options['address']}': {error}. Check the address against `ray status`."
         ) from None
 
 
