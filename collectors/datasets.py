@@ -12,7 +12,7 @@ from typing import Any
 
 import minari
 import numpy as np
-from gymnasium.spaces import Box
+from gymnasium.spaces import Box, flatten_space
 from minari.data_collector import EpisodeBuffer
 from msgspec.structs import replace
 
@@ -115,7 +115,10 @@ def _write(out: Path, dataset_id: str, episodes: Iterator[EpisodeBuffer], traits
         out.mkdir(parents=True, exist_ok=True)
         with tempfile.TemporaryDirectory(dir=out, prefix=".partial-") as partial:
             os.environ["MINARI_DATASETS_PATH"] = partial
-            spaces = {"observation_space": traits.observations, "action_space": traits.actions}
+            observations = (
+                traits.observations if isinstance(traits.observations, Box) else flatten_space(traits.observations)
+            )
+            spaces = {"observation_space": observations, "action_space": traits.actions}
             dataset = minari.create_dataset_from_buffers(
                 dataset_id, [], algorithm_name="mtsac", jpeg_encoding=False, **spaces
             )

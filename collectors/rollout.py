@@ -40,7 +40,7 @@ class Rollout:
         self._void = self._cut = False
         self._reported_steps = 0
         self._info: dict[str, list[float]] = {key: [] for key in config.log.info}
-        self._observe = policy.spec.features()
+        self._observe = policy.spec.features(task)
         goal = pool.suite_of[task].training_goal(rng)
         self._env = pool.take(task)
         try:

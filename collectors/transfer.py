@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import msgspec
+from msgspec.structs import replace
 
 from mtsac.core import keys, parts
 from mtsac.core.settings import Config
@@ -38,8 +39,8 @@ class Lineup:
         traits = traits_of(self.config, list(self.played))
         for task, known in self.played.items():
             found = spaces_of(self.name(task), traits[self.name(task)])
-            actions = msgspec.structs.replace(spec.spaces.tasks[spec.task_names.index(known)], name=self.name(task))
-            if found != msgspec.structs.replace(spec.spaces, tasks=(actions,)):
+            own = spec.spaces.of(spec.task_names.index(known))
+            if found != replace(own, tasks=(replace(own.tasks[0], name=self.name(task)),)):
                 raise InputError(
                     f"the spaces of task '{self.name(task)}' are not those that the policy has for '{known}'."
                 )

@@ -67,9 +67,8 @@ def test_load_policy_names_what_is_wrong(tmp_path):
 @pytest.mark.parametrize(
     ("tasks", "words"),
     [
-        ([toy("a"), toy("b", shape=[3])], "'a' and 'b' do not fit"),
-        (["reach-v3", {"gym": "Pendulum-v1"}], "'reach-v3' and 'Pendulum-v1' do not fit"),
-        ([toy("a", "Odd", part="observations")], "'a': Dict observations"),
+        ([toy("a"), toy("b", "Pick")], "'a' and 'b' do not fit"),
+        ([toy("a", "Odd", part="observations")], "'a': Text observations"),
         ([toy("a", "Odd", part="actions")], "'a': actions in MultiDiscrete"),
         ([{"gym": "Nothing-v0"}], "'Nothing-v0': cannot make it"),
         ([{"gym": "CartPole-v1"}], "Set 'algorithm: a3c'"),

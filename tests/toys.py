@@ -5,7 +5,7 @@ import time
 
 import gymnasium
 import numpy as np
-from gymnasium.spaces import Box, Dict, Discrete, MultiDiscrete
+from gymnasium.spaces import Box, Dict, Discrete, MultiDiscrete, Text, Tuple
 
 
 class Target(gymnasium.Env):
@@ -121,14 +121,42 @@ class Faulty(Target):
         return True
 
 
+class Wide(Target):
+    """Has further action dimensions, which should all be `-goal`."""
+
+    def __init__(self, **kwargs):
+        super().__init__(**kwargs)
+        self.action_space = Box(-1, 1, (3,), np.float32)
+
+    def miss(self, action):
+        return (super().miss(action) + float(np.abs(action[1:] + self.goal).mean()) / 2) / 2
+
+
+class Nested(Target):
+    """Its observation has parts, and one of them says whether the goal is mirrored."""
+
+    def __init__(self, **kwargs):
+        super().__init__(**kwargs)
+        self.observation_space = Dict(
+            {"side": Discrete(2, start=1), "rest": Tuple([Box(0, 2, ()), MultiDiscrete([2, 3])])}, sort_keys=False
+        )
+
+    def observe(self):
+        self.side = int(self.np_random.integers(1, 3))
+        return {"rest": (np.float32(1), np.array([1, 2])), "side": self.side}
+
+    def miss(self, action):
+        return abs(float(action[0]) - self.goal * (-1) ** self.side) / 2
+
+
 class Odd(Target):
     def __init__(self, part):
         super().__init__()
         if part == "observations":
-            self.observation_space = Dict(position=self.observation_space)
+            self.observation_space = Dict(words=Text(5))
         else:
             self.action_space = MultiDiscrete([2, 2])
 
 
-for kind in (Target, Pick, Steady, Counting, Flash, Faulty, Odd):
+for kind in (Target, Pick, Steady, Counting, Flash, Faulty, Wide, Nested, Odd):
     gymnasium.register(f"{kind.__name__}-v0", kind)

@@ -1,6 +1,7 @@
 """From an environment's raw observation to a network's input."""
 
-import math
+import functools
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -10,14 +11,19 @@ Floats = NDArray[np.float32]
 
 
 class Features:
-    """`raw`: the observation, flattened. An instance serves one episode: call it once for each decision, in order."""
+    """`raw`: the observation, flattened and padded with zeros.
+
+    An instance serves one episode: call it once for each decision, in order.
+    """
 
     uses_previous = False  # the observation at the decision before. Features are linear in the two.
 
-    def __init__(self, shape: tuple[int, ...], in_bytes: bool) -> None:
-        self._shape, self._in_bytes = shape, in_bytes
+    def __init__(self, shape: tuple[int, ...], in_bytes: bool, width: int, structure: dict[str, Any] | None) -> None:
+        self._shape, self._in_bytes, self._width, self._structure = shape, in_bytes, width, structure
 
     def __call__(self, observation: Any) -> Floats:
+        if self._structure and not (isinstance(observation, np.ndarray) and observation.shape == self._shape):
+            observation = self._flatten(observation)
         seen = np.array(observation, dtype=np.float64)
         if seen.shape != self._shape:
             raise ValueError(f"expected an observation of shape {self._shape}, not {seen.shape}")
@@ -25,10 +31,12 @@ class Features:
 
     @property
     def size(self) -> int:
-        return math.prod(self._shape)
+        return self._width
 
     def derive(self, observation: NDArray[np.float64]) -> Floats:
-        return (observation / 255 if self._in_bytes else observation).astype(np.float32).ravel()
+        features = np.zeros(self._width, np.float32)
+        features[: observation.size] = (observation / 255 if self._in_bytes else observation).ravel()
+        return features
 
     def deviation_floor(self) -> Floats:
         """Keeps a feature that has barely moved yet from being blown up."""
@@ -37,3 +45,12 @@ class Features:
     def as_seen_in(self, features: Floats, own_mean: Floats, other_mean: Floats) -> Floats:
         """The features for another task's policy, given the two tasks' mean features."""
         return features
+
+    @functools.cached_property
+    def _flatten(self) -> Callable[[Any], Any]:
+        from gymnasium.spaces import flatten  # not at the top, since inspecting a checkpoint does without
+
+        from mtsac.core.structure import rebuild
+
+        assert self._structure is not None
+        return functools.partial(flatten, rebuild(self._structure))

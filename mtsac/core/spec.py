@@ -1,8 +1,10 @@
 """Everything besides tensors that decides how a policy behaves. It is stored under the digest."""
 
 import math
+from typing import Any
 
 from msgspec import Struct
+from msgspec.structs import replace
 
 from mtsac.core import parts
 from mtsac.core.features import Features
@@ -22,6 +24,18 @@ class Spaces(Struct, frozen=True):
     action_shape: tuple[int, ...]
     choices: int  # of a Discrete space; 0 for a Box
     tasks: tuple[TaskActions, ...]
+    structure: dict[str, Any] | None = (
+        None  # of observations that are no Box. `observation_shape` is then the flat one.
+    )
+    # Where the tasks differ, each one's own spaces. The shapes above are then flat, and those of the widest.
+    own: tuple["Spaces", ...] = ()
+
+    def of(self, task: int) -> "Spaces":
+        return self.own[task] if self.own else replace(self, tasks=(self.tasks[task],))
+
+    @property
+    def action_sizes(self) -> list[int]:
+        return [math.prod(self.of(task).action_shape) for task in range(len(self.tasks))]
 
 
 class PolicySpec(Struct, frozen=True, forbid_unknown_fields=True):
@@ -55,7 +69,10 @@ class PolicySpec(Struct, frozen=True, forbid_unknown_fields=True):
         families = {self.network.family, (self.value_head and self.network.critic_family) or self.network.family}
         return sorted({parts.module_of(family) for family in families if parts.is_own(family)})
 
-    def features(self) -> Features:
+    def features(self, task: int = 0) -> Features:
         """For one episode."""
         kind: type[Features] = parts.resolve("features", self.acting.features)
-        return kind(self.spaces.observation_shape, self.spaces.observation_bytes)
+        own = self.spaces.of(task)
+        return kind(
+            own.observation_shape, own.observation_bytes, math.prod(self.spaces.observation_shape), own.structure
+        )

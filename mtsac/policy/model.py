@@ -27,6 +27,12 @@ def _layout(tensors: Tensors) -> set[tuple[str, tuple[int, ...], str]]:
     return {(name, array.shape, array.dtype.str) for name, array in tensors.items()}
 
 
+def action_mask(spec: PolicySpec) -> Tensor | None:
+    """[tasks, actions], with 0 where a task has no such dimension. None if all have all."""
+    sizes = torch.tensor(spec.spaces.action_sizes)
+    return (torch.arange(spec.action_size) < sizes[:, None]).float() if sizes.min() < spec.action_size else None
+
+
 def layouts(spec: PolicySpec) -> list[Layout]:
     """Of the actor and, if the snapshot has one, the value network."""
     tasks, features = len(spec.task_names), spec.feature_size
@@ -61,12 +67,13 @@ class Model(nn.Module):
         mean, spread = outputs.chunk(2, dim=-1)
         return mean, spread.clamp(MIN_LOG_STD, MAX_LOG_STD)
 
-    def log_prob_and_entropy(self, outputs: Tensor, decisions: Tensor) -> tuple[Tensor, Tensor]:
+    def log_prob_and_entropy(self, outputs: Tensor, decisions: Tensor, task: int) -> tuple[Tensor, Tensor]:
         """Of a policy that is not squashed."""
         if self.spec.spaces.choices:
             log_probs = outputs.log_softmax(-1)
             return log_probs.gather(-1, decisions.long()[:, None])[:, 0], -(log_probs.exp() * log_probs).sum(-1)
-        mean, log_std = self.gaussian(outputs)
+        live = self.spec.spaces.action_sizes[task]
+        mean, log_std, decisions = (part[:, :live] for part in (*self.gaussian(outputs), decisions))
         log_width = log_std + math.log(2 * math.pi) / 2
         return (-((decisions - mean) / log_std.exp()).square() / 2 - log_width).sum(-1), (log_width + 0.5).sum(-1)
 

@@ -8,6 +8,7 @@ import warnings
 import numpy as np
 import torch
 from torch import Tensor, nn
+from torch.nn.utils.rnn import pad_sequence
 
 from mtsac.core import parts
 from mtsac.core.spec import PolicySpec
@@ -19,13 +20,14 @@ class _Deployed(nn.Module):
         super().__init__()
         self.model, self.spec = policy.model, policy.spec
         self.matrix = _feature_matrix(self.spec) if self.spec.features().uses_previous else None
-        self.divisor = 255.0 if self.spec.spaces.observation_bytes else 1.0
-        tasks = self.spec.spaces.tasks
-        self.low, self.high = torch.tensor([task.low for task in tasks]), torch.tensor([task.high for task in tasks])
+        own = [self.spec.spaces.of(task) for task in range(len(self.spec.task_names))]
+        self.divisor = torch.tensor([[255.0 if spaces.observation_bytes else 1.0] for spaces in own])
+        self.low = pad_sequence([torch.tensor(spaces.tasks[0].low) for spaces in own], batch_first=True)
+        self.high = pad_sequence([torch.tensor(spaces.tasks[0].high) for spaces in own], batch_first=True)
 
     def forward(self, observation: Tensor, task: Tensor, previous: Tensor | None = None) -> Tensor:
         if previous is None or self.matrix is None:
-            features = observation / self.divisor
+            features = observation / self.divisor[task]
         else:
             features = torch.cat([observation, previous], 1) @ self.matrix
         outputs: Tensor = self.model(features, task)
@@ -62,11 +64,12 @@ def as_onnx(policy: Policy) -> bytes:
 
 
 def _metadata(policy: Policy) -> dict[str, object]:
-    spec, spaces = policy.spec, policy.spec.spaces
+    spec, own = policy.spec, [policy.spec.spaces.of(task) for task in range(len(policy.tasks))]
     return {
         "tasks": policy.tasks,
-        "observation_shapes": [spaces.observation_shape] * len(policy.tasks),
-        "action_shapes": [spaces.action_shape] * len(policy.tasks),
+        "observation_shapes": [spaces.observation_shape for spaces in own],
+        "observation_structures": [spaces.structure for spaces in own],
+        "action_shapes": [spaces.action_shape for spaces in own],
         "action_repeat": spec.acting.action_repeat,
         "version": policy.version,
         "digest": policy.digest,

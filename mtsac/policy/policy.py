@@ -1,10 +1,12 @@
 """A policy: one snapshot, ready to act."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
+from operator import itemgetter
 from typing import Any
 
 import numpy as np
 import torch
+from torch.utils._pytree import tree_map
 
 from mtsac.core.features import Floats
 from mtsac.core.snapshot import Snapshot, digest_of
@@ -24,6 +26,7 @@ class Policy:
         self._spec_json = snapshot.spec_json
         bounds = [(np.array(task.low), np.array(task.high or task.low)) for task in self.spec.spaces.tasks]
         self._ranges = [(low, high, (high + low) / 2, (high - low) / 2) for low, high in bounds]
+        self._action_shapes = [self.spec.spaces.of(task).action_shape for task in range(len(bounds))]
         self._one_row = self.model.actor.in_numpy() if self.spec.acts_in_numpy else None  # type: ignore[operator]
         self._mean, self._scale = self.model.task_mean.numpy(), self.model.task_scale.numpy()
         self.load(snapshot)
@@ -48,7 +51,8 @@ class Policy:
 
     def episode(self, task: str) -> Callable[[Any], Any]:
         """Return `act(observation)` for one episode: call it at every step, with the raw observation."""
-        index, observe, repeat = self.task_index(task), self.spec.features(), self.spec.acting.action_repeat
+        index, repeat = self.task_index(task), self.spec.acting.action_repeat
+        observe = self.spec.features(index)
         steps = 0
         held: Any = None
 
@@ -69,22 +73,24 @@ class Policy:
         """
         indices, repeat = [self.task_index(task) for task in tasks], self.spec.acting.action_repeat
         rng = np.random.default_rng(seed) if stochastic else None
-        observers, steps = [self.spec.features() for _ in tasks], np.zeros(len(tasks), int)
+        observers, steps = [self.spec.features(index) for index in indices], np.zeros(len(tasks), int)
         held: list[Any] = [None] * len(tasks)
 
         def act(observations: Any, starts: Any = None) -> Any:
+            if isinstance(observations, Mapping):  # a vector environment's batch of Dict observations
+                observations = [tree_map(itemgetter(row), dict(observations)) for row in range(len(tasks))]
             if len(observations) != len(tasks):
                 raise ValueError(
                     f"expected {len(tasks)} observations, one for each of `tasks`, not {len(observations)}"
                 )
             for row in () if starts is None else np.flatnonzero(starts).tolist():
-                observers[row], steps[row] = self.spec.features(), 0
+                observers[row], steps[row] = self.spec.features(indices[row]), 0
             if due := np.flatnonzero(steps % repeat == 0).tolist():
                 features = np.array([observers[row](observations[row]) for row in due])
                 for row, decision in zip(due, self.decide(features, [indices[row] for row in due], rng), strict=True):
                     held[row] = self.to_env(indices[row], decision)
             steps[:] += 1
-            return np.array(held)
+            return np.array(held) if len({np.shape(one) for one in held}) == 1 else list(held)
 
         return act
 
@@ -112,8 +118,8 @@ class Policy:
         low, high, centre, radius = self._ranges[task]
         if self.spec.spaces.choices:
             return int(low[0] + decision) if np.isfinite(decision) else np.nan
-        action = np.minimum(np.maximum(centre + radius * decision, low), high)
-        return action.astype(self.spec.spaces.tasks[task].dtype).reshape(self.spec.spaces.action_shape)
+        action = np.minimum(np.maximum(centre + radius * decision[: len(low)], low), high)
+        return action.astype(self.spec.spaces.tasks[task].dtype).reshape(self._action_shapes[task])
 
     def _outputs(self, features: Floats, tasks: list[int]) -> np.ndarray:
         if self._one_row is None or len(tasks) > _FEW_ROWS:

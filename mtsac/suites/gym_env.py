@@ -1,13 +1,23 @@
 """A Gymnasium environment, as rollouts step it."""
 
 import copy
+from collections.abc import Callable
 from typing import Any
 
 import gymnasium
 import numpy as np
 from numpy.typing import NDArray
 
+from mtsac.core.structure import describe, rebuild
 from mtsac.suites.env import SEED_STRIDE, Step
+
+
+def array_maker(space: gymnasium.Space[Any]) -> Callable[[Any], NDArray[Any]]:
+    """What is no Box is flattened, exactly as a loaded policy does it."""
+    if isinstance(space, gymnasium.spaces.Box):
+        return np.asarray
+    plain = rebuild(describe(space))
+    return lambda observation: np.asarray(gymnasium.spaces.flatten(plain, observation))
 
 
 class GymEnv:
@@ -15,10 +25,10 @@ class GymEnv:
     steps_per_frame = 1
 
     def __init__(self, env: gymnasium.Env[Any, Any]) -> None:
-        self._env = env
+        self._env, self._as_array = env, array_maker(env.observation_space)
 
     def reset(self, seed: int, goal: int, seed_bits: int = 31) -> NDArray[Any]:
-        return np.asarray(self._env.reset(seed=(seed * SEED_STRIDE + goal) % 2**seed_bits)[0])
+        return self._as_array(self._env.reset(seed=(seed * SEED_STRIDE + goal) % 2**seed_bits)[0])
 
     def step(self, action: Any, repeat: int = 1) -> Step:
         total, steps, success = 0.0, 0, None
@@ -30,7 +40,9 @@ class GymEnv:
             if (flag := info.get("success", info.get("is_success"))) is not None:
                 success = success or bool(flag > 0)
         # Over `repeat`, not `steps`: a reward at a terminal step then keeps its weight beside the others.
-        return Step(np.asarray(observation), total / repeat, bool(terminated), bool(truncated), success, steps, info)
+        return Step(
+            self._as_array(observation), total / repeat, bool(terminated), bool(truncated), success, steps, info
+        )
 
     def render(self) -> NDArray[Any]:
         return np.asarray(self._env.render())

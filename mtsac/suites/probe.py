@@ -10,6 +10,7 @@ import numpy as np
 
 from mtsac.core.parts import blamed
 from mtsac.errors import NOT_FAULTS, InputError
+from mtsac.suites.gym_env import array_maker
 
 Environment = gymnasium.Env[Any, Any]
 
@@ -65,12 +66,13 @@ def _play(env: Environment, meanwhile: Callable[[], object] = lambda: None) -> l
     start = env.reset(seed=0)
     if not (isinstance(start, tuple) and len(start) == 2):
         raise TypeError("reset gave no pair")
-    seen, space = [np.array(start[0], float)], env.action_space
+    as_array, space = array_maker(env.observation_space), env.action_space
+    seen = [as_array(start[0]).astype(float)]
     meanwhile()
     for _ in range(_STEPS):
         action = np.clip(np.full_like(space.low, 0.5), space.low, space.high) if hasattr(space, "low") else space.start  # type: ignore[attr-defined]
         observation, reward, terminated, truncated, _ = env.step(action)
-        seen.append(np.append(observation, np.asarray(reward)))
+        seen.append(np.append(as_array(observation), np.asarray(reward)))
         if terminated or truncated:
             break
     return seen

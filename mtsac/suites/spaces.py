@@ -1,12 +1,15 @@
-"""The spaces that a task list shares, and the refusal of lists that share none."""
+"""The spaces of a task list: those that all share, or else room for the widest."""
 
 import logging
+import math
 from collections.abc import Mapping
 
 import numpy as np
-from gymnasium.spaces import Box, Discrete
+from gymnasium.spaces import Box, Discrete, flatdim
+from msgspec.structs import replace
 
 from mtsac.core.spec import Spaces, TaskActions
+from mtsac.core.structure import describe
 from mtsac.errors import InputError
 from mtsac.suites.probe import Traits
 
@@ -20,36 +23,39 @@ def shared_spaces(traits: Mapping[str, Traits]) -> Spaces:
     found = {name: spaces_of(name, one) for name, one in traits.items()}
     first_name, first = next(iter(found.items()))
     for name, spaces in found.items():
-        if _outline(spaces) != _outline(first):
+        if spaces.choices != first.choices:
             raise InputError(
-                f"tasks '{first_name}' and '{name}' do not fit together: the first has {_outline(first)}, "
-                f"the second {_outline(spaces)}. Train them in separate runs, or wrap them to match."
+                f"tasks '{first_name}' and '{name}' do not fit together: the first has {_actions(first)}, "
+                f"the second {_actions(spaces)}. Train them in separate runs, or wrap them to match."
             )
-    actions = tuple(spaces.tasks[0] for spaces in found.values())
-    return Spaces(first.observation_shape, first.observation_bytes, first.action_shape, first.choices, actions)
+    own = tuple(found.values())
+    actions = tuple(spaces.tasks[0] for spaces in own)
+    if all(replace(spaces, tasks=()) == replace(first, tasks=()) for spaces in own):
+        return replace(first, tasks=actions)
+    observation_size = max(math.prod(spaces.observation_shape) for spaces in own)
+    action_size = max(math.prod(spaces.action_shape) for spaces in own)
+    return Spaces((observation_size,), False, () if first.choices else (action_size,), first.choices, actions, own=own)
 
 
-def _outline(spaces: Spaces) -> str:
-    actions = f"{spaces.choices} discrete actions" if spaces.choices else f"actions of shape {spaces.action_shape}"
-    return (
-        f"{'uint8 ' if spaces.observation_bytes else ''}observations of shape {spaces.observation_shape} and {actions}"
-    )
+def _actions(spaces: Spaces) -> str:
+    return f"{spaces.choices} discrete actions" if spaces.choices else "continuous actions"
 
 
 def spaces_of(name: str, traits: Traits) -> Spaces:
     observations, actions = traits.observations, traits.actions
-    if not isinstance(observations, Box):
-        raise InputError(
-            f"task '{name}': {type(observations).__name__} observations are not supported, only Box. "
-            "Wrap it in gymnasium.wrappers.FlattenObservation."
-        )
-    seen = (observations.shape, observations.dtype == np.uint8)
+    try:
+        structure = None if isinstance(observations, Box) else describe(observations)
+    except TypeError as error:
+        raise InputError(f"task '{name}': {error}. Wrap it so that they have a fixed size.") from None
+    seen = (
+        ((flatdim(observations),), False) if structure else (observations.shape or (), observations.dtype == np.uint8)
+    )
     if isinstance(actions, Discrete):
-        return Spaces(*seen, (), int(actions.n), (TaskActions(name, (float(actions.start),), (), "int64"),))
+        return Spaces(*seen, (), int(actions.n), (TaskActions(name, (float(actions.start),), (), "int64"),), structure)
     if not isinstance(actions, Box) or not np.issubdtype(actions.low.dtype, np.floating):
         raise InputError(f"task '{name}': actions in {actions} are not supported, only a float Box or Discrete.")
     low, high = _finite_bounds(name, actions)
-    return Spaces(*seen, actions.shape, 0, (TaskActions(name, low, high, str(actions.dtype)),))
+    return Spaces(*seen, actions.shape, 0, (TaskActions(name, low, high, str(actions.dtype)),), structure)
 
 
 def _finite_bounds(name: str, actions: Box) -> tuple[tuple[float, ...], tuple[float, ...]]:

@@ -30,7 +30,7 @@ def loss(model: Model, segment: Trajectory, settings: A3cSettings) -> Tensor:
     rewards = settings.reward_scale * segment.rewards
     estimates = advantages(rewards, values.detach().numpy(), segment.terminated, settings.discount, settings.gae_lambda)
     advantage = torch.from_numpy(estimates).float()
-    log_prob, entropy = model.log_prob_and_entropy(outputs, torch.from_numpy(segment.actions))
+    log_prob, entropy = model.log_prob_and_entropy(outputs, torch.from_numpy(segment.actions), segment.task)
     value_error = advantage + values[:-1].detach() - values[:-1]
     terms: Tensor = (
         -log_prob * advantage - settings.entropy_weight * entropy + settings.value_weight * value_error.square()

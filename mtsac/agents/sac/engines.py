@@ -22,8 +22,7 @@ class Eager:
 
     def __init__(self, update: Update, device: torch.device) -> None:
         self.update, self.device = update, device
-        for part in (update.actor, update.critic, update.parts):
-            part.to(device)
+        update.to(device)
         self.state = {name: tensor.to(device) for name, tensor in update.initial_state().items()}
         with device:
             self.inputs = update.empty_inputs(update.settings.replay_size)

@@ -40,6 +40,7 @@ class Nets:
     weights: dict[str, Tensor]  # of the "actor", the "critics" and the "targets"
     q_value: Callable[[Tensor], Tensor]
     noise: Noise
+    action_mask: Tensor | None  # [tasks, actions], where tasks have unlike numbers of them
     auxiliary_losses: list[Tensor] = field(default_factory=list)  # of each call of the network being trained
     draws: list[tuple[Tensor, Tensor]] = field(default_factory=list)  # the features and log-probabilities of each
 
@@ -58,14 +59,14 @@ class Nets:
         raw = mean + log_std.exp() * noise
         size = raw.abs()
         log_slope = 2 * (math.log(2) - size - (1 + (-2 * size).exp()).log())  # of tanh, in a form that cannot overflow
-        log_prob = (-noise.square() / 2 - log_std - math.log(2 * math.pi) / 2 - log_slope).sum(1)
+        log_prob = self._live(-noise.square() / 2 - log_std - math.log(2 * math.pi) / 2 - log_slope, task).sum(1)
         self.draws.append((features, log_prob))
-        return raw.tanh(), log_prob
+        return self._live(raw.tanh(), task), log_prob
 
     def critics(self, features: Tensor, action: Tensor, task: Tensor, target: bool = False) -> Tensor:
         """The outputs of the critics, or of their slow copies: [critics, rows, critic_outputs]."""
         weights = self.weights["targets" if target else "critics"]
-        call = self.critic.each(weights, torch.cat([features, action], 1), task)
+        call = self.critic.each(weights, torch.cat([features, self._live(action, task)], 1), task)
         if weights.requires_grad:
             self._note("critic", call._replace(losses=[loss.sum(0) for loss in call.losses]))
         return call.outputs
@@ -73,6 +74,9 @@ class Nets:
     def q(self, features: Tensor, action: Tensor, task: Tensor, target: bool = False) -> Tensor:
         """[critics, rows]"""
         return self.q_value(self.critics(features, action, task, target))
+
+    def _live(self, by_action: Tensor, task: Tensor) -> Tensor:
+        return by_action if self.action_mask is None else by_action * self.action_mask[task]
 
     def _note(self, role: str, call: Pass) -> None:
         self.auxiliary_losses += call.losses

@@ -31,7 +31,7 @@ class Stored(NamedTuple):
 class Batch(NamedTuple):
     task: Tensor  # [rows]: indices into the config's tasks
     features: Tensor  # [rows, features], as the networks take them
-    action: Tensor  # [rows, actions], from -1 to 1
+    action: Tensor  # [rows, actions], from -1 to 1; `nets` ignores the dimensions that a task does not have
     reward: Tensor  # [rows]: scaled, and summed over `sac.n_step` decisions
     discount: Tensor  # [rows], of the bootstrap: zero after a terminal step, and not after a truncated one
     next_features: Tensor

@@ -22,6 +22,7 @@ from mtsac.agents.sac.sampling import Batch, Stored, sample
 from mtsac.core import recording
 from mtsac.core.settings import Config
 from mtsac.core.spec import PolicySpec
+from mtsac.policy.model import action_mask
 
 # The names are those in a resume state. The parts' own tensors stand beside these, under dotted names.
 #   actor [3, weights], critics [3, critics, weights] and log_temperature [3, tasks], each with Adam's moments
@@ -63,7 +64,13 @@ class Update:
         self.objective, self.actor, critics, self.actor_rule, self.critic_rule = assemble(config, spec)
         self.critic, self._first_critics = critics[0], torch.stack([critic.vector() for critic in critics])
         self.parts = nn.ModuleDict({name: getattr(self, name) for name in ("objective", "actor_rule", "critic_rule")})
+        self._action_mask = action_mask(spec)
         self._first_state = state_of(self.parts)
+
+    def to(self, device: torch.device) -> None:
+        for part in (self.actor, self.critic, self.parts):
+            part.to(device)
+        self._action_mask = None if self._action_mask is None else self._action_mask.to(device)
 
     def initial_state(self) -> State:
         log_temperature = torch.full((self.tasks,), math.log(self.settings.initial_temperature))
@@ -88,8 +95,10 @@ class Update:
 
     def nets(self, state: State, normal: Tensor, progress: Tensor) -> Nets:
         weights = {name: weights_of(state[name]) for name in ("actor", "critics")} | {"targets": state["targets"]}
-        temperature = weights_of(state["log_temperature"]).exp()
-        return Nets(temperature, progress, self.actor, self.critic, weights, self.objective.q_value, Noise(normal))
+        temperature, mask = weights_of(state["log_temperature"]).exp(), self._action_mask
+        return Nets(
+            temperature, progress, self.actor, self.critic, weights, self.objective.q_value, Noise(normal), mask
+        )
 
     def _round(self, state: State, inputs: Inputs, rates: Rates) -> tuple[State, State, State]:
         settings, limit = self.settings, self.settings.max_grad_norm
@@ -108,7 +117,8 @@ class Update:
 
         log_probs = [log_prob.detach() for features, log_prob in used.draws if features is batch.features]
         log_prob = log_probs[0] if log_probs else nets.act(batch.features, batch.task)[1]
-        membership, actions = self._membership(batch), self.spec.action_size
+        membership, mask = self._membership(batch), nets.action_mask
+        actions = self.spec.action_size if mask is None else mask.sum(1)[batch.task]
         gradient = -(membership * (log_prob + rates.target_entropy * actions)).mean(1)
         log_temperature = adam(state["log_temperature"], gradient, decay, rates.temperature)
 

@@ -1,0 +1,77 @@
+"""Tasks with unlike observations and actions, in one run."""
+
+import gymnasium
+import numpy as np
+import onnxruntime
+import pytest
+import torch
+
+import mtsac
+from benchmarks.turns import begin_training
+from helpers import assert_earns_its_score, toy, toy_config
+from mtsac.agents.sac.rehearsal import make_up
+from mtsac.agents.sac.tracing import Traced
+
+TASKS = [
+    toy("plain", goal=-0.5, lean=0),
+    toy("wide", "Wide", shape=[3, 3], dtype="uint8", lean=0),
+    toy("nested", "Nested"),
+]
+SAC = {"sac.actor_learning_rate": 1e-2, "sac.critic_learning_rate": 1e-2, "train.updates_per_step": 0.4}
+SAC |= {"sac.discount": 0.0, "sac.initial_temperature": 0.02, "sac.batch_size": 96, "network.hidden": [32, 32]}
+A3C = {"algorithm": "a3c", "a3c.discount": 0.0, "a3c.learning_rate": 3e-3, "train.final_learning_rate": 0.0}
+
+
+def nested(side):
+    return {"side": side, "rest": (1.0, [1, 2])}
+
+
+@pytest.mark.parametrize(("settings", "steps"), [(SAC, 1500), (A3C, 9000)], ids=["sac", "a3c"])
+def test_one_policy_learns_them_all_and_takes_and_gives_each_tasks_own_shapes(lab, settings, steps):
+    lab.inline(settings | {"tasks": TASKS, "train.total_steps": steps, "eval.every_steps": 10**6}).finish()
+    assert_earns_its_score(lab.final)
+    policy, picture = mtsac.load_policy(lab.final), np.ones((3, 3), np.uint8)
+    actions = policy.batch(["plain", "wide", "nested", "nested"])([np.ones(2), picture, nested(1), nested(2)])
+    for action, best in zip(actions, ([-0.5], [0.5, -0.5, -0.5], [-0.5], [0.5]), strict=True):
+        assert action.tolist() == pytest.approx(best, abs=0.3)
+
+    envs = gymnasium.make_vec("toys:Nested-v0", 2, "sync")
+    assert envs.step(policy.batch(["nested"] * 2)(envs.reset(seed=0)[0]))[1].min() > 0.6
+    lab.call("collectors.evaluate", "--checkpoint", lab.run, "--trust-imports", "--strict").finish()
+
+
+def test_dead_action_dimensions_take_no_part_in_the_update(tmp_path):
+    engine = begin_training(toy_config({"tasks": TASKS[:2], "sac.actor_every": 1}), tmp_path).learner.engine
+    make_up(engine.inputs)
+    before = engine.update(engine.state, engine.inputs)
+    named, features = engine.update.actor.named, engine.update.spec.feature_size
+    named(engine.state["actor"][0])["head.task_bias"][0, [1, 2, 4, 5]] += 3  # the plain task's unused outputs
+    engine.inputs.stored.rows[0, :, features + 1 : features + 3] = -0.9
+    state, report = engine.update(engine.state, engine.inputs)
+    torch.testing.assert_close(
+        (report, state["critics"], state["log_temperature"]),
+        (before[1], before[0]["critics"], before[0]["log_temperature"]),
+    )
+    gradient = named(state["actor"][1])["head.task_bias"]
+    assert (gradient != 0).tolist() == [[1, 0, 0, 1, 0, 0], [1] * 6]
+
+    # The entropy's gap to its target of -1, over each task's own dimensions and its half of the rows.
+    gap = (report.by_task["entropy"] + 1) * torch.tensor([1, 3]) / 2
+    torch.testing.assert_close(state["log_temperature"][1], 0.1 * gap)
+    assert Traced(engine.update, engine.state, engine.inputs, low_precision=False).source().constants
+
+
+def test_suites_mix_and_an_onnx_file_pads_to_the_widest(lab):
+    tasks = ["reach-v3", {"gym": "Pendulum-v1"}, TASKS[1]]
+    short = {"train.total_steps": 200, "train.episode_steps": 20, "eval.max_steps": 5, "train.warmup_steps": 120}
+    assert "general defaults apply" in lab.inline(short | {"tasks": tasks}).finish().output
+    lab.call("mtsac.export", lab.run, "policy.onnx").finish()
+    policy, session = (
+        mtsac.load_policy(lab.run),
+        onnxruntime.InferenceSession((lab.folder / "policy.onnx").read_bytes()),
+    )
+    observations = [np.linspace(0, 1, 39), np.float32([1, 0, 2]), np.arange(9, dtype=np.uint8).reshape(3, 3)]
+    padded = np.float32([np.pad(one.ravel(), (0, 39 - one.size)) for one in observations])
+    (found,) = session.run(["action"], {"observation": padded, "task": np.arange(3)})
+    for row, action in zip(found, policy.batch(policy.tasks)(observations), strict=True):
+        np.testing.assert_allclose(row, np.pad(action, (0, 4 - len(action))), atol=1e-4)
