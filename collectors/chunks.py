@@ -43,6 +43,12 @@ class Collector:
                     rollouts.remove(rollout)
                 self._pulse()
 
+        real, imagined = [rollout.take_trajectory() for rollout in rollouts], []
+        for rollout, trajectory in zip(rollouts, real, strict=True):
+            try:
+                imagined += rollout.in_hindsight(trajectory, rng)
+            except TASK_ERRORS:
+                faults.append(fault_of(rollout.task))
         outcomes = tuple(rollout.finish() for rollout in rollouts)
         return Transitions(
             version=policy.version,
@@ -50,5 +56,6 @@ class Collector:
             spans=tuple(rollout.take_span() for rollout in rollouts),
             outcomes=outcomes,
             faults=tuple(faults),
-            trajectories=Trajectories.join([rollout.take_trajectory() for rollout in rollouts]) if rollouts else None,
+            trajectories=Trajectories.join(real) if real else None,
+            relabelled=Trajectories.join(imagined) if imagined else None,
         )

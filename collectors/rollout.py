@@ -7,6 +7,7 @@ from typing import Any
 
 import numpy as np
 
+from collectors.hindsight import relabelled
 from mtsac.core.experience import Span, Trajectory
 from mtsac.core.features import Floats
 from mtsac.core.scores import Outcome
@@ -39,6 +40,7 @@ class Rollout:
         self._success: bool | None = None
         self._void = self._cut = False
         self._reported_steps = 0
+        self._hindsight, self._infos = config.sac.hindsight, list[Mapping[str, Any]]()
         self._info: dict[str, list[float]] = {key: [] for key in config.log.info}
         self._observe = policy.spec.features(task)
         goal = pool.suite_of[task].training_goal(rng)
@@ -84,6 +86,8 @@ class Rollout:
         self._cut = self.steps >= self._limit and not (step.terminated or step.truncated)
         self.done = step.terminated or step.truncated or self._cut
         self._note(step.info)
+        if self._hindsight:
+            self._infos.append(dict(step.info))
         features, decisions, rewards = self._recorded
         features.append(self.features)
         decisions.append(decision)
@@ -99,6 +103,11 @@ class Rollout:
         features, actions, rewards = (np.array(rows, np.float32) for rows in self._recorded)
         self._recorded = [self.features], [], []
         return Trajectory(self.task, features, actions, rewards, self.terminated)
+
+    def in_hindsight(self, whole: Trajectory, rng: np.random.Generator) -> list[Trajectory]:
+        if not self._hindsight or (goals := getattr(self._env, "goals", None)) is None:
+            return []
+        return list(relabelled(whole, self._infos, self.terminated and not self._success, goals, self._hindsight, rng))
 
     def finish(self) -> Outcome:
         self._pool.give_back(self.task, self._env)

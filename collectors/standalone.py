@@ -81,7 +81,9 @@ def evaluate(checkpoint: Checkpoint, lineup: Lineup, policy: "Policy", plan: Pla
                 log.warning(
                     f"task '{name}' failed in {tables.counted(len(faults), 'episode')}:\n{faults[-1].traceback}"
                 )
-    return summarise(policy.version, policy.digest, snapshot.env_steps, snapshot.seconds, outcomes)
+    return summarise(
+        policy.version, policy.digest, snapshot.env_steps, snapshot.seconds, outcomes, lineup.config.return_ranges
+    )
 
 
 def _plan(recorded: Plan, arguments: argparse.Namespace) -> Plan:

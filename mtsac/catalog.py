@@ -6,6 +6,7 @@ Kind = Literal["suite", "features", "network", "objective", "gradient rule", "si
 
 BUILT_IN: dict[Kind, dict[str, str]] = {
     "suite": {
+        "dmc": "mtsac.suites.dmc:DeepMindControl",
         "gymnasium": "mtsac.suites.gymnasium:Gymnasium",
         "metaworld": "mtsac.suites.metaworld.suite:MetaWorld",
     },
@@ -26,6 +27,7 @@ BUILT_IN: dict[Kind, dict[str, str]] = {
 
 ACT_IN_NUMPY = ("mlp", "multihead")  # the networks that have `in_numpy`
 
-# The suite of a task entry that names none: by the key that it has, or else that of a bare name.
-SUITE_BY_KEY = {"gym": "gymnasium"}
+# The suite of a task entry that names none: by the key that it has, by its name, or else the last.
+SUITE_BY_KEY = {"gym": "gymnasium", "dmc": "dmc"}
+SUITE_BY_NAME = {"DMC10": "dmc"}
 SUITE_OF_BARE_NAMES = "metaworld"

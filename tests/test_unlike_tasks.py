@@ -11,6 +11,9 @@ from benchmarks.turns import begin_training
 from helpers import assert_earns_its_score, toy, toy_config
 from mtsac.agents.sac.rehearsal import make_up
 from mtsac.agents.sac.tracing import Traced
+from mtsac.core.scores import Outcome, Plan, summarise
+from mtsac.service.collection.pacing import Balance
+from simulation import simulate
 
 TASKS = [
     toy("plain", goal=-0.5, lean=0),
@@ -75,3 +78,49 @@ def test_suites_mix_and_an_onnx_file_pads_to_the_widest(lab):
     (found,) = session.run(["action"], {"observation": padded, "task": np.arange(3)})
     for row, action in zip(found, policy.batch(policy.tasks)(observations), strict=True):
         np.testing.assert_allclose(row, np.pad(action, (0, 4 - len(action))), atol=1e-4)
+
+
+def test_hindsight_stores_each_step_again_towards_goals_that_its_episode_reached_later(lab):
+    settings = {"tasks": [toy("reach", "Reach"), toy("other")], "sac.hindsight": 3, "workers.collectors": 2}
+    simulate(lab, settings | {"train.total_steps": 200, "train.warmup_steps": 200})
+    with np.load(max(lab.run.glob("resume/state-*"))) as state:
+        rows, others = state["replay.0"], state["replay.1"]
+    assert (len(rows), len(others)) == (4 * 100, 100)
+    goal, reward, reached, next_goal = rows[:, 2:4], rows[:, 8], rows[:, 10:12], rows[:, 12:14]
+    np.testing.assert_array_equal(goal, next_goal)
+    np.testing.assert_array_equal(reward, -1.0 * (np.abs(reached - goal).max(1) > 0.15))
+    following = {tuple(row[:2]): tuple(row[10:12]) for row in rows}
+
+    def lies_ahead(place, goal):
+        return place == goal or (place in following and lies_ahead(following[place], goal))
+
+    assert sum(map(lies_ahead, map(tuple, reached), map(tuple, goal))) == 3 * 100
+    assert "None of these has it" in lab.inline({"sac.hindsight": 4}, run="none").finish(2).output
+
+
+def test_success_can_be_read_at_the_last_step_alone(lab):
+    last = {"success_at": "last"}
+    tasks = [toy("any", "Flash"), toy("too early", "Flash") | last, toy("at the end", "Flash", length=3) | last]
+    lab.inline({"tasks": tasks, "train.total_steps": 60}).finish()
+    assert [task["success"] for task in lab.evaluations()[-1]["tasks"].values()] == [1, 0, 1]
+
+
+def test_with_ranges_the_best_is_chosen_by_normalised_scores_and_failing_tasks_get_more_steps():
+    def score(version, small, large, success):
+        outcomes = {"small": (small, None), "large": (large, None), "flagged": (0.0, success)}
+        episodes = {name: [Outcome(0, 1, *outcome)] for name, outcome in outcomes.items()}
+        return summarise(version, "", 0, 0.0, episodes, {"small": (-1, 1), "large": (0, 1000)})
+
+    even, lopsided, plan = score(0, 1.0, 500, False), score(1, -1.0, 400, True), Plan(1, 0, 1, False)
+    assert (even.normalised, lopsided.normalised) == pytest.approx((1.5 / 3, 1.4 / 3))
+    assert (even.success, even.mean_return, even.rank(plan) > lopsided.rank(plan)) == (0, 167, True)
+
+    balance = Balance(3, by_success=True, ranges={0: (0, 10), 1: (0, 10)})
+    balance.record([], [Outcome(task, 1, total, None) for task, total in enumerate((30.0, 2.5, 9.0))])
+    assert balance.weights() == [0.25, 1.0, 1.25]
+
+
+def test_a_report_of_tasks_with_ranges_is_in_normalised_scores(lab):
+    tasks = [toy("steady", "Steady", terminal=False) | {"return_range": [0, 40]}, toy("flagged", "Flash")]
+    lab.inline({"tasks": tasks, "train.total_steps": 200}).finish()
+    assert "selected normalised 1 0.625" in " ".join(lab.call("mtsac.report", lab.run).finish().output.split())

@@ -149,6 +149,30 @@ class Nested(Target):
         return abs(float(action[0]) - self.goal * (-1) ** self.side) / 2
 
 
+class Reach(gymnasium.Env):
+    """Gymnasium's goal interface: a point has to come very near its goal, and gets -1 for every step that it is not."""
+
+    observation_space = Dict({key: Box(-9, 9, (2,)) for key in ("observation", "achieved_goal", "desired_goal")})
+    action_space = Box(-1, 1, (2,))
+
+    def compute_reward(self, achieved, desired, info):
+        return -float(np.abs(achieved - desired).max() > 0.15)
+
+    def observe(self):
+        return {"observation": self.place, "achieved_goal": self.place, "desired_goal": self.goal}
+
+    def reset(self, seed=None, options=None):
+        super().reset(seed=seed)
+        self.place, self.goal = self.np_random.uniform(-1, 1, (2, 2)).astype("f")
+        self.steps = 0
+        return self.observe(), {}
+
+    def step(self, action):
+        self.place, self.steps = self.place + 0.3 * action, self.steps + 1
+        reward = self.compute_reward(self.place, self.goal, {})
+        return self.observe(), reward, False, self.steps == 10, {"is_success": reward == 0}
+
+
 class Odd(Target):
     def __init__(self, part):
         super().__init__()
@@ -158,5 +182,5 @@ class Odd(Target):
             self.action_space = MultiDiscrete([2, 2])
 
 
-for kind in (Target, Pick, Steady, Counting, Flash, Faulty, Wide, Nested, Odd):
+for kind in (Target, Pick, Steady, Counting, Flash, Faulty, Wide, Nested, Reach, Odd):
     gymnasium.register(f"{kind.__name__}-v0", kind)

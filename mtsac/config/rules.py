@@ -39,7 +39,13 @@ def conflicts(config: Config) -> Iterator[tuple[str, str]]:
     else:
         if config.workers.chunk_episodes != 1:
             yield "workers.chunk_episodes", "is for SAC: an A3C worker steps one episode at a time. Remove it."
-        for key in ("policy.normalize", "train.warmup_steps", "train.updates_per_step", "train.guided_share"):
+        for key in (
+            "policy.normalize",
+            "train.warmup_steps",
+            "train.updates_per_step",
+            "train.guided_share",
+            "sac.hindsight",
+        ):
             if flatten(config)[key]:
                 yield key, "is for SAC: under A3C the trainer gets gradients, not transitions. Remove it."
 

@@ -5,7 +5,7 @@ from typing import Any
 
 import msgspec
 
-from mtsac.catalog import SUITE_BY_KEY, SUITE_OF_BARE_NAMES
+from mtsac.catalog import SUITE_BY_KEY, SUITE_BY_NAME, SUITE_OF_BARE_NAMES
 from mtsac.core import parts
 from mtsac.core.settings import Task
 from mtsac.errors import InputError, suggest
@@ -36,11 +36,16 @@ def _expand(entry: Any) -> list[Task]:
     if unknown := [key for key in entry if key not in fields]:
         raise ValueError(f"unknown key '{unknown[0]}'.{suggest(unknown[0], fields)} An entry has {', '.join(fields)}.")
     entry = {key: value for key, value in entry.items() if value is not None}
-    implied = next((suite for key, suite in SUITE_BY_KEY.items() if key in entry), SUITE_OF_BARE_NAMES)
+    by_name = SUITE_BY_NAME.get(str(entry.get("name")).upper(), SUITE_OF_BARE_NAMES)
+    implied = next((suite for key, suite in SUITE_BY_KEY.items() if key in entry), by_name)
     try:
         task = msgspec.convert({"name": "", "suite": implied} | entry, Task)
         if problem := parts.misnaming("suite", task.suite):
             raise ValueError(f"'suite' {problem}")
+        if task.return_range and not task.return_range[0] < task.return_range[1]:
+            raise ValueError("'return_range' must be a lower and then a higher return, as in [0, 4000].")
+        if task.dmc and task.suite != "dmc":
+            raise ValueError("an entry with 'dmc' has no 'gym' and no other 'suite'.")
         if unnamed := [one.kind for one in task.wrappers if parts.misnaming("wrapper", one.kind)]:
             raise ValueError(
                 f"the wrapper '{unnamed[0]}' must be 'module:Class', as in 'gymnasium.wrappers:TimeLimit'."

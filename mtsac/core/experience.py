@@ -75,6 +75,7 @@ class Experience(Struct, frozen=True, tag=True, kw_only=True):
 
 class Transitions(Experience, frozen=True, kw_only=True):
     trajectories: Trajectories | None  # None if faults left nothing to learn from
+    relabelled: Trajectories | None = None  # steps of those, towards other goals
 
 
 class Gradients(Experience, frozen=True, kw_only=True):

@@ -8,6 +8,8 @@ from msgspec import UNSET, Meta, Struct, UnsetType, field
 
 from mtsac.core.settings import Count, EpisodeSteps, Seed
 
+Range = tuple[float, float]
+
 
 class Plan(Struct, frozen=True):
     """Episode i of each task starts at goal i of those that `seed` draws. Actions are deterministic."""
@@ -39,6 +41,12 @@ class TaskScore(Struct, frozen=True):
     void: int = 0
     cut: int | UnsetType = UNSET  # both only where there are any
     repeated: int | UnsetType = UNSET  # episodes with the start, length and return of an earlier one
+    normalised: float | UnsetType = UNSET  # the return, where the task has a range
+
+    @property
+    def value(self) -> float | None:
+        """From 0 to 1, if the task has a way to be."""
+        return self.normalised if self.success is None and self.normalised is not UNSET else self.success
 
     def same_as(self, other: "TaskScore") -> bool:
         return all(getattr(self, key) == getattr(other, key) for key in ("success", "mean_return", "episodes", "void"))
@@ -54,16 +62,21 @@ class Evaluation(Struct, frozen=True):
     success: float | None
     mean_return: float = field(name="return")
     tasks: dict[str, TaskScore]
+    normalised: float | UnsetType = UNSET  # the mean of the tasks' values, where success alone does not count them all
 
     @property
     def value(self) -> float:
-        """The success rate or, where no task reports one, the return."""
+        """The fairest figure that it has."""
+        if self.normalised is not UNSET:
+            return self.normalised
         return self.mean_return if self.success is None else self.success
 
     def rank(self, plan: Plan) -> tuple[float, ...]:
         """Higher is better: most successes, then fewest void episodes, then highest return, then latest."""
         successes = sum(round((task.success or 0) * task.episodes) for task in self.tasks.values())
         void = sum(task.void for task in self.tasks.values())
+        if self.normalised is not UNSET:  # in the place of successes and return
+            return self.normalised, -void, 0.0, self.version
         cut_short = plan.stop_at_success and successes > 0  # such returns would punish the faster policy
         return successes, -void, 0.0 if cut_short else self.mean_return, self.version
 
@@ -73,6 +86,8 @@ class Evaluation(Struct, frozen=True):
         if silent and self.success is not None:
             named = ", ".join(f"'{name}'" for name in silent[:3]) + " and more" * (len(silent) > 3)
             text += f" on {len(self.tasks) - len(silent)} of {len(self.tasks)} tasks (no success flag from {named})"
+        if self.normalised is not UNSET:
+            text = f"{self.normalised:.3f} normalised, {text}"
         void = sum(task.void for task in self.tasks.values())
         cut = sum(task.cut or 0 for task in self.tasks.values())
         return text + f" [void episodes: {void}]" * bool(void) + f" [cut by eval.max_steps: {cut}]" * bool(cut)
@@ -93,22 +108,44 @@ class Evaluation(Struct, frozen=True):
 
 
 def summarise(
-    version: int, digest: str, env_steps: int, seconds: float, outcomes: Mapping[str, Sequence[Outcome]]
+    version: int,
+    digest: str,
+    env_steps: int,
+    seconds: float,
+    outcomes: Mapping[str, Sequence[Outcome]],
+    ranges: Mapping[str, Range] = {},
 ) -> Evaluation:
-    tasks = {name: _task_score(episodes) for name, episodes in outcomes.items()}
+    tasks = {name: _task_score(episodes, ranges.get(name)) for name, episodes in outcomes.items()}
     rates = [task.success for task in tasks.values() if task.success is not None]
     mean_return = _mean([task.mean_return for task in tasks.values()])
-    return Evaluation(version, digest, env_steps, seconds, _mean(rates) if rates else None, mean_return, tasks)
+    values = [task.value for task in tasks.values() if task.value is not None]
+    normalised = _mean(values) if len(rates) < len(values) == len(tasks) else UNSET
+    return Evaluation(
+        version, digest, env_steps, seconds, _mean(rates) if rates else None, mean_return, tasks, normalised
+    )
 
 
-def _task_score(episodes: Sequence[Outcome]) -> TaskScore:
+def within(value: float, bounds: Range) -> float:
+    """0 at the lower bound and 1 at the upper, and not clipped."""
+    return (value - bounds[0]) / (bounds[1] - bounds[0])
+
+
+def _task_score(episodes: Sequence[Outcome], bounds: Range | None) -> TaskScore:
     reported = any(episode.success is not None for episode in episodes)
     success = _mean([bool(episode.success and not episode.void) for episode in episodes]) if reported else None
     mean_return = _mean([episode.total_reward for episode in episodes])
     void, cut = sum(episode.void for episode in episodes), sum(episode.cut for episode in episodes)
     started = [episode for episode in episodes if episode.start is not None]
     repeated = len(started) - len(set(started))
-    return TaskScore(success, mean_return, len(episodes), void, cut or UNSET, repeated or UNSET)
+    return TaskScore(
+        success,
+        mean_return,
+        len(episodes),
+        void,
+        cut or UNSET,
+        repeated or UNSET,
+        within(mean_return, bounds) if bounds else UNSET,
+    )
 
 
 def _mean(values: Sequence[float]) -> float:

@@ -39,8 +39,11 @@ class Task(Section, frozen=True):
     name: Annotated[str, Meta(max_length=200)]
     suite: str  # a part
     gym: str | None = None  # the id, in the Gymnasium suite
+    dmc: str | None = None  # domain-task, in DeepMind Control
     kwargs: dict[str, Any] = field(default_factory=dict)
     wrappers: tuple[Wrapper, ...] = ()  # innermost first
+    return_range: tuple[float, float] | None = None  # what counts as 0 and as 1
+    success_at: Literal["any", "last"] = "any"  # of an episode's steps
 
 
 class MetaWorldSettings(Section, frozen=True):
@@ -83,7 +86,7 @@ class TrainSettings(Section, frozen=True):
     stop_at: Annotated[
         float | None,
         doc(
-            "Training ends when the best version has this success rate (or return, where there is none), "
+            "Training ends when the best version has this normalised score, else success rate, else return, "
             "and its suite's official plan confirms it."
         ),
     ] = None
@@ -95,7 +98,10 @@ class TrainSettings(Section, frozen=True):
     ] = 2000
     balance: Annotated[
         Literal["even", "success"],
-        doc("`success` collects and samples each task in proportion to 1.25 minus its training success."),
+        doc(
+            "`success` collects and samples each task in proportion to 1.25 minus its training success, "
+            "or normalised return."
+        ),
     ] = "even"
     guided_share: Annotated[
         Fraction, doc("Share of a failing task's episodes in which a solved task's policy acts for a while.")
@@ -178,6 +184,9 @@ class SacSettings(Section, frozen=True):
             "and let observations in tiny units be standardised."
         ),
     ] = True
+    hindsight: Annotated[
+        int, Meta(ge=0, le=16), doc("Relabelled goals for each real one, on tasks with Gymnasium's goal interface.")
+    ] = 0
     critics: Annotated[Few, doc("How many critics are trained.")] = 2
     objective: Annotated[str, doc("The losses: `sac`, or your own `mtsac.Objective` as `module:Class`.")] = "sac"
     objective_kwargs: Annotated[dict[str, Any], doc("Its keyword arguments.")] = field(default_factory=dict)
@@ -252,7 +261,7 @@ class Config(Section, frozen=True, dict=True):
     tasks: Annotated[
         tuple[Task, ...],
         doc(
-            "`MT10`, `MT25`, `MT50`, or a list of Meta-World names, `{name, gym, kwargs}` and `{name, suite, kwargs}`."
+            "`MT10`, `MT25`, `MT50`, `DMC10`, or a list of Meta-World names, `{name, gym, kwargs}` and `{name, suite, kwargs}`."
         ),
     ]
     seed: Annotated[Seed, doc("Seeds the networks, exploration and sampling.")]
@@ -270,6 +279,10 @@ class Config(Section, frozen=True, dict=True):
     @property
     def task_names(self) -> tuple[str, ...]:
         return tuple(task.name for task in self.tasks)
+
+    @property
+    def return_ranges(self) -> dict[str, tuple[float, float]]:
+        return {task.name: task.return_range for task in self.tasks if task.return_range}
 
     @property
     def start_seed(self) -> int:

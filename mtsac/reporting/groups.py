@@ -5,7 +5,10 @@ import os
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any
+
+from msgspec import UNSET
 
 from mtsac.core.keys import flatten
 from mtsac.core.scores import Evaluation, TaskScore
@@ -35,13 +38,15 @@ class Group:
         """The runs that aggregates count."""
         return [run for run in self.runs if run.finished and run.best]
 
-    @property
+    @cached_property
     def measure(self) -> str:
-        reported = any(row.success is not None for run in self.runs for row in run.evaluations)
-        return "success" if reported else "return"
+        rows = [row for run in self.runs for row in run.evaluations]
+        if any(row.normalised is not UNSET for row in rows):
+            return "normalised"
+        return "success" if any(row.success is not None for row in rows) else "return"
 
     def value(self, score: Evaluation | TaskScore) -> float | None:
-        return score.success if self.measure == "success" else score.mean_return
+        return {"normalised": score.value, "success": score.success, "return": score.mean_return}[self.measure]
 
 
 def group_runs(runs: Sequence[Run]) -> list[Group]:

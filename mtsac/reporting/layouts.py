@@ -69,10 +69,14 @@ def _score(group: Group, run: Run, scores: Scores, name: str) -> str:
     if (score := scores.get(name)) is None:
         return "-"
     fixed_goal = name == "selected" and run.config.metaworld.goals == "fixed"
-    return _number(group.measure, group.value(score), *(() if score.success is None else score.interval(fixed_goal)))
+    return _number(
+        group.measure,
+        group.value(score),
+        *(score.interval(fixed_goal) if group.measure == "success" and score.success is not None else ()),
+    )
 
 
 def _number(measure: str, value: float | None, low: float | None = None, high: float | None = None) -> str:
-    form = ".1%" if measure == "success" else ".1f"
+    form = {"success": ".1%", "normalised": ".3f", "return": ".1f"}[measure]
     interval = "" if low is None else f" [{low:{form}}, {high:{form}}]"
     return "-" if value is None else f"{value:{form}}{interval}"

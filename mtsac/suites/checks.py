@@ -14,6 +14,7 @@ import numpy as np
 from mtsac.core import keys
 from mtsac.core.settings import MAX_EPISODE_STEPS, Config
 from mtsac.core.spec import Spaces
+from mtsac.errors import InputError
 from mtsac.suites.probe import Traits
 from mtsac.suites.spaces import shared_spaces
 from mtsac.suites.task_set import TaskSet
@@ -27,6 +28,11 @@ def check_tasks(config: Config) -> tuple[Config, Spaces]:
     """Return the config as these tasks need it, and their spaces."""
     traits = traits_of(config)
     spaces = shared_spaces(traits)
+    if config.sac.hindsight and not any(one.has_goals for one in traits.values()):
+        raise InputError(
+            "'sac.hindsight' needs a task with Gymnasium's goal interface: a Dict observation with achieved_goal and "
+            "desired_goal, and compute_reward. None of these has it."
+        )
     for name, one in traits.items():
         if one.largest_observation > _LARGE_OBSERVATION and not config.policy.normalize:
             log.warning(

@@ -10,6 +10,7 @@ from numpy.typing import NDArray
 
 from mtsac.core.structure import describe, rebuild
 from mtsac.suites.env import SEED_STRIDE, Step
+from mtsac.suites.goals import Goals
 
 
 def array_maker(space: gymnasium.Space[Any]) -> Callable[[Any], NDArray[Any]]:
@@ -24,7 +25,8 @@ class GymEnv:
     reports_success = False
     steps_per_frame = 1
 
-    def __init__(self, env: gymnasium.Env[Any, Any]) -> None:
+    def __init__(self, env: gymnasium.Env[Any, Any], only_last_success: bool = False) -> None:
+        self.goals, self._only_last_success = Goals.of(env), only_last_success
         self._env, self._as_array = env, array_maker(env.observation_space)
 
     def reset(self, seed: int, goal: int, seed_bits: int = 31) -> NDArray[Any]:
@@ -38,7 +40,8 @@ class GymEnv:
             total += np.asarray(reward, dtype=float).item()
             steps += 1
             if (flag := info.get("success", info.get("is_success"))) is not None:
-                success = success or bool(flag > 0)
+                counts = terminated or truncated or not self._only_last_success
+                success = success or bool(flag > 0 and counts)
         # Over `repeat`, not `steps`: a reward at a terminal step then keeps its weight beside the others.
         return Step(
             self._as_array(observation), total / repeat, bool(terminated), bool(truncated), success, steps, info

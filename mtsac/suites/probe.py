@@ -10,6 +10,7 @@ import numpy as np
 
 from mtsac.core.parts import blamed
 from mtsac.errors import NOT_FAULTS, InputError
+from mtsac.suites.goals import Goals
 from mtsac.suites.gym_env import array_maker
 
 Environment = gymnasium.Env[Any, Any]
@@ -26,6 +27,7 @@ class Traits(NamedTuple):
     actions: gymnasium.Space[Any]
     time_limit: int | None = None
     largest_observation: float = 0.0
+    has_goals: bool = False
     repeatable: bool = True
     shares_state: bool = False  # its instances in one process get in each other's way
 
@@ -41,6 +43,7 @@ def probe(name: str, make: Callable[[], Environment]) -> Traits:
         with blamed(f"task '{name}': cannot make it", _NAMING):
             env = instance()
             traits = Traits(env.observation_space, env.action_space, env.spec.max_episode_steps if env.spec else None)
+            traits = traits._replace(has_goals=Goals.of(env) is not None)
         try:
             alone = _play(env)
             repeatable = _same(alone, _play(env))

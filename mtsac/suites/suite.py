@@ -69,7 +69,7 @@ class Suite:
 
     def open(self, task: Task, camera: Camera | None = None) -> Env:
         filming = {"render_mode": "rgb_array"} | ({"camera_name": camera.name} if camera.name else {}) if camera else {}
-        return GymEnv(self._build(task, **filming))
+        return GymEnv(self._build(task, **filming), only_last_success=task.success_at == "last")
 
     @property
     def fixed_goal(self) -> bool:
@@ -93,7 +93,9 @@ class Suite:
         """The task gets its own copy of its settings, and none of our command line."""
         arguments, sys.argv = sys.argv, sys.argv[:1]
         try:
-            return wrapped(self.make(task.gym or task.name, **copy.deepcopy(task.kwargs) | more), task.wrappers)
+            return wrapped(
+                self.make(task.gym or task.dmc or task.name, **copy.deepcopy(task.kwargs) | more), task.wrappers
+            )
         except SystemExit as request:
             raise RuntimeError(f"it called sys.exit({request.code!r})") from request
         finally:

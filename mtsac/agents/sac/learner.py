@@ -48,8 +48,10 @@ class Sac:
         decisions = sum(experience.trajectories.lengths) if experience.trajectories else 0
         if not decisions <= experience.steps <= decisions * self._config.policy.action_repeat:
             raise BadMessage(f"a chunk claims {experience.steps} steps for {decisions} decisions")
+        if experience.relabelled and sum(experience.relabelled.lengths) > decisions * self._config.sac.hindsight:
+            raise BadMessage("a chunk has more relabelled steps than 'sac.hindsight' allows")
         if experience.trajectories:
-            self.replay.add(experience.trajectories)
+            self.replay.add(experience.trajectories, experience.relabelled)
 
     def schedule(self, task_weights: Sequence[float], progress: float) -> None:
         self._pending_schedule = task_weights, progress

@@ -51,9 +51,13 @@ class Replay:
     def sizes(self) -> np.ndarray:
         return np.minimum(self.added, self._settings.replay_size)
 
-    def add(self, chunk: Trajectories) -> None:
+    def add(self, chunk: Trajectories, relabelled: Trajectories | None = None) -> None:
         """All of it or, if a part is bad, none."""
         rows, tasks, lengths = self._checked_rows(chunk), list(chunk.tasks), np.array(chunk.lengths)
+        if relabelled:
+            imagined, owners = self._checked_rows(relabelled), np.repeat(relabelled.tasks, relabelled.lengths)
+            for task in set(relabelled.tasks):
+                self._write(task, imagined[owners == task][-self._settings.replay_size :])
         starts = np.cumsum(lengths) - lengths
         for task, start, length in zip(tasks, starts.tolist(), chunk.lengths, strict=True):
             self._units.see_rewards(task, chunk.rewards[start : start + length])

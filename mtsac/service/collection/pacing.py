@@ -1,10 +1,10 @@
 """How much to collect, of which tasks, and how much to learn. Pure arithmetic."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
 from mtsac.core.experience import Span
-from mtsac.core.scores import Outcome
+from mtsac.core.scores import Outcome, Range, within
 from mtsac.core.settings import TrainSettings
 
 
@@ -55,12 +55,12 @@ class Balance:
 
     RATE = 0.05
 
-    def __init__(self, tasks: int, by_success: bool) -> None:
+    def __init__(self, tasks: int, by_success: bool, ranges: Mapping[int, Range] = {}) -> None:
         self.tallies = [TaskTally() for _ in range(tasks)]
-        self._by_success = by_success
+        self._by_success, self._ranges = by_success, ranges
 
     def weights(self) -> list[float]:
-        return [1.25 - (tally.success or 0.0) if self._by_success else 1.0 for tally in self.tallies]
+        return [1.25 - self._skill(task) if self._by_success else 1.0 for task in range(len(self.tallies))]
 
     def draw(self, episodes: int) -> tuple[int, ...]:
         weights, served, drawn = self.weights(), [tally.served for tally in self.tallies], []
@@ -84,3 +84,9 @@ class Balance:
             tally.mean_return += max(self.RATE, 1 / tally.episodes) * (outcome.total_reward - tally.mean_return)
             if outcome.success is not None:
                 tally.success = (1 - self.RATE) * (tally.success or 0.0) + self.RATE * outcome.success
+
+    def _skill(self, task: int) -> float:
+        tally = self.tallies[task]
+        if tally.success is None and tally.episodes and task in self._ranges:
+            return min(max(within(tally.mean_return, self._ranges[task]), 0.0), 1.0)
+        return tally.success or 0.0

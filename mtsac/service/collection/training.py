@@ -29,7 +29,8 @@ class Training:
         self.config, self.learner, self.seconds = config, learner, seconds
         self.algorithm = ALGORITHMS[config.algorithm]
         self.pacing = Pacing(config.train)
-        self.balance = Balance(len(config.tasks), config.train.balance == "success")
+        ranges = {index: task.return_range for index, task in enumerate(config.tasks) if task.return_range}
+        self.balance = Balance(len(config.tasks), config.train.balance == "success", ranges)
         self.monitor = Monitor(config)
         self._spec, self._versions = spec, versions
         self._tickets = 0

@@ -1,9 +1,10 @@
 """Which version earned which score. No torch, socket, file or clock."""
 
 import math
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 
-from mtsac.core.scores import Evaluation, Outcome, Plan, summarise
+from mtsac.core.scores import Evaluation, Outcome, Plan, Range, summarise
 from mtsac.core.snapshot import Snapshot
 from mtsac.errors import BadMessage
 from mtsac.wire.messages import Evaluate, Score
@@ -40,11 +41,13 @@ class _Job:
 class Ledger:
     """Holds the open candidate and at most one waiting. A newer one replaces only the waiting one."""
 
-    def __init__(self, task_names: tuple[str, ...], best: Evaluation | None = None) -> None:
+    def __init__(
+        self, task_names: tuple[str, ...], best: Evaluation | None = None, ranges: Mapping[str, Range] = {}
+    ) -> None:
         self.best = best
         self.open: Candidate | None = None
         self.waiting: Candidate | None = None
-        self._task_names = task_names
+        self._task_names, self._ranges = task_names, ranges
         self._jobs: dict[int, _Job] = {}
         self._job_count = 0
 
@@ -124,7 +127,9 @@ class Ledger:
         for job in self._jobs.values():
             outcomes[self._task_names[job.work.task]].extend(job.outcomes)
         snapshot, plan = candidate.snapshot, candidate.plan
-        evaluation = summarise(snapshot.version, snapshot.digest, snapshot.env_steps, snapshot.seconds, outcomes)
+        evaluation = summarise(
+            snapshot.version, snapshot.digest, snapshot.env_steps, snapshot.seconds, outcomes, self._ranges
+        )
         if candidate.check is None and (self.best is None or evaluation.rank(plan) > self.best.rank(plan)):
             self.best = evaluation
         following = self.waiting

@@ -34,7 +34,9 @@ class Scoring:
         plans = {name: replace(plan, seed_bits=self._plan.seed_bits) for name, plan in tasks.suite_plans().items()}
         self._official, self.final_plans = plans.get("official"), plans if self._config.eval.final_scores else {}
         self.keeper = Keeper(self._config, self._plan, origin, folder, history)
-        self.ledger = Ledger(self._config.task_names, history.best.evaluation if history.best else None)
+        self.ledger = Ledger(
+            self._config.task_names, history.best.evaluation if history.best else None, self._config.return_ranges
+        )
         self.stop_cause: StopCause | None = None
         self._skipped, self._concluding = 0, False
         self._logged = {row.version for row in history.evaluations}

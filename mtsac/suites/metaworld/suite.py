@@ -39,6 +39,8 @@ class MetaWorld(Suite):
         name = task.name.strip()
         if task.kwargs:
             raise ValueError(f"'{name}' has kwargs but no 'gym'. Meta-World tasks take the 'metaworld' settings.")
+        if task.success_at != "any":
+            raise ValueError("'success_at' is not for Meta-World, whose protocol counts a success at any step.")
         if name in MT50 or name.upper() in BENCHMARKS:
             return [replace(task, name=one) for one in BENCHMARKS.get(name.upper(), [name])]
         if (current := re.sub(r"-v[12]$", "-v3", name)) in MT50:

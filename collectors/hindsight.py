@@ -1,0 +1,29 @@
+"""Hindsight replay (Andrychowicz et al., 2017): each step again, towards goals that its episode went on to reach."""
+
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+from mtsac.core.experience import Trajectory
+from mtsac.suites.goals import Goals
+
+
+def relabelled(
+    episode: Trajectory,
+    infos: Sequence[Mapping[str, Any]],
+    failed: bool,
+    goals: Goals,
+    count: int,
+    rng: np.random.Generator,
+) -> Iterator[Trajectory]:
+    """`count` one-step trajectories for each decision. `failed`: the episode ended in a terminal step that was no success."""
+    length, achieved = len(episode.rewards), episode.features[:, goals.achieved]
+    for step in range(length):
+        for goal in achieved[rng.integers(step + 1, length + 1, count)]:
+            features = episode.features[step : step + 2].copy()
+            features[:, goals.desired] = goal
+            reward, terminated = goals.judge(
+                achieved[step + 1].copy(), goal.copy(), infos[step], failed and step == length - 1
+            )
+            yield Trajectory(episode.task, features, episode.actions[step : step + 1], np.float32([reward]), terminated)

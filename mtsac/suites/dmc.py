@@ -1,0 +1,87 @@
+"""DeepMind Control, from `dm_control`. Only making a task imports it."""
+
+import os
+import sys
+from typing import Any
+
+import gymnasium
+import numpy as np
+from gymnasium.spaces import Box, Dict
+from msgspec.structs import replace
+
+from mtsac.core.settings import Task
+from mtsac.errors import require_extra, suggest
+from mtsac.suites.env import Unstable
+from mtsac.suites.suite import Suite
+
+DMC10 = (
+    "cartpole-swingup", "cheetah-run", "walker-walk", "walker-run", "finger-spin",
+    "finger-turn-hard", "reacher-hard", "cup-catch", "hopper-hop", "fish-swim",
+)  # fmt: skip
+
+_RETURN_RANGE = 0.0, 1000.0  # a reward from 0 to 1, at each of 1,000 steps
+
+
+class DeepMindControl(Suite):
+    packages = ("dm_control", "mujoco")
+    needs_opengl = True
+
+    @classmethod
+    def expand(cls, task: Task) -> list[Task]:
+        names = DMC10 if task.dmc is None and task.name.upper() == "DMC10" else ()
+        tasks = [replace(task, name=name, dmc=name) for name in names] or [
+            replace(task, name=task.name or task.dmc or "", dmc=task.dmc or task.name)
+        ]
+        unbounded = (task.dmc or "").startswith("lqr")
+        return [one if one.return_range or unbounded else replace(one, return_range=_RETURN_RANGE) for one in tasks]
+
+    def make(self, name: str, **kwargs: Any) -> gymnasium.Env[Any, Any]:
+        require_extra(f"the task '{name}'", "dm_control", "dmc")
+        if "render_mode" not in kwargs and "mujoco" not in sys.modules:
+            os.environ.setdefault("MUJOCO_GL", "disable")  # or it looks for a display
+        if not hasattr(np, "in1d"):  # which the quadruped still calls
+            vars(np)["in1d"] = np.isin
+        from dm_control import suite
+
+        known = {
+            f"{domain.replace('ball_in_', '')}-{task.replace('_', '-')}": (domain, task)
+            for domain, task in suite.ALL_TASKS
+        }
+        if (key := name.replace("ball_in_", "")) not in known:
+            raise ValueError(f"dm_control has no task '{name}'.{suggest(key, known)}")
+        kwargs.pop("render_mode", None)
+        camera = kwargs.pop("camera_name", 0)
+        # Some tasks draw their model when they are made.
+        return _Control(suite.load(*known[key], task_kwargs={"random": 0} | kwargs), camera)
+
+
+class _Control(gymnasium.Env[Any, Any]):
+    def __init__(self, env: Any, camera: str | int) -> None:
+        self._env, self._camera, actions = env, camera, env.action_spec()
+        parts = [(key, Box(-np.inf, np.inf, part.shape, np.float64)) for key, part in env.observation_spec().items()]
+        self.observation_space = Dict(parts, sort_keys=False)
+        self.action_space = Box(
+            *(np.broadcast_to(end, actions.shape) for end in (actions.minimum, actions.maximum)), dtype=np.float64
+        )
+
+    def reset(self, *, seed: int | None = None, options: Any = None) -> tuple[Any, dict[str, Any]]:
+        super().reset(seed=seed)
+        if seed is not None:
+            self._env.task.random.seed(seed)
+        return self._env.reset().observation, {}
+
+    def step(self, action: Any) -> tuple[Any, float, bool, bool, dict[str, Any]]:
+        from dm_control.rl.control import PhysicsError
+
+        try:
+            step = self._env.step(action)
+        except PhysicsError as error:
+            raise Unstable(str(error)) from None
+        terminated = bool(step.last() and step.discount == 0)
+        return step.observation, step.reward, terminated, step.last() and not terminated, {}
+
+    def render(self) -> Any:
+        return self._env.physics.render(240, 320, self._camera)
+
+    def close(self) -> None:
+        self._env.close()
