@@ -17,7 +17,7 @@ def relabelled(
     count: int,
     rng: np.random.Generator,
 ) -> Iterator[Trajectory]:
-    """`count` one-step trajectories for each decision. `failed`: the episode ended in a terminal step that was no success."""
+    """`count` one-step trajectories for each decision. `failed`: its last step was terminal, and no success."""
     length, achieved = len(episode.rewards), episode.features[:, goals.achieved]
     for step in range(length):
         for goal in achieved[rng.integers(step + 1, length + 1, count)]:

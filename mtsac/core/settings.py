@@ -261,7 +261,7 @@ class Config(Section, frozen=True, dict=True):
     tasks: Annotated[
         tuple[Task, ...],
         doc(
-            "`MT10`, `MT25`, `MT50`, `DMC10`, or a list of Meta-World names, `{name, gym, kwargs}` and `{name, suite, kwargs}`."
+            "`MT10`, `MT25`, `MT50`, `DMC10`, or a list of entries, as described above."
         ),
     ]
     seed: Annotated[Seed, doc("Seeds the networks, exploration and sampling.")]

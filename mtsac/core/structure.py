@@ -1,4 +1,4 @@
-"""Dict, Tuple and Discrete observation spaces as plain values, so that a policy can flatten them with no task at hand."""
+"""Dict, Tuple and Discrete spaces as plain values, so that a policy can flatten them with no task at hand."""
 
 from typing import Any
 
