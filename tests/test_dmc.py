@@ -1,3 +1,5 @@
+import sys
+
 import numpy as np
 import pytest
 
@@ -5,7 +7,7 @@ import mtsac
 from helpers import toy_config
 from mtsac.suites.pool import EnvPool
 
-pytest.importorskip("dm_control", reason="it cannot be installed on Python 3.13")
+pytestmark = pytest.mark.skipif(sys.version_info >= (3, 13), reason="dm_control cannot be installed there")
 
 
 def test_a_run_on_unlike_bodies_is_scored_by_normalised_return_and_repeats_it(lab):

@@ -1,5 +1,6 @@
 """DeepMind Control, from `dm_control`. Only making a task imports it."""
 
+import importlib
 import os
 import sys
 from typing import Any
@@ -37,12 +38,7 @@ class DeepMindControl(Suite):
 
     def make(self, name: str, **kwargs: Any) -> gymnasium.Env[Any, Any]:
         require_extra(f"the task '{name}'", "dm_control", "dmc")
-        if "render_mode" not in kwargs and "mujoco" not in sys.modules:
-            os.environ.setdefault("MUJOCO_GL", "disable")  # or it looks for a display
-        if not hasattr(np, "in1d"):  # which the quadruped still calls
-            vars(np)["in1d"] = np.isin
-        from dm_control import suite
-
+        suite = _import_suite()
         known = {
             f"{domain.replace('ball_in_', '')}-{task.replace('_', '-')}": (domain, task)
             for domain, task in suite.ALL_TASKS
@@ -53,6 +49,18 @@ class DeepMindControl(Suite):
         camera = kwargs.pop("camera_name", 0)
         # Some tasks draw their model when they are made.
         return _Control(suite.load(*known[key], task_kwargs={"random": 0} | kwargs), camera)
+
+
+def _import_suite() -> Any:
+    if not hasattr(np, "in1d"):  # which the quadruped still calls
+        vars(np)["in1d"] = np.isin
+    chosen = "MUJOCO_GL" in os.environ  # as it is for a video
+    os.environ.setdefault("MUJOCO_GL", "disable")  # or it looks for a display
+    try:
+        return importlib.import_module("dm_control.suite")
+    finally:
+        if not chosen:
+            del os.environ["MUJOCO_GL"]
 
 
 class _Control(gymnasium.Env[Any, Any]):
