@@ -260,9 +260,7 @@ class Config(Section, frozen=True, dict=True):
 
     tasks: Annotated[
         tuple[Task, ...],
-        doc(
-            "`MT10`, `MT25`, `MT50`, `DMC10`, or a list of entries, as described above."
-        ),
+        doc("`MT10`, `MT25`, `MT50`, `DMC10`, or a list of entries, as described above."),
     ]
     seed: Annotated[Seed, doc("Seeds the networks, exploration and sampling.")]
     algorithm: Annotated[Literal["sac", "a3c"], doc("The learner.")]

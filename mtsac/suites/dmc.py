@@ -2,7 +2,6 @@
 
 import importlib
 import os
-import sys
 from typing import Any
 
 import gymnasium
