@@ -26,4 +26,6 @@ def relabelled(
             reward, terminated = goals.judge(
                 achieved[step + 1].copy(), goal.copy(), infos[step], failed and step == length - 1
             )
-            yield Trajectory(episode.task, features, episode.actions[step : step + 1], np.float32([reward]), terminated)
+            yield Trajectory(
+                episode.task, features, episode.actions[step : step + 1], np.full(1, reward, np.float32), terminated
+            )

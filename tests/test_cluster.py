@@ -84,6 +84,13 @@ def test_a_local_ray_finishes_a_run_shows_errors_and_leaves_nothing_behind(lab, 
     assert lab.evaluations()[-1]["env_steps"] == 1500
 
 
+def test_a_sweep_runs_on_ray(lab, hosts):
+    arguments = ["--config", lab.config_file({"train.total_steps": 200}), "--seeds", 0, 1, "--out", "out"]
+    output = lab.python("mtsac.sweep", *arguments, "--on", "ray", prefix=hosts[0].prefix).finish().output
+    assert output.count("finished config") == 2
+    wait_until(lambda: not any(map(is_alive, hosts[0].processes())), 15)
+
+
 def test_a_ray_that_is_not_there_is_refused(lab, hosts):
     trainer = lab.train(RAY | {"workers.ray_address": f"{hosts[1].address}:6379"}, prefix=hosts[0].prefix)
     assert "cannot reach Ray" in trainer.finish(2).output

@@ -72,11 +72,8 @@ def test_a_stopped_sweep_resumes_trains_nothing_twice_and_names_the_run_that_fai
     assert methods_in_the_report(lab) == [("quick", "1"), ("slow", "1")]
 
 
-@pytest.mark.parametrize(
-    "where",
-    [["slurm", "--slurm", "cluster=local"], pytest.param(["ray"], marks=pytest.mark.cluster)],
-    ids=["submitit's stand-in for Slurm", "ray"],
-)
-def test_a_sweep_runs_on_a_cluster(lab, where):
-    lab.python("mtsac.sweep", "--config", lab.config_file(TINY), "--out", "out", "--on", *where).finish()
+def test_a_sweep_runs_through_submitit(lab):
+    """On its local stand-in for Slurm."""
+    where = ["--on", "slurm", "--slurm", "cluster=local"]
+    lab.python("mtsac.sweep", "--config", lab.config_file(TINY), "--out", "out", *where).finish()
     assert methods_in_the_report(lab) == [("seed-0", "1")]

@@ -34,4 +34,4 @@ def rebuild(structure: Structure) -> Space[Any]:
             return spaces.Discrete(value[0], start=value[1])
         case "multi_discrete":
             return spaces.MultiDiscrete(value[0], start=value[1])
-    return spaces.Box(-float("inf"), float("inf"), value, float)  # type: ignore[arg-type]
+    return spaces.Box(-float("inf"), float("inf"), value, float)

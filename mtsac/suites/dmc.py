@@ -67,9 +67,8 @@ class _Control(gymnasium.Env[Any, Any]):
         self._env, self._camera, actions = env, camera, env.action_spec()
         parts = [(key, Box(-np.inf, np.inf, part.shape, np.float64)) for key, part in env.observation_spec().items()]
         self.observation_space = Dict(parts, sort_keys=False)
-        self.action_space = Box(
-            *(np.broadcast_to(end, actions.shape) for end in (actions.minimum, actions.maximum)), dtype=np.float64
-        )
+        low, high = (np.broadcast_to(end, actions.shape) for end in (actions.minimum, actions.maximum))
+        self.action_space = Box(low, high, dtype=np.float64)
 
     def reset(self, *, seed: int | None = None, options: Any = None) -> tuple[Any, dict[str, Any]]:
         super().reset(seed=seed)

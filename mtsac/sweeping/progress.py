@@ -26,7 +26,7 @@ def carry_out(trials: Sequence[Trial], open_place: Callable[[], Place], cpus: in
     """Return the cause of each failure, by the run's name."""
     failures: dict[str, str] = {}
     to_do = [trial for trial in trials if not _is_done(trial)]
-    log.info(f"{len(trials)} runs, of which {len(trials) - len(to_do)} are finished")
+    log.info(f"runs: {len(trials)}, finished already: {len(trials) - len(to_do)}")
     if not to_do:
         return failures
     view = Live(transient=True, auto_refresh=False) if sys.stdout.isatty() else None
