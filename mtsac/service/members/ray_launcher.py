@@ -9,7 +9,7 @@ import sys
 import tempfile
 import threading
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
@@ -103,8 +103,9 @@ class _Host:
         self._lines.put(f"runs on {ray.util.get_node_ip_address()}")
         self._relay = relay(self._process, self._lines.put)
 
-    def end(self) -> None:
+    def end(self) -> tuple[list[str], int | None]:
         self._process.end()
+        return self.news()
 
     def news(self) -> tuple[list[str], int | None]:
         """New output, and the exit status once there is one."""
@@ -131,8 +132,7 @@ class _RayWorker:
                 return Exit("could not start on its node, where mtsac must be installed too", own_fault=True)
             return Exit("was lost with its Ray node or process", own_fault=False)
         self.placed, self._news = True, self._actor.news.remote()
-        for line in lines:
-            log.info(f"{self._name}: {line}")
+        self._show(lines)
         return None if status is None else exit_of(status)
 
     def ask_to_end(self) -> None:
@@ -140,6 +140,11 @@ class _RayWorker:
 
     def end(self) -> None:
         self.ask_to_end()
-        if self.placed:
-            ray.wait([self._ending], timeout=GRACE_SECONDS + 1)
+        with suppress(ray.exceptions.RayError):  # lost, or never placed
+            for lines, _ in ray.get([self._news, self._ending], timeout=GRACE_SECONDS + 1 if self.placed else 0.1):
+                self._show(lines)
         ray.kill(self._actor)
+
+    def _show(self, lines: list[str]) -> None:
+        for line in lines:
+            log.info(f"{self._name}: {line}")
