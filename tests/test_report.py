@@ -89,9 +89,12 @@ def test_the_main_table_is_of_the_last_version_or_a_named_step_and_groups_are_na
     assert "No score at the step" in next(cautions(group_runs(read_runs([tmp_path], at_steps=900))))
 
 
-def test_a_band_lies_around_the_mean_on_the_stretch_that_all_runs_cover():
-    grid, mean, low, high = curves.mean_and_band([curves.curve([4, 0, 2], [4, 0, None]), curves.curve([0, 2], [0, 6])])
+def test_a_band_lies_around_the_mean_and_score_curves_end_at_the_mean_of_the_last_versions():
+    runs = [curves.curve([4, 0, 2], [4, 0, None]), curves.curve([0, 2], [0, 6])]
+    grid, mean, low, high = curves.mean_and_band(runs)
     assert (grid[-1], low[-1], mean[-1], high[-1], low[0], high[0]) == (2, 2, 4, 6, 0, 0)
+    grid, mean, *_ = curves.mean_and_band(runs, hold=True)
+    assert (grid[-1], mean[-1]) == (4, 5)
 
 
 def test_names_stay_text_in_latex():

@@ -32,7 +32,7 @@ _STYLE = {
 _AXES = {"steps": ("env_steps", 1, "simulator steps"), "time": ("seconds", 60, "wall time (minutes)")}
 _LEARNER = ("critic_loss", "actor_loss", "q", "entropy", "temperature", "gradient_norm")
 _MOST_PANELS = 60
-_BANDS = "A band is the 95% bootstrap interval of the mean over seeds."
+_BANDS = "A band is the 95% bootstrap interval of the mean over seeds. A run that ended keeps its last score."
 
 
 class Picture(NamedTuple):
@@ -95,7 +95,7 @@ class _Painter:
     def _scores(self, groups: Sequence[Group], axis: str) -> Figure:
         figure, (axes,) = _panels([""], _AXES[axis][2])
         for group in groups:
-            self._draw(axes, group, partial(_score_curve, group, axis, None))
+            self._draw(axes, group, partial(_score_curve, group, axis, None), hold=True)
         _as_score(axes, groups[0].measure)
         axes.set_ylabel(groups[0].measure)
         return self._with_legend(figure, groups)
@@ -104,7 +104,7 @@ class _Painter:
         figure, panels = _panels(names := _task_names(groups))
         for name, axes in zip(names, panels, strict=True):
             for group in groups:
-                self._draw(axes, group, partial(_score_curve, group, "steps", name))
+                self._draw(axes, group, partial(_score_curve, group, "steps", name), hold=True)
             _as_score(axes, groups[0].measure)
         return self._with_legend(figure, groups)
 
@@ -130,7 +130,7 @@ class _Painter:
         axes.set(ylabel="policy lag (updates)", ylim=(0, None))
         return self._with_legend(figure, self._groups)
 
-    def _draw(self, axes: Axes, group: Group, curve_of: Callable[[Run], Curve]) -> None:
+    def _draw(self, axes: Axes, group: Group, curve_of: Callable[[Run], Curve], hold: bool = False) -> None:
         colour = self._colours[group.name]
         curves = [(run, points) for run in group.runs if len((points := curve_of(run))[0])]
         whole = [points for run, points in curves if run.finished]
@@ -138,7 +138,7 @@ class _Painter:
             if not run.finished or len(whole) == 1:
                 axes.plot(*points, color=colour, linestyle="-" if run.finished else "--", marker=".", markersize=3)
         if len(whole) > 1:
-            grid, mean, low, high = mean_and_band(whole)
+            grid, mean, low, high = mean_and_band(whole, hold)
             axes.fill_between(grid, low, high, color=colour, alpha=0.2, linewidth=0)
             axes.plot(grid, mean, color=colour, marker=".", markersize=4, markevery=[-1] if len(grid) else None)
 
