@@ -1,7 +1,7 @@
 """Puts our own kernel in the place of a graph's float32 matrix products.
 
-On an update's small and narrow matrices, MKL, oneDNN and OpenBLAS each reach 45% to 85% of a core's peak, and which is
-ahead depends on the CPU's maker. A plain register tile, compiled for the machine, comes close to the peak.
+On an update's small and narrow matrices, MKL, oneDNN and OpenBLAS fall short of a core's peak by up to half, and which
+is ahead depends on the shape and the CPU. A plain register tile, compiled for the machine, stays close to the peak.
 """
 
 import os
