@@ -12,7 +12,7 @@ from collectors.inline import InlineCrew
 from helpers import toy_config
 from mtsac.service.start import Setup, start
 
-LONGEST_SECONDS = 3000
+LONGEST_SECONDS = 300
 
 
 class Simulation(InlineCrew):
