@@ -112,13 +112,14 @@ def _carry_on(opened: Run, setup: Setup, stop: StopRequest) -> None:
         crew = stack.enter_context(closing(setup.make_crew(config, opened.folder)))
         clock, view = RunClock(setup.began, setup.now), stack.enter_context(display(setup.live_view))
         loop = stack.enter_context(closing(Loop(opened, crew, clock, stop, view, setup.on_score)))
+        if opened.stage is not Stage.SCORE:
+            crew.hire(ALGORITHMS[config.algorithm].role, config.workers.collectors)
         crew.hire("evaluate", config.workers.evaluators)
         if opened.stage is Stage.SCORE:
             opened.history.repair_logs(saved_at=None)
             clock.earlier = opened.ending.seconds
             loop.sinks.open(resumed_at=None)
         else:
-            crew.hire(ALGORITHMS[config.algorithm].role, config.workers.collectors)
             learner = stack.enter_context(closing(make_learner(config, spec, METRIC_KEYS)))
             if parent:
                 parent.hand_to(learner)
