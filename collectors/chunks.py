@@ -1,61 +1,102 @@
-"""Collects a chunk: whole episodes side by side, on one version, with one forward pass for all."""
+"""Collects a chunk: episodes side by side, on one version, with one forward pass for all."""
 
-from itertools import zip_longest
+from collections import defaultdict
+from typing import NamedTuple
 
 import numpy as np
 
+from collectors.exploration import Explorer
 from collectors.rollout import Rollout
 from collectors.worker import TASK_ERRORS, Pulse, fault_of
 from mtsac.core.experience import Fault, Trajectories, Transitions
+from mtsac.core.features import Floats
 from mtsac.core.settings import Config
 from mtsac.policy.policy import Policy
 from mtsac.suites.pool import EnvPool
 from mtsac.wire.messages import Act
 
+_WARMUP_SPREAD = 0.9  # whose tanh is close to uniform
+
+
+class Episode(NamedTuple):
+    rollout: Rollout
+    explorer: Explorer
+
 
 class Collector:
+    """An episode that outlasts its turn goes on at its task's next one, unless the run has to repeat."""
+
     def __init__(self, config: Config, pool: EnvPool, pulse: Pulse) -> None:
         self._config, self._pool, self._pulse = config, pool, pulse
+        self._turn_steps = None if config.train.deterministic else config.workers.turn_steps
+        self._paused: dict[int, list[Episode]] = defaultdict(list)
 
     def __call__(self, work: Act, policy: Policy) -> Transitions:
-        """The result depends on the work and the weights alone. A task that raises loses only its own episode."""
+        """A task that raises loses only its own turn."""
         rng = np.random.default_rng(work.seed)
-        rollouts: list[Rollout] = []
+        episodes: list[Episode] = []
         faults: list[Fault] = []
-        for task, guide in zip_longest(work.tasks, work.guides):
+        for task in work.tasks:
             try:
-                rollouts.append(Rollout(task, self._config, self._pool, policy, rng, guide))
+                paused = self._paused[task]
+                episodes.append(paused.pop(0) if paused else self._begin(task, work, policy, rng))
             except TASK_ERRORS:
                 faults.append(fault_of(task))
             self._pulse()
 
-        while running := [rollout for rollout in rollouts if not rollout.done]:
-            if work.random:
-                decisions = rng.uniform(-1, 1, (len(running), policy.spec.action_size)).astype(np.float32)
-            else:
-                features, tasks = zip(*(rollout.policy_input() for rollout in running), strict=True)
-                decisions = policy.decide(np.array(features), list(tasks), rng)
-            for rollout, decision in zip(running, decisions, strict=True):
+        allowed = work.most_steps
+        while allowed and (running := [episode for episode in episodes if self._goes_on(episode.rollout)]):
+            for episode, decision in zip(running, _decide(running, policy, work.random), strict=True):
                 try:
-                    rollout.step(decision)
+                    allowed -= episode.rollout.step(decision, allowed) if allowed else 0
                 except TASK_ERRORS:
-                    faults.append(fault_of(rollout.task))
-                    rollouts.remove(rollout)
+                    faults.append(fault_of(episode.rollout.task))
+                    episodes.remove(episode)
                 self._pulse()
 
-        real, imagined = [rollout.take_trajectory() for rollout in rollouts], []
-        for rollout, trajectory in zip(rollouts, real, strict=True):
+        rollouts = [rollout for rollout, _ in episodes if rollout.done or rollout.unreported_steps]
+        real, imagined = [], []
+        for rollout in filter(lambda rollout: rollout.unreported_steps, rollouts):
             try:
-                imagined += rollout.in_hindsight(trajectory, rng)
+                imagined += rollout.in_hindsight(rng)
             except TASK_ERRORS:
                 faults.append(fault_of(rollout.task))
-        outcomes = tuple(rollout.finish() for rollout in rollouts)
+            real.append(rollout.take_trajectory())
+        for episode in episodes:
+            if not episode.rollout.done:
+                self._pause(episode)
         return Transitions(
             version=policy.version,
             ticket=work.ticket,
             spans=tuple(rollout.take_span() for rollout in rollouts),
-            outcomes=outcomes,
+            outcomes=tuple(rollout.finish() for rollout in rollouts if rollout.done),
             faults=tuple(faults),
             trajectories=Trajectories.join(real) if real else None,
             relabelled=Trajectories.join(imagined) if imagined else None,
         )
+
+    def _begin(self, task: int, work: Act, policy: Policy, rng: np.random.Generator) -> Episode:
+        explorer = Explorer(task, work.standings, self._config.train, policy, int(rng.integers(2**63)))
+        return Episode(Rollout(task, self._config, self._pool, policy, rng), explorer)
+
+    def _goes_on(self, rollout: Rollout) -> bool:
+        return not rollout.done and (self._turn_steps is None or rollout.unreported_steps < self._turn_steps)
+
+    def _pause(self, episode: Episode) -> None:
+        if self._turn_steps:
+            self._paused[episode.rollout.task].append(episode)
+        else:  # the budget has cut it short
+            episode.rollout.finish()
+
+
+def _decide(episodes: list[Episode], policy: Policy, random: bool) -> Floats:
+    if random:
+        means = np.zeros((len(episodes), policy.spec.action_size), np.float32)
+        spreads = means + _WARMUP_SPREAD
+    else:
+        questions = [explorer.question(one.features, one.observe, one.steps) for one, explorer in episodes]
+        features, tasks = zip(*questions, strict=True)
+        means, spreads = policy.gaussian(np.array(features), list(tasks))
+    pairs = zip(episodes, spreads, strict=True)
+    decisions: Floats = np.tanh(means + [explorer.deviation(spread, one.steps) for (one, explorer), spread in pairs])
+    return decisions

@@ -15,7 +15,6 @@ from mtsac.core.settings import Config
 from mtsac.policy.policy import Policy
 from mtsac.suites.env import Unstable
 from mtsac.suites.pool import EnvPool
-from mtsac.wire.messages import Guide
 
 _LARGEST_REWARD = 1e30  # so that sums of them stay finite in float32
 
@@ -23,26 +22,17 @@ _LARGEST_REWARD = 1e30  # so that sums of them stay finite in float32
 class Rollout:
     """`features` are those of the current observation. Steps are recorded until they are taken."""
 
-    def __init__(
-        self,
-        task: int,
-        config: Config,
-        pool: EnvPool,
-        policy: Policy,
-        rng: np.random.Generator,
-        guide: Guide | None = None,
-    ) -> None:
-        self.task, self._guide = task, guide
-        self.steps = 0
+    def __init__(self, task: int, config: Config, pool: EnvPool, policy: Policy, rng: np.random.Generator) -> None:
+        self.task, self._key = task, int(rng.integers(1, 10**15))
+        self.steps = self.unreported_steps = 0
         self.terminated = self.done = False
         self._pool, self._policy, self._limit = pool, policy, config.train.episode_steps
         self._total_reward = 0.0
         self._success: bool | None = None
         self._void = self._cut = False
-        self._reported_steps = 0
         self._hindsight, self._infos = config.sac.hindsight, list[Mapping[str, Any]]()
         self._info: dict[str, list[float]] = {key: [] for key in config.log.info}
-        self._observe = policy.spec.features(task)
+        self.observe = policy.spec.features(task)
         goal = pool.suite_of[task].training_goal(rng)
         self._env = pool.take(task)
         try:
@@ -52,17 +42,9 @@ class Rollout:
             raise
         self._recorded: tuple[list[Floats], list[Any], list[float]] = [self.features], [], []
 
-    def policy_input(self) -> tuple[Floats, int]:
-        """The features and the task that the next decision is asked for."""
-        guide = self._guide
-        if guide is None or not guide.start <= self.steps < guide.stop:
-            return self.features, self.task
-        means = self._policy.model.task_mean.numpy()
-        return self._observe.as_seen_in(self.features, means[self.task], means[guide.task]), guide.task
-
-    def step(self, decision: Any) -> None:
-        """A step that goes wrong is not recorded, and the episode ends before it."""
-        repeat = min(self._policy.spec.acting.action_repeat, self._limit - self.steps)
+    def step(self, decision: Any, most_steps: int) -> int:
+        """Return the simulator steps taken. One that goes wrong is not recorded, and the episode ends before it."""
+        repeat = min(self._policy.spec.acting.action_repeat, self._limit - self.steps, most_steps)
         try:
             if not np.isfinite(decision).all():
                 raise Unstable("the policy's action is not finite")
@@ -75,11 +57,12 @@ class Rollout:
                 self._pool.discard(self._env)
                 raise
             self._void = self.done = True
-            return
+            return 0
         except BaseException:
             self._pool.discard(self._env)
             raise
         self.steps += step.steps
+        self.unreported_steps += step.steps
         self._total_reward += step.reward * repeat
         self._success = self._success or (self._success if step.success is None else step.success)
         self.terminated = step.terminated
@@ -92,28 +75,36 @@ class Rollout:
         features.append(self.features)
         decisions.append(decision)
         rewards.append(step.reward)
+        return step.steps
 
     def take_span(self) -> Span:
         info = {key: math.fsum(values) / len(values) for key, values in self._info.items() if values}
-        span = Span(self.task, self.steps - self._reported_steps, info)
-        self._reported_steps, self._info = self.steps, {key: [] for key in self._info}
+        span = Span(self.task, self.unreported_steps, info)
+        self.unreported_steps, self._info = 0, {key: [] for key in self._info}
         return span
 
     def take_trajectory(self) -> Trajectory:
-        features, actions, rewards = (np.array(rows, np.float32) for rows in self._recorded)
-        self._recorded = [self.features], [], []
-        return Trajectory(self.task, features, actions, rewards, self.terminated)
+        trajectory = self._trajectory()
+        self._recorded, self._infos = ([self.features], [], []), []
+        return trajectory
 
-    def in_hindsight(self, whole: Trajectory, rng: np.random.Generator) -> list[Trajectory]:
+    def in_hindsight(self, rng: np.random.Generator) -> list[Trajectory]:
+        """The recorded steps, towards other goals."""
         if not self._hindsight or (goals := getattr(self._env, "goals", None)) is None:
             return []
-        return list(relabelled(whole, self._infos, self.terminated and not self._success, goals, self._hindsight, rng))
+        failed = self.terminated and not self._success
+        return list(relabelled(self._trajectory(), self._infos, failed, goals, self._hindsight, rng))
 
     def finish(self) -> Outcome:
         self._pool.give_back(self.task, self._env)
         return Outcome(
             self.task, self.steps, self._total_reward, self._success and not self._void, self._void, self._cut
         )
+
+    def _trajectory(self) -> Trajectory:
+        features, actions, rewards = (np.array(rows, np.float32) for rows in self._recorded)
+        solved = self.done and bool(self._success) and not self._void
+        return Trajectory(self.task, features, actions, rewards, self.terminated, self._key, solved)
 
     def _note(self, info: Mapping[str, Any]) -> None:
         for key, values in self._info.items():
@@ -122,7 +113,7 @@ class Rollout:
                     values.append(value)
 
     def _finite_features(self, observation: Any) -> Floats:
-        features = self._observe(observation)
+        features = self.observe(observation)
         if not np.isfinite(features).all():
             raise Unstable("an observation is not finite")
         return features

@@ -24,10 +24,10 @@ class GradientWorker:
         try:
             rollout = self._paused.pop(task, None) or Rollout(task, self._config, self._pool, policy, rng)
             for _ in range(self._config.a3c.rollout_steps):
-                rollout.step(policy.decide(rollout.features[None], [task], rng)[0])
-                self._pulse()
-                if rollout.done:
+                if rollout.done or not (allowed := work.most_steps - rollout.unreported_steps):
                     break
+                rollout.step(policy.decide(rollout.features[None], [task], rng)[0], allowed)
+                self._pulse()
         except TASK_ERRORS:
             return Gradients(
                 version=policy.version, ticket=work.ticket, spans=(), faults=(fault_of(task),), gradient=None

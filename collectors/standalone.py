@@ -51,14 +51,15 @@ def score_checkpoint(arguments: argparse.Namespace) -> None:
         repeats = (
             all(task.same_as(recorded.tasks[name]) for name, task in evaluation.tasks.items()) if recorded else None
         )
-        verdict = _verdict(checkpoint, recorded, evaluation, repeats)
+        verdict = _verdict(checkpoint, recorded, evaluation, repeats, differences)
         if arguments.json:
             cli.print_json(
                 msgspec.to_builtins(evaluation) | {"plan": plan, "repeats_record": repeats, "changes": differences},
                 stdout,
             )
         else:
-            cli.print_result(f"{tables.task_table(evaluation)}\n{evaluation.headline()}\n{verdict}", stdout)
+            stamp = f", under the {evaluation.protocol} protocol" if lineup.config.protocol else ""
+            cli.print_result(f"{tables.task_table(evaluation)}\n{evaluation.headline()}{stamp}\n{verdict}", stdout)
     if arguments.strict and not repeats:
         raise RunError(verdict)
 
@@ -81,9 +82,8 @@ def evaluate(checkpoint: Checkpoint, lineup: Lineup, policy: "Policy", plan: Pla
                 log.warning(
                     f"task '{name}' failed in {tables.counted(len(faults), 'episode')}:\n{faults[-1].traceback}"
                 )
-    return summarise(
-        policy.version, policy.digest, snapshot.env_steps, snapshot.seconds, outcomes, lineup.config.return_ranges
-    )
+    ranges, protocol = lineup.config.return_ranges, lineup.config.protocol
+    return summarise(policy.version, policy.digest, snapshot.env_steps, snapshot.seconds, outcomes, ranges, protocol)
 
 
 def _plan(recorded: Plan, arguments: argparse.Namespace) -> Plan:
@@ -101,18 +101,22 @@ def _recorded(checkpoint: Checkpoint, plan: Plan) -> Evaluation | None:
     return next((check.evaluation for check in checkpoint.checks.values() if check.plan == plan), None)
 
 
-def _verdict(checkpoint: Checkpoint, recorded: Evaluation | None, evaluation: Evaluation, repeats: bool | None) -> str:
+def _verdict(
+    checkpoint: Checkpoint,
+    recorded: Evaluation | None,
+    evaluation: Evaluation,
+    repeats: bool | None,
+    differences: list[str],
+) -> str:
     if recorded is None:
         return "The file records no score for this plan on these tasks."
     if repeats:
         return "This repeats the recorded score exactly, task by task."
-    cause = _cause(checkpoint, recorded, evaluation)
+    cause = "; ".join(differences) or _cause(checkpoint, recorded, evaluation)
     return f"This differs from the recorded score, {recorded.headline()}. The likely cause: {cause}."
 
 
 def _cause(checkpoint: Checkpoint, recorded: Evaluation, evaluation: Evaluation) -> str:
-    if differences := checkpoint.origin.differences(checkpoint.origin.here()):
-        return "; ".join(differences)
     here = package_versions(*checkpoint.packages.keys() - {"python"})
     if changed := [
         f"{name} is {here[name]} now, and {then} then"

@@ -20,6 +20,7 @@ train:
   episode_steps: 200
   balance: even
   guided_share: 0.0
+  pushed_share: 0.0
   final_learning_rate: 1.0
   max_debt: 1000
 sac:
@@ -39,4 +40,5 @@ sac:
   critic_loss: mse
   max_grad_norm: 1.0
   normalize_rewards: false
+  success_weight: 1
   temperature_weights: true

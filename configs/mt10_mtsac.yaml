@@ -16,6 +16,7 @@ train:
   episode_steps: 500
   balance: even
   guided_share: 0.0
+  pushed_share: 0.0
   final_learning_rate: 1.0
   max_debt: 1000
 sac:
@@ -35,4 +36,5 @@ sac:
   critic_loss: mse
   max_grad_norm: 1.0
   normalize_rewards: false
+  success_weight: 1
   temperature_weights: false

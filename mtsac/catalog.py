@@ -6,7 +6,7 @@ Kind = Literal["suite", "features", "network", "objective", "gradient rule", "si
 
 BUILT_IN: dict[Kind, dict[str, str]] = {
     "suite": {
-        "dmc": "mtsac.suites.dmc:DeepMindControl",
+        "dmc": "mtsac.suites.dmc.suite:DeepMindControl",
         "gymnasium": "mtsac.suites.gymnasium:Gymnasium",
         "metaworld": "mtsac.suites.metaworld.suite:MetaWorld",
     },
@@ -18,9 +18,18 @@ BUILT_IN: dict[Kind, dict[str, str]] = {
         "mlp": "mtsac.networks.perceptron:Perceptron",
         "multihead": "mtsac.networks.perceptron:MultiHead",
         "soft_modules": "mtsac.networks.soft_modules:SoftModules",
+        "paco": "mtsac.networks.paco:PaCo",
+        "moore": "mtsac.networks.moore:MOORE",
+        "care": "mtsac.networks.care:CARE",
+        "film": "mtsac.networks.film:FiLM",
     },
     "objective": {"sac": "mtsac.agents.sac.objective:Objective"},
-    "gradient rule": {"mean": "mtsac.agents.sac.gradient_rule:GradientRule"},
+    "gradient rule": {
+        "mean": "mtsac.agents.sac.gradient_rule:GradientRule",
+        "pcgrad": "mtsac.rules.pcgrad:PCGrad",
+        "cagrad": "mtsac.rules.cagrad:CAGrad",
+        "famo": "mtsac.rules.famo:FAMO",
+    },
     "sink": {"tensorboard": "mtsac.store.tensorboard:TensorBoard", "wandb": "mtsac.store.wandb:WeightsAndBiases"},
     "wrapper": {},
 }

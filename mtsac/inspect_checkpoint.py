@@ -11,6 +11,7 @@ import msgspec
 
 from mtsac import cli, tables
 from mtsac.core.keys import flatten
+from mtsac.core.scores import TIEBREAK
 from mtsac.errors import InputError, RunError
 from mtsac.store.checkpoint import Checkpoint, read_checkpoint
 from mtsac.store.run_folder import RunFolder
@@ -49,7 +50,7 @@ def _read(path: Path) -> tuple[Checkpoint, str | None]:
     if best is None:
         return checkpoint, "nothing was scored"
     leader = max([*rows, best], key=lambda row: row.rank(checkpoint.plan))
-    if leader.version != best.version:
+    if leader.version != best.version and (TIEBREAK not in checkpoint.checks or leader.beats(best, checkpoint.plan)):
         raise RunError(
             f"{folder.best} holds version {best.version}, but {folder.evaluations} ranks {leader.version} higher."
         )
@@ -66,6 +67,7 @@ def as_json(checkpoint: Checkpoint) -> dict[str, Any]:
     return {
         **{key: getattr(snapshot, key) for key in ("version", "digest", "env_steps", "seconds")},
         **(msgspec.to_builtins(checkpoint.evaluation) or unscored),
+        "protocol": checkpoint.config.protocol,
         "scored": checkpoint.evaluation is not None,
         "plan": checkpoint.plan,
         "checks": checkpoint.checks,
@@ -132,6 +134,8 @@ def describe_pair(a: Checkpoint, b: Checkpoint, changes: dict[str, list[Any]]) -
         rows.append([name, *cells, "" if x is None or y is None else format(y - x, f"+{form}")])
     settings = [f"{key}: {_text(key, old)} -> {_text(key, new)}" for key, (old, new) in changes.items()]
     caution = ["\nThe plans differ, so these scores are not directly comparable."] * (a.plan != b.plan)
+    if a.config.protocol != b.config.protocol:
+        caution.append(f"\nA is under the {a.config.protocol} protocol, and B under the {b.config.protocol} one.")
     return "\n".join([tables.table(rows), *caution, "", *(settings or ["The configs are the same."])])
 
 

@@ -10,6 +10,7 @@ if TYPE_CHECKING:
 
 MEANINGS = {
     "selected": "it chooses the best version, whose score it biases upward",
+    "tiebreak": "further goals, which chose between versions that tied",
     "official": "its benchmark's own protocol",
     "unseen": "goals that took no part in training or selection",
 }
@@ -43,9 +44,9 @@ def score_lines(checkpoint: "Checkpoint") -> str:
     if checkpoint.config.train.stop_at is not None:
         meanings["official"] += "; it took part in stopping the run"
     fixed = {"selected": checkpoint.plan.fixed_goal}
-    return "\n".join(
-        _score_line(name, score, fixed.get(name, False), meanings[name]) for name, score in checkpoint.scores.items()
-    )
+    scores, protocol = checkpoint.scores, checkpoint.config.protocol
+    lines = [_score_line(name, score, fixed.get(name, False), meanings[name]) for name, score in scores.items()]
+    return "\n".join([*lines, *[f"protocol {protocol}"] * bool(protocol)])
 
 
 def _score_line(name: str, score: Evaluation, fixed_goal: bool, meaning: str) -> str:

@@ -28,6 +28,7 @@ from mtsac.store.logs import read_rows
 from mtsac.suites.checks import check_tasks, undisturbed
 from mtsac.suites.env import SEED_STRIDE
 from mtsac.suites.task_set import TaskSet
+from mtsac.wire.messages import Act, Standing
 
 TESTS = Path(__file__).parent
 ROOT = TESTS.parent
@@ -50,6 +51,11 @@ ENDLESS = {
 def toy_settings(settings=None):
     settings = settings or {}
     sac = {"train.warmup_steps": 100, "train.updates_per_step": 0.05, "sac.batch_size": 32, "sac.replay_size": 5000}
+    sac |= {
+        "sac.reward_scale": 1.0,
+        "train.final_learning_rate": 1.0,
+        "sac.n_step": 1,
+    }  # so that values can be worked out
     return {
         "tasks": [toy("left", goal=-0.5), toy("right", goal=0.5)],
         "network.hidden": [16],
@@ -60,6 +66,7 @@ def toy_settings(settings=None):
         "workers.evaluators": 1,
         "eval.every_steps": 500,
         "eval.episodes": 2,
+        "eval.final_scores": False,
         "log.every_seconds": 0.2,
         "log.tensorboard": False,
         **({} if settings.get("algorithm") == "a3c" else sac),
@@ -76,13 +83,18 @@ def fresh_snapshot(config, version=0, seed=0):
     return take_snapshot(version, spec, Model(spec, seed).tensors())
 
 
+def work(tasks, seed=0, standings=None, most_steps=10**6):
+    standings = standings or [Standing(0.0, 10, False)] * (max(tasks) + 1)
+    return Act(ticket=1, tasks=tasks, seed=seed, standings=tuple(standings), most_steps=most_steps)
+
+
 def write_toy_checkpoint(path, config=None, version=7, reward=1.5):
     """Untrained weights with a made-up score, for tests of the format."""
     config = config or toy_config()
     snapshot, tasks = fresh_snapshot(config, version, seed=version), TaskSet(config)
     outcomes = {name: [Outcome(task, 10, reward, None)] for task, name in enumerate(config.task_names)}
     evaluation = summarise(version, snapshot.digest, 0, 0.0, outcomes)
-    write_checkpoint(path, Checkpoint(snapshot, evaluation, tasks.selection_plan(), config, {}, origin=tasks.origin()))
+    write_checkpoint(path, Checkpoint(snapshot, evaluation, tasks.selection_plan(), config, {}, origin=tasks.origin))
     return path
 
 

@@ -1,5 +1,6 @@
 """Parts as users write them, sound and unsound."""
 
+import collections
 import json
 import random
 
@@ -30,6 +31,14 @@ class Cautious(mtsac.Objective):
         action, _ = nets.act(batch.features, batch.task)
         self.log("action_size", action.abs().mean())
         return loss + 100 * action.square().sum(-1)
+
+
+class Doubled(mtsac.Objective):
+    """Also asks the critics about other rows than the batch's."""
+
+    def critic_loss(self, nets, batch):
+        twice = (torch.cat([column, column]) for column in (batch.next_features, batch.action, batch.task))
+        return super().critic_loss(nets, batch) + nets.q(*twice).view(4, -1).square().sum(0)
 
 
 class Restless(mtsac.Objective):
@@ -112,10 +121,10 @@ class Unsound(mtsac.Objective):
 
 
 class Spy(mtsac.GradientRule):
-    seen = None
+    seen = collections.deque(maxlen=6)  # by class, so that it is no state
 
     def combine(self, gradients, losses):
-        type(self).seen = gradients, losses
+        self.seen.append((gradients, losses))
         self.log("tasks_seen", len(losses))
         return gradients.mean(0)
 

@@ -11,7 +11,9 @@ from mtsac.errors import BadMessage
 from mtsac.wire import codec
 from mtsac.wire.messages import Request
 
-EPISODE = Trajectories((0,), (2,), (False,), np.ones((3, 2), "f"), np.ones((2, 1), "f"), np.ones(2, "f"))
+EPISODE = Trajectories(
+    (0,), (2,), (False,), np.ones((3, 2), "f"), np.ones((2, 1), "f"), np.ones(2, "f"), (1,), (False,)
+)
 BODY = Transitions(version=1, ticket=2, spans=(Span(0, 2),), outcomes=(Outcome(0, 2, 1.0, None),), trajectories=EPISODE)
 FRAMES = codec.encode(Request("start", "worker", 3, None, BODY))
 

@@ -4,7 +4,7 @@ import pytest
 
 import mtsac
 from collectors.chunks import Collector
-from helpers import assert_earns_its_score, fresh_snapshot, toy, toy_config
+from helpers import assert_earns_its_score, fresh_snapshot, toy, toy_config, work
 from mtsac.core.experience import Fault
 from mtsac.policy.policy import Policy
 from mtsac.service.members.faults import Faults
@@ -14,7 +14,7 @@ from mtsac.service.members.supervisor import START_SECONDS, Supervisor
 from mtsac.service.selection.ledger import LEASE_SECONDS
 from mtsac.store.checkpoint import read_checkpoint
 from mtsac.suites.pool import EnvPool
-from mtsac.wire.messages import Act, Evaluate
+from mtsac.wire.messages import Evaluate
 from simulation import simulate
 
 ENDLESS = {"train.total_steps": 10**9, "train.compile": False, "eval.every_steps": 200, "log.every_seconds": 1}
@@ -82,7 +82,7 @@ def test_the_ratio_and_the_balance_hold_with_any_number_of_collectors(lab, colle
 
     rows = lab.metrics()
     last, most_in_flight = rows[-1], collectors * 40
-    assert 3000 <= last["env_steps"] < 3040
+    assert last["env_steps"] == 3000
     assert last["updates"] == pytest.approx(0.04 * (last["env_steps"] - 100), abs=2)
     assert max(row["debt"] for row in rows) <= 10 + 0.04 * most_in_flight
     assert last["tasks"]["short"]["steps"] / last["env_steps"] == pytest.approx(0.5, abs=0.05)
@@ -93,9 +93,9 @@ def test_the_ratio_and_the_balance_hold_with_any_number_of_collectors(lab, colle
 def test_a_chunk_is_acted_on_one_version_and_stamped_with_it(seed):
     config = toy_config()
     policy, batches = Policy(fresh_snapshot(config, version=5)), []
-    policy.decide = lambda rows, *rest, decide=policy.decide: batches.append(len(rows)) or decide(rows, *rest)
+    policy.gaussian = lambda rows, tasks, ask=policy.gaussian: batches.append(len(rows)) or ask(rows, tasks)
     collect = Collector(config, EnvPool(config), lambda: None)
-    chunk, again = (collect(Act(ticket=1, tasks=(0, 1, 1), seed=seed), policy) for _ in range(2))
+    chunk, again = (collect(work((0, 1, 1), seed), policy) for _ in range(2))
     assert (chunk.version, chunk.steps, batches) == (5, 30, [3] * 20)
     assert chunk.outcomes == again.outcomes
 

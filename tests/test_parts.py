@@ -63,7 +63,7 @@ def test_any_number_of_critics_with_any_outputs_learns(tmp_path, critics):
 def test_a_rule_gets_each_tasks_own_gradient_and_their_mean_is_the_plain_one(tmp_path):
     plain = one_round(tmp_path, {})
     torch.testing.assert_close(one_round(tmp_path, {"sac.gradient_rule": "own_parts:Spy"}), plain)
-    gradients, losses = own_parts.Spy.seen
+    gradients, losses = own_parts.Spy.seen[-1]
     assert (gradients.shape, losses.shape) == ((2, plain["actor"].shape[1]), (2,))
     named = begin_training(toy_config(), tmp_path).learner.update.actor.named
     assert [named(gradient)["head.task_bias"].any(1).tolist() for gradient in gradients] == [[1, 0], [0, 1]]

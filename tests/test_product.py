@@ -19,14 +19,15 @@ multiply = ctypes.CDLL(folder / "product.so").aoti_torch_cpu_product
 pointer, capsule = ctypes.pythonapi.PyCapsule_GetPointer, ctypes.pythonapi.PyCapsule_New
 pointer.restype, capsule.restype = ctypes.c_void_p, ctypes.py_object
 
-def layouts(rows, columns):
-    yield torch.randn(2, rows, columns)
-    yield torch.randn(2, columns, rows).mT
-    yield torch.randn(1, 2 * rows, 3 * columns)[:, ::2, 1::3].expand(2, -1, -1)
+def layouts(rows, columns, least=-9):
+    draw = lambda *shape: torch.threshold(torch.randn(shape), least, 0)
+    yield draw(2, rows, columns)
+    yield draw(2, columns, rows).mT
+    yield draw(1, 2 * rows, 3 * columns)[:, ::2, 1::3].expand(2, -1, -1)
 
 count = 0
-for rows, depth, columns in itertools.product((1, 6, 13), (1, 7, 16, 801), (1, 16, 43, 64, 130)):
-    for pair in itertools.product(layouts(rows, depth), layouts(depth, columns)):
+for rows, depth, columns in itertools.product((1, 6, 71), (1, 7, 16, 801), (1, 16, 43, 64, 130, 400)):
+    for pair in itertools.product([*layouts(rows, depth), *layouts(rows, depth, least=0)], layouts(depth, columns)):
         capsules = torch._C._aoti.unsafe_alloc_void_ptrs_from_tensors(pair)
         handles = [ctypes.c_void_p(pointer(ctypes.py_object(one), None)) for one in capsules]
         assert multiply(*handles, ctypes.byref(result := ctypes.c_void_p())) == 0
@@ -42,4 +43,4 @@ print(count, "products agree")
 def test_the_product_is_torchs(tmp_path, threads):
     """In a process of its own, since it registers an operation, and a wrong index would be a crash."""
     done = subprocess.run([sys.executable, "-c", SCRIPT, tmp_path, str(threads)], capture_output=True, text=True)
-    assert done.stdout == "540 products agree\n", done.stderr
+    assert done.stdout == "1296 products agree\n", done.stderr

@@ -8,7 +8,7 @@ from benchmarks.turns import Turns, begin_training
 from helpers import toy, toy_config
 from mtsac.agents.sac.adam import adam, decayed
 from mtsac.agents.sac.replay import n_step_rows
-from mtsac.agents.sac.sampling import Batch, sample
+from mtsac.agents.sac.sampling import Batch, sample, tasks_by_share
 from mtsac.core.experience import Trajectories, Trajectory
 
 QUICK = {"sac.actor_learning_rate": 1e-2, "sac.critic_learning_rate": 1e-2, "train.updates_per_step": 0.5}
@@ -62,6 +62,7 @@ def test_no_stored_transition_crosses_a_reset(tmp_path, n_step, repeat):
     tasks = [toy("own end", "Counting", length=6), toy("cut by us", "Counting", length=50)]
     settings = {"tasks": tasks, "train.episode_steps": 8, "sac.replay_size": 37, "sac.discount": 0.5}
     acting = {"sac.n_step": n_step, "policy.action_repeat": repeat, "train.warmup_steps": 1500}
+    acting |= {"train.total_steps": 1400}  # whole chunks
     turns = Turns(toy_config(settings | acting), tmp_path)
     turns.finish()
     for rows, length in zip(turns.training.learner.replay.stored.rows.tolist(), (6, 8), strict=True):
@@ -108,10 +109,11 @@ def test_batches_follow_the_weights_and_hold_only_stored_rows(tmp_path):
     learner.replay.stored.rows.fill_(math.nan)
     for task, reward in enumerate((4.0, 0.01)):
         arrays = np.zeros((4, 2), "f"), np.zeros((3, 1), "f"), np.full(3, reward, "f")
-        learner.replay.add(Trajectories((task,), (3,), (False,), *arrays))
+        learner.replay.add(Trajectories.join([Trajectory(task, *arrays, False)]))
     learner.replay.refresh([3, 1])
     for draw in (0.0, 0.5, 1 - 2**-24):
-        batch = sample(learner.replay.stored, torch.full((2, 33), draw), normalize=False)
+        task = tasks_by_share(learner.replay.stored, torch.full((2,), draw), 32)
+        batch = sample(learner.replay.stored, task, torch.full((64,), draw), normalize=False)
         assert batch.task.bincount().tolist() == pytest.approx([48, 16], abs=2)
         assert batch.reward.tolist() == pytest.approx([(1.0, 0.1)[task] for task in batch.task])
 

@@ -22,7 +22,7 @@ from mtsac.wire.client import Client
 from mtsac.wire.connection import new_secret, public_key
 from mtsac.wire.messages import Act, Evaluate, Hello, Poll, Request, Score
 
-GOOD = Trajectories((0,), (2,), (False,), np.ones((3, 2), "f"), np.zeros((2, 1), "f"), np.ones(2, "f"))
+GOOD = Trajectories((0,), (2,), (False,), np.ones((3, 2), "f"), np.zeros((2, 1), "f"), np.ones(2, "f"), (1,), (False,))
 
 
 def chunk(trajectories=GOOD, **changes):

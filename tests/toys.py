@@ -173,6 +173,23 @@ class Reach(gymnasium.Env):
         return self.observe(), reward, False, self.steps == 10, {"is_success": reward == 0}
 
 
+class Trap(gymnasium.Env):
+    """A point is paid for staying at 0. Far to the right, which takes many steps in a row, it succeeds and gets more."""
+
+    observation_space = action_space = Box(-1, 1, (1,))
+
+    def reset(self, seed=None, options=None):
+        super().reset(seed=seed)
+        self.place, self.steps = 0.0, 0
+        return np.zeros(1, "f"), {}
+
+    def step(self, action):
+        self.place, self.steps = float(np.clip(self.place + 0.2 * action[0], -1, 1)), self.steps + 1
+        success = self.place > 0.8
+        reward = 4.0 if success else 1 - abs(self.place)
+        return np.float32([self.place]), reward, False, self.steps == 20, {"success": success}
+
+
 class Odd(Target):
     def __init__(self, part):
         super().__init__()
@@ -182,5 +199,5 @@ class Odd(Target):
             self.action_space = MultiDiscrete([2, 2])
 
 
-for kind in (Target, Pick, Steady, Counting, Flash, Faulty, Wide, Nested, Reach, Odd):
+for kind in (Target, Pick, Steady, Counting, Flash, Faulty, Wide, Nested, Reach, Trap, Odd):
     gymnasium.register(f"{kind.__name__}-v0", kind)

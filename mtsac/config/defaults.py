@@ -3,7 +3,7 @@
 from typing import Any
 
 from mtsac import machine
-from mtsac.suites.task_set import recipe_for
+from mtsac.suites.task_set import builds_on_general_recipe, recipe_for
 
 A3C = {
     "policy.normalize": False,
@@ -17,9 +17,23 @@ A3C = {
 }
 
 
+SAC = {
+    "train.final_learning_rate": 0.1,
+    "train.pushed_share": 0.35,
+    "sac.n_step": 2,
+    "sac.tau": 0.02,
+    "sac.temperature_learning_rate": 2e-3,
+    "sac.target_entropy": -0.5,
+    "sac.success_weight": 20.0,
+}
+
+_STEPS_A_TASK = 500_000
+_WANTED_UPDATES, _UPDATES_A_DECISION = 50_000, (0.1, 0.5)  # a small budget of steps gets more updates for each
+_ENDLESS = 10**12
+
+
 def defaults_for(given: dict[str, Any]) -> dict[str, Any]:
     """`given` holds the user's settings by dotted key, `tasks` among them."""
-    tasks = given["tasks"]
     cpus = machine.usable_cpus()
     defaults: dict[str, Any] = {
         "seed": 0,
@@ -28,10 +42,35 @@ def defaults_for(given: dict[str, Any]) -> dict[str, Any]:
         "workers.collectors": min(max(cpus // 2, 1), 8),
         "workers.evaluators": min(max(cpus // 4, 1), 4),
         "train.threads": min(max(cpus // 4, 1), 4),
-        "train.total_steps": 100_000 * len(tasks),
-        "train.warmup_steps": 1000 * len(tasks),
-        "eval.every_steps": 5000 * len(tasks),
     }
     if given.get("workers.ray_address"):
         defaults["workers.bind"] = "0.0.0.0"  # that cluster's nodes have to reach the trainer
-    return defaults | recipe_for(given) | (A3C if given.get("algorithm") == "a3c" else {})
+    suites = recipe_for(given)
+    if given.get("algorithm") == "a3c":
+        return defaults | suites | A3C
+    return defaults | (general_recipe(suites | given) if builds_on_general_recipe(given["tasks"]) else {}) | suites
+
+
+def general_recipe(given: dict[str, Any]) -> dict[str, Any]:
+    tasks, by_time = len(given["tasks"]), given.get("train.max_minutes") is not None
+    steps = given.get("train.total_steps", _ENDLESS if by_time else _STEPS_A_TASK * tasks)
+    fewest, most = (rate / given.get("policy.action_repeat", 1) for rate in _UPDATES_A_DECISION)
+    rate = _within(_WANTED_UPDATES / steps, fewest, most)
+    recipe = SAC | {
+        "train.total_steps": steps,
+        "train.updates_per_step": rate,
+        "train.warmup_steps": _within(steps // 50, 1000 * tasks, 5000 * tasks),
+        "eval.every_steps": _within(steps // 10, 5000 * tasks, 100_000 * tasks),
+    }
+    # Each of these gives way to a user who has made a choice of their own nearby.
+    if by_time and "train.updates_per_step" not in given:
+        recipe["train.spare_updates_per_step"] = most - rate
+    if not given.keys() & {"network.hidden", "network.family", "network.critic_family"}:
+        recipe["network.critic_hidden"] = [256, 256]
+    if not given.keys() & {"sac.reward_scale", "sac.normalize_rewards"} and given.get("sac.normalize_returns", True):
+        recipe |= {"sac.normalize_returns": True, "sac.initial_temperature": 0.01}
+    return recipe
+
+
+def _within(value: float, least: float, most: float) -> float:
+    return min(max(value, least), most)

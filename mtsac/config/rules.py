@@ -44,6 +44,7 @@ def conflicts(config: Config) -> Iterator[tuple[str, str]]:
             "train.warmup_steps",
             "train.updates_per_step",
             "train.guided_share",
+            "train.pushed_share",
             "sac.hindsight",
         ):
             if flatten(config)[key]:
@@ -68,10 +69,3 @@ def _with_parts(config: Config) -> Iterator[tuple[str, str]]:
     for name in config.log.sinks:
         if problem := parts.misnaming("sink", name):
             yield "log.sinks", f"has a name that {problem}"
-    network = config.network
-    for key, family, kwargs in (
-        ("network.kwargs", network.family, network.kwargs),
-        ("network.critic_kwargs", network.critic_family or network.family, network.critic_kwargs),
-    ):
-        if kwargs and not parts.is_own(family):
-            yield key, f"is for your own network, and '{family}' is built in. Remove it."

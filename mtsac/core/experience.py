@@ -35,6 +35,8 @@ class Trajectory(Struct, frozen=True):
     actions: np.ndarray
     rewards: np.ndarray
     terminated: bool
+    episode: Count = 0  # a key that all pieces of the episode share
+    solved: bool = False  # the episode ends here, and was a success
 
 
 class Trajectories(Struct, frozen=True):
@@ -46,6 +48,8 @@ class Trajectories(Struct, frozen=True):
     features: np.ndarray
     actions: np.ndarray
     rewards: np.ndarray
+    episodes: tuple[Count, ...]
+    solved: tuple[bool, ...]
 
     @classmethod
     def join(cls, parts: Sequence[Trajectory]) -> "Trajectories":
@@ -56,6 +60,8 @@ class Trajectories(Struct, frozen=True):
             np.concatenate([part.features for part in parts]),
             np.concatenate([part.actions for part in parts]),
             np.concatenate([part.rewards for part in parts]),
+            tuple(part.episode for part in parts),
+            tuple(part.solved for part in parts),
         )
 
 

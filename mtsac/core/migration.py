@@ -13,8 +13,11 @@ def migrate_config(config: Plain, found: int) -> None:
         for task in config["tasks"]:
             task["suite"] = "gymnasium" if task["gym"] else "metaworld"
         config["network"] |= {"critic_family": None, "critic_kwargs": None}
-        config["train"] |= {"actor_freeze_updates": 2000}
+        config["train"] |= {"actor_freeze_updates": 2000, "pushed_share": 0.0, "noise_hold": 1.0}
+        config["train"] |= {"spare_updates_per_step": 0.0}
         config["sac"] |= {"critics": 2, "objective": "sac", "gradient_rule": "mean", "rescale_extremes": False}
+        config["sac"] |= {"normalize_returns": False, "success_weight": 1.0}
+        config["workers"] |= {"turn_steps": None}
 
 
 def migrate_checkpoint(checkpoint: Plain, found: int) -> None:

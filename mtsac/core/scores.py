@@ -10,6 +10,8 @@ from mtsac.core.settings import Count, EpisodeSteps, Seed
 
 Range = tuple[float, float]
 
+TIEBREAK = "tiebreak"  # the name of the score that chooses between versions that tie at the top
+
 
 class Plan(Struct, frozen=True):
     """Episode i of each task starts at goal i of those that `seed` draws. Actions are deterministic."""
@@ -63,6 +65,7 @@ class Evaluation(Struct, frozen=True):
     mean_return: float = field(name="return")
     tasks: dict[str, TaskScore]
     normalised: float | UnsetType = UNSET  # the mean of the tasks' values, where success alone does not count them all
+    protocol: str | UnsetType = UNSET  # how the policy acts, where its suite has a word for that
 
     @property
     def value(self) -> float:
@@ -79,6 +82,13 @@ class Evaluation(Struct, frozen=True):
             return self.normalised, -void, 0.0, self.version
         cut_short = plan.stop_at_success and successes > 0  # such returns would punish the faster policy
         return successes, -void, 0.0 if cut_short else self.mean_return, self.version
+
+    def ties_with(self, other: "Evaluation", plan: Plan) -> bool:
+        """In all but its age."""
+        return self.rank(plan)[:-1] == other.rank(plan)[:-1]
+
+    def beats(self, other: "Evaluation", plan: Plan) -> bool:
+        return self.rank(plan)[:-1] > other.rank(plan)[:-1]
 
     def headline(self) -> str:
         text = f"return {self.mean_return:.1f}" if self.success is None else f"{self.success:.1%} success"
@@ -114,15 +124,15 @@ def summarise(
     seconds: float,
     outcomes: Mapping[str, Sequence[Outcome]],
     ranges: Mapping[str, Range] = {},
+    protocol: str | None = None,
 ) -> Evaluation:
     tasks = {name: _task_score(episodes, ranges.get(name)) for name, episodes in outcomes.items()}
     rates = [task.success for task in tasks.values() if task.success is not None]
     mean_return = _mean([task.mean_return for task in tasks.values()])
     values = [task.value for task in tasks.values() if task.value is not None]
     normalised = _mean(values) if len(rates) < len(values) == len(tasks) else UNSET
-    return Evaluation(
-        version, digest, env_steps, seconds, _mean(rates) if rates else None, mean_return, tasks, normalised
-    )
+    success = _mean(rates) if rates else None
+    return Evaluation(version, digest, env_steps, seconds, success, mean_return, tasks, normalised, protocol or UNSET)
 
 
 def within(value: float, bounds: Range) -> float:

@@ -52,6 +52,12 @@ class MetaWorldSettings(Section, frozen=True):
     goal_seed: Annotated[
         Seed, doc("Draws the goals, as in `metaworld.MT10(seed)`, and other suites' start states. Default: `seed`.")
     ] = 0
+    protocol: Annotated[
+        Literal["fast", "standard"],
+        doc(
+            "`standard`: an action at every step, from the raw observation and the task's index. It has its own recipe."
+        ),
+    ] = "fast"
     lean: Annotated[bool, doc("Use lean stepping. `false` forces stock Meta-World.")] = True
 
 
@@ -92,6 +98,9 @@ class TrainSettings(Section, frozen=True):
     ] = None
     warmup_steps: Annotated[Count, doc("Steps of random actions before the first update.")] = 1000
     updates_per_step: Annotated[NonNegative, doc("Critic updates for each simulator step.")] = 0.5
+    spare_updates_per_step: Annotated[
+        NonNegative, doc("Further ones, which the learner makes only while it would otherwise wait for collectors.")
+    ] = 0.0
     episode_steps: Annotated[
         EpisodeSteps,
         doc("A training episode is cut, and bootstrapped, here. A task's longer time limit lifts the default."),
@@ -106,6 +115,12 @@ class TrainSettings(Section, frozen=True):
     guided_share: Annotated[
         Fraction, doc("Share of a failing task's episodes in which a solved task's policy acts for a while.")
     ] = 0.0
+    pushed_share: Annotated[
+        Fraction, doc("Share of a stuck task's episodes in which random offsets are held on the action.")
+    ] = 0.0
+    noise_hold: Annotated[
+        float, Meta(ge=1, le=1000), doc("Decisions for which a collector keeps its noise, on average.")
+    ] = 1.0
     final_learning_rate: Annotated[
         Fraction, doc("Learning rates fall linearly to this share of themselves over the budget.")
     ] = 1.0
@@ -176,16 +191,20 @@ class SacSettings(Section, frozen=True):
     normalize_rewards: Annotated[
         bool, doc("Divide by the task's highest mean reward of any episode so far (at least 0.1).")
     ] = False
+    normalize_returns: Annotated[
+        bool, doc("Otherwise, scale each task's rewards so that its largest discounted return so far is 10.")
+    ] = False
+    success_weight: Annotated[
+        float,
+        Meta(ge=1, le=1e6),
+        doc("Successful episodes are sampled up to this many times as often, until they are 30% of their task's rows."),
+    ] = 1.0
     temperature_weights: Annotated[bool, doc("Weigh each task's losses by N · softmax(-log temperature).")] = False
-    rescale_extremes: Annotated[
-        bool,
-        doc(
-            "Bring a task's rewards near 1 if its first ones are above 1,000 or below 0.001, "
-            "and let observations in tiny units be standardised."
-        ),
-    ] = True
+    rescale_extremes: Annotated[bool, doc("Let observations that are all in tiny units be standardised.")] = True
     hindsight: Annotated[
-        int, Meta(ge=0, le=16), doc("Relabelled goals for each real one, on tasks with Gymnasium's goal interface.")
+        int,
+        Meta(ge=0, le=16),
+        doc("Relabelled goals for each real one, on tasks with Gymnasium's goal interface. Default, if any has it: 4."),
     ] = 0
     critics: Annotated[Few, doc("How many critics are trained.")] = 2
     objective: Annotated[str, doc("The losses: `sac`, or your own `mtsac.Objective` as `module:Class`.")] = "sac"
@@ -218,6 +237,9 @@ class Workers(Section, frozen=True):
     collectors: Annotated[Processes, doc("To start; 0 if they join from outside. Default: follows the CPUs.")] = 1
     evaluators: Annotated[Processes, doc("To start; 0 if they join from outside. Default: follows the CPUs.")] = 1
     chunk_episodes: Annotated[int, Meta(ge=1, le=256), doc("Episodes that a collector runs as one batch.")] = 2
+    turn_steps: Annotated[
+        Size | None, doc("An episode pauses after so many steps in a chunk, and goes on in a later one. null: never.")
+    ] = 250
     timeout_seconds: Annotated[
         float, Meta(ge=2, le=1e6), doc("A worker that makes no progress for this long is replaced.")
     ] = 30.0
@@ -238,7 +260,8 @@ class Eval(Section, frozen=True):
     ] = 10_000
     stop_at_success: Annotated[bool, doc("End an episode at its first success. Cuts the return short.")] = False
     final_scores: Annotated[
-        bool, doc("End a run with its suite's official and unseen scores, of the best and the last version.")
+        bool,
+        doc("End a run by breaking ties, and with the official and unseen scores of the best and the last version."),
     ] = True
     score_all: Annotated[bool, doc("Skip no due version: those that wait go to disk. Sweeps set it.")] = False
     keep_top: Annotated[int, Meta(ge=0, le=1000), doc("Also keep this many of the best checkpoints in `top/`.")] = 0
@@ -281,6 +304,13 @@ class Config(Section, frozen=True, dict=True):
     @property
     def return_ranges(self) -> dict[str, tuple[float, float]]:
         return {task.name: task.return_range for task in self.tasks if task.return_range}
+
+    @property
+    def protocol(self) -> str | None:
+        """What Meta-World scores are stamped with: it follows how the policy acts, whichever recipe was asked for."""
+        tasks = [task for task in self.tasks if task.suite == "metaworld"]
+        plain = (self.policy.action_repeat, self.policy.features) == (1, "raw")
+        return ("standard" if plain and not any(task.wrappers for task in tasks) else "fast") if tasks else None
 
     @property
     def start_seed(self) -> int:

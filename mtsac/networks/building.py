@@ -1,7 +1,7 @@
 """Builds and calls a network of any family: features [rows, inputs] and task indices [rows] to [rows, outputs]."""
 
 import copy
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from typing import Any, NamedTuple
 
@@ -54,6 +54,14 @@ def build_all(layouts: list[Layout], seed: int) -> list[nn.Module]:
         for network, seeded in zip(networks, _drawn(layouts, seed), strict=True):
             network.load_state_dict(seeded.state_dict())
     return networks
+
+
+def prepare(networks: Iterable[nn.Module], task_names: tuple[str, ...]) -> None:
+    """For the learner's networks alone: what this puts into a state_dict travels with the weights."""
+    for network in networks:
+        if method := getattr(network, "prepare", None):
+            with parts.blamed(f"cannot prepare the network {type(network).__name__}"), torch.no_grad():
+                method(task_names)
 
 
 def with_auxiliary_loss(result: Tensor | tuple[Tensor, Tensor]) -> tuple[Tensor, Tensor | None]:

@@ -54,6 +54,34 @@ class Stack(nn.Module):
         return y
 
 
+class Modules(nn.Module):
+    """Linear modules side by side: [modules, batch, inputs] to [modules, batch, outputs]."""
+
+    def __init__(self, modules: int, inputs: int, outputs: int) -> None:
+        super().__init__()
+        self.weight = uniform(modules, inputs, outputs, bound=1 / math.sqrt(inputs))
+        self.bias = uniform(modules, 1, outputs, bound=1 / math.sqrt(inputs))
+
+    def forward(self, x: Tensor) -> Tensor:
+        return (x @ self.weight).float() + self.bias
+
+
+class Experts(nn.Module):
+    """Several `Stack`s side by side: [batch, inputs] to [experts, batch, outputs]."""
+
+    def __init__(self, experts: int, inputs: int, widths: Sequence[int], layer_norm: bool) -> None:
+        super().__init__()
+        self.layers = nn.ModuleList(Modules(experts, a, b) for a, b in itertools.pairwise([inputs, *widths]))
+        self.layer_norm = layer_norm
+
+    def forward(self, x: Tensor) -> Tensor:
+        first, *rest = self.layers
+        y: Tensor = first(x[None])
+        for layer in rest:
+            y = layer(activate(y, self.layer_norm))
+        return y
+
+
 class Head(nn.Module):
     """One output layer for all tasks."""
 

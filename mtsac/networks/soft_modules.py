@@ -1,24 +1,11 @@
 """Soft Modularization (Yang et al., 2020): layers of modules, mixed by a router that sees state and task."""
 
-import math
 from collections.abc import Sequence
 
 import torch
 from torch import Tensor, nn
 
-from mtsac.networks.layers import Dense, Head, Stack, activate, uniform
-
-
-class Modules(nn.Module):
-    """Linear modules side by side: [modules, batch, inputs] to [modules, batch, outputs]."""
-
-    def __init__(self, modules: int, inputs: int, outputs: int) -> None:
-        super().__init__()
-        self.weight = uniform(modules, inputs, outputs, bound=1 / math.sqrt(inputs))
-        self.bias = uniform(modules, 1, outputs, bound=1 / math.sqrt(inputs))
-
-    def forward(self, x: Tensor) -> Tensor:
-        return (x @ self.weight).float() + self.bias
+from mtsac.networks.layers import Dense, Head, Modules, Stack, activate, uniform
 
 
 class Router(nn.Module):

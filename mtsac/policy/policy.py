@@ -102,16 +102,23 @@ class Policy:
 
     def decide(self, features: Floats, tasks: list[int], rng: np.random.Generator | None = None) -> Any:
         """Decisions for a batch: sampled with `rng`, and deterministic without."""
-        outputs, size = self._outputs(features, tasks), self.spec.action_size
         if self.spec.spaces.choices:
+            outputs = self._outputs(features, tasks)
             logits = outputs + (rng.gumbel(size=outputs.shape) if rng else 0)
             return np.where(np.isfinite(logits).all(1), logits.argmax(1), np.nan)
-        raw = outputs[:, :size]
         if rng:
-            raw = raw + np.exp(self._log_std(outputs[:, size:])) * rng.standard_normal(raw.shape, dtype=np.float32)
+            mean, spread = self.gaussian(features, tasks)
+            raw = mean + spread * rng.standard_normal(mean.shape, dtype=np.float32)
+        else:
+            raw = self._outputs(features, tasks)[:, : self.spec.action_size]
         if not self.spec.squashed:
             return raw
         return np.tanh(raw) if self._one_row else torch.from_numpy(raw).tanh().numpy()
+
+    def gaussian(self, features: Floats, tasks: list[int]) -> tuple[Floats, Floats]:
+        """The mean and standard deviation for a batch, before any tanh."""
+        outputs, size = self._outputs(features, tasks), self.spec.action_size
+        return outputs[:, :size], np.exp(self._log_std(outputs[:, size:]))
 
     def to_env(self, task: int, decision: Any) -> Any:
         """A decision as the task's own action."""

@@ -20,7 +20,7 @@ _INCIDENTAL = (
     "train.save_every_seconds", "workers.port", "workers.bind", "workers.advertise", "workers.ray_address",
     "workers.timeout_seconds",
 )  # fmt: skip
-_PROTOCOL = (
+_SCORING = (
     "tasks", "metaworld.reward_version", "metaworld.goals", "eval.episodes", "eval.max_steps", "eval.stop_at_success",
 )  # fmt: skip
 
@@ -37,6 +37,10 @@ class Group:
     def complete(self) -> list[Run]:
         """The runs that aggregates count."""
         return [run for run in self.runs if run.finished and run.best]
+
+    @property
+    def protocol(self) -> str | None:
+        return self.runs[0].config.protocol
 
     @cached_property
     def measure(self) -> str:
@@ -66,7 +70,10 @@ def group_runs(runs: Sequence[Run]) -> list[Group]:
 
 def cautions(groups: Sequence[Group]) -> Iterator[str]:
     runs = [run for group in groups for run in group.runs]
-    for key in _PROTOCOL:
+    if len({run.config.protocol for run in runs} - {None}) > 1:
+        stamps = "; ".join(f"{group.name}: {group.protocol}" for group in groups if group.protocol)
+        yield f"The runs mix Meta-World protocols, so their scores are not comparable ({stamps})."
+    for key in _SCORING:
         if key in groups[0].differences:
             values = "; ".join(f"{group.name}: {setting_text(key, group.differences[key])}" for group in groups)
             yield f"The runs differ in '{key}', so their scores are not comparable ({values})."

@@ -18,13 +18,15 @@ def version_shown(groups: Sequence[Group]) -> str:
 
 def summary(groups: Sequence[Group]) -> Rows:
     shown = version_shown(groups)
-    yield ["method", "score", "runs", f"{shown}: mean", f"{shown}: IQM", "best: mean"]
+    yield ["method", "score", "runs", f"{shown}: mean", f"{shown}: IQM", "best: mean", f"{shown}: minutes"]
     for row in sheets.summary(groups):
         cells = [
             _number(row["measure"], row[key], row[f"{key}_low"], row[f"{key}_high"])
             for key in ("last_mean", "last_iqm", "mean")
         ]
-        yield [row["group"], f"{row['score']} {row['measure']}", str(row["runs"]), *cells]
+        score = f"{row['score']} {row['measure']}" + (f", {row['protocol']} protocol" if row["protocol"] else "")
+        minutes = "-" if row["last_minutes"] is None else f"{row['last_minutes']:.1f}"
+        yield [row["group"], score, str(row["runs"]), *cells, minutes]
 
 
 def tasks_by_method(groups: Sequence[Group]) -> Rows:

@@ -31,7 +31,9 @@ def summary(groups: Sequence[Group]) -> Iterator[Row]:
                     reported = None if matrix is None else matrix[:, ~np.isnan(matrix).any(axis=0)]
                     estimate = (None,) * 3 if reported is None else statistics.estimate(statistic, reported)
                     row[name], row[f"{name}_low"], row[f"{name}_high"] = estimate
-            yield row | {"at_steps": group.runs[0].at_steps}
+            minutes = [run.last["selected"].seconds / 60 for run in group.complete if run.last]
+            took = round(float(np.mean(minutes)), 2) if last is not None else None
+            yield row | {"at_steps": group.runs[0].at_steps, "last_minutes": took, "protocol": group.protocol}
 
 
 def methods(groups: Sequence[Group]) -> Iterator[Row]:

@@ -19,6 +19,7 @@ from mtsac.store.logs import Row
 log = logging.getLogger(__name__)
 
 _LINE_SECONDS = 15.0
+_STUCK_NAMED = 5
 
 
 @dataclass(frozen=True)
@@ -43,6 +44,15 @@ class Status:
         rates = f"{row['steps_per_second']:,.0f} steps/s  {row['updates_per_second']:,.0f} updates/s"
         return f"{rates}  policy lag {lag}  eval backlog {row['eval_backlog']}"
 
+    def stuck(self) -> str:
+        """The tasks that are, for the longest first."""
+        tasks = self.row["tasks"] if self.row else {}
+        ages = {name: task["stuck_seconds"] for name, task in tasks.items() if task["stuck_seconds"] is not None}
+        names = sorted(ages, key=lambda name: -ages[name])
+        named = ", ".join(f"{name} {timedelta(seconds=round(ages[name]))}" for name in names[:_STUCK_NAMED])
+        more = f" and {len(names) - _STUCK_NAMED} more" * (len(names) > _STUCK_NAMED)
+        return f"stuck: {named}{more}" if names else ""
+
     def leader(self) -> str:
         return f"best: version {self.best.version}, {self.best.headline()}" if self.best else "no score yet"
 
@@ -55,7 +65,7 @@ class Lines:
         if (status.row or status.progress == 1) and status.seconds >= self._due:
             self._due = status.seconds + _LINE_SECONDS
             middle = status.pace() if status.activity == "training" else status.activity
-            log.info(f"{status.position()}  {middle}  {status.leader()}")
+            log.info(f"{status.position()}  {middle}  {status.leader()}  {status.stuck()}".rstrip())
 
 
 class LiveView(Lines):
@@ -68,6 +78,7 @@ class LiveView(Lines):
             Text(f"{status.position()}  {status.activity}", style="bold"),
             Text(status.pace()),
             Text(status.leader()),
+            Text(status.stuck(), style="yellow"),
         ]
         with suppress(OSError):  # the terminal is gone
             self._live.update(Group(Columns([bar, header[0]]), *header[1:], _task_columns(status.latest)), refresh=True)

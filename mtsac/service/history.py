@@ -45,9 +45,7 @@ class History:
         """Without the best's weights, a worse version would take its name."""
         best = self.best
         if not self.evaluations or (
-            best
-            and best.evaluation
-            and all(row.rank(best.plan) <= best.evaluation.rank(best.plan) for row in self.evaluations)
+            best and best.evaluation and not any(row.beats(best.evaluation, best.plan) for row in self.evaluations)
         ):
             return
         raise InputError(

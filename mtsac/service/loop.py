@@ -17,7 +17,6 @@ from mtsac.service.selection.scoring import OnScore, Scoring
 from mtsac.service.signals import StopRequest
 from mtsac.service.sinks import Sinks
 from mtsac.store.logs import Row
-from mtsac.suites.task_set import TaskSet
 
 _IDLE_SECONDS, _HOUSEKEEPING_SECONDS = 0.05, 0.5
 # A busy learner lets requests gather this long: taken in a row, on warm caches, they cost it less.
@@ -26,16 +25,15 @@ _GATHER_SECONDS = 0.05
 
 class Loop:
     def __init__(
-        self, run: Run, crew: Crew, clock: RunClock, stop: StopRequest, view: Lines, on_score: OnScore
+        self, run: Run, crew: Crew, clock: RunClock, stop: StopRequest, view: Lines, sinks: Sinks, on_score: OnScore
     ) -> None:
         self.crew, self.clock = crew, clock
         self._run, self._stop, self._view = run, stop, view
-        config, task_set = run.config, TaskSet(run.config)
+        config, origin = run.config, run.tasks.origin
         # Workers that take turns with the trainer cannot be late, however long a breakpoint holds them.
         self.roster = Roster(config.workers.timeout_seconds, (lambda: 0.0) if crew.takes_turns else clock.now)
-        self.sinks, self._on_score = Sinks(config, run.folder), on_score
-        origin = task_set.origin()
-        self.scoring = Scoring(task_set, origin, run.folder, run.history, self._announce)
+        self.sinks, self._on_score = sinks, on_score
+        self.scoring = Scoring(run.tasks, origin, run.folder, run.history, self._announce)
         self.coordinator = Coordinator(crew.transport, self.roster, self.scoring, config, origin)
         self._housekeeping_seconds = min(_HOUSEKEEPING_SECONDS, config.log.every_seconds)
         self._served = self._kept_house = clock()

@@ -35,8 +35,8 @@ class TrainingPhase:
     def __init__(self, run: Run, loop: Loop, training: Training) -> None:
         self._run, self._loop, self._training = run, loop, training
         self._config, self._role = run.config, training.algorithm.role
-        in_rounds = run.config.train.deterministic or loop.crew.takes_turns
-        self._schedule = LockStep(training, loop.crew.seats) if in_rounds else FreeRunning(training)
+        self._in_rounds = run.config.train.deterministic or loop.crew.takes_turns
+        self._schedule = LockStep(training, loop.crew.seats) if self._in_rounds else FreeRunning(training)
         self._row: Row | None = None
         self._missed: set[Role] = set()
         loop.clock.earlier = run.restore(self._apply_state)
@@ -71,7 +71,7 @@ class TrainingPhase:
         if self._config.train.init_from and scoring.keeper.best is None:
             scoring.offer(training.latest)
         while not (training.over or scoring.stop_cause):
-            if self._loop.turn(training.learn(), self._status) and not training.over:
+            if self._loop.turn(training.learn(spare=not self._in_rounds), self._status) and not training.over:
                 self._keep_house()
             due = training.pacing.steps // every > offered_at // every or (not offered_at and self._first_look_is_due())
             if due and not (training.pacing.collected_all or scoring.stop_cause):
@@ -131,7 +131,8 @@ class TrainingPhase:
     def _apply_state(self, values: dict[str, Any], arrays: Arrays) -> None:
         training = self._training
         training.restore(values["training"], arrays)
-        self._schedule.round = msgspec.convert(values["round"], list[Act])
+        with suppress(msgspec.ValidationError):  # an earlier format's work is drawn anew
+            self._schedule.round = msgspec.convert(values["round"], list[Act])
         log.info(f"resuming from {training.pacing.steps:,} steps and {training.learner.updates:,} updates")
 
 

@@ -54,7 +54,7 @@ class Run:
         self.folder.hold()
         if self.folder.record() != self._record:
             raise InputError(f"another trainer has just used {self.folder.shown}. Run the command again.")
-        self.config = config
+        self.config, self.tasks = config, TaskSet(config)
         self.folder.remove_partial_files()
         if self.stage is Stage.NEW:
             self._write_settings()
@@ -65,7 +65,7 @@ class Run:
         saved_at = values.get("seconds", 0.0)
         assert self._record is not None
         if self.stage is Stage.RESUME:
-            for change in self._record.origin.differences(TaskSet(self.config).origin(), "before", "now"):
+            for change in self._record.origin.differences(self.tasks.origin, "before", "now"):
                 log.warning(f"the run goes on with other code: {change}")
             self._say_how_rates_move(self._record.config, values["training"]["steps"] if values else 0, saved_at)
             if ended := self._record.trained:
@@ -101,8 +101,9 @@ class Run:
         spent, history, where = record.is_over_under(self.config), self.history, self.folder.shown
         history.require_best()
         if spent and history.final:
-            checks = history.best.checks if history.best else {}
-            complete = history.final.evaluation and TaskSet(self.config).final_plans().keys() <= checks.keys()
+            checks, due = history.best.checks if history.best else {}, TaskSet(self.config).final_plans().keys()
+            never_due = record.format == 1 and "official" not in due  # then, only a benchmark had final scores
+            complete = history.final.evaluation and (never_due or due <= checks.keys())
             return Stage.DONE if complete and record.finished else Stage.SCORE
         if self.folder.has_state():
             return Stage.RESUME
@@ -128,7 +129,7 @@ class Run:
         file, text = self.folder.path / CONFIG, resolved_yaml(self.config).encode()
         if file.is_file() and file.read_bytes() != text:
             self._put_aside("settings", file)
-        self._record = Record(self.config, origin=TaskSet(self.config).origin())
+        self._record = Record(self.config, origin=self.tasks.origin)
         self.folder.write_record(self._record)
         write_file(file, text)
 

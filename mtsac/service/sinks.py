@@ -19,7 +19,7 @@ from mtsac.store.sink import Sink, scalars
 log = logging.getLogger(__name__)
 
 
-def make_sinks(config: Config) -> dict[str, Sink]:
+def _make_sinks(config: Config) -> dict[str, Sink]:
     named = dict(config.log.sinks)
     if config.log.tensorboard and importlib.util.find_spec("tensorboard"):
         named.setdefault("tensorboard", None)
@@ -36,7 +36,7 @@ def make_sinks(config: Config) -> dict[str, Sink]:
 class Sinks:
     def __init__(self, config: Config, folder: RunFolder) -> None:
         self._config, self._folder = config, folder
-        self._unopened = make_sinks(config)
+        self._unopened = _make_sinks(config)
         self._sinks: dict[str, Sink] = {}
 
     def open(self, resumed_at: int | None) -> None:

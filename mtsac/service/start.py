@@ -26,7 +26,7 @@ from mtsac.service.phases import METRIC_KEYS, TrainingPhase, score_to_the_end
 from mtsac.service.run import Run, Stage
 from mtsac.service.selection.scoring import OnScore
 from mtsac.service.signals import StopRequest
-from mtsac.service.sinks import make_sinks
+from mtsac.service.sinks import Sinks
 from mtsac.store.checkpoint import BEST, FINAL, read_checkpoint
 from mtsac.store.run_folder import RunFolder
 from mtsac.suites.checks import check_tasks, undisturbed
@@ -104,14 +104,14 @@ def _carry_on(opened: Run, setup: Setup, stop: StopRequest) -> None:
         _require_importable(config)
     begins = not opened.folder.has_state() and opened.stage is not Stage.SCORE
     parent = Parent(Path(config.train.init_from), config, spec) if begins and config.train.init_from else None
-    make_sinks(config)  # so that a bad one is refused before anything is written
+    sinks = Sinks(config, opened.folder)  # now, so that a bad one is refused before anything is written
     opened.claim(config)
     _introduce(opened)
 
     with ExitStack() as stack:
         crew = stack.enter_context(closing(setup.make_crew(config, opened.folder)))
         clock, view = RunClock(setup.began, setup.now), stack.enter_context(display(setup.live_view))
-        loop = stack.enter_context(closing(Loop(opened, crew, clock, stop, view, setup.on_score)))
+        loop = stack.enter_context(closing(Loop(opened, crew, clock, stop, view, sinks, setup.on_score)))
         if opened.stage is not Stage.SCORE:
             crew.hire(ALGORITHMS[config.algorithm].role, config.workers.collectors)
         crew.hire("evaluate", config.workers.evaluators)

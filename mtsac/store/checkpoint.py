@@ -26,7 +26,7 @@ _MAX_HEADER_BYTES = 16 * 2**20
 
 
 class Check(Struct, frozen=True):
-    """A further score of the same weights, which took no part in choosing them."""
+    """A further score of the same weights."""
 
     plan: Plan
     evaluation: Evaluation
@@ -43,7 +43,7 @@ class Checkpoint(Struct, frozen=True):
 
     @property
     def scores(self) -> dict[str, Evaluation]:
-        """Those of "selected", "official" and "unseen" that it has."""
+        """Those of "selected", "tiebreak", "official" and "unseen" that it has."""
         selected = {"selected": self.evaluation} if self.evaluation else {}
         return selected | {name: check.evaluation for name, check in self.checks.items()}
 

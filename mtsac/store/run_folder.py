@@ -106,6 +106,10 @@ class RunFolder:
     def waiting(self) -> Path:
         return self.resume / "waiting"
 
+    @property
+    def tied(self) -> Path:
+        return self.resume / "tied"
+
     def record(self) -> Record | None:
         file = self.path / RECORD
         try:

@@ -22,6 +22,7 @@ from mtsac.suites.task_set import TaskSet
 log = logging.getLogger(__name__)
 
 _LARGE_OBSERVATION = 1000.0
+_USUAL_HINDSIGHT = 4
 
 
 def check_tasks(config: Config) -> tuple[Config, Spaces]:
@@ -45,7 +46,8 @@ def check_tasks(config: Config) -> tuple[Config, Spaces]:
             "between episodes, as a normalising wrapper does ('policy.normalize' is for that), or its seed does not "
             "set all of its randomness."
         )
-    return keys.amended(config, _longer_limits(config, traits) | _one_at_a_time(config, traits)), spaces
+    changes = _longer_limits(config, traits) | _one_at_a_time(config, traits) | _hindsight(config, traits)
+    return keys.amended(config, changes), spaces
 
 
 def traits_of(config: Config, only: Sequence[int] = ()) -> dict[str, Traits]:
@@ -80,14 +82,23 @@ def _longer_limits(config: Config, traits: dict[str, Traits]) -> dict[str, Any]:
     return dict.fromkeys(lifted, longest)
 
 
+def _hindsight(config: Config, traits: dict[str, Traits]) -> dict[str, Any]:
+    left_open = "sac.hindsight" in keys.defaulted(config) - TaskSet(config).recipe().keys()
+    if not (left_open and config.algorithm == "sac" and any(one.has_goals for one in traits.values())):
+        return {}
+    log.info(f"'sac.hindsight' is {_USUAL_HINDSIGHT}, since a task has Gymnasium's goal interface")
+    return {"sac.hindsight": _USUAL_HINDSIGHT}
+
+
 def _one_at_a_time(config: Config, traits: dict[str, Traits]) -> dict[str, Any]:
     sharing = [name for name, one in traits.items() if one.shares_state]
     if len(sharing) > 1 and config.algorithm == "a3c":
         log.warning(f"tasks {sharing} share state between their instances, which A3C steps in turns. Use one to a run.")
-    if not sharing or config.workers.chunk_episodes == 1:
+    if not sharing:
         return {}
-    log.warning(
-        f"the instances of task '{sharing[0]}' in one process share state, so each collector runs one episode at a "
-        "time. Set 'workers.chunk_episodes: 1' to say so yourself, and add collectors for speed."
-    )
-    return {"workers.chunk_episodes": 1}
+    if config.workers.chunk_episodes > 1:
+        log.warning(
+            f"the instances of task '{sharing[0]}' in one process share state, so each collector runs one episode at a "
+            "time. Set 'workers.chunk_episodes: 1' to say so yourself, and add collectors for speed."
+        )
+    return {"workers.chunk_episodes": 1, "workers.turn_steps": None}

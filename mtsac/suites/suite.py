@@ -1,7 +1,6 @@
 """A suite: a source of tasks. The built-in ones and a user's derive from this class."""
 
 import copy
-import math
 import sys
 from collections.abc import Iterator, Mapping
 from typing import Any, ClassVar
@@ -10,7 +9,6 @@ import gymnasium
 import numpy as np
 from msgspec.structs import replace
 
-from mtsac.core.scores import Plan
 from mtsac.core.settings import Config, Task
 from mtsac.errors import suggest
 from mtsac.suites.env import SEED_STRIDE, Camera, Env
@@ -27,6 +25,7 @@ class Suite:
     official_episodes: ClassVar[int] = 0  # for each task, in the scores that end a run
     features: ClassVar[tuple[str, ...]] = ("raw",)
     needs_opengl: ClassVar[bool] = False
+    has_whole_recipe: ClassVar[bool] = False  # its `defaults` replace the general recipe, and do not amend it
 
     def __init__(self, config: Config) -> None:
         self.config = config
@@ -80,14 +79,6 @@ class Suite:
 
     def official_steps(self) -> int:
         return self.config.eval.max_steps
-
-    def final_plans(self) -> dict[str, Plan]:
-        if not self.official_episodes:
-            return {}
-        scoring, seed = self.config.eval, self.config.start_seed
-        official = Plan(self.official_episodes, seed, self.official_steps(), scoring.stop_at_success)
-        used_goal_sets = math.ceil(scoring.episodes / self.official_episodes)
-        return {"official": official, "unseen": replace(official, seed=(seed + used_goal_sets * SEED_STRIDE) % 2**32)}
 
     def _build(self, task: Task, **more: Any) -> gymnasium.Env[Any, Any]:
         """The task gets its own copy of its settings, and none of our command line."""

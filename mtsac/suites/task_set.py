@@ -1,13 +1,20 @@
 """A run's tasks, each with its suite."""
 
-from collections.abc import Mapping
+import functools
+import math
+from collections.abc import Mapping, Sequence
 from typing import Any
+
+from msgspec.structs import replace
 
 from mtsac.core import keys, parts
 from mtsac.core.origin import Origin
-from mtsac.core.scores import Plan
-from mtsac.core.settings import Config
+from mtsac.core.scores import TIEBREAK, Plan
+from mtsac.core.settings import Config, Task
+from mtsac.suites.env import SEED_STRIDE
 from mtsac.suites.suite import Suite
+
+_TIEBREAK_FACTOR = 3
 
 
 def suite_class(name: str) -> type[Suite]:
@@ -22,6 +29,11 @@ def recipe_for(given: Mapping[str, Any]) -> dict[str, Any]:
         return {}
     with parts.blamed(f"the defaults of the suite '{first}' cannot be used"):
         return {key: keys.convert(key, value) for key, value in suite_class(first).defaults(given).items()}
+
+
+def builds_on_general_recipe(tasks: Sequence[Task]) -> bool:
+    first, *others = {task.suite for task in tasks}
+    return bool(others) or not suite_class(first).has_whole_recipe
 
 
 class TaskSet:
@@ -41,13 +53,24 @@ class TaskSet:
         scoring, fixed = self.config.eval, any(suite.fixed_goal for suite in self.suites)
         return Plan(scoring.episodes, self.config.start_seed, scoring.max_steps, scoring.stop_at_success, fixed)
 
-    def suite_plans(self) -> dict[str, Plan]:
-        """Tasks of several suites are nobody's benchmark, and have none."""
-        return self.suites[0].final_plans() if len(self.suites) == 1 else {}
+    def plans(self) -> dict[str, Plan]:
+        """The further ones, by name. Tasks of several suites are nobody's benchmark, and have no official one."""
+        selection, (first, *others) = replace(self.selection_plan(), fixed_goal=False), self.suites
+        official = None
+        if first.official_episodes and not others:
+            official = replace(selection, episodes=first.official_episodes, max_steps=first.official_steps())
+        # A seed draws `official_episodes` goals, where a suite has that, and further episodes use the next seeds.
+        used = max(math.ceil(selection.episodes / (suite.official_episodes or math.inf)) or 1 for suite in self.suites)
+        seeds = [(selection.seed + count * used * SEED_STRIDE) % 2**32 for count in (1, 2)]
+        tiebreak = replace(self.selection_plan(), episodes=_TIEBREAK_FACTOR * selection.episodes, seed=seeds[1])
+        plans = {"official": official, "unseen": replace(official or selection, seed=seeds[0]), TIEBREAK: tiebreak}
+        return {name: plan for name, plan in plans.items() if plan}
 
     def final_plans(self) -> dict[str, Plan]:
-        return self.suite_plans() if self.config.eval.final_scores else {}
+        """Of the scores that the best and the last version get."""
+        return {name: plan for name, plan in self.plans().items() if name != TIEBREAK and self.config.eval.final_scores}
 
+    @functools.cached_property
     def origin(self) -> Origin:
         pairs = zip(self.suite_of, self.config.tasks, strict=True)
         packages = {package for suite, task in pairs for package in suite.packages_of(task)}

@@ -69,19 +69,20 @@ class Welcome(Message, frozen=True):
     config: Config
 
 
-class Guide(Struct, frozen=True, array_like=True):
-    """From step `start` of an episode up to `stop`, the policy acts as it would in another task."""
+class Standing(Struct, frozen=True, array_like=True):
+    """How a task is doing in training, which decides how it is explored."""
 
-    task: Count
-    start: Count
-    stop: Count
+    success: float
+    episode_steps: float
+    stuck: bool
 
 
 class Act(Message, frozen=True):
     ticket: Count
     tasks: tuple[Count, ...]
     seed: Count
-    guides: tuple[Guide | None, ...] = ()  # beside `tasks`
+    standings: tuple[Standing, ...]  # of all the run's tasks
+    most_steps: Count  # what is left of the budget
     random: bool = False  # warm-up: ignore the policy
     ahead: bool = False  # the worker may ask for its next work before it starts on this
 

@@ -124,7 +124,7 @@ assert refused(lambda: mtsac.load_config({"tasks": "MT10", "nothing": 1}))
 result = mtsac.run(config=config, run_dir="first")
 assert isinstance(result, mtsac.Result) and result == mtsac.run(config, Path("first"))
 assert (result.run_dir, result.best_file) == (Path("first"), Path("first/best.safetensors"))
-assert (result.official, result.unseen, result.final_file.exists()) == (None, None, True)
+assert (result.official, result.final_file.exists()) == (None, True)
 assert 0 <= result.best.success <= 1 and result.best.mean_return < 0 and result.best.tasks["a"].episodes == 2
 assert refused(lambda: mtsac.load_policy(result.best_file))
 policy = mtsac.load_policy(path=result.best_file, trust_imports=True)

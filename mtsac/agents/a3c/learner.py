@@ -13,6 +13,7 @@ from mtsac.core.settings import Config
 from mtsac.core.snapshot import Tensors
 from mtsac.core.spec import PolicySpec
 from mtsac.errors import BadMessage
+from mtsac.networks.building import prepare
 from mtsac.networks.checks import check_network, check_size, within_memory
 from mtsac.policy.model import Model, layouts
 
@@ -35,6 +36,7 @@ class A3c:
             for layout in layouts(spec):
                 check_network(layout, acts=True)
             self._model = Model(spec, config.seed)
+        prepare(self._model.children(), spec.task_names)
         # The model's weights become views of one vector, so a step is a few operations.
         self._weights = torch.nn.utils.parameters_to_vector(trained(self._model)).detach()
         torch.nn.utils.vector_to_parameters(self._weights, trained(self._model))

@@ -14,6 +14,10 @@ def weights_of(trained: Tensor) -> Tensor:
     return trained[0]
 
 
+def with_weights(trained: Tensor, weights: Tensor) -> Tensor:
+    return trained.select_scatter(weights, 0, 0)
+
+
 def mean_gradient_of(trained: Tensor) -> Tensor:
     return trained[1]
 

@@ -11,7 +11,8 @@ from mtsac.catalog import Kind
 from mtsac.core import parts
 from mtsac.core.settings import Config
 from mtsac.core.spec import PolicySpec
-from mtsac.networks.building import Layout, build_all
+from mtsac.errors import InputError
+from mtsac.networks.building import Layout, build_all, prepare
 from mtsac.networks.checks import check_network, check_size
 from mtsac.policy.model import layouts
 
@@ -32,9 +33,17 @@ def assemble(config: Config, spec: PolicySpec) -> Assembly:
             return parts.resolve(kind, name, base).create(kwargs, settings=sac, tasks=tasks, **sizes)
 
     def rule(whose: str, networks: list[FlatNetwork]) -> Any:
-        applies = sac.gradient_rule_for in ("both", whose)
-        name, kwargs = (sac.gradient_rule, sac.gradient_rule_kwargs) if applies else ("mean", {})
-        return part("gradient rule", GradientRule, name, kwargs, weights=sum(len(one.vector()) for one in networks))
+        sizes = {"weights": sum(len(one.vector()) for one in networks)}
+        if sac.gradient_rule_for in ("both", whose):
+            made = part("gradient rule", GradientRule, sac.gradient_rule, sac.gradient_rule_kwargs, **sizes)
+            if whose == "critics" or not made.needs_positive_losses:
+                return made
+            if sac.gradient_rule_for == "actor":
+                raise InputError(
+                    f"'sac.gradient_rule_for' is actor, but '{sac.gradient_rule}' needs positive losses, which only "
+                    "the critics have. Remove it."
+                )
+        return part("gradient rule", GradientRule, "mean", {}, **sizes)
 
     with torch.random.fork_rng(devices=[]):
         torch.default_generator.manual_seed(config.seed)
@@ -48,5 +57,6 @@ def assemble(config: Config, spec: PolicySpec) -> Assembly:
         check_size(everything, rows=sac.batch_size * sac.actor_every)
         check_network(acting, acts=True)
         check_network(judging, acts=False)
-        actor, *critics = map(FlatNetwork, build_all(everything, config.seed))
+        prepare(networks := build_all(everything, config.seed), spec.task_names)
+        actor, *critics = map(FlatNetwork, networks)
         return Assembly(objective, actor, critics, rule("actor", [actor]), rule("critics", critics))

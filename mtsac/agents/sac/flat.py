@@ -23,11 +23,14 @@ class FlatNetwork:
     def __init__(self, module: nn.Module) -> None:
         register_plain_tensors(module)
         self.low_precision = False
-        self._module = module
+        self.module = module
+        self.vectorisable = bool(
+            vars(type(module)).get("vectorisable")
+        )  # not inherited: a subclass has its own forward
         self._like = module.state_dict(keep_vars=True)
 
     def to(self, device: torch.device) -> None:
-        self._module.to(device)
+        self.module.to(device)
 
     def vector(self) -> Tensor:
         return torch.cat([tensor.detach().float().flatten() for tensor in self._like.values()])
@@ -40,21 +43,43 @@ class FlatNetwork:
             for (name, like), part in zip(self._like.items(), parts, strict=True)
         }
 
+    def replaced(self, vectors: Tensor, tensors: dict[str, Tensor]) -> Tensor:
+        """One vector or several, with these of their named tensors replaced."""
+        start = 0
+        for name, like in self._like.items():
+            if name in tensors:
+                values = tensors[name].flatten().expand(*vectors.shape[:-1], -1)
+                vectors = vectors.slice_scatter(values, vectors.ndim - 1, start, start + like.numel())
+            start += like.numel()
+        return vectors
+
     def __call__(self, vector: Tensor, inputs: Tensor, task: Tensor) -> Pass:
         precision = torch.autocast(vector.device.type, torch.bfloat16, enabled=self.low_precision, cache_enabled=False)
         with precision, recording() as logged:
-            result = torch.func.functional_call(self._module, self.named(vector), (inputs, task), tie_weights=False)
+            result = torch.func.functional_call(self.module, self.named(vector), (inputs, task), tie_weights=False)
         outputs, loss = with_auxiliary_loss(result)
         return Pass(outputs.float(), [] if loss is None else [loss.float()], means(logged))
 
     def each(self, vectors: Tensor, inputs: Tensor, task: Tensor) -> Pass:
         """A call for each of several vectors, stacked."""
-        if vars(type(self._module)).get("vectorisable"):  # not inherited: a subclass has its own forward
+        if self.vectorisable:
             # A copy for each, or vmap lays the first layer out transposed, which slows all that follows it.
             copies = inputs.expand(len(vectors), -1, -1)
             stacked: Pass = torch.func.vmap(self, in_dims=(0, 0, None))(vectors, copies, task)
         else:
             stacked = tree_map(lambda *each: torch.stack(each), *(self(vector, inputs, task) for vector in vectors))
+        return stacked
+
+    def in_groups(self, copies: Tensor, inputs: Tensor, task: Tensor) -> Pass:
+        """As `__call__`, with a copy of the weights, [groups, weights], for each of equal groups of rows."""
+        groups = len(copies), -1
+        call: Pass = torch.func.vmap(self)(copies, inputs.reshape(*groups, inputs.shape[1]), task.view(groups))
+        losses = [loss.reshape(groups).expand(call.outputs.shape[:2]).flatten() for loss in call.losses]
+        return Pass(call.outputs.flatten(0, 1), losses, call.logged)
+
+    def each_in_groups(self, copies: Tensor, inputs: Tensor, task: Tensor) -> Pass:
+        """As `each`, with copies of shape [vectors, groups, weights]."""
+        stacked: Pass = torch.func.vmap(self.in_groups, (0, 0, None))(copies, inputs.expand(len(copies), -1, -1), task)
         return stacked
 
 

@@ -1,5 +1,7 @@
 """How the tasks' gradients become one. The base class is the rule `mean`."""
 
+import functools
+
 import torch
 from torch import Tensor
 
@@ -10,6 +12,7 @@ class GradientRule(Part):
     """The actor and the critics each have an instance. `weights` is how many numbers that one trains."""
 
     weights: int
+    needs_positive_losses = False  # if so, it serves the critics alone
 
     def weigh(self, losses: Tensor) -> Tensor:
         """A factor on each task's loss: [tasks] to [tasks]. It needs no gradient for each task, and so is cheap."""
@@ -19,29 +22,48 @@ class GradientRule(Part):
         """[tasks, weights] and [tasks] to [weights]."""
         return gradients.mean(0)
 
+    def review(self, before: Tensor, after: Tensor) -> None:
+        """Each task's loss on one batch, before and after its step. Overriding this costs a forward pass."""
+
 
 # Kept, so that a patch of the base class counts as an override too.
-_PLAIN = {"weigh": GradientRule.weigh, "combine": GradientRule.combine}
+_PLAIN = {name: getattr(GradientRule, name) for name in ("weigh", "combine", "review")}
 
 
-def gradient_by(rule: GradientRule, row_losses: Tensor, membership: Tensor, weights: Tensor) -> Tensor:
-    """The gradient of `weights`. `membership` is 1 at [task, row] for each row's task.
+def overrides(rule: GradientRule, method: str) -> bool:
+    return getattr(type(rule), method) is not _PLAIN[method]
+
+
+def task_losses(row_losses: Tensor, membership: Tensor) -> Tensor:
+    """`membership` is each row's weight, at [its task, row].
 
     A task's loss is the sum of its rows' over the mean number of rows in a task. So the mean over tasks is that
     over rows, and a task that is sampled more counts for more.
     """
-    weighs, combines = (getattr(type(rule), name) is not plain for name, plain in _PLAIN.items())
-    if not (weighs or combines):
-        return torch.autograd.grad(row_losses.mean(), weights)[0]
     tasks, rows = membership.shape
-    losses = (membership * row_losses).sum(1) * (tasks / rows)
-    if weighs:
-        losses = losses * shaped(rule.weigh(losses.detach()), (tasks,), "weigh", "one factor for each task").detach()
-    if not combines:
+    return (membership * row_losses).sum(1) * (tasks / rows)
+
+
+def gradient_by(rule: GradientRule, losses: Tensor, weights: Tensor, copies: Tensor | None) -> Tensor:
+    """The gradient of `weights`, from each task's loss, which may have used its own one of their `copies`."""
+    if overrides(rule, "weigh"):
+        factors = shaped(rule.weigh(losses.detach()), losses.shape, "weigh", "one factor for each task")
+        losses = losses * factors.detach()
+    if not overrides(rule, "combine"):
         return torch.autograd.grad(losses.mean(), weights)[0]
-    backward = torch.func.vmap(lambda chosen: torch.autograd.grad(losses, weights, chosen)[0])
-    combined = rule.combine(backward(torch.eye(tasks)).flatten(1), losses.detach())
+    combined = rule.combine(_task_gradients(losses, weights, copies).flatten(1), losses.detach())
     return shaped(combined, (weights.numel(),), "combine", "one number for each weight").detach().view_as(weights)
+
+
+def _task_gradients(losses: Tensor, weights: Tensor, copies: Tensor | None) -> Tensor:
+    gradients = []
+    if copies is not None:
+        of_copies, direct = torch.autograd.grad(losses.sum(), (copies, weights), retain_graph=True, allow_unused=True)
+        gradients += [] if of_copies is None else [of_copies.movedim(-2, 0)]
+    if copies is None or direct is not None:  # this way, every task's pass runs over all rows
+        backward = torch.func.vmap(lambda chosen: torch.autograd.grad(losses, weights, chosen)[0])
+        gradients.append(backward(torch.eye(len(losses))))
+    return functools.reduce(torch.add, gradients)
 
 
 def shaped(value: object, shape: tuple[int, ...], method: str, meaning: str) -> Tensor:

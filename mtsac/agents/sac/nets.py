@@ -3,6 +3,7 @@
 import math
 from collections.abc import Callable
 from dataclasses import dataclass, field
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -26,6 +27,13 @@ class Noise:
         return self._drawn[start : self.used].view(tensor.shape)
 
 
+class Copies(NamedTuple):
+    """Of the weights being trained, one for each task, so that one backward pass gives each task's gradient."""
+
+    weights: Tensor  # [tasks, weights], or [critics, tasks, weights]
+    task: Tensor  # of the batch, which has an equal group of rows for each
+
+
 @dataclass
 class Nets:
     """Public: `act`, `policy`, `q`, `critics`, `temperature` and `progress`.
@@ -41,13 +49,15 @@ class Nets:
     q_value: Callable[[Tensor], Tensor]
     noise: Noise
     action_mask: Tensor | None  # [tasks, actions], where tasks have unlike numbers of them
+    copies: Copies | None = None
     auxiliary_losses: list[Tensor] = field(default_factory=list)  # of each call of the network being trained
     draws: list[tuple[Tensor, Tensor]] = field(default_factory=list)  # the features and log-probabilities of each
 
     def policy(self, features: Tensor, task: Tensor) -> tuple[Tensor, Tensor]:
         """The mean and log-deviation of the Gaussian before the tanh, each [rows, actions]."""
         weights = self.weights["actor"]
-        call = self.actor(weights, features, task)
+        copies = self._copies_of(weights, task)
+        call = self.actor(weights, features, task) if copies is None else self.actor.in_groups(copies, features, task)
         if weights.requires_grad:
             self._note("actor", call)
         return gaussian(call.outputs)
@@ -66,7 +76,9 @@ class Nets:
     def critics(self, features: Tensor, action: Tensor, task: Tensor, target: bool = False) -> Tensor:
         """The outputs of the critics, or of their slow copies: [critics, rows, critic_outputs]."""
         weights = self.weights["targets" if target else "critics"]
-        call = self.critic.each(weights, torch.cat([features, self._live(action, task)], 1), task)
+        inputs, copies = torch.cat([features, self._live(action, task)], 1), self._copies_of(weights, task)
+        critic = self.critic
+        call = critic.each(weights, inputs, task) if copies is None else critic.each_in_groups(copies, inputs, task)
         if weights.requires_grad:
             self._note("critic", call._replace(losses=[loss.sum(0) for loss in call.losses]))
         return call.outputs
@@ -74,6 +86,10 @@ class Nets:
     def q(self, features: Tensor, action: Tensor, task: Tensor, target: bool = False) -> Tensor:
         """[critics, rows]"""
         return self.q_value(self.critics(features, action, task, target))
+
+    def _copies_of(self, weights: Tensor, task: Tensor) -> Tensor | None:
+        """A call on other rows than the batch's cannot use them."""
+        return self.copies.weights if self.copies and weights.requires_grad and task is self.copies.task else None
 
     def _live(self, by_action: Tensor, task: Tensor) -> Tensor:
         return by_action if self.action_mask is None else by_action * self.action_mask[task]

@@ -3,6 +3,10 @@
 
 #include <algorithm>
 #include <cstring>
+#include <vector>
+#if defined(__AVX__)
+#include <immintrin.h>
+#endif
 
 namespace {
 
@@ -30,7 +34,7 @@ struct Matrix {
 };
 
 // Four by four, in a form that compilers turn into shuffles.
-inline void transpose(const float* from, int64_t stride, float* to) {
+inline void transpose(const float* from, int64_t stride, float* to, int64_t pitch) {
   typedef float Four __attribute__((vector_size(16), aligned(4)));
   auto column = [&](int j) { return *reinterpret_cast<const Four*>(from + j * stride); };
   auto low = [](Four x, Four y) { return Four{x[0], y[0], x[1], y[1]}; };
@@ -38,24 +42,25 @@ inline void transpose(const float* from, int64_t stride, float* to) {
   Four p = low(column(0), column(2)), q = low(column(1), column(3));
   Four r = high(column(0), column(2)), s = high(column(1), column(3));
   const Four rows[] = {low(p, q), high(p, q), low(r, s), high(r, s)};
-  for (int d = 0; d < 4; d++) std::memcpy(to + d * COLUMNS, &rows[d], sizeof(Four));
+  for (int d = 0; d < 4; d++) std::memcpy(to + d * pitch, &rows[d], sizeof(Four));
 }
 
-__attribute__((noinline)) void pack(Matrix b, int64_t depth, int64_t columns, float* panel) {
-  if (columns < COLUMNS) std::memset(panel, 0, depth * COLUMNS * sizeof(float));
+// Into rows that are `pitch` apart, padded with zeros.
+__attribute__((noinline)) void pack(Matrix b, int64_t depth, int64_t columns, float* panel, int64_t pitch) {
+  if (columns < pitch) std::memset(panel, 0, depth * pitch * sizeof(float));
   if (b.column_stride == 1) {
-    for (int64_t d = 0; d < depth; d++) std::memcpy(panel + d * COLUMNS, &b(d, 0), columns * sizeof(float));
+    for (int64_t d = 0; d < depth; d++) std::memcpy(panel + d * pitch, &b(d, 0), columns * sizeof(float));
     return;
   }
   for (int64_t j = 0; j < columns; j += 4)
     for (int64_t d = 0; d < depth; d += 4) {
-      float* corner = panel + d * COLUMNS + j;
+      float* corner = panel + d * pitch + j;
       if (b.row_stride == 1 && j + 4 <= columns && d + 4 <= depth)
-        transpose(&b(d, j), b.column_stride, corner);
+        transpose(&b(d, j), b.column_stride, corner, pitch);
       else
         for (int64_t down = 0; down < std::min<int64_t>(4, depth - d); down++)
           for (int64_t across = 0; across < std::min<int64_t>(4, columns - j); across++)
-            corner[down * COLUMNS + across] = b(d + down, j + across);
+            corner[down * pitch + across] = b(d + down, j + across);
     }
 }
 
@@ -99,9 +104,88 @@ void multiply(Matrix a, Matrix b, Matrix c, int64_t rows, int64_t depth, int64_t
   for (int64_t d = 0; d < depth; d += DEPTH)
     for (int64_t j = 0; j < columns; j += COLUMNS) {
       int64_t deep = std::min(DEPTH, depth - d), wide = std::min(COLUMNS, columns - j);
-      pack(b.from(d, j), deep, wide, panel);
+      pack(b.from(d, j), deep, wide, panel, COLUMNS);
       multiply_panel<VECTORS>(a.from(0, d), panel, c.from(0, j), rows, deep, wide, d > 0);
     }
+}
+
+// After a ReLU, half or more of the left-hand matrix is zero. The functions below take a row's other entries only.
+constexpr int SPARSE_VECTORS = 8, SPARSE_DEPTH = 64;  // of a panel, which has to stay in the first-level cache
+
+inline uint64_t nonzero_lanes(const float* from) {
+  Vector values = *reinterpret_cast<const Vector*>(from);
+#if defined(__AVX512F__)
+  return _mm512_cmp_ps_mask(values, Vector{}, _CMP_NEQ_UQ);
+#elif defined(__AVX__)
+  return _mm256_movemask_ps(_mm256_cmp_ps(values, Vector{}, _CMP_NEQ_UQ));
+#else
+  return (values[0] != 0) | (values[1] != 0) << 1 | (values[2] != 0) << 2 | (values[3] != 0) << 3;
+#endif
+}
+
+// Bit d of a row's mask says that its entry d is not zero.
+void find_nonzero(Matrix a, int64_t rows, int64_t depth, uint64_t* masks) {
+  int64_t i = 0;
+  if (a.row_stride == 1) {
+    typedef uint32_t Bits __attribute__((vector_size(4 * LANES)));
+    for (; i + LANES <= rows; i += LANES) {
+      Bits halves[2] = {};
+      for (int64_t d = 0; d < depth; d++)
+        halves[d / 32] |= Bits(*reinterpret_cast<const Vector*>(&a(i, d)) != 0) & 1u << d % 32;
+      for (int lane = 0; lane < LANES; lane++) masks[i + lane] = uint64_t(halves[1][lane]) << 32 | halves[0][lane];
+    }
+  }
+  for (; i < rows; i++) {
+    uint64_t mask = 0;
+    int64_t d = 0;
+    for (; a.column_stride == 1 && d + LANES <= depth; d += LANES) mask |= nonzero_lanes(&a(i, d)) << d;
+    for (; d < depth; d++) mask |= uint64_t(a(i, d) != 0) << d;
+    masks[i] = mask;
+  }
+}
+
+template <int WIDTH>
+void multiply_sparse_panel(Matrix a, const uint64_t* masks, const float* panel, Matrix c, int64_t rows, int width, bool add) {
+  if constexpr (WIDTH > 1)
+    if (width < WIDTH) return multiply_sparse_panel<WIDTH - 1>(a, masks, panel, c, rows, width, add);
+  for (int64_t i = 0; i < rows; i++) {
+    Vector sums[WIDTH], *out = reinterpret_cast<Vector*>(&c(i, 0));
+#pragma GCC unroll 16
+    for (int v = 0; v < WIDTH; v++) sums[v] = add ? out[v] : Vector{};
+    for (uint64_t mask = masks[i]; mask; mask &= mask - 1) {
+      int64_t d = __builtin_ctzll(mask);
+      const Vector* right = reinterpret_cast<const Vector*>(panel) + d * WIDTH;
+      float left = a(i, d);
+#pragma GCC unroll 16
+      for (int v = 0; v < WIDTH; v++) sums[v] += left * right[v];
+    }
+#pragma GCC unroll 16
+    for (int v = 0; v < WIDTH; v++) out[v] = sums[v];
+  }
+}
+
+// `columns` is a multiple of LANES.
+void multiply_sparse(Matrix a, Matrix b, Matrix c, int64_t rows, int64_t depth, int64_t columns) {
+  alignas(64) float panel[SPARSE_DEPTH * SPARSE_VECTORS * LANES];
+  std::vector<uint64_t> masks(rows);
+  int64_t vectors = columns / LANES, panels = (vectors + SPARSE_VECTORS - 1) / SPARSE_VECTORS;
+  for (int64_t d = 0; d < depth; d += SPARSE_DEPTH) {
+    int64_t deep = std::min<int64_t>(SPARSE_DEPTH, depth - d);
+    find_nonzero(a.from(0, d), rows, deep, masks.data());
+    for (int64_t index = 0; index < panels; index++) {
+      int64_t j = vectors * index / panels * LANES, wide = vectors * (index + 1) / panels * LANES - j;
+      pack(b.from(d, j), deep, wide, panel, wide);
+      multiply_sparse_panel<SPARSE_VECTORS>(a.from(0, d), masks.data(), panel, c.from(0, j), rows, wide / LANES, d > 0);
+    }
+  }
+}
+
+// Judged by a sample of the entries.
+bool is_sparse(Matrix a, int64_t rows, int64_t depth) {
+  constexpr uint32_t SAMPLE = 128;
+  int nonzero = 0;
+  for (uint32_t n = 0; n < SAMPLE; n++) nonzero += a(n * rows / SAMPLE, (n * 2654435769u) * depth >> 32) != 0;
+  return nonzero < 0.75 * SAMPLE;
 }
 
 struct Stack {  // of matrices: a tensor with three dimensions
@@ -129,7 +213,10 @@ extern "C" AOTITorchError aoti_torch_cpu_product(AtenTensorHandle left, AtenTens
   int64_t band = (rows + THREADS - 1) / THREADS;
 #pragma omp parallel for num_threads(THREADS) if (THREADS > 1)
   for (int64_t top = 0; top < rows; top += band)
-    for (int64_t index = 0; index < count; index++)
-      multiply(a[index].from(top, 0), b[index], c[index].from(top, 0), std::min(band, rows - top), depth, columns);
+    for (int64_t index = 0; index < count; index++) {
+      bool sparse = columns >= 4 * LANES && columns % LANES == 0 && is_sparse(a[index], rows, depth);
+      (sparse ? multiply_sparse : multiply)(
+          a[index].from(top, 0), b[index], c[index].from(top, 0), std::min(band, rows - top), depth, columns);
+    }
   return AOTI_TORCH_SUCCESS;
 }

@@ -7,6 +7,7 @@ import numpy as np
 import torch
 
 from mtsac.agents.sac.sampling import Stored
+from mtsac.agents.sac.successes import Successes
 from mtsac.agents.sac.units import Units
 from mtsac.core.experience import Trajectories
 from mtsac.core.features import Floats
@@ -14,7 +15,6 @@ from mtsac.core.settings import SacSettings
 from mtsac.core.spec import PolicySpec
 from mtsac.errors import BadMessage
 
-MIN_BEST_REWARD = 0.1
 _INHERITED_COUNT = 10_000  # how many observations a saved policy's statistics stand for
 
 
@@ -38,12 +38,12 @@ class Replay:
     def __init__(self, stored: Stored, spec: PolicySpec, settings: SacSettings) -> None:
         self.stored, self._spec, self._settings = stored, spec, settings
         self._units = Units(spec, settings)
+        self._successes = Successes(stored, settings.success_weight)
         tasks = len(spec.task_names)
         self._rings = list(
             stored.rows.numpy() if stored.rows.is_cpu else stored.rows
         )  # numpy writes with less overhead
         self.added = np.zeros(tasks, np.int64)
-        self._best_reward = np.full(tasks, MIN_BEST_REWARD)
         self._count = np.zeros((tasks, 1))
         self._sums, self._squares = np.zeros((2, tasks, spec.feature_size))
 
@@ -57,12 +57,12 @@ class Replay:
         if relabelled:
             imagined, owners = self._checked_rows(relabelled), np.repeat(relabelled.tasks, relabelled.lengths)
             for task in set(relabelled.tasks):
-                self._write(task, imagined[owners == task][-self._settings.replay_size :])
+                self._write(task, imagined[owners == task])
         starts = np.cumsum(lengths) - lengths
-        for task, start, length in zip(tasks, starts.tolist(), chunk.lengths, strict=True):
+        pieces = zip(tasks, starts.tolist(), chunk.lengths, chunk.episodes, chunk.solved, strict=True)
+        for task, start, length, episode, solved in pieces:
             self._units.see_rewards(task, chunk.rewards[start : start + length])
-            self._write(task, rows[start : start + length][-self._settings.replay_size :])
-        np.maximum.at(self._best_reward, tasks, np.add.reduceat(chunk.rewards, starts, dtype=float) / lengths)
+            self._write(task, rows[start : start + length], episode, solved)
 
         features, present = chunk.features.astype(float), sorted(set(tasks))
         owners = (np.repeat(tasks, lengths + 1) == np.array(present)[:, None]).astype(float)
@@ -71,22 +71,20 @@ class Replay:
         self._squares[present] += owners @ np.square(features, out=features)
 
     def refresh(self, task_weights: Sequence[float]) -> None:
-        settings, stored = self._settings, self.stored
+        stored = self.stored
         mean, mean_square = (total / np.maximum(self._count, 1) for total in (self._sums, self._squares))
         deviation = np.sqrt(np.maximum(mean_square - mean**2, 0))
         scale = np.where(
             self._count > 0, 1 / np.maximum(deviation, self._units.floor(mean, deviation, self._count)), 1.0
         )
-        reward_scale = settings.reward_scale / np.where(
-            settings.normalize_rewards, self._best_reward, self._units.of_rewards()
-        )
+        self._successes.refresh(self.sizes)
         shares = np.cumsum(np.where(self.added > 0, task_weights, 0.0))
         for tensor, array in (
             (stored.cumulative_shares, shares / (shares[-1] or 1.0)),
             (stored.sizes, self.sizes),
             (stored.mean, mean),
             (stored.scale, scale),
-            (stored.reward_scale, reward_scale),
+            (stored.reward_scale, self._units.reward_scales()),
         ):
             tensor.copy_(torch.from_numpy(array))
 
@@ -98,30 +96,31 @@ class Replay:
 
     def inherit_reward_scales(self, state: Mapping[str, np.ndarray], matched: Mapping[int, int]) -> None:
         """Inherited critics know their rewards in these units."""
-        for name, array in ({"best_reward": self._best_reward} | self._units.state()).items():
+        for name, array in self._units.state().items():
             if name in state:
                 array[list(matched)] = state[name][list(matched.values())]
 
     def state(self) -> dict[str, np.ndarray]:
         """On a CPU the rings are views, so saving copies nothing."""
         rings = {f"replay.{task}": self.stored.rows[task, :size].cpu().numpy() for task, size in enumerate(self.sizes)}
-        return self._statistics() | rings
+        return self._statistics() | rings | self._successes.state()
 
     def restore(self, arrays: Mapping[str, np.ndarray]) -> None:
         for name, array in self._statistics().items():
-            array[:] = arrays.get(name, array) if name in self._units.state() else arrays[name]  # format 1 has no units
+            array[:] = arrays.get(name, array) if name == "largest_return" else arrays[name]  # format 1 has none
+        self._successes.restore(arrays)
         for task, size in enumerate(self.sizes):
             self.stored.rows[task, :size] = torch.from_numpy(arrays[f"replay.{task}"])
 
     def _statistics(self) -> dict[str, np.ndarray]:
         features = {"feature_count": self._count, "feature_sums": self._sums, "feature_squares": self._squares}
-        return {"added": self.added, "best_reward": self._best_reward, **features, **self._units.state()}
+        return {"added": self.added, **features, **self._units.state()}
 
     def _checked_rows(self, chunk: Trajectories) -> Floats:
         features, actions = self._spec.feature_size, self._spec.action_size
         arrays, n, episodes = (chunk.features, chunk.actions, chunk.rewards), sum(chunk.lengths), len(chunk.lengths)
         if (
-            not 0 < episodes == len(chunk.tasks) == len(chunk.terminated)
+            not 0 < episodes == len(chunk.tasks) == len(chunk.terminated) == len(chunk.episodes) == len(chunk.solved)
             or [array.shape for array in arrays] != [(n + episodes, features), (n, actions), (n,)]
             or any(array.dtype != np.float32 for array in arrays)
         ):
@@ -134,8 +133,9 @@ class Replay:
             raise BadMessage("a trajectory has a non-finite number, or an action out of range")
         return rows
 
-    def _write(self, task: int, rows: Floats) -> None:
-        start = int(self.added[task]) % self._settings.replay_size
+    def _write(self, task: int, rows: Floats, episode: int = 0, solved: bool = False) -> None:
+        rows, start = rows[-self._settings.replay_size :], int(self.added[task]) % self._settings.replay_size
+        self._successes.note(task, start, len(rows), episode, solved)
         fit = min(len(rows), self._settings.replay_size - start)
         _put(self._rings[task], start, rows[:fit])
         if fit < len(rows):

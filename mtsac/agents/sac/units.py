@@ -1,5 +1,6 @@
-"""Notices rewards and observations in extreme units, and makes up for them or says so."""
+"""Brings rewards and observations to sizes that networks learn from, or says that they are not."""
 
+import itertools
 import logging
 
 import numpy as np
@@ -10,6 +11,8 @@ from mtsac.core.spec import PolicySpec
 log = logging.getLogger(__name__)
 
 USUAL_REWARDS = (1e-3, 1e3)  # of the largest in an episode
+MIN_BEST_REWARD = 0.1  # under `sac.normalize_rewards`
+LARGEST_RETURN = 10.0  # under `sac.normalize_returns`
 _ROUNDING, _ENOUGH_OBSERVATIONS = 1e-6, 500
 
 
@@ -17,29 +20,36 @@ class Units:
     def __init__(self, spec: PolicySpec, settings: SacSettings) -> None:
         self._names, self._floor = spec.task_names, spec.features().deviation_floor()
         self._rescale, self._standardises = settings.rescale_extremes, spec.acting.normalize
-        self._rewards_as_given = not settings.normalize_rewards
-        self._reward_scale = settings.reward_scale
-        self._largest_reward = np.zeros(len(self._names))
-        self._rescaled = np.zeros(len(self._names), bool)
+        self._settings, self._largest_return = settings, np.zeros(len(self._names))
+        self._best_reward = np.full(len(self._names), MIN_BEST_REWARD)
         self._said: set[str] = set()
 
     def see_rewards(self, task: int, rewards: np.ndarray) -> None:
-        """Only a task's first rewards decide, so that its scale never jumps in the middle of a run."""
-        first, largest = self._largest_reward[task] == 0, float(np.abs(rewards).max()) * self._reward_scale
-        self._largest_reward[task] = max(self._largest_reward[task], largest)
-        low, high = USUAL_REWARDS
-        if not self._rewards_as_given or self._rescaled[task] or largest == 0 or low <= largest <= high:
+        settings = self._settings
+        self._best_reward[task] = max(self._best_reward[task], rewards.mean(dtype=float))
+        if settings.normalize_rewards:
             return
-        found = f"task '{self._names[task]}' pays rewards of about {largest:.3g}"
-        if first and self._rescale:
-            self._rescaled[task] = True
-            self._say("rescaled", f"{found}, so the learner divides them by their largest ('sac.rescale_extremes')")
-        elif first or largest > 100 * high:
-            self._say("extreme", f"{found}, and SAC learns best near 1. Set 'sac.reward_scale'.")
+        returns = itertools.accumulate(rewards.tolist(), lambda total, reward: settings.discount * total + reward)
+        first, largest = self._largest_return[task] == 0, float(np.abs(rewards).max()) * settings.reward_scale
+        self._largest_return[task] = max(self._largest_return[task], *map(abs, returns))
+        low, high = USUAL_REWARDS
+        if not settings.normalize_returns and (
+            largest > 100 * high or (first and largest and not low < largest < high)
+        ):
+            self._say(
+                "extreme",
+                f"task '{self._names[task]}' pays rewards of about {largest:.3g}, and SAC learns best near 1. "
+                "Set 'sac.reward_scale', or 'sac.normalize_returns: true'.",
+            )
 
-    def of_rewards(self) -> np.ndarray:
-        """What each task's rewards are divided by."""
-        return np.where(self._rescaled, self._largest_reward, 1.0)
+    def reward_scales(self) -> np.ndarray:
+        """What each task's rewards are multiplied by."""
+        settings, units = self._settings, np.ones(len(self._names))
+        if settings.normalize_rewards:
+            units = self._best_reward
+        elif settings.normalize_returns:
+            units = np.where(self._largest_return > 1e-30, self._largest_return / LARGEST_RETURN, 1.0)
+        return settings.reward_scale / units
 
     def floor(self, mean: np.ndarray, deviation: np.ndarray, count: np.ndarray) -> np.ndarray:
         """The least deviation that each task's features are divided by."""
@@ -59,7 +69,7 @@ class Units:
         return floor
 
     def state(self) -> dict[str, np.ndarray]:
-        return {"largest_reward": self._largest_reward, "rescaled": self._rescaled}
+        return {"best_reward": self._best_reward, "largest_return": self._largest_return}
 
     def _say(self, topic: str, text: str) -> None:
         if topic not in self._said:

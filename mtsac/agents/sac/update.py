@@ -4,7 +4,6 @@ A round is `actor_every` critic updates, then one update of the actor, the tempe
 """
 
 import math
-from collections.abc import Callable
 from contextlib import nullcontext
 from dataclasses import replace
 from typing import NamedTuple
@@ -12,13 +11,14 @@ from typing import NamedTuple
 import torch
 from torch import Tensor, nn
 
-from mtsac.agents.sac.adam import adam, clipped, decayed, weights_of, with_moments
+from mtsac.agents.sac.adam import adam, clipped, decayed, weights_of, with_moments, with_weights
 from mtsac.agents.sac.assembly import assemble
-from mtsac.agents.sac.flat import means
-from mtsac.agents.sac.gradient_rule import gradient_by, shaped
-from mtsac.agents.sac.nets import Nets, Noise
+from mtsac.agents.sac.flat import FlatNetwork, means
+from mtsac.agents.sac.gradient_rule import GradientRule, gradient_by, overrides, shaped, task_losses
+from mtsac.agents.sac.nets import Copies, Nets, Noise
 from mtsac.agents.sac.part import load_state, state_of
-from mtsac.agents.sac.sampling import Batch, Stored, sample
+from mtsac.agents.sac.sampling import Batch, Stored, sample, tasks_by_share, tasks_in_groups
+from mtsac.agents.sac.sharing import Sharing
 from mtsac.core import recording
 from mtsac.core.settings import Config
 from mtsac.core.spec import PolicySpec
@@ -57,6 +57,13 @@ class Report(NamedTuple):
     logged: dict[str, Tensor]  # by the parts
 
 
+class Step(NamedTuple):
+    gradient: Tensor
+    losses: Tensor  # [rows]
+    admitted: Tensor | None  # [tasks]: which took part, if the network decides that
+    nets: Nets  # as the loss left them
+
+
 class Update:
     def __init__(self, config: Config, spec: PolicySpec) -> None:
         self.settings, self.spec, self.tasks = config.sac, spec, len(spec.task_names)
@@ -64,7 +71,10 @@ class Update:
         self.objective, self.actor, critics, self.actor_rule, self.critic_rule = assemble(config, spec)
         self.critic, self._first_critics = critics[0], torch.stack([critic.vector() for critic in critics])
         self.parts = nn.ModuleDict({name: getattr(self, name) for name in ("objective", "actor_rule", "critic_rule")})
-        self._action_mask = action_mask(spec)
+        self._action_mask, self._sharing = action_mask(spec), Sharing(self.actor, self.critic)
+        self._in_groups = overrides(self.actor_rule, "combine") or overrides(self.critic_rule, "combine")
+        multiple = self.tasks if self._in_groups else 1
+        self._batch_size = math.ceil(self.settings.batch_size / multiple) * multiple
         self._first_state = state_of(self.parts)
 
     def to(self, device: torch.device) -> None:
@@ -81,7 +91,7 @@ class Update:
 
     def empty_inputs(self, replay_size: int) -> Inputs:
         stored = Stored.empty(self.tasks, replay_size, self.spec.feature_size, self.spec.action_size)
-        uniform = torch.zeros(self.settings.actor_every, self.settings.batch_size + 1)
+        uniform = torch.zeros(self.settings.actor_every, self._batch_size + 1)
         return Inputs(stored, uniform, torch.zeros(self.normals_used), torch.zeros(len(Rates._fields)))
 
     def __call__(self, state: State, inputs: Inputs, low_precision: bool = False) -> tuple[State, Report]:
@@ -101,25 +111,34 @@ class Update:
         )
 
     def _round(self, state: State, inputs: Inputs, rates: Rates) -> tuple[State, State, State]:
-        settings, limit = self.settings, self.settings.max_grad_norm
-        nets = self.nets(state, inputs.normal, torch.as_tensor(rates.progress))
+        settings, limit, sharing = self.settings, self.settings.max_grad_norm, self._sharing
         critics, (critic_decay, decay) = state["critics"], state["decay"].unbind()
-        decay = decayed(decay)
+        if sharing.names:
+            critics = with_weights(critics, sharing.hand_out(weights_of(state["actor"]), weights_of(critics)))
+        nets = self.nets(state | {"critics": critics}, inputs.normal, torch.as_tensor(rates.progress))
+        first_critics, decay, admitted = weights_of(critics), decayed(decay), None
+        batches, row_weights = self._batches(nets, inputs)
 
-        for batch in self._with_targets(nets, sample(inputs.stored, inputs.uniform, self.spec.acting.normalize)):
-            gradient, critic_losses, _ = self._differentiate(self.objective.critic_loss, "critics", nets, batch)
-            critic_decay = decayed(critic_decay)
-            critics = adam(critics, clipped(gradient, limit), critic_decay, rates.critic)
+        for batch in batches:
+            critic_step = self._differentiate("critics", nets, batch, row_weights, admitted)
+            critic_decay, admitted = decayed(critic_decay), critic_step.admitted
+            critics = adam(critics, clipped(critic_step.gradient, limit), critic_decay, rates.critic)
             nets.weights["critics"] = weights_of(critics)
+            self._review("critics", nets, batch, row_weights, critic_step)
 
-        gradient, actor_losses, used = self._differentiate(self.objective.actor_loss, "actor", nets, batch)
-        actor = adam(state["actor"], clipped(gradient, limit), decay, rates.actor)
+        actor_step = self._differentiate("actor", nets, batch, row_weights, admitted)
+        actor = adam(state["actor"], clipped(actor_step.gradient, limit), decay, rates.actor)
+        stepped = replace(nets, weights=nets.weights | {"actor": weights_of(actor)})
+        self._review("actor", stepped, batch, row_weights, actor_step)
+        if sharing.names:
+            gathered = sharing.gather(weights_of(actor), weights_of(critics) - first_critics, admitted)
+            actor = torch.where(torch.as_tensor(rates.actor) > 0, with_weights(actor, gathered), actor)
 
-        log_probs = [log_prob.detach() for features, log_prob in used.draws if features is batch.features]
+        log_probs = [log_prob.detach() for features, log_prob in actor_step.nets.draws if features is batch.features]
         log_prob = log_probs[0] if log_probs else nets.act(batch.features, batch.task)[1]
         membership, mask = self._membership(batch), nets.action_mask
         actions = self.spec.action_size if mask is None else mask.sum(1)[batch.task]
-        gradient = -(membership * (log_prob + rates.target_entropy * actions)).mean(1)
+        gradient = -(membership * row_weights * (log_prob + rates.target_entropy * actions)).mean(1)
         log_temperature = adam(state["log_temperature"], gradient, decay, rates.temperature)
 
         kept = (1 - rates.tau) ** settings.actor_every
@@ -127,41 +146,81 @@ class Update:
         new = {"actor": actor, "critics": critics, "log_temperature": log_temperature, "targets": targets}
 
         q = batch.target if batch.target.ndim == 1 else nets.q(batch.features, batch.action, batch.task).mean(0)
-        rows = {"critic_loss": critic_losses, "q": q, "entropy": -log_prob / actions}
-        overall = {key: values.mean() for key, values in (rows | {"actor_loss": actor_losses}).items()}
+        rows = {"critic_loss": critic_step.losses, "q": q, "entropy": -log_prob / actions}
+        overall = {key: values.mean() for key, values in (rows | {"actor_loss": actor_step.losses}).items()}
         by_task = {key: (membership * values).sum(1) / membership.sum(1) for key, values in rows.items()}
         self.normals_used = nets.noise.used
         return new | {"decay": torch.stack([critic_decay, decay])}, overall, by_task
 
-    def _with_targets(self, nets: Nets, rows: Batch) -> list[Batch]:
-        """The targets of all the round's batches come from one pass, since their networks stand still in it."""
+    def _batches(self, nets: Nets, inputs: Inputs) -> tuple[list[Batch], Tensor | float]:
+        """The round's batches, and their rows' weights. One pass gives all targets, whose networks stand still."""
+        stored, offsets, draws = inputs.stored, inputs.uniform[:, 0], inputs.uniform[:, 1:]
+        row_weights: Tensor | float = 1.0
+        if self._in_groups:
+            task, row_weights = tasks_in_groups(stored, len(offsets), self._batch_size)
+        else:
+            task = tasks_by_share(stored, offsets, self._batch_size)
+        rows = sample(stored, task, draws.flatten(), self.spec.acting.normalize)
         target = self.objective.target(nets, rows)
-        shaped(target, (len(rows.task), *getattr(target, "shape", ())[1:]), "target", "one value for each row")
-        return rows._replace(target=target.detach().float()).split(self.settings.actor_every)
+        shaped(target, (len(task), *getattr(target, "shape", ())[1:]), "target", "one value for each row")
+        return rows._replace(target=target.detach().float()).split(len(offsets)), row_weights
 
     def _differentiate(
-        self, loss: Callable[[Nets, Batch], Tensor], trained: str, nets: Nets, batch: Batch
-    ) -> tuple[Tensor, Tensor, Nets]:
-        """The gradient for the `trained` weights, each row's loss, and the networks as the loss left them."""
-        weights = nets.weights[trained].detach().requires_grad_()
-        nets = replace(nets, weights=nets.weights | {trained: weights}, auxiliary_losses=[], draws=[])
-        rule, role = (self.actor_rule, "actor") if trained == "actor" else (self.critic_rule, "critic")
+        self, trained: str, nets: Nets, batch: Batch, row_weights: Tensor | float, admitted: Tensor | None
+    ) -> Step:
+        """A task that is not `admitted` stays out, for the rest of the round."""
+        weights, (role, rule, network) = nets.weights[trained].detach(), self._role(trained)
+        copies = None
+        if overrides(rule, "combine") and network.vectorisable:
+            copies = weights[..., None, :].expand(*weights.shape[:-1], self.tasks, -1).requires_grad_()
+        nets = replace(nets, weights=nets.weights | {trained: weights.detach().requires_grad_()})
+        nets.copies = None if copies is None else Copies(copies, batch.task)
         with torch.enable_grad():
-            losses = shaped(loss(nets, batch), batch.task.shape, f"{role}_loss", "one value for each row")
-            if not losses.requires_grad:
+            rows, membership = self._row_losses(role, nets, batch), self._membership(batch)
+            if not rows.requires_grad:
                 raise TypeError(f"{role}_loss must depend on the {trained}, through `nets`")
-            if own := nets.auxiliary_losses:
-                auxiliary = sum(one if one.shape == losses.shape else one.mean() for one in own) / len(own)
-                recording.log(f"{role}_auxiliary_loss", auxiliary)
-                losses = losses + auxiliary
-            if self.settings.temperature_weights:
-                losses = losses * loss_weights(nets.temperature)[batch.task]
+            losses = task_losses(rows, membership * row_weights)
+            if trained == "critics":
+                means_by_task = (membership * rows.detach()).sum(1) / membership.sum(1).clamp(min=1)
+                admitted = self._sharing.admit(means_by_task, admitted)
             with recording.recording() as logged:
-                gradient = gradient_by(rule, losses, self._membership(batch), weights)
+                taken = losses if admitted is None else losses * admitted
+                gradient = gradient_by(rule, taken, nets.weights[trained], copies)
+        self._pass_on(role, logged)
+        return Step(gradient, rows.detach(), admitted, nets)
+
+    def _review(self, trained: str, nets: Nets, batch: Batch, row_weights: Tensor | float, step: Step) -> None:
+        """Show a rule what the step did, if it asks."""
+        role, rule, _ = self._role(trained)
+        if overrides(rule, "review"):
+            state, membership = state_of(self.objective), self._membership(batch) * row_weights
+            load_state(self.objective, state)
+            with recording.recording():
+                after = self._row_losses(role, replace(nets), batch)
+            load_state(self.objective, state)  # that was no update
+            with recording.recording() as logged:
+                rule.review(task_losses(step.losses, membership), task_losses(after, membership))
+            self._pass_on(role, logged)
+
+    def _row_losses(self, role: str, nets: Nets, batch: Batch) -> Tensor:
+        nets.auxiliary_losses, nets.draws = [], []
+        losses = getattr(self.objective, f"{role}_loss")(nets, batch)
+        losses = shaped(losses, batch.task.shape, f"{role}_loss", "one value for each row")
+        if own := nets.auxiliary_losses:
+            auxiliary = sum(one if one.shape == losses.shape else one.mean() for one in own) / len(own)
+            recording.log(f"{role}_auxiliary_loss", auxiliary)
+            losses = losses + auxiliary
+        return losses * loss_weights(nets.temperature)[batch.task] if self.settings.temperature_weights else losses
+
+    def _role(self, trained: str) -> tuple[str, GradientRule, FlatNetwork]:
+        return (
+            ("actor", self.actor_rule, self.actor) if trained == "actor" else ("critic", self.critic_rule, self.critic)
+        )
+
+    def _pass_on(self, role: str, logged: dict[str, Tensor | float]) -> None:
         for key, value in logged.items():
             recording.log(f"{role}_{key}", value)
         load_state(self.parts, state_of(self.parts))  # cut loose from this loss's graph
-        return gradient, losses.detach(), nets
 
     def _membership(self, batch: Batch) -> Tensor:
         return (batch.task == torch.arange(self.tasks)[:, None]).float()

@@ -57,7 +57,7 @@ class Monitor:
             "dropped_steps": self.dropped_steps,
         }
 
-    def by_task(self, tallies: Sequence[TaskTally]) -> dict[str, Row]:
+    def by_task(self, tallies: Sequence[TaskTally], seconds: float) -> dict[str, Row]:
         """`info` is the mean since the last call or, where there is none, as it was then."""
         self._info_means |= {key: sum(values) / len(values) for key, values in self._info.items()}
         self._info.clear()
@@ -69,6 +69,7 @@ class Monitor:
                 "return": one.mean_return,
                 "void": one.void,
                 "cut": one.cut,
+                "stuck_seconds": None if one.stuck_since is None else round(seconds - one.stuck_since, 1),
             }
             for one in tallies
         ]

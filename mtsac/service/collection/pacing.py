@@ -6,6 +6,10 @@ from dataclasses import dataclass
 from mtsac.core.experience import Span
 from mtsac.core.scores import Outcome, Range, within
 from mtsac.core.settings import TrainSettings
+from mtsac.wire.messages import Standing
+
+# A task is stuck while it has had this many training episodes, and its recent ones succeed less often than this.
+STUCK_EPISODES, STUCK_SUCCESS = 100, 0.3
 
 
 @dataclass
@@ -18,14 +22,19 @@ class Pacing:
     settings: TrainSettings
     steps: int = 0
     debt: float = 0.0
+    spare: float = 0.0  # updates that the learner may make, and nobody waits for
 
     @property
     def warming_up(self) -> bool:
         return self.steps < self.settings.warmup_steps
 
     @property
+    def steps_left(self) -> int:
+        return max(self.settings.total_steps - self.steps, 0)
+
+    @property
     def collected_all(self) -> bool:
-        return self.steps >= self.settings.total_steps
+        return not self.steps_left
 
     @property
     def wants_data(self) -> bool:
@@ -33,12 +42,14 @@ class Pacing:
 
     def add_steps(self, steps: int) -> None:
         self.steps += steps
-        self.debt += self.settings.updates_per_step * min(steps, max(self.steps - self.settings.warmup_steps, 0))
+        paying = min(steps, max(self.steps - self.settings.warmup_steps, 0))
+        self.debt += self.settings.updates_per_step * paying
+        self.spare = min(self.spare, self.settings.max_debt) + self.settings.spare_updates_per_step * paying
 
 
 @dataclass
 class TaskTally:
-    """`success`, `mean_return` and `length`, the steps that one turn takes, are running means."""
+    """`success`, `mean_return`, `episode_steps` and `length`, the steps that one turn takes, are running means."""
 
     steps: int = 0
     episodes: int = 0
@@ -48,6 +59,8 @@ class TaskTally:
     served: float = 0.0  # steps handed out, over the weight at the time
     void: int = 0
     cut: int = 0
+    episode_steps: float = 0.0
+    stuck_since: float | None = None  # on the run's clock
 
 
 class Balance:
@@ -70,7 +83,13 @@ class Balance:
             drawn.append(task)
         return tuple(drawn)
 
-    def record(self, spans: Sequence[Span], outcomes: Sequence[Outcome]) -> None:
+    def standings(self) -> tuple[Standing, ...]:
+        return tuple(
+            Standing(tally.success or 0.0, tally.episode_steps or tally.length, tally.stuck_since is not None)
+            for tally in self.tallies
+        )
+
+    def record(self, spans: Sequence[Span], outcomes: Sequence[Outcome], seconds: float = 0.0) -> None:
         for span in spans:
             tally = self.tallies[span.task]
             rate = self.RATE if tally.steps else 1.0
@@ -81,9 +100,15 @@ class Balance:
             tally.episodes += 1
             tally.void += outcome.void
             tally.cut += outcome.cut
-            tally.mean_return += max(self.RATE, 1 / tally.episodes) * (outcome.total_reward - tally.mean_return)
+            rate = max(self.RATE, 1 / tally.episodes)
+            tally.mean_return += rate * (outcome.total_reward - tally.mean_return)
+            tally.episode_steps += rate * (outcome.steps - tally.episode_steps)
             if outcome.success is not None:
                 tally.success = (1 - self.RATE) * (tally.success or 0.0) + self.RATE * outcome.success
+                if tally.success >= STUCK_SUCCESS:
+                    tally.stuck_since = None
+                elif tally.episodes >= STUCK_EPISODES and tally.stuck_since is None:
+                    tally.stuck_since = seconds
 
     def _skill(self, task: int) -> float:
         tally = self.tallies[task]

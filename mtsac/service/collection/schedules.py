@@ -37,7 +37,7 @@ class FreeRunning:
         return training.new_work(ahead=off_policy), snapshot
 
     def deliver(self, experience: Experience) -> None:
-        if self.training.pacing.collected_all:  # so the budget is passed by one chunk at most
+        if experience.steps > self.training.pacing.steps_left:  # others have used up what it was allowed
             self.training.monitor.dropped_steps += experience.steps
         else:
             self.training.absorb(experience)
@@ -64,7 +64,8 @@ class LockStep(FreeRunning):
                 return None
             self._seats[free[0]] = worker
         if len(self.round) != len(self._seats):
-            self.round = [self.training.new_work(ahead=False) for _ in self._seats]
+            left, seats = self.training.pacing.steps_left, len(self._seats)
+            self.round = [self.training.new_work(False, (left + seat) // seats) for seat in range(seats)]
         self._snapshot = self._snapshot or self.training.publish()
         work = self.round[self._seats.index(worker)]
         return None if work.ticket in self._results else (work, self._snapshot)
@@ -78,7 +79,7 @@ class LockStep(FreeRunning):
             bad = None
             for ticket in tickets:
                 try:
-                    self.training.absorb(results[ticket])
+                    super().deliver(results[ticket])
                 except BadMessage as error:
                     bad = error
             if bad:

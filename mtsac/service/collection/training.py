@@ -12,7 +12,6 @@ from mtsac.core.settings import Config
 from mtsac.core.snapshot import Snapshot, take_snapshot
 from mtsac.core.spec import PolicySpec
 from mtsac.errors import BadMessage, RunError
-from mtsac.service.collection.guides import draw_guide
 from mtsac.service.collection.monitor import Monitor
 from mtsac.service.collection.pacing import Balance, Pacing, TaskTally
 from mtsac.store.logs import Row
@@ -48,9 +47,13 @@ class Training:
         self._schedule_learner()
         self.publish()
 
-    def learn(self) -> bool:
+    def learn(self, spare: bool = False) -> bool:
+        """`spare`: it may go on when nothing is owed."""
         done = self.learner.learn(self.pacing.debt)
         self.pacing.debt -= done
+        if spare and not done:
+            done = self.learner.learn(self.pacing.spare)
+            self.pacing.spare -= done
         return done > 0
 
     def check_finite(self) -> None:
@@ -75,14 +78,17 @@ class Training:
         moved = self.learner.updates - self._updates_at[self.latest.version]
         return self.publish() if moved >= self.config.train.publish_every else self.latest
 
-    def new_work(self, ahead: bool) -> Act:
+    def new_work(self, ahead: bool, most_steps: int | None = None) -> Act:
         self._tickets += 1
-        tasks = self.balance.draw(self.config.workers.chunk_episodes)
-        random = self.pacing.warming_up and self.config.train.init_from is None
-        seed = int(np.random.SeedSequence([self.config.seed, self._tickets]).generate_state(1)[0])
-        rng = np.random.default_rng([seed, 1])  # not the stream that the collector draws from
-        guides = tuple(draw_guide(task, self.balance.tallies, self.config.train, rng) for task in tasks)
-        return Act(ticket=self._tickets, tasks=tasks, seed=seed, guides=guides, random=random, ahead=ahead)
+        return Act(
+            ticket=self._tickets,
+            tasks=self.balance.draw(self.config.workers.chunk_episodes),
+            seed=int(np.random.SeedSequence([self.config.seed, self._tickets]).generate_state(1)[0]),
+            standings=self.balance.standings(),
+            most_steps=self.pacing.steps_left if most_steps is None else most_steps,
+            random=self.pacing.warming_up and self.config.train.init_from is None,
+            ahead=ahead,
+        )
 
     def absorb(self, experience: Experience) -> None:
         if experience.version > self.latest.version:
@@ -90,7 +96,7 @@ class Training:
         lag = self.learner.updates - self._updates_at.get(experience.version, 0)
         self.learner.take(experience, lag)
         self.pacing.add_steps(experience.steps)
-        self.balance.record(experience.spans, experience.outcomes)
+        self.balance.record(experience.spans, experience.outcomes, self.seconds())
         self.monitor.see(experience, self.latest.version - experience.version, lag)
         self._schedule_learner()
 
@@ -110,7 +116,7 @@ class Training:
         }
         tasks = {
             name: collected | learned.get("tasks", {}).get(name, {})
-            for name, collected in self.monitor.by_task(self.balance.tallies).items()
+            for name, collected in self.monitor.by_task(self.balance.tallies, seconds).items()
         }
         rates = self.monitor.rates(steps, updates, seconds)
         return position | rates | {"debt": round(self.pacing.debt, 1)} | learned | {"tasks": tasks}

@@ -31,7 +31,7 @@ class Keeper:
         checkpoint = self.checkpoint(snapshot, evaluation)
         # Files first: a row can be rebuilt from its file, and not the other way round.
         if is_best:
-            self._keep_best(checkpoint)
+            self.keep_best(checkpoint)
         logs.append_row(self._folder.evaluations, evaluation, durable=True)
         if self.last and self.last.snapshot.version == snapshot.version:
             self.keep_last(checkpoint)
@@ -40,11 +40,11 @@ class Keeper:
 
     def keep_check(self, name: str, check: Check) -> None:
         """In the best and the last, where they are that version."""
-        for held, keep in ((self.best, self._keep_best), (self.last, self.keep_last)):
+        for held, keep in ((self.best, self.keep_best), (self.last, self.keep_last)):
             if held and held.snapshot.version == check.evaluation.version:
                 keep(replace(held, checks=held.checks | {name: check}))
 
-    def _keep_best(self, checkpoint: Checkpoint) -> None:
+    def keep_best(self, checkpoint: Checkpoint) -> None:
         write_checkpoint(self._folder.best, checkpoint)
         self.best = checkpoint
 

@@ -42,12 +42,16 @@ class Ledger:
     """Holds the open candidate and at most one waiting. A newer one replaces only the waiting one."""
 
     def __init__(
-        self, task_names: tuple[str, ...], best: Evaluation | None = None, ranges: Mapping[str, Range] = {}
+        self,
+        task_names: tuple[str, ...],
+        best: Evaluation | None = None,
+        ranges: Mapping[str, Range] = {},
+        protocol: str | None = None,
     ) -> None:
         self.best = best
         self.open: Candidate | None = None
         self.waiting: Candidate | None = None
-        self._task_names, self._ranges = task_names, ranges
+        self._task_names, self._ranges, self._protocol = task_names, ranges, protocol
         self._jobs: dict[int, _Job] = {}
         self._job_count = 0
 
@@ -128,7 +132,13 @@ class Ledger:
             outcomes[self._task_names[job.work.task]].extend(job.outcomes)
         snapshot, plan = candidate.snapshot, candidate.plan
         evaluation = summarise(
-            snapshot.version, snapshot.digest, snapshot.env_steps, snapshot.seconds, outcomes, self._ranges
+            snapshot.version,
+            snapshot.digest,
+            snapshot.env_steps,
+            snapshot.seconds,
+            outcomes,
+            self._ranges,
+            self._protocol,
         )
         if candidate.check is None and (self.best is None or evaluation.rank(plan) > self.best.rank(plan)):
             self.best = evaluation

@@ -2,20 +2,20 @@
 
 import logging
 from collections.abc import Callable
-from pathlib import Path
 
 from msgspec.structs import replace
 
 from mtsac.core.origin import Origin
-from mtsac.core.scores import Evaluation
+from mtsac.core.scores import TIEBREAK, Evaluation
 from mtsac.core.snapshot import Snapshot
 from mtsac.service.history import History
 from mtsac.service.selection.keeper import Keeper
 from mtsac.service.selection.ledger import Candidate, Ledger
+from mtsac.service.selection.ties import Ties
 from mtsac.store import logs
-from mtsac.store.checkpoint import Check, read_checkpoint, write_checkpoint
-from mtsac.store.files import explained
+from mtsac.store.checkpoint import Check
 from mtsac.store.run_folder import RunFolder, StopCause
+from mtsac.store.shelf import Shelf
 from mtsac.suites.task_set import TaskSet
 from mtsac.wire.messages import Score
 
@@ -28,29 +28,27 @@ class Scoring:
     """`stop_cause` is set once a score has asked for training to end."""
 
     def __init__(self, tasks: TaskSet, origin: Origin, folder: RunFolder, history: History, on_score: OnScore) -> None:
-        self._config, self._folder, self._on_score = tasks.config, folder, on_score
+        self._config, self._on_score = tasks.config, on_score
         earlier = history.best or history.final
         self._plan = earlier.plan if earlier else tasks.selection_plan()  # so that all of a run's scores compare
-        plans = {name: replace(plan, seed_bits=self._plan.seed_bits) for name, plan in tasks.suite_plans().items()}
-        self._official, self.final_plans = plans.get("official"), plans if self._config.eval.final_scores else {}
+        self._plans = {name: replace(plan, seed_bits=self._plan.seed_bits) for name, plan in tasks.plans().items()}
+        self.final_plans = {name: self._plans[name] for name in tasks.final_plans()}
         self.keeper = Keeper(self._config, self._plan, origin, folder, history)
-        self.ledger = Ledger(
-            self._config.task_names, history.best.evaluation if history.best else None, self._config.return_ranges
-        )
+        best = history.best.evaluation if history.best else None
+        self.ledger = Ledger(self._config.task_names, best, self._config.return_ranges, self._config.protocol)
+        self._waiting, self._ties = Shelf(lambda: folder.waiting), Ties(Shelf(lambda: folder.tied), history.best)
         self.stop_cause: StopCause | None = None
         self._skipped, self._concluding = 0, False
-        self._logged = {row.version for row in history.evaluations}
+        self._waiting.remove([row.version for row in history.evaluations])
         self._open_next()
 
     def metrics(self) -> logs.Row:
         in_memory = {one.snapshot.version for one in (self.ledger.open, self.ledger.waiting) if one}
-        return {"eval_backlog": len(in_memory | self._waiting_on_disk().keys()), "skipped_candidates": self._skipped}
+        return {"eval_backlog": len(in_memory | set(self._waiting.versions)), "skipped_candidates": self._skipped}
 
     def offer(self, snapshot: Snapshot) -> None:
         if self._config.eval.score_all:
-            with explained(self._folder.waiting):
-                self._folder.waiting.mkdir(exist_ok=True)
-            write_checkpoint(self._folder.waiting / f"{snapshot.version}.safetensors", self.keeper.checkpoint(snapshot))
+            self._waiting.put(self.keeper.checkpoint(snapshot))
             self._open_next()
         elif skipped := self.ledger.offer(Candidate(snapshot, self._plan)):
             self._skipped += 1
@@ -73,7 +71,9 @@ class Scoring:
         if (scored := self.ledger.record(score)) is None:
             return
         candidate, evaluation = scored.candidate, scored.evaluation
-        if candidate.check:
+        if candidate.check == TIEBREAK:
+            self._ties.record(Check(candidate.plan, evaluation))
+        elif candidate.check:
             self.keeper.keep_check(candidate.check, Check(candidate.plan, evaluation))
             if not self._concluding:
                 log.info(f"version {evaluation.version} under the official plan: {evaluation.headline()}")
@@ -83,9 +83,11 @@ class Scoring:
         self._open_next()
 
     def _select(self, snapshot: Snapshot, evaluation: Evaluation) -> None:
-        is_best = self.ledger.best is evaluation
+        is_best, old_best = self.ledger.best is evaluation, self.keeper.best
         self.keeper.keep_score(snapshot, evaluation, is_best)
-        self._logged.add(evaluation.version)
+        self._waiting.remove([evaluation.version])
+        if is_best and self.keeper.best and self.final_plans and evaluation.success:
+            self._ties.follow(old_best, self.keeper.best)
         log.info(
             f"version {evaluation.version} ({evaluation.env_steps:,} steps, {evaluation.seconds:.0f} s): "
             f"{evaluation.headline()}{', the new best' if is_best else ''}"
@@ -93,8 +95,8 @@ class Scoring:
         if self._on_score(evaluation):
             self.stop_cause = self.stop_cause or "on_score"
         if is_best and self._reaches(evaluation) and not (self._concluding or self.stop_cause):
-            if self._official:
-                self.ledger.put_first(Candidate(snapshot, self._official, "official"))
+            if official := self._plans.get("official"):
+                self.ledger.put_first(Candidate(snapshot, official, "official"))
             else:
                 self._stop_if_reached(evaluation)
 
@@ -107,16 +109,13 @@ class Scoring:
             log.info(f"version {evaluation.version} has reached 'train.stop_at', so training ends")
             self.stop_cause = "stop_at"
             self.ledger.clear()  # later versions would take the place of the one that was confirmed
-            for path in self._waiting_on_disk().values():
-                path.unlink()
+            self._waiting.remove(self._waiting.versions)
+            self._ties.clear()
 
     def _open_next(self) -> None:
-        waiting = self._waiting_on_disk()
-        for version in waiting.keys() & self._logged:
-            waiting.pop(version).unlink()
         if self.ledger.open is None:
-            if waiting:
-                self.ledger.offer(Candidate(read_checkpoint(waiting[min(waiting)]).snapshot, self._plan))
+            if self._waiting.versions:
+                self.ledger.offer(Candidate(self._waiting.read(self._waiting.versions[0]).snapshot, self._plan))
             elif self._concluding and (candidate := self._still_lacking()):
                 self.ledger.offer(candidate)
 
@@ -124,6 +123,13 @@ class Scoring:
         keeper = self.keeper
         if keeper.last and not keeper.last.evaluation:
             return Candidate(keeper.last.snapshot, self._plan)
+        if tied := self._ties.lacking():
+            return Candidate(tied.snapshot, self._plans[TIEBREAK], TIEBREAK)
+        if winner := self._ties.winner():
+            log.info(f"version {winner.snapshot.version} wins the tiebreak: {winner.scores[TIEBREAK].headline()}")
+            keeper.keep_best(winner)
+            self.ledger.best = winner.evaluation
+            self._ties.clear()
         for held in filter(None, (keeper.best, keeper.last)):
             for name, plan in self.final_plans.items():
                 if name in held.checks:
@@ -132,6 +138,3 @@ class Scoring:
                     return Candidate(held.snapshot, plan, name)
                 keeper.keep_check(name, Check(plan, held.evaluation))  # selection has run this very plan
         return None
-
-    def _waiting_on_disk(self) -> dict[int, Path]:
-        return {int(path.stem): path for path in self._folder.waiting.glob("[0-9]*.safetensors")}

@@ -19,6 +19,7 @@ FAST_SAC = {
     "train.updates_per_step": 1 / 16,
     "train.balance": "success",
     "train.guided_share": 0.3,
+    "train.pushed_share": 0.35,
     "train.final_learning_rate": 0.1,
     "sac.batch_size": 320,
     "sac.replay_size": 100_000,
@@ -33,9 +34,24 @@ FAST_SAC = {
     "sac.twin_value": "mean",
     "sac.critic_loss": "huber",
     "sac.normalize_rewards": True,
+    "sac.success_weight": 20.0,
     "sac.rescale_extremes": False,  # its units are known
     "workers.chunk_episodes": 5,
+    "workers.turn_steps": None,
 }
+
+STANDARD_SAC = {
+    "policy.action_repeat": 1,
+    "policy.features": "raw",
+    "policy.normalize": True,
+    "train.noise_hold": 4.0,
+    "sac.discount": 0.99,
+    "sac.n_step": 8,
+    "sac.replay_size": 200_000,
+    "workers.chunk_episodes": 10,
+}
+
+_STEPS_A_TASK = {"train.total_steps": 300_000, "train.warmup_steps": 1000, "eval.every_steps": 10_000}
 
 
 def recipe(given: Mapping[str, Any]) -> dict[str, Any]:
@@ -44,7 +60,8 @@ def recipe(given: Mapping[str, Any]) -> dict[str, Any]:
         defaults["eval.episodes"] = 1  # further ones would repeat it exactly
     if given.get("algorithm", "sac") == "sac":
         tasks = len(given["tasks"])
-        defaults |= FAST_SAC | {"train.total_steps": 300_000 * tasks, "eval.every_steps": 10_000 * tasks}
+        defaults |= FAST_SAC | (STANDARD_SAC if given.get("metaworld.protocol") == "standard" else {})
+        defaults |= {key: steps * tasks for key, steps in _STEPS_A_TASK.items()}
         if machine.usable_cpus() in (2, 3):  # one collector leaves the learner idle for a third of its time
             defaults["workers.collectors"] = 2
     return defaults

@@ -29,6 +29,7 @@ class MetaWorld(Suite):
     official_episodes = GOALS
     features = ("raw", "motion")
     needs_opengl = True
+    has_whole_recipe = True
 
     @classmethod
     def defaults(cls, given: Mapping[str, Any]) -> dict[str, Any]:
@@ -49,6 +50,8 @@ class MetaWorld(Suite):
         raise ValueError(f"'{name}' is not a Meta-World task.{advice} For a Gymnasium task, write {{gym: {name}}}.")
 
     def conflicts(self) -> Iterator[tuple[str, str]]:
+        if self.config.metaworld.protocol == "standard":
+            yield from self._against_the_standard()
         limits = {"train.episode_steps": self.config.train.episode_steps, "eval.max_steps": self.config.eval.max_steps}
         for key, steps in limits.items():
             if steps > HORIZON and self._names == self.config.task_names:
@@ -79,6 +82,16 @@ class MetaWorld(Suite):
 
     def official_steps(self) -> int:
         return HORIZON
+
+    def _against_the_standard(self) -> Iterator[tuple[str, str]]:
+        acting, rule = self.config.policy, "but under 'metaworld.protocol: standard' the agent"
+        if acting.action_repeat != 1:
+            yield "policy.action_repeat", f"is {acting.action_repeat}, {rule} acts at every step. Remove it."
+        if acting.features != "raw":
+            yield "policy.features", f"is '{acting.features}', {rule} sees the raw observation. Remove it."
+        for task in self.config.tasks:
+            if task.wrappers and task.suite == "metaworld":
+                yield "tasks", f"gives '{task.name}' wrappers, {rule} sees the unmodified task. Remove them."
 
     def _bare(self, task: Task, camera: Camera | None = None) -> Env:
         from mtsac.suites.metaworld.env import MetaWorldEnv

@@ -11,6 +11,7 @@ from msgspec.structs import replace
 
 from mtsac.core.settings import Task
 from mtsac.errors import require_extra, suggest
+from mtsac.machine import package_version
 from mtsac.suites.env import Unstable
 from mtsac.suites.suite import Suite
 
@@ -47,7 +48,12 @@ class DeepMindControl(Suite):
         kwargs.pop("render_mode", None)
         camera = kwargs.pop("camera_name", 0)
         # Some tasks draw their model when they are made.
-        return _Control(suite.load(*known[key], task_kwargs={"random": 0} | kwargs), camera)
+        env = suite.load(*known[key], task_kwargs={"random": 0} | kwargs)
+        from mtsac.suites.dmc import lean
+
+        if package_version("dm_control") == lean.COVERED_VERSION:
+            lean.make_lean(env)
+        return _Control(env, camera)
 
 
 def _import_suite() -> Any:

@@ -1,0 +1,75 @@
+"""How a collector explores, beyond the policy's own sampling. The action that is taken is the one that is stored.
+
+- **Held noise.** Fresh noise at every decision averages out before a body has moved.
+- **Guides.** Random actions all but never grasp and lift an object, but another task's policy that lifts objects does.
+- **Pushes.** A policy in a local optimum repeats it. An offset that is held for a while leads somewhere else.
+"""
+
+import math
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import numpy as np
+
+from mtsac.core.features import Features, Floats
+from mtsac.core.settings import TrainSettings
+from mtsac.policy.policy import Policy
+from mtsac.wire.messages import Standing
+
+_PUSH_SIZES = (0.0, 0.5, 1.0, 2.0)  # deviations, before the tanh
+
+
+class Guide(NamedTuple):
+    """From step `start` of an episode up to `stop`, the policy acts as it would in another task."""
+
+    task: int
+    start: int
+    stop: int
+
+
+def draw_guide(task: int, standings: Sequence[Standing], share: float, rng: np.random.Generator) -> Guide | None:
+    """Each other task is the guide in proportion to its training success."""
+    skill = np.array([standing.success for standing in standings])
+    need, skill[task] = 1 - skill[task], 0.0
+    if rng.random() >= share * need * min(skill.sum(), 1.0):
+        return None
+    length = standings[task].episode_steps
+    # Half of the guides open the episode. The others carry on from where the task's own policy has got to.
+    start = rng.choice([0.0, rng.uniform(0, 0.75)])
+    stop = start + rng.uniform(0.125, 0.75)
+    return Guide(int(rng.choice(len(skill), p=skill / skill.sum())), round(start * length), round(stop * length))
+
+
+class Explorer:
+    """Serves one episode. `steps` is how far that has come."""
+
+    def __init__(
+        self, task: int, standings: Sequence[Standing], settings: TrainSettings, policy: Policy, seed: int
+    ) -> None:
+        self._task, self._policy, self._rng = task, policy, np.random.default_rng(seed)
+        self._length, self._renewal = standings[task].episode_steps, 1 / settings.noise_hold
+        self._noise = self._normal()
+        self._guide = draw_guide(task, standings, settings.guided_share, self._rng)
+        self._push: Floats | float = 0.0
+        pushed = standings[task].stuck and self._rng.random() < settings.pushed_share
+        self._next_push = self._rng.uniform(0.2, 0.8) * self._length if pushed else math.inf
+
+    def question(self, features: Floats, kind: Features, steps: int) -> tuple[Floats, int]:
+        """The features and the task that the policy is asked about."""
+        guide = self._guide
+        if guide is None or not guide.start <= steps < guide.stop:
+            return features, self._task
+        means = self._policy.model.task_mean.numpy()
+        return kind.as_seen_in(features, means[self._task], means[guide.task]), guide.task
+
+    def deviation(self, spread: Floats, steps: int) -> Floats:
+        """What is added to the policy's mean, given its standard deviation."""
+        if self._renewal == 1 or self._rng.random() < self._renewal:
+            self._noise = self._normal()
+        if steps >= self._next_push:
+            self._push = _PUSH_SIZES[self._rng.integers(len(_PUSH_SIZES))] * self._normal()
+            self._next_push = steps + self._rng.uniform(0.05, 0.2) * self._length
+        return spread * self._noise + self._push
+
+    def _normal(self) -> Floats:
+        return self._rng.standard_normal(self._policy.spec.action_size, np.float32)

@@ -1,0 +1,7 @@
+# MT10 under the standard protocol: an action at every step, from the raw observation and the task's index.
+tasks: MT10
+metaworld:
+  protocol: standard
+train:
+  total_steps: 20_000_000
+  max_minutes: 29

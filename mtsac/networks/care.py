@@ -1,0 +1,66 @@
+"""CARE (Sodhani et al., 2021): a task's context attends over small state encoders."""
+
+import json
+from collections.abc import Sequence
+from pathlib import Path
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from mtsac.errors import InputError
+from mtsac.networks.layers import Experts, Head, Stack, activate
+
+
+class CARE(nn.Module):
+    takes_settings = ("hidden", "layer_norm")
+    vectorisable = True
+
+    def __init__(
+        self,
+        inputs: int,
+        outputs: int,
+        tasks: int,
+        hidden: Sequence[int],
+        layer_norm: bool,
+        encoders: int = 6,
+        width: int = 50,
+        contexts: str | None = None,
+    ) -> None:
+        super().__init__()
+        self.layer_norm, self.file = layer_norm, contexts
+        self.task_vector = nn.Parameter(torch.randn(tasks, width), requires_grad=contexts is None)
+        self.context = Stack(width, (width, width), layer_norm)
+        self.encoders = Experts(encoders, inputs, (width, width), layer_norm)
+        self.trunk = Stack(2 * width, hidden, layer_norm)
+        self.head = Head(hidden[-1], outputs)
+
+    def prepare(self, task_names: Sequence[str]) -> None:
+        """The user's vectors, in their principal directions. Up to `width` tasks, that keeps all their angles."""
+        if self.file is not None:
+            vectors = _read_vectors(Path(self.file), task_names)
+            directions, sizes, _ = np.linalg.svd(vectors / np.linalg.norm(vectors, axis=1).mean(), full_matrices=False)
+            width = self.task_vector.shape[1]
+            kept = torch.from_numpy((directions * sizes)[:, :width] * width**0.5)
+            self.task_vector.zero_()[:, : kept.shape[1]] = kept
+
+    def forward(self, features: Tensor, task: Tensor) -> Tensor:
+        context, encodings = self.context(self.task_vector)[task], self.encoders(features)
+        attention = (encodings * context.detach()).sum(-1, keepdim=True).softmax(0)
+        x = self.trunk(torch.cat([(attention * encodings).sum(0), context], 1))
+        output: Tensor = self.head(activate(x, self.layer_norm), task)
+        return output
+
+
+def _read_vectors(file: Path, task_names: Sequence[str]) -> np.ndarray:
+    form = "It is JSON that maps each task's name to its vector, or a .npy array with a row for each task."
+    try:
+        found = np.load(file) if file.suffix == ".npy" else json.loads(file.read_bytes())
+        vectors = np.array([found[name] for name in task_names] if isinstance(found, dict) else found, float)
+    except KeyError as error:
+        raise InputError(f"{file} has no vector for task {error}. {form}") from None
+    except (OSError, EOFError, ValueError, TypeError) as error:
+        raise InputError(f"cannot read the contexts in {file}: {error}. {form}") from None
+    if vectors.ndim != 2 or len(vectors) != len(task_names) or not (np.isfinite(vectors).all() and vectors.any()):
+        raise InputError(f"{file} must hold {len(task_names)} finite vectors of one length, not all zero. {form}")
+    return vectors

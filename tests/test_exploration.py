@@ -1,0 +1,158 @@
+from collections import Counter
+
+import numpy as np
+import pytest
+import torch
+from msgspec.structs import replace
+
+from benchmarks.turns import Turns, begin_training
+from collectors import exploration
+from collectors.chunks import Collector
+from collectors.exploration import Explorer, Guide, draw_guide
+from helpers import fresh_snapshot, toy, toy_config, work, write_toy_checkpoint
+from mtsac.agents.sac.sampling import sample
+from mtsac.core.experience import Trajectories, Trajectory
+from mtsac.core.scores import Outcome
+from mtsac.core.snapshot import take_snapshot
+from mtsac.policy.policy import Policy
+from mtsac.service.collection.monitor import Monitor
+from mtsac.service.collection.pacing import Balance
+from mtsac.service.display import Status
+from mtsac.store.checkpoint import read_checkpoint, write_checkpoint
+from mtsac.suites.pool import EnvPool
+from mtsac.wire.messages import Standing
+from toys import Trap
+
+
+def guides_for_the_first_task(successes, share=0.4, episodes=4000):
+    standings, rng = [Standing(success, 160, False) for success in successes], np.random.default_rng(0)
+    return [draw_guide(0, standings, share, rng) for _ in range(episodes)]
+
+
+@pytest.mark.parametrize(
+    ("successes", "shares"),
+    [
+        ([0.0, 0.9, 0.3, 0.0], {1: 0.3, 2: 0.1}),
+        ([0.5, 1.0], {1: 0.2}),
+        ([0.0, 0.25], {1: 0.1}),
+        ([1.0, 1.0], {}),
+        ([0.0, 0.0], {}),
+        ([0.5], {}),
+    ],
+)
+def test_guiding_grows_with_the_tasks_failure_and_the_guides_success(successes, shares):
+    drawn = guides_for_the_first_task(successes)
+    counts = Counter(guide.task for guide in drawn if guide)
+    assert {task: count / len(drawn) for task, count in counts.items()} == pytest.approx(shares, abs=0.02)
+
+
+def test_half_of_the_guides_open_their_episode_and_none_acts_for_all_of_it():
+    drawn = guides_for_the_first_task([0.0, 1.0], share=1.0)
+    assert np.mean([guide.start == 0 for guide in drawn]) == pytest.approx(0.5, abs=0.03)
+    assert all(guide.start <= 120 and 19 <= guide.stop - guide.start <= 121 for guide in drawn)
+
+
+def test_a_guide_acts_within_its_steps_and_the_episode_stays_the_tasks_own(tmp_path, monkeypatch):
+    guides = iter([None, Guide(task=1, start=2, stop=5)])
+    monkeypatch.setattr(exploration, "draw_guide", lambda *_: next(guides))
+    config = toy_config({"tasks": [toy("down", goal=-1.0, lean=0), toy("up", goal=1.0, lean=0)]})
+    policy = Policy(Turns(config, tmp_path).training.latest)
+    policy.model.tensors()["actor.head.task_bias"][:] = [[-20, -20], [20, -20]]  # -1 and +1, with no noise
+    collect = Collector(config, EnvPool(config), lambda: None)
+    chunk = collect(work((0, 0)), policy)
+
+    assert chunk.trajectories.tasks == (0, 0)
+    assert chunk.trajectories.actions[:, 0].tolist() == [-1] * 12 + [1] * 3 + [-1] * 5
+    assert chunk.trajectories.rewards.tolist() == [1] * 12 + [-1] * 3 + [1] * 5
+
+
+def deviations(settings, stuck=False, spread=1.0, episodes=300):
+    """[episodes, 100 steps]"""
+    config = toy_config(settings)
+    policy, standings = Policy(fresh_snapshot(config)), [Standing(0.0, 100, stuck)] * 2
+    explorers = [Explorer(0, standings, config.train, policy, seed) for seed in range(episodes)]
+    return np.array([[one.deviation(np.float32([spread]), step)[0] for step in range(100)] for one in explorers])
+
+
+@pytest.mark.parametrize("hold", [1, 4])
+def test_held_noise_keeps_its_size_and_changes_as_rarely_as_asked(hold):
+    noise = deviations({"train.noise_hold": hold})
+    assert (noise.std(), np.mean(np.diff(noise) != 0)) == pytest.approx((1, 1 / hold), abs=0.03)
+
+
+def test_only_a_stuck_task_is_pushed_late_in_its_share_of_episodes_and_the_pushes_are_held():
+    assert not deviations({"train.pushed_share": 0.5}, spread=0).any()
+    pushes = deviations({"train.pushed_share": 0.5}, stuck=True, spread=0)
+    assert pushes.any(1).mean() == pytest.approx(0.5, abs=0.08)
+    assert not pushes[:, :20].any()
+    assert all(np.diff(np.flatnonzero(np.diff(episode))).min(initial=5) >= 5 for episode in pushes)
+
+
+def test_a_task_is_stuck_from_its_hundredth_episode_until_it_succeeds_often_and_the_user_sees_how_long():
+    balance = Balance(3, by_success=False)
+    for second in range(160):
+        outcomes = [Outcome(task, 10, 0.0, success) for task, success in enumerate((False, second > 110, None))]
+        balance.record((), outcomes, second)
+        assert [one.stuck for one in balance.standings()] == [second >= 99, 99 <= second < 117, False]
+    tasks = Monitor(toy_config({"tasks": [toy(name) for name in "abc"]})).by_task(balance.tallies, 160)
+    assert Status("", 0, 0, 0, 0, {"tasks": tasks}, None, None).stuck() == "stuck: a 0:01:01"
+
+
+@pytest.mark.parametrize(("failures", "share"), [(199, 20 / 219), (9, 0.3), (1, 0.5)])
+def test_a_rare_success_is_sampled_more_with_all_its_pieces_and_is_stored_once(tmp_path, failures, share):
+    def piece(reward, episode, solved=False):
+        arrays = np.zeros((3, 2), "f"), np.zeros((2, 1), "f"), np.full(2, reward, "f")
+        return Trajectory(0, *arrays, False, episode, solved)
+
+    def sampled(replay):
+        replay.refresh([1, 1])
+        return sample(replay.stored, torch.zeros(9000).long(), torch.arange(9000) / 9000, False).reward.mean()
+
+    config = toy_config({"sac.replay_size": 4 * (failures + 1)})
+    replay, resumed = (begin_training(config, tmp_path).learner.replay for _ in range(2))
+    replay.add(Trajectories.join([piece(1, 7), *[piece(0, 8)] * 2 * failures]))
+    replay.add(Trajectories.join([piece(1, 7, solved=True)]))
+    resumed.restore(replay.state())
+    assert (sampled(replay), sampled(resumed)) == pytest.approx((share, share), abs=0.002)
+    assert replay.added[0] == 4 * (failures + 1)
+    replay.add(Trajectories.join([piece(0, 9)] * 2 * (failures + 1)))  # over the success
+    assert sampled(replay) == replay.stored.favoured_shares[0] == 0
+
+
+@pytest.mark.parametrize(
+    ("mechanism", "solved"), [({}, True), ({"train.pushed_share": 0, "sac.success_weight": 1}, False)]
+)
+def test_a_deceptive_reward_is_overcome_with_the_mechanism_and_not_without(tmp_path, mechanism, solved):
+    settings = {"tasks": [toy("trap", "Trap")], "train.total_steps": 14_000, "train.warmup_steps": 40}
+    settings |= {"sac.actor_learning_rate": 1e-2, "sac.critic_learning_rate": 1e-2, "sac.discount": 0.9}
+    settings |= {"sac.n_step": 3, "sac.tau": 0.2, "sac.replay_size": 20_000, "sac.batch_size": 128}
+    settings |= {"sac.target_entropy": -2, "sac.temperature_learning_rate": 0.03}
+    policy = Turns(toy_config(settings | mechanism), tmp_path).finish()
+    env, act = Trap(), policy.episode("trap")
+    observation, _ = env.reset()
+    for _ in range(20):
+        observation, *_, info = env.step(act(observation))
+    assert info["success"] == solved
+
+
+@pytest.mark.parametrize(("share", "guided"), [(1.0, True), (0.0, False)])
+def test_in_a_run_a_failing_task_gets_its_guides_actions_as_its_own_experience(lab, share, guided):
+    """The actor is held still: it always gives +1 for the solved task, and -1 for the failing one."""
+    tasks = [toy("solved", goal=1.0, lean=0, flag="success"), toy("failing", goal=5.0, flag="success")]
+    parent = read_checkpoint(write_toy_checkpoint(lab.folder / "parent", toy_config({"tasks": tasks})))
+    tensors = parent.snapshot.tensors | {"actor.head.task_bias": np.float32([[20, -20], [-20, -20]])}
+    snapshot = take_snapshot(0, parent.snapshot.spec, tensors)
+    write_checkpoint(lab.folder / "parent", replace(parent, snapshot=snapshot, evaluation=None))
+    settings = {"tasks": tasks, "train.guided_share": share, "train.actor_freeze_updates": 1000}
+    lab.inline(settings | {"train.total_steps": 600}, "--init-from", "parent").finish()
+    with np.load(max((lab.run / "resume").glob("state-*"))) as state:
+        assert set(state["replay.1"][:, 2]) == ({-1, 1} if guided else {-1})
+
+
+@pytest.mark.parametrize(("features", "moved"), [("motion", range(7, 18)), ("raw", ())])
+def test_a_guide_sees_the_true_hand_object_and_goal_among_its_own_scenery(tmp_path, features, moved):
+    config = toy_config({"tasks": ["reach-v3"], "policy.features": features})
+    spec = Turns(config, tmp_path).training.latest.spec
+    ones = np.ones(spec.feature_size, np.float32)
+    seen = spec.features().as_seen_in(ones, own_mean=2 * ones, other_mean=5 * ones)
+    assert seen.tolist() == [4 if index in moved else 1 for index in range(len(ones))]
