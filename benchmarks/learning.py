@@ -1,6 +1,7 @@
-"""Train a Meta-World config on several seeds, and score each best checkpoint on unmodified Meta-World.
+"""Train a config on several seeds, and score each run's best or last version on the unmodified tasks.
 
-Scores are under the official protocol and on unseen goals. The same command resumes, and skips finished runs.
+Scores are success rates, or else returns: on unseen start states and, where the suite has one, under its official
+plan. The same command resumes, and skips finished runs.
 """
 
 import argparse
@@ -19,7 +20,7 @@ import mtsac
 from benchmarks import measuring
 from benchmarks.trainer_process import TrainerProcess
 from mtsac.core.scores import Plan
-from mtsac.errors import InputError, RunError
+from mtsac.errors import RunError
 from mtsac.store.run_folder import RunFolder
 from mtsac.suites.task_set import TaskSet
 
@@ -31,29 +32,41 @@ def measure(arguments: argparse.Namespace) -> dict[str, Any]:
     for seed in arguments.seeds:
         overrides = [*arguments.set, f"seed={seed}"]
         plans = TaskSet(mtsac.load_config(arguments.config, [*overrides, "eval.final_scores=true"])).final_plans()
-        if not plans:
-            raise InputError(f"{arguments.config}: this benchmark is for Meta-World tasks.")
         folder = RunFolder(arguments.runs / name / f"seed-{seed}")
         measuring.tell(f"training in {folder.path}")
         with _caches(arguments.cold), closing(TrainerProcess(arguments.config, folder.path, overrides)) as run:
             run.finish()
             cost = {"command_minutes": round(run.age / 60, 2), "peak_gigabytes": round(run.peak_bytes / 1e9, 2)}
-        scores, rows = _stock_scores(folder.best, plans), folder.read_evaluations()
+        scores, rows = _stock_scores(folder.final if arguments.last else folder.best, plans), folder.read_evaluations()
         seeds[f"seed {seed}"] = figures = {
-            **{kind: round(score["success"], 4) for kind, score in scores.items()},
+            **{kind: _value(score) for kind, score in scores.items()},
             "minutes_to_90": next((round(row.seconds / 60, 2) for row in rows if (row.success or 0) >= SOLVED), None),
             "env_steps": run.latest("env_steps"),
             **cost,
         }
         if arguments.curves:
-            tasks = {task: [scores[kind]["tasks"][task]["success"] for kind in scores] for task in rows[0].tasks}
-            curve = [[row.env_steps, round(row.seconds), round(row.success or 0, 4)] for row in rows]
-            record = {"config": arguments.config, "set": overrides, **figures, "tasks": tasks, "curve": curve}
+            tasks = {task: [_value(scores[kind]["tasks"][task]) for kind in scores] for task in rows[0].tasks}
+            curve = [
+                [row.env_steps, round(row.seconds), round(row.mean_return if row.success is None else row.success, 4)]
+                for row in rows
+            ]
+            record = {
+                "config": arguments.config,
+                "set": overrides,
+                "last": arguments.last,
+                **figures,
+                "tasks": tasks,
+                "curve": curve,
+            }
             arguments.curves.mkdir(parents=True, exist_ok=True)
             (arguments.curves / f"{name}-seed-{seed}.json").write_text(json.dumps(record) + "\n")
     means = {f"mean_{kind}": round(statistics.mean(one[kind] for one in seeds.values()), 4) for kind in plans}
     to_90 = statistics.median(one["minutes_to_90"] or float("inf") for one in seeds.values())
     return means | {"median_minutes_to_90": to_90 if to_90 < float("inf") else None} | seeds
+
+
+def _value(score: dict[str, Any]) -> float:
+    return round(float(score["return"] if score["success"] is None else score["success"]), 4)
 
 
 @contextmanager
@@ -66,6 +79,7 @@ def _caches(empty: bool) -> Iterator[None]:
 
 def _stock_scores(checkpoint: Path, plans: dict[str, Plan]) -> dict[str, Any]:
     command = [sys.executable, "-m", "collectors.evaluate", "--checkpoint", str(checkpoint), "--stock", "--json"]
+    command.append("--trust-imports")  # of the config that has just been trained
     workers = {
         kind: subprocess.Popen([*command, f"--episodes={plan.episodes}", f"--seed={plan.seed}"], stdout=subprocess.PIPE)
         for kind, plan in plans.items()
@@ -81,6 +95,7 @@ if __name__ == "__main__":
     parser.add_argument("--config", default="mt10.yaml", help="default: %(default)s")
     parser.add_argument("--seeds", type=int, nargs="+", default=[0, 1, 2, 3, 4], metavar="SEED")
     parser.add_argument("--set", action="append", default=[], metavar="KEY=VALUE", help="override a setting")
+    parser.add_argument("--last", action="store_true", help="score the last version, which no score has chosen")
     parser.add_argument("--cold", action="store_true", help="start each run with nothing compiled")
     parser.add_argument("--name", help="of this experiment (default: the config's)")
     parser.add_argument("--runs", type=Path, default=Path("runs"), metavar="DIR", help="where its run folders go")

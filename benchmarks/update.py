@@ -1,11 +1,13 @@
 """Time of one plain SAC update on one core, with equal work for all.
 
 Twin critics, the actor at every step, float32, sampling included, and MT10's sizes: 39 inputs and a one-hot of 10.
+With --methods: the update of each built-in method instead, as mt10_standard.yaml runs it, over the plain one.
 """
 
 import argparse
 import importlib.util
 import itertools
+from pathlib import Path
 from typing import Any
 
 import gymnasium
@@ -15,9 +17,11 @@ import torch
 import mtsac
 from benchmarks import measuring
 from benchmarks.measuring import Contender
+from benchmarks.peers import PEERS
 from mtsac.agents.learner import policy_spec
 from mtsac.agents.sac.learner import Sac
-from mtsac.errors import RunError
+from mtsac.config.document import read_document
+from mtsac.errors import InputError, RunError
 from mtsac.suites.checks import check_tasks
 
 SHAPES = {"2x128": ([128, 128], 320, 200), "2x256": ([256, 256], 320, 80), "3x400": ([400, 400, 400], 1280, 10)}
@@ -26,14 +30,17 @@ PLAIN = {
     "tasks": "MT10",
     "policy": {"action_repeat": 1, "features": "raw", "normalize": False},
     "network": {"family": "mlp", "layer_norm": False},
-    "train": {"compile": True, "device": "cpu", "threads": 1, "precision": "float32"},
+    "train": {"precision": "float32"},
     "sac": {"actor_every": 1, "twin_value": "min", "critic_loss": "mse", "replay_size": REPLAY},
 }
-PEERS = {"sb3": "stable_baselines3", "sbx": "sbx"}
+ONE_CORE = {"train.compile": True, "train.device": "cpu", "train.threads": 1}
+METHODS = Path(__file__).with_name("methods.yaml")
 
 
 @measuring.on_core(0)
 def measure(arguments: argparse.Namespace) -> dict[str, Any]:
+    if arguments.methods is not None:
+        return _methods(arguments.methods, arguments.rounds)
     peers = {name: module for name, module in PEERS.items() if importlib.util.find_spec(module)}
     if peers != PEERS:
         measuring.tell("Peers are left out. For them: ./run setup peers")
@@ -59,8 +66,21 @@ def measure(arguments: argparse.Namespace) -> dict[str, Any]:
     return {f"vs_{name}": shapes[arguments.shapes[0]][f"vs_{name}"] for name in PEERS} | shapes
 
 
-def _ours(settings: dict[str, Any], updates: int) -> Contender:
-    config = mtsac.load_config(PLAIN, settings)
+def _methods(names: list[str], rounds: int) -> dict[str, Any]:
+    variants, contenders = read_document(METHODS).value, {}
+    plain = next(iter(variants))
+    if unknown := set(names) - variants.keys():
+        raise InputError(f"there is no method '{min(unknown)}'. There are {', '.join(variants)}.")
+    for name in dict.fromkeys([plain, *(names or variants)]):
+        measuring.tell(f"compiling {name}")
+        contenders[name] = _ours(variants[name] | {"sac.replay_size": REPLAY}, 50, "mt10_standard.yaml")
+    times = measuring.interleave(contenders, rounds)
+    costs = {name: measuring.ratio(times, name, plain) for name in times}
+    return {"over_plain": costs, "milliseconds": measuring.medians(times, 1e3)}
+
+
+def _ours(settings: dict[str, Any], updates: int, base: Any = PLAIN) -> Contender:
+    config = mtsac.load_config(base, settings | ONE_CORE)
     learner = Sac(config, policy_spec(*check_tasks(config)))
     learner.replay.stored.rows.uniform_(0, 0.9)
     learner.replay.added[:] = config.sac.replay_size
@@ -68,7 +88,7 @@ def _ours(settings: dict[str, Any], updates: int) -> Contender:
     learner.engine.await_build()
     if learner.engine.name != "compiled":
         raise RunError("the update did not compile, and this benchmark is of the compiled one.")
-    return lambda: sum(learner.learn(debt=1) for _ in range(updates))
+    return lambda: sum(learner.learn(debt=config.sac.actor_every) for _ in range(updates))
 
 
 class _Spaces(gymnasium.Env[Any, Any]):
@@ -115,4 +135,5 @@ def _products(hidden: list[int], batch: int, updates: int) -> Contender:
 if __name__ == "__main__":
     parser = measuring.parser("update", __doc__, rounds=7)
     parser.add_argument("--shapes", nargs="+", choices=SHAPES, default=list(SHAPES), help="the first is the headline")
+    parser.add_argument("--methods", nargs="*", metavar="NAME", help=f"those of {METHODS.name}, or only these")
     measuring.main(parser, measure)

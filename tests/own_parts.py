@@ -170,19 +170,19 @@ class Net(nn.Module):
 
 
 class EasyFirst(mtsac.Suite):
-    """Only the first two start states succeed, and they always do."""
+    """The first two start states always succeed. With `skill`, others do for a policy that has not learned yet."""
 
     tasks = ("only",)
     official_episodes = 7
 
-    def make(self, name):
+    def make(self, name, skill=False):
         class Task(Target):
             def reset(self, seed=None, options=None):
                 self.easy = seed < 2
                 return super().reset(seed=seed)
 
             def step(self, action):
-                return *super().step(action)[:4], {"success": self.easy}
+                return *super().step(action)[:4], {"success": self.easy or (skill and action[0] < 0.2)}
 
         return Task()
 

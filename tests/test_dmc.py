@@ -10,6 +10,10 @@ from mtsac.suites.pool import EnvPool
 pytestmark = pytest.mark.skipif(sys.version_info >= (3, 13), reason="dm_control cannot be installed there")
 
 
+def flat(observation):
+    return np.concatenate(list(observation.values()), axis=None)
+
+
 def test_a_run_on_unlike_bodies_is_scored_by_normalised_return_and_repeats_it(lab):
     tasks = [{"dmc": "cup-catch"}, {"name": "walk", "dmc": "quadruped-walk"}, {"dmc": "point_mass-easy"}]
     short = {"train.total_steps": 200, "train.episode_steps": 20, "eval.max_steps": 30, "eval.episodes": 1}
@@ -22,16 +26,26 @@ def test_a_run_on_unlike_bodies_is_scored_by_normalised_return_and_repeats_it(la
     assert (lab.folder / "clips" / "walk.mp4").stat().st_size > 1000
 
 
-def test_an_episode_is_dm_controls_own_and_ends_by_truncation():
-    env = EnvPool(toy_config({"tasks": [{"dmc": "finger-turn-hard"}]})).take(0)
-    from dm_control import suite
+def test_every_stock_task_can_be_made_and_plays_as_dm_controls_own_to_the_bit():
+    from mtsac.suites.dmc.suite import _import_suite
 
-    stock, action = suite.load("finger", "turn_hard", {"random": 5}), np.array([0.3, -0.6])
-    np.testing.assert_array_equal(env.reset(0, 5), np.hstack(list(stock.reset().observation.values())))
-    for _ in range(1000):
-        ours, theirs = env.step(action), stock.step(action)
-    np.testing.assert_array_equal(ours.observation, np.hstack(list(theirs.observation.values())))
-    assert (ours.reward, ours.terminated, ours.truncated) == (theirs.reward, False, True)
+    suite, rng = _import_suite(), np.random.default_rng(0)
+    for domain, task in suite.ALL_TASKS:
+        env = EnvPool(toy_config({"tasks": [{"dmc": f"{domain}-{task.replace('_', '-')}"}]})).take(0)
+        stock = suite.load(domain, task, {"random": 0})
+        stock.physics._make_rendering_contexts = lambda: None
+        stock.task.random.seed(5)
+        np.testing.assert_array_equal(env.reset(0, 5), flat(stock.reset().observation))
+        for action in rng.uniform(-0.8, 0.8, (15, *stock.action_spec().shape)):
+            ours, theirs = env.step(action), stock.step(action)
+            np.testing.assert_array_equal([ours.reward, *ours.observation], [theirs.reward, *flat(theirs.observation)])
+
+
+def test_an_episode_ends_by_truncation():
+    env = EnvPool(toy_config({"tasks": [{"dmc": "cartpole-balance"}]})).take(0)
+    env.reset(0, 5)
+    step = env.step(np.zeros(1), repeat=2000)
+    assert (step.steps, step.terminated, step.truncated) == (1000, False, True)
 
 
 def test_dmc10_can_be_made_and_a_wrong_name_gets_a_suggestion(lab):

@@ -6,6 +6,7 @@ import metaworld
 import numpy as np
 import pytest
 from metaworld.env_dict import MT10_V3, MT25_V3, MT50_V3
+from msgspec.structs import replace
 from test_lean_parity import expert
 
 import mtsac
@@ -94,7 +95,8 @@ def test_goals_are_enumerated_and_unseen_ones_are_new():
     selection, plans = starts(config, TaskSet(config).selection_plan()), TaskSet(config).final_plans()
     official, unseen = starts(config, plans["official"]), starts(config, plans["unseen"])
     assert official == selection[:50]
-    assert len(set(selection + unseen)) == 110
+    tiebreak = replace(TaskSet(config).plans()["tiebreak"], episodes=60)
+    assert len(set(selection + unseen + starts(config, tiebreak))) == 170
 
     fixed = mtsac.load_config({"tasks": ["reach-v3"], "metaworld.goals": "fixed", "eval.episodes": 3})
     assert starts(fixed, TaskSet(fixed).selection_plan()) == official[:1] * 3

@@ -93,7 +93,9 @@ def test_a_paco_layer_is_the_layer_of_the_mixed_weights_and_all_tasks_start_alik
 
 def test_paco_shares_its_vectors_and_leaves_out_and_resets_a_task_whose_loss_explodes(tmp_path):
     tasks = [toy(name) for name in "abc"]
-    update = begin_training(toy_config({"tasks": tasks, "network.family": "paco", "sac.critics": 1}), tmp_path).learner.update
+    update = begin_training(
+        toy_config({"tasks": tasks, "network.family": "paco", "sac.critics": 1}), tmp_path
+    ).learner.update
     first, results = update.initial_state(), []
     for reward in (1e3, 1e4):
         make_up(inputs := update.empty_inputs(16))

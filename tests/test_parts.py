@@ -164,7 +164,7 @@ def test_an_own_suite_brings_its_tasks_recipe_packages_and_final_scores(lab):
     assert read_checkpoint(lab.best).origin.packages.keys() == {"mtsac", "numpy"}
     assert "needs to import own_parts" in lab.call("collectors.evaluate", "--checkpoint", lab.run).finish(2).output
     lab.call("collectors.evaluate", "--checkpoint", lab.run, "--trust-imports", "--strict", "--episodes", 7).finish()
-    assert toy_config({"tasks": [{"suite": "own_parts:Targets"}, toy("other")]}).sac.tau == 0.01
+    assert toy_config({"tasks": [{"suite": "own_parts:Targets"}, toy("other")]}).sac.tau == 0.02
 
 
 @pytest.fixture

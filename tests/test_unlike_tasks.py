@@ -1,6 +1,7 @@
 """Tasks with unlike observations and actions, in one run."""
 
 import gymnasium
+import msgspec
 import numpy as np
 import onnxruntime
 import pytest
@@ -96,6 +97,13 @@ def test_hindsight_stores_each_step_again_towards_goals_that_its_episode_reached
 
     assert sum(map(lies_ahead, map(tuple, reached), map(tuple, goal))) == 3 * 100
     assert "None of these has it" in lab.inline({"sac.hindsight": 4}, run="none").finish(2).output
+
+
+def test_fetch_runs_as_shipped_and_a_task_with_goals_gets_hindsight_unasked(lab):
+    tasks = msgspec.to_builtins(mtsac.load_config("fetch.yaml").tasks)
+    output = lab.inline({"tasks": tasks, "train.total_steps": 200, "eval.episodes": 1}).finish().output
+    assert "'sac.hindsight' is 4" in output
+    assert (lab.latest("replay"), lab.evaluations()[-1]["success"] is None) == (5 * 200, False)
 
 
 def test_success_can_be_read_at_the_last_step_alone(lab):

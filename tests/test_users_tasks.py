@@ -42,7 +42,9 @@ def test_a_run_does_not_notice_what_a_task_changes(lab, usual_torch, monkeypatch
 def test_a_task_in_extreme_units_is_learned(tmp_path, units):
     quick = {"sac.actor_learning_rate": 1e-2, "sac.critic_learning_rate": 1e-2, "train.updates_per_step": 0.5}
     settings = {"tasks": [odd("InUnits", goal=0.0, lean=0.3, **units)], "train.total_steps": 700, "sac.discount": 0.0}
-    policy = Turns(toy_config(quick | settings | {"sac.initial_temperature": 0.02}), tmp_path).finish()
+    policy = Turns(
+        toy_config(quick | settings | {"sac.initial_temperature": 0.1, "sac.normalize_returns": True}), tmp_path
+    ).finish()
     actions = [policy.episode("a")(np.array([x, 1]) * units.get("observations", 1)).item() for x in (0.2, 1.8)]
     assert actions == pytest.approx([-0.48, 0.48], abs=0.25)
 
@@ -50,8 +52,7 @@ def test_a_task_in_extreme_units_is_learned(tmp_path, units):
 @pytest.mark.parametrize(
     ("task", "settings", "words"),
     [
-        (odd("InUnits", rewards=1e6), {}, "so the learner divides them"),
-        (odd("InUnits", rewards=1e6), {"sac.rescale_extremes": False}, "Set 'sac.reward_scale'"),
+        (odd("InUnits", rewards=1e6), {}, "Set 'sac.reward_scale'"),
         (odd("InUnits", rewards=1e6), {"algorithm": "a3c"}, "Lower 'a3c.reward_scale'"),
         (odd("InUnits", observations=[1e6, 1]), {"algorithm": "a3c"}, "'policy.normalize' is off"),
         (

@@ -41,26 +41,23 @@ def load_config(
     else:
         documents.extend(_parse_override(text) for text in overrides)
 
-    given = _settings(documents[0])
+    filled_in = keys.defaulted(source) if isinstance(source, Config) else frozenset()  # these follow the overrides
+    given = {key: value for key, value in _settings(documents[0]).items() if key not in filled_in}
     places = {key: documents[0].place(key) for key in given}
     changed = {}
     for document in documents[1:]:
         for key, value in _settings(document).items():
             changed[key], places[key] = value, document.place(key)
-    inherited = keys.defaulted(source) - changed.keys() if isinstance(source, Config) else frozenset()
     if _SEED in changed and _GOAL_SEED in given.keys() - changed.keys() and changed[_SEED] != given.get(_SEED, 0):
-        if _GOAL_SEED in inherited and given[_GOAL_SEED] == given[_SEED]:
-            del given[_GOAL_SEED]
-        else:
-            log.warning(
-                f"{places[_GOAL_SEED]} pins '{_GOAL_SEED}' to {given[_GOAL_SEED]}, so goals and start states do not "
-                f"follow seed {changed[_SEED]}. Remove it, or set it too."
-            )
+        log.warning(
+            f"{places[_GOAL_SEED]} pins '{_GOAL_SEED}' to {given[_GOAL_SEED]}, so goals and start states do not "
+            f"follow seed {changed[_SEED]}. Remove it, or set it too."
+        )
     given |= changed
     if "tasks" not in given:
         raise InputError(f"{documents[0].name}: 'tasks' is missing. Add a line such as 'tasks: MT10'.")
 
-    config = keys.build(defaults_for(given) | given, inherited | (keys.TYPES.keys() - given.keys()))
+    config = keys.build(defaults_for(given) | given, keys.TYPES.keys() - given.keys())
     if conflict := next(conflicts(config), None):
         key, problem = conflict
         raise InputError(f"{places.get(key, documents[0].name)}: '{key}' {problem}")

@@ -58,7 +58,7 @@ class MetaWorldSettings(Section, frozen=True):
             "`standard`: an action at every step, from the raw observation and the task's index. It has its own recipe."
         ),
     ] = "fast"
-    lean: Annotated[bool, doc("Use lean stepping. `false` forces stock Meta-World.")] = True
+    lean: Annotated[bool, doc("Use lean stepping. `false` forces stock Meta-World and DeepMind Control.")] = True
 
 
 class Acting(Section, frozen=True):
@@ -71,7 +71,9 @@ class Acting(Section, frozen=True):
 
 
 class Network(Section, frozen=True):
-    family: Annotated[str, doc("`mlp`, `multihead`, `soft_modules`, or your own as `module:Class`.")] = "multihead"
+    family: Annotated[
+        str, doc("`mlp`, `multihead`, `soft_modules`, `paco`, `moore`, `care`, `film`, or your own as `module:Class`.")
+    ] = "multihead"
     hidden: Annotated[Widths, doc("Hidden widths; for `soft_modules`, those of the observation encoder.")] = (128, 128)
     critic_hidden: Annotated[Widths | None, doc("The critics' `hidden`, where it differs from the actor's.")] = None
     layer_norm: Annotated[bool, doc("LayerNorm, without affine, before each hidden ReLU.")] = True
@@ -79,7 +81,7 @@ class Network(Section, frozen=True):
     modules: Annotated[Few, doc("`soft_modules`: modules in each layer.")] = 2
     module_width: Annotated[Width, doc("`soft_modules`: width of a module.")] = 256
     router_hidden: Annotated[Widths, doc("`soft_modules`: hidden widths of the routing network.")] = (256, 256)
-    kwargs: Annotated[dict[str, Any], doc("Keyword arguments for your own network.")] = field(default_factory=dict)
+    kwargs: Annotated[dict[str, Any], doc("The family's own keyword arguments.")] = field(default_factory=dict)
     critic_family: Annotated[str | None, doc("The critics' `family`, where it differs from the actor's.")] = None
     critic_kwargs: Annotated[
         dict[str, Any] | None, doc("The critics' `kwargs`. Without a `critic_family`, the default is the actor's.")
@@ -210,7 +212,7 @@ class SacSettings(Section, frozen=True):
     objective: Annotated[str, doc("The losses: `sac`, or your own `mtsac.Objective` as `module:Class`.")] = "sac"
     objective_kwargs: Annotated[dict[str, Any], doc("Its keyword arguments.")] = field(default_factory=dict)
     gradient_rule: Annotated[
-        str, doc("Combines the tasks' gradients: `mean`, or your own `mtsac.GradientRule` as `module:Class`.")
+        str, doc("Combines the tasks' gradients: `mean`, `pcgrad`, `cagrad`, `famo`, or your own as `module:Class`.")
     ] = "mean"
     gradient_rule_kwargs: Annotated[dict[str, Any], doc("Its keyword arguments.")] = field(default_factory=dict)
     gradient_rule_for: Annotated[

@@ -2,6 +2,7 @@
 
 import importlib
 import os
+from collections.abc import Mapping
 from typing import Any
 
 import gymnasium
@@ -20,12 +21,17 @@ DMC10 = (
     "finger-turn-hard", "reacher-hard", "cup-catch", "hopper-hop", "fish-swim",
 )  # fmt: skip
 
+_SAC = {"policy.action_repeat": 2, "sac.twin_value": "mean"}
 _RETURN_RANGE = 0.0, 1000.0  # a reward from 0 to 1, at each of 1,000 steps
 
 
 class DeepMindControl(Suite):
     packages = ("dm_control", "mujoco")
     needs_opengl = True
+
+    @classmethod
+    def defaults(cls, given: Mapping[str, Any]) -> dict[str, Any]:
+        return dict(_SAC) if given.get("algorithm", "sac") == "sac" else {}
 
     @classmethod
     def expand(cls, task: Task) -> list[Task]:
@@ -45,13 +51,14 @@ class DeepMindControl(Suite):
         }
         if (key := name.replace("ball_in_", "")) not in known:
             raise ValueError(f"dm_control has no task '{name}'.{suggest(key, known)}")
-        kwargs.pop("render_mode", None)
-        camera = kwargs.pop("camera_name", 0)
+        filmed, camera = kwargs.pop("render_mode", None), kwargs.pop("camera_name", 0)
         # Some tasks draw their model when they are made.
         env = suite.load(*known[key], task_kwargs={"random": 0} | kwargs)
+        if not filmed:  # or quadruped-escape asks for OpenGL, to show it the terrain
+            env.physics._make_rendering_contexts = lambda: None
         from mtsac.suites.dmc import lean
 
-        if package_version("dm_control") == lean.COVERED_VERSION:
+        if self.config.metaworld.lean and package_version("dm_control") == lean.COVERED_VERSION:
             lean.make_lean(env)
         return _Control(env, camera)
 

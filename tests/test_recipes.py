@@ -1,0 +1,81 @@
+"""The general recipe, and Meta-World's two protocols."""
+
+import numpy as np
+import pytest
+
+import mtsac
+from benchmarks.turns import Turns
+from helpers import toy, toy_config
+from odd_tasks import odd
+
+ANY = {"tasks": [{"gym": "any"}]}
+STANDARD = {"tasks": ["reach-v3"], "metaworld.protocol": "standard"}
+
+
+@pytest.mark.parametrize(
+    ("budget", "expected"),
+    [
+        ({}, (500_000, 0.1, 0, 5000, 50_000)),
+        ({"train.total_steps": 20_000}, (20_000, 0.5, 0, 1000, 5000)),
+        ({"train.max_minutes": 5}, (10**12, 0.1, 0.4, 5000, 100_000)),
+    ],
+)
+def test_the_general_recipe_follows_the_budget_also_when_that_comes_later(budget, expected):
+    config = mtsac.load_config(ANY | budget)
+    train = config.train
+    found = train.total_steps, train.updates_per_step, train.spare_updates_per_step, train.warmup_steps
+    assert (*found, config.eval.every_steps) == expected
+    assert mtsac.load_config(mtsac.load_config(ANY), budget) == config
+
+
+def test_the_general_recipe_gives_way_to_a_users_own_units_and_widths():
+    usual, own = mtsac.load_config(ANY), mtsac.load_config(ANY, {"sac.reward_scale": 5, "network.hidden": [32]})
+    assert (usual.sac.normalize_returns, usual.network.critic_hidden) == (True, (256, 256))
+    assert (own.sac.normalize_returns, own.network.critic_hidden) == (False, None)
+
+
+def test_normalised_returns_make_learning_blind_to_the_rewards_scale(tmp_path):
+    actions = []
+    for size in (2.0**-20, 2.0**20):
+        settings = {"tasks": [odd("InUnits", rewards=size)], "sac.normalize_returns": True, "train.total_steps": 600}
+        actions.append(Turns(toy_config(settings), tmp_path).finish().episode("a")(np.ones(2)))
+    assert actions[0] == actions[1] != 0
+
+
+def test_rewards_are_scaled_so_that_the_largest_discounted_return_is_ten(tmp_path):
+    tasks = [toy("a", "Steady", terminal=False, length=3)]
+    turns = Turns(toy_config({"tasks": tasks, "sac.normalize_returns": True, "sac.discount": 0.5}), tmp_path)
+    turns.take_one()
+    turns.training.publish()
+    assert turns.training.learner.replay.stored.reward_scale.item() == pytest.approx(10 / 1.75)
+
+
+@pytest.mark.parametrize(
+    "setting",
+    [
+        {"policy.action_repeat": 2},
+        {"policy.features": "motion"},
+        {"tasks": [{"name": "reach-v3", "wrappers": [{"class": "gymnasium.wrappers:ClipAction"}]}]},
+    ],
+    ids=lambda setting: next(iter(setting)),
+)
+def test_what_contradicts_the_standard_protocol_is_refused(setting):
+    with pytest.raises(mtsac.InputError, match=f"'{next(iter(setting))}' .* 'metaworld.protocol: standard'"):
+        mtsac.load_config(STANDARD | setting)
+
+
+def test_scores_carry_their_protocol_and_a_report_that_mixes_them_says_so_first(lab):
+    short = {"train.total_steps": 200, "eval.episodes": 1, "eval.max_steps": 5}
+    for protocol in ("fast", "standard"):
+        lab.run = lab.folder / "runs" / protocol
+        output = lab.inline(STANDARD | short | {"metaworld.protocol": protocol}).finish().output
+        assert f"protocol {protocol}" in output
+        again = lab.call("collectors.evaluate", "--checkpoint", lab.run, "--json").json()
+        assert {row["protocol"] for row in [*lab.evaluations(), again]} == {protocol}
+    act, (first, second) = mtsac.load_policy(lab.run).episode("reach-v3"), np.random.default_rng(0).random((2, 39))
+    assert (act(first) != act(second)).all()
+    assert (act(first) == mtsac.load_policy(lab.run).episode("reach-v3")(first)).all()
+    lab.call("mtsac.report", "runs", "--out", "report").finish()
+    top = (lab.folder / "report" / "report.html").read_text().partition("<h2>")[0]
+    assert "The runs mix Meta-World protocols" in top
+    assert [mtsac.load_config(source).protocol for source in ("mt10_mtsac.yaml", ANY)] == ["standard", None]
