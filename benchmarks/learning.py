@@ -34,7 +34,8 @@ def measure(arguments: argparse.Namespace) -> dict[str, Any]:
         plans = TaskSet(mtsac.load_config(arguments.config, [*overrides, "eval.final_scores=true"])).final_plans()
         folder = RunFolder(arguments.runs / name / f"seed-{seed}")
         measuring.tell(f"training in {folder.path}")
-        with _caches(arguments.cold), closing(TrainerProcess(arguments.config, folder.path, overrides)) as run:
+        command = arguments.config, folder.path, overrides, arguments.inline
+        with _caches(arguments.cold), closing(TrainerProcess(*command)) as run:
             run.finish()
             cost = {"command_minutes": round(run.age / 60, 2), "peak_gigabytes": round(run.peak_bytes / 1e9, 2)}
         scores, rows = _stock_scores(folder.final if arguments.last else folder.best, plans), folder.read_evaluations()
@@ -96,6 +97,7 @@ if __name__ == "__main__":
     parser.add_argument("--seeds", type=int, nargs="+", default=[0, 1, 2, 3, 4], metavar="SEED")
     parser.add_argument("--set", action="append", default=[], metavar="KEY=VALUE", help="override a setting")
     parser.add_argument("--last", action="store_true", help="score the last version, which no score has chosen")
+    parser.add_argument("--inline", action="store_true", help="train in one process, on one core")
     parser.add_argument("--cold", action="store_true", help="start each run with nothing compiled")
     parser.add_argument("--name", help="of this experiment (default: the config's)")
     parser.add_argument("--runs", type=Path, default=Path("runs"), metavar="DIR", help="where its run folders go")

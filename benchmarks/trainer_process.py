@@ -23,11 +23,11 @@ def assignments(settings: Mapping[str, Any]) -> list[str]:
 class TrainerProcess:
     """`peak_bytes` sums the resident memory of all its processes, so shared libraries count once in each."""
 
-    def __init__(self, config: str, run_dir: Path, overrides: Iterable[str]) -> None:
+    def __init__(self, config: str, run_dir: Path, overrides: Iterable[str], inline: bool = False) -> None:
         self.folder, self.peak_bytes = RunFolder(run_dir), 0
         self._log = run_dir.with_name(f"{run_dir.name}.log")
         self._log.parent.mkdir(parents=True, exist_ok=True)
-        options = [word for override in overrides for word in ("--set", override)]
+        options = [word for override in overrides for word in ("--set", override)] + ["--inline"] * inline
         command = [sys.executable, "-m", "mtsac.train", "--config", config, "--run-dir", str(run_dir), *options]
         self._began = time.monotonic()
         with self._log.open("wb") as log:

@@ -17,15 +17,22 @@ def relabelled(
     count: int,
     rng: np.random.Generator,
 ) -> Iterator[Trajectory]:
-    """`count` one-step trajectories for each decision. `failed`: its last step was terminal, and no success."""
+    """`count` one-step trajectories for each decision. `failed`: its last step was terminal, and no success.
+
+    One counts as solved if its goal was still to be reached. Where an object is rarely moved, few are.
+    """
     length, achieved = len(episode.rewards), episode.features[:, goals.achieved]
-    for step in range(length):
+    for step, info in enumerate(infos):
+        arrived, _ = goals.judge(achieved[step], achieved[step], info)
         for goal in achieved[rng.integers(step + 1, length + 1, count)]:
             features = episode.features[step : step + 2].copy()
             features[:, goals.desired] = goal
-            reward, terminated = goals.judge(
-                achieved[step + 1].copy(), goal.copy(), infos[step], failed and step == length - 1
-            )
+            reward, terminated = goals.judge(achieved[step + 1], goal, info)
             yield Trajectory(
-                episode.task, features, episode.actions[step : step + 1], np.full(1, reward, np.float32), terminated
+                episode.task,
+                features,
+                episode.actions[step : step + 1],
+                np.full(1, reward, np.float32),
+                terminated or (failed and step == length - 1),
+                solved=goals.judge(achieved[step], goal, info)[0] < arrived,
             )

@@ -1,6 +1,4 @@
 # Ten DeepMind Control tasks in one policy, in an hour on two CPU cores. Needs the extra `dmc`.
 tasks: DMC10
-policy:
-  action_repeat: 2
 train:
   max_minutes: 59

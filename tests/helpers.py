@@ -51,11 +51,9 @@ ENDLESS = {
 def toy_settings(settings=None):
     settings = settings or {}
     sac = {"train.warmup_steps": 100, "train.updates_per_step": 0.05, "sac.batch_size": 32, "sac.replay_size": 5000}
-    sac |= {
-        "sac.reward_scale": 1.0,
-        "train.final_learning_rate": 1.0,
-        "sac.n_step": 1,
-    }  # so that values can be worked out
+    # Plain SAC, whose values can be worked out.
+    sac |= {"sac.reward_scale": 1.0, "sac.n_step": 1, "sac.target_entropy": -1.0, "sac.entropy_decline": 0.0}
+    sac |= {"train.final_learning_rate": 1.0, "train.noise_hold": 1}
     return {
         "tasks": [toy("left", goal=-0.5), toy("right", goal=0.5)],
         "network.hidden": [16],

@@ -20,10 +20,12 @@ A3C = {
 SAC = {
     "train.final_learning_rate": 0.1,
     "train.pushed_share": 0.35,
+    "train.noise_hold": 2.0,
     "sac.n_step": 2,
     "sac.tau": 0.02,
     "sac.temperature_learning_rate": 2e-3,
-    "sac.target_entropy": -0.5,
+    "sac.target_entropy": 0.0,
+    "sac.entropy_decline": 1.2,
     "sac.success_weight": 20.0,
 }
 

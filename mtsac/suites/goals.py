@@ -33,10 +33,8 @@ class Goals:
             else None
         )
 
-    def judge(
-        self, achieved: np.ndarray, desired: np.ndarray, info: Mapping[str, Any], failed: bool
-    ) -> tuple[float, bool]:
-        """The reward, and whether the step is terminal. `failed`: it was, for another cause than the real goal."""
-        arguments = achieved.reshape(self._shape), desired.reshape(self._shape), info
-        terminated = failed or (self._terminated is not None and bool(self._terminated(*arguments)))
+    def judge(self, achieved: np.ndarray, desired: np.ndarray, info: Mapping[str, Any]) -> tuple[float, bool]:
+        """The reward, and whether the step is terminal."""
+        arguments = achieved.reshape(self._shape).copy(), desired.reshape(self._shape).copy(), info
+        terminated = self._terminated is not None and bool(self._terminated(*arguments))
         return np.asarray(self._reward(*arguments), float).item(), terminated

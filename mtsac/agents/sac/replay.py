@@ -56,13 +56,14 @@ class Replay:
         rows, tasks, lengths = self._checked_rows(chunk), list(chunk.tasks), np.array(chunk.lengths)
         if relabelled:
             imagined, owners = self._checked_rows(relabelled), np.repeat(relabelled.tasks, relabelled.lengths)
+            reached = np.repeat(relabelled.solved, relabelled.lengths)
             for task in set(relabelled.tasks):
-                self._write(task, imagined[owners == task])
+                self._write(task, imagined[owners == task], reached[owners == task])
         starts = np.cumsum(lengths) - lengths
         pieces = zip(tasks, starts.tolist(), chunk.lengths, chunk.episodes, chunk.solved, strict=True)
         for task, start, length, episode, solved in pieces:
             self._units.see_rewards(task, chunk.rewards[start : start + length])
-            self._write(task, rows[start : start + length], episode, solved)
+            self._write(task, rows[start : start + length], np.full(length, solved), episode)
 
         features, present = chunk.features.astype(float), sorted(set(tasks))
         owners = (np.repeat(tasks, lengths + 1) == np.array(present)[:, None]).astype(float)
@@ -133,10 +134,11 @@ class Replay:
             raise BadMessage("a trajectory has a non-finite number, or an action out of range")
         return rows
 
-    def _write(self, task: int, rows: Floats, episode: int = 0, solved: bool = False) -> None:
-        rows, start = rows[-self._settings.replay_size :], int(self.added[task]) % self._settings.replay_size
-        self._successes.note(task, start, len(rows), episode, solved)
-        fit = min(len(rows), self._settings.replay_size - start)
+    def _write(self, task: int, rows: Floats, solved: np.ndarray, episode: int = 0) -> None:
+        size = self._settings.replay_size
+        rows, start = rows[-size:], int(self.added[task]) % size
+        self._successes.note(task, start, solved[-size:], episode)
+        fit = min(len(rows), size - start)
         _put(self._rings[task], start, rows[:fit])
         if fit < len(rows):
             _put(self._rings[task], 0, rows[fit:])

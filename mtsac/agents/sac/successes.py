@@ -17,13 +17,13 @@ class Successes:
         self._episodes = np.zeros(stored.rows.shape[:2], np.int64)  # each row's key
         self._changed: set[int] = set()
 
-    def note(self, task: int, start: int, count: int, episode: int, solved: bool) -> None:
-        """Of rows that are written into the task's ring. `solved` holds for the episode's earlier rows too."""
+    def note(self, task: int, start: int, solved: np.ndarray, episode: int) -> None:
+        """Of rows that are written into the task's ring. An `episode` that is solved is so in its earlier rows too."""
         if self._weight == 1:
             return
-        places = np.arange(start, start + count) % self._solved.shape[1]
-        self._episodes[task, places], self._solved[task, places] = episode, False
-        if solved:
+        places = np.arange(start, start + len(solved)) % self._solved.shape[1]
+        self._episodes[task, places], self._solved[task, places] = episode, solved
+        if episode and solved[-1]:
             self._solved[task] |= self._episodes[task] == episode
         self._changed.add(task)
 
