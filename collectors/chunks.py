@@ -94,7 +94,7 @@ def _decide(episodes: list[Episode], policy: Policy, random: bool) -> Floats:
         means = np.zeros((len(episodes), policy.spec.action_size), np.float32)
         spreads = means + _WARMUP_SPREAD
     else:
-        questions = [explorer.question(one.features, one.observe, one.steps) for one, explorer in episodes]
+        questions = [explorer.question(one.features, one.scenery, one.steps) for one, explorer in episodes]
         features, tasks = zip(*questions, strict=True)
         means, spreads = policy.gaussian(np.array(features), list(tasks))
     pairs = zip(episodes, spreads, strict=True)

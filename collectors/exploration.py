@@ -11,7 +11,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from mtsac.core.features import Features, Floats
+from mtsac.core.features import Floats
 from mtsac.core.settings import TrainSettings
 from mtsac.policy.policy import Policy
 from mtsac.wire.messages import Standing
@@ -54,13 +54,14 @@ class Explorer:
         pushed = standings[task].stuck and self._rng.random() < settings.pushed_share
         self._next_push = self._rng.uniform(0.2, 0.8) * self._length if pushed else math.inf
 
-    def question(self, features: Floats, kind: Features, steps: int) -> tuple[Floats, int]:
+    def question(self, features: Floats, scenery: list[int], steps: int) -> tuple[Floats, int]:
         """The features and the task that the policy is asked about."""
         guide = self._guide
         if guide is None or not guide.start <= steps < guide.stop:
             return features, self._task
-        means = self._policy.model.task_mean.numpy()
-        return kind.as_seen_in(features, means[self._task], means[guide.task]), guide.task
+        means, seen = self._policy.model.task_mean.numpy(), features.copy()
+        seen[scenery] += means[guide.task, scenery] - means[self._task, scenery]
+        return seen, guide.task
 
     def deviation(self, spread: Floats, steps: int) -> Floats:
         """What is added to the policy's mean, given its standard deviation."""

@@ -32,7 +32,8 @@ class Rollout:
         self._void = self._cut = False
         self._hindsight, self._infos = config.sac.hindsight, list[Mapping[str, Any]]()
         self._info: dict[str, list[float]] = {key: [] for key in config.log.info}
-        self.observe = policy.spec.features(task)
+        self._observe = policy.spec.features(task)
+        self.scenery = pool.suite_of[task].scenery
         goal = pool.suite_of[task].training_goal(rng)
         self._env = pool.take(task)
         try:
@@ -113,7 +114,7 @@ class Rollout:
                     values.append(value)
 
     def _finite_features(self, observation: Any) -> Floats:
-        features = self.observe(observation)
+        features = self._observe(observation)
         if not np.isfinite(features).all():
             raise Unstable("an observation is not finite")
         return features

@@ -149,10 +149,12 @@ def test_in_a_run_a_failing_task_gets_its_guides_actions_as_its_own_experience(l
         assert set(state["replay.1"][:, 2]) == ({-1, 1} if guided else {-1})
 
 
-@pytest.mark.parametrize(("features", "moved"), [("motion", range(7, 18)), ("raw", ())])
-def test_a_guide_sees_the_true_hand_object_and_goal_among_its_own_scenery(tmp_path, features, moved):
-    config = toy_config({"tasks": ["reach-v3"], "policy.features": features})
-    spec = Turns(config, tmp_path).training.latest.spec
-    ones = np.ones(spec.feature_size, np.float32)
-    seen = spec.features().as_seen_in(ones, own_mean=2 * ones, other_mean=5 * ones)
-    assert seen.tolist() == [4 if index in moved else 1 for index in range(len(ones))]
+@pytest.mark.parametrize(("features", "moved"), [("motion", range(7, 18)), ("raw", [*range(7, 18), *range(25, 36)])])
+def test_a_guide_sees_the_true_hand_object_and_goal_among_its_own_scenery(monkeypatch, features, moved):
+    config = toy_config({"tasks": ["reach-v3", "push-v3"], "policy.features": features})
+    policy = Policy(fresh_snapshot(config))
+    policy.model.task_mean[:] = torch.tensor([[2], [5]])
+    monkeypatch.setattr(exploration, "draw_guide", lambda *_: Guide(task=1, start=0, stop=1))
+    explorer = Explorer(0, work((0, 1)).standings, config.train, policy, seed=0)
+    seen, task = explorer.question(np.ones(policy.spec.feature_size, "f"), EnvPool(config).suite_of[0].scenery, 0)
+    assert (task, seen.tolist()) == (1, [4 if index in moved else 1 for index in range(len(seen))])

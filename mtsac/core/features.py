@@ -42,10 +42,6 @@ class Features:
         """Keeps a feature that has barely moved yet from being blown up."""
         return np.full(self.size, 0.03, np.float32)
 
-    def as_seen_in(self, features: Floats, own_mean: Floats, other_mean: Floats) -> Floats:
-        """The features for another task's policy, given the two tasks' mean features."""
-        return features
-
     @functools.cached_property
     def _flatten(self) -> Callable[[Any], Any]:
         from gymnasium.spaces import flatten  # not at the top, since inspecting a checkpoint does without

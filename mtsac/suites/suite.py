@@ -74,6 +74,11 @@ class Suite:
     def fixed_goal(self) -> bool:
         return False
 
+    @property
+    def scenery(self) -> list[int]:
+        """The features that a guide is shown at the values that it is used to."""
+        return []
+
     def training_goal(self, rng: np.random.Generator) -> int:
         return int(rng.integers(SEED_STRIDE, 2**31))  # clear of evaluation's
 

@@ -8,7 +8,6 @@ from mtsac.core.features import Features, Floats
 # Parts of an observation.
 _FRAME, _HAND, _OBJECT, _GOAL = slice(0, 18), slice(0, 3), slice(4, 7), slice(36, 39)
 # Parts of the features.
-_SCENERY = slice(7, 18)  # the object's orientation, and the second object
 _CHANGE = slice(18, 36)
 
 
@@ -27,9 +26,3 @@ class Motion(Features):
         floor = super().deviation_floor()
         floor[_CHANGE] = 0.005
         return floor
-
-    def as_seen_in(self, features: Floats, own_mean: Floats, other_mean: Floats) -> Floats:
-        """Hand, object and goal as they are, among the scenery that the other policy is used to."""
-        seen = features.copy()
-        seen[_SCENERY] += other_mean[_SCENERY] - own_mean[_SCENERY]
-        return seen

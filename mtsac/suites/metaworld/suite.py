@@ -77,6 +77,11 @@ class MetaWorld(Suite):
     def fixed_goal(self) -> bool:
         return self.config.metaworld.goals == "fixed"
 
+    @property
+    def scenery(self) -> list[int]:
+        """The object's orientation, and the second object. A raw observation has them for the frame before too."""
+        return [*range(7, 18), *(range(25, 36) if self.config.policy.features == "raw" else ())]
+
     def training_goal(self, rng: np.random.Generator) -> int:
         return int(rng.integers(1 if self.fixed_goal else GOALS))
 
