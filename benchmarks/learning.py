@@ -55,6 +55,7 @@ def measure(arguments: argparse.Namespace) -> dict[str, Any]:
                 "config": arguments.config,
                 "set": overrides,
                 "last": arguments.last,
+                "inline": arguments.inline,
                 **figures,
                 "tasks": tasks,
                 "curve": curve,

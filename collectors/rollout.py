@@ -1,6 +1,7 @@
 """Training episodes: one at a time, a decision at a time."""
 
 import math
+import secrets
 from collections.abc import Mapping
 from contextlib import suppress
 from typing import Any
@@ -23,7 +24,7 @@ class Rollout:
     """`features` are those of the current observation. Steps are recorded until they are taken."""
 
     def __init__(self, task: int, config: Config, pool: EnvPool, policy: Policy, rng: np.random.Generator) -> None:
-        self.task, self._key = task, int(rng.integers(1, 10**15))
+        self.task, self._key = task, 1 + secrets.randbelow(10**15)
         self.steps = self.unreported_steps = 0
         self.terminated = self.done = False
         self._pool, self._policy, self._limit = pool, policy, config.train.episode_steps

@@ -160,7 +160,7 @@ def test_over_the_wire_each_push_is_applied_once_or_counted_as_rejected(lab):
 
 
 def test_the_client_syncs_after_each_push_or_by_hand(lab):
-    trainer = lab.train(OUTSIDE | {"train.total_steps": 30, "workers.evaluators": 1})
+    trainer = lab.train(OUTSIDE | {"train.total_steps": 25, "workers.evaluators": 1, "eval.score_all": True})
     with GradientClient(lab.run, sync="manual") as manual, GradientClient(lab.run) as synced:
         assert manual.pull() == synced.pull() == 0
         digest = manual.policy.digest

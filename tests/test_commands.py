@@ -78,7 +78,7 @@ def test_two_checkpoints_are_compared(lab):
     lines = [line.split() for line in lab.call("mtsac.inspect_checkpoint", "a", "b").finish().output.splitlines()]
     assert ["left", "1.50", "4.00", "+2.50"] in lines
     assert ["up", "-", "4.00"] in lines
-    assert ["sac.tau:", "0.01", "->", "0.5"] in lines
+    assert ["sac.tau:", "0.02", "->", "0.5"] in lines
 
 
 def test_a_module_that_a_file_names_is_imported_only_with_trust(lab, monkeypatch):

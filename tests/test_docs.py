@@ -88,7 +88,9 @@ def test_own_parts_tasks_and_loops(lab, installed):
 
 def test_the_tutorial(lab, installed):
     output = run_page(lab, "tutorial.md", installed)
-    assert all(f"\n{method} & selected success & 2 & " in output for method in ("MT-SAC", "Multi-head", "Ours"))
+    assert all(
+        f"\n{method} & selected success, fast protocol & 2 & " in output for method in ("MT-SAC", "Multi-head", "Ours")
+    )
     assert read_rows(lab.folder / "runs/idea/Ours/seed-1/metrics.jsonl")[-1]["critic_largest_weight"] > 1
 
 

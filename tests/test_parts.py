@@ -157,6 +157,7 @@ def test_layers_that_do_nothing_in_evaluation_mode_are_named(tmp_path, caplog):
 
 def test_an_own_suite_brings_its_tasks_recipe_packages_and_final_scores(lab):
     config = toy_config(SHORT | {"tasks": [{"suite": "own_parts:Targets", "kwargs": {"size": 0.1}}]})
+    config = mtsac.load_config(config, {"eval.final_scores": True})
     assert (config.task_names, config.sac.tau) == (("down", "up"), 0.2)
     result = mtsac.run(config, lab.run, inline=True)
     assert (result.official.tasks["up"].episodes, result.unseen.tasks["up"].episodes) == (7, 7)

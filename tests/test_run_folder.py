@@ -18,7 +18,7 @@ from simulation import simulate
 SHORT = {"train.total_steps": 300, "eval.every_steps": 100}
 LONGER = SHORT | {"train.total_steps": 600}
 ENDLESS = SHORT | {"train.total_steps": 10**9, "train.compile": False}
-BENCHMARK = {"tasks": [{"suite": "own_parts:Targets"}]}
+BENCHMARK = {"eval.final_scores": True, "tasks": [{"suite": "own_parts:Targets"}]}
 
 
 def test_a_finished_run_stays_as_it_is_until_the_budget_grows(lab):
@@ -187,10 +187,10 @@ def test_each_signal_saves_everything_and_the_same_command_goes_on(lab, caplog):
 
 @pytest.mark.parametrize(("error", "raised"), [(OSError(24, "Too many"), mtsac.RunError), (KeyError(), KeyError)])
 def test_any_error_in_the_main_loop_saves_first(lab, monkeypatch, error, raised):
-    def learn(self, usual=Training.learn):
+    def learn(self, spare, usual=Training.learn):
         if self.pacing.steps >= 200:
             raise error
-        return usual(self)
+        return usual(self, spare)
 
     with monkeypatch.context() as patch, pytest.raises(raised):
         patch.setattr(Training, "learn", learn)

@@ -14,7 +14,7 @@ from simulation import simulate
 
 QUICK = {"sac.actor_learning_rate": 1e-2, "sac.critic_learning_rate": 1e-2, "train.updates_per_step": 0.25}
 QUICK |= {"sac.discount": 0.0, "eval.every_steps": 100, "train.total_steps": 5000}
-BENCHMARK = {"tasks": [{"suite": "own_parts:Targets"}]}
+BENCHMARK = {"eval.final_scores": True, "tasks": [{"suite": "own_parts:Targets"}]}
 SHORT = {"train.total_steps": 300, "eval.every_steps": 100}
 
 

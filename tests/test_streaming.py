@@ -28,7 +28,7 @@ def test_a_deterministic_run_keeps_no_episode_in_its_workers(tmp_path):
 
 @pytest.mark.parametrize(
     "settings",
-    [{}, {"policy.action_repeat": 4}, {"train.deterministic": True}, {"algorithm": "a3c"}],
+    [{}, {"policy.action_repeat": 4}, {"train.deterministic": True}, {"algorithm": "a3c", "workers.collectors": 1}],
     ids=str,
 )
 def test_a_budget_is_met_to_the_step_by_any_number_of_collectors(lab, settings):

@@ -9,12 +9,16 @@ import torch
 
 import mtsac
 from benchmarks.turns import begin_training
+from collectors.hindsight import relabelled
 from helpers import assert_earns_its_score, toy, toy_config
 from mtsac.agents.sac.rehearsal import make_up
 from mtsac.agents.sac.tracing import Traced
+from mtsac.core.experience import Trajectory
 from mtsac.core.scores import Outcome, Plan, summarise
 from mtsac.service.collection.pacing import Balance
+from mtsac.suites.goals import Goals
 from simulation import simulate
+from toys import Reach
 
 TASKS = [
     toy("plain", goal=-0.5, lean=0),
@@ -97,6 +101,15 @@ def test_hindsight_stores_each_step_again_towards_goals_that_its_episode_reached
 
     assert sum(map(lies_ahead, map(tuple, reached), map(tuple, goal))) == 3 * 100
     assert "None of these has it" in lab.inline({"sac.hindsight": 4}, run="none").finish(2).output
+
+
+def test_a_relabelled_step_counts_as_solved_only_if_its_goal_was_still_to_be_reached():
+    places = np.float32([[0, 0], [0, 0], [1, 0], [1, 0]])  # it moves once
+    episode = Trajectory(0, np.hstack([places, places - 5, places]), np.zeros((3, 2), "f"), -np.ones(3, "f"), False)
+    steps = relabelled(episode, [{}] * 3, False, Goals.of(Reach()), 20, np.random.default_rng(0))
+    found = {(*step.features[:, 0], step.features[0, 2], step.rewards[0], step.solved) for step in steps}
+    # From, to, the goal, the reward, and whether it counts.
+    assert found == {(0, 0, 0, 0, False), (0, 0, 1, -1, True), (0, 1, 1, 0, True), (1, 1, 1, 0, False)}
 
 
 def test_fetch_runs_as_shipped_and_a_task_with_goals_gets_hindsight_unasked(lab):

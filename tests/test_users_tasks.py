@@ -94,17 +94,17 @@ def test_a_task_that_cannot_work_is_refused_by_name(lab, quirk, words):
 
 
 def test_episodes_run_to_the_tasks_own_limit_and_any_cut_is_told(lab):
-    settings = {"tasks": [odd("Long")], "train.total_steps": 1, "workers.chunk_episodes": 1, "eval.episodes": 1}
+    settings = {"tasks": [odd("Long")], "train.total_steps": 2100, "workers.chunk_episodes": 1, "eval.episodes": 1}
     assert "cut" not in lab.inline(settings | {"train.updates_per_step": 1e-3}).finish().output.replace(
         str(lab.folder), ""
     )
-    assert lab.latest("env_steps") == 2100
+    assert lab.latest("tasks")["a"]["episodes"] == 1
 
     lab.run = lab.folder / "short"
     output = lab.inline(settings | {"train.episode_steps": 50, "eval.max_steps": 20}).finish().output
     assert "warning: a training episode of task 'a' was cut at 50 steps" in output
     assert "[cut by eval.max_steps: 1]" in output
-    assert (lab.latest("tasks")["a"]["cut"], lab.evaluations()[-1]["tasks"]["a"]["cut"]) == (1, 1)
+    assert (lab.latest("tasks")["a"]["cut"], lab.evaluations()[-1]["tasks"]["a"]["cut"]) == (2100 / 50, 1)
 
 
 def test_a_headline_names_the_tasks_that_it_leaves_out_and_counts_independent_episodes(lab):

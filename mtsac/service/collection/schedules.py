@@ -37,10 +37,12 @@ class FreeRunning:
         return training.new_work(ahead=off_policy), snapshot
 
     def deliver(self, experience: Experience) -> None:
-        if experience.steps > self.training.pacing.steps_left:  # others have used up what it was allowed
-            self.training.monitor.dropped_steps += experience.steps
+        training = self.training
+        # Others may have used up what a chunk was allowed. A gradient may be from a user's loop, which knows no limit.
+        if training.pacing.steps_left < (experience.steps if training.algorithm.off_policy else 1):
+            training.monitor.dropped_steps += experience.steps
         else:
-            self.training.absorb(experience)
+            training.absorb(experience)
 
 
 class LockStep(FreeRunning):
