@@ -3,5 +3,6 @@ tasks: MT10
 metaworld:
   protocol: standard
 train:
-  total_steps: 20_000_000
-  max_minutes: 29
+  total_steps: 1_990_000
+eval:
+  every_steps: 250_000

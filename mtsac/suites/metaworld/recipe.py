@@ -43,7 +43,6 @@ FAST_SAC = {
 STANDARD_SAC = {
     "policy.action_repeat": 1,
     "policy.features": "raw",
-    "policy.normalize": True,
     "train.noise_hold": 4.0,
     "sac.discount": 0.99,
     "sac.n_step": 8,
