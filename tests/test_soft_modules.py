@@ -5,8 +5,8 @@ import torch
 
 from benchmarks.turns import begin_training
 from helpers import toy_config
+from mtsac.agents.sac.descent import loss_weights
 from mtsac.agents.sac.rehearsal import make_up
-from mtsac.agents.sac.update import loss_weights
 from mtsac.core.settings import Network
 from mtsac.networks.building import Layout
 

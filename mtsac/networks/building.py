@@ -59,7 +59,7 @@ def build_all(layouts: list[Layout], seed: int) -> list[nn.Module]:
 def prepare(networks: Iterable[nn.Module], task_names: tuple[str, ...]) -> None:
     """For the learner's networks alone: what this puts into a state_dict travels with the weights."""
     for network in networks:
-        if method := getattr(network, "prepare", None):
+        if method := getattr(network, "prepare_for_tasks", None):
             with parts.blamed(f"cannot prepare the network {type(network).__name__}"), torch.no_grad():
                 method(task_names)
 

@@ -35,7 +35,7 @@ class CARE(nn.Module):
         self.trunk = Stack(2 * width, hidden, layer_norm)
         self.head = Head(hidden[-1], outputs)
 
-    def prepare(self, task_names: Sequence[str]) -> None:
+    def prepare_for_tasks(self, task_names: Sequence[str]) -> None:
         """The user's vectors, in their principal directions. Up to `width` tasks, that keeps all their angles."""
         if self.file is not None:
             vectors = _read_vectors(Path(self.file), task_names)

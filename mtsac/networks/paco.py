@@ -28,7 +28,7 @@ class Composed(nn.Module):
 class PaCo(nn.Module):
     takes_settings = ("hidden", "layer_norm")
     vectorisable = True
-    shared = ("task_mix",)
+    shared_with_critics = ("task_mix",)
 
     def __init__(
         self,
@@ -53,10 +53,10 @@ class PaCo(nn.Module):
         output: Tensor = self.head(x, mix)
         return output
 
-    def admit(self, losses: Tensor) -> Tensor:
+    def admit_tasks(self, losses: Tensor) -> Tensor:
         return losses <= self.loss_limit
 
-    def revise(self, shared: dict[str, Tensor], admitted: Tensor) -> dict[str, Tensor]:
+    def revise_shared(self, shared: dict[str, Tensor], admitted: Tensor) -> dict[str, Tensor]:
         """A task that was left out starts again from a random convex mix of the others' vectors."""
         log("tasks_reset", (~admitted).sum())
         mixes, tasks = shared["task_mix"], len(admitted)

@@ -61,19 +61,14 @@ class Model(nn.Module):
             features = standardise(features, self.task_mean[task], self.task_scale[task])
         return with_auxiliary_loss(self.actor(features, task))[0]
 
-    def gaussian(self, outputs: Tensor) -> tuple[Tensor, Tensor]:
-        if self.spec.squashed:
-            return gaussian(outputs)
-        mean, spread = outputs.chunk(2, dim=-1)
-        return mean, spread.clamp(MIN_LOG_STD, MAX_LOG_STD)
-
     def log_prob_and_entropy(self, outputs: Tensor, decisions: Tensor, task: int) -> tuple[Tensor, Tensor]:
         """Of a policy that is not squashed."""
         if self.spec.spaces.choices:
             log_probs = outputs.log_softmax(-1)
             return log_probs.gather(-1, decisions.long()[:, None])[:, 0], -(log_probs.exp() * log_probs).sum(-1)
         live = self.spec.spaces.action_sizes[task]
-        mean, log_std, decisions = (part[:, :live] for part in (*self.gaussian(outputs), decisions))
+        mean, spread, decisions = (part[:, :live] for part in (*outputs.chunk(2, dim=-1), decisions))
+        log_std = spread.clamp(MIN_LOG_STD, MAX_LOG_STD)
         log_width = log_std + math.log(2 * math.pi) / 2
         return (-((decisions - mean) / log_std.exp()).square() / 2 - log_width).sum(-1), (log_width + 0.5).sum(-1)
 

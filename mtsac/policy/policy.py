@@ -141,7 +141,7 @@ class Policy:
         return np.array(rows)
 
     def _log_std(self, spread: np.ndarray) -> np.ndarray:
-        """As `Model.gaussian` has it."""
+        """As the learners have it, in `policy/model.py`."""
         if not self.spec.squashed:
             return spread.clip(MIN_LOG_STD, MAX_LOG_STD)
         log_std: np.ndarray = MIN_LOG_STD + (MAX_LOG_STD - MIN_LOG_STD) * (np.tanh(spread) + 1) / 2

@@ -34,16 +34,6 @@ def overrides(rule: GradientRule, method: str) -> bool:
     return getattr(type(rule), method) is not _PLAIN[method]
 
 
-def task_losses(row_losses: Tensor, membership: Tensor) -> Tensor:
-    """`membership` is each row's weight, at [its task, row].
-
-    A task's loss is the sum of its rows' over the mean number of rows in a task. So the mean over tasks is that
-    over rows, and a task that is sampled more counts for more.
-    """
-    tasks, rows = membership.shape
-    return (membership * row_losses).sum(1) * (tasks / rows)
-
-
 def gradient_by(rule: GradientRule, losses: Tensor, weights: Tensor, copies: Tensor | None) -> Tensor:
     """The gradient of `weights`, from each task's loss, which may have used its own one of their `copies`."""
     if overrides(rule, "weigh"):

@@ -48,6 +48,11 @@ class Batch(NamedTuple):
         return [Batch(*columns) for columns in zip(*(column.chunk(count) for column in self), strict=True)]
 
 
+def membership_of(batch: Batch, tasks: int) -> Tensor:
+    """[tasks, rows], with 1 at each row's task."""
+    return (batch.task == torch.arange(tasks)[:, None]).float()
+
+
 def tasks_by_share(stored: Stored, offsets: Tensor, size: int) -> Tensor:
     """For batches end to end, one for each offset. Evenly spaced draws give each task its share, to within a row."""
     places = ((torch.arange(size) + offsets[:, None]) / size).clamp(max=1 - 1e-6)

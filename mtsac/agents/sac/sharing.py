@@ -1,4 +1,4 @@
-"""Weights that the actor and the critics have in common, which a network names in `shared`."""
+"""Weights that the actor and the critics have in common, which a network names in `shared_with_critics`."""
 
 from typing import Any
 
@@ -14,8 +14,8 @@ class Sharing:
     def __init__(self, actor: FlatNetwork, critic: FlatNetwork) -> None:
         self._actor, self._critic = actor, critic
         self._module: Any = actor.module
-        self.names: tuple[str, ...] = getattr(actor.module, "shared", ())
-        self._common = [name for name in self.names if name in getattr(critic.module, "shared", ())]
+        self.names: tuple[str, ...] = getattr(actor.module, "shared_with_critics", ())
+        self._common = [name for name in self.names if name in getattr(critic.module, "shared_with_critics", ())]
 
     def hand_out(self, actor: Tensor, critics: Tensor) -> Tensor:
         """The critics' weights, with the actor's copies in them."""
@@ -25,13 +25,15 @@ class Sharing:
         """The actor's weights, with the critics' mean step added to those in common, as the network revises them."""
         own, steps = self._actor.named(actor), self._critic.named(critic_steps.mean(0))
         shared = {name: own[name] + (steps[name] if name in self._common else 0) for name in self.names}
-        if admitted is not None and hasattr(self._module, "revise"):
-            shared |= self._module.revise(dict(shared), admitted)
+        if admitted is not None and hasattr(self._module, "revise_shared"):
+            shared |= self._module.revise_shared(dict(shared), admitted)
         return self._actor.replaced(actor, shared)
 
     def admit(self, losses: Tensor, so_far: Tensor | None) -> Tensor | None:
         """Which tasks take part, given their mean critic losses. None if the network leaves none out."""
-        if not hasattr(self._module, "admit"):
+        if not hasattr(self._module, "admit_tasks"):
             return None
-        admitted = shaped(self._module.admit(losses), losses.shape, "admit", "true or false for each task").bool()
+        admitted = shaped(
+            self._module.admit_tasks(losses), losses.shape, "admit_tasks", "true or false for each task"
+        ).bool()
         return admitted if so_far is None else admitted & so_far

@@ -13,11 +13,12 @@ from torch import Tensor, nn
 
 from mtsac.agents.sac.adam import adam, clipped, decayed, weights_of, with_moments, with_weights
 from mtsac.agents.sac.assembly import assemble
-from mtsac.agents.sac.flat import FlatNetwork, means
-from mtsac.agents.sac.gradient_rule import GradientRule, gradient_by, overrides, shaped, task_losses
-from mtsac.agents.sac.nets import Copies, Nets, Noise
+from mtsac.agents.sac.descent import Descent
+from mtsac.agents.sac.flat import means
+from mtsac.agents.sac.gradient_rule import overrides, shaped
+from mtsac.agents.sac.nets import Nets, Noise
 from mtsac.agents.sac.part import load_state, state_of
-from mtsac.agents.sac.sampling import Batch, Stored, sample, tasks_by_share, tasks_in_groups
+from mtsac.agents.sac.sampling import Batch, Stored, membership_of, sample, tasks_by_share, tasks_in_groups
 from mtsac.agents.sac.sharing import Sharing
 from mtsac.core import recording
 from mtsac.core.settings import Config
@@ -57,13 +58,6 @@ class Report(NamedTuple):
     logged: dict[str, Tensor]  # by the parts
 
 
-class Step(NamedTuple):
-    gradient: Tensor
-    losses: Tensor  # [rows]
-    admitted: Tensor | None  # [tasks]: which took part, if the network decides that
-    nets: Nets  # as the loss left them
-
-
 class Update:
     def __init__(self, config: Config, spec: PolicySpec) -> None:
         self.settings, self.spec, self.tasks = config.sac, spec, len(spec.task_names)
@@ -72,6 +66,8 @@ class Update:
         self.critic, self._first_critics = critics[0], torch.stack([critic.vector() for critic in critics])
         self.parts = nn.ModuleDict({name: getattr(self, name) for name in ("objective", "actor_rule", "critic_rule")})
         self._action_mask, self._sharing = action_mask(spec), Sharing(self.actor, self.critic)
+        self._actor_descent = Descent("actor", self.objective, self.actor, self.actor_rule, self._sharing)
+        self._critic_descent = Descent("critic", self.objective, self.critic, self.critic_rule, self._sharing)
         self._in_groups = overrides(self.actor_rule, "combine") or overrides(self.critic_rule, "combine")
         multiple = self.tasks if self._in_groups else 1
         self._batch_size = math.ceil(self.settings.batch_size / multiple) * multiple
@@ -120,23 +116,23 @@ class Update:
         batches, row_weights = self._batches(nets, inputs)
 
         for batch in batches:
-            critic_step = self._differentiate("critics", nets, batch, row_weights, admitted)
+            critic_step = self._critic_descent.step(nets, batch, row_weights, admitted)
             critic_decay, admitted = decayed(critic_decay), critic_step.admitted
             critics = adam(critics, clipped(critic_step.gradient, limit), critic_decay, rates.critic)
             nets.weights["critics"] = weights_of(critics)
-            self._review("critics", nets, batch, row_weights, critic_step)
+            self._critic_descent.review(nets, batch, row_weights, critic_step)
 
-        actor_step = self._differentiate("actor", nets, batch, row_weights, admitted)
+        actor_step = self._actor_descent.step(nets, batch, row_weights, admitted)
         actor = adam(state["actor"], clipped(actor_step.gradient, limit), decay, rates.actor)
         stepped = replace(nets, weights=nets.weights | {"actor": weights_of(actor)})
-        self._review("actor", stepped, batch, row_weights, actor_step)
+        self._actor_descent.review(stepped, batch, row_weights, actor_step)
         if sharing.names:
             gathered = sharing.gather(weights_of(actor), weights_of(critics) - first_critics, admitted)
             actor = torch.where(torch.as_tensor(rates.actor) > 0, with_weights(actor, gathered), actor)
 
         log_probs = [log_prob.detach() for features, log_prob in actor_step.nets.draws if features is batch.features]
         log_prob = log_probs[0] if log_probs else nets.act(batch.features, batch.task)[1]
-        membership, mask = self._membership(batch), nets.action_mask
+        membership, mask = membership_of(batch, self.tasks), nets.action_mask
         actions = self.spec.action_size if mask is None else mask.sum(1)[batch.task]
         gradient = -(membership * row_weights * (log_prob + rates.target_entropy * actions)).mean(1)
         log_temperature = adam(state["log_temperature"], gradient, decay, rates.temperature)
@@ -164,68 +160,3 @@ class Update:
         target = self.objective.target(nets, rows)
         shaped(target, (len(task), *getattr(target, "shape", ())[1:]), "target", "one value for each row")
         return rows._replace(target=target.detach().float()).split(len(offsets)), row_weights
-
-    def _differentiate(
-        self, trained: str, nets: Nets, batch: Batch, row_weights: Tensor | float, admitted: Tensor | None
-    ) -> Step:
-        """A task that is not `admitted` stays out, for the rest of the round."""
-        weights, (role, rule, network) = nets.weights[trained].detach(), self._role(trained)
-        copies = None
-        if overrides(rule, "combine") and network.vectorisable:
-            copies = weights[..., None, :].expand(*weights.shape[:-1], self.tasks, -1).requires_grad_()
-        nets = replace(nets, weights=nets.weights | {trained: weights.detach().requires_grad_()})
-        nets.copies = None if copies is None else Copies(copies, batch.task)
-        with torch.enable_grad():
-            rows, membership = self._row_losses(role, nets, batch), self._membership(batch)
-            if not rows.requires_grad:
-                raise TypeError(f"{role}_loss must depend on the {trained}, through `nets`")
-            losses = task_losses(rows, membership * row_weights)
-            if trained == "critics":
-                means_by_task = (membership * rows.detach()).sum(1) / membership.sum(1).clamp(min=1)
-                admitted = self._sharing.admit(means_by_task, admitted)
-            with recording.recording() as logged:
-                taken = losses if admitted is None else losses * admitted
-                gradient = gradient_by(rule, taken, nets.weights[trained], copies)
-        self._pass_on(role, logged)
-        return Step(gradient, rows.detach(), admitted, nets)
-
-    def _review(self, trained: str, nets: Nets, batch: Batch, row_weights: Tensor | float, step: Step) -> None:
-        """Show a rule what the step did, if it asks."""
-        role, rule, _ = self._role(trained)
-        if overrides(rule, "review"):
-            state, membership = state_of(self.objective), self._membership(batch) * row_weights
-            load_state(self.objective, state)
-            with recording.recording():
-                after = self._row_losses(role, replace(nets), batch)
-            load_state(self.objective, state)  # that was no update
-            with recording.recording() as logged:
-                rule.review(task_losses(step.losses, membership), task_losses(after, membership))
-            self._pass_on(role, logged)
-
-    def _row_losses(self, role: str, nets: Nets, batch: Batch) -> Tensor:
-        nets.auxiliary_losses, nets.draws = [], []
-        losses = getattr(self.objective, f"{role}_loss")(nets, batch)
-        losses = shaped(losses, batch.task.shape, f"{role}_loss", "one value for each row")
-        if own := nets.auxiliary_losses:
-            auxiliary = sum(one if one.shape == losses.shape else one.mean() for one in own) / len(own)
-            recording.log(f"{role}_auxiliary_loss", auxiliary)
-            losses = losses + auxiliary
-        return losses * loss_weights(nets.temperature)[batch.task] if self.settings.temperature_weights else losses
-
-    def _role(self, trained: str) -> tuple[str, GradientRule, FlatNetwork]:
-        return (
-            ("actor", self.actor_rule, self.actor) if trained == "actor" else ("critic", self.critic_rule, self.critic)
-        )
-
-    def _pass_on(self, role: str, logged: dict[str, Tensor | float]) -> None:
-        for key, value in logged.items():
-            recording.log(f"{role}_{key}", value)
-        load_state(self.parts, state_of(self.parts))  # cut loose from this loss's graph
-
-    def _membership(self, batch: Batch) -> Tensor:
-        return (batch.task == torch.arange(self.tasks)[:, None]).float()
-
-
-def loss_weights(temperature: Tensor) -> Tensor:
-    """Soft Modularization's, as in its authors' code: N · softmax(-log temperature)."""
-    return len(temperature) * (-temperature.log()).softmax(0)

@@ -31,8 +31,9 @@ class Ties:
         return next((one for one in self._all() if TIEBREAK not in one.checks), None)
 
     def record(self, check: Check) -> None:
-        tied = self._shelf.read(check.evaluation.version)
-        self._shelf.put(replace(tied, checks=tied.checks | {TIEBREAK: check}))
+        for tied in self._all():
+            if tied.snapshot.version == check.evaluation.version:
+                self._shelf.put(replace(tied, checks=tied.checks | {TIEBREAK: check}))
 
     def winner(self) -> Checkpoint | None:
         """Once none is lacking."""
