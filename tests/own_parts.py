@@ -3,6 +3,7 @@
 import collections
 import json
 import random
+from typing import ClassVar
 
 import numpy as np
 import torch
@@ -121,7 +122,7 @@ class Unsound(mtsac.Objective):
 
 
 class Spy(mtsac.GradientRule):
-    seen = collections.deque(maxlen=6)  # by class, so that it is no state
+    seen: ClassVar = collections.deque(maxlen=6)  # by class, so that it is no state
 
     def combine(self, gradients, losses):
         self.seen.append((gradients, losses))

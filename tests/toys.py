@@ -174,7 +174,7 @@ class Reach(gymnasium.Env):
 
 
 class Trap(gymnasium.Env):
-    """A point is paid for staying at 0. Far to the right, which takes many steps in a row, it succeeds and gets more."""
+    """A point is paid for staying at 0. Far to the right, many steps in a row away, it succeeds and gets more."""
 
     observation_space = action_space = Box(-1, 1, (1,))
 
