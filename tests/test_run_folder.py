@@ -167,7 +167,9 @@ def test_a_stop_during_the_final_scores_keeps_the_version_and_the_scores_that_ar
     assert json.loads((lab.run / "run.json").read_text())["finished"]
 
 
-def test_each_signal_saves_everything_and_the_same_command_goes_on(lab, caplog):
+def test_each_signal_saves_everything_and_the_same_command_goes_on(lab, caplog, request):
+    inherited = signal.signal(signal.SIGHUP, signal.SIG_DFL)  # the tests themselves may run under nohup
+    request.addfinalizer(lambda: signal.signal(signal.SIGHUP, inherited))
     for number in (signal.SIGINT, signal.SIGTERM, signal.SIGUSR1, signal.SIGHUP):
 
         def script(world, number=number):

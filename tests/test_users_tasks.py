@@ -130,7 +130,8 @@ def test_rare_faults_and_non_finite_numbers_cost_only_their_episodes(lab):
     )
     assert (lab.latest("task_faults"), lab.latest("bad_messages")) == (1, 0)
     tally = lab.latest("tasks")["reward"]
-    assert tally["steps"] == 10 * tally["episodes"] - 7 * tally["void"] < 10 * tally["episodes"]
+    unfinished = tally["steps"] - (10 * tally["episodes"] - 7 * tally["void"])  # the budget may end inside an episode
+    assert 0 <= unfinished < 10 < tally["void"]
     assert "met a non-finite number" in output
     with np.load(max((lab.run / "resume").glob("state-*"))) as state:
         assert all(np.isfinite(array).all() for array in state.values())
