@@ -4,7 +4,11 @@ import subprocess
 import sys
 
 import pytest
+import torch
 from test_engines import needs_compiler
+
+from mtsac.agents.sac.narrowing import narrow_products
+from mtsac.agents.sac.tracing import trace
 
 SCRIPT = """
 import ctypes, itertools, pathlib, subprocess, sys, torch
@@ -44,3 +48,24 @@ def test_the_product_is_torchs(tmp_path, threads):
     """In a process of its own, since it registers an operation, and a wrong index would be a crash."""
     done = subprocess.run([sys.executable, "-c", SCRIPT, tmp_path, str(threads)], capture_output=True, text=True)
     assert done.stdout == "1296 products agree\n", done.stderr
+
+
+@pytest.mark.parametrize(
+    ("read", "columns"),
+    [
+        (lambda c: c.sum(0, keepdim=True).view(4, 6)[:, 4:6], 2),
+        (lambda c: c[..., 1::2], 3),
+        (lambda c: c[:, 1:3], 6),
+        (lambda c: c.view(2, 6, 4)[..., 1:3], 6),
+        (lambda c: c.sum(-1)[:, 1:3], 6),
+        (lambda c: c[..., :2] + c[..., 4:], 6),
+        (lambda c: c, 6),
+    ],
+)
+def test_a_product_loses_only_the_columns_that_nothing_reads(read, columns):
+    operands, bmm = (torch.randn(2, 4, 5), torch.randn(2, 5, 6)), torch.ops.aten.bmm.default
+    graph = trace(lambda left, right: read(bmm(left, right)), operands)
+    narrow_products(graph, bmm)
+    torch.testing.assert_close(graph(*operands), read(bmm(*operands)))
+    (node,) = trace(graph, operands).graph.find_nodes(op="call_function", target=bmm)
+    assert node.meta["val"].shape[-1] == columns

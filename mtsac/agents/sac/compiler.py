@@ -21,6 +21,7 @@ from torch import Tensor
 
 from mtsac import processes
 from mtsac.agents.sac import product
+from mtsac.agents.sac.narrowing import narrow_products
 from mtsac.agents.sac.tracing import Source, trace
 
 Library = Callable[[list[Tensor]], Sequence[Tensor]]
@@ -112,9 +113,9 @@ def _compile(folder: Path) -> None:
     example = tuple(torch.empty(shape, dtype=dtype) for shape, dtype in source.inputs)
     options["aot_inductor.output_path"] = str(folder / "work" / "update.so")
     decompositions, linking = product.build(compiler_name(), folder, threads)
-    built = Path(
-        str(aot_compile(trace(source.function(), example, decompositions), example, options=options | linking))
-    )
+    graph = trace(source.function(), example, decompositions)
+    narrow_products(graph, torch.ops.mtsac.product.default)
+    built = Path(str(aot_compile(graph, example, options=options | linking)))
     (folder / "built").mkdir()
     for suffix in (".so", ".json"):  # the second lists the operations that the library calls torch for
         with suppress(FileNotFoundError):

@@ -49,7 +49,12 @@ inline void transpose(const float* from, int64_t stride, float* to, int64_t pitc
 __attribute__((noinline)) void pack(Matrix b, int64_t depth, int64_t columns, float* panel, int64_t pitch) {
   if (columns < pitch) std::memset(panel, 0, depth * pitch * sizeof(float));
   if (b.column_stride == 1) {
-    for (int64_t d = 0; d < depth; d++) std::memcpy(panel + d * pitch, &b(d, 0), columns * sizeof(float));
+    for (int64_t d = 0; d < depth; d++) {  // a call of memcpy would cost more than so short a row
+      int64_t j = 0;
+      for (; j + LANES <= columns; j += LANES)
+        *reinterpret_cast<Vector*>(panel + d * pitch + j) = *reinterpret_cast<const Vector*>(&b(d, j));
+      for (; j < columns; j++) panel[d * pitch + j] = b(d, j);
+    }
     return;
   }
   for (int64_t j = 0; j < columns; j += 4)
@@ -77,6 +82,7 @@ void multiply_panel(Matrix a, const float* panel, Matrix c, int64_t rows, int64_
     Vector sums[ROWS][WIDTH] = {};
     const float* left[ROWS];
     for (int i = 0; i < ROWS; i++) left[i] = &a(std::min(top + i, rows - 1), 0);  // past the end, the last row again
+#pragma GCC unroll 4
     for (int64_t d = 0; d < depth; d++) {
       const Vector* right = reinterpret_cast<const Vector*>(panel + d * COLUMNS);
 #pragma GCC unroll 8
@@ -110,7 +116,8 @@ void multiply(Matrix a, Matrix b, Matrix c, int64_t rows, int64_t depth, int64_t
 }
 
 // After a ReLU, half or more of the left-hand matrix is zero. The functions below take a row's other entries only.
-constexpr int SPARSE_VECTORS = 8, SPARSE_DEPTH = 64;  // of a panel, which has to stay in the first-level cache
+constexpr int SPARSE_VECTORS = LANES == 16 ? 8 : 13, SPARSE_DEPTH = 64;  // of a panel that fits the first-level cache
+constexpr int LINE = 16;  // floats in a line of the cache
 
 inline uint64_t nonzero_lanes(const float* from) {
   Vector values = *reinterpret_cast<const Vector*>(from);
@@ -150,6 +157,11 @@ void multiply_sparse_panel(Matrix a, const uint64_t* masks, const float* panel, 
     if (width < WIDTH) return multiply_sparse_panel<WIDTH - 1>(a, masks, panel, c, rows, width, add);
   for (int64_t i = 0; i < rows; i++) {
     Vector sums[WIDTH], *out = reinterpret_cast<Vector*>(&c(i, 0));
+    int64_t soon = std::min(i + 2, rows - 1);  // rows lie too far apart for the CPU to foresee them
+#pragma GCC unroll 16
+    for (int j = 0; j < WIDTH * LANES; j += LINE) __builtin_prefetch(&c(soon, j));
+#pragma GCC unroll 16
+    for (int d = 0; d < SPARSE_DEPTH; d += LINE) __builtin_prefetch(&a(soon, d));
 #pragma GCC unroll 16
     for (int v = 0; v < WIDTH; v++) sums[v] = add ? out[v] : Vector{};
     for (uint64_t mask = masks[i]; mask; mask &= mask - 1) {

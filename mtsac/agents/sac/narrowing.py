@@ -1,0 +1,46 @@
+"""Leaves out the columns of a matrix product that nothing reads.
+
+The actor's loss needs the critics' gradient by the action, but autograd works out that by the features too.
+"""
+
+import torch
+from torch.fx import GraphModule, Node
+
+aten = torch.ops.aten
+
+
+def narrow_products(module: GraphModule, product: object) -> None:
+    """Where only a slice of the columns of `product(left, right)` is read, take that slice of `right` instead."""
+    graph = module.graph
+    graph.eliminate_dead_code()
+    for node in graph.find_nodes(op="call_function", target=product):
+        path = [node]
+        while len(path[-1].users) == 1 and _keeps_columns(user := next(iter(path[-1].users)), path[-1]):
+            path.append(user)
+        cut, *others = path[-1].users
+        if others or cut.target is not aten.slice.Tensor or len(cut.args) < 4 or not _is_last(cut.args[1], path[-1]):
+            continue
+        with graph.inserting_before(node):
+            node.update_arg(1, graph.call_function(aten.slice.Tensor, (node.args[1], -1, *cut.args[2:])))
+        for step in path:
+            if step.target is aten.view.default:
+                step.update_arg(1, [*_shape(step)[:-1], _shape(cut)[-1]])
+        cut.replace_all_uses_with(path[-1])
+        graph.erase_node(cut)
+    module.recompile()
+
+
+def _keeps_columns(node: Node, source: Node) -> bool:
+    if node.target is aten.sum.dim_IntList:
+        dimensions = node.args[1]
+        return isinstance(dimensions, list) and bool(dimensions) and not any(_is_last(d, source) for d in dimensions)
+    return node.target is aten.view.default and _shape(node)[-1:] == _shape(source)[-1:]
+
+
+def _is_last(dimension: object, node: Node) -> bool:
+    return dimension in (-1, len(_shape(node)) - 1)
+
+
+def _shape(node: Node) -> torch.Size:
+    shape: torch.Size = node.meta["val"].shape
+    return shape
