@@ -3,13 +3,15 @@
 The actor's loss needs the critics' gradient by the action, but autograd works out that by the features too.
 """
 
+from collections.abc import Callable
+
 import torch
 from torch.fx import GraphModule, Node
 
 aten = torch.ops.aten
 
 
-def narrow_products(module: GraphModule, product: object) -> None:
+def narrow_products(module: GraphModule, product: Callable[..., object]) -> None:
     """Where only a slice of the columns of `product(left, right)` is read, take that slice of `right` instead."""
     graph = module.graph
     graph.eliminate_dead_code()
