@@ -29,14 +29,18 @@ def layouts(rows, columns, least=-9):
     yield draw(2, columns, rows).mT
     yield draw(1, 2 * rows, 3 * columns)[:, ::2, 1::3].expand(2, -1, -1)
 
+def product_of(pair):
+    capsules = torch._C._aoti.unsafe_alloc_void_ptrs_from_tensors(pair)
+    handles = [ctypes.c_void_p(pointer(ctypes.py_object(one), None)) for one in capsules]
+    assert multiply(*handles, ctypes.byref(result := ctypes.c_void_p())) == 0
+    return torch._C._aoti.alloc_tensor_by_stealing_from_void_ptr(capsule(result, None, None))
+
 count = 0
 for rows, depth, columns in itertools.product((1, 6, 71), (1, 7, 16, 801), (1, 16, 43, 64, 130, 400)):
     for pair in itertools.product([*layouts(rows, depth), *layouts(rows, depth, least=0)], layouts(depth, columns)):
-        capsules = torch._C._aoti.unsafe_alloc_void_ptrs_from_tensors(pair)
-        handles = [ctypes.c_void_p(pointer(ctypes.py_object(one), None)) for one in capsules]
-        assert multiply(*handles, ctypes.byref(result := ctypes.c_void_p())) == 0
-        found = torch._C._aoti.alloc_tensor_by_stealing_from_void_ptr(capsule(result, None, None))
+        found = product_of(pair)
         torch.testing.assert_close(found, pair[0] @ pair[1], atol=1e-3, rtol=1e-4)
+        assert all(torch.equal(found, product_of(pair)) for _ in range(2))  # the kernels take turns
         count += 1
 print(count, "products agree")
 """
@@ -44,7 +48,7 @@ print(count, "products agree")
 
 @needs_compiler
 @pytest.mark.parametrize("threads", [1, 4])
-def test_the_product_is_torchs(tmp_path, threads):
+def test_the_product_is_torchs_and_the_same_bits_from_each_kernel(tmp_path, threads):
     """In a process of its own, since it registers an operation, and a wrong index would be a crash."""
     done = subprocess.run([sys.executable, "-c", SCRIPT, tmp_path, str(threads)], capture_output=True, text=True)
     assert done.stdout == "1296 products agree\n", done.stderr

@@ -2,7 +2,10 @@
 #include <torch/csrc/inductor/aoti_torch/c/shim.h>
 
 #include <algorithm>
+#include <array>
+#include <chrono>
 #include <cstring>
+#include <map>
 #include <vector>
 #if defined(__AVX__)
 #include <immintrin.h>
@@ -69,8 +72,14 @@ __attribute__((noinline)) void pack(Matrix b, int64_t depth, int64_t columns, fl
     }
 }
 
-__attribute__((noinline)) void store_part(Vector sum, float* out, int64_t count, bool add) {
-  for (int64_t j = 0; j < count; j++) out[j] = add ? out[j] + sum[j] : sum[j];
+__attribute__((noinline)) Vector load_part(const float* from, int64_t count) {
+  Vector values = {};
+  for (int64_t j = 0; j < count; j++) values[j] = from[j];
+  return values;
+}
+
+__attribute__((noinline)) void store_part(Vector values, float* to, int64_t count) {
+  for (int64_t j = 0; j < count; j++) to[j] = values[j];
 }
 
 // c = a x panel, or c += that. WIDTH is the number of vectors that `columns` take.
@@ -78,10 +87,21 @@ template <int WIDTH>
 void multiply_panel(Matrix a, const float* panel, Matrix c, int64_t rows, int64_t depth, int64_t columns, bool add) {
   if constexpr (WIDTH > 1)
     if (columns <= (WIDTH - 1) * LANES) return multiply_panel<WIDTH - 1>(a, panel, c, rows, depth, columns, add);
+  int64_t last = columns - (WIDTH - 1) * LANES;
+  auto whole = [&](int v) { return v + 1 < WIDTH || last == LANES; };
   for (int64_t top = 0; top < rows; top += ROWS) {
-    Vector sums[ROWS][WIDTH] = {};
+    Vector sums[ROWS][WIDTH];
     const float* left[ROWS];
-    for (int i = 0; i < ROWS; i++) left[i] = &a(std::min(top + i, rows - 1), 0);  // past the end, the last row again
+#pragma GCC unroll 8
+    for (int i = 0; i < ROWS; i++) {
+      int64_t row = std::min(top + i, rows - 1);  // past the end, the last row again
+      left[i] = &a(row, 0);
+#pragma GCC unroll 8
+      for (int v = 0; v < WIDTH; v++) {
+        const float* from = &c(row, v * LANES);
+        sums[i][v] = !add ? Vector{} : whole(v) ? *reinterpret_cast<const Vector*>(from) : load_part(from, last);
+      }
+    }
 #pragma GCC unroll 4
     for (int64_t d = 0; d < depth; d++) {
       const Vector* right = reinterpret_cast<const Vector*>(panel + d * COLUMNS);
@@ -96,11 +116,10 @@ void multiply_panel(Matrix a, const float* panel, Matrix c, int64_t rows, int64_
       for (int v = 0; v < WIDTH; v++) {
         if (top + i >= rows) continue;
         float* out = &c(top + i, v * LANES);
-        Vector sum = sums[i][v], *whole = reinterpret_cast<Vector*>(out);
-        if (v + 1 < WIDTH || columns == WIDTH * LANES)
-          *whole = add ? *whole + sum : sum;
+        if (whole(v))
+          *reinterpret_cast<Vector*>(out) = sums[i][v];
         else
-          store_part(sum, out, columns - v * LANES, add);
+          store_part(sums[i][v], out, last);
       }
   }
 }
@@ -116,7 +135,7 @@ void multiply(Matrix a, Matrix b, Matrix c, int64_t rows, int64_t depth, int64_t
 }
 
 // After a ReLU, half or more of the left-hand matrix is zero. The functions below take a row's other entries only.
-constexpr int SPARSE_VECTORS = LANES == 16 ? 8 : 13, SPARSE_DEPTH = 64;  // of a panel that fits the first-level cache
+constexpr int SPARSE_DEPTH = 64;  // of a panel that fits the first-level cache
 constexpr int LINE = 16;  // floats in a line of the cache
 
 inline uint64_t nonzero_lanes(const float* from) {
@@ -151,53 +170,89 @@ void find_nonzero(Matrix a, int64_t rows, int64_t depth, uint64_t* masks) {
   }
 }
 
-template <int WIDTH>
+// Takes HEIGHT rows at a time, and skips the entries that are zero in all of them.
+template <int HEIGHT, int WIDTH>
 void multiply_sparse_panel(Matrix a, const uint64_t* masks, const float* panel, Matrix c, int64_t rows, int width, bool add) {
   if constexpr (WIDTH > 1)
-    if (width < WIDTH) return multiply_sparse_panel<WIDTH - 1>(a, masks, panel, c, rows, width, add);
-  for (int64_t i = 0; i < rows; i++) {
-    Vector sums[WIDTH], *out = reinterpret_cast<Vector*>(&c(i, 0));
-    int64_t soon = std::min(i + 2, rows - 1);  // rows lie too far apart for the CPU to foresee them
+    if (width < WIDTH) return multiply_sparse_panel<HEIGHT, WIDTH - 1>(a, masks, panel, c, rows, width, add);
+  for (int64_t top = 0; top < rows; top += HEIGHT) {
+    Vector sums[HEIGHT][WIDTH], *out[HEIGHT];
+    const float* left[HEIGHT];
+    uint64_t mask = 0;
+#pragma GCC unroll 8
+    for (int i = 0; i < HEIGHT; i++) {
+      int64_t row = std::min(top + i, rows - 1);
+      int64_t soon = std::min(row + 2 * HEIGHT, rows - 1);  // rows lie too far apart for the CPU to foresee them
+      left[i] = &a(row, 0), out[i] = reinterpret_cast<Vector*>(&c(row, 0)), mask |= masks[row];
 #pragma GCC unroll 16
-    for (int j = 0; j < WIDTH * LANES; j += LINE) __builtin_prefetch(&c(soon, j));
+      for (int j = 0; j < WIDTH * LANES; j += LINE) __builtin_prefetch(&c(soon, j));
 #pragma GCC unroll 16
-    for (int d = 0; d < SPARSE_DEPTH; d += LINE) __builtin_prefetch(&a(soon, d));
+      for (int d = 0; d < SPARSE_DEPTH; d += LINE) __builtin_prefetch(&a(soon, d));
 #pragma GCC unroll 16
-    for (int v = 0; v < WIDTH; v++) sums[v] = add ? out[v] : Vector{};
-    for (uint64_t mask = masks[i]; mask; mask &= mask - 1) {
+      for (int v = 0; v < WIDTH; v++) sums[i][v] = add ? out[i][v] : Vector{};
+    }
+    for (; mask; mask &= mask - 1) {
       int64_t d = __builtin_ctzll(mask);
       const Vector* right = reinterpret_cast<const Vector*>(panel) + d * WIDTH;
-      float left = a(i, d);
+#pragma GCC unroll 8
+      for (int i = 0; i < HEIGHT; i++)
 #pragma GCC unroll 16
-      for (int v = 0; v < WIDTH; v++) sums[v] += left * right[v];
+        for (int v = 0; v < WIDTH; v++) sums[i][v] += left[i][d * a.column_stride] * right[v];
     }
+#pragma GCC unroll 8
+    for (int i = 0; i < HEIGHT; i++)
 #pragma GCC unroll 16
-    for (int v = 0; v < WIDTH; v++) out[v] = sums[v];
+      for (int v = 0; v < WIDTH; v++) out[i][v] = sums[i][v];
   }
 }
 
 // `columns` is a multiple of LANES.
+template <int HEIGHT, int WIDTH>
 void multiply_sparse(Matrix a, Matrix b, Matrix c, int64_t rows, int64_t depth, int64_t columns) {
-  alignas(64) float panel[SPARSE_DEPTH * SPARSE_VECTORS * LANES];
+  alignas(64) float panel[SPARSE_DEPTH * WIDTH * LANES];
   std::vector<uint64_t> masks(rows);
-  int64_t vectors = columns / LANES, panels = (vectors + SPARSE_VECTORS - 1) / SPARSE_VECTORS;
+  int64_t vectors = columns / LANES, panels = (vectors + WIDTH - 1) / WIDTH;
   for (int64_t d = 0; d < depth; d += SPARSE_DEPTH) {
     int64_t deep = std::min<int64_t>(SPARSE_DEPTH, depth - d);
     find_nonzero(a.from(0, d), rows, deep, masks.data());
     for (int64_t index = 0; index < panels; index++) {
       int64_t j = vectors * index / panels * LANES, wide = vectors * (index + 1) / panels * LANES - j;
       pack(b.from(d, j), deep, wide, panel, wide);
-      multiply_sparse_panel<SPARSE_VECTORS>(a.from(0, d), masks.data(), panel, c.from(0, j), rows, wide / LANES, d > 0);
+      multiply_sparse_panel<HEIGHT, WIDTH>(a.from(0, d), masks.data(), panel, c.from(0, j), rows, wide / LANES, d > 0);
     }
   }
 }
 
-// Judged by a sample of the entries.
-bool is_sparse(Matrix a, int64_t rows, int64_t depth) {
+// How many eighths of the entries are not zero, judged by a sample.
+int64_t eighths_filled(Matrix a, int64_t rows, int64_t depth) {
   constexpr uint32_t SAMPLE = 128;
   int nonzero = 0;
   for (uint32_t n = 0; n < SAMPLE; n++) nonzero += a(n * rows / SAMPLE, (n * 2654435769u) * depth >> 32) != 0;
-  return nonzero < 0.75 * SAMPLE;
+  return 8 * nonzero / SAMPLE;
+}
+
+// Which of these is fastest depends on the CPU and on where the zeros lie, so each kind of product times them now and
+// then. All add the same terms in the same order: the choice changes no finite result.
+constexpr std::array KERNELS = {multiply, multiply_sparse<1, LANES == 16 ? 8 : 13>, multiply_sparse<2, LANES == 16 ? 8 : 6>};
+constexpr uint64_t TIMED_CALLS = 8 * KERNELS.size(), CALLS_BETWEEN_TRIALS = 4096;
+
+struct Trial {
+  uint64_t calls = 0;
+  std::array<std::chrono::nanoseconds, KERNELS.size()> shortest;
+};
+
+void multiply_fastest(Matrix a, Matrix b, Matrix c, int64_t rows, int64_t depth, int64_t columns) {
+  int64_t filled = columns >= 4 * LANES && columns % LANES == 0 ? eighths_filled(a, rows, depth) : 8;
+  if (filled == 8) return multiply(a, b, c, rows, depth, columns);
+  thread_local std::map<std::array<int64_t, 6>, Trial> trials;
+  auto& [calls, shortest] = trials[{rows, depth, columns, a.column_stride, b.column_stride, filled}];
+  uint64_t call = calls++ % CALLS_BETWEEN_TRIALS, turn = call % KERNELS.size();
+  if (call >= TIMED_CALLS)
+    return KERNELS[std::min_element(shortest.begin(), shortest.end()) - shortest.begin()](a, b, c, rows, depth, columns);
+  auto start = std::chrono::steady_clock::now();
+  KERNELS[turn](a, b, c, rows, depth, columns);
+  std::chrono::nanoseconds taken = std::chrono::steady_clock::now() - start;
+  shortest[turn] = call == turn ? taken : std::min(shortest[turn], taken);
 }
 
 struct Stack {  // of matrices: a tensor with three dimensions
@@ -225,10 +280,7 @@ extern "C" AOTITorchError aoti_torch_cpu_product(AtenTensorHandle left, AtenTens
   int64_t band = (rows + THREADS - 1) / THREADS;
 #pragma omp parallel for num_threads(THREADS) if (THREADS > 1)
   for (int64_t top = 0; top < rows; top += band)
-    for (int64_t index = 0; index < count; index++) {
-      bool sparse = columns >= 4 * LANES && columns % LANES == 0 && is_sparse(a[index], rows, depth);
-      (sparse ? multiply_sparse : multiply)(
-          a[index].from(top, 0), b[index], c[index].from(top, 0), std::min(band, rows - top), depth, columns);
-    }
+    for (int64_t index = 0; index < count; index++)
+      multiply_fastest(a[index].from(top, 0), b[index], c[index].from(top, 0), std::min(band, rows - top), depth, columns);
   return AOTI_TORCH_SUCCESS;
 }

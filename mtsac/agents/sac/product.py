@@ -2,7 +2,7 @@
 
 On an update's small and narrow matrices, MKL, oneDNN and OpenBLAS fall short of a core's peak by up to half, and which
 is ahead depends on the shape and the CPU. A plain register tile, compiled for the machine, stays close to the peak.
-It also skips the zeros that a ReLU leaves, which no library does.
+It also skips the zeros that a ReLU leaves, which no library does, wherever it measures that to be faster.
 """
 
 import os
