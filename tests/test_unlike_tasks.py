@@ -16,6 +16,7 @@ from mtsac.agents.sac.tracing import Traced
 from mtsac.core.experience import Trajectory
 from mtsac.core.scores import Outcome, Plan, summarise
 from mtsac.service.collection.pacing import Balance
+from mtsac.suites.checks import check_tasks
 from mtsac.suites.goals import Goals
 from simulation import simulate
 from toys import Reach
@@ -90,7 +91,8 @@ def test_hindsight_stores_each_step_again_towards_goals_that_its_episode_reached
     simulate(lab, settings | {"train.total_steps": 200, "train.warmup_steps": 200})
     with np.load(max(lab.run.glob("resume/state-*"))) as state:
         rows, others = state["replay.0"], state["replay.1"]
-    assert (len(rows), len(others)) == (4 * 100, 100)
+    assert 3 * 100 < len(rows) < 4 * 100  # most that start at their goal are left out
+    assert len(others) == 100
     goal, reward, reached, next_goal = rows[:, 2:4], rows[:, 8], rows[:, 10:12], rows[:, 12:14]
     np.testing.assert_array_equal(goal, next_goal)
     np.testing.assert_array_equal(reward, -1.0 * (np.abs(reached - goal).max(1) > 0.15))
@@ -99,24 +101,45 @@ def test_hindsight_stores_each_step_again_towards_goals_that_its_episode_reached
     def lies_ahead(place, goal):
         return place == goal or (place in following and lies_ahead(following[place], goal))
 
-    assert sum(map(lies_ahead, map(tuple, reached), map(tuple, goal))) == 3 * 100
+    assert sum(map(lies_ahead, map(tuple, reached), map(tuple, goal))) == len(rows) - 100
     assert "None of these has it" in lab.inline({"sac.hindsight": 4}, run="none").finish(2).output
 
 
-def test_a_relabelled_step_counts_as_solved_only_if_its_goal_was_still_to_be_reached():
+def test_a_relabelled_step_counts_as_solved_if_its_goal_was_still_to_be_reached_and_is_rare_if_it_rests_there():
     places = np.float32([[0, 0], [0, 0], [1, 0], [1, 0]])  # it moves once
     episode = Trajectory(0, np.hstack([places, places - 5, places]), np.zeros((3, 2), "f"), -np.ones(3, "f"), False)
-    steps = relabelled(episode, [{}] * 3, False, Goals.of(Reach()), 20, np.random.default_rng(0))
+    steps = list(relabelled(episode, [{}] * 3, False, Goals.of(Reach()), 200, np.random.default_rng(0)))
     found = {(*step.features[:, 0], step.features[0, 2], step.rewards[0], step.solved) for step in steps}
     # From, to, the goal, the reward, and whether it counts.
     assert found == {(0, 0, 0, 0, False), (0, 0, 1, -1, True), (0, 1, 1, 0, True), (1, 1, 1, 0, False)}
+    _, moving, resting = np.bincount([int(step.features[:, 0].sum()) for step in steps])
+    assert (moving, resting) == (200, pytest.approx(20, abs=10))
 
 
 def test_fetch_runs_as_shipped_and_a_task_with_goals_gets_hindsight_unasked(lab):
     tasks = msgspec.to_builtins(mtsac.load_config("fetch.yaml").tasks)
     output = lab.inline({"tasks": tasks, "train.total_steps": 200, "eval.episodes": 1}).finish().output
     assert "'sac.hindsight' is 4" in output
-    assert (lab.latest("replay"), lab.evaluations()[-1]["success"] is None) == (5 * 200, False)
+    assert 200 < lab.latest("replay") < 4 * 200  # a block rarely moves
+    assert lab.evaluations()[-1]["success"] is not None
+    assert mtsac.load_config(lab.run / "config.yaml").sac.discount == 0.95
+
+
+@pytest.mark.parametrize(
+    ("limits", "settings", "discount"),
+    [
+        ([20], {}, 0.95),
+        ([200], {}, 0.975),
+        ([200, 1000], {}, 0.995),
+        ([5000], {}, 0.995),
+        ([1000], {"policy.action_repeat": 4}, 0.98),
+        ([200, None], {}, 0.99),
+        ([1000], {"sac.discount": 0.99}, 0.99),
+    ],
+)
+def test_the_default_discount_follows_the_longest_time_limit(limits, settings, discount):
+    tasks = [toy(f"up to {limit}", max_episode_steps=limit) for limit in limits]
+    assert check_tasks(mtsac.load_config({"tasks": tasks} | settings))[0].sac.discount == discount
 
 
 def test_success_can_be_read_at_the_last_step_alone(lab):

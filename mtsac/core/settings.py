@@ -172,7 +172,11 @@ class TrainSettings(Section, frozen=True):
 class SacSettings(Section, frozen=True):
     batch_size: Annotated[int, Meta(ge=1, le=2**20), doc("Transitions in an update, over all tasks.")] = 256
     replay_size: Annotated[Size, doc("Stored transitions for each task.")] = 200_000
-    discount: Annotated[float, Meta(ge=0, lt=1), doc("For each decision, not each simulator step.")] = 0.99
+    discount: Annotated[
+        float,
+        Meta(ge=0, lt=1),
+        doc("For each decision, not each simulator step. The default follows the tasks' time limits, if all have one."),
+    ] = 0.99
     n_step: Annotated[Few, doc("Decisions whose rewards a target sums before it bootstraps.")] = 1
     actor_learning_rate: Annotated[Positive, doc("Adam's, for the actor.")] = 1e-3
     critic_learning_rate: Annotated[Positive, doc("Adam's, for the critics.")] = 1e-3
@@ -206,7 +210,7 @@ class SacSettings(Section, frozen=True):
     hindsight: Annotated[
         int,
         Meta(ge=0, le=16),
-        doc("Relabelled goals for each real one, on tasks with Gymnasium's goal interface. Default, if any has it: 4."),
+        doc("Goals drawn for each real one, on tasks with Gymnasium's goal interface. Default, if any has it: 4."),
     ] = 0
     critics: Annotated[Few, doc("How many critics are trained.")] = 2
     objective: Annotated[str, doc("The losses: `sac`, or your own `mtsac.Objective` as `module:Class`.")] = "sac"

@@ -23,6 +23,7 @@ log = logging.getLogger(__name__)
 
 _LARGE_OBSERVATION = 1000.0
 _USUAL_HINDSIGHT = 4
+_HORIZONS_AN_EPISODE, _DISCOUNTS = 5, (0.95, 0.995)
 
 
 def check_tasks(config: Config) -> tuple[Config, Spaces]:
@@ -46,8 +47,9 @@ def check_tasks(config: Config) -> tuple[Config, Spaces]:
             "between episodes, as a normalising wrapper does ('policy.normalize' is for that), or its seed does not "
             "set all of its randomness."
         )
-    changes = _longer_limits(config, traits) | _one_at_a_time(config, traits) | _hindsight(config, traits)
-    return keys.amended(config, changes), spaces
+    for rule in (_longer_limits, _one_at_a_time, _hindsight, _discount):
+        config = keys.amended(config, rule(config, traits))
+    return config, spaces
 
 
 def traits_of(config: Config, only: Sequence[int] = ()) -> dict[str, Traits]:
@@ -72,22 +74,38 @@ def undisturbed() -> Iterator[None]:
                 signal.signal(number, handler)
 
 
+def _left_open(config: Config) -> frozenset[str]:
+    """The keys that neither the user nor a suite has set."""
+    return keys.defaulted(config).difference(TaskSet(config).recipe())
+
+
 def _longer_limits(config: Config, traits: dict[str, Traits]) -> dict[str, Any]:
     longest = min(max(one.time_limit or 0 for one in traits.values()), MAX_EPISODE_STEPS)
-    recipe = TaskSet(config).recipe()
     limits = {"train.episode_steps": config.train.episode_steps, "eval.max_steps": config.eval.max_steps}
-    lifted = [key for key in keys.defaulted(config) & limits.keys() - recipe.keys() if limits[key] < longest]
+    lifted = [key for key in _left_open(config) & limits.keys() if limits[key] < longest]
     for key in lifted:
         log.info(f"'{key}' is {longest:,}, the longest time limit of any task")
     return dict.fromkeys(lifted, longest)
 
 
 def _hindsight(config: Config, traits: dict[str, Traits]) -> dict[str, Any]:
-    left_open = "sac.hindsight" in keys.defaulted(config) - TaskSet(config).recipe().keys()
-    if not (left_open and config.algorithm == "sac" and any(one.has_goals for one in traits.values())):
+    has_goals = any(one.has_goals for one in traits.values())
+    if not (has_goals and config.algorithm == "sac" and "sac.hindsight" in _left_open(config)):
         return {}
     log.info(f"'sac.hindsight' is {_USUAL_HINDSIGHT}, since a task has Gymnasium's goal interface")
     return {"sac.hindsight": _USUAL_HINDSIGHT}
+
+
+def _discount(config: Config, traits: dict[str, Traits]) -> dict[str, Any]:
+    """A policy that looks ahead too little trades a fall for speed, and one that looks too far learns slowly."""
+    limits = [one.time_limit for one in traits.values() if one.time_limit]
+    if len(limits) < len(traits) or config.algorithm != "sac" or "sac.discount" not in _left_open(config):
+        return {}
+    horizon = max(limits) / config.policy.action_repeat / _HORIZONS_AN_EPISODE
+    discount = round(float(np.clip(1 - 1 / horizon, *_DISCOUNTS)), 4)
+    if discount != config.sac.discount:
+        log.info(f"'sac.discount' is {discount}, for episodes of up to {max(limits):,} steps")
+    return {"sac.discount": discount}
 
 
 def _one_at_a_time(config: Config, traits: dict[str, Traits]) -> dict[str, Any]:
