@@ -7,11 +7,6 @@ train:
   max_minutes: 29
   balance: success
 sac:
-  hindsight: 4
-  discount: 0.95
-  n_step: 1
-  twin_value: mean
-  target_entropy: 0.3
   replay_size: 1_000_000
 eval:
   episodes: 50

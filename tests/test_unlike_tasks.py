@@ -126,6 +126,20 @@ def test_fetch_runs_as_shipped_and_a_task_with_goals_gets_hindsight_unasked(lab)
 
 
 @pytest.mark.parametrize(
+    ("kinds", "settings", "expected"),
+    [
+        (["Reach"], {}, (1, "mean", 0.3)),
+        (["Reach"], {"sac.twin_value": "min"}, (1, "min", 0.3)),
+        (["Reach"], {"sac.hindsight": 0}, (2, "min", 0)),
+        (["Reach", "Target"], {}, (2, "min", 0)),
+    ],
+)
+def test_a_run_whose_tasks_all_learn_in_hindsight_has_its_own_defaults(kinds, settings, expected):
+    sac = check_tasks(mtsac.load_config({"tasks": [toy(kind, kind) for kind in kinds]} | settings))[0].sac
+    assert (sac.n_step, sac.twin_value, sac.target_entropy) == expected
+
+
+@pytest.mark.parametrize(
     ("limits", "settings", "discount"),
     [
         ([20], {}, 0.95),

@@ -23,6 +23,7 @@ log = logging.getLogger(__name__)
 
 _LARGE_OBSERVATION = 1000.0
 _USUAL_HINDSIGHT = 4
+_GOAL_RECIPE = {"sac.n_step": 1, "sac.twin_value": "mean", "sac.target_entropy": 0.3}
 _HORIZONS_AN_EPISODE, _DISCOUNTS = 5, (0.95, 0.995)
 
 
@@ -47,7 +48,7 @@ def check_tasks(config: Config) -> tuple[Config, Spaces]:
             "between episodes, as a normalising wrapper does ('policy.normalize' is for that), or its seed does not "
             "set all of its randomness."
         )
-    for rule in (_longer_limits, _one_at_a_time, _hindsight, _discount):
+    for rule in (_longer_limits, _one_at_a_time, _hindsight, _goal_recipe, _discount):
         config = keys.amended(config, rule(config, traits))
     return config, spaces
 
@@ -94,6 +95,16 @@ def _hindsight(config: Config, traits: dict[str, Traits]) -> dict[str, Any]:
         return {}
     log.info(f"'sac.hindsight' is {_USUAL_HINDSIGHT}, since a task has Gymnasium's goal interface")
     return {"sac.hindsight": _USUAL_HINDSIGHT}
+
+
+def _goal_recipe(config: Config, traits: dict[str, Traits]) -> dict[str, Any]:
+    if not (config.sac.hindsight and all(one.has_goals for one in traits.values())):
+        return {}
+    changes = {key: value for key, value in _GOAL_RECIPE.items() if key in _left_open(config)}
+    if changes:
+        named = ", ".join(f"'{key}' is {value}" for key, value in changes.items())
+        log.info(f"{named}, since every task learns in hindsight")
+    return changes
 
 
 def _discount(config: Config, traits: dict[str, Traits]) -> dict[str, Any]:
