@@ -20,7 +20,6 @@ A3C = {
 SAC = {
     "train.final_learning_rate": 0.1,
     "train.pushed_share": 0.35,
-    "train.noise_hold": 2.0,
     "sac.n_step": 2,
     "sac.tau": 0.02,
     "sac.temperature_learning_rate": 2e-3,

@@ -23,7 +23,7 @@ log = logging.getLogger(__name__)
 
 _LARGE_OBSERVATION = 1000.0
 _USUAL_HINDSIGHT = 4
-_GOAL_RECIPE = {"sac.n_step": 1, "sac.twin_value": "mean", "sac.target_entropy": 0.3}
+_GOAL_RECIPE = {"sac.n_step": 1, "sac.twin_value": "mean", "sac.target_entropy": 0.3, "train.noise_hold": 2.0}
 _HORIZONS_AN_EPISODE, _DISCOUNTS = 5, (0.95, 0.995)
 
 

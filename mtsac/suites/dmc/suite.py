@@ -21,7 +21,7 @@ DMC10 = (
     "finger-turn-hard", "reacher-hard", "cup-catch", "hopper-hop", "fish-swim",
 )  # fmt: skip
 
-_SAC = {"policy.action_repeat": 2, "sac.twin_value": "mean", "sac.n_step": 3}
+_SAC = {"policy.action_repeat": 2, "sac.twin_value": "mean", "sac.n_step": 3, "train.noise_hold": 2.0}
 _RETURN_RANGE = 0.0, 1000.0  # a reward from 0 to 1, at each of 1,000 steps
 
 
