@@ -4,5 +4,12 @@ tasks:
   - {gym: HalfCheetah-v4, return_range: [0, 11321]}
   - {gym: Hopper-v4, return_range: [0, 2787]}
   - {gym: Walker2d-v4, return_range: [0, 4536]}
+network:
+  critic_family: separate  # with shared critics, HalfCheetah keeps a slow gait
+  critic_hidden: [256, 256]
 train:
   max_minutes: 29
+  updates_per_step: 0.0333
+sac:
+  batch_size: 768  # each task has the rows and the updates that it would have alone
+  temperature_weights: true

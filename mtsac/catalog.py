@@ -17,6 +17,7 @@ BUILT_IN: dict[Kind, dict[str, str]] = {
     "network": {
         "mlp": "mtsac.networks.perceptron:Perceptron",
         "multihead": "mtsac.networks.perceptron:MultiHead",
+        "separate": "mtsac.networks.separate:Separate",
         "soft_modules": "mtsac.networks.soft_modules:SoftModules",
         "paco": "mtsac.networks.paco:PaCo",
         "moore": "mtsac.networks.moore:MOORE",

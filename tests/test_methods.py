@@ -16,13 +16,14 @@ from mtsac.networks.care import CARE
 from mtsac.networks.film import Modulated
 from mtsac.networks.moore import MOORE, orthonormal
 from mtsac.networks.paco import Composed, PaCo
+from mtsac.networks.separate import Separate
 from mtsac.rules.cagrad import CAGrad
 from mtsac.rules.famo import FAMO
 from mtsac.rules.pcgrad import PCGrad
 from mtsac.store.checkpoint import read_checkpoint
 
 QUICK = {"sac.actor_learning_rate": 5e-3, "sac.critic_learning_rate": 5e-3, "train.updates_per_step": 0.5}
-FAMILIES = ["paco", "moore", "care", "film"]
+FAMILIES = ["paco", "moore", "care", "film", "separate"]
 
 
 def combined(rule, gradients, **kwargs):
@@ -165,6 +166,27 @@ def test_film_scales_and_shifts_each_unit_by_the_task():
     layer.dense.weight[:], layer.dense.bias[:] = torch.tensor([[1], [-1]]), 1
     layer.task_scale[:], layer.task_shift[:] = torch.tensor([[2, 3], [-1, 5]]), torch.tensor([[0, 1], [1, 2]])
     assert layer(torch.tensor([[2.0], [2]]), torch.tensor([0, 1])).tolist() == [[6, 1], [-2, 2]]
+
+
+def test_a_separate_networks_row_reaches_its_own_tasks_weights_alone():
+    network = Separate(2, 1, tasks=3, hidden=[8], layer_norm=False)
+    network(torch.randn(4, 2), torch.tensor([2, 0, 2, 0])).sum().backward()
+    for weights in network.parameters():
+        assert weights.grad.flatten(1).any(1).tolist() == [True, False, True]
+
+
+def test_separate_critics_learn_the_same_from_rows_by_task_as_from_rows_in_any_order(tmp_path):
+    settings = {"tasks": [toy(name) for name in "abc"], "network.critic_family": "separate"}
+    update = begin_training(toy_config(settings), tmp_path).learner.update
+    shapes = []
+    update.critic.module.register_forward_pre_hook(lambda _, arguments: shapes.append(arguments[0].ndim))
+    by_task, _ = rehearse(update)
+    assert set(shapes) == {3}
+    update.critic.takes_rows_by_task = False
+    in_any_order, _ = rehearse(update)
+    assert shapes[-1] == 2
+    for name in ("critics", "actor"):  # Adam's first moments, which hold the gradients
+        torch.testing.assert_close(by_task[name][1], in_any_order[name][1], atol=1e-7, rtol=1e-3)
 
 
 @pytest.mark.parametrize(

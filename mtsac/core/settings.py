@@ -72,7 +72,11 @@ class Acting(Section, frozen=True):
 
 class Network(Section, frozen=True):
     family: Annotated[
-        str, doc("`mlp`, `multihead`, `soft_modules`, `paco`, `moore`, `care`, `film`, or your own as `module:Class`.")
+        str,
+        doc(
+            "`mlp`, `multihead`, `separate`, `soft_modules`, `paco`, `moore`, `care`, `film`, "
+            "or your own as `module:Class`."
+        ),
     ] = "multihead"
     hidden: Annotated[Widths, doc("Hidden widths; for `soft_modules`, those of the observation encoder.")] = (128, 128)
     critic_hidden: Annotated[Widths | None, doc("The critics' `hidden`, where it differs from the actor's.")] = None

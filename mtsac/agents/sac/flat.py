@@ -24,9 +24,9 @@ class FlatNetwork:
         register_plain_tensors(module)
         self.low_precision = False
         self.module = module
-        self.vectorisable = bool(
-            vars(type(module)).get("vectorisable")
-        )  # not inherited: a subclass has its own forward
+        claims = vars(type(module))  # not inherited: a subclass has its own forward
+        self.vectorisable = bool(claims.get("vectorisable"))
+        self.takes_rows_by_task = bool(claims.get("takes_rows_by_task"))
         self._like = module.state_dict(keep_vars=True)
 
     def to(self, device: torch.device) -> None:
@@ -64,11 +64,17 @@ class FlatNetwork:
         """A call for each of several vectors, stacked."""
         if self.vectorisable:
             # A copy for each, or vmap lays the first layer out transposed, which slows all that follows it.
-            copies = inputs.expand(len(vectors), -1, -1)
+            copies = inputs.expand(len(vectors), *inputs.shape)
             stacked: Pass = torch.func.vmap(self, in_dims=(0, 0, None))(vectors, copies, task)
         else:
             stacked = tree_map(lambda *each: torch.stack(each), *(self(vector, inputs, task) for vector in vectors))
         return stacked
+
+    def each_by_task(self, vectors: Tensor, inputs: Tensor, tasks: int, group: int) -> Pass:
+        """As `each`, for batches end to end that have `group` rows of each task in turn."""
+        by_task = inputs.view(-1, tasks, group, inputs.shape[1]).transpose(0, 1).flatten(1, 2)
+        call = self.each(vectors, by_task, torch.arange(tasks))
+        return call._replace(outputs=call.outputs.unflatten(2, (-1, group)).transpose(1, 2).flatten(1, 3))
 
     def in_groups(self, copies: Tensor, inputs: Tensor, task: Tensor) -> Pass:
         """As `__call__`, with a copy of the weights, [groups, weights], for each of equal groups of rows."""

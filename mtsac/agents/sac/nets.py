@@ -34,6 +34,13 @@ class Copies(NamedTuple):
     task: Tensor  # of the batch, which has an equal group of rows for each
 
 
+class Groups(NamedTuple):
+    """Of batches that have equally many rows of each task in turn."""
+
+    rows: int  # of one task in one batch
+    tasks: list[Tensor]  # the `task` of each such batch, and of several end to end
+
+
 @dataclass
 class Nets:
     """Public: `act`, `policy`, `q`, `critics`, `temperature` and `progress`.
@@ -50,6 +57,7 @@ class Nets:
     noise: Noise
     action_mask: Tensor | None  # [tasks, actions], where tasks have unlike numbers of them
     copies: Copies | None = None
+    groups: Groups | None = None
     auxiliary_losses: list[Tensor] = field(default_factory=list)  # of each call of the network being trained
     draws: list[tuple[Tensor, Tensor]] = field(default_factory=list)  # the features and log-probabilities of each
 
@@ -77,8 +85,13 @@ class Nets:
         """The outputs of the critics, or of their slow copies: [critics, rows, critic_outputs]."""
         weights = self.weights["targets" if target else "critics"]
         inputs, copies = torch.cat([features, self._live(action, task)], 1), self._copies_of(weights, task)
-        critic = self.critic
-        call = critic.each(weights, inputs, task) if copies is None else critic.each_in_groups(copies, inputs, task)
+        critic, groups = self.critic, self.groups
+        if copies is not None:
+            call = critic.each_in_groups(copies, inputs, task)
+        elif critic.takes_rows_by_task and groups and any(task is grouped for grouped in groups.tasks):
+            call = critic.each_by_task(weights, inputs, len(self.temperature), groups.rows)
+        else:
+            call = critic.each(weights, inputs, task)
         if weights.requires_grad:
             self._note("critic", call._replace(losses=[loss.sum(0) for loss in call.losses]))
         return call.outputs

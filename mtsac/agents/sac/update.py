@@ -16,7 +16,7 @@ from mtsac.agents.sac.assembly import assemble
 from mtsac.agents.sac.descent import Descent
 from mtsac.agents.sac.flat import means
 from mtsac.agents.sac.gradient_rule import overrides, shaped
-from mtsac.agents.sac.nets import Nets, Noise
+from mtsac.agents.sac.nets import Groups, Nets, Noise
 from mtsac.agents.sac.part import load_state, state_of
 from mtsac.agents.sac.sampling import Batch, Stored, membership_of, sample, tasks_by_share, tasks_in_groups
 from mtsac.agents.sac.sharing import Sharing
@@ -68,7 +68,8 @@ class Update:
         self._action_mask, self._sharing = action_mask(spec), Sharing(self.actor, self.critic)
         self._actor_descent = Descent("actor", self.objective, self.actor, self.actor_rule, self._sharing)
         self._critic_descent = Descent("critic", self.objective, self.critic, self.critic_rule, self._sharing)
-        self._in_groups = overrides(self.actor_rule, "combine") or overrides(self.critic_rule, "combine")
+        combines = overrides(self.actor_rule, "combine") or overrides(self.critic_rule, "combine")
+        self._in_groups = combines or self.critic.takes_rows_by_task
         multiple = self.tasks if self._in_groups else 1
         self._batch_size = math.ceil(self.settings.batch_size / multiple) * multiple
         self._first_state = state_of(self.parts)
@@ -154,9 +155,13 @@ class Update:
         row_weights: Tensor | float = 1.0
         if self._in_groups:
             task, row_weights = tasks_in_groups(stored, len(offsets), self._batch_size)
+            nets.groups = Groups(self._batch_size // self.tasks, [task])
         else:
             task = tasks_by_share(stored, offsets, self._batch_size)
         rows = sample(stored, task, draws.flatten(), self.spec.acting.normalize)
         target = self.objective.target(nets, rows)
         shaped(target, (len(task), *getattr(target, "shape", ())[1:]), "target", "one value for each row")
-        return rows._replace(target=target.detach().float()).split(len(offsets)), row_weights
+        batches = rows._replace(target=target.detach().float()).split(len(offsets))
+        if nets.groups:
+            nets.groups.tasks.extend(batch.task for batch in batches)
+        return batches, row_weights
