@@ -74,7 +74,7 @@ class FlatNetwork:
         """As `each`, for batches end to end that have `group` rows of each task in turn."""
         by_task = inputs.view(-1, tasks, group, inputs.shape[1]).transpose(0, 1).flatten(1, 2)
         call = self.each(vectors, by_task, torch.arange(tasks))
-        return call._replace(outputs=call.outputs.unflatten(2, (-1, group)).transpose(1, 2).flatten(1, 3))
+        return call._replace(outputs=torch.unflatten(call.outputs, 2, (-1, group)).transpose(1, 2).flatten(1, 3))
 
     def in_groups(self, copies: Tensor, inputs: Tensor, task: Tensor) -> Pass:
         """As `__call__`, with a copy of the weights, [groups, weights], for each of equal groups of rows."""
