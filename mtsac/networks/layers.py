@@ -99,7 +99,7 @@ class Head(nn.Module):
 
 
 class TaskHeads(nn.Module):
-    """An output layer for each task."""
+    """An output layer for each task. `task` has the shape of the rows, or broadcasts to it."""
 
     def __init__(self, inputs: int, outputs: int, tasks: int) -> None:
         super().__init__()
@@ -107,4 +107,4 @@ class TaskHeads(nn.Module):
         self.task_bias = uniform(tasks, outputs, bound=HEAD_SCALE)
 
     def forward(self, x: Tensor, task: Tensor) -> Tensor:
-        return (self.task_weight[task] * x[:, None]).sum(-1) + self.task_bias[task]
+        return (self.task_weight[task] * x[..., None, :]).sum(-1) + self.task_bias[task]

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from mtsac.agents.sac.flat import FlatNetwork
 from mtsac.agents.sac.gradient_rule import GradientRule, gradient_by, overrides, shaped
-from mtsac.agents.sac.nets import Copies, Nets
+from mtsac.agents.sac.nets import Nets
 from mtsac.agents.sac.objective import Objective
 from mtsac.agents.sac.part import load_state, state_of
 from mtsac.agents.sac.sampling import Batch, membership_of
@@ -37,8 +37,7 @@ class Descent:
         weights, copies = nets.weights[trained].detach(), None
         if overrides(self.rule, "combine") and self.network.vectorisable:
             copies = weights[..., None, :].expand(*weights.shape[:-1], tasks, -1).requires_grad_()
-        nets = replace(nets, weights=nets.weights | {trained: weights.detach().requires_grad_()})
-        nets.copies = None if copies is None else Copies(copies, batch.task)
+        nets = replace(nets, weights=nets.weights | {trained: weights.detach().requires_grad_()}, copies=copies)
         with torch.enable_grad():
             rows, membership = self._row_losses(nets, batch), membership_of(batch, tasks)
             if not rows.requires_grad:

@@ -3,7 +3,6 @@
 import math
 from collections.abc import Callable
 from dataclasses import dataclass, field
-from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -27,20 +26,6 @@ class Noise:
         return self._drawn[start : self.used].view(tensor.shape)
 
 
-class Copies(NamedTuple):
-    """Of the weights being trained, one for each task, so that one backward pass gives each task's gradient."""
-
-    weights: Tensor  # [tasks, weights], or [critics, tasks, weights]
-    task: Tensor  # of the batch, which has an equal group of rows for each
-
-
-class Groups(NamedTuple):
-    """Of batches that have equally many rows of each task in turn."""
-
-    rows: int  # of one task in one batch
-    tasks: list[Tensor]  # the `task` of each such batch, and of several end to end
-
-
 @dataclass
 class Nets:
     """Public: `act`, `policy`, `q`, `critics`, `temperature` and `progress`.
@@ -56,8 +41,10 @@ class Nets:
     q_value: Callable[[Tensor], Tensor]
     noise: Noise
     action_mask: Tensor | None  # [tasks, actions], where tasks have unlike numbers of them
-    copies: Copies | None = None
-    groups: Groups | None = None
+    # Where batches have equally many rows of each task in turn: the `task` of each, and then of all end to end.
+    grouped: list[Tensor] = field(default_factory=list)
+    # Of the weights being trained, one for each task, so that one backward pass gives each task's gradient.
+    copies: Tensor | None = None  # [tasks, weights], or [critics, tasks, weights]
     auxiliary_losses: list[Tensor] = field(default_factory=list)  # of each call of the network being trained
     draws: list[tuple[Tensor, Tensor]] = field(default_factory=list)  # the features and log-probabilities of each
 
@@ -85,11 +72,11 @@ class Nets:
         """The outputs of the critics, or of their slow copies: [critics, rows, critic_outputs]."""
         weights = self.weights["targets" if target else "critics"]
         inputs, copies = torch.cat([features, self._live(action, task)], 1), self._copies_of(weights, task)
-        critic, groups = self.critic, self.groups
+        critic, tasks = self.critic, len(self.temperature)
         if copies is not None:
             call = critic.each_in_groups(copies, inputs, task)
-        elif critic.takes_rows_by_task and groups and any(task is grouped for grouped in groups.tasks):
-            call = critic.each_by_task(weights, inputs, len(self.temperature), groups.rows)
+        elif critic.takes_rows_by_task and self._is_grouped(task):
+            call = critic.each_by_task(weights, inputs, tasks, len(self.grouped[0]) // tasks)
         else:
             call = critic.each(weights, inputs, task)
         if weights.requires_grad:
@@ -101,8 +88,11 @@ class Nets:
         return self.q_value(self.critics(features, action, task, target))
 
     def _copies_of(self, weights: Tensor, task: Tensor) -> Tensor | None:
-        """A call on other rows than the batch's cannot use them."""
-        return self.copies.weights if self.copies and weights.requires_grad and task is self.copies.task else None
+        return self.copies if weights.requires_grad and self._is_grouped(task) else None
+
+    def _is_grouped(self, task: Tensor) -> bool:
+        """An objective may call a network on rows of its own choice, in any order."""
+        return any(task is known for known in self.grouped)
 
     def _live(self, by_action: Tensor, task: Tensor) -> Tensor:
         return by_action if self.action_mask is None else by_action * self.action_mask[task]

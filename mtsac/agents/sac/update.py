@@ -16,7 +16,7 @@ from mtsac.agents.sac.assembly import assemble
 from mtsac.agents.sac.descent import Descent
 from mtsac.agents.sac.flat import means
 from mtsac.agents.sac.gradient_rule import overrides, shaped
-from mtsac.agents.sac.nets import Groups, Nets, Noise
+from mtsac.agents.sac.nets import Nets, Noise
 from mtsac.agents.sac.part import load_state, state_of
 from mtsac.agents.sac.sampling import Batch, Stored, membership_of, sample, tasks_by_share, tasks_in_groups
 from mtsac.agents.sac.sharing import Sharing
@@ -155,13 +155,12 @@ class Update:
         row_weights: Tensor | float = 1.0
         if self._in_groups:
             task, row_weights = tasks_in_groups(stored, len(offsets), self._batch_size)
-            nets.groups = Groups(self._batch_size // self.tasks, [task])
         else:
             task = tasks_by_share(stored, offsets, self._batch_size)
         rows = sample(stored, task, draws.flatten(), self.spec.acting.normalize)
+        batches = rows.split(len(offsets))
+        nets.grouped = [batch.task for batch in (*batches, rows)] if self._in_groups else []
         target = self.objective.target(nets, rows)
         shaped(target, (len(task), *getattr(target, "shape", ())[1:]), "target", "one value for each row")
-        batches = rows._replace(target=target.detach().float()).split(len(offsets))
-        if nets.groups:
-            nets.groups.tasks.extend(batch.task for batch in batches)
-        return batches, row_weights
+        targets = target.detach().float().chunk(len(batches))
+        return [batch._replace(target=own) for batch, own in zip(batches, targets, strict=True)], row_weights
