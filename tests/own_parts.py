@@ -10,6 +10,7 @@ import torch
 from torch import nn
 
 import mtsac
+from mtsac.networks.separate import Separate
 from toys import Target
 
 
@@ -40,6 +41,19 @@ class Doubled(mtsac.Objective):
     def critic_loss(self, nets, batch):
         twice = (torch.cat([column, column]) for column in (batch.next_features, batch.action, batch.task))
         return super().critic_loss(nets, batch) + nets.q(*twice).view(4, -1).square().sum(0)
+
+
+class WholeRound(mtsac.Objective):
+    """Also asks the critics about all of the round's rows."""
+
+    rows: ClassVar = []  # by class, so that they are no state
+
+    def target(self, nets, batch):
+        self.rows[:] = batch.features, batch.action, batch.task
+        return super().target(nets, batch)
+
+    def critic_loss(self, nets, batch):
+        return super().critic_loss(nets, batch) + nets.q(*self.rows).view(-1, len(batch.task)).square().sum(0)
 
 
 class Restless(mtsac.Objective):
@@ -168,6 +182,16 @@ class Net(nn.Module):
             case "noisy":
                 return outputs + torch.randn_like(outputs)
         return outputs
+
+
+class Shrunk(Separate):
+    """With a loss for each row."""
+
+    takes_settings, vectorisable, takes_rows_by_task = Separate.takes_settings, True, True
+
+    def forward(self, features, task):
+        outputs = super().forward(features, task)
+        return outputs, (outputs - 1).square().sum(-1)
 
 
 class EasyFirst(mtsac.Suite):

@@ -1,5 +1,6 @@
 """The field's baselines: each one's defining property, against values worked out by hand."""
 
+import itertools
 import json
 import math
 
@@ -175,8 +176,9 @@ def test_a_separate_networks_row_reaches_its_own_tasks_weights_alone():
         assert weights.grad.flatten(1).any(1).tolist() == [True, False, True]
 
 
-def test_separate_critics_learn_the_same_from_rows_by_task_as_from_rows_in_any_order(tmp_path):
-    settings = {"tasks": [toy(name) for name in "abc"], "network.critic_family": "separate"}
+@pytest.mark.parametrize(("family", "rule"), [("separate", "mean"), ("own_parts:Shrunk", "own_parts:FirstOnly")])
+def test_separate_critics_learn_the_same_from_rows_by_task_as_from_rows_in_any_order(tmp_path, family, rule):
+    settings = {"tasks": [toy(name) for name in "abc"], "network.critic_family": family, "sac.gradient_rule": rule}
     update = begin_training(toy_config(settings), tmp_path).learner.update
     shapes = []
     update.critic.module.register_forward_pre_hook(lambda _, arguments: shapes.append(arguments[0].ndim))
@@ -201,8 +203,13 @@ def test_each_learns_two_tasks_that_want_opposite_actions(tmp_path, method):
     assert [policy.episode(task)(np.ones(2))[0] for task in policy.tasks] == pytest.approx([-0.5, 0.5], abs=0.25)
 
 
-@pytest.mark.parametrize("objective", ["sac", "own_parts:Doubled"])
-@pytest.mark.parametrize("family", ["multihead", "soft_modules", *FAMILIES])
+@pytest.mark.parametrize(
+    ("family", "objective"),
+    [
+        *itertools.product(["multihead", "soft_modules", *FAMILIES], ["sac", "own_parts:Doubled"]),
+        ("multihead", "own_parts:WholeRound"),
+    ],
+)
 def test_one_backward_pass_gives_the_gradients_that_one_for_each_task_does(tmp_path, family, objective):
     settings = {"network.family": family, "sac.gradient_rule": "own_parts:Spy", "sac.objective": objective}
     update = begin_training(toy_config(settings | {"network.module_width": 8}), tmp_path).learner.update

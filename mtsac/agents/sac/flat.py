@@ -74,7 +74,12 @@ class FlatNetwork:
         """As `each`, for batches end to end that have `group` rows of each task in turn."""
         by_task = inputs.view(-1, tasks, group, inputs.shape[1]).transpose(0, 1).flatten(1, 2)
         call = self.each(vectors, by_task, torch.arange(tasks))
-        return call._replace(outputs=torch.unflatten(call.outputs, 2, (-1, group)).transpose(1, 2).flatten(1, 3))
+
+        def in_order(values: Tensor) -> Tensor:
+            return torch.unflatten(values, 2, (-1, group)).transpose(1, 2).flatten(1, 3)
+
+        losses = [in_order(loss) if loss.shape == call.outputs.shape[:3] else loss for loss in call.losses]
+        return Pass(in_order(call.outputs), losses, call.logged)
 
     def in_groups(self, copies: Tensor, inputs: Tensor, task: Tensor) -> Pass:
         """As `__call__`, with a copy of the weights, [groups, weights], for each of equal groups of rows."""

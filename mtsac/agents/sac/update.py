@@ -159,7 +159,8 @@ class Update:
             task = tasks_by_share(stored, offsets, self._batch_size)
         rows = sample(stored, task, draws.flatten(), self.spec.acting.normalize)
         batches = rows.split(len(offsets))
-        nets.grouped = [batch.task for batch in (*batches, rows)] if self._in_groups else []
+        if self._in_groups:
+            nets.grouped, nets.group = [batch.task for batch in (*batches, rows)], self._batch_size // self.tasks
         target = self.objective.target(nets, rows)
         shaped(target, (len(task), *getattr(target, "shape", ())[1:]), "target", "one value for each row")
         targets = target.detach().float().chunk(len(batches))
