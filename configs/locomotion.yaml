@@ -6,7 +6,6 @@ tasks:
   - {gym: Walker2d-v4, return_range: [0, 4536]}
 network:
   critic_family: separate  # with shared critics, HalfCheetah keeps a slow gait
-  critic_hidden: [256, 256]
 train:
   max_minutes: 29
   updates_per_step: 0.0333

@@ -63,6 +63,7 @@ def test_configs_work_as_people_type_and_save_them(tmp_path, text):
         ("tasks: MT10\nsac: {discount: 0,99}", r"yaml:2: unknown key 'sac.99'.* decimal point"),
         ("tasks: MT10\nseed: true", r"yaml:2: 'seed' must be a whole number"),
         ("tasks: MT10\nseed: 1.5", r"'seed' must be a whole number"),
+        ("tasks: MT10\ntrain.stop_at: high", r"must be a number, or null"),
         ("tasks: MT10\nsac.discount: 1.5", r"must be a number >= 0 and < 1, not 1.5"),
         ("tasks: MT10\nsac.tau: .nan", r"must be a finite number"),
         ("tasks: MT10\nsac.tau: nan", r"'sac.tau' must be a number"),

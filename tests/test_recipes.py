@@ -32,6 +32,7 @@ def test_the_general_recipe_gives_way_to_a_users_own_units_and_widths():
     usual, own = mtsac.load_config(ANY), mtsac.load_config(ANY, {"sac.reward_scale": 5, "network.hidden": [32]})
     assert (usual.sac.normalize_returns, usual.network.critic_hidden) == (True, (256, 256))
     assert (own.sac.normalize_returns, own.network.critic_hidden) == (False, None)
+    assert mtsac.load_config(ANY, {"network.critic_family": "separate"}).network.critic_hidden == (256, 256)
 
 
 def test_normalised_returns_make_learning_blind_to_the_rewards_scale(tmp_path):

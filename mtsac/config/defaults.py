@@ -66,7 +66,7 @@ def general_recipe(given: dict[str, Any]) -> dict[str, Any]:
     # Each of these gives way to a user who has made a choice of their own nearby.
     if by_time and "train.updates_per_step" not in given:
         recipe["train.spare_updates_per_step"] = most - rate
-    if not given.keys() & {"network.hidden", "network.family", "network.critic_family"}:
+    if not given.keys() & {"network.hidden", "network.family"}:
         recipe["network.critic_hidden"] = [256, 256]
     if not given.keys() & {"sac.reward_scale", "sac.normalize_rewards"} and given.get("sac.normalize_returns", True):
         recipe |= {"sac.normalize_returns": True, "sac.initial_temperature": 0.01}

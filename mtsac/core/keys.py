@@ -101,7 +101,7 @@ def _describe(kind: inspect.Type) -> str:
             limits = " and ".join(
                 f"{sign} {bound:.10g}" for sign, bound in bounds if bound is not None and bound < 1e15
             )
-            return f"{'a whole number' if isinstance(kind, inspect.IntType) else 'a number'} {limits}"
+            return f"{'a whole number' if isinstance(kind, inspect.IntType) else 'a number'} {limits}".rstrip()
         case inspect.VarTupleType():
             return f"a list, each {_describe(kind.item_type)}"
         case inspect.BoolType():
