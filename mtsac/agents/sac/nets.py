@@ -41,9 +41,9 @@ class Nets:
     q_value: Callable[[Tensor], Tensor]
     noise: Noise
     action_mask: Tensor | None  # [tasks, actions], where tasks have unlike numbers of them
-    # Where batches have `group` rows of each task in turn: the `task` of each, and of all end to end.
+    # Where batches have as many rows of each task in turn: the `task` of each, and of all end to end.
     grouped: list[Tensor] = field(default_factory=list)
-    group: int = 0
+    grouped_round: Tensor | None = None
     # Of the weights being trained, one for each task, so that one backward pass gives each task's gradient.
     copies: Tensor | None = None  # [tasks, weights], or [critics, tasks, weights]
     auxiliary_losses: list[Tensor] = field(default_factory=list)  # of each call of the network being trained
@@ -76,8 +76,8 @@ class Nets:
         critic, tasks = self.critic, len(self.temperature)
         if copies is not None:
             call = critic.each_in_groups(copies, inputs, task)
-        elif critic.takes_rows_by_task and self._is_grouped(task):
-            call = critic.each_by_task(weights, inputs, tasks, self.group)
+        elif critic.takes_rows_by_task and (task is self.grouped_round or self._is_grouped(task)):
+            call = critic.each_by_task(weights, inputs, tasks, len(self.grouped[0]) // tasks)
         else:
             call = critic.each(weights, inputs, task)
         if weights.requires_grad:
@@ -89,8 +89,7 @@ class Nets:
         return self.q_value(self.critics(features, action, task, target))
 
     def _copies_of(self, weights: Tensor, task: Tensor) -> Tensor | None:
-        is_one_batch = self._is_grouped(task) and len(task) == self.group * len(self.temperature)
-        return self.copies if weights.requires_grad and is_one_batch else None
+        return self.copies if weights.requires_grad and self._is_grouped(task) else None
 
     def _is_grouped(self, task: Tensor) -> bool:
         """An objective may call a network on rows of its own choice, in any order."""

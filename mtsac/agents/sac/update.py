@@ -160,7 +160,7 @@ class Update:
         rows = sample(stored, task, draws.flatten(), self.spec.acting.normalize)
         batches = rows.split(len(offsets))
         if self._in_groups:
-            nets.grouped, nets.group = [batch.task for batch in (*batches, rows)], self._batch_size // self.tasks
+            nets.grouped, nets.grouped_round = [batch.task for batch in batches], rows.task
         target = self.objective.target(nets, rows)
         shaped(target, (len(task), *getattr(target, "shape", ())[1:]), "target", "one value for each row")
         targets = target.detach().float().chunk(len(batches))
