@@ -1,0 +1,5 @@
+# The variants of the ablation in docs/results.md: the Meta-World recipe, less one way of getting a task unstuck.
+All three: {}
+No guides: {train.guided_share: 0}
+No pushes: {train.pushed_share: 0}
+No weight on successes: {sac.success_weight: 1}
