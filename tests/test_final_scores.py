@@ -5,6 +5,7 @@ import pytest
 import mtsac
 from helpers import toy, toy_config
 from mtsac.errors import RunError
+from mtsac.service.display import Lines
 from mtsac.store.checkpoint import read_checkpoint
 
 # Every version has 100% in selection, and later ones do worse elsewhere.
@@ -26,6 +27,15 @@ def test_any_run_ends_with_a_score_on_other_start_states_which_repeats(lab, task
     assert all(task.mean_return != result.best.tasks[name].mean_return for name, task in result.unseen.tasks.items())
     seed = read_checkpoint(lab.final).checks["unseen"].plan.seed
     lab.call("collectors.evaluate", "--checkpoint", lab.final, "--trust-imports", "--seed", seed, "--strict").finish()
+
+
+def test_the_progress_line_names_the_awaited_score_until_the_last_is_in(lab, monkeypatch):
+    shown = []
+    monkeypatch.setattr(Lines, "show", lambda _, status: shown.append(status.activity))
+    settings = {"eval.final_scores": True, "train.total_steps": 200, "log.every_seconds": 1e-6}
+    result = mtsac.run(toy_config(settings), lab.run, inline=True)
+    assert shown[-2].startswith(f"waiting for the unseen score of version {result.best.version} (")
+    assert shown[-1] == "the last scores are in"
 
 
 def test_further_start_states_choose_between_versions_that_tie_even_across_a_stop(lab, monkeypatch):

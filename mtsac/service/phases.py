@@ -159,10 +159,10 @@ def _await_scores(run: Run, loop: Loop) -> bool:
     scoring, ledger, began = loop.scoring, loop.scoring.ledger, loop.roster.now
 
     def status() -> Status:
-        candidate = (
-            f"{ledger.open.check or 'selection'} score of version {ledger.open.snapshot.version}" if ledger.open else ""
-        )
-        doing = f"waiting for the {candidate} ({ledger.progress:.0%})"
+        doing = "the last scores are in"
+        if candidate := ledger.open:
+            score = f"{candidate.check or 'selection'} score of version {candidate.snapshot.version}"
+            doing = f"waiting for the {score} ({ledger.progress:.0%})"
         return Status(doing, 1.0, loop.clock(), None, run.ending.env_steps, None, scoring.keeper.latest, ledger.best)
 
     if ledger.open:
