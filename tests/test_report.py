@@ -7,6 +7,7 @@ import numpy as np
 import pytest
 import scipy.stats
 from matplotlib.figure import Figure
+from matplotlib.font_manager import findfont
 
 from helpers import fresh_snapshot, toy, toy_config
 from mtsac.core.scores import Outcome, summarise
@@ -103,12 +104,13 @@ def test_names_stay_text_in_latex():
 
 
 def test_names_get_a_font_that_has_their_characters_or_a_warning(caplog, monkeypatch):
-    figure = Figure()
-    figure.text(0, 0, "振り子", family=fonts_for("a 振り子"))
+    shipped = findfont("STIXGeneral")  # it has script letters, which the usual font lacks, and no kanji
+    monkeypatch.setattr("matplotlib.font_manager.findSystemFonts", lambda: [shipped])
+    figure, name = Figure(), "a \N{MATHEMATICAL SCRIPT CAPITAL A}"
+    figure.text(0, 0, name, family=fonts_for(name))
     with warnings.catch_warnings(action="error"):  # of a missing glyph
         figure.savefig(io.BytesIO(), format="pdf")
     assert "no installed font" not in caplog.text
-    monkeypatch.setattr("matplotlib.font_manager.findSystemFonts", list)
     fonts_for("a 振")
     assert "no installed font has 振," in caplog.text
 
