@@ -12,14 +12,15 @@ from mtsac.store.checkpoint import read_checkpoint
 DATA = TESTS / "data"
 
 
-def test_a_program_for_the_first_release_still_works(lab):
-    program = shutil.copy(DATA / "first_release.py", lab.folder)
+@pytest.mark.parametrize("release", ["first", "second"])
+def test_a_program_for_a_release_still_works(lab, release):
+    program = shutil.copy(DATA / f"{release}_release.py", lab.folder)
     assert "the whole surface works" in lab.start(sys.executable, program).finish(seconds=600).output
 
 
-@pytest.mark.parametrize(("name", "steps"), [("metaworld", 4000), ("a3c", 320)])
-def test_a_format_1_run_repeats_its_score_and_resumes(lab, name, steps):
-    shutil.copytree(DATA / f"format-1-{name}", lab.run)
+@pytest.mark.parametrize("name", ["1-metaworld", "1-a3c", "2-metaworld", "2-unlike", "2-a3c"])
+def test_a_run_of_a_release_repeats_its_score_and_resumes(lab, name):
+    shutil.copytree(DATA / f"format-{name}", lab.run)
     old = read_checkpoint(lab.best)
     again = lab.call("collectors.evaluate", "--checkpoint", lab.run, "--json").json()
     assert again["digest"] == old.snapshot.digest
@@ -31,7 +32,7 @@ def test_a_format_1_run_repeats_its_score_and_resumes(lab, name, steps):
     )
 
     earlier, updates = lab.evaluations(), lab.latest("updates")
-    more = {"train.total_steps": steps + 1000, "eval.final_scores": False}
+    more = {"train.total_steps": old.config.train.total_steps + 1000, "eval.final_scores": False}
     mtsac.run(mtsac.load_config(lab.run / "config.yaml", more), lab.run, inline=True)
     assert lab.evaluations()[: len(earlier)] == earlier
     assert lab.latest("updates") > updates > 0
