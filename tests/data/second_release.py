@@ -156,9 +156,9 @@ METHODS = {
 }
 
 
-def command(*arguments, status=0):
+def command(*arguments):
     process = subprocess.run([sys.executable, "-m", "mtsac", *map(str, arguments)], stdout=subprocess.PIPE, text=True)
-    assert process.returncode == status, (arguments, process.returncode, process.stdout)
+    assert process.returncode == 0, (arguments, process.returncode, process.stdout)
     return process.stdout
 
 
