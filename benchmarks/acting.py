@@ -10,18 +10,18 @@ import mtsac
 from benchmarks import measuring
 from benchmarks.measuring import Contender
 from mtsac.agents.learner import policy_spec
+from mtsac.config.settling import settle
 from mtsac.core.snapshot import take_snapshot
 from mtsac.core.spec import PolicySpec
 from mtsac.policy.model import Model
 from mtsac.policy.policy import Policy
-from mtsac.suites.checks import check_tasks
 
 DECISIONS = 1000
 
 
 @measuring.on_core(0)
 def measure(arguments: argparse.Namespace) -> dict[str, Any]:
-    spec = policy_spec(*check_tasks(mtsac.load_config("mt10.yaml")))
+    spec = policy_spec(*settle(mtsac.load_config("mt10.yaml"))[:2])
     contenders = {"numpy": _deciding(spec), "torch": _deciding(replace(spec, acts_in_numpy=False))}
     times = measuring.interleave(contenders, arguments.rounds)
     return {"microseconds": measuring.medians(times, 1e6), "over_torch": measuring.ratio(times, "numpy", "torch")}

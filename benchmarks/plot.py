@@ -8,7 +8,7 @@ from matplotlib.ticker import PercentFormatter
 
 from mtsac import cli
 from mtsac.errors import InputError
-from mtsac.store.files import explained
+from mtsac.store.files import replacing
 
 
 def draw(files: list[Path]) -> Figure:
@@ -34,8 +34,8 @@ def main() -> None:
     parser.add_argument("--out", type=Path, required=True, metavar="PNG")
     arguments = parser.parse_args()
     figure = draw(arguments.curves)
-    with explained(arguments.out):
-        figure.savefig(arguments.out)
+    with replacing(arguments.out) as file:
+        figure.savefig(file, format="png")
 
 
 if __name__ == "__main__":

@@ -8,22 +8,24 @@ from collectors.segments import GradientWorker
 from collectors.worker import Job, load
 from mtsac.agents.learner import make_learner, policy_spec
 from mtsac.agents.sac.learner import Sac
+from mtsac.config.settling import settle
 from mtsac.core.experience import Experience
 from mtsac.core.settings import Config
 from mtsac.policy.policy import Policy
 from mtsac.service.clocks import RunClock
 from mtsac.service.collection.training import Training
 from mtsac.store.resume import VersionNumbers
-from mtsac.suites.checks import check_tasks
 from mtsac.suites.pool import EnvPool
 
 JOBS: dict[str, type[Job]] = {"sac": Collector, "a3c": GradientWorker}
 
 
 def begin_training(config: Config, scratch: Path) -> Training:
-    config, spaces = check_tasks(config)
+    config, spaces, rules, _ = settle(config)
     spec, versions = policy_spec(config, spaces), VersionNumbers(lambda: scratch / "next-version")
-    training = Training(config, spec, make_learner(config, spec), versions, RunClock(time.monotonic(), time.monotonic))
+    training = Training(
+        config, spec, make_learner(config, spec), versions, RunClock(time.monotonic(), time.monotonic), rules
+    )
     training.begin()
     return training
 
@@ -43,7 +45,7 @@ class Turns:
         self._policy: Policy | None = None
 
     def collect(self) -> Experience:
-        self._policy = load(self._policy, self.training.recent())
+        self._policy = load(self._policy, self.training.recent(), self.training.config)
         experience = self._job(self.training.new_work(ahead=False), self._policy)
         assert isinstance(experience, Experience)
         return experience

@@ -21,8 +21,8 @@ from benchmarks.peers import PEERS
 from mtsac.agents.learner import policy_spec
 from mtsac.agents.sac.learner import Sac
 from mtsac.config.document import read_document
+from mtsac.config.settling import settle
 from mtsac.errors import InputError, RunError
-from mtsac.suites.checks import check_tasks
 
 SHAPES = {"2x128": ([128, 128], 320, 200), "2x256": ([256, 256], 320, 80), "3x400": ([400, 400, 400], 1280, 10)}
 TASKS, FEATURES, ACTIONS, REPLAY = 10, 39, 4, 100_000
@@ -81,7 +81,7 @@ def _methods(names: list[str], rounds: int) -> dict[str, Any]:
 
 def _ours(settings: dict[str, Any], updates: int, base: Any = PLAIN) -> Contender:
     config = mtsac.load_config(base, settings | ONE_CORE)
-    learner = Sac(config, policy_spec(*check_tasks(config)))
+    learner = Sac(config, policy_spec(*settle(config)[:2]))
     learner.replay.stored.rows.uniform_(0, 0.9)
     learner.replay.added[:] = config.sac.replay_size
     learner.schedule([1.0] * TASKS, 0.0)

@@ -55,12 +55,12 @@ class Collector:
                 self._pulse()
 
         rollouts = [rollout for rollout, _ in episodes if rollout.done or rollout.unreported_steps]
-        real, imagined = [], []
+        real, imagined, rules = [], [], dict(work.goal_rules)
         for rollout in filter(lambda rollout: rollout.unreported_steps, rollouts):
-            try:
-                imagined += rollout.in_hindsight(rng)
-            except TASK_ERRORS:
-                faults.append(fault_of(rollout.task))
+            if rollout.task in rules:
+                rows, rules[rollout.task] = rollout.in_hindsight(rules[rollout.task], rng)
+                imagined += rows
+                self._pulse()
             real.append(rollout.take_trajectory())
         for episode in episodes:
             if not episode.rollout.done:
@@ -73,11 +73,12 @@ class Collector:
             faults=tuple(faults),
             trajectories=Trajectories.join(real) if real else None,
             relabelled=Trajectories.join(imagined) if imagined else None,
+            goal_rules=tuple(pair for pair in rules.items() if pair not in work.goal_rules),
         )
 
     def _begin(self, task: int, work: Act, policy: Policy, rng: np.random.Generator) -> Episode:
         explorer = Explorer(task, work.standings, self._config.train, policy, int(rng.integers(2**63)))
-        return Episode(Rollout(task, self._config, self._pool, policy, rng), explorer)
+        return Episode(Rollout(task, self._config, self._pool, policy, rng, task in dict(work.goal_rules)), explorer)
 
     def _goes_on(self, rollout: Rollout) -> bool:
         return not rollout.done and (self._turn_steps is None or rollout.unreported_steps < self._turn_steps)

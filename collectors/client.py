@@ -23,11 +23,13 @@ class GradientClient:
     policy: Policy
     config: Config
 
-    def __init__(self, run_dir: str | os.PathLike[str], sync: Literal["push", "manual"] = "push") -> None:
+    def __init__(
+        self, run_dir: str | os.PathLike[str], sync: Literal["push", "manual"] = "push", *, trust_imports: bool = False
+    ) -> None:
         if sync not in ("push", "manual"):
             raise InputError(f"sync must be 'push' or 'manual', not {sync!r}.")
         self.finished = False
-        self._client, self._sync = Client(Path(run_dir), "gradients"), sync
+        self._client, self._sync = Client(Path(run_dir), "gradients", trusted=trust_imports), sync
         self._work: Act | None = None
 
     def pull(self) -> int | None:
@@ -63,5 +65,5 @@ class GradientClient:
             self.finished = True
             return
         if load_weights:
-            self.policy = load(self.policy if self._work else None, self._client.snapshot)
+            self.policy = load(self.policy if self._work else None, self._client.snapshot, self._client.config)
         self._work, self.config = work, self._client.config

@@ -3,29 +3,27 @@
 import argparse
 import logging
 import os
-import tempfile
-import warnings
 from collections.abc import Callable, Iterator
 from contextlib import closing
-from pathlib import Path
 from typing import Any
 
-import minari
 import numpy as np
+from gymnasium.envs.registration import EnvSpec, WrapperSpec
 from gymnasium.spaces import Box, flatten_space
 from minari.data_collector import EpisodeBuffer
 from msgspec.structs import replace
 
 from collectors.episodes import play
-from collectors.transfer import Lineup, checked_seed, line_up
+from collectors.transfer import Lineup, checked_seed, line_up, opened
 from mtsac import cli
-from mtsac.core import parts
+from mtsac.core import keys, parts, privacy
 from mtsac.core.scores import Plan
 from mtsac.errors import InputError, RunError
 from mtsac.policy.policy import Policy
 from mtsac.policy_files import policy_of
-from mtsac.store.checkpoint import read_checkpoint
-from mtsac.store.files import explained, file_name
+from mtsac.store.checkpoint import Checkpoint
+from mtsac.store.files import file_name
+from mtsac.store.minari import Header, write_dataset
 from mtsac.suites.env import Env, Step
 from mtsac.suites.pool import EnvPool
 from mtsac.suites.probe import Traits
@@ -34,22 +32,42 @@ log = logging.getLogger(__name__)
 
 
 def record_datasets(arguments: argparse.Namespace) -> None:
-    checkpoint, out = read_checkpoint(arguments.checkpoint), arguments.out.absolute()
-    lineup = line_up(checkpoint, arguments.checkpoint, arguments.task, arguments.trust_imports)
+    with opened(arguments.checkpoint, arguments.trust_imports) as checkpoint:
+        _record(checkpoint, arguments)
+
+
+def _record(checkpoint: Checkpoint, arguments: argparse.Namespace) -> None:
+    out, lineup = arguments.out.absolute(), line_up(checkpoint, arguments.task)
     plan = replace(checkpoint.plan, seed=checked_seed(arguments.seed, checkpoint.plan.seed), stop_at_success=False)
     ids = {task: f"{file_name(lineup.name(task), dots=False).ljust(2, '_')}/mtsac-v0" for task in lineup.played}
-    if taken := [name for name in ids.values() if (out / name).exists()]:
+    if taken := [name for name in ids.values() if os.path.lexists(out / name)]:
         raise InputError(f"{out / taken[0]} exists. Remove it, or choose another --out.")
     cli.end_tidily_on_signals()
-    policy = policy_of(checkpoint.snapshot, arguments.checkpoint, arguments.trust_imports)
-    traits = lineup.checked_traits(policy.spec)
+    policy = policy_of(checkpoint, arguments.checkpoint, arguments.trust_imports)
+    lineup, traits = lineup.checked(policy.spec)
     with closing(EnvPool(lineup.config)) as pool:
         for task, dataset_id in ids.items():
+            seen = traits[task].observations
             facts = {"task": lineup.name(task), "policy_digest": policy.digest, "policy_version": policy.version}
             facts |= {"action_noise": arguments.noise, "start_seed": plan.seed}
-            episodes = _episodes(pool, lineup, policy, plan, task, traits[task], arguments)
-            steps = _write(out, dataset_id, episodes, traits[task], facts)
+            spaces = seen if isinstance(seen, Box) else flatten_space(seen), traits[task].actions
+            header = Header(dataset_id, *spaces, _env_spec(lineup, task, flat=isinstance(seen, Box)), facts)
+            steps = write_dataset(out, header, _episodes(pool, lineup, policy, plan, task, traits[task], arguments))
             cli.print_result(f"wrote {steps:,} steps to {out / dataset_id}")
+
+
+def _env_spec(lineup: Lineup, task: int, flat: bool) -> EnvSpec:
+    """For Minari's `recover_environment`."""
+    settings = keys.flatten(privacy.shareable(lineup.config))
+    config = {key: value for key, value in settings.items() if key.startswith(("tasks", "metaworld.", "policy."))}
+    flatten = WrapperSpec("FlattenObservation", "gymnasium.wrappers:FlattenObservation", {})
+    return EnvSpec(
+        "mtsac/Task-v0",
+        "mtsac:make_task",
+        kwargs={"config": config, "name": lineup.name(task)},
+        disable_env_checker=True,
+        additional_wrappers=() if flat else (flatten,),
+    )
 
 
 class _Recorder:
@@ -107,27 +125,3 @@ def _noisy(act: Callable[[Any], Any], traits: Traits, sigma: float, rng: np.rand
     return lambda seen: (
         (act(seen) + sigma * radius * rng.normal(size=space.shape)).clip(space.low, space.high).astype(space.dtype)
     )
-
-
-def _write(out: Path, dataset_id: str, episodes: Iterator[EpisodeBuffer], traits: Traits, facts: dict[str, Any]) -> int:
-    """An episode at a time, in a folder of its own until it is whole."""
-    with explained(out), warnings.catch_warnings(action="ignore"):  # of the authors and links that it would like
-        out.mkdir(parents=True, exist_ok=True)
-        with tempfile.TemporaryDirectory(dir=out, prefix=".partial-") as partial:
-            os.environ["MINARI_DATASETS_PATH"] = partial
-            observations = (
-                traits.observations if isinstance(traits.observations, Box) else flatten_space(traits.observations)
-            )
-            spaces = {"observation_space": observations, "action_space": traits.actions}
-            dataset = minari.create_dataset_from_buffers(
-                dataset_id, [], algorithm_name="mtsac", jpeg_encoding=False, **spaces
-            )
-            dataset.storage.update_metadata(facts)
-            for episode in episodes:
-                dataset.storage.update_episodes([episode])
-            steps = int(dataset.storage.total_steps)
-            namespace = dataset_id.partition("/")[0]
-            (out / namespace).mkdir(exist_ok=True)
-            for path in Path(partial, namespace).iterdir():
-                path.replace(out / namespace / path.name)
-    return steps

@@ -6,6 +6,7 @@ from collections.abc import Callable, Iterable
 from typing import Any, Protocol
 
 import numpy as np
+from msgspec.structs import replace
 
 from collectors.worker import TASK_ERRORS, Pulse, fault_of
 from mtsac.core.experience import Fault
@@ -19,6 +20,8 @@ from mtsac.wire.messages import Evaluate, Failed, Score
 
 class Actor(Protocol):
     def episode(self, task: str) -> Callable[[Any], Any]: ...
+
+    def at_random(self, task: str, seed: int) -> Callable[[Any], Any]: ...
 
 
 def play(env: Env, act: Callable[[Any], Any], plan: Plan, task: int, goal: int, after_step: Pulse) -> Outcome:
@@ -51,20 +54,29 @@ def play_all(
     acted_as: str | None = None,
 ) -> tuple[tuple[Outcome, ...], tuple[Fault, ...]]:
     """An episode that raises gets a second try in a new environment, and is void if that raises too."""
-    name, fixed = acted_as or pool.config.tasks[task].name, plan.fixed_goal and pool.suite_of[task].fixed_goal
-    outcomes, faults = [], {}
+    entry, fixed = pool.config.tasks[task], plan.fixed_goal and pool.suite_of[task].fixed_goal
+    name, outcomes, faults = acted_as or entry.name, [], {}
+
+    def attempt(act: Callable[[Any], Any], goal: int) -> tuple[Outcome, Fault | None]:
+        env = pool.take(task, new=bool(entry.keeps_state))
+        try:
+            outcome = play(env, act, plan, task, goal, pulse)
+        except TASK_ERRORS:
+            pool.discard(env)
+            return Outcome(task, 0, 0.0, False if env.reports_success else None, void=True), fault_of(task)
+        pool.discard(env) if entry.keeps_state else pool.give_back(task, env)
+        return outcome, None
+
     for episode in episodes:
+        goal = 0 if fixed else episode
         for _ in range(2):
-            env = pool.take(task)
-            try:
-                outcome = play(env, actor.episode(name), plan, task, 0 if fixed else episode, pulse)
-            except TASK_ERRORS:
-                faults[episode] = fault_of(task)
-                outcome = Outcome(task, 0, 0.0, False if env.reports_success else None, void=True)
-                pool.discard(env)
-            else:
-                pool.give_back(task, env)
+            outcome, fault = attempt(actor.episode(name), goal)
+            if fault is None:
                 break
+            faults[episode] = fault
+        if outcome.void and not entry.return_range:  # where rewards are costs, ending early would pay
+            chance, _ = attempt(actor.at_random(name, seed=goal), goal)
+            outcome = replace(outcome, total_reward=min(outcome.total_reward, chance.total_reward))
         outcomes.append(outcome)
     return tuple(outcomes), tuple(faults.values())
 

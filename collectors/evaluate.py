@@ -36,7 +36,10 @@ def main() -> None:
         group.add_argument("--size", type=_size, metavar="WxH", help="of the clips, as in 640x480"),
         group.add_argument("--task", action="append", metavar="TASK", help=transfer.TASK_HELP),
         group.add_argument("--trust-imports", action="store_true", help="import the modules that the file names"),
-        group.add_argument("--strict", action="store_true", help="exit with 1 unless a recorded score repeats exactly"),
+        group.add_argument("--run-code", action="store_true", help="use the run's own copy of those modules"),
+        group.add_argument(
+            "--strict", action="store_true", help="exit with 1 for rounding too, or if nothing is recorded"
+        ),
         group.add_argument("--json", action="store_true", help="print one JSON object and nothing else"),
     ]
     options.add_worker_options(parser)

@@ -33,7 +33,7 @@ def inline_worker(name: str, role: Role) -> Worker:
             result: m.Ask = m.Poll()
             if isinstance(work, m.Act | m.Evaluate):
                 with plain_torch(threads=1):  # as in a worker's process: more would round differently
-                    policy = load(policy, answer.snapshot) if answer.snapshot else policy
+                    policy = load(policy, answer.snapshot, greeting.config) if answer.snapshot else policy
                     result = job(work, policy)
             holds = policy.version if policy else None
             answer = yield m.Request(greeting.start, name, answer.sequence + 1, holds, result)

@@ -31,6 +31,7 @@ def add_worker_options(parser: argparse.ArgumentParser) -> None:
 def run_command(role: Role, description: str | None) -> None:
     parser = cli.parser(f"collectors.{role}", description)
     parser.add_argument("--connect", required=True, metavar="RUN_DIR", help=CONNECT_HELP)
+    parser.add_argument("--trust-imports", action="store_true", help="import what someone else's trainer names")
     add_worker_options(parser)
     run_worker(role, parser.parse_args())
 
@@ -39,7 +40,7 @@ def run_worker(role: Role, arguments: argparse.Namespace) -> None:
     cli.end_tidily_on_signals()
     if arguments.quiet:
         cli.set_quiet()
-    client = Client(Path(arguments.connect), role, arguments.name, arguments.patience)
+    client = Client(Path(arguments.connect), role, arguments.name, arguments.patience, arguments.trust_imports)
 
     from collectors.worker import work_until_the_end
 

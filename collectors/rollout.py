@@ -8,13 +8,16 @@ from typing import Any
 
 import numpy as np
 
-from collectors.hindsight import relabelled
+from collectors.hindsight import Hindsight
 from mtsac.core.experience import Span, Trajectory
 from mtsac.core.features import Floats
+from mtsac.core.goal_rule import GoalRule
 from mtsac.core.scores import Outcome
 from mtsac.core.settings import Config
+from mtsac.errors import NOT_FAULTS, first_line
 from mtsac.policy.policy import Policy
 from mtsac.suites.env import Unstable
+from mtsac.suites.gym_env import GymEnv
 from mtsac.suites.pool import EnvPool
 
 _LARGEST_REWARD = 1e30  # so that sums of them stay finite in float32
@@ -23,7 +26,9 @@ _LARGEST_REWARD = 1e30  # so that sums of them stay finite in float32
 class Rollout:
     """`features` are those of the current observation. Steps are recorded until they are taken."""
 
-    def __init__(self, task: int, config: Config, pool: EnvPool, policy: Policy, rng: np.random.Generator) -> None:
+    def __init__(
+        self, task: int, config: Config, pool: EnvPool, policy: Policy, rng: np.random.Generator, relabels: bool = False
+    ) -> None:
         self.task, self._key = task, 1 + secrets.randbelow(10**15)
         self.steps = self.unreported_steps = 0
         self.terminated = self.done = False
@@ -31,12 +36,13 @@ class Rollout:
         self._total_reward = 0.0
         self._success: bool | None = None
         self._void = self._cut = False
-        self._hindsight, self._infos = config.sac.hindsight, list[Mapping[str, Any]]()
         self._info: dict[str, list[float]] = {key: [] for key in config.log.info}
         self._observe = policy.spec.features(task)
         self.scenery = pool.suite_of[task].scenery
         goal = pool.suite_of[task].training_goal(rng)
-        self._env = pool.take(task)
+        self._env, self._hindsight = pool.take(task), None
+        if relabels and isinstance(self._env, GymEnv):
+            self._hindsight = Hindsight(task, self._env.record(), self._observe, config.sac.hindsight)
         try:
             self.features = self._finite_features(self._env.reset(config.start_seed, goal))
         except BaseException:
@@ -71,8 +77,6 @@ class Rollout:
         self._cut = self.steps >= self._limit and not (step.terminated or step.truncated)
         self.done = step.terminated or step.truncated or self._cut
         self._note(step.info)
-        if self._hindsight:
-            self._infos.append(dict(step.info))
         features, decisions, rewards = self._recorded
         features.append(self.features)
         decisions.append(decision)
@@ -87,15 +91,20 @@ class Rollout:
 
     def take_trajectory(self) -> Trajectory:
         trajectory = self._trajectory()
-        self._recorded, self._infos = ([self.features], [], []), []
+        self._recorded = [self.features], [], []
         return trajectory
 
-    def in_hindsight(self, rng: np.random.Generator) -> list[Trajectory]:
-        """The recorded steps, towards other goals."""
-        if not self._hindsight or (goals := getattr(self._env, "goals", None)) is None:
-            return []
-        failed = self.terminated and not self._success
-        return list(relabelled(self._trajectory(), self._infos, failed, goals, self._hindsight, rng))
+    def in_hindsight(self, rule: GoalRule, rng: np.random.Generator) -> tuple[list[Trajectory], GoalRule]:
+        """The recorded steps towards other goals, and the rule with what they have shown."""
+        if self._hindsight is None or rule.refusal:
+            return [], rule
+        try:
+            judge = self._pool.judge(self.task, rule.batched)
+            return self._hindsight.relabel(np.array(self._recorded[1], np.float32), judge, rule, rng)
+        except NOT_FAULTS:
+            raise
+        except Exception as error:
+            return [], rule.refused(f"relabelling raised {first_line(error)}")
 
     def finish(self) -> Outcome:
         self._pool.give_back(self.task, self._env)

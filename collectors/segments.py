@@ -8,6 +8,7 @@ from collectors.worker import TASK_ERRORS, Pulse, fault_of
 from mtsac.agents.a3c.loss import loss, take_gradient
 from mtsac.core.experience import Gradients
 from mtsac.core.settings import Config
+from mtsac.core.statistics import moments_of
 from mtsac.networks.building import plain_torch
 from mtsac.policy.policy import Policy
 from mtsac.suites.pool import EnvPool
@@ -44,4 +45,5 @@ class GradientWorker:
             spans=(rollout.take_span(),),
             outcomes=(rollout.finish(),) if rollout.done else (),
             gradient=take_gradient(policy.model) if len(segment.rewards) else None,
+            feature_moments=moments_of(segment.features) if self._config.policy.normalize else None,
         )

@@ -3,7 +3,6 @@
 import argparse
 import dataclasses
 import logging
-import math
 from contextlib import closing
 from typing import TYPE_CHECKING
 
@@ -11,13 +10,13 @@ import msgspec
 from msgspec.structs import replace
 
 from collectors import video
-from collectors.transfer import Lineup, checked_seed, line_up
+from collectors.transfer import Lineup, checked_seed, line_up, opened
 from mtsac import cli, tables
-from mtsac.core import keys, parts
+from mtsac.core import keys, parts, privacy
 from mtsac.core.scores import Evaluation, Plan, summarise
 from mtsac.errors import RunError
 from mtsac.machine import package_versions
-from mtsac.store.checkpoint import Checkpoint, read_checkpoint
+from mtsac.store.checkpoint import Checkpoint
 
 if TYPE_CHECKING:
     from mtsac.policy.policy import Policy
@@ -25,9 +24,16 @@ if TYPE_CHECKING:
 log = logging.getLogger(__name__)
 
 
+_ROUNDING = 1e-3  # of a return, on another CPU
+
+
 def score_checkpoint(arguments: argparse.Namespace) -> None:
-    checkpoint = read_checkpoint(arguments.checkpoint)
-    lineup = line_up(checkpoint, arguments.checkpoint, arguments.task or (), arguments.trust_imports)
+    with opened(arguments.checkpoint, arguments.trust_imports, arguments.run_code) as checkpoint:
+        _score(checkpoint, arguments)
+
+
+def _score(checkpoint: Checkpoint, arguments: argparse.Namespace) -> None:
+    lineup = line_up(checkpoint, arguments.task or ())
     if arguments.stock:
         lineup = dataclasses.replace(lineup, config=keys.amended(lineup.config, {"metaworld.lean": False}))
     clips = arguments.video and arguments.video.absolute()  # a task may change the working folder
@@ -38,19 +44,17 @@ def score_checkpoint(arguments: argparse.Namespace) -> None:
             video.prepare(lineup.config, clips)
         from mtsac.policy_files import policy_of  # loads torch, so only after the file has passed
 
-        differences = checkpoint.origin.differences(checkpoint.origin.here())
+        differences = checkpoint.origin.changes()
         for difference in differences:
             log.warning(f"this is not what earned the score: {difference}")
-        policy = policy_of(checkpoint.snapshot, arguments.checkpoint, arguments.trust_imports)
-        lineup.checked_traits(policy.spec)
+        policy = policy_of(checkpoint, arguments.checkpoint, arguments.trust_imports)
+        lineup, _ = lineup.checked(policy.spec)
         if clips:
             video.record(lineup, policy, plan, clips, arguments.camera, arguments.size)
         log.info(f"scoring version {policy.version}: {tables.describe_plan(plan)}")
         evaluation = evaluate(checkpoint, lineup, policy, plan)
         recorded = _recorded(checkpoint, plan) if lineup.as_recorded else None
-        repeats = (
-            all(task.same_as(recorded.tasks[name]) for name, task in evaluation.tasks.items()) if recorded else None
-        )
+        repeats = _repeats(evaluation, recorded) if recorded else None
         verdict = _verdict(checkpoint, recorded, evaluation, repeats, differences)
         if arguments.json:
             cli.print_json(
@@ -60,7 +64,7 @@ def score_checkpoint(arguments: argparse.Namespace) -> None:
         else:
             stamp = f", under the {evaluation.protocol} protocol" if lineup.config.protocol else ""
             cli.print_result(f"{tables.task_table(evaluation)}\n{evaluation.headline()}{stamp}\n{verdict}", stdout)
-    if arguments.strict and not repeats:
+    if (arguments.strict and not repeats) or (recorded and not _repeats(evaluation, recorded, _ROUNDING)):
         raise RunError(verdict)
 
 
@@ -95,6 +99,10 @@ def _plan(recorded: Plan, arguments: argparse.Namespace) -> Plan:
     )
 
 
+def _repeats(evaluation: Evaluation, recorded: Evaluation, rounding: float = 0.0) -> bool:
+    return all(task.same_as(recorded.tasks[name], rounding) for name, task in evaluation.tasks.items())
+
+
 def _recorded(checkpoint: Checkpoint, plan: Plan) -> Evaluation | None:
     if plan == checkpoint.plan:
         return checkpoint.evaluation
@@ -112,26 +120,22 @@ def _verdict(
         return "The file records no score for this plan on these tasks."
     if repeats:
         return "This repeats the recorded score exactly, task by task."
-    cause = "; ".join(differences) or _cause(checkpoint, recorded, evaluation)
+    if _repeats(evaluation, recorded, _ROUNDING):
+        return "This repeats the recorded score but for rounding, as on another CPU."
+    cause = "; ".join(differences) or _cause(checkpoint)
     return f"This differs from the recorded score, {recorded.headline()}. The likely cause: {cause}."
 
 
-def _cause(checkpoint: Checkpoint, recorded: Evaluation, evaluation: Evaluation) -> str:
+def _cause(checkpoint: Checkpoint) -> str:
+    if place := next(privacy.marked(keys.flatten(checkpoint.config)["tasks"], "tasks"), None):
+        return f"the file withholds '{place}', which --task can give"
     here = package_versions(*checkpoint.packages.keys() - {"python"})
     if changed := [
         f"{name} is {here[name]} now, and {then} then"
         for name, then in checkpoint.packages.items()
-        if here[name] != then
+        if here[name] != then and name != "mtsac"
     ]:
         return "; ".join(changed)
     if parts.own_modules(checkpoint.config) and not checkpoint.origin.code:
         return "your own code has changed. This file is too old to record its hash"
-    if all(
-        math.isclose(task.mean_return, recorded.tasks[name].mean_return, rel_tol=1e-4)
-        for name, task in evaluation.tasks.items()
-    ):
-        return "another CPU, which rounds differently"
-    return (
-        "a task that keeps state between episodes (a normalising wrapper, say), or has randomness that its seed "
-        "does not set. On another CPU, small differences in rounding can also grow over an episode"
-    )
+    return "randomness that the task's seed does not set, or another CPU, whose rounding can grow over an episode"

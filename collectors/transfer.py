@@ -1,18 +1,20 @@
 """The tasks that a saved policy is to play: its own, some of them, changed ones, or ones that it never saw."""
 
-from collections.abc import Sequence
-from dataclasses import dataclass
+import dataclasses
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import msgspec
 from msgspec.structs import replace
 
-from mtsac.core import keys, parts
-from mtsac.core.settings import Config
+from mtsac.core import code, keys, parts, privacy
+from mtsac.core.settings import Config, Task
 from mtsac.core.spec import PolicySpec
 from mtsac.errors import InputError, suggest
-from mtsac.store.checkpoint import Checkpoint, require_trust
+from mtsac.store.checkpoint import Checkpoint, read_checkpoint, run_folder_of, with_private_settings
+from mtsac.store.run_folder import RECORD
 
 if TYPE_CHECKING:
     from mtsac.suites.probe import Traits
@@ -23,7 +25,7 @@ TASK_HELP = (
 )
 
 
-@dataclass(frozen=True)
+@dataclasses.dataclass(frozen=True)
 class Lineup:
     config: Config  # keeps all of the file's tasks, since a task's goals may depend on those before it
     played: dict[int, str]  # from each task that is played to the policy's task that acts in it
@@ -32,24 +34,41 @@ class Lineup:
     def name(self, task: int) -> str:
         return self.config.tasks[task].name
 
-    def checked_traits(self, spec: PolicySpec) -> dict[int, "Traits"]:
-        from mtsac.suites.checks import traits_of
+    def checked(self, spec: PolicySpec) -> tuple["Lineup", dict[int, "Traits"]]:
+        """With what the entries of changed tasks leave open, and the traits of all that are played."""
+        from mtsac.suites.checks import completed, undisturbed
         from mtsac.suites.spaces import spaces_of
+        from mtsac.suites.task_set import TaskSet
 
-        traits = traits_of(self.config, list(self.played))
-        for task, known in self.played.items():
-            found = spaces_of(self.name(task), traits[self.name(task)])
+        suites, tasks, traits = TaskSet(self.config).suite_of, list(self.config.tasks), {}
+        for index, known in self.played.items():
+            suite, task = suites[index], tasks[index]
+            with undisturbed(), _hinting_at_what_is_withheld(task):
+                task, traits[index] = completed(suite, task) if task.unwrap is None else (task, suite.traits(task))
             own = spec.spaces.of(spec.task_names.index(known))
-            if found != replace(own, tasks=(replace(own.tasks[0], name=self.name(task)),)):
-                raise InputError(
-                    f"the spaces of task '{self.name(task)}' are not those that the policy has for '{known}'."
-                )
-        return {task: traits[self.name(task)] for task in self.played}
+            if spaces_of(task, traits[index]) != replace(own, tasks=(replace(own.tasks[0], name=task.name),)):
+                raise InputError(f"the spaces of task '{task.name}' are not those that the policy has for '{known}'.")
+            tasks[index] = task
+        return dataclasses.replace(self, config=keys.amended(self.config, {"tasks": tasks})), traits
 
 
-def line_up(checkpoint: Checkpoint, path: Path, asked: Sequence[str], trusted: bool) -> Lineup:
+@contextmanager
+def opened(path: Path, trusted: bool, run_code: bool = False) -> Iterator[Checkpoint]:
+    """A checkpoint whose modules may be imported. The run's copy serves if asked for, or if one is not found."""
+    checkpoint = with_private_settings(read_checkpoint(path), path)
+    modules = parts.task_modules(checkpoint.config) + checkpoint.snapshot.spec.imports
+    parts.require_trust(path, modules, trusted)
+    folder, copy = run_folder_of(path) / code.FOLDER, {}
+    if modules and (run_code or code.MISSING in map(code.code_hash, modules)):
+        copy = code.read_copy(folder) if folder.with_name(RECORD).exists() else {}
+        if run_code and not copy:
+            raise InputError(f"--run-code needs the run's copy of its modules, and {folder} has none.")
+    with code.pinned(copy):
+        yield checkpoint
+
+
+def line_up(checkpoint: Checkpoint, asked: Sequence[str]) -> Lineup:
     config, known = checkpoint.config, checkpoint.config.task_names
-    require_trust(path, parts.task_modules(config) + checkpoint.snapshot.spec.imports, trusted)
     entries: dict[str, Any] = {entry["name"]: entry for entry in msgspec.to_builtins(config.tasks)}
     played = {} if asked else {name: name for name in known}
     for text in asked:
@@ -58,8 +77,19 @@ def line_up(checkpoint: Checkpoint, path: Path, asked: Sequence[str], trusted: b
             raise InputError(f"--task {text[:80]}: that name is given twice. Give it a new one, and 'as: {acted_as}'.")
         entries[entry["name"]], played[entry["name"]] = entry, acted_as
     changed = keys.amended(config, {"tasks": list(entries.values())})
-    as_recorded = changed == config and all(name == acted_as for name, acted_as in played.items())
+    as_recorded = changed == privacy.restore(config, changed) and all(name == one for name, one in played.items())
     return Lineup(changed, {changed.task_names.index(name): played[name] for name in played}, as_recorded)
+
+
+@contextmanager
+def _hinting_at_what_is_withheld(task: Task) -> Iterator[None]:
+    try:
+        yield
+    except InputError as error:
+        if not (key := next(privacy.marked(task.kwargs), None)):
+            raise
+        given = f"--task '{{name: {task.name}, kwargs: {{{key.partition('.')[0]}: ...}}}}'"
+        raise InputError(f"{error}\nThe file withholds its '{key}'. Give it with {given}.") from None
 
 
 def _entry(text: str, entries: dict[str, Any], known: tuple[str, ...]) -> tuple[dict[str, Any], str]:
@@ -80,6 +110,10 @@ def _entry(text: str, entries: dict[str, Any], known: tuple[str, ...]) -> tuple[
     is_copy = entries[acted_as]["gym"] and not given.keys() & {"gym", "suite"}
     base = entries.get(name, entries[acted_as] if is_copy else {})
     entry = base | given | {"kwargs": base.get("kwargs", {}) | (given.get("kwargs") or {})}
+    if base.get("suite") == "dmc" and given.keys() & {"kwargs", "wrappers"}:  # its range follows those
+        entry |= {"return_range": given.get("return_range"), "unwrap": None}
+    elif "wrappers" in given:
+        entry["unwrap"] = given.get("unwrap")
     return msgspec.to_builtins(parse_tasks([entry], lambda _: where)[0]), acted_as
 
 

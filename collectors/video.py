@@ -5,6 +5,7 @@ import os
 import re
 import subprocess
 import sys
+import tempfile
 from collections.abc import Callable
 from contextlib import closing
 from pathlib import Path
@@ -16,7 +17,7 @@ from collectors.transfer import Lineup
 from mtsac.core.scores import Outcome, Plan
 from mtsac.core.settings import Config
 from mtsac.errors import InputError, RunError, require_extra
-from mtsac.store.files import explained
+from mtsac.store.outputs import write_outputs
 
 if TYPE_CHECKING:
     from mtsac.policy.policy import Policy
@@ -74,12 +75,12 @@ def record(
             raise
         except Exception as error:
             raise RunError(f"cannot render task '{name}': {type(error).__name__}: {error}") from None
-        stem = re.sub(r"[^\w.-]", "_", name).lstrip(".")
+        stem = re.sub(r"[^\w.-]", "_", name).lstrip(".")[:100]
         stem = f"{stem}-{task}" if stem in stems or not stem else stem
         stems.add(stem)
         verdict = {True: "success", False: "failure", None: f"return {outcome.total_reward:.1f}"}[outcome.success]
-        with explained(path := folder / f"{stem[:100]}.mp4"):
-            _write(path, frames, f"{name}\nversion {policy.version}: {verdict}", size)
+        clip = _encoded(frames, f"{name}\nversion {policy.version}: {verdict}", size)
+        write_outputs(folder, {f"{stem}.mp4": clip}, "clips")
 
 
 def _film(env: Any, act: Callable[[Any], Any], plan: Plan, task: int) -> tuple[list[Any], Outcome]:
@@ -100,18 +101,21 @@ def _film(env: Any, act: Callable[[Any], Any], plan: Plan, task: int) -> tuple[l
     return frames + [env.render()] * (FRAMES_PER_SECOND // 2), outcome
 
 
-def _write(path: Path, frames: list[Any], label: str, size: tuple[int, int] | None = None) -> None:
+def _encoded(frames: list[Any], label: str, size: tuple[int, int] | None) -> bytes:
     import imageio_ffmpeg
     from PIL import Image, ImageDraw, ImageFont
 
-    width, height = size or frames[0].shape[1::-1]
-    font = ImageFont.load_default(max(height // 22, 10))
-    # The prefix keeps ffmpeg from reading a name with a colon as a protocol.
-    with closing(
-        imageio_ffmpeg.write_frames(f"file:{path}", (width, height), fps=FRAMES_PER_SECOND, macro_block_size=2)
-    ) as writer:
-        writer.send(None)
-        for frame in frames:
-            image = Image.fromarray(np.ascontiguousarray(frame)).convert("RGB").resize((width, height))
-            ImageDraw.Draw(image).text((8, 6), label, font=font, fill="white", stroke_width=2, stroke_fill="black")
-            writer.send(image.tobytes())
+    width, height = (side + side % 2 for side in size or frames[0].shape[1::-1])
+    font, pixels = ImageFont.load_default(max(height // 22, 10)), []
+    for frame in frames:
+        image = Image.fromarray(np.ascontiguousarray(frame)).convert("RGB").resize((width, height))
+        ImageDraw.Draw(image).text((8, 6), label, font=font, fill="white", stroke_width=2, stroke_fill="black")
+        pixels.append(image.tobytes())
+    source = f"-v error -f rawvideo -pix_fmt rgb24 -s {width}x{height} -r {FRAMES_PER_SECOND} -i - -pix_fmt yuv420p"
+    with tempfile.TemporaryDirectory() as scratch:
+        command = [imageio_ffmpeg.get_ffmpeg_exe(), *source.split(), "clip.mp4"]
+        done = subprocess.run(command, input=b"".join(pixels), cwd=scratch, capture_output=True, check=False)
+        if done.returncode or done.stderr:  # it reports some failed writes only in words
+            cause = done.stderr.decode(errors="replace").partition("\n")[0] or f"it ended with status {done.returncode}"
+            raise RunError(f"ffmpeg cannot write a clip: {cause}. Earlier files are whole. Is there room for it?")
+        return Path(scratch, "clip.mp4").read_bytes()

@@ -46,10 +46,10 @@ def fault_of(task: int) -> Fault:
     return Fault(task, traceback.format_exc()[-10_000:].rstrip().encode(errors="replace").decode())
 
 
-def load(policy: Policy | None, snapshot: Snapshot | None) -> Policy:
+def load(policy: Policy | None, snapshot: Snapshot | None, config: Config) -> Policy:
     assert snapshot is not None, "work comes with weights, unless the worker holds them"
     if policy is None:
-        return Policy(snapshot)
+        return Policy(snapshot, config.network)
     if policy.version != snapshot.version:
         policy.load(snapshot)
     return policy
@@ -63,12 +63,12 @@ def work_until_the_end(client: Client, kind: type[Job], niceness: int) -> None:
         while client.join() and client.config:
             log.info(f"joined the run as {client.name}")
             with closing(EnvPool(client.config)) as pool:
-                if isinstance(_work(client, kind(client.config, pool, client.pulse)), Stop):
+                if isinstance(_work(client, client.config, kind(client.config, pool, client.pulse)), Stop):
                     break
     log.info("the run is over")
 
 
-def _work(client: Client, job: Job) -> Stop | Rejoin:
+def _work(client: Client, config: Config, job: Job) -> Stop | Rejoin:
     policy: Policy | None = None
     result: Ask | None = None
     slow = False
@@ -77,7 +77,7 @@ def _work(client: Client, job: Job) -> Stop | Rejoin:
         if not isinstance(work, Act | Evaluate) or (result and slow):
             work, result = client.ask(result or Poll()), None
             continue
-        policy, began = load(policy, client.snapshot), time.monotonic()  # the only place where weights change
+        policy, began = load(policy, client.snapshot, config), time.monotonic()  # the only place where weights change
         if isinstance(work, Act) and work.ahead and not slow:
             client.send(result or Poll())  # the answer arrives while this chunk is collected
             result = job(work, policy)

@@ -1,6 +1,5 @@
 # MT10 until it is solved, which takes minutes on two CPU cores. The fast recipe is the default for Meta-World tasks.
 tasks: MT10
 train:
-  total_steps: 20_000_000
   max_minutes: 14
   stop_at: 0.99

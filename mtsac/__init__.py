@@ -16,6 +16,7 @@ if TYPE_CHECKING:
     from mtsac.agents.sac.gradient_rule import GradientRule
     from mtsac.agents.sac.objective import Objective
     from mtsac.config.loading import load_config
+    from mtsac.config.settling import make_task
     from mtsac.core.recording import log
     from mtsac.core.settings import Config
     from mtsac.policy.policy import Policy
@@ -39,6 +40,7 @@ __all__ = [
     "load_config",
     "load_policy",
     "log",
+    "make_task",
     "run",
 ]
 
@@ -50,6 +52,7 @@ _HOMES = {
     "log": "core.recording",
     "Config": "core.settings",
     "load_config": "config.loading",
+    "make_task": "config.settling",
     "Policy": "policy.policy",
     "load_policy": "policy_files",
     "Result": "service.start",

@@ -4,6 +4,14 @@ from typing import Literal
 
 Kind = Literal["suite", "features", "network", "objective", "gradient rule", "sink", "wrapper"]
 
+# Gymnasium's wrappers that need no trust: they write no file, and take no code.
+_PLAIN_WRAPPERS = """
+    ClipAction ClipReward DelayObservation DiscretizeAction DiscretizeObservation DtypeObservation FilterObservation
+    FlattenObservation FrameStackObservation GrayscaleObservation MaxAndSkipObservation NormalizeObservation
+    NormalizeReward OrderEnforcing RecordEpisodeStatistics RescaleAction RescaleObservation ReshapeObservation
+    ResizeObservation StickyAction TimeAwareObservation TimeLimit
+"""
+
 BUILT_IN: dict[Kind, dict[str, str]] = {
     "suite": {
         "dmc": "mtsac.suites.dmc.suite:DeepMindControl",
@@ -32,7 +40,7 @@ BUILT_IN: dict[Kind, dict[str, str]] = {
         "famo": "mtsac.rules.famo:FAMO",
     },
     "sink": {"tensorboard": "mtsac.store.tensorboard:TensorBoard", "wandb": "mtsac.store.wandb:WeightsAndBiases"},
-    "wrapper": {},
+    "wrapper": {f"gymnasium.wrappers:{name}": f"gymnasium.wrappers:{name}" for name in _PLAIN_WRAPPERS.split()},
 }
 
 ACT_IN_NUMPY = ("mlp", "multihead")  # the networks that have `in_numpy`

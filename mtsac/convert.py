@@ -1,5 +1,6 @@
 """Turn one of Soft-Module's JSON configs into an mtsac config, and list each key as kept, changed or dropped."""
 
+import os
 from pathlib import Path
 from typing import Any
 
@@ -18,7 +19,7 @@ def main() -> None:
     parser.add_argument("out", type=Path, metavar="OUT.yaml")
     parser.add_argument("--heads", choices=("one", "many"), help="of a plain network, which the file does not say")
     arguments = parser.parse_args()
-    if arguments.out.exists():
+    if os.path.lexists(arguments.out):
         raise InputError(f"{arguments.out} exists. Remove it, or choose another name.")
 
     settings, fates = soft_module.convert(read_document(arguments.source), arguments.heads)

@@ -6,6 +6,7 @@ tensors, and docs/formats.md says how to act with them.
 
 import io
 import mimetypes
+import os
 from pathlib import Path
 
 import numpy as np
@@ -14,7 +15,7 @@ import safetensors.numpy
 from mtsac import cli
 from mtsac.core.snapshot import Snapshot
 from mtsac.errors import InputError, require_extra
-from mtsac.store.checkpoint import read_checkpoint
+from mtsac.store.checkpoint import read_checkpoint, with_private_settings
 from mtsac.store.files import write_file
 
 # Suffixes that torch archives commonly have, although others use them too; and formats that the system may not know.
@@ -30,8 +31,9 @@ def main() -> None:
         "--trust-imports", action="store_true", help="for .onnx, import the network that the file names"
     )
     arguments = parser.parse_args()
-    snapshot, out = read_checkpoint(arguments.checkpoint).snapshot, arguments.out
-    if out.exists():
+    checkpoint = with_private_settings(read_checkpoint(arguments.checkpoint), arguments.checkpoint)
+    snapshot, out = checkpoint.snapshot, arguments.out
+    if os.path.lexists(out):
         raise InputError(f"{out} exists. Remove it, or choose another name.")
 
     if out.suffix.lower() == ".onnx":
@@ -39,7 +41,7 @@ def main() -> None:
         from mtsac.policy.onnx import as_onnx
         from mtsac.policy_files import policy_of
 
-        what, data = "the policy", as_onnx(policy_of(snapshot, arguments.checkpoint, arguments.trust_imports))
+        what, data = "the policy", as_onnx(policy_of(checkpoint, arguments.checkpoint, arguments.trust_imports))
     else:
         what, data = f"{len(snapshot.tensors)} tensors", _tensors_as(out, snapshot)
     write_file(out, data)

@@ -10,8 +10,9 @@ from typing import Any
 import msgspec
 
 from mtsac import cli, tables
+from mtsac.core import privacy
 from mtsac.core.keys import flatten
-from mtsac.core.scores import TIEBREAK
+from mtsac.core.scores import outranked
 from mtsac.errors import InputError, RunError
 from mtsac.store.checkpoint import Checkpoint, read_checkpoint
 from mtsac.store.run_folder import RunFolder
@@ -24,9 +25,9 @@ def main() -> None:
     parser.add_argument("--json", action="store_true", help="print one JSON object and nothing else")
     arguments = parser.parse_args()
 
-    checkpoint, audit = _read(arguments.path)
+    checkpoint, audit = _shown(arguments.path)
     if arguments.other:
-        other, _ = _read(arguments.other)
+        other, _ = _shown(arguments.other)
         changes = differences(checkpoint, other)
         facts: dict[str, Any] = {"a": as_json(checkpoint), "b": as_json(other), "differences": changes}
         text = describe_pair(checkpoint, other, changes)
@@ -36,6 +37,12 @@ def main() -> None:
         cli.print_json(facts)
     else:
         cli.print_result(text)
+
+
+def _shown(path: Path) -> tuple[Checkpoint, str | None]:
+    """Files of earlier formats withhold nothing."""
+    checkpoint, audit = _read(path)
+    return msgspec.structs.replace(checkpoint, config=privacy.shareable(checkpoint.config)), audit
 
 
 def _read(path: Path) -> tuple[Checkpoint, str | None]:
@@ -49,8 +56,7 @@ def _read(path: Path) -> tuple[Checkpoint, str | None]:
     best = checkpoint.evaluation
     if best is None:
         return checkpoint, "nothing was scored"
-    leader = max([*rows, best], key=lambda row: row.rank(checkpoint.plan))
-    if leader.version != best.version and (TIEBREAK not in checkpoint.checks or leader.beats(best, checkpoint.plan)):
+    if leader := outranked(best, rows, checkpoint.plan):
         raise RunError(
             f"{folder.best} holds version {best.version}, but {folder.evaluations} ranks {leader.version} higher."
         )
@@ -71,7 +77,7 @@ def as_json(checkpoint: Checkpoint) -> dict[str, Any]:
         "scored": checkpoint.evaluation is not None,
         "plan": checkpoint.plan,
         "checks": checkpoint.checks,
-        "policy": snapshot.spec,
+        "policy": privacy.withhold(snapshot.spec),
         "tensors": {name: array.shape for name, array in sorted(snapshot.tensors.items())},
         "config": checkpoint.config,
         "packages": checkpoint.packages,

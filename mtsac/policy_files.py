@@ -4,28 +4,28 @@ import logging
 import os
 from pathlib import Path
 
-from mtsac.core.snapshot import Snapshot
+from mtsac.core import parts
 from mtsac.errors import InputError
 from mtsac.policy.policy import Policy
-from mtsac.store.checkpoint import read_checkpoint, require_trust
+from mtsac.store.checkpoint import Checkpoint, read_checkpoint, with_private_settings
 
 log = logging.getLogger(__name__)
 
 
 def load_policy(path: str | os.PathLike[str], *, trust_imports: bool = False) -> Policy:
     """Load a checkpoint, or a run folder's best. A user's own network is imported only with `trust_imports`."""
-    checkpoint = read_checkpoint(Path(path))
-    policy = policy_of(checkpoint.snapshot, Path(path), trust_imports)
-    for difference in checkpoint.origin.differences(checkpoint.origin.here()):
-        if "is not found" not in difference:  # acting needs no module but the network's, which has just loaded
-            log.warning(f"{path} may not earn its score here: {difference}")
+    checkpoint = with_private_settings(read_checkpoint(Path(path)), Path(path))
+    policy = policy_of(checkpoint, Path(path), trust_imports)
+    for change in checkpoint.origin.changes():
+        if "is not found" not in change:  # acting needs no module but the network's, which has just loaded
+            log.warning(f"{path} may not earn its score here: {change}")
     return policy
 
 
-def policy_of(snapshot: Snapshot, path: Path, trust_imports: bool) -> Policy:
-    require_trust(path, snapshot.spec.imports, trust_imports)
+def policy_of(checkpoint: Checkpoint, path: Path, trust_imports: bool) -> Policy:
+    parts.require_trust(path, checkpoint.snapshot.spec.imports, trust_imports)
     try:
-        return Policy(snapshot)
+        return Policy(checkpoint.snapshot, checkpoint.config.network)
     except ValueError as error:
         raise InputError(
             f"{path}: the weights do not fit the network that it names. Has that changed? {error}"

@@ -16,6 +16,7 @@ def main() -> None:
     cli.use_one_thread()
     require_extra("a sweep's report", "matplotlib", "report")
     from mtsac.reporting.writing import write_report
+    from mtsac.sweeping.freezing import freeze
     from mtsac.sweeping.places import PLACES
     from mtsac.sweeping.progress import carry_out
     from mtsac.sweeping.trials import plan_trials
@@ -26,9 +27,9 @@ def main() -> None:
         arguments.config, arguments.seeds, arguments.vary, arguments.variants, arguments.set, arguments.out
     )
     at_once = arguments.parallel or max(usable_cpus() // arguments.cpus_per_run, 1)
+    freeze(trials, arguments.out)
     failures = carry_out(trials, lambda: PLACES[arguments.on](at_once, arguments), arguments.cpus_per_run)
-    if finished := [trial.folder for trial in trials if trial.name not in failures]:
-        cli.print_result(write_report(finished, arguments.out / "report"))
+    cli.print_result(write_report([arguments.out], arguments.out / "report"))
     if failures:
         causes = "".join(f"\n  {name}: {cause}" for name, cause in failures.items())
         raise RunError(f"{len(failures)} of {len(trials)} runs failed. The same command tries them again.{causes}")

@@ -3,10 +3,14 @@
 Example: python -m mtsac.train --config mt10.yaml --set seed=1 --set train.max_minutes=5
 """
 
+import importlib.util
 import json
 import logging
 import shlex
+import shutil
+import sys
 import time
+from contextlib import nullcontext
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -28,42 +32,55 @@ def main() -> None:
     )
     parser.add_argument("--init-from", type=Path, metavar="FILE", help="start a new run from this checkpoint's policy")
     parser.add_argument("--inline", action="store_true", help="learn, collect and score in turns in this one process")
+    parser.add_argument("--run-code", action="store_true", help="use the run's own copy of your modules, if it has one")
+    parser.add_argument("--trust-imports", action="store_true", help="go on with a run that someone else has started")
     arguments = parser.parse_args()
-
     cli.use_one_thread()
     from mtsac.config.loading import load_config
+    from mtsac.service import provenance
     from mtsac.service.members.crew import ProcessCrew, inline_crew
     from mtsac.service.start import Setup, start
     from mtsac.store.run_folder import RunFolder
 
-    record = RunFolder(arguments.run_dir).record() if arguments.run_dir and not arguments.config else None
-    if not (arguments.config or record):
-        parser.error("--config is required, unless --run-dir holds a run")
+    folder, trusted = arguments.run_dir and RunFolder(arguments.run_dir), arguments.trust_imports
+    if not (source := arguments.config):
+        if not (record := folder and folder.record()):
+            parser.error("--config is required, unless --run-dir holds a run")
+        provenance.require_own(folder, record.config, None, trusted)
+        source = record.config if folder.has_state() or record.trained else record.as_asked
     init = [f"train.init_from={json.dumps(str(arguments.init_from.absolute()))}"] if arguments.init_from else []
-    config = load_config(record.config if record else arguments.config, [*arguments.set, *init])
     # A live view would draw over a debugger's prompt.
     crew, live_view = (inline_crew, False) if arguments.inline else (ProcessCrew, True)
-    setup = Setup(crew, began=began, live_view=live_view, name=Path(arguments.config or "run").stem)
-    log.info(closing_words(start(config, arguments.run_dir, setup)))
+    setup = Setup(crew, began=began, live_view=live_view, name=Path(arguments.config or "run").stem, trusted=trusted)
+    with provenance.on_the_runs_code(folder, trusted) if folder and arguments.run_code else nullcontext():
+        result = start(load_config(source, [*arguments.set, *init]), arguments.run_dir, setup)
+    log.info(closing_words(result))
 
 
 def closing_words(result: "Result") -> str:
-    file, folder = shlex.quote(str(result.best_file or result.final_file)), shlex.quote(str(result.run_dir))
+    from mtsac.core import parts
     from mtsac.store.checkpoint import read_checkpoint
 
-    if (best := result.best) and result.best_file:
-        scores = tables.score_lines(read_checkpoint(result.best_file))
-        verdict = (
-            f"Best: version {best.version}, from {best.env_steps:,} steps and {best.seconds:.0f} s, in {file}\n{scores}"
-        )
+    checkpoint = read_checkpoint(path := result.best_file or result.final_file)
+    file, folder = _word(path), _word(result.run_dir)
+    if best := result.best:
+        verdict = f"Best: version {best.version}, from {best.env_steps:,} steps and {best.seconds:.0f} s, in {file}\n"
+        verdict += tables.score_lines(checkpoint)
     else:
         verdict = f"Nothing was scored. The last version is in {file}, marked unscored."
-    return (
-        f"\n{verdict}\n\nNext:\n"
-        f"  python -m collectors.evaluate --checkpoint {file}\n"
-        f"  python -m mtsac.inspect_checkpoint {folder}\n"
-        f"  python -m mtsac.report {folder}"
+    options = " --trust-imports" * bool(parts.task_modules(checkpoint.config) or checkpoint.snapshot.spec.imports)
+    options += " --run-code" * bool(options and checkpoint.origin.code_differences(checkpoint.origin.here()))
+    commands = [f"collectors.evaluate --checkpoint {file}{options}", f"mtsac.inspect_checkpoint {folder}"]
+    commands += [f"mtsac.report {folder}"] * bool(importlib.util.find_spec("matplotlib"))
+    # `./run` does not activate its environment.
+    python = (
+        "python" if Path(shutil.which("python") or "").parent == Path(sys.executable).parent else _word(sys.executable)
     )
+    return f"\n{verdict}\n\nNext:" + "".join(f"\n  {python} -m {command}" for command in commands)
+
+
+def _word(path: Path | str) -> str:
+    return shlex.quote(f"./{path}" if str(path).startswith("-") else str(path))
 
 
 if __name__ == "__main__":

@@ -15,8 +15,9 @@ hypothesis.settings.load_profile("seeded")
 
 
 @pytest.fixture(scope="session", autouse=True)
-def own_compile_cache(tmp_path_factory):
+def own_cache_and_state(tmp_path_factory):
     os.environ["MTSAC_CACHE"] = str(tmp_path_factory.mktemp("cache"))
+    os.environ["XDG_STATE_HOME"] = str(tmp_path_factory.mktemp("state"))
 
 
 @pytest.fixture

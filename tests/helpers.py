@@ -20,12 +20,13 @@ import psutil
 import mtsac
 from mtsac import cli
 from mtsac.agents.learner import policy_spec
+from mtsac.config.settling import settle
 from mtsac.core.scores import Outcome, summarise
 from mtsac.core.snapshot import take_snapshot
 from mtsac.policy.model import Model
 from mtsac.store.checkpoint import Checkpoint, read_checkpoint, write_checkpoint
 from mtsac.store.logs import read_rows
-from mtsac.suites.checks import check_tasks, undisturbed
+from mtsac.suites.checks import undisturbed
 from mtsac.suites.env import SEED_STRIDE
 from mtsac.suites.task_set import TaskSet
 from mtsac.wire.messages import Act, Standing
@@ -33,6 +34,9 @@ from mtsac.wire.messages import Act, Standing
 TESTS = Path(__file__).parent
 ROOT = TESTS.parent
 PATIENCE = 180  # seconds. It ends a test that is stuck, and measures nothing.
+
+
+SMALL_FILES = "sh", "-c", 'ulimit -f 8; exec "$@"', "sh"  # before a command, whose files then end at 4 kB
 
 
 def toy(name, kind="Target", **kwargs):
@@ -52,7 +56,7 @@ def toy_settings(settings=None):
     settings = settings or {}
     sac = {"train.warmup_steps": 100, "train.updates_per_step": 0.05, "sac.batch_size": 32, "sac.replay_size": 5000}
     # Plain SAC, whose values can be worked out.
-    sac |= {"sac.reward_scale": 1.0, "sac.n_step": 1, "sac.target_entropy": -1.0, "sac.entropy_decline": 0.0}
+    sac |= {"sac.normalize_returns": False, "sac.n_step": 1, "sac.target_entropy": -1.0, "sac.entropy_decline": 0.0}
     sac |= {"train.final_learning_rate": 1.0, "train.noise_hold": 1}
     return {
         "tasks": [toy("left", goal=-0.5), toy("right", goal=0.5)],
@@ -77,7 +81,7 @@ def toy_config(settings=None):
 
 
 def fresh_snapshot(config, version=0, seed=0):
-    spec = policy_spec(*check_tasks(config))
+    spec = policy_spec(*settle(config)[:2])
     return take_snapshot(version, spec, Model(spec, seed).tensors())
 
 

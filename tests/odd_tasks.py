@@ -66,6 +66,10 @@ class Quirky(Target):
                 raise ValueError("no valid start state")
             case "owns its class":
                 Quirky.owner = self
+            case "global stream":
+                observation = np.random.uniform(0, 2, 2).astype("f")
+            case "curriculum":
+                self.goal += 0.01
             case "shares a world":
                 WORLD[:] = [seed, self]
         return observation, info
@@ -102,7 +106,55 @@ class OwnsASimulator(Target):
         self.mark.unlink()
 
 
-for kind in (Meddling, InUnits, Quirky, OwnsASimulator):
+class Licensed(Target):
+    def __init__(self, token, model):
+        super().__init__()
+        assert Path(model).read_text() == token
+
+
+class Reach(gymnasium.Env):
+    """A point goes to a goal, which is observed in its own `unit`. With `offset`, both are far from zero."""
+
+    observation_space = Box(-np.inf, np.inf, (2,), np.float64)
+
+    def __init__(self, unit=1.0, offset=0.0, bound=1.0, clips=True, solvable=True, rare_flag=False):
+        self.unit, self.offset, self.clips, self.solvable, self.rare_flag = unit, offset, clips, solvable, rare_flag
+        self.action_space = Box(-bound, bound, (1,))
+
+    def seen(self):
+        return np.array([self.at, self.goal * self.unit]) + self.offset
+
+    def reset(self, seed=None, options=None):
+        super().reset(seed=seed)
+        self.at, self.goal = 0.0, self.np_random.uniform(-1, 1)
+        return self.seen(), {}
+
+    def step(self, action):
+        self.at += 0.3 * float(action.clip(-1, 1)[0] if self.clips else action[0])
+        success = self.solvable and abs(self.at - self.goal) < 0.1
+        info = {"is_success": success} if success or not self.rare_flag else {}
+        return self.seen(), -abs(self.at - self.goal), False, False, info
+
+
+class OwnNormalizer(gymnasium.ObservationWrapper):
+    mean, count = 0.0, 0
+
+    def observation(self, observation):
+        self.count += 1
+        self.mean = self.mean + (observation - self.mean) / self.count
+        return observation - self.mean
+
+
+def scaled_and_clipped(**kwargs):
+    """As many scripts make their tasks."""
+    env = gymnasium.wrappers.NormalizeObservation(Reach(**kwargs))
+    env = gymnasium.wrappers.TransformObservation(env, lambda seen: seen.clip(-10, 10), env.observation_space)
+    return gymnasium.wrappers.ClipReward(gymnasium.wrappers.NormalizeReward(env), -0.6, 0.6)
+
+
+gymnasium.register("OddReach-v0", Reach, max_episode_steps=20)
+gymnasium.register("Scaled-v0", scaled_and_clipped, max_episode_steps=20)
+for kind in (Licensed, Meddling, InUnits, Quirky, OwnsASimulator):
     gymnasium.register(f"{kind.__name__}-v0", kind)
 gymnasium.register("Long-v0", Target, max_episode_steps=2100, kwargs={"length": 10**6})
 

@@ -236,3 +236,22 @@ class Notebook(mtsac.Sink):
 class Failing(mtsac.Sink):
     def write(self, step, values):
         raise ConnectionError("the server is away")
+
+
+class Misnamed(mtsac.Objective):
+    def policy_loss(self, nets, batch):
+        return self.actor_loss(nets, batch)
+
+
+class HalfMisnamed(Cautious):
+    def q_loss(self, nets, batch):
+        return self.critic_loss(nets, batch)
+
+
+class Idle(mtsac.GradientRule):
+    pass
+
+
+class Mute(mtsac.Sink):
+    def log(self, step, values):
+        pass

@@ -15,7 +15,7 @@ from msgspec.structs import replace
 
 import mtsac
 from benchmarks.turns import begin_training
-from helpers import fresh_snapshot, toy, toy_config, write_toy_checkpoint
+from helpers import SMALL_FILES, contents, fresh_snapshot, toy, toy_config, write_toy_checkpoint
 from mtsac.catalog import BUILT_IN
 from mtsac.core.snapshot import take_snapshot
 from mtsac.policy.policy import Policy
@@ -134,7 +134,8 @@ def test_minari_loads_what_was_recorded(lab, monkeypatch):
         datasets = [minari.load_dataset(name) for name in sorted(minari.list_local_datasets())]
         assert [(one.storage.metadata["task"], one.total_steps) for one in datasets] == [("a", 50), ("b / c", 20)]
         assert datasets[0].storage.metadata["policy_digest"] == policy.digest
-        episodes = list(datasets[0].iterate_episodes())
+        episodes, env = list(datasets[0].iterate_episodes()), datasets[0].recover_environment()
+        assert env.reset(seed=0)[0].tolist() == episodes[0].observations[0].tolist()
         assert episodes[0].truncations.tolist() == [False] * 9 + [True]
         gaps = [
             action - policy.episode("a")(seen)
@@ -142,6 +143,31 @@ def test_minari_loads_what_was_recorded(lab, monkeypatch):
             for seen, action in zip(one.observations, one.actions, strict=False)
         ]
         assert np.std(gaps) == pytest.approx(noise, rel=0.4)
+
+
+def test_clips_and_datasets_are_written_whole_or_not_at_all(lab):
+    path = saved(lab, {"tasks": [{"name": "swing", "gym": "Pendulum-v1"}], "eval.episodes": 1, "eval.max_steps": 40})
+    filming = (
+        "collectors.evaluate",
+        "--checkpoint",
+        path,
+        "--video",
+        "out-12:30",
+    )  # which ffmpeg would take for a protocol
+    lab.call(*filming).finish()
+    before = contents(lab.folder / "out-12:30")
+    for command in (filming, ("collectors.record", "--checkpoint", path, "--episodes", 9, "--out", "out-12:30")):
+        errors = lab.python(*command, prefix=SMALL_FILES).finish(1).output.partition("error: ")[2]
+        assert (errors.count("\n"), "cannot write" in errors, contents(lab.folder / "out-12:30")) == (1, True, before)
+
+
+@pytest.mark.parametrize("members", [2, 3])
+def test_a_vector_environments_tuples_are_taken_part_by_part(members):
+    policy = Policy(lively({"tasks": [toy("a", "Pairs")]}))
+    batch = gymnasium.make_vec("toys:Pairs-v0", members, "sync").reset(seed=0)[0]
+    alone = [policy.episode("a")(one) for one in zip(*batch, strict=True)]
+    for observations in (batch, list(zip(*batch, strict=True)), tuple(zip(*batch, strict=True))):
+        np.testing.assert_allclose(policy.batch(["a"] * members)(observations), alone, atol=1e-5)
 
 
 def scores(lab, path, *tasks):

@@ -14,12 +14,10 @@ import pytest
 
 import mtsac
 import settings_tables
-from collectors import video
 from helpers import ROOT, write_toy_checkpoint
 from mtsac.agents.sac.learner import OWN_KEYS
 from mtsac.config.loading import shipped_configs
-from mtsac.service.phases import METRIC_KEYS
-from mtsac.store.logs import read_rows
+from mtsac.store.logs import METRIC_KEYS, read_rows
 
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 
@@ -89,7 +87,8 @@ def test_own_parts_tasks_and_loops(lab, installed):
 def test_the_tutorial(lab, installed):
     output = run_page(lab, "tutorial.md", installed)
     assert all(
-        f"\n{method} & selected success, fast protocol & 2 & " in output for method in ("MT-SAC", "Multi-head", "Ours")
+        rf"{method} & \raggedright selected success, fast protocol & \raggedright 2 & " in output
+        for method in ("MT-SAC", "Multi-head", "Ours")
     )
     assert read_rows(lab.folder / "runs/idea/Ours/seed-1/metrics.jsonl")[-1]["critic_largest_weight"] > 1
 
@@ -104,13 +103,6 @@ def test_missing_opengl_gives_advice(lab):
     path = write_toy_checkpoint(lab.folder / "file", mtsac.load_config({"tasks": ["reach-v3"]}))
     command = lab.python("collectors.evaluate", "--checkpoint", path, "--video", "clips", MUJOCO_GL="none")
     assert "apt install libegl1" in command.finish(1).output
-
-
-def test_a_clip_may_have_a_name_that_ffmpeg_would_take_for_a_protocol(lab, monkeypatch):
-    monkeypatch.chdir(lab.folder)
-    Path("clips-12:30").mkdir()
-    video._write(Path("clips-12:30/a.mp4"), [np.zeros((32, 32, 3), np.uint8)] * 2, "label")
-    assert imageio_ffmpeg.count_frames_and_secs(str(lab.folder / "clips-12:30" / "a.mp4"))[0] == 2
 
 
 def test_every_documented_command_has_its_options_and_settings(lab):

@@ -12,9 +12,9 @@ from test_lean_parity import expert
 import mtsac
 from collectors.episodes import play_all
 from helpers import fresh_snapshot, toy, toy_config
+from mtsac.config.settling import settle
 from mtsac.core.scores import Plan, summarise
 from mtsac.policy.policy import Policy
-from mtsac.suites.checks import check_tasks
 from mtsac.suites.env import PULSE
 from mtsac.suites.metaworld.names import BENCHMARKS
 from mtsac.suites.pool import EnvPool
@@ -23,7 +23,7 @@ from mtsac.suites.task_set import TaskSet
 
 class Actor:
     def __init__(self, episode):
-        self.episode = episode
+        self.episode, self.at_random = episode, lambda task, seed: episode(task)
 
 
 def score(config, actor, plan=None):
@@ -111,7 +111,7 @@ def test_drawing_goals_counts_as_progress():
 
 
 def test_a_task_that_can_never_succeed_is_named(caplog):
-    check_tasks(mtsac.load_config({"tasks": ["hand-insert-v3"], "metaworld.reward_version": "v1"}))
+    settle(mtsac.load_config({"tasks": ["hand-insert-v3"], "metaworld.reward_version": "v1"}))
     assert "never reports success on hand-insert-v3" in caplog.text
 
 
@@ -124,7 +124,7 @@ def test_gymnasium_tasks_report_success_by_either_key_at_any_step_or_not_at_all(
     actor = Actor(lambda name: lambda observation: np.array([0.5], np.float32))
     evaluation = score(toy_config({"tasks": tasks}), actor)
     assert [task.success for task in evaluation.tasks.values()] == [1, 0, 1, None]
-    assert evaluation.success == pytest.approx(2 / 3)
+    assert evaluation.success == 2 / 4
     assert score(toy_config({"tasks": tasks[3:]}), actor).success is None
 
 

@@ -135,7 +135,7 @@ def test_cares_context_attends_over_the_encoders_by_its_product_with_them():
     network.context.forward = lambda vectors: torch.tensor([[math.log(3), 0]])
     network.encoders.forward = lambda features: torch.tensor([[[1.0, 8]], [[0, 4]]])
     network.trunk.register_forward_pre_hook(lambda _, inputs: seen.append(inputs[0]))
-    network(None, torch.tensor([0]))
+    network(torch.zeros(1, 2), torch.tensor([0]))
     assert seen[0][0].tolist() == pytest.approx([0.75, 7, math.log(3), 0])  # by ¾ and ¼
 
 
@@ -160,6 +160,19 @@ def test_cares_contexts_from_a_file_keep_their_angles_and_the_checkpoint_needs_n
 def test_bad_contexts_are_refused(lab, text, words):
     (lab.folder / "v").write_text(text)
     assert words in lab.inline({"network.family": "care", "network.kwargs": {"contexts": "v"}}).finish(2).output
+
+
+@pytest.mark.parametrize(("family", "encoder"), [("care", "encoders"), ("film", "encoder.0")])
+def test_a_critic_encodes_the_state_alone_and_joins_the_action_afterwards(tmp_path, family, encoder):
+    critic, seen = begin_training(toy_config({"network.family": family}), tmp_path).learner.update.critic.module, []
+    for part in (critic.get_submodule(encoder), critic.trunk):
+        part.register_forward_pre_hook(lambda _, inputs: seen.append(inputs[0][0].tolist()))
+    critic(torch.tensor([[1.0, 2, 3]]), torch.tensor([0]))
+    assert (seen[0], len(seen[1]), seen[1][-1]) == ([1, 2], 101, 3)
+
+
+def test_cagrad_has_its_authors_settings_for_fifty_tasks():
+    assert [(rule.c, rule.rate) for rule in (CAGrad.create({}, tasks=n) for n in (10, 50))] == [(0.9, 25), (0.5, 50)]
 
 
 def test_film_scales_and_shifts_each_unit_by_the_task():
@@ -220,7 +233,7 @@ def test_one_backward_pass_gives_the_gradients_that_one_for_each_task_does(tmp_p
     torch.testing.assert_close(quick, list(own_parts.Spy.seen)[-3:], atol=1e-6, rtol=1e-3)
 
 
-def test_under_a_rule_a_tasks_share_is_a_factor_and_a_task_without_rows_takes_no_part(tmp_path):
+def test_a_rule_gets_plain_means_whatever_the_shares_and_a_task_without_rows_takes_no_part(tmp_path):
     settings = {"tasks": [toy(name) for name in "abc"], "sac.gradient_rule": "own_parts:Spy"}
     update = begin_training(toy_config(settings), tmp_path).learner.update
     make_up(inputs := update.empty_inputs(16))
@@ -229,4 +242,4 @@ def test_under_a_rule_a_tasks_share_is_a_factor_and_a_task_without_rows_takes_no
     inputs.stored.cumulative_shares[:] = torch.tensor([2 / 3, 1, 1])
     update(update.initial_state(), inputs)
     even, uneven = own_parts.Spy.seen[-6][0], own_parts.Spy.seen[-3][0]
-    torch.testing.assert_close(uneven, even * torch.tensor([[2], [1], [0]]))
+    torch.testing.assert_close(uneven, even * torch.tensor([[1], [1], [0]]))

@@ -131,6 +131,10 @@ def network(how):
         (objective("trains"), "has trainable weights"),
         (objective("raises"), "return 1 / 0"),
         ({"sac.objective": "own_parts:Cautious", "sac.objective_kwargs": {"x": 1}}, "unexpected keyword argument 'x'"),
+        ({"sac.objective": "own_parts:Misnamed"}, "`policy_loss`, which nothing calls. Did you mean `actor_loss`?"),
+        ({"sac.objective": "own_parts:HalfMisnamed"}, "Did you mean `critic_loss`?"),
+        ({"sac.gradient_rule": "own_parts:Idle"}, "overrides nothing"),
+        ({"log.sinks": {"own_parts:Mute": None}}, "Did you mean `write`?"),
         ({"sac.objective": "own_parts:Spy"}, "must be a subclass of mtsac.Objective"),
         ({"sac.objective": "nowhere:Loss"}, "No module named 'nowhere'"),
         ({"sac.gradient_rule": "own_parts:Unreduced"}, "combine must return one number for each weight"),
@@ -204,8 +208,7 @@ def test_commands_say_when_the_code_is_not_what_earned_the_score(lab, modules, c
     words = "the code of 'method.loss' differs"
     assert words in lab.call("mtsac.inspect_checkpoint", path).finish().output
     scoring = ["collectors.evaluate", "--checkpoint", path, "--trust-imports"]
-    assert f"The likely cause: {words}" in lab.call(*scoring).finish().output
-    lab.call(*scoring, "--strict").finish(1)
+    assert f"The likely cause: {words}" in lab.call(*scoring).finish(1).output
     caplog.clear()
     mtsac.load_policy(path)
     assert words in caplog.text

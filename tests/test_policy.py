@@ -7,7 +7,6 @@ from mtsac.core.snapshot import take_snapshot
 from mtsac.policy.inheritance import check_inheritable, inherit, matched_tasks
 from mtsac.policy.model import Model
 from mtsac.policy.policy import Policy
-from mtsac.suites.checks import check_tasks
 
 
 def test_a_snapshot_does_not_move_with_the_live_weights():
@@ -77,12 +76,6 @@ def test_load_policy_names_what_is_wrong(tmp_path):
 def test_tasks_that_do_not_fit_are_refused_by_name(tasks, words):
     with pytest.raises(mtsac.InputError, match=words):
         fresh_snapshot(toy_config({"tasks": tasks}))
-
-
-def test_unbounded_actions_get_bounds_and_a_warning(caplog):
-    _, spaces = check_tasks(toy_config({"tasks": [toy("a", low=0.0, high=1e400)]}))
-    assert (spaces.tasks[0].low, spaces.tasks[0].high) == ((0.0,), (2.0,))
-    assert "unbounded actions" in caplog.text
 
 
 def test_a_saved_policy_is_inherited_by_task_name():

@@ -1,11 +1,19 @@
 """The general recipe, and Meta-World's two protocols."""
 
+import copy
+import pickle
+
+import msgspec
 import numpy as np
 import pytest
+from msgspec.structs import replace
 
 import mtsac
 from benchmarks.turns import Turns
+from goal_tasks import goal_task
 from helpers import toy, toy_config
+from mtsac.config.settling import settle
+from mtsac.core import keys
 from odd_tasks import odd
 
 ANY = {"tasks": [{"gym": "any"}]}
@@ -32,7 +40,32 @@ def test_the_general_recipe_gives_way_to_a_users_own_units_and_widths():
     usual, own = mtsac.load_config(ANY), mtsac.load_config(ANY, {"sac.reward_scale": 5, "network.hidden": [32]})
     assert (usual.sac.normalize_returns, usual.network.critic_hidden) == (True, (256, 256))
     assert (own.sac.normalize_returns, own.network.critic_hidden) == (False, None)
-    assert mtsac.load_config(ANY, {"network.critic_family": "separate"}).network.critic_hidden == (256, 256)
+    assert mtsac.load_config(ANY, {"network.family": "mlp"}).network.critic_hidden == (256, 256)
+
+
+@pytest.mark.parametrize(
+    "base",
+    [{"tasks": [goal_task("Point")]}, {"tasks": [toy("a")], "train.max_minutes": 5}, {"tasks": "reach-v3"}],
+    ids=str,
+)
+def test_writing_out_any_default_changes_nothing(base):
+    usual = settle(mtsac.load_config(base)).config
+    stand_ins = keys.flatten(mtsac.load_config(base))
+    for key, value in keys.flatten(usual).items():
+        if key != "tasks":
+            assert keys.flatten(mtsac.load_config(base, {key: value})) == stand_ins | {key: value}, key
+    assert settle(mtsac.load_config(keys.flatten(usual))).config == usual
+
+
+def test_copies_and_pickles_train_alike_and_equal_configs_do_too():
+    config = mtsac.load_config({"tasks": [goal_task("Point")]})
+    copies = copy.deepcopy(config), pickle.loads(pickle.dumps(config)), replace(config), msgspec.to_builtins(config)
+    for other in map(mtsac.load_config, copies):
+        sac = settle(other).config.sac
+        assert (other == config, sac.hindsight, sac.discount) == (True, 4, 0.95)
+    assert mtsac.load_config(config, {"network.family": "multihead", "sac.reward_scale": 1}) == config
+    assert mtsac.load_config(config, {"sac.hindsight": config.sac.hindsight}) != config
+    assert settle(mtsac.load_config(replace(config, sac=replace(config.sac, discount=0.5)))).config.sac.discount == 0.5
 
 
 def test_normalised_returns_make_learning_blind_to_the_rewards_scale(tmp_path):

@@ -18,11 +18,13 @@ def test_a_program_for_a_release_still_works(lab, release):
     assert "the whole surface works" in lab.start(sys.executable, program).finish(seconds=600).output
 
 
-@pytest.mark.parametrize("name", ["1-metaworld", "1-a3c", "2-metaworld", "2-unlike", "2-a3c"])
+@pytest.mark.parametrize(
+    "name", ["1-metaworld", "1-a3c", "2-metaworld", "2-unlike", "2-a3c", "2-care", "2-film", "2-goals"]
+)
 def test_a_run_of_a_release_repeats_its_score_and_resumes(lab, name):
     shutil.copytree(DATA / f"format-{name}", lab.run)
     old = read_checkpoint(lab.best)
-    again = lab.call("collectors.evaluate", "--checkpoint", lab.run, "--json").json()
+    again = lab.call("collectors.evaluate", "--checkpoint", lab.run, "--json", "--trust-imports").json()
     assert again["digest"] == old.snapshot.digest
     assert again["success"] == old.evaluation.success
     assert again["return"] == pytest.approx(old.evaluation.mean_return, rel=1e-3)  # another CPU rounds differently

@@ -1,6 +1,8 @@
 import csv
 import io
 import re
+import shutil
+import subprocess
 import warnings
 
 import numpy as np
@@ -9,7 +11,7 @@ import scipy.stats
 from matplotlib.figure import Figure
 from matplotlib.font_manager import findfont
 
-from helpers import fresh_snapshot, toy, toy_config
+from helpers import SMALL_FILES, contents, fresh_snapshot, toy, toy_config
 from mtsac.core.scores import Outcome, summarise
 from mtsac.reporting import curves, layouts, sheets, statistics
 from mtsac.reporting.fonts import fonts_for
@@ -37,20 +39,95 @@ def made_up_run(path, successes, finished=True, last=None, **settings):
         evaluation = summarise(version, snapshot.digest, 100 * version, 10.0 * version, outcomes)
         write_checkpoint(file, Checkpoint(snapshot, evaluation, TaskSet(config).selection_plan(), config, {}))
         append_row(folder.evaluations, evaluation)
-    append_row(folder.metrics, {"env_steps": 100, "seconds": 10.0, "policy_lag": 1.0, "policy_lag_updates": None})
+    append_row(
+        folder.metrics,
+        {"env_steps": 100, "seconds": 10.0, "policy_lag": 1.0, "policy_lag_updates": None, "updates": 1, "own": 2.0},
+    )
 
 
 @pytest.mark.parametrize("shape", [(1, 1), (1, 3), (3, 3), (5, 10), (7, 5)])
 def test_the_iqm_is_scipys_trimmed_mean(shape):
     scores = np.random.default_rng(0).exponential(size=shape)
-    assert statistics.iqm(scores) == pytest.approx(scipy.stats.trim_mean(scores, 0.25, axis=None))
+    assert statistics.iqm(scores).value == pytest.approx(scipy.stats.trim_mean(scores, 0.25, axis=None))
 
 
-def test_the_bootstrap_draws_runs_within_each_task():
-    assert statistics.estimate(statistics.mean, np.tile([0.0, 1.0], (5, 1))) == (0.5, 0.5, 0.5)
-    scores = np.random.default_rng(1).random((8, 4))
-    reference = scipy.stats.bootstrap(list(scores.T), lambda *tasks: np.mean(tasks), method="percentile", rng=0)
-    assert statistics.estimate(statistics.mean, scores)[1:] == pytest.approx(reference.confidence_interval, abs=0.01)
+@pytest.mark.parametrize("runs", [3, 5, 10])
+@pytest.mark.parametrize("tasks", [1, 10])
+def test_intervals_cover_what_they_claim(runs, tasks):
+    """A run's tasks rise and fall together. All is symmetric about zero, which is therefore both statistics' truth."""
+    rng, levels = np.random.default_rng(0), np.linspace(-1, 1, tasks) * (tasks > 1)
+    studies = levels + rng.normal(size=(1000, runs, 1)) + 0.5 * rng.normal(size=(1000, runs, tasks))
+    for statistic, most in ((statistics.mean, 0.97), (statistics.iqm, 0.99)):
+        assert 0.93 <= np.mean([low < 0 < high for _, low, high in map(statistic, studies)]) <= most
+
+
+def test_the_interval_is_over_whole_runs_and_the_plot_ends_on_it():
+    scores = np.array([732.0, 793, 799])
+    assert statistics.mean(scores[:, None] + [-300, 0, 300]) == pytest.approx((774.7, 682.6, 866.8), abs=0.1)
+    runs = [curves.curve([0, 10 + index], [0, last]) for index, last in enumerate(scores)]
+    assert [line[-1] for line in curves.mean_and_band(runs, hold=True)[1:]] == pytest.approx(
+        (774.7, 682.6, 866.8), abs=0.1
+    )
+
+
+def test_runs_that_differ_in_a_wrapper_get_two_names_and_a_failed_run_is_in_every_table(lab):
+    for name, count, steps in (("a", 4, 5), ("b", 1, 6)):
+        wrappers = [{"class": "gymnasium.wrappers:TimeLimit", "kwargs": {"max_episode_steps": steps}}]
+        made_up_run(lab.folder / name, (count, count), tasks=[toy(task) | {"wrappers": wrappers} for task in HOSTILE])
+    assert [row[1:] for row in layouts.tasks_by_method(group_runs(read_runs([lab.folder])))][1] == ["100.0%", "25.0%"]
+    rates = {"sac.critic_learning_rate": 1e15, "sac.actor_learning_rate": 1e15, "sac.temperature_learning_rate": 1e15}
+    lab.inline(rates | {"log.label": "Bold"}).finish(1)
+    assert (
+        "run failed, and is left out of the aggregates: training diverged"
+        in lab.call("mtsac.report", ".").finish().output
+    )
+    for name in ("summary.csv", "methods.csv", "runs.csv", "summary.tex", "methods.tex"):
+        assert re.search("Bold.*failed", (lab.folder / "report" / name).read_text()), name
+
+
+@pytest.mark.skipif(not shutil.which("pdflatex"), reason="needs pdflatex")
+def test_latex_compiles_with_any_label_and_fits_its_pages(tmp_path):
+    labels = [
+        "λ ≤ 0.5, Größe",
+        "Метод 振り子 🤖",
+        r"[x] 5% & \input{y}_^ #$~",
+        "network.critic_hidden=" * 5,
+        "*«þ»\x07\n\nο",
+    ]
+    header = ["task (official)", *labels, *(f"Soft Modularization {number}" for number in range(8))]
+    rows = [[f"button-press-topdown-wall-v{task}", *["-11428.0 [-10912.5, 11943.5]"] * 13] for task in range(50)]
+    summary = [
+        [
+            label,
+            "official success, standard protocol",
+            "4 (failed: seed 3)",
+            *["100.0% [100.0%, 100.0%]"] * 3,
+            "1,990,000",
+            "11.9",
+        ]
+        for label in header
+    ]
+    body = tabular([header, *rows]) + tabular(summary, keys=2)
+    (tmp_path / "a.tex").write_text(
+        rf"\documentclass{{article}}\usepackage{{booktabs}}\begin{{document}}{body}\end{{document}}"
+    )
+    done = subprocess.run(
+        ["pdflatex", "-halt-on-error", "a"], cwd=tmp_path, capture_output=True, stdin=subprocess.DEVNULL
+    )
+    assert (done.returncode, b"Overfull" in done.stdout) == (0, False), done.stdout.decode(errors="replace")[-1500:]
+    assert r"$\lambda$ $\leq$ 0.5, Gr\"{o}\ss{}e" in body
+
+
+def test_a_report_replaces_only_its_own_files_and_a_full_disk_leaves_those_whole(lab):
+    made_up_run(lab.run, (4, 1))
+    (paper := lab.folder / "paper").mkdir()
+    (paper / "methods.tex").write_text("mine")
+    for _ in range(2):
+        assert "The new one is methods-2.tex" in lab.call("mtsac.report", lab.run, "--out", paper).finish().output
+    assert ((paper / "methods.tex").read_text(), len(list(paper.glob("*-[23].*")))) == ("mine", 1)
+    before = contents(paper)
+    output = lab.python("mtsac.report", lab.run, "--out", paper, prefix=SMALL_FILES).finish(1).output
+    assert (output.count("\n"), "cannot write" in output, contents(paper)) == (1, True, before)
 
 
 def test_seeds_are_grouped_and_unfinished_or_unlike_runs_are_set_apart(tmp_path):
@@ -93,14 +170,17 @@ def test_the_main_table_is_of_the_last_version_or_a_named_step_and_groups_are_na
 def test_a_band_lies_around_the_mean_and_score_curves_end_at_the_mean_of_the_last_versions():
     runs = [curves.curve([4, 0, 2], [4, 0, None]), curves.curve([0, 2], [0, 6])]
     grid, mean, low, high = curves.mean_and_band(runs)
-    assert (grid[-1], low[-1], mean[-1], high[-1], low[0], high[0]) == (2, 2, 4, 6, 0, 0)
+    assert (grid[-1], low[-1], mean[-1], high[-1], low[0], high[0]) == pytest.approx(
+        (2, 4 - 25.41, 4, 4 + 25.41, 0, 0), abs=0.01
+    )
     grid, mean, *_ = curves.mean_and_band(runs, hold=True)
     assert (grid[-1], mean[-1]) == (4, 5)
 
 
 def test_names_stay_text_in_latex():
-    row = tabular([["a", "b"], [r"[x] 5% & \input{y}_^", "$"]]).splitlines()[4]
-    assert row == r"{[}x] 5\% \& \textbackslash{}input\{y\}\_\textasciicircum{} & \$ \\"
+    assert r"{[}x] 5\% \& \textbackslash{}input\{y\}\_ & \raggedright \$" in tabular(
+        [["a", "b"], [r"[x] 5% & \input{y}_", "$"]]
+    )
 
 
 def test_names_get_a_font_that_has_their_characters_or_a_warning(caplog, monkeypatch):
@@ -128,7 +208,7 @@ def test_the_page_needs_no_other_file_and_names_stay_text(lab):
     page = (out / "report.html").read_text()
     assert "&lt;script&gt;" in page
     assert not re.search(r'<script|<b>run|(src|href)="(?!data:image/png)', page)
-    for stem in ("success_by_steps", "success_by_time", "task_success_by_steps", "tasks_by_time", "policy_lag"):
+    for stem in ("success_by_steps", "success_by_time", "task_success_by_steps", "tasks_by_time", "logged"):
         assert (out / f"{stem}.png").read_bytes()[1:4] + (out / f"{stem}.pdf").read_bytes()[1:4] == b"PNGPDF"
     with (out / "tasks.csv").open(encoding="utf-8") as file:
         rows = [(row["run"], row["task"], row["success"]) for row in csv.DictReader(file)]

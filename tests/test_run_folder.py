@@ -39,7 +39,7 @@ def test_a_given_setting_wins_on_a_resume_and_any_other_keeps_its_first_value(la
     lab.inline(SHORT | {"sac.tau": 0.3, "sac.discount": 0.5}).finish()
     usual = defaults.defaults_for
     new_defaults = {"sac.n_step": 3, "sac.actor_every": 1, "sac.critic_learning_rate": 0.5}
-    monkeypatch.setattr("mtsac.config.loading.defaults_for", lambda given: usual(given) | new_defaults)
+    monkeypatch.setattr("mtsac.config.loading.defaults_for", lambda *given: usual(*given) | new_defaults)
     result = mtsac.run(toy_config(LONGER | {"sac.tau": 0.4, "sac.critic_learning_rate": 0.5}), lab.run, inline=True)
     sac = read_checkpoint(result.final_file).config.sac
     assert (sac.tau, sac.critic_learning_rate) == (0.4, 0.5)
@@ -209,15 +209,13 @@ def test_divergence_ends_the_run_and_the_last_good_state_stays(lab):
     assert_earns_its_score(lab.best)
 
 
-def test_a_goal_seed_follows_the_seed_unless_it_is_pinned_and_then_that_is_said(lab, caplog):
+def test_a_goal_seed_follows_the_seed_unless_it_is_pinned(lab):
     lab.inline(SHORT | {"seed": 5}).finish()
     for source in (lab.run / "config.yaml", toy_config({"seed": 5})):
         assert mtsac.load_config(source, {"seed": 1}).metaworld.goal_seed == 1
-    assert "pins" not in caplog.text
     pinned = toy_settings({"metaworld.goal_seed": 0})
     for source in (pinned, mtsac.load_config(pinned)):
         assert mtsac.load_config(source, {"seed": 1}).metaworld.goal_seed == 0
-    assert caplog.text.count("pins 'metaworld.goal_seed' to 0") == 2
 
 
 def test_a_file_system_without_locks_gets_a_warning(lab, monkeypatch):

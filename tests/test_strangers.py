@@ -81,8 +81,8 @@ def test_a_worker_with_other_versions_code_or_protocol_is_told_so(lab, monkeypat
     for package in ("mtsac", "metaworld", "mujoco"):
         other = lambda name, package=package: "0.0" if name == package else package_version(name)  # noqa: E731
         assert f"{package} is 0.0 on the worker" in refusal("mtsac.core.origin.package_version", other)
-    assert "the code of 'own_parts' differs" in refusal("mtsac.core.origin.code_hash", lambda name: "edited")
-    assert "speaks protocol 2" in refusal("mtsac.wire.codec.PROTOCOL", 3)
+    assert "the code of 'own_parts' differs" in refusal("mtsac.core.origin.code_hash", lambda name, like: "edited")
+    assert "speaks protocol 3" in refusal("mtsac.wire.codec.PROTOCOL", 4)
     trainer.wait_for("refused worker")
     with closing(Client(lab.run, "collect")) as client:
         assert client.join()
@@ -118,7 +118,7 @@ def test_bad_messages_are_dropped_and_counted_and_a_resent_chunk_counts_once(lab
         Gradients(version=0, ticket=1, spans=(), gradient=np.zeros(3, "f")),
         Score(0, 0, "", ()),
     ]
-    garbage = [[b""], [b"mtsac/2", b"\xc1"], [b"mtsac/2", b"\x80\x04N."]]
+    garbage = [[b""], [b"mtsac/3", b"\xc1"], [b"mtsac/3", b"\x80\x04N."]]
     with closing(Client(lab.run, "collect")) as client:
         assert client.join()
         for body in bad:

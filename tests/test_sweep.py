@@ -3,8 +3,9 @@ import signal
 
 import pytest
 
-from helpers import contents, is_alive
+from helpers import contents, is_alive, toy
 from mtsac import InputError
+from mtsac.core.settings import ENDLESS
 from mtsac.store.logs import read_rows
 from mtsac.sweeping.trials import plan_trials
 
@@ -23,7 +24,8 @@ def test_the_runs_are_seeds_by_variants_by_values(lab):
     vary = ["network.hidden=[8, 8], [4]", "sac.actor_learning_rate=3e-4"]
     trials = plan_trials(str(lab.config_file()), [0, 1], vary, variants, ["sac.tau=0.2"], lab.folder / "out")
     settings = [
-        (one.config.seed, one.config.log.label, one.config.sac.tau, one.config.network.hidden) for one in trials
+        (one.config.seed, one.config.log.label.partition(",")[0], one.config.sac.tau, one.config.network.hidden)
+        for one in trials
     ]
     assert settings == [
         (seed, *variant, hidden)
@@ -69,11 +71,83 @@ def test_a_stopped_sweep_resumes_trains_nothing_twice_and_names_the_run_that_fai
     assert "broken, seed 0: exit status 2 (task 'Nothing-v0': cannot make it" in output
     assert "resuming from" in (lab.folder / "out/slow/seed-0.log").read_text()
     assert contents(lab.folder / "out" / "quick") == finished
-    assert methods_in_the_report(lab) == [("quick", "1"), ("slow", "1")]
+    assert methods_in_the_report(lab) == [("quick", "1"), ("slow", "1"), ("broken", "0")]
 
 
-def test_a_sweep_runs_through_submitit(lab):
+@pytest.mark.parametrize(
+    ("common", "budget"),
+    [([], (ENDLESS, 14)), (["train.total_steps=5e5"], (500_000, None)), (["train.max_minutes=3"], (ENDLESS, 3))],
+)
+def test_all_methods_have_one_budget(tmp_path, common, budget):
+    trials = plan_trials("mt10.yaml", [0], ["algorithm=sac,a3c"], None, common, tmp_path)
+    assert {
+        (one.config.train.total_steps, one.config.train.max_minutes, one.config.train.stop_at) for one in trials
+    } == {(*budget, None)}
+
+
+@pytest.mark.parametrize(
+    ("key", "goals"),
+    [
+        ("tasks.right.kwargs.goal", [-0.5, 2]),
+        ("tasks[0].kwargs.goal", [2, 0.5]),
+        ("tasks.1.kwargs.goal", [-0.5, 2]),
+        ("tasks.*.kwargs.goal", [2, 2]),
+    ],
+)
+def test_vary_reaches_into_a_tasks_entry(lab, key, goals):
+    _, trial = plan_trials(str(lab.config_file()), [0], [f"{key}=1,2"], None, [], lab.folder)
+    assert ([task.kwargs["goal"] for task in trial.config.tasks], trial.config.log.label) == (goals, f"{key}=2")
+
+
+def test_a_sweep_takes_no_later_edit_grows_by_seeds_and_is_never_mixed_or_stale(lab):
+    method = (
+        "import mtsac\nclass Loss(mtsac.Objective):\n    def target(self, nets, batch): return 0 * batch.reward + {}"
+    )
+    (lab.folder / "method.py").write_text(method.format(7))
+    config = lab.config_file(TINY | {"sac.objective": "method:Loss"})
+    written = config.read_text()
+
+    def sweep(*options):
+        return lab.python("mtsac.sweep", "--config", config, "--out", "out", "--parallel", 1, *options)
+
+    first = sweep("--seeds", 0, 1)
+    first.wait_for("runs: 2")
+    (lab.folder / "method.py").write_text(method.format(9))
+    config.write_text(written.replace("200", "300"))
+    first.finish()
+    last = read_rows(next(lab.folder.glob("out/*/seed-1/metrics.jsonl")))[-1]
+    assert (last["q"], last["env_steps"]) == (7, 200)
+    config.write_text(written)
+    before = contents(lab.folder / "out")
+    assert "the code of 'method' differs" in sweep("--seeds", 2).finish(2).output
+    (lab.folder / "method.py").write_text(method.format("7  # as it was"))
+    for setting in ("sac.tau=0.5", "sac.objective_kwargs.size=1", "train.total_steps=400"):
+        assert "another experiment" in sweep("--seeds", 0, "--set", setting).finish(2).output
+    assert contents(lab.folder / "out") == before
+    sweep("--seeds", 1, 2).finish()
+    assert methods_in_the_report(lab) == [(config.stem, "3")]
+
+
+def test_a_sweep_through_submitit_saves_when_it_is_stopped_and_goes_on(lab):
     """On its local stand-in for Slurm."""
-    where = ["--on", "slurm", "--slurm", "cluster=local"]
-    lab.python("mtsac.sweep", "--config", lab.config_file(TINY), "--out", "out", *where).finish()
-    assert methods_in_the_report(lab) == [("seed-0", "1")]
+    slow = {"tasks": [toy("a", delay=0.01)], "train.total_steps": 500}
+    command = (
+        "mtsac.sweep",
+        "--config",
+        lab.config_file(slow),
+        "--out",
+        "out",
+        "--on",
+        "slurm",
+        "--slurm",
+        "cluster=local",
+    )
+    sweep, lab.run = lab.python(*command), lab.folder / "out" / "config-0" / "seed-0"
+    sweep.wait_until(lambda: lab.latest("env_steps"))
+    sweep.terminate()
+    sweep.finish(128 + signal.SIGTERM)
+    assert "resumes it" in lab.run.with_suffix(".log").read_text()
+    steps = lab.latest("env_steps")
+    lab.call(*command).finish()
+    assert f"resuming from {steps} steps" in lab.run.with_suffix(".log").read_text()
+    assert methods_in_the_report(lab) == [("config-0", "1")]

@@ -1,7 +1,6 @@
 """Tasks with unlike observations and actions, in one run."""
 
 import gymnasium
-import msgspec
 import numpy as np
 import onnxruntime
 import pytest
@@ -9,17 +8,12 @@ import torch
 
 import mtsac
 from benchmarks.turns import begin_training
-from collectors.hindsight import relabelled
 from helpers import assert_earns_its_score, toy, toy_config
 from mtsac.agents.sac.rehearsal import make_up
 from mtsac.agents.sac.tracing import Traced
-from mtsac.core.experience import Trajectory
+from mtsac.config.settling import settle
 from mtsac.core.scores import Outcome, Plan, summarise
 from mtsac.service.collection.pacing import Balance
-from mtsac.suites.checks import check_tasks
-from mtsac.suites.goals import Goals
-from simulation import simulate
-from toys import Reach
 
 TASKS = [
     toy("plain", goal=-0.5, lean=0),
@@ -86,45 +80,6 @@ def test_suites_mix_and_an_onnx_file_pads_to_the_widest(lab):
         np.testing.assert_allclose(row, np.pad(action, (0, 4 - len(action))), atol=1e-4)
 
 
-def test_hindsight_stores_each_step_again_towards_goals_that_its_episode_reached_later(lab):
-    settings = {"tasks": [toy("reach", "Reach"), toy("other")], "sac.hindsight": 3, "workers.collectors": 2}
-    simulate(lab, settings | {"train.total_steps": 200, "train.warmup_steps": 200})
-    with np.load(max(lab.run.glob("resume/state-*"))) as state:
-        rows, others = state["replay.0"], state["replay.1"]
-    assert 3 * 100 < len(rows) < 4 * 100  # most that start at their goal are left out
-    assert len(others) == 100
-    goal, reward, reached, next_goal = rows[:, 2:4], rows[:, 8], rows[:, 10:12], rows[:, 12:14]
-    np.testing.assert_array_equal(goal, next_goal)
-    np.testing.assert_array_equal(reward, -1.0 * (np.abs(reached - goal).max(1) > 0.15))
-    following = {tuple(row[:2]): tuple(row[10:12]) for row in rows}
-
-    def lies_ahead(place, goal):
-        return place == goal or (place in following and lies_ahead(following[place], goal))
-
-    assert sum(map(lies_ahead, map(tuple, reached), map(tuple, goal))) == len(rows) - 100
-    assert "None of these has it" in lab.inline({"sac.hindsight": 4}, run="none").finish(2).output
-
-
-def test_a_relabelled_step_counts_as_solved_if_its_goal_was_still_to_be_reached_and_is_rare_if_it_rests_there():
-    places = np.float32([[0, 0], [0, 0], [1, 0], [1, 0]])  # it moves once
-    episode = Trajectory(0, np.hstack([places, places - 5, places]), np.zeros((3, 2), "f"), -np.ones(3, "f"), False)
-    steps = list(relabelled(episode, [{}] * 3, False, Goals.of(Reach()), 200, np.random.default_rng(0)))
-    found = {(*step.features[:, 0], step.features[0, 2], step.rewards[0], step.solved) for step in steps}
-    # From, to, the goal, the reward, and whether it counts.
-    assert found == {(0, 0, 0, 0, False), (0, 0, 1, -1, True), (0, 1, 1, 0, True), (1, 1, 1, 0, False)}
-    _, moving, resting = np.bincount([int(step.features[:, 0].sum()) for step in steps])
-    assert (moving, resting) == (200, pytest.approx(20, abs=10))
-
-
-def test_fetch_runs_as_shipped_and_a_task_with_goals_gets_hindsight_unasked(lab):
-    tasks = msgspec.to_builtins(mtsac.load_config("fetch.yaml").tasks)
-    output = lab.inline({"tasks": tasks, "train.total_steps": 200, "eval.episodes": 1}).finish().output
-    assert "'sac.hindsight' is 4" in output
-    assert 200 < lab.latest("replay") < 4 * 200  # a block rarely moves
-    assert lab.evaluations()[-1]["success"] is not None
-    assert mtsac.load_config(lab.run / "config.yaml").sac.discount == 0.95
-
-
 @pytest.mark.parametrize(
     ("kinds", "settings", "expected"),
     [
@@ -135,7 +90,7 @@ def test_fetch_runs_as_shipped_and_a_task_with_goals_gets_hindsight_unasked(lab)
     ],
 )
 def test_a_run_whose_tasks_all_learn_in_hindsight_has_its_own_defaults(kinds, settings, expected):
-    sac = check_tasks(mtsac.load_config({"tasks": [toy(kind, kind) for kind in kinds]} | settings))[0].sac
+    sac = settle(mtsac.load_config({"tasks": [toy(kind, kind) for kind in kinds]} | settings))[0].sac
     assert (sac.n_step, sac.twin_value, sac.target_entropy) == expected
 
 
@@ -153,7 +108,7 @@ def test_a_run_whose_tasks_all_learn_in_hindsight_has_its_own_defaults(kinds, se
 )
 def test_the_default_discount_follows_the_longest_time_limit(limits, settings, discount):
     tasks = [toy(f"up to {limit}", max_episode_steps=limit) for limit in limits]
-    assert check_tasks(mtsac.load_config({"tasks": tasks} | settings))[0].sac.discount == discount
+    assert settle(mtsac.load_config({"tasks": tasks} | settings))[0].sac.discount == discount
 
 
 def test_success_can_be_read_at_the_last_step_alone(lab):

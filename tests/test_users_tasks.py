@@ -9,10 +9,80 @@ import torch
 import mtsac
 from benchmarks.turns import Turns
 from helpers import ENDLESS, toy, toy_config
+from mtsac.config.settling import settle
 from mtsac.store.checkpoint import read_checkpoint
 from odd_tasks import odd
 
 SHORT = {"train.total_steps": 300, "eval.every_steps": 10**6}
+REACHING = {"network.hidden": [32, 32], "sac.batch_size": 64, "eval.episodes": 30, "log.tensorboard": False}
+REACHING |= {"train.total_steps": 3000, "train.stop_at": 1.0, "eval.every_steps": 500, "eval.final_scores": False}
+
+
+def limit(steps):
+    return {"class": "gymnasium.wrappers:TimeLimit", "kwargs": {"max_episode_steps": steps}}
+
+
+@pytest.mark.parametrize(
+    "task",
+    [
+        odd("OddReach", unit=0.002),
+        odd("OddReach", unit=1e-7),
+        odd("OddReach", bound=1000),
+        odd("OddReach", bound=1000, clips=False) | {"action_range": [-1, 1]},
+        odd("OddReach", offset=5) | {"wrappers": [{"class": "gymnasium.wrappers:NormalizeObservation"}]},
+        odd("OddReach", offset=5) | {"wrappers": [{"class": "odd_tasks:OwnNormalizer"}]},
+        odd("Scaled", offset=50),
+    ],
+    ids=lambda task: f"{task['kwargs']}{task.get('wrappers', '')}",
+)
+def test_on_the_defaults_an_awkward_task_is_solved_without_a_warning_and_its_score_repeats(lab, caplog, task):
+    assert mtsac.run(mtsac.load_config(REACHING | {"tasks": [task]}), lab.run, inline=True).best.success == 1
+    assert [record.message for record in caplog.records if record.levelname == "WARNING"] == []
+    lab.call("collectors.evaluate", "--checkpoint", lab.run, "--trust-imports", "--strict").finish()
+
+
+def test_the_clips_that_were_meant_for_scaled_numbers_go_with_the_scaling():
+    env = mtsac.make_task({"tasks": [odd("Scaled", offset=50, clips=False, bound=4.0)]}, "a")
+    env.reset(seed=0)
+    observation, reward, *_ = env.step(np.float32([4]))
+    assert (observation[0], reward) == pytest.approx((51.2, observation[1] - 51.2))
+
+
+def test_wide_bounds_whose_useful_part_cannot_be_found_are_refused_with_what_to_set(lab):
+    for bound in (1000, 1e30):
+        assert (
+            "'action_range: [-1, 1]'"
+            in lab.inline({"tasks": [odd("OddReach", bound=bound, clips=False)]}).finish(2).output
+        )
+
+
+def test_a3c_scales_extreme_units_by_itself(lab):
+    settings = {"algorithm": "a3c", "a3c.discount": 0.0, "a3c.learning_rate": 5e-3, "train.total_steps": 4000}
+    lab.inline(
+        settings | {"tasks": [odd("InUnits", goal=0.0, lean=0.3, rewards=1e6, observations=[1e6, 1e6])]}
+    ).finish()
+    actions = [mtsac.load_policy(lab.run).episode("a")([x, 1e6]).item() for x in (0.2e6, 1.8e6)]
+    assert actions == pytest.approx([-0.48, 0.48], abs=0.25)
+
+
+@pytest.mark.parametrize("quirk", ["global stream", "curriculum"])
+def test_a_score_repeats_though_its_task_keeps_state_or_draws_from_the_global_stream(lab, quirk):
+    settings = {"tasks": [odd("Quirky", quirk=quirk)], "eval.every_steps": 100}
+    assert "warning" not in lab.inline(SHORT | settings).finish().output
+    lab.call("collectors.evaluate", "--checkpoint", lab.final, "--trust-imports", "--strict").finish()
+
+
+@pytest.mark.parametrize(
+    ("task", "discount", "steps"),
+    [
+        ({"gym": "Pendulum-v1", "wrappers": [limit(500)]}, 0.975, 10_000),
+        ({"gym": "Pendulum-v1", "wrappers": [limit(150)]}, 0.9667, 10_000),
+        ({"suite": "own_parts:Targets", "name": "up", "wrappers": [limit(15_000)]}, 0.995, 15_000),
+    ],
+)
+def test_one_time_limit_holds_everywhere(task, discount, steps):
+    config = settle(mtsac.load_config({"tasks": [task]})).config
+    assert (config.sac.discount, config.train.episode_steps, config.eval.max_steps) == (discount, steps, steps)
 
 
 @pytest.fixture
@@ -52,19 +122,9 @@ def test_a_task_in_extreme_units_is_learned(tmp_path, units):
 @pytest.mark.parametrize(
     ("task", "settings", "words"),
     [
-        (odd("InUnits", rewards=1e6), {}, "Set 'sac.reward_scale'"),
-        (odd("InUnits", rewards=1e6), {"algorithm": "a3c"}, "Lower 'a3c.reward_scale'"),
-        (odd("InUnits", observations=[1e6, 1]), {"algorithm": "a3c"}, "'policy.normalize' is off"),
-        (
-            odd("InUnits", observations=[1, 1e-5]),
-            {"train.total_steps": 600},
-            "observation 1 of task 'a' varies by only",
-        ),
-        (odd("Quirky", quirk="huge bounds"), {}, "acts between [-1.] and [1.]"),
-        (toy("a", low=-1e6, high=1e6), {}, "span 2e+06"),
         (odd("Quirky", quirk="int32 seed"), {"seed": 3000}, "the new best"),
         (odd("Quirky", quirk="owns its class"), {}, "instances of task 'a' in one process share state"),
-        (toy("a") | {"wrappers": [{"class": "gymnasium.wrappers:NormalizeObservation"}]}, {}, "scores will not repeat"),
+        ({"name": "a", "gym": "Pendulum-v1", "wrappers": [limit(500)]}, {}, "ends after 200 steps, before its outer"),
         (toy("a"), {"log.info": ["mis"]}, "names ['mis'], which no task has given"),
     ],
     ids=lambda value: value if isinstance(value, str) else "",
@@ -102,16 +162,15 @@ def test_episodes_run_to_the_tasks_own_limit_and_any_cut_is_told(lab):
 
     lab.run = lab.folder / "short"
     output = lab.inline(settings | {"train.episode_steps": 50, "eval.max_steps": 20}).finish().output
-    assert "warning: a training episode of task 'a' was cut at 50 steps" in output
     assert "[cut by eval.max_steps: 1]" in output
     assert (lab.latest("tasks")["a"]["cut"], lab.evaluations()[-1]["tasks"]["a"]["cut"]) == (2100 / 50, 1)
 
 
-def test_a_headline_names_the_tasks_that_it_leaves_out_and_counts_independent_episodes(lab):
+def test_a_headline_names_the_tasks_without_a_flag_and_counts_independent_episodes(lab):
     tasks = [odd("Quirky", "same", quirk="ignores its seed", flag="success"), toy("varied", "Flash"), toy("silent")]
     output = lab.inline(SHORT | {"tasks": tasks, "eval.episodes": 4}).finish().output
-    assert "success on 2 of 3 tasks (no success flag from 'silent')" in output
-    assert "(5 independent episodes;" in output
+    assert "success (no success flag from 'silent')" in output
+    assert "(9 independent episodes;" in output
 
 
 def test_one_bad_start_voids_its_episode_and_the_score_still_repeats(lab):

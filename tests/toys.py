@@ -149,6 +149,16 @@ class Nested(Target):
         return abs(float(action[0]) - self.goal * (-1) ** self.side) / 2
 
 
+class Pairs(Target):
+    def __init__(self):
+        super().__init__()
+        self.observation_space = Tuple([Box(0, 2, (2,))] * 2)
+
+    def observe(self):
+        self.seen = self.np_random.uniform(0, 2, (2, 2)).astype("f")
+        return tuple(self.seen)
+
+
 class Reach(gymnasium.Env):
     """Gymnasium's goal interface: a point has to come very near its goal, and gets -1 for every step that it is not."""
 
@@ -199,5 +209,5 @@ class Odd(Target):
             self.action_space = MultiDiscrete([2, 2])
 
 
-for kind in (Target, Pick, Steady, Counting, Flash, Faulty, Wide, Nested, Reach, Trap, Odd):
+for kind in (Target, Pick, Steady, Counting, Flash, Faulty, Wide, Nested, Pairs, Reach, Trap, Odd):
     gymnasium.register(f"{kind.__name__}-v0", kind)

@@ -15,7 +15,7 @@ shift 2
 others=$((SLURM_JOB_NUM_NODES - 1))
 ((others > 0)) || { echo "this script needs two nodes or more; for one, use seeds.sbatch" >&2; exit 2; }
 
-python -m mtsac.train --config "$config" --run-dir "$run" \
+python -m mtsac.train --run-code --config "$config" --run-dir "$run" \
     --set workers.bind=0.0.0.0 --set workers.collectors=0 "$@" &
 trainer=$!
 # A step for each collector, started again if it fails, so that one crash takes no other with it.

@@ -12,7 +12,7 @@
 config=${1:?give a config} runs=${2:?give a folder for the runs}
 shift 2
 
-python -m mtsac.train --config "$config" --run-dir "$runs/seed-$SLURM_ARRAY_TASK_ID" \
+python -m mtsac.train --run-code --config "$config" --run-dir "$runs/seed-$SLURM_ARRAY_TASK_ID" \
     --set "seed=$SLURM_ARRAY_TASK_ID" "$@" &
 trainer=$!
 

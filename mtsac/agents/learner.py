@@ -24,6 +24,9 @@ class Learner(Protocol):
     def take(self, experience: Any, lag: int) -> None:
         """Use experience from the weights of `lag` updates ago, or raise `BadMessage` and change nothing."""
 
+    def forget(self, tasks: Sequence[int], only_relabelled: bool = False) -> None:
+        """Drop what these tasks have given so far."""
+
     def schedule(self, task_weights: Sequence[float], progress: float) -> None:
         """Called at the start, and after each `take`. `progress` is the share of the budget that is spent."""
 

@@ -1,8 +1,15 @@
-"""Defaults that follow the tasks, the algorithm, other settings or the machine."""
+"""Defaults that follow the tasks, the algorithm, other settings or the machine.
 
+Each follows values, and never whether a key was given: to write a default out changes nothing.
+"""
+
+import math
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 from mtsac import machine
+from mtsac.core.settings import ENDLESS, MAX_EPISODE_STEPS, Eval, Network, Task
+from mtsac.suites.probe import Traits
 from mtsac.suites.task_set import builds_on_general_recipe, recipe_for
 
 A3C = {
@@ -30,12 +37,15 @@ SAC = {
 
 _STEPS_A_TASK = 500_000
 _WANTED_UPDATES, _UPDATES_A_DECISION = 50_000, (0.1, 0.5)  # a small budget of steps gets more updates for each
-_ENDLESS = 10**12
+_GOAL_RECIPE = {"sac.n_step": 1, "sac.twin_value": "mean", "sac.target_entropy": 0.3, "train.noise_hold": 2.0}
+_USUAL_HINDSIGHT = 4
+_HORIZONS_AN_EPISODE, _DISCOUNTS = 5, (0.95, 0.995)
+_PLAIN_OBSERVATIONS, _PLAIN_REWARDS = (0.001, 100.0), (0.0001, 100.0)  # the sizes that A3C takes as they come
 
 
-def defaults_for(given: dict[str, Any]) -> dict[str, Any]:
-    """`given` holds the user's settings by dotted key, `tasks` among them."""
-    cpus = machine.usable_cpus()
+def defaults_for(given: dict[str, Any], traits: Mapping[str, Traits]) -> dict[str, Any]:
+    """`given` holds the user's settings by dotted key, `tasks` among them. `traits` is empty until those are made."""
+    cpus, a3c = machine.usable_cpus(), given.get("algorithm") == "a3c"
     defaults: dict[str, Any] = {
         "seed": 0,
         "algorithm": "sac",
@@ -47,29 +57,62 @@ def defaults_for(given: dict[str, Any]) -> dict[str, Any]:
     if given.get("workers.ray_address"):
         defaults["workers.bind"] = "0.0.0.0"  # that cluster's nodes have to reach the trainer
     suites = recipe_for(given)
-    if given.get("algorithm") == "a3c":
-        return defaults | suites | A3C
-    return defaults | (general_recipe(suites | given) if builds_on_general_recipe(given["tasks"]) else {}) | suites
+    if not a3c and builds_on_general_recipe(given["tasks"]):
+        defaults |= _general_recipe(suites | given)
+    if traits:
+        defaults |= _limits(traits) | ({} if a3c else _horizon_and_goals(suites | given, traits))
+    defaults |= suites | (A3C if a3c else {})
+    return defaults | (_units(given["tasks"], traits, a3c) if traits else {})
 
 
-def general_recipe(given: dict[str, Any]) -> dict[str, Any]:
+def _general_recipe(given: dict[str, Any]) -> dict[str, Any]:
     tasks, by_time = len(given["tasks"]), given.get("train.max_minutes") is not None
-    steps = given.get("train.total_steps", _ENDLESS if by_time else _STEPS_A_TASK * tasks)
+    steps = given.get("train.total_steps", ENDLESS if by_time else _STEPS_A_TASK * tasks)
     fewest, most = (rate / given.get("policy.action_repeat", 1) for rate in _UPDATES_A_DECISION)
     rate = _within(_WANTED_UPDATES / steps, fewest, most)
     recipe = SAC | {
         "train.total_steps": steps,
         "train.updates_per_step": rate,
-        "train.warmup_steps": _within(steps // 50, 1000 * tasks, 5000 * tasks),
+        "train.warmup_steps": min(_within(steps // 50, 1000 * tasks, 5000 * tasks), steps // 2),
         "eval.every_steps": _within(steps // 10, 5000 * tasks, 100_000 * tasks),
     }
-    # Each of these gives way to a user who has made a choice of their own nearby.
-    if by_time and "train.updates_per_step" not in given:
+    # Each of these gives way to another value nearby.
+    if by_time and math.isclose(given.get("train.updates_per_step", rate), rate):
         recipe["train.spare_updates_per_step"] = most - rate
-    if not given.keys() & {"network.hidden", "network.family"}:
+    if tuple(given.get("network.hidden", Network().hidden)) == Network().hidden:
         recipe["network.critic_hidden"] = [256, 256]
-    if not given.keys() & {"sac.reward_scale", "sac.normalize_rewards"} and given.get("sac.normalize_returns", True):
-        recipe |= {"sac.normalize_returns": True, "sac.initial_temperature": 0.01}
+    recipe["sac.normalize_returns"] = given.get("sac.reward_scale", 1) == 1 and not given.get("sac.normalize_rewards")
+    if (recipe | given)["sac.normalize_returns"] and not given.get("sac.normalize_rewards"):
+        recipe["sac.initial_temperature"] = 0.01
+    return recipe
+
+
+def _limits(traits: Mapping[str, Traits]) -> dict[str, Any]:
+    longest = min(max(one.time_limit or 0 for one in traits.values()), MAX_EPISODE_STEPS)
+    return dict.fromkeys(("train.episode_steps", "eval.max_steps"), max(longest, Eval().max_steps))
+
+
+def _horizon_and_goals(given: dict[str, Any], traits: Mapping[str, Traits]) -> dict[str, Any]:
+    recipe: dict[str, Any] = {}
+    limits, goals = [one.time_limit or 0 for one in traits.values()], [one.has_goals for one in traits.values()]
+    if all(limits):  # a policy that looks ahead too little trades a fall for speed, and one too far learns slowly
+        horizon = max(limits) / given.get("policy.action_repeat", 1) / _HORIZONS_AN_EPISODE
+        recipe["sac.discount"] = round(_within(1 - 1 / horizon, *_DISCOUNTS), 4)
+    if any(goals):
+        recipe["sac.hindsight"] = _USUAL_HINDSIGHT
+    return recipe | (_GOAL_RECIPE if all(goals) else {})
+
+
+def _units(tasks: Sequence[Task], traits: Mapping[str, Traits], a3c: bool) -> dict[str, Any]:
+    """For recipes that take observations and rewards as they come, where those are far from 1."""
+    recipe: dict[str, Any] = {}
+    sizes, reward = (one.largest_observation for one in traits.values()), max(t.largest_reward for t in traits.values())
+    if any(task.unwrap for task in tasks) or any(
+        size and size != _within(size, *_PLAIN_OBSERVATIONS) for size in sizes
+    ):
+        recipe["policy.normalize"] = True
+    if a3c and 0 < reward < math.inf and reward != _within(reward, *_PLAIN_REWARDS):
+        recipe["a3c.reward_scale"] = 10.0 ** -round(math.log10(reward))
     return recipe
 
 

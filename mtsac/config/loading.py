@@ -1,9 +1,9 @@
 """From a file, a shipped name or a mapping, plus overrides, to a checked `Config`, and back to text."""
 
 import io
-import logging
 import os
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from contextlib import suppress
 from importlib import resources
 from pathlib import Path
 from typing import Any
@@ -13,60 +13,66 @@ from ruamel.yaml import YAML
 
 from mtsac.config.defaults import defaults_for
 from mtsac.config.document import Document, parse_document, read_document
+from mtsac.config.paths import set_inside, split_key
 from mtsac.config.rules import conflicts
 from mtsac.config.task_list import parse_tasks
-from mtsac.core import keys
+from mtsac.core import keys, privacy
+from mtsac.core.private import restore_settings
 from mtsac.core.settings import Config
 from mtsac.errors import InputError, suggest
+from mtsac.suites.probe import Traits
 
-log = logging.getLogger(__name__)
+_GOAL_SEED = "metaworld.goal_seed"
 
-_SEED, _GOAL_SEED = "seed", "metaworld.goal_seed"
+ConfigSource = str | os.PathLike[str] | Mapping[str, Any] | Config
 
 
-def load_config(
-    source: str | os.PathLike[str] | Mapping[str, Any] | Config, overrides: Mapping[str, Any] | Iterable[str] = ()
-) -> Config:
+def load_config(source: ConfigSource, overrides: Mapping[str, Any] | Iterable[str] = ()) -> Config:
     """Resolve and check a config.
 
     `source` is a path, the name of a shipped config, a mapping or a `Config`. `overrides` maps dotted keys to
     values, or lists them as "KEY=VALUE".
     """
+    if isinstance(source, Mapping) and "defaults" in source:  # a Config as plain values
+        with suppress(msgspec.ValidationError):
+            source = msgspec.convert(source, Config)
     if isinstance(source, Mapping | Config):
-        documents = [_from_python("config", source)]
+        base = _from_python("config", keys.given(source) if isinstance(source, Config) else source)
     else:
-        documents = [read_document(_locate(Path(source)))]
-    if isinstance(overrides, Mapping):
-        documents.append(_from_python("overrides", overrides))
-    else:
-        documents.extend(_parse_override(text) for text in overrides)
-
-    filled_in = keys.defaulted(source) if isinstance(source, Config) else frozenset()  # these follow the overrides
-    given = {key: value for key, value in _settings(documents[0]).items() if key not in filled_in}
-    places = {key: documents[0].place(key) for key in given}
-    changed = {}
-    for document in documents[1:]:
-        for key, value in _settings(document).items():
-            changed[key], places[key] = value, document.place(key)
-    if _SEED in changed and _GOAL_SEED in given.keys() - changed.keys() and changed[_SEED] != given.get(_SEED, 0):
-        log.warning(
-            f"{places[_GOAL_SEED]} pins '{_GOAL_SEED}' to {given[_GOAL_SEED]}, so goals and start states do not "
-            f"follow seed {changed[_SEED]}. Remove it, or set it too."
-        )
-    given |= changed
+        base = read_document(path := _locate(Path(source)))
+        base.value = restore_settings(base.value, path.parent)
+    layers = (
+        [_from_python("overrides", overrides)] if isinstance(overrides, Mapping) else map(_parse_override, overrides)
+    )
+    given: dict[str, Any] = {}
+    places: dict[str, str] = {}
+    for document in (base, *layers):
+        for key in _apply(document, given):
+            places[key] = document.place(key)
     if "tasks" not in given:
-        raise InputError(f"{documents[0].name}: 'tasks' is missing. Add a line such as 'tasks: MT10'.")
+        raise InputError(f"{base.name}: 'tasks' is missing. Add a line such as 'tasks: MT10'.")
+    return resolve(given, place=lambda key: places.get(key, base.name))
 
-    config = keys.build(defaults_for(given) | given, keys.TYPES.keys() - given.keys())
+
+def resolve(
+    given: dict[str, Any], traits: Mapping[str, Traits] = {}, place: Callable[[str], str] = lambda key: "config"
+) -> Config:
+    """`given` settings with their defaults. Without the tasks' `traits`, those that follow them only stand in."""
+    config = keys.build(given, defaults_for(given, traits))
     if conflict := next(conflicts(config), None):
         key, problem = conflict
-        raise InputError(f"{places.get(key, documents[0].name)}: '{key}' {problem}")
+        raise InputError(f"{place(key)}: '{key}' {problem}")
     return config
 
 
+def keys_set_by(override: str) -> set[str]:
+    return {split_key(key)[0] for key, _ in _dotted(_parse_override(override))}
+
+
 def resolved_yaml(config: Config) -> str:
-    """Every setting, except a goal seed that only follows the seed."""
-    settings = keys.flatten(config)
+    """Every setting that may be shared, except a goal seed that only follows the seed."""
+    settings = keys.flatten(privacy.shareable(config))
+    del settings["log.sinks"]
     if settings[_GOAL_SEED] == config.seed:
         del settings[_GOAL_SEED]
     return to_yaml(keys.nest(settings))
@@ -96,11 +102,9 @@ def _locate(path: Path) -> Path:
     raise InputError(f"{path}: no such config file.{suggest(path.name, shipped)} Shipped: {', '.join(shipped)}.")
 
 
-def _from_python(name: str, value: Mapping[str, Any] | Config) -> Document:
+def _from_python(name: str, value: Mapping[str, Any]) -> Document:
     try:
-        plain = msgspec.to_builtins(
-            value if isinstance(value, Config) else dict(value), str_keys=True, enc_hook=os.fspath
-        )
+        plain = msgspec.to_builtins(dict(value), str_keys=True, enc_hook=os.fspath)
     except TypeError as error:
         raise InputError(f"{name}: settings must be plain values that YAML can hold ({error}).") from None
     return Document(name, plain)
@@ -114,22 +118,28 @@ def _parse_override(text: str) -> Document:
     return Document(name, {key.strip(): parse_document(os.fsencode(value), name).value})
 
 
-def _settings(document: Document) -> dict[str, Any]:
+def _apply(document: Document, given: dict[str, Any]) -> set[str]:
+    """Put a document's settings into `given`, and return their keys."""
     if not isinstance(document.value, dict):
         found = "is empty" if document.value is None else "holds no 'key: value' lines"
         raise InputError(f"{document.name}: the config {found}. The least it needs is a line such as 'tasks: MT10'.")
-    settings: dict[str, Any] = {}
-    for key, value in _dotted(document):
-        place = document.place(key)
+    seen: set[str] = set()
+    # Whole settings come first, since a key may reach into one.
+    for written, value in sorted(_dotted(document), key=lambda pair: pair[0] not in keys.TYPES):
+        place = document.place(written)
+        key, inside = split_key(written)
         if key not in keys.TYPES:
-            raise InputError(f"{place}: unknown key '{key}'.{_nearest_key(key)}")
-        if key in settings:
+            raise InputError(f"{place}: unknown key '{written}'.{_nearest_key(written)}")
+        if key in seen and not inside:
             raise InputError(f"{place}: duplicate key '{key}'. Keep one of them.")
         try:
-            settings[key] = parse_tasks(value, document.place) if key == "tasks" else keys.convert(key, value)
+            if inside:
+                value = set_inside(key, msgspec.to_builtins(given.get(key)), inside, value)
+            given[key] = parse_tasks(value, document.place) if key == "tasks" else keys.convert(key, value)
         except ValueError as error:
             raise InputError(f"{place}: {error}") from None
-    return settings
+        seen.add(key)
+    return seen
 
 
 def _dotted(document: Document) -> Iterator[tuple[str, Any]]:

@@ -25,6 +25,8 @@ def conflicts(config: Config) -> Iterator[tuple[str, str]]:
         yield "train.init_tasks", f"names '{min(unknown)}', which is not among this run's tasks."
     if train.deterministic and config.workers.collectors == 0:
         yield "workers.collectors", "is 0, but 'train.deterministic' needs a known number of collectors."
+    if train.deterministic and train.device.startswith("cuda"):
+        yield "train.device", "is a GPU, which adds in any order, so 'train.deterministic' cannot hold. Remove one."
     if config.algorithm == "sac":
         if train.updates_per_step == 0:
             yield "train.updates_per_step", "is 0, so nothing would be learned. Try 0.1."
@@ -40,7 +42,6 @@ def conflicts(config: Config) -> Iterator[tuple[str, str]]:
         if config.workers.chunk_episodes != 1:
             yield "workers.chunk_episodes", "is for SAC: an A3C worker steps one episode at a time. Remove it."
         for key in (
-            "policy.normalize",
             "train.warmup_steps",
             "train.updates_per_step",
             "train.guided_share",

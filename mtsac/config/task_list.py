@@ -46,10 +46,9 @@ def _expand(entry: Any) -> list[Task]:
             raise ValueError("'return_range' must be a lower and then a higher return, as in [0, 4000].")
         if task.dmc and task.suite != "dmc":
             raise ValueError("an entry with 'dmc' has no 'gym' and no other 'suite'.")
-        if unnamed := [one.kind for one in task.wrappers if parts.misnaming("wrapper", one.kind)]:
-            raise ValueError(
-                f"the wrapper '{unnamed[0]}' must be 'module:Class', as in 'gymnasium.wrappers:TimeLimit'."
-            )
+        for wrapper in task.wrappers:
+            if problem := parts.misnaming("wrapper", wrapper.kind):
+                raise ValueError(f"the wrapper '{wrapper.kind}' {problem}")
         return msgspec.convert(msgspec.to_builtins(suite_class(task.suite).expand(task)), list[Task])
     except msgspec.ValidationError as error:
         raise ValueError(f"{error}. An entry looks like {{name: swing, gym: Pendulum-v1}}.") from None

@@ -6,6 +6,7 @@ from typing import Annotated, Literal
 import numpy as np
 from msgspec import Meta, Struct, field
 
+from mtsac.core.goal_rule import GoalRule
 from mtsac.core.scores import Outcome
 from mtsac.core.settings import Count
 
@@ -82,7 +83,9 @@ class Experience(Struct, frozen=True, tag=True, kw_only=True):
 class Transitions(Experience, frozen=True, kw_only=True):
     trajectories: Trajectories | None  # None if faults left nothing to learn from
     relabelled: Trajectories | None = None  # steps of those, towards other goals
+    goal_rules: tuple[tuple[Count, GoalRule], ...] = ()  # by task, where this chunk has added to what was known
 
 
 class Gradients(Experience, frozen=True, kw_only=True):
     gradient: np.ndarray | None  # of all parameters, in name order; None if a fault left nothing to learn from
+    feature_moments: np.ndarray | None = None  # of its steps, with `policy.normalize`

@@ -1,7 +1,7 @@
 """Settings by dotted key, and the conversion of typed-in values to their types."""
 
 import re
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from typing import Any, get_type_hints
 
 import msgspec
@@ -18,7 +18,7 @@ def _types_by_key() -> Iterator[tuple[str, Any]]:
     for name, kind in get_type_hints(Config, include_extras=True).items():
         if name in SECTIONS:
             yield from ((f"{name}.{field.name}", field.type) for field in msgspec.structs.fields(kind))
-        else:
+        elif name != "defaults":
             yield name, kind
 
 
@@ -44,21 +44,26 @@ def nest(settings: dict[str, Any]) -> dict[str, Any]:
     return nested
 
 
-def build(settings: dict[str, Any], defaulted: Iterable[str] = ()) -> Config:
-    """A config of these settings, which remembers the keys that nobody gave."""
-    nested: dict[str, Any] = {section: {} for section in SECTIONS} | nest(settings)
+def build(given: dict[str, Any], defaults: dict[str, Any] | None = None) -> Config:
+    """A config of these settings. With `defaults`, it knows which of its values nobody gave."""
+    nested: dict[str, Any] = {section: {} for section in SECTIONS} | nest((defaults or {}) | given)
     config = msgspec.convert(msgspec.to_builtins(nested), Config)
-    vars(config)["defaulted"] = frozenset(defaulted)  # beside the fields, so it is neither compared nor stored
-    return config
+    filled = {key: value for key, value in flatten(config).items() if defaults is not None and key not in given}
+    return msgspec.structs.replace(config, defaults=filled)
 
 
-def defaulted(config: Config) -> frozenset[str]:
-    """The keys that were filled in. Of a stored config, or a copy made by hand, there are none."""
-    return frozenset(vars(config).get("defaulted", ()))
+def given(config: Config) -> dict[str, Any]:
+    """The settings that are no defaults. One that was replaced by hand afterwards counts too."""
+    settings, defaults = flatten(config), config.defaults
+    return {
+        key: value
+        for key, value in settings.items()
+        if key not in defaults or msgspec.json.encode(defaults[key]) != msgspec.json.encode(value)
+    }
 
 
 def amended(config: Config, changes: dict[str, Any]) -> Config:
-    return build(flatten(config) | changes, defaulted(config))
+    return msgspec.structs.replace(build(flatten(config) | changes), defaults=config.defaults)
 
 
 def convert(key: str, value: Any) -> Any:

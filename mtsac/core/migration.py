@@ -3,8 +3,12 @@
 A new setting is given the value under which the old run behaves as it did, whatever its default is.
 """
 
+from collections.abc import Mapping
 from typing import Any
 
+import numpy as np
+
+FORMAT = 3  # of checkpoints, run folders and resume states
 Plain = dict[str, Any]
 
 
@@ -18,6 +22,28 @@ def migrate_config(config: Plain, found: int) -> None:
         config["sac"] |= {"critics": 2, "objective": "sac", "gradient_rule": "mean", "rescale_extremes": False}
         config["sac"] |= {"normalize_returns": False, "success_weight": 1.0}
         config["workers"] |= {"turn_steps": None}
+    if found < 3:
+        for task in config["tasks"]:
+            task |= {"success_at": task.get("success_at", "any"), "unwrap": [], "keeps_state": False}
+        _migrate_network(config["network"])
+        if config["sac"]["gradient_rule"] == "cagrad":
+            config["sac"]["gradient_rule_kwargs"] = {"c": 0.9} | config["sac"]["gradient_rule_kwargs"]
+
+
+def migrated_spec(spec: Plain) -> Plain:
+    """Its text is under the digest, and so stays as it was written."""
+    if spec.get("format", 2) < 3:
+        _migrate_network(spec["network"])
+    return spec | {"format": FORMAT}
+
+
+def _migrate_network(network: Plain) -> None:
+    """CARE and FiLM sent the critics' action through their encoders, and FiLM's was shallower and had no context."""
+    earlier: dict[str, Plain] = {"care": {"actions": 0}, "film": {"actions": 0, "context": 0, "encoder": [50, 50]}}
+    network["kwargs"] = earlier.get(network["family"], {}) | network["kwargs"]
+    family, kwargs = network.get("critic_family"), network.get("critic_kwargs")
+    if (family or network["family"]) in earlier and (family or kwargs is not None):
+        network["critic_kwargs"] = earlier[family or network["family"]] | (kwargs or {})
 
 
 def migrate_checkpoint(checkpoint: Plain, found: int) -> None:
@@ -34,3 +60,17 @@ def migrate_record(record: Plain, found: int) -> None:
     migrate_config(record["config"], found)
     if found < 2:
         record["trained"] = record["finished"]
+
+
+def migrated_statistics(arrays: Mapping[str, Any], floor: np.ndarray, rescales: bool) -> Plain:
+    """Deviations had a floor, which was lowered only for a task whose features were all below it."""
+    sums, squares = arrays["feature_sums"], arrays["feature_squares"]
+    count = np.broadcast_to(arrays["feature_count"], sums.shape)
+    mean = sums / np.maximum(count, 1)
+    deviation = np.sqrt(np.maximum(squares / np.maximum(count, 1) - mean**2, 0))
+    widest = np.where(deviation > 1e-6 * np.abs(mean), deviation, 0.0).max(axis=1, keepdims=True)
+    lowered = rescales & (widest > 1e-20) & (widest < floor.min())
+    return {
+        "feature_moments": np.stack([count, sums, squares], 1),
+        "feature_floor": floor * np.where(lowered, widest, 1),
+    }

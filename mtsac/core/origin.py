@@ -19,7 +19,13 @@ class Origin(Struct, frozen=True):
 
     def here(self) -> "Origin":
         """The same packages and modules, as this process finds them."""
-        return self.of(self.packages, self.code)
+        code = {name: code_hash(name, like=digest) for name, digest in self.code.items()}
+        return Origin({name: package_version(name) for name in self.packages}, code)
+
+    def changes(self) -> list[str]:
+        """What differs here that could change a score. mtsac itself keeps earlier releases' policies as they were."""
+        others = Origin({name: version for name, version in self.packages.items() if name != "mtsac"}, self.code)
+        return others.differences(others.here())
 
     def differences(self, other: "Origin", ours: str = "then", theirs: str = "now") -> list[str]:
         return self.code_differences(other, ours, theirs) + [

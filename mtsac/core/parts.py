@@ -1,44 +1,68 @@
-"""Parts: a built-in name or `module:Class`. The one place that turns a name into code."""
+"""Parts: a built-in name or `module:Class`. The one place that turns a name into code, and says what needs trust."""
 
+import importlib
 import pkgutil
 import re
 import traceback
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from typing import Any
 
 from mtsac.catalog import BUILT_IN, Kind
-from mtsac.core.settings import Config
+from mtsac.core.settings import Config, Task
 from mtsac.errors import NOT_FAULTS, InputError, MtsacError, is_out_of_memory, suggest
 
-
-def is_own(name: str) -> bool:
-    return ":" in name
+_ADVICE = "Its module must be in this folder or on PYTHONPATH."
 
 
-def module_of(name: str) -> str:
-    return name.partition(":")[0]
+def is_own(kind: Kind, name: str) -> bool:
+    """Whatever is not built in, however it is spelled."""
+    return name not in BUILT_IN[kind]
+
+
+def modules_of(names: Iterable[tuple[Kind, str]]) -> list[str]:
+    """The user's modules that resolving these would import."""
+    return sorted({name.partition(":")[0] for kind, name in names if is_own(kind, name)})
+
+
+def require_trust(source: object, needs: Iterable[str], trusted: bool) -> None:
+    """Call before resolving any name that `source`, and not the user, has given."""
+    if (named := sorted(set(needs))) and not trusted:
+        raise InputError(
+            f"{source} needs to import {', '.join(named)}, which runs that code. "
+            "If you trust it, pass --trust-imports (in Python, trust_imports=True)."
+        )
 
 
 def misnaming(kind: Kind, name: str) -> str | None:
     """What is wrong with `name`, judged without importing it."""
-    if name in BUILT_IN[kind] or re.fullmatch(r"\w[\w.]*:\w[\w.]*", name):
+    if not is_own(kind, name) or re.fullmatch(r"\w[\w.]*:\w[\w.]*", name):
         return None
+    if kind == "wrapper":
+        return "must be 'module:Class', as in 'gymnasium.wrappers:TimeLimit'."
     return f"must be one of {', '.join(BUILT_IN[kind])}, or 'module:Class'.{suggest(name, BUILT_IN[kind])}"
 
 
 def resolve(kind: Kind, name: str, base: type = object) -> Any:
     """Import a part's class, which has to derive from `base`."""
+    if problem := misnaming(kind, name):
+        raise InputError(f"the {kind} '{name}' {problem}")
     try:
         found = pkgutil.resolve_name(BUILT_IN[kind].get(name, name))
     except Exception as error:
-        raise InputError(
-            f"cannot use the {kind} '{name}': {type(error).__name__}: {error}. "
-            "Its module must be in this folder or on PYTHONPATH."
-        ) from None
+        raise InputError(f"cannot use the {kind} '{name}': {type(error).__name__}: {error}. {_ADVICE}") from None
     if base is not object and not (isinstance(found, type) and issubclass(found, base)):
-        raise InputError(f"the {kind} '{name}' must be a subclass of mtsac.{base.__name__}.")
+        home = base.__module__.partition(".")[0].replace("torch", "torch.nn")
+        raise InputError(f"the {kind} '{name}' must be a subclass of {home}.{base.__name__}.")
     return found
+
+
+def registered(gym: str) -> str:
+    """A Gymnasium id without its module, which is imported here, so that Gymnasium imports none."""
+    module, _, bare = gym.rpartition(":")
+    if module:
+        importlib.import_module(module)
+    return bare
 
 
 @contextmanager
@@ -68,11 +92,15 @@ def named_parts(config: Config) -> Iterator[tuple[str, Kind, str]]:
 
 def task_modules(config: Config) -> list[str]:
     """The user's modules that making the tasks imports."""
-    names = (
-        name for task in config.tasks for name in (task.suite, task.gym or "", *(one.kind for one in task.wrappers))
-    )
-    return sorted({module_of(name) for name in names if is_own(name)} - {"gymnasium.wrappers"})
+    return sorted({module for task in config.tasks for module in modules_of_task(task)})
+
+
+def modules_of_task(task: Task) -> list[str]:
+    wrappers: list[tuple[Kind, str]] = [("wrapper", one.kind) for one in task.wrappers]
+    registering = task.id.rpartition(":")[0] if task.suite == "gymnasium" else ""
+    return [*modules_of([("suite", task.suite), *wrappers]), *filter(None, [registering])]
 
 
 def own_modules(config: Config) -> list[str]:
-    return sorted({*task_modules(config), *(module_of(name) for *_, name in named_parts(config) if is_own(name))})
+    """Those of the tasks and of the learner."""
+    return sorted({*task_modules(config), *modules_of((kind, name) for _, kind, name in named_parts(config))})

@@ -44,14 +44,17 @@ class TaskScore(Struct, frozen=True):
     cut: int | UnsetType = UNSET  # both only where there are any
     repeated: int | UnsetType = UNSET  # episodes with the start, length and return of an earlier one
     normalised: float | UnsetType = UNSET  # the return, where the task has a range
+    unflagged: int | UnsetType = UNSET  # whole episodes without a success flag, where others had one
 
     @property
-    def value(self) -> float | None:
-        """From 0 to 1, if the task has a way to be."""
-        return self.normalised if self.success is None and self.normalised is not UNSET else self.success
+    def value(self) -> float:
+        """From 0 to 1. A flag that shows only on success cannot measure a task that has a range as well."""
+        by_range = self.normalised is not UNSET and (self.success is None or self.unflagged)
+        return (self.normalised if by_range else self.success) or 0.0
 
-    def same_as(self, other: "TaskScore") -> bool:
-        return all(getattr(self, key) == getattr(other, key) for key in ("success", "mean_return", "episodes", "void"))
+    def same_as(self, other: "TaskScore", rounding: float = 0.0) -> bool:
+        counts = all(getattr(self, key) == getattr(other, key) for key in ("success", "episodes", "void"))
+        return counts and math.isclose(self.mean_return, other.mean_return, rel_tol=rounding, abs_tol=rounding / 1000)
 
 
 class Evaluation(Struct, frozen=True):
@@ -74,14 +77,26 @@ class Evaluation(Struct, frozen=True):
             return self.normalised
         return self.mean_return if self.success is None else self.success
 
+    @property
+    def void(self) -> int:
+        return sum(task.void for task in self.tasks.values())
+
+    @property
+    def unmeasured(self) -> int:
+        """How many tasks have no whole episode, and so no return to go by."""
+        return sum(task.void == task.episodes for task in self.tasks.values())
+
     def rank(self, plan: Plan) -> tuple[float, ...]:
-        """Higher is better: most successes, then fewest void episodes, then highest return, then latest."""
-        successes = sum(round((task.success or 0) * task.episodes) for task in self.tasks.values())
-        void = sum(task.void for task in self.tasks.values())
-        if self.normalised is not UNSET:  # in the place of successes and return
-            return self.normalised, -void, 0.0, self.version
-        cut_short = plan.stop_at_success and successes > 0  # such returns would punish the faster policy
-        return successes, -void, 0.0 if cut_short else self.mean_return, self.version
+        """Higher is better. docs/evaluation.md has the order."""
+        tasks = self.tasks.values()
+        if self.normalised is not UNSET:
+            lead = self.normalised
+        else:
+            lead = sum(round((task.success or 0) * task.episodes) for task in tasks) / sum(t.episodes for t in tasks)
+        # Returns that were cut short at a success would punish the faster policy.
+        cut_short = plan.stop_at_success and bool(self.success)
+        returns = math.fsum(task.mean_return for task in tasks if not cut_short or task.success is None)
+        return lead, -self.unmeasured, returns, -self.void, self.version
 
     def ties_with(self, other: "Evaluation", plan: Plan) -> bool:
         """In all but its age."""
@@ -95,16 +110,15 @@ class Evaluation(Struct, frozen=True):
         silent = [name for name, task in self.tasks.items() if task.success is None]
         if silent and self.success is not None:
             named = ", ".join(f"'{name}'" for name in silent[:3]) + " and more" * (len(silent) > 3)
-            text += f" on {len(self.tasks) - len(silent)} of {len(self.tasks)} tasks (no success flag from {named})"
+            text += f" (no success flag from {named})"
         if self.normalised is not UNSET:
             text = f"{self.normalised:.3f} normalised, {text}"
-        void = sum(task.void for task in self.tasks.values())
-        cut = sum(task.cut or 0 for task in self.tasks.values())
+        void, cut = self.void, sum(task.cut or 0 for task in self.tasks.values())
         return text + f" [void episodes: {void}]" * bool(void) + f" [cut by eval.max_steps: {cut}]" * bool(cut)
 
     def independent_episodes(self, fixed_goal: bool = False) -> int:
-        """Of those behind the headline. `fixed_goal` is the plan's: format 1 did not count repeats."""
-        counted = [task for task in self.tasks.values() if self.success is None or task.success is not None]
+        """Episodes that repeat another count once. `fixed_goal` is the plan's: format 1 did not count repeats."""
+        counted = self.tasks.values()
         if fixed_goal and not any(task.repeated for task in counted):
             return len(counted)
         return sum(task.episodes - (task.repeated or 0) for task in counted)
@@ -117,6 +131,11 @@ class Evaluation(Struct, frozen=True):
         return max(0.0, (centre - half) / (1 + z2 / n)), min(1.0, (centre + half) / (1 + z2 / n))
 
 
+def outranked(best: Evaluation, rows: Sequence[Evaluation], plan: Plan) -> Evaluation | None:
+    """A row that should have become the best. Earlier formats put void episodes before return, so those excuse it."""
+    return next((row for row in rows if row.beats(best, plan) and row.void <= best.void), None)
+
+
 def summarise(
     version: int,
     digest: str,
@@ -127,11 +146,14 @@ def summarise(
     protocol: str | None = None,
 ) -> Evaluation:
     tasks = {name: _task_score(episodes, ranges.get(name)) for name, episodes in outcomes.items()}
-    rates = [task.success for task in tasks.values() if task.success is not None]
-    mean_return = _mean([task.mean_return for task in tasks.values()])
-    values = [task.value for task in tasks.values() if task.value is not None]
-    normalised = _mean(values) if len(rates) < len(values) == len(tasks) else UNSET
-    success = _mean(rates) if rates else None
+    scores = tasks.values()
+    mean_return = _mean([task.mean_return for task in scores])
+    # A task that shows no flag, where others do, has not succeeded: some tasks show theirs only on success.
+    flagged = [task.success is not None for task in scores]
+    success = _mean([task.success or 0.0 for task in scores]) if any(flagged) else None
+    ranged = [task.normalised is not UNSET for task in scores]
+    by_range = any(one and (task.success is None or task.unflagged) for one, task in zip(ranged, scores, strict=True))
+    normalised = _mean([task.value for task in scores]) if by_range and (any(flagged) or all(ranged)) else UNSET
     return Evaluation(version, digest, env_steps, seconds, success, mean_return, tasks, normalised, protocol or UNSET)
 
 
@@ -143,7 +165,11 @@ def within(value: float, bounds: Range) -> float:
 def _task_score(episodes: Sequence[Outcome], bounds: Range | None) -> TaskScore:
     reported = any(episode.success is not None for episode in episodes)
     success = _mean([bool(episode.success and not episode.void) for episode in episodes]) if reported else None
-    mean_return = _mean([episode.total_reward for episode in episodes])
+    whole = [episode for episode in episodes if not episode.void]
+    # So that breaking an episode never pays, a void one gets no more than the worst that is known.
+    worst = min([*(episode.total_reward for episode in whole), *(bounds or ())[:1]], default=math.inf)
+    mean_return = _mean([min(one.total_reward, worst) if one.void else one.total_reward for one in episodes])
+    unflagged = sum(episode.success is None for episode in whole) if reported and bounds else 0
     void, cut = sum(episode.void for episode in episodes), sum(episode.cut for episode in episodes)
     started = [episode for episode in episodes if episode.start is not None]
     repeated = len(started) - len(set(started))
@@ -155,6 +181,7 @@ def _task_score(episodes: Sequence[Outcome], bounds: Range | None) -> TaskScore:
         cut or UNSET,
         repeated or UNSET,
         within(mean_return, bounds) if bounds else UNSET,
+        unflagged or UNSET,
     )
 
 

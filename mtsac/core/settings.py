@@ -5,7 +5,7 @@ A suite has the defaults that follow its tasks, and `config/defaults.py` those t
 
 from typing import Annotated, Any, Literal
 
-from msgspec import Meta, Struct, field
+from msgspec import Meta, Struct, field, structs
 
 
 def doc(text: str) -> Meta:
@@ -22,6 +22,8 @@ Width = Annotated[int, Meta(ge=1, le=16384)]
 Widths = Annotated[tuple[Width, ...], Meta(min_length=1, max_length=16)]
 Few = Annotated[int, Meta(ge=1, le=16)]
 Processes = Annotated[int, Meta(ge=0, le=1024)]
+Bound = float | tuple[float, ...]  # of all of an action's dimensions, or of each
+ENDLESS = 10**12  # steps, under a budget of minutes
 MAX_EPISODE_STEPS = 100_000
 EpisodeSteps = Annotated[int, Meta(ge=1, le=MAX_EPISODE_STEPS)]
 
@@ -42,8 +44,23 @@ class Task(Section, frozen=True):
     dmc: str | None = None  # domain-task, in DeepMind Control
     kwargs: dict[str, Any] = field(default_factory=dict)
     wrappers: tuple[Wrapper, ...] = ()  # innermost first
+    # A new run fills these in from the task as it is made, where its entry does not.
     return_range: tuple[float, float] | None = None  # what counts as 0 and as 1
-    success_at: Literal["any", "last"] = "any"  # of an episode's steps
+    success_at: Literal["any", "last"] | None = None  # of an episode's steps
+    action_range: tuple[Bound, Bound] | None = None  # in which the policy acts, where that is not the task's bounds
+    unwrap: tuple[str, ...] | None = None  # the classes of the wrappers that are taken off, by name
+    keeps_state: bool | None = None  # from one episode to the next, so that each scored one needs a new instance
+
+    @property
+    def id(self) -> str:
+        """What its suite makes it by."""
+        return self.gym or self.dmc or self.name
+
+    def filled_from(self, other: "Task") -> "Task":
+        return structs.replace(self, **{key: getattr(other, key) for key in PROBED if getattr(self, key) is None})
+
+
+PROBED = "return_range", "success_at", "action_range", "unwrap", "keeps_state"
 
 
 class MetaWorldSettings(Section, frozen=True):
@@ -110,7 +127,7 @@ class TrainSettings(Section, frozen=True):
     episode_steps: Annotated[
         EpisodeSteps,
         doc("A training episode is cut, and bootstrapped, here. A task's longer time limit lifts the default."),
-    ] = 2000
+    ] = 10_000
     balance: Annotated[
         Literal["even", "success"],
         doc(
@@ -210,7 +227,7 @@ class SacSettings(Section, frozen=True):
         doc("Successful episodes are sampled up to this many times as often, until they are 30% of their task's rows."),
     ] = 1.0
     temperature_weights: Annotated[bool, doc("Weigh each task's losses by N · softmax(-log temperature).")] = False
-    rescale_extremes: Annotated[bool, doc("Let observations that are all in tiny units be standardised.")] = True
+    rescale_extremes: Annotated[bool, doc("Standardise features however little they vary.")] = True
     hindsight: Annotated[
         int,
         Meta(ge=0, le=16),
@@ -288,7 +305,14 @@ class Log(Section, frozen=True):
     info: Annotated[tuple[str, ...], doc("Keys of a task's `info` whose numbers go into the metrics.")] = ()
 
 
-class Config(Section, frozen=True, dict=True):
+# The defaults of these follow what the tasks turn out to be, so they stand in until a run has made its tasks.
+FOLLOW_THE_TASKS = frozenset((
+    "policy.normalize", "train.episode_steps", "train.noise_hold", "sac.discount", "sac.n_step", "sac.target_entropy",
+    "sac.twin_value", "sac.hindsight", "a3c.reward_scale", "eval.max_steps",
+))  # fmt: skip
+
+
+class Config(Section, frozen=True, omit_defaults=True):
     """A resolved config. Make one with `mtsac.load_config`, which fills in the defaults."""
 
     tasks: Annotated[
@@ -306,6 +330,19 @@ class Config(Section, frozen=True, dict=True):
     workers: Workers
     eval: Eval
     log: Log
+    # The values that nobody gave, by dotted key. They follow later overrides, and give way to a resumed run's own.
+    defaults: dict[str, Any] = field(default_factory=dict)
+
+    def __eq__(self, other: object) -> bool:
+        """Equal configs train alike."""
+        return isinstance(other, Config) and self._experiment == other._experiment
+
+    def __ne__(self, other: object) -> bool:
+        return not self == other
+
+    @property
+    def _experiment(self) -> object:
+        return structs.astuple(self)[:-1], FOLLOW_THE_TASKS & self.defaults.keys()
 
     @property
     def task_names(self) -> tuple[str, ...]:

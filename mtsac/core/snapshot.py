@@ -8,6 +8,8 @@ import msgspec
 import numpy as np
 from msgspec import Struct
 
+from mtsac.core.migration import migrated_spec
+from mtsac.core.privacy import withhold
 from mtsac.core.spec import PolicySpec
 
 Tensors = dict[str, np.ndarray]
@@ -23,7 +25,7 @@ class Snapshot(Struct, frozen=True):
 
     @property
     def spec(self) -> PolicySpec:
-        return msgspec.json.decode(self.spec_json, type=PolicySpec)
+        return msgspec.convert(migrated_spec(json.loads(self.spec_json)), PolicySpec)
 
     @property
     def size(self) -> int:
@@ -36,8 +38,12 @@ def take_snapshot(
 ) -> Snapshot:
     """Copy `live` into immutable bytes, out of the reach of later updates."""
     tensors = {name: np.frombuffer(array.tobytes(), array.dtype).reshape(array.shape) for name, array in live.items()}
-    spec_json = msgspec.json.encode(spec).decode()
+    spec_json = _shareable(spec)
     return Snapshot(version, digest_of(spec_json, tensors), spec_json, tensors, env_steps, seconds)
+
+
+def _shareable(spec: PolicySpec) -> str:
+    return msgspec.json.encode(msgspec.structs.replace(spec, network=withhold(spec.network))).decode()
 
 
 def digest_of(spec_json: str, tensors: Mapping[str, np.ndarray]) -> str:

@@ -8,6 +8,7 @@ from msgspec.structs import replace
 
 from mtsac.core import parts
 from mtsac.core.features import Features
+from mtsac.core.migration import FORMAT
 from mtsac.core.settings import Acting, Network
 
 
@@ -45,6 +46,7 @@ class PolicySpec(Struct, frozen=True, forbid_unknown_fields=True):
     squashed: bool = True  # Box actions go through tanh; otherwise they are clipped
     value_head: bool = False  # the snapshot carries a state-value network too
     acts_in_numpy: bool = False  # which rounds differently; format 1 acts in torch
+    format: int = FORMAT
 
     @property
     def task_names(self) -> tuple[str, ...]:
@@ -67,7 +69,7 @@ class PolicySpec(Struct, frozen=True, forbid_unknown_fields=True):
     def imports(self) -> list[str]:
         """The user's modules that building the network would import."""
         families = {self.network.family, (self.value_head and self.network.critic_family) or self.network.family}
-        return sorted({parts.module_of(family) for family in families if parts.is_own(family)})
+        return parts.modules_of(("network", family) for family in families)
 
     def features(self, task: int = 0) -> Features:
         """For one episode."""

@@ -1,5 +1,6 @@
 """Dict, Tuple and Discrete spaces as plain values, so that a policy can flatten them with no task at hand."""
 
+from collections.abc import Mapping
 from typing import Any
 
 from gymnasium import Space, spaces
@@ -35,3 +36,24 @@ def rebuild(structure: Structure) -> Space[Any]:
         case "multi_discrete":
             return spaces.MultiDiscrete(value[0], start=value[1])
     return spaces.Box(-float("inf"), float("inf"), value, float)
+
+
+def members(structure: Structure | None, batch: Any) -> Any:
+    """Each member's observation. A vector environment batches a Dict or a Tuple part by part, and not by member."""
+    ((kind, value),) = (structure or {"box": None}).items()
+    if kind == "dict" and isinstance(batch, Mapping):
+        rows = zip(*(members(part, batch[key]) for key, part in value), strict=True)
+        return [dict(zip(dict(value), row, strict=True)) for row in rows]
+    if kind == "tuple" and _is_by_part(structure or {}, batch):
+        return list(zip(*map(members, value, batch), strict=True))
+    return batch
+
+
+def _is_by_part(structure: Structure, batch: Any) -> bool:
+    ((kind, value),) = structure.items()
+    match kind:
+        case "dict":
+            return isinstance(batch, Mapping) and all(_is_by_part(part, batch.get(key)) for key, part in value)
+        case "tuple":
+            return isinstance(batch, tuple) and len(batch) == len(value) and all(map(_is_by_part, value, batch))
+    return hasattr(batch, "shape") and len(batch.shape) == len(rebuild(structure).shape or ()) + 1

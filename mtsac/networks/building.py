@@ -6,6 +6,7 @@ from contextlib import contextmanager
 from typing import Any, NamedTuple
 
 import torch
+from msgspec import structs
 from torch import Tensor, nn
 
 from mtsac.core import parts
@@ -27,14 +28,18 @@ class Layout(NamedTuple):
     kwargs: dict[str, Any]
 
     @classmethod
-    def of(cls, settings: Network, inputs: int, outputs: int, tasks: int, critic: bool = False) -> "Layout":
+    def of(
+        cls, settings: Network, inputs: int, outputs: int, tasks: int, critic: bool = False, actions: int = 0
+    ) -> "Layout":
+        """The last `actions` of the inputs are an action."""
         family, kwargs = settings.family, settings.kwargs
         if critic and settings.critic_family:
             family, kwargs = settings.critic_family, {}
         if critic and settings.critic_kwargs is not None:
             kwargs = settings.critic_kwargs
+        offered = structs.asdict(settings) | {"actions": actions}
         taken = {
-            name: getattr(settings, name) for name in getattr(parts.resolve("network", family), "takes_settings", ())
+            name: offered[name] for name in getattr(parts.resolve("network", family, nn.Module), "takes_settings", ())
         }
         if critic and settings.critic_hidden and "hidden" in taken:
             taken["hidden"] = settings.critic_hidden
@@ -42,7 +47,7 @@ class Layout(NamedTuple):
 
     def build(self) -> nn.Module:
         with parts.blamed(f"cannot build the network '{self.family}'", INTERFACE), plain_torch():
-            kind = parts.resolve("network", self.family)
+            kind = parts.resolve("network", self.family, nn.Module)
             network: nn.Module = kind(self.inputs, self.outputs, self.tasks, **copy.deepcopy(self.kwargs)).eval()
         return network
 

@@ -13,7 +13,7 @@ from mtsac.networks.layers import Experts, Head, Stack, activate
 
 
 class CARE(nn.Module):
-    takes_settings = ("hidden", "layer_norm")
+    takes_settings = ("hidden", "layer_norm", "actions")
     vectorisable = True
 
     def __init__(
@@ -23,16 +23,17 @@ class CARE(nn.Module):
         tasks: int,
         hidden: Sequence[int],
         layer_norm: bool,
+        actions: int = 0,
         encoders: int = 6,
         width: int = 50,
         contexts: str | None = None,
     ) -> None:
         super().__init__()
-        self.layer_norm, self.file = layer_norm, contexts
+        self.layer_norm, self.file, self.state = layer_norm, contexts, inputs - actions
         self.task_vector = nn.Parameter(torch.randn(tasks, width), requires_grad=contexts is None)
         self.context = Stack(width, (width, width), layer_norm)
-        self.encoders = Experts(encoders, inputs, (width, width), layer_norm)
-        self.trunk = Stack(2 * width, hidden, layer_norm)
+        self.encoders = Experts(encoders, self.state, (width, width), layer_norm)
+        self.trunk = Stack(2 * width + actions, hidden, layer_norm)
         self.head = Head(hidden[-1], outputs)
 
     def prepare_for_tasks(self, task_names: Sequence[str]) -> None:
@@ -45,9 +46,10 @@ class CARE(nn.Module):
             self.task_vector.zero_()[:, : kept.shape[1]] = kept
 
     def forward(self, features: Tensor, task: Tensor) -> Tensor:
-        context, encodings = self.context(self.task_vector)[task], self.encoders(features)
+        state, action = features[:, : self.state], features[:, self.state :]
+        context, encodings = self.context(self.task_vector)[task], self.encoders(state)
         attention = (encodings * context.detach()).sum(-1, keepdim=True).softmax(0)
-        x = self.trunk(torch.cat([(attention * encodings).sum(0), context], 1))
+        x = self.trunk(torch.cat([(attention * encodings).sum(0), context, action], 1))
         output: Tensor = self.head(activate(x, self.layer_norm), task)
         return output
 

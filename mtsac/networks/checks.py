@@ -8,6 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from mtsac.core import parts
+from mtsac.core.hooks import check_hooks
 from mtsac.errors import InputError, is_out_of_memory
 from mtsac.machine import usable_memory
 from mtsac.networks.building import INTERFACE, Layout, build_all, plain_torch, with_auxiliary_loss
@@ -15,6 +16,7 @@ from mtsac.networks.building import INTERFACE, Layout, build_all, plain_torch, w
 log = logging.getLogger(__name__)
 
 _ROWS = 5
+_HOOKS = "forward", "prepare_for_tasks", "admit_tasks", "revise_shared"
 # How many float32 copies of each weight, and of each layer's outputs, a round holds at its peak. Lower bounds.
 _WEIGHT_COPIES, _OUTPUT_COPIES = 12, 1.5
 _SIZE_ADVICE = "Lower 'network.hidden', 'sac.batch_size' or 'sac.replay_size'."
@@ -54,11 +56,12 @@ def within_memory() -> Iterator[None]:
 
 def check_network(layout: Layout, acts: bool) -> None:
     """`acts`: workers run it too, and so it has to be the same function of its state_dict everywhere."""
-    if not parts.is_own(layout.family):
+    if not parts.is_own("network", layout.family):
         return
     name = f"the network '{layout.family}'"
     with parts.blamed(f"cannot use {name}", INTERFACE), plain_torch(), torch.random.fork_rng(devices=[]):
         (network,), (rebuilt,) = build_all([layout], 0), build_all([layout], 0)
+        check_hooks(network, nn.Module, _HOOKS, name, needs_one=False)
         rebuilt.load_state_dict(network.state_dict())
         features, task = torch.randn(_ROWS, layout.inputs), torch.arange(_ROWS) % layout.tasks
         outputs, loss = with_auxiliary_loss(network(features, task))

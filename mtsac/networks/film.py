@@ -3,6 +3,7 @@
 import itertools
 from collections.abc import Sequence
 
+import torch
 from torch import Tensor, nn
 
 from mtsac.networks.layers import Dense, Head, Stack, activate, uniform
@@ -20,7 +21,7 @@ class Modulated(nn.Module):
 
 
 class FiLM(nn.Module):
-    takes_settings = ("hidden", "layer_norm")
+    takes_settings = ("hidden", "layer_norm", "actions")
     vectorisable = True
 
     def __init__(
@@ -30,17 +31,22 @@ class FiLM(nn.Module):
         tasks: int,
         hidden: Sequence[int],
         layer_norm: bool,
-        encoder: Sequence[int] = (50, 50),
+        actions: int = 0,
+        encoder: Sequence[int] = (50, 50, 50),
+        context: int = 50,
     ) -> None:
         super().__init__()
-        self.layer_norm = layer_norm
-        sizes = itertools.pairwise([inputs, *encoder])
+        self.layer_norm, self.state = layer_norm, inputs - actions
+        sizes = itertools.pairwise([self.state, *encoder])
         self.encoder = nn.ModuleList(Modulated(a, b, tasks, layer_norm) for a, b in sizes)
-        self.trunk = Stack(encoder[-1], hidden, layer_norm)
+        self.task_vector = nn.Parameter(torch.randn(tasks, context)) if context else None
+        self.trunk = Stack(encoder[-1] + context + actions, hidden, layer_norm)
         self.head = Head(hidden[-1], outputs)
 
     def forward(self, features: Tensor, task: Tensor) -> Tensor:
+        state, action = features[:, : self.state], features[:, self.state :]
         for layer in self.encoder:
-            features = layer(features, task)
-        output: Tensor = self.head(activate(self.trunk(features), self.layer_norm), task)
+            state = layer(state, task)
+        context = [] if self.task_vector is None else [self.task_vector[task]]
+        output: Tensor = self.head(activate(self.trunk(torch.cat([state, *context, action], 1)), self.layer_norm), task)
         return output

@@ -4,6 +4,7 @@ from collections.abc import Mapping
 
 import msgspec
 
+from mtsac.core.privacy import withhold
 from mtsac.core.snapshot import Tensors
 from mtsac.core.spec import PolicySpec
 from mtsac.errors import InputError, suggest
@@ -47,7 +48,7 @@ def inherit(parent: Tensors, fresh: Tensors, matched: Mapping[int, int]) -> Tens
 
 
 def _outline(spec: PolicySpec) -> dict[str, object]:
-    settings = msgspec.structs.asdict(spec.network)
+    settings = msgspec.structs.asdict(withhold(spec.network))
     network = {
         f"network.{key}": value if spec.value_head or not key.startswith("critic_") else None
         for key, value in settings.items()

@@ -57,9 +57,11 @@ class Model(nn.Module):
         self.register_buffer("task_scale", torch.ones(shape, dtype=torch.float32))
 
     def forward(self, features: Tensor, task: Tensor) -> Tensor:
-        if self.spec.acting.normalize:
-            features = standardise(features, self.task_mean[task], self.task_scale[task])
-        return with_auxiliary_loss(self.actor(features, task))[0]
+        return with_auxiliary_loss(self.actor(self.standardised(features, task), task))[0]
+
+    def standardised(self, features: Tensor, task: Tensor) -> Tensor:
+        normalize = self.spec.acting.normalize
+        return standardise(features, self.task_mean[task], self.task_scale[task]) if normalize else features
 
     def log_prob_and_entropy(self, outputs: Tensor, decisions: Tensor, task: int) -> tuple[Tensor, Tensor]:
         """Of a policy that is not squashed."""

@@ -1,15 +1,17 @@
 """A policy: one snapshot, ready to act."""
 
-from collections.abc import Callable, Mapping, Sequence
-from operator import itemgetter
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
 import torch
-from torch.utils._pytree import tree_map
+from msgspec.structs import replace
 
+from mtsac.core import privacy
 from mtsac.core.features import Floats
+from mtsac.core.settings import Network
 from mtsac.core.snapshot import Snapshot, digest_of
+from mtsac.core.structure import members
 from mtsac.errors import InputError, suggest
 from mtsac.networks.building import plain_torch
 from mtsac.policy.model import CLIP, MAX_LOG_STD, MIN_LOG_STD, Model
@@ -20,8 +22,11 @@ _FEW_ROWS = 12  # up to here, numpy a row at a time is faster than torch on all 
 class Policy:
     """Public: `episode`, `batch`, `tasks`, `version` and `digest`."""
 
-    def __init__(self, snapshot: Snapshot) -> None:
-        self.spec = snapshot.spec
+    def __init__(self, snapshot: Snapshot, network: Network | None = None) -> None:
+        """`network` has the settings that the snapshot withholds, if any."""
+        self.spec = spec = snapshot.spec
+        if network:
+            self.spec = replace(spec, network=privacy.restore(spec.network, network))
         self.model = Model(self.spec)
         self._spec_json = snapshot.spec_json
         bounds = [(np.array(task.low), np.array(task.high or task.low)) for task in self.spec.spaces.tasks]
@@ -33,7 +38,7 @@ class Policy:
 
     def __reduce__(self) -> tuple[Any, ...]:
         """So that a copy, or a pickle, has views of its own weights."""
-        return Policy, (Snapshot(self.version, self.digest, self._spec_json, self.model.tensors()),)
+        return Policy, (Snapshot(self.version, self.digest, self._spec_json, self.model.tensors()), self.spec.network)
 
     @property
     def tasks(self) -> tuple[str, ...]:
@@ -66,6 +71,12 @@ class Policy:
 
         return act
 
+    def at_random(self, task: str, seed: int) -> Callable[[Any], Any]:
+        """As `episode`, with uniform actions that no weight has a part in."""
+        index, choices, rng = self.task_index(task), self.spec.spaces.choices, np.random.default_rng(seed)
+        size = self.spec.action_size
+        return lambda _: self.to_env(index, rng.integers(choices) if choices else rng.uniform(-1, 1, size))
+
     def batch(self, tasks: Sequence[str], *, stochastic: bool = False, seed: int | None = None) -> Callable[..., Any]:
         """Return `act(observations, starts=None)` for a vector environment, whose i-th member has task `tasks[i]`.
 
@@ -77,8 +88,7 @@ class Policy:
         held: list[Any] = [None] * len(tasks)
 
         def act(observations: Any, starts: Any = None) -> Any:
-            if isinstance(observations, Mapping):  # a vector environment's batch of Dict observations
-                observations = [tree_map(itemgetter(row), dict(observations)) for row in range(len(tasks))]
+            observations = members(self.spec.spaces.of(indices[0]).structure, observations)
             if len(observations) != len(tasks):
                 raise ValueError(
                     f"expected {len(tasks)} observations, one for each of `tasks`, not {len(observations)}"

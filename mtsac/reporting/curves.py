@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from mtsac.reporting.statistics import band
+from mtsac.reporting.statistics import half_width
 
 POINTS = 200
 
@@ -19,11 +19,12 @@ def curve(x: Sequence[float], y: Sequence[float | None]) -> Curve:
 
 
 def mean_and_band(curves: Sequence[Curve], hold: bool = False) -> tuple[np.ndarray, np.ndarray, np.ndarray, np.ndarray]:
-    """The grid, the mean, and its 95% bootstrap interval over runs, on the stretch that all of them cover.
+    """The grid, the mean, and its 95% interval over runs, on the stretch that all of them cover.
 
     With `hold`, a run that ends early keeps its last value, so that the mean ends where the table of last versions is.
     """
     start, end = max(x[0] for x, _ in curves), (max if hold else min)(x[-1] for x, _ in curves)
     grid = np.linspace(start, end, POINTS if start <= end else 0)
     values = np.array([np.interp(grid, x, y) for x, y in curves])
-    return grid, values.mean(0), *band(values)
+    mean, half = values.mean(0), half_width(values, len(values) - 1)
+    return grid, mean, mean - half, mean + half

@@ -5,24 +5,25 @@ import os
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from functools import cached_property
 from typing import Any
 
+import numpy as np
 from msgspec import UNSET
 
-from mtsac.core.keys import flatten
+from mtsac.core.code import SCRIPT
+from mtsac.core.experiment import BUDGET, essentials
 from mtsac.core.scores import Evaluation, TaskScore
+from mtsac.core.settings import PROBED
 from mtsac.reporting.runs import Run
 
-# Runs that differ in these alone are repeats of one experiment.
-_INCIDENTAL = (
-    "seed", "metaworld.goal_seed", "log.", "eval.keep_top", "eval.final_scores", "eval.score_all",
-    "train.save_every_seconds", "workers.port", "workers.bind", "workers.advertise", "workers.ray_address",
-    "workers.timeout_seconds",
-)  # fmt: skip
 _SCORING = (
-    "tasks", "metaworld.reward_version", "metaworld.goals", "eval.episodes", "eval.max_steps", "eval.stop_at_success",
-)  # fmt: skip
+    "tasks",
+    "metaworld.reward_version",
+    "metaworld.goals",
+    "eval.episodes",
+    "eval.max_steps",
+    "eval.stop_at_success",
+)
 
 Settings = dict[str, Any]
 
@@ -32,6 +33,7 @@ class Group:
     name: str
     runs: list[Run]
     differences: Settings  # its values of the settings in which the groups differ
+    measure: str  # "normalised", "success" or "return"
 
     @property
     def complete(self) -> list[Run]:
@@ -39,43 +41,60 @@ class Group:
         return [run for run in self.runs if run.finished and run.best]
 
     @property
+    def missing(self) -> str:
+        """The others, as in "failed: seed 1"."""
+        seeds: dict[str, list[str]] = {}
+        for run in self.runs:
+            if not run.finished:
+                seeds.setdefault(run.status, []).append(str(run.config.seed))
+        return "; ".join(f"{status}: seed {', '.join(some)}" for status, some in seeds.items())
+
+    @property
+    def title(self) -> str:
+        return f"{self.name} ({self.missing})" if self.missing else self.name
+
+    @property
     def protocol(self) -> str | None:
         return self.runs[0].config.protocol
 
-    @cached_property
-    def measure(self) -> str:
-        rows = [row for run in self.runs for row in run.evaluations]
-        if any(row.normalised is not UNSET for row in rows):
-            return "normalised"
-        return "success" if any(row.success is not None for row in rows) else "return"
+    @property
+    def bounds(self) -> tuple[float, float]:
+        return (0.0, 1.0) if self.measure == "success" else (-np.inf, np.inf)
 
-    def value(self, score: Evaluation | TaskScore) -> float | None:
-        return {"normalised": score.value, "success": score.success, "return": score.mean_return}[self.measure]
+    def value(self, score: Evaluation | TaskScore) -> float:
+        if isinstance(score, Evaluation):
+            return float(np.mean([self.value(task) for task in score.tasks.values()]))
+        return {"normalised": score.value, "success": score.success or 0.0, "return": score.mean_return}[self.measure]
 
 
 def group_runs(runs: Sequence[Run]) -> list[Group]:
-    members: dict[str, list[Run]] = {}
-    for run in runs:
-        members.setdefault(json.dumps([run.label, _essentials(run)], sort_keys=True), []).append(run)
-    firsts = [(alike[0].label, _essentials(alike[0])) for alike in members.values()]
-    differing = _differing([settings for _, settings in firsts])
-    groups = []
-    for alike, (label, settings) in zip(members.values(), firsts, strict=True):
+    members: list[list[Run]] = []
+    for run in sorted(runs, key=lambda run: not run.metrics):  # those that never began go with those that did
+        if alike := next((some for some in members if _repeats(run, some[0])), None):
+            alike.append(run)
+        else:
+            members.append([run])
+    firsts = [(alike[0].label, _settings(alike[0])) for alike in members]
+    differing, groups = _differing([settings for _, settings in firsts]), list[Group]()
+    for alike, (label, settings) in zip(members, firsts, strict=True):
         rivals = [other for other_label, other in firsts if other_label == label]
-        telling = [f"{key}={setting_text(key, settings[key])}" for key in _telling(rivals)]
+        telling = [f"{key}={setting_text(settings.get(key))}" for key in _telling(rivals)]
         name = ", ".join([label, *telling] if label else telling) or _shared_name(alike)
-        groups.append(Group(name, alike, {key: settings[key] for key in differing}))
+        while name in (group.name for group in groups):
+            name += "'"
+        same_tasks = [run for run in runs if run.config.task_names == alike[0].config.task_names]
+        groups.append(Group(name, alike, {key: settings.get(key) for key in differing}, _measure(same_tasks)))
     return groups
 
 
 def cautions(groups: Sequence[Group]) -> Iterator[str]:
-    runs = [run for group in groups for run in group.runs]
+    runs, scored = [run for group in groups for run in group.runs], [group for group in groups if group.complete]
     if len({run.config.protocol for run in runs} - {None}) > 1:
         stamps = "; ".join(f"{group.name}: {group.protocol}" for group in groups if group.protocol)
         yield f"The runs mix Meta-World protocols, so their scores are not comparable ({stamps})."
-    for key in _SCORING:
-        if key in groups[0].differences:
-            values = "; ".join(f"{group.name}: {setting_text(key, group.differences[key])}" for group in groups)
+    for key in _differing([group.differences for group in scored]) if scored else ():
+        if key.startswith((*_SCORING, *BUDGET)):
+            values = "; ".join(f"{group.name}: {setting_text(group.differences[key])}" for group in scored)
             yield f"The runs differ in '{key}', so their scores are not comparable ({values})."
     for group in groups:
         for seed, count in Counter(run.config.seed for run in group.complete).items():
@@ -85,22 +104,65 @@ def cautions(groups: Sequence[Group]) -> Iterator[str]:
             yield f"'{group.name}' has 'train.stop_at', so its last version, and its official score, were selected too."
     if unscored := [run.name for run in runs if run.finished and not run.last]:
         yield f"No score at the step that the table is for, so it has none for their groups: {', '.join(unscored)}."
-    if unfinished := [run.name for run in runs if not run.finished]:
+    for run in runs:
+        if run.status == "failed":
+            yield f"{run.name} failed, and is left out of the aggregates: {run.failure}"
+        elif void := sum(score.void for score in run.last.values()):
+            yield f"{run.name} has {void} void episodes behind its figures."
+    if unfinished := [run.name for run in runs if run.status == "unfinished"]:
         yield f"Unfinished, and left out of the aggregates: {', '.join(unfinished)}."
 
 
-def setting_text(key: str, value: Any) -> str:
-    if key == "tasks":
-        return ", ".join(task["name"] + (json.dumps(task["kwargs"]) if task["kwargs"] else "") for task in value)
-    return value if isinstance(value, str) else json.dumps(value)
+def setting_text(value: Any) -> str:
+    return value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)
 
 
-def _essentials(run: Run) -> Settings:
-    return {key: value for key, value in flatten(run.config).items() if not key.startswith(_INCIDENTAL)}
+def _measure(runs: Sequence[Run]) -> str:
+    """One for all runs on the same tasks, though a task may show its flag only to those that solve it."""
+    rows = [row for run in runs for row in run.evaluations]
+    if any(row.normalised is not UNSET for row in rows):
+        return "normalised"
+    return "success" if any(row.success is not None for row in rows) else "return"
+
+
+def _repeats(run: Run, other: Run) -> bool:
+    own, others = _settings(run), _settings(other)
+    keys = own.keys() | others.keys()
+    if not run.metrics:  # it may not have made its tasks, and settled its defaults
+        keys = {key for key in keys - run.config.defaults.keys() if key in own or not key.endswith(PROBED)}
+    return run.label == other.label and all(own.get(key) == others.get(key) for key in keys)
+
+
+def _settings(run: Run) -> Settings:
+    """With a key for each detail of a task, and for the code that has run."""
+    settings = essentials(run.config)
+    found: Settings = {"tasks": ", ".join(run.config.task_names)}
+    for entry in settings.pop("tasks"):
+        name, wrappers = entry.pop("name"), entry.pop("wrappers")
+        entry |= {f"kwargs.{key}": value for key, value in entry.pop("kwargs").items()}
+        entry["wrappers"] = (
+            ", ".join(
+                one["class"].removeprefix("gymnasium.wrappers:")
+                + (setting_text(one["kwargs"]) if one["kwargs"] else "")
+                for one in wrappers
+            )
+            or "none"
+        )
+        found |= {f"tasks.{name}.{key}": value for key, value in entry.items() if value is not None}
+    code = {f"code.{name}": digest[:8] for name, digest in run.origin.code.items() if name != SCRIPT}
+    return found | settings | code | {f"packages.{name}": version for name, version in run.origin.packages.items()}
 
 
 def _differing(everyone: Sequence[Settings]) -> list[str]:
-    return [key for key, value in everyone[0].items() if any(other[key] != value for other in everyone)]
+    keys = dict.fromkeys(key for settings in everyone for key in settings)
+    if len({settings.get("tasks") for settings in everyone}) > 1:  # then only a task that several have has its details
+        keys = {key: None for key in keys if not key.startswith("tasks.") or _is_shared(key, everyone)}
+    return [key for key in keys if any(other.get(key) != everyone[0].get(key) for other in everyone)]
+
+
+def _is_shared(key: str, everyone: Sequence[Settings]) -> bool:
+    suites = [one for settings in everyone for one in settings if one.endswith(".suite")]
+    return sum(key.startswith(one.removesuffix("suite")) for one in suites) > 1
 
 
 def _telling(everyone: Sequence[Settings]) -> list[str]:
@@ -108,9 +170,9 @@ def _telling(everyone: Sequence[Settings]) -> list[str]:
     keys: list[str] = []
 
     def kinds(by: list[str]) -> int:
-        return len({json.dumps([settings[key] for key in by], sort_keys=True) for settings in everyone})
+        return len({json.dumps([settings.get(key) for key in by], sort_keys=True) for settings in everyone})
 
-    for key in _differing(everyone):
+    for key in sorted(_differing(everyone), key=lambda key: key.endswith(PROBED)):
         if kinds([*keys, key]) > kinds(keys):
             keys.append(key)
     return keys

@@ -18,7 +18,16 @@ def version_shown(groups: Sequence[Group]) -> str:
 
 def summary(groups: Sequence[Group]) -> Rows:
     shown = version_shown(groups)
-    yield ["method", "score", "runs", f"{shown}: mean", f"{shown}: IQM", "best: mean", f"{shown}: minutes"]
+    yield [
+        "method",
+        "score",
+        "runs",
+        f"{shown}: mean",
+        f"{shown}: IQM",
+        "best: mean",
+        f"{shown}: steps",
+        f"{shown}: minutes",
+    ]
     for row in sheets.summary(groups):
         cells = [
             _number(row["measure"], row[key], row[f"{key}_low"], row[f"{key}_high"])
@@ -26,13 +35,18 @@ def summary(groups: Sequence[Group]) -> Rows:
         ]
         score = f"{row['score']} {row['measure']}" + (f", {row['protocol']} protocol" if row["protocol"] else "")
         minutes = "-" if row["last_minutes"] is None else f"{row['last_minutes']:.1f}"
-        yield [row["group"], score, str(row["runs"]), *cells, minutes]
+        steps = "-" if row["last_steps"] is None else f"{row['last_steps']:,}"
+        runs = f"{row['runs']} ({row['left_out']})" if row["left_out"] else str(row["runs"])
+        yield [row["group"], score, runs, *cells, steps, minutes]
 
 
 def tasks_by_method(groups: Sequence[Group]) -> Rows:
     rows = list(sheets.methods(groups))
-    cells = {(row["task"], row["group"]): _number(row["measure"], row["mean"]) for row in rows}
-    yield [f"task ({rows[0]['score']})" if rows else "task", *(group.name for group in groups)]
+    cells = {
+        (row["task"], row["group"]): _number(row["measure"], row["mean"], row["mean_low"], row["mean_high"])
+        for row in rows
+    }
+    yield [f"task ({rows[0]['score']})" if rows else "task", *(group.title for group in groups)]
     for task in dict.fromkeys(row["task"] for row in rows):
         yield [task, *(cells.get((task, group.name), "-") for group in groups)]
 
@@ -41,7 +55,7 @@ def runs(groups: Sequence[Group]) -> Rows:
     yield ["run", "seed", "steps", "version", *sheets.SCORES]
     for group in groups:
         for run in group.runs:
-            steps = f"{run.metrics[-1]['env_steps'] if run.metrics else 0:,}" + " (unfinished)" * (not run.finished)
+            steps = f"{run.metrics[-1]['env_steps'] if run.metrics else 0:,}" + f" ({run.status})" * (not run.finished)
             for which, scores in ((version_shown(groups), run.last), ("best", run.best)):
                 version = f"{which}: {scores['selected'].version if scores else '-'}"
                 yield [
@@ -54,17 +68,18 @@ def runs(groups: Sequence[Group]) -> Rows:
 
 
 def differences(groups: Sequence[Group]) -> Rows:
-    yield ["setting", *(group.name for group in groups)]
+    yield ["setting", *(group.title for group in groups)]
     for key in groups[0].differences:
-        yield [key, *(setting_text(key, group.differences[key]) for group in groups)]
+        yield [key, *(setting_text(group.differences[key]) for group in groups)]
 
 
 def health(groups: Sequence[Group]) -> Rows:
     yield ["run", "engine", "steps/s", *(key.replace("_", " ") for key in _HEALTH)]
-    for run in (run for group in groups for run in group.runs if run.metrics):
-        row = run.metrics[-1]
-        pace = f"{row['env_steps'] / max(row['seconds'], 1e-9):,.0f}"
-        yield [run.name, row.get("engine", "-"), pace, *(str(row.get(key, "-")) for key in _HEALTH)]
+    for run in (run for group in groups for run in group.runs):
+        row = run.metrics[-1] if run.metrics else {}
+        pace = f"{row['env_steps'] / max(row['seconds'], 1e-9):,.0f}" if row else "-"
+        name = run.name + f" ({run.status})" * (not run.finished)
+        yield [name, row.get("engine", "-"), pace, *(str(row.get(key, "-")) for key in _HEALTH)]
 
 
 def _score(group: Group, run: Run, scores: Scores, name: str) -> str:

@@ -35,8 +35,8 @@ def page(groups: Sequence[Group], cautions: Sequence[str], pictures: Sequence[Pi
         "<h2>Scores</h2>",
         _table(layouts.summary(groups)),
         f"<p>Compare methods by the columns marked “{shown}”: no score chose those versions. The best of many versions "
-        "is biased upward. Brackets are 95% stratified bootstrap intervals over runs, and are too narrow with few of "
-        f"them.</p><p>{meanings}</p>",
+        "is biased upward. Brackets, and the plots' bands, are Student's 95% intervals over whole runs."
+        f"</p><p>{meanings}</p>",
         *figures("curves"),
         f"<h2>Tasks</h2><p>The mean over runs; version: {shown}.</p>",
         _table(layouts.tasks_by_method(groups)),
@@ -61,7 +61,7 @@ def _table(rows: Iterable[Sequence[str]]) -> str:
 
 
 def _figure(picture: Picture) -> str:
-    data, caption = base64.b64encode(picture.png.read_bytes()).decode(), escape(picture.caption)
+    data, caption = base64.b64encode(picture.png).decode(), escape(picture.caption)
     return (
         f'<figure><img alt="{caption}" src="data:image/png;base64,{data}"><figcaption>{caption}</figcaption></figure>'
     )

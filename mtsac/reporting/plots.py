@@ -1,11 +1,11 @@
 """The report's pictures."""
 
+import io
 import math
 import textwrap
 import warnings
 from collections.abc import Callable, Iterator, Sequence
 from functools import partial
-from pathlib import Path
 from typing import NamedTuple
 
 import matplotlib
@@ -19,6 +19,7 @@ from mtsac.reporting.curves import POINTS, Curve, curve, mean_and_band
 from mtsac.reporting.fonts import fonts_for
 from mtsac.reporting.groups import Group
 from mtsac.reporting.runs import Run
+from mtsac.store.logs import METRIC_KEYS
 
 _STYLE = {
     "text.parse_math": False,  # names stay text
@@ -31,27 +32,29 @@ _STYLE = {
 }
 _AXES = {"steps": ("env_steps", 1, "simulator steps"), "time": ("seconds", 60, "wall time (minutes)")}
 _LEARNER = ("critic_loss", "actor_loss", "q", "entropy", "temperature", "gradient_norm")
+_COUNTS = "replay", "learning_rate"
 _MOST_PANELS = 60
-_BANDS = "A band is the 95% bootstrap interval of the mean over seeds. A run that ended keeps its last score."
+_BANDS = "A band is the 95% interval of the mean over runs, as in the tables. A run that ended keeps its last score."
 
 
 class Picture(NamedTuple):
     section: str
-    png: Path
+    stem: str
     caption: str
+    png: bytes
+    pdf: bytes
 
 
-def draw_all(groups: Sequence[Group], folder: Path) -> list[Picture]:
-    """Write each picture as PNG and PDF."""
+def draw_all(groups: Sequence[Group]) -> list[Picture]:
     pictures = []
     names = [name for group in groups for name in (group.name, *group.runs[0].config.task_names)]
     style = _STYLE | {"font.family": fonts_for("".join(names))}
     with matplotlib.rc_context(style), warnings.catch_warnings():  # type: ignore[arg-type,unused-ignore]
         warnings.filterwarnings("ignore", "Glyph .* missing from")  # `fonts_for` has said so, once
         for section, stem, caption, figure in _Painter(groups).figures():
-            for suffix in ("png", "pdf"):
-                figure.savefig(folder / f"{stem}.{suffix}")
-            pictures.append(Picture(section, folder / f"{stem}.png", caption))
+            figure.savefig(png := io.BytesIO(), format="png")
+            figure.savefig(pdf := io.BytesIO(), format="pdf")
+            pictures.append(Picture(section, stem, caption, png.getvalue(), pdf.getvalue()))
     return pictures
 
 
@@ -87,6 +90,9 @@ class _Painter:
                 "Of the latest batch at each row. Temperatures are the mean over tasks.",
                 self._learner(keys),
             )
+        logged = dict.fromkeys(key for row in rows for key, value in row.items() if isinstance(value, int | float))
+        if own := [key for key in logged if key not in (*METRIC_KEYS, *_LEARNER, *_COUNTS)][:_MOST_PANELS]:
+            yield "learner", "logged", "What the methods log themselves.", self._learner(own)
         if "temperature" in keys:
             yield "learner", "temperatures", "Each task's temperature.", self._temperatures()
         caption = "Updates made between a version's publication and the arrival of its experience."
@@ -109,7 +115,7 @@ class _Painter:
         return self._with_legend(figure, groups)
 
     def _learner(self, keys: Sequence[str]) -> Figure:
-        figure, panels = _panels([key.replace("_", " ").replace("q", "Q") for key in keys])
+        figure, panels = _panels(["Q" if key == "q" else key.replace("_", " ") for key in keys])
         for key, axes in zip(keys, panels, strict=True):
             for group in self._groups:
                 self._draw(axes, group, partial(_metric_curve, "steps", key, None))
@@ -139,6 +145,8 @@ class _Painter:
                 axes.plot(*points, color=colour, linestyle="-" if run.finished else "--", marker=".", markersize=3)
         if len(whole) > 1:
             grid, mean, low, high = mean_and_band(whole, hold)
+            if hold:  # a score
+                low, high = low.clip(*group.bounds), high.clip(*group.bounds)
             axes.fill_between(grid, low, high, color=colour, alpha=0.2, linewidth=0)
             axes.plot(grid, mean, color=colour, marker=".", markersize=4, markevery=[-1] if len(grid) else None)
 
@@ -146,7 +154,7 @@ class _Painter:
         for axes in figure.axes:
             axes.set_xlim(left=0)
         lines = [Line2D([], [], color=self._colours[group.name]) for group in groups]
-        names = [textwrap.fill(_printable(group.name)[:300], 80) for group in groups]
+        names = [textwrap.fill(_printable(group.title)[:300], 80) for group in groups]
         columns = max(80 // (max(map(len, names)) + 6), 1)
         figure.set_figheight(figure.get_figheight() + 0.22 * math.ceil(len(names) / columns))
         figure.legend(lines, names, frameon=False, loc="outside upper center", ncols=columns)
@@ -182,13 +190,13 @@ def _heat_map(group: Group) -> Figure:
         values = [[group.value(row.tasks[name]) for name in names] for row in run.evaluations]
         latest = np.searchsorted([row.seconds for row in run.evaluations], grid, side="right")
         layers.append(np.array([[None] * len(names), *values], float)[latest].T)
-    figure = Figure((7, 1.3 + 0.22 * len(names)))
+    figure = Figure((7, 1.6 + 0.22 * len(names)))
     axes, success = figure.subplots(), group.measure == "success"
     low, high = (0, 1) if success else (None, None)
     extent = (0, end / 60, len(names) - 0.5, -0.5)
     image = axes.imshow(np.mean(layers, 0), aspect="auto", interpolation="none", extent=extent, vmin=low, vmax=high)
     axes.set_yticks(range(len(names)), [_short(name, 48) for name in names], fontsize=8)
-    axes.set_xlabel(_AXES["time"][2])
+    axes.set(xlabel=_AXES["time"][2], title=textwrap.fill(_printable(group.title)[:300], 70))
     figure.colorbar(image, label=group.measure, format=PercentFormatter(1) if success else None)
     return figure
 

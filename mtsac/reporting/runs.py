@@ -1,18 +1,20 @@
 """Reads run folders, live ones too."""
 
 import os
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
+from msgspec.structs import replace
+
+from mtsac.core import privacy
+from mtsac.core.origin import Origin
 from mtsac.core.scores import Evaluation
 from mtsac.core.settings import Config
 from mtsac.errors import InputError
 from mtsac.store.checkpoint import read_checkpoint
 from mtsac.store.logs import Row, read_rows
-from mtsac.store.run_folder import RECORD, RunFolder
-
-_DEEPEST = 8  # levels of folders that are searched for runs
+from mtsac.store.run_folder import RECORD, RunFolder, find_run_folders
 
 Scores = dict[str, Evaluation]  # "selected", "official" and "unseen", as far as a version has them
 
@@ -28,13 +30,19 @@ class Run:
     best: Scores
     last: Scores  # or those at `at_steps`
     at_steps: int | None
+    origin: Origin
+    failure: str | None
+
+    @property
+    def status(self) -> str:
+        return "finished" if self.finished else "failed" if self.failure else "unfinished"
 
 
 def read_runs(paths: Sequence[Path], at_steps: int | None = None, labels: Mapping[Path, str] = {}) -> list[Run]:
     """A folder that holds run folders stands for them."""
     folders: list[Path] = []
     for path in paths:
-        if not (found := [folder.resolve() for folder in _run_folders(path, _DEEPEST)]):
+        if not (found := [folder.resolve() for folder in find_run_folders(path)]):
             raise InputError(f"{path} is not a run folder, and holds none: it has no {RECORD}.")
         folders += [folder for folder in found if folder not in folders]
     shared = Path(os.path.commonpath([folder.parent for folder in folders]))
@@ -45,18 +53,11 @@ def read_runs(paths: Sequence[Path], at_steps: int | None = None, labels: Mappin
     return runs
 
 
-def _run_folders(path: Path, depth: int) -> Iterator[Path]:
-    if (path / RECORD).exists():
-        yield path
-    elif depth:
-        for child in sorted(path.glob("*/")):
-            yield from _run_folders(child, depth - 1)
-
-
 def _read_run(folder: RunFolder, name: str, label: str | None, at_steps: int | None) -> Run:
     record = folder.record()
     assert record is not None
-    config, evaluations = record.config, folder.read_evaluations()
+    evaluations = folder.read_evaluations()
+    config = replace(privacy.shareable(record.config), defaults=record.as_asked.defaults)
     best = read_checkpoint(folder.best).scores if folder.best.exists() else {}
     last = read_checkpoint(folder.final).scores if record.finished and folder.final.exists() else {}
     if last and best and last["selected"] == best["selected"]:
@@ -66,4 +67,16 @@ def _read_run(folder: RunFolder, name: str, label: str | None, at_steps: int | N
         there = [row for row in evaluations if at_steps <= row.env_steps < at_steps + config.eval.every_steps]
         last = {"selected": min(there, key=lambda row: row.env_steps)} if there else {}
     finished, metrics = record.finished is not None, read_rows(folder.metrics)
-    return Run(name, label or config.log.label, config, finished, evaluations, metrics, best, last, at_steps)
+    return Run(
+        name,
+        label or config.log.label,
+        config,
+        finished,
+        evaluations,
+        metrics,
+        best,
+        last,
+        at_steps,
+        record.origin,
+        record.failure,
+    )

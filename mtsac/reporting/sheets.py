@@ -1,8 +1,8 @@
 """The report's tables, and their CSV form."""
 
 import csv
-from collections.abc import Iterator, Sequence
-from pathlib import Path
+import io
+from collections.abc import Callable, Iterator, Sequence
 
 import numpy as np
 
@@ -23,33 +23,41 @@ def summary(groups: Sequence[Group]) -> Iterator[Row]:
             best, last = (
                 _matrix(group, [getattr(run, which) for run in group.complete], score) for which in ("best", "last")
             )
-            if best is None:
+            if best is None and score != SCORES[0]:
                 continue
-            row: Row = {"group": group.name, "score": score, "measure": group.measure, "runs": len(best)}
+            row: Row = {"group": group.name, "score": score, "measure": group.measure, "runs": len(group.complete)}
             for prefix, matrix in (("", best), ("last_", last)):
                 for name, statistic in ((f"{prefix}mean", statistics.mean), (f"{prefix}iqm", statistics.iqm)):
-                    reported = None if matrix is None else matrix[:, ~np.isnan(matrix).any(axis=0)]
-                    estimate = (None,) * 3 if reported is None else statistics.estimate(statistic, reported)
-                    row[name], row[f"{name}_low"], row[f"{name}_high"] = estimate
-            minutes = [run.last["selected"].seconds / 60 for run in group.complete if run.last]
-            took = round(float(np.mean(minutes)), 2) if last is not None else None
-            yield row | {"at_steps": group.runs[0].at_steps, "last_minutes": took, "protocol": group.protocol}
+                    row[name], row[f"{name}_low"], row[f"{name}_high"] = _estimate(group, statistic, matrix)
+            shown = [run.last["selected"] for run in group.complete] if last is not None else []
+            minutes = round(float(np.mean([one.seconds for one in shown])) / 60, 2) if shown else None
+            steps = round(np.mean([one.env_steps for one in shown])) if shown else None
+            yield row | {
+                "at_steps": group.runs[0].at_steps,
+                "last_minutes": minutes,
+                "protocol": group.protocol,
+                "last_steps": steps,
+                "left_out": group.missing,
+            }
 
 
 def methods(groups: Sequence[Group]) -> Iterator[Row]:
     """Each task's mean over runs, of the last version: the official score if every run has that."""
-    official = all("official" in run.last for group in groups for run in group.complete)
-    score = "official" if official else "selected"
+    complete = [run for group in groups for run in group.complete]
+    score = "official" if complete and all("official" in run.last for run in complete) else "selected"
     for group in groups:
-        if (matrix := _matrix(group, [run.last for run in group.complete], score)) is not None:
-            for task, mean in zip(group.runs[0].config.task_names, matrix.mean(0).tolist(), strict=True):
-                yield {
-                    "task": task,
-                    "group": group.name,
-                    "score": score,
-                    "measure": group.measure,
-                    "mean": None if np.isnan(mean) else mean,
-                }
+        matrix = _matrix(group, [run.last for run in group.complete], score)
+        for index, task in enumerate(group.runs[0].config.task_names):
+            mean, low, high = _estimate(group, statistics.mean, None if matrix is None else matrix[:, [index]])
+            place = {"task": task, "group": group.name, "score": score, "measure": group.measure}
+            yield place | {"mean": mean, "mean_low": low, "mean_high": high, "left_out": group.missing}
+
+
+def runs(groups: Sequence[Group]) -> Iterator[Row]:
+    for group in groups:
+        for run in group.runs:
+            place = {"group": group.name, "run": run.name, "seed": run.config.seed}
+            yield place | {"status": run.status, "failure": run.failure if run.status == "failed" else None}
 
 
 def tasks(groups: Sequence[Group]) -> Iterator[Row]:
@@ -59,7 +67,12 @@ def tasks(groups: Sequence[Group]) -> Iterator[Row]:
                 for name, task in evaluation.tasks.items():
                     place = {"group": group.name, "run": run.name, "seed": run.config.seed, "finished": run.finished}
                     result = {"success": task.success, "return": task.mean_return, "episodes": task.episodes}
-                    yield place | {"score": score, "version": evaluation.version, "task": name} | result
+                    yield (
+                        place
+                        | {"score": score, "version": evaluation.version, "task": name}
+                        | result
+                        | {"status": run.status}
+                    )
 
 
 def curves(groups: Sequence[Group]) -> Iterator[Row]:
@@ -68,7 +81,7 @@ def curves(groups: Sequence[Group]) -> Iterator[Row]:
             for row in run.evaluations:
                 place = {"group": group.name, "run": run.name, "seed": run.config.seed, "version": row.version}
                 when = {"env_steps": row.env_steps, "seconds": row.seconds}
-                yield place | when | {"success": row.success, "return": row.mean_return}
+                yield place | when | {"success": row.success, "return": row.mean_return, "status": run.status}
 
 
 def policy_lag(groups: Sequence[Group]) -> Iterator[Row]:
@@ -78,18 +91,31 @@ def policy_lag(groups: Sequence[Group]) -> Iterator[Row]:
             yield from ({"run": run.name} | {key: row[key] for key in keys} for row in run.metrics)
 
 
-SHEETS = {"summary": summary, "methods": methods, "tasks": tasks, "curves": curves, "policy_lag": policy_lag}
+SHEETS = {
+    "summary": summary,
+    "methods": methods,
+    "runs": runs,
+    "tasks": tasks,
+    "curves": curves,
+    "policy_lag": policy_lag,
+}
 
 
-def write_csv(path: Path, rows: Sequence[Row]) -> None:
-    with path.open("w", encoding="utf-8", errors="replace", newline="") as file:
-        writer = csv.writer(file)
-        writer.writerows([rows[0].keys()] if rows else [])
-        writer.writerows(map(_as_text, row.values()) for row in rows)
+def as_csv(rows: Sequence[Row]) -> str:
+    writer = csv.writer(text := io.StringIO())
+    writer.writerows([rows[0].keys()] if rows else [])
+    writer.writerows(map(_as_text, row.values()) for row in rows)
+    return text.getvalue()
+
+
+def _estimate(
+    group: Group, statistic: Callable[[np.ndarray], statistics.Estimate], matrix: np.ndarray | None
+) -> Sequence[float | None]:
+    return (None,) * 3 if matrix is None else statistic(matrix).within(*group.bounds)
 
 
 def _matrix(group: Group, versions: Sequence[Scores], score: str) -> np.ndarray | None:
-    """[runs, tasks], with NaN for a task that reports no success. None unless every run has that score."""
+    """[runs, tasks]. None unless every run has that score."""
     if not versions or not all(score in scores for scores in versions):
         return None
     return np.array([list(map(group.value, scores[score].tasks.values())) for scores in versions], float)

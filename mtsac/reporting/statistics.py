@@ -1,14 +1,17 @@
-"""Aggregates over runs and tasks, as Agarwal et al. (2021) recommend them."""
+"""Aggregates over runs, with 95% intervals.
 
-from collections.abc import Callable
+A run's tasks rise and fall together, so the unit is the whole run. With the few runs that a study has, a bootstrap is
+far too narrow: it cannot reach beyond the runs that were drawn. So the intervals are Student's. For a mean, their
+standard error is exactly that of the jackknife, which leaves out one run at a time.
+"""
+
 from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
+from scipy import stats
 
-Scores = NDArray[np.float64]  # [..., runs, tasks]
-
-RESAMPLES = 10_000
+Scores = NDArray[np.float64]
 
 
 class Estimate(NamedTuple):
@@ -18,30 +21,33 @@ class Estimate(NamedTuple):
     low: float | None
     high: float | None
 
-
-def mean(scores: Scores) -> Scores:
-    return np.asarray(scores.mean(axis=(-2, -1)))
-
-
-def iqm(scores: Scores) -> Scores:
-    """The mean of the middle half of all run-task scores."""
-    ordered = np.sort(scores.reshape(*scores.shape[:-2], -1))
-    cut = ordered.shape[-1] // 4
-    return np.asarray(ordered[..., cut : ordered.shape[-1] - cut].mean(-1))
+    def within(self, least: float, most: float) -> "Estimate":
+        if self.low is None or self.high is None:
+            return self
+        return Estimate(self.value, max(self.low, least), min(self.high, most))
 
 
-def band(curves: Scores) -> tuple[Scores, Scores]:
-    """Of the mean of [runs, points], at each point."""
-    counts = np.random.default_rng(0).multinomial(len(curves), [1 / len(curves)] * len(curves), RESAMPLES // 10)
-    low, high = np.percentile(counts @ curves / len(curves), [2.5, 97.5], axis=0).reshape(2, -1)
-    return low, high
+def mean(scores: Scores) -> Estimate:
+    """Of [runs, tasks]."""
+    return _around(float(scores.mean()), scores.mean(1), len(scores) - 1)
 
 
-def estimate(statistic: Callable[[Scores], Scores], scores: Scores) -> Estimate:
-    """With a stratified bootstrap: runs are drawn again for each task on its own."""
-    runs, tasks = scores.shape
-    if runs == 1:
-        return Estimate(float(statistic(scores)), None, None)
-    drawn = np.random.default_rng(0).integers(runs, size=(RESAMPLES, runs, tasks))
-    low, high = np.percentile(statistic(scores[drawn, np.arange(tasks)]), [2.5, 97.5])
-    return Estimate(float(statistic(scores)), float(low), float(high))
+def iqm(scores: Scores) -> Estimate:
+    """The mean of the middle half of [runs, tasks]. Its error is that of the winsorised scores."""
+    ordered, runs = np.sort(scores, axis=None), len(scores)
+    cut = len(ordered) // 4
+    middle = ordered[cut : len(ordered) - cut]
+    winsorised = scores.clip(middle[0], middle[-1]).mean(1) * len(ordered) / len(middle)
+    return _around(float(middle.mean()), winsorised, runs - 2 * (runs // 4) - 1)
+
+
+def half_width(by_run: Scores, freedom: int) -> Scores:
+    """Of the interval of the mean along the first axis."""
+    return np.asarray(stats.t.ppf(0.975, freedom) * by_run.std(0, ddof=1) / np.sqrt(len(by_run)))
+
+
+def _around(value: float, by_run: Scores, freedom: int) -> Estimate:
+    if len(by_run) == 1:
+        return Estimate(value, None, None)
+    half = float(half_width(by_run, freedom))
+    return Estimate(value, value - half, value + half)

@@ -9,7 +9,7 @@ from mtsac.reporting import layouts, page, plots, sheets
 from mtsac.reporting.groups import cautions, group_runs
 from mtsac.reporting.latex import tabular
 from mtsac.reporting.runs import read_runs
-from mtsac.store.files import explained
+from mtsac.store.outputs import write_outputs
 
 log = logging.getLogger(__name__)
 
@@ -19,16 +19,15 @@ def write_report(paths: Sequence[Path], out: Path, at_steps: int | None = None, 
     groups = group_runs(read_runs(paths, at_steps, labels))
     for caution in (warnings := list(cautions(groups))):
         log.warning(caution)
-    summary = list(layouts.summary(groups))
-    with explained(out):
-        out.mkdir(parents=True, exist_ok=True)
-        for name, rows in sheets.SHEETS.items():
-            sheets.write_csv(out / f"{name}.csv", list(rows(groups)))
-        texts = {
-            "summary.tex": tabular(summary),
-            "methods.tex": tabular(list(layouts.tasks_by_method(groups))),
-            "report.html": page.page(groups, warnings, plots.draw_all(groups, out)),
-        }
-        for name, text in texts.items():
-            (out / name).write_text(text, encoding="utf-8", errors="replace")
-    return f"{tables.table(summary)}\n\nwrote {out / 'report.html'}, with PNG, PDF, CSV and LaTeX files beside it"
+    summary, pictures = list(layouts.summary(groups)), plots.draw_all(groups)
+    texts = {f"{name}.csv": sheets.as_csv(list(rows(groups))) for name, rows in sheets.SHEETS.items()}
+    texts |= {
+        "summary.tex": tabular(summary, keys=2),
+        "methods.tex": tabular(list(layouts.tasks_by_method(groups))),
+        "report.html": page.page(groups, warnings, pictures),
+    }
+    files = {name: text.encode(errors="replace") for name, text in texts.items()}
+    for picture in pictures:
+        files |= {f"{picture.stem}.png": picture.png, f"{picture.stem}.pdf": picture.pdf}
+    written = write_outputs(out, files, "report", whole=True)
+    return f"{tables.table(summary)}\n\nwrote {written['report.html']}, with PNG, PDF, CSV and LaTeX files beside it"

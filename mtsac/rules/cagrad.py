@@ -5,11 +5,14 @@ from torch import Tensor
 
 from mtsac.agents.sac.gradient_rule import GradientRule
 
-_STEPS, _RATE, _MOMENTUM = 20, 25.0, 0.5  # of the search, as in its authors' code
+_STEPS, _MOMENTUM = 20, 0.5  # of the search, as in its authors' code
+_MANY_TASKS = 50  # from which on they have another rate and radius
 
 
 class CAGrad(GradientRule):
-    def __init__(self, c: float = 0.9) -> None:
+    def __init__(self, c: float | None = None) -> None:
+        self.rate, usual = (50.0, 0.5) if self.tasks >= _MANY_TASKS else (25.0, 0.9)
+        c = usual if c is None else c
         if not c >= 0:
             raise ValueError(f"c, the radius as a share of the mean gradient's norm, must be 0 or more, not {c}")
         self.c = c
@@ -33,7 +36,7 @@ class CAGrad(GradientRule):
             value = (mix * slope).sum()
             best, least = torch.where(value < least, mix, best), torch.minimum(value, least)
             velocity = _MOMENTUM * velocity + mix * (slope - value)
-            logits = logits - _RATE * velocity
+            logits = logits - self.rate * velocity
         return best
 
 

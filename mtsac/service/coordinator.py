@@ -5,6 +5,7 @@ import math
 import secrets
 
 from mtsac.agents.learner import ALGORITHMS
+from mtsac.core import keys
 from mtsac.core.experience import Fault, Role
 from mtsac.core.origin import Origin
 from mtsac.core.settings import Config
@@ -34,7 +35,7 @@ class Coordinator:
             ALGORITHMS[config.algorithm].experience,
         )
         self._transport, self._roster, self._scoring = transport, roster, scoring
-        self._config, self._origin = config, origin
+        self._config, self._origin = keys.amended(config, {"log.sinks": {}}), origin  # workers need none
         self._faults, self._bad_messages = Faults(config.task_names), 0
         self._start = secrets.token_hex(8)
         self._dismissed: set[Role] = set()

@@ -5,7 +5,7 @@ from pathlib import Path
 
 import msgspec
 
-from mtsac.core.scores import Evaluation
+from mtsac.core.scores import Evaluation, outranked
 from mtsac.errors import InputError
 from mtsac.store import logs
 from mtsac.store.checkpoint import Checkpoint, read_checkpoint
@@ -15,8 +15,8 @@ log = logging.getLogger(__name__)
 
 
 class History:
-    def __init__(self, folder: RunFolder) -> None:
-        self._folder = folder
+    def __init__(self, folder: RunFolder, retired_version: int = -1) -> None:
+        self._folder, self._retired_version = folder, retired_version
         self.best, self.final = _read_if_there(folder.best), _read_if_there(folder.final)
         self.top = {path.name: read_checkpoint(path).evaluation for path in folder.top.glob("version-*.safetensors")}
         self._metrics = logs.read_rows(folder.metrics)
@@ -39,13 +39,13 @@ class History:
     def highest_version(self) -> int:
         """That any file names; -1 if none does."""
         versions = [*(row.version for row in self.evaluations), *(row.get("version", -1) for row in self._metrics)]
-        return int(max([-1, *versions, self.final.snapshot.version if self.final else -1]))
+        return int(max([self._retired_version, *versions, self.final.snapshot.version if self.final else -1]))
 
     def require_best(self) -> None:
         """Without the best's weights, a worse version would take its name."""
         best = self.best
         if not self.evaluations or (
-            best and best.evaluation and not any(row.beats(best.evaluation, best.plan) for row in self.evaluations)
+            best and best.evaluation and not outranked(best.evaluation, self.evaluations, best.plan)
         ):
             return
         raise InputError(

@@ -23,13 +23,6 @@ log = logging.getLogger(__name__)
 ABSENCE_SECONDS = 60.0  # without a worker, before a warning, and before the last scores are left for later
 FIRST_LOOK_SECONDS = 15.0
 
-# What the service logs itself, and so no part may.
-METRIC_KEYS = frozenset((
-    "env_steps", "seconds", "updates", "version", "steps_per_second", "updates_per_second", "debt", "policy_lag",
-    "policy_lag_updates", "dropped_steps", "collectors", "evaluators", "eval_backlog", "skipped_candidates",
-    "bad_messages", "task_faults", "replaced_workers", "tasks",
-))  # fmt: skip
-
 
 class TrainingPhase:
     def __init__(self, run: Run, loop: Loop, training: Training) -> None:
@@ -47,7 +40,7 @@ class TrainingPhase:
 
     def carry_out(self) -> None:
         training, loop = self._training, self._loop
-        if not self._run.folder.has_state():
+        if self._run.record.outdated or not self._run.folder.has_state():
             self._save()  # so that a folder without a state is always one that has lost it
         try:
             self._train()
@@ -130,7 +123,7 @@ class TrainingPhase:
 
     def _apply_state(self, values: dict[str, Any], arrays: Arrays) -> None:
         training = self._training
-        training.restore(values["training"], arrays)
+        training.restore(values["training"], arrays, self._run.record.outdated)
         with suppress(msgspec.ValidationError):  # an earlier format's work is drawn anew
             self._schedule.round = msgspec.convert(values["round"], list[Act])
         log.info(f"resuming from {training.pacing.steps:,} steps and {training.learner.updates:,} updates")

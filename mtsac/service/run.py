@@ -3,23 +3,29 @@
 import enum
 import itertools
 import logging
+import shutil
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-import msgspec
+from msgspec.structs import replace
 
 from mtsac.config.loading import resolved_yaml
 from mtsac.config.resuming import resumed
-from mtsac.core import keys
-from mtsac.core.settings import Config
+from mtsac.core import code, keys, privacy
+from mtsac.core.migration import FORMAT
+from mtsac.core.settings import FOLLOW_THE_TASKS, Config
 from mtsac.errors import InputError
+from mtsac.service import provenance
 from mtsac.service.history import History
 from mtsac.store import logs
-from mtsac.store.files import FORMAT, explained, write_file
+from mtsac.store.checkpoint import write_checkpoint
+from mtsac.store.files import explained, replacing, write_file
 from mtsac.store.resume import Arrays, ResumeStates, VersionNumbers
 from mtsac.store.run_folder import CONFIG, RECORD, Ending, Record, RunFolder
+from mtsac.store.shelf import Shelf
 from mtsac.suites.task_set import TaskSet
+from mtsac.wire.connection import FILE_NAME
 
 log = logging.getLogger(__name__)
 
@@ -34,7 +40,7 @@ class Stage(enum.Enum):
 class Run:
     """Opening one changes nothing in its folder. `config` is what was asked for, over what the folder holds."""
 
-    def __init__(self, folder: RunFolder, asked: Config) -> None:
+    def __init__(self, folder: RunFolder, asked: Config, trusted: bool = False) -> None:
         self.folder = folder
         if folder.is_held_before():
             folder.hold()
@@ -45,30 +51,37 @@ class Run:
         # A start that failed before it saved anything binds the folder to no settings.
         bound = record and (folder.has_state() or record.trained or not self.history.is_empty)
         self.config = resumed(record.config, asked, str(folder.shown)) if record and bound else asked
+        provenance.require_own(folder, self.config, asked, trusted)
         self.stage = self._stage_of(record) if record and bound else Stage.NEW
         if self.stage is Stage.RESUME:
             _say_what_is_kept(asked, self.config)
 
-    def claim(self, config: Config) -> None:
-        """Take the folder, to go on under `config`."""
+    def claim(self, config: Config, copy: code.Copy, signatures: dict[str, list[float]]) -> None:
+        """Take the folder, to go on under `config` and with this copy of the user's modules."""
         self.folder.hold()
         if self.folder.record() != self._record:
             raise InputError(f"another trainer has just used {self.folder.shown}. Run the command again.")
-        self.config, self.tasks = config, TaskSet(config)
+        defaulted = tuple(self.config.defaults) if self.stage is Stage.NEW else self.record.defaulted
+        self.config, self.tasks, self._copy = config, TaskSet(config), copy
+        self._next = Record(config, origin=self.tasks.origin, defaulted=defaulted, signatures=signatures)
         self.folder.remove_partial_files()
         if self.stage is Stage.NEW:
             self._write_settings()
+        else:
+            self._retire_scores_of_other_code()
+
+    @property
+    def record(self) -> Record:
+        assert self._record is not None
+        return self._record
 
     def restore(self, apply: Callable[[dict[str, Any], Arrays], None]) -> float:
         """Pass the saved state to `apply`, bring the folder in line with it, and return the run's age in seconds."""
         values = ResumeStates(self.folder.resume).restore(apply)
         saved_at = values.get("seconds", 0.0)
-        assert self._record is not None
         if self.stage is Stage.RESUME:
-            for change in self._record.origin.differences(self.tasks.origin, "before", "now"):
-                log.warning(f"the run goes on with other code: {change}")
-            self._say_how_rates_move(self._record.config, values["training"]["steps"] if values else 0, saved_at)
-            if ended := self._record.trained:
+            self._say_how_rates_move(self.record.config, values["training"]["steps"] if values else 0, saved_at)
+            if ended := self.record.trained:
                 self._put_aside(f"at-{ended.env_steps}-steps", self.folder.best, self.folder.final)
             self._write_settings()
         self.history.repair_logs(saved_at)
@@ -76,6 +89,8 @@ class Run:
 
     def save(self, values: dict[str, Any], arrays: Arrays) -> None:
         ResumeStates(self.folder.resume).save(values, arrays)
+        if self.record.outdated:
+            self._update_record(outdated=())
 
     def log_metrics(self, row: logs.Row) -> None:
         logs.append_row(self.folder.metrics, row)
@@ -90,8 +105,8 @@ class Run:
 
     @property
     def ending(self) -> Ending:
-        assert self._record and self._record.trained
-        return self._record.trained
+        assert self.record.trained
+        return self.record.trained
 
     def finish(self) -> None:
         self._update_record(finished=self.ending)
@@ -118,46 +133,86 @@ class Run:
     def _require_empty(self) -> None:
         folder = self.folder
         files = folder.best, folder.final, folder.evaluations, folder.metrics, folder.path / CONFIG, folder.top
-        for path in (*files, *folder.resume.glob("state-*")):
+        for path in (*files, folder.code, folder.path / FILE_NAME, *folder.resume.glob("state-*")):
             if path.exists():
                 raise InputError(
                     f"{path} is in the way: {folder.shown} has no {RECORD}, so it is no run to go on with. "
                     "Choose another --run-dir; --init-from starts from a checkpoint."
                 )
 
+    def _retire_scores_of_other_code(self) -> None:
+        """They go to earlier/, and the best version is scored again."""
+        folder, record, best, last = self.folder, self.record, self.history.best, self.history.final
+        changed = provenance.changed_tasks(record, self.tasks, self._next.signatures)
+        counted_otherwise = record.format < 3 and best and best.evaluation and best.evaluation.void
+        if not (changed or provenance.network_has_changed(record) or counted_otherwise):
+            return
+        names = ", ".join(f"'{self.config.task_names[task]}'" for task in changed)
+        log.info(
+            "the run goes on with other code, so its best version is scored again, and no earlier score competes"
+            + f". Replay starts afresh for {names}." * bool(changed)
+        )
+        scored = [folder.best, folder.final, folder.evaluations, *folder.top.glob("version-*.safetensors")]
+        states = sorted(folder.resume.glob("state-*.npz"))[-1:] if changed else []
+        self._put_aside("other-code", *scored, *states)
+        if best:
+            Shelf(lambda: folder.waiting).put(replace(best, evaluation=None, checks={}))
+        if last and self.stage is Stage.SCORE:
+            write_checkpoint(folder.final, replace(last, evaluation=None, checks={}, origin=self.tasks.origin))
+            scored.remove(folder.final)
+        with explained(folder.path):
+            for file in reversed(scored):  # rows without their best file would be taken for damage
+                file.unlink(missing_ok=True)
+        self.history = History(folder, self.history.highest_version)
+        self._update_record(
+            origin=self.tasks.origin,
+            signatures=self._next.signatures,
+            finished=None,
+            outdated=tuple({*record.outdated, *changed}),
+        )
+        self._write_code()
+
     def _write_settings(self) -> None:
         file, text = self.folder.path / CONFIG, resolved_yaml(self.config).encode()
         if file.is_file() and file.read_bytes() != text:
             self._put_aside("settings", file)
-        self._record = Record(self.config, origin=self.tasks.origin)
+        self._record = replace(self._next, outdated=self._record.outdated if self._record else ())
         self.folder.write_record(self._record)
         write_file(file, text)
+        self._write_code()
 
-    def _update_record(self, **changes: Ending) -> None:
-        assert self._record is not None
-        self._record = msgspec.structs.replace(self._record, format=FORMAT, **changes)
+    def _write_code(self) -> None:
+        if not (earlier := code.read_copy(self.folder.code)).items() <= self._copy.items():
+            self._put_aside("code", *(self.folder.code / name for name in earlier))
+        self.folder.write_code(self._copy)
+        provenance.remember_as_own(self.folder, self.record.config)
+
+    def _update_record(self, **changes: Any) -> None:
+        self._record = replace(self.record, format=FORMAT, **changes)
         self.folder.write_record(self._record)
 
     def _put_aside(self, name: str, *files: Path) -> None:
         """Keep a copy of what is about to be replaced."""
+        if not (found := [file.relative_to(self.folder.path) for file in files if file.exists()]):
+            return
         names = itertools.chain([name], (f"{name}-{number}" for number in itertools.count(2)))
         folder = next(path for one in names if not (path := self.folder.path / "earlier" / one).exists())
-        with explained(folder):
-            folder.mkdir(parents=True)
-            for file in filter(Path.exists, files):
-                write_file(folder / file.name, file.read_bytes())
-        log.info(f"kept the earlier {' and '.join(file.name for file in files if file.exists())} in {folder}")
+        for file in found:
+            with explained(folder), (self.folder.path / file).open("rb") as source:
+                (folder / file).parent.mkdir(parents=True, exist_ok=True)
+                with replacing(folder / file) as target:
+                    shutil.copyfileobj(source, target)
+        log.info(f"kept the earlier {', '.join(dict.fromkeys(file.parts[0] for file in found))} in {folder}")
 
     def _say_how_rates_move(self, before: Config, steps: int, seconds: float) -> None:
         old, new = (one.train.learning_rate_share(one.train.progress(steps, seconds)) for one in (before, self.config))
         if new > 1.01 * old:
-            log.warning(
-                f"schedules follow the new budget, so learning rates go back from {old:.0%} to {new:.0%} of their "
-                "first values. Scale the rates down to avoid that."
-            )
+            log.info(f"schedules follow the new budget: learning rates go from {old:.0%} to {new:.0%} of their first")
 
 
 def _say_what_is_kept(asked: Config, config: Config) -> None:
-    fresh = keys.flatten(asked)
-    if kept := [f"{key}={value}" for key, value in keys.flatten(config).items() if value != fresh[key]]:
-        log.info(f"keeping the run's own {', '.join(kept)}")
+    fresh, stored = (keys.flatten(privacy.shareable(one)) for one in (asked, config))
+    if kept := [
+        f"{key}={stored[key]}" for key in asked.defaults.keys() - FOLLOW_THE_TASKS if stored[key] != fresh[key]
+    ]:
+        log.info(f"keeping the run's own {', '.join(sorted(kept))}")

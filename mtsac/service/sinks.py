@@ -9,6 +9,7 @@ from typing import Any
 import msgspec
 
 from mtsac.core import parts
+from mtsac.core.hooks import check_hooks
 from mtsac.core.scores import Evaluation
 from mtsac.core.settings import Config
 from mtsac.errors import NOT_FAULTS, first_line, require_extra
@@ -30,6 +31,7 @@ def _make_sinks(config: Config) -> dict[str, Sink]:
             require_extra(f"the sink '{name}'", *kind.extra)
         with parts.blamed(f"cannot make the sink '{name}'"):
             sinks[name] = kind(**copy.deepcopy(kwargs or {}))
+        check_hooks(sinks[name], Sink, ("open", "write", "finish", "close"), f"the sink '{name}'")
     return sinks
 
 

@@ -4,32 +4,34 @@ import itertools
 import logging
 import os
 import time
-from collections.abc import Callable
-from contextlib import ExitStack, closing, suppress
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, closing, contextmanager, suppress
 from dataclasses import dataclass, field
 from pathlib import Path
 
 from mtsac.agents.learner import ALGORITHMS, make_learner, policy_spec
 from mtsac.config.loading import load_config
-from mtsac.core import parts
+from mtsac.config.settling import settle
+from mtsac.core import code, keys, parts, privacy
 from mtsac.core.code import SCRIPT
 from mtsac.core.scores import Evaluation
 from mtsac.core.settings import Config
-from mtsac.errors import InputError, RunError, first_line
+from mtsac.errors import InputError, MtsacError, RunError, first_line
 from mtsac.service.clocks import Now, RunClock
 from mtsac.service.collection.training import Training
 from mtsac.service.display import display
 from mtsac.service.loop import Loop
 from mtsac.service.members.crew import Crew, ProcessCrew, inline_crew
 from mtsac.service.parent import Parent
-from mtsac.service.phases import METRIC_KEYS, TrainingPhase, score_to_the_end
+from mtsac.service.phases import TrainingPhase, score_to_the_end
 from mtsac.service.run import Run, Stage
 from mtsac.service.selection.scoring import OnScore
 from mtsac.service.signals import StopRequest
 from mtsac.service.sinks import Sinks
 from mtsac.store.checkpoint import BEST, FINAL, read_checkpoint
+from mtsac.store.logs import METRIC_KEYS
 from mtsac.store.run_folder import RunFolder
-from mtsac.suites.checks import check_tasks, undisturbed
+from mtsac.suites.checks import undisturbed
 from mtsac.suites.task_set import TaskSet
 from mtsac.tables import counted
 
@@ -58,6 +60,7 @@ class Setup:
     live_view: bool = False
     name: str = "run"  # of a new folder
     on_score: OnScore = lambda evaluation: False
+    trusted: bool = False  # what a folder's stored settings name may be imported
 
 
 def run(
@@ -66,12 +69,15 @@ def run(
     *,
     inline: bool = False,
     on_score: OnScore | None = None,
+    trust_imports: bool = False,
 ) -> Result:
     """Train to the end of the budget. An existing run in `run_dir` is resumed.
 
     `inline` keeps everything in this process. `on_score` gets each evaluation, and ends training by returning true.
+    `trust_imports` allows what the stored settings of someone else's run name beyond `config`.
     """
-    setup = Setup(inline_crew if inline else ProcessCrew, on_score=on_score or (lambda evaluation: False))
+    crew = inline_crew if inline else ProcessCrew
+    setup = Setup(crew, on_score=on_score or (lambda evaluation: False), trusted=trust_imports)
     return start(load_config(config), None if run_dir is None else Path(run_dir), setup)
 
 
@@ -80,9 +86,9 @@ def start(config: Config, run_dir: Path | None, setup: Setup) -> Result:
         stop = stack.enter_context(StopRequest())
         stack.enter_context(undisturbed())
         folder = RunFolder(run_dir or _new_folder(setup.name, stack))
-        stack.callback(folder.release)
+        stack.callback(folder.close)
         try:
-            opened = Run(folder, config)
+            opened = Run(folder, config, setup.trusted)
             if opened.stage is Stage.DONE:
                 more = (
                     "A higher 'train.stop_at', or null,"
@@ -91,24 +97,29 @@ def start(config: Config, run_dir: Path | None, setup: Setup) -> Result:
                 )
                 log.info(f"{folder.shown} is finished. {more} continues it.")
             else:
-                _carry_on(opened, setup, stop)
+                copy = code.take_copy(parts.own_modules(opened.config))
+                with code.pinned(copy):
+                    _carry_on(opened, copy, setup, stop)
         except (OSError, MemoryError) as error:
             raise RunError(f"the system refused something ({first_line(error)}). Earlier files are whole.") from error
         return _result(folder)
 
 
-def _carry_on(opened: Run, setup: Setup, stop: StopRequest) -> None:
-    config, spaces = check_tasks(opened.config)
+def _carry_on(opened: Run, copy: code.Copy, setup: Setup, stop: StopRequest) -> None:
+    _require_whole(opened)
+    config, spaces, goal_rules, signatures = settle(
+        opened.config, opened.stage is not Stage.NEW, setup.make_crew is inline_crew
+    )
     spec = policy_spec(config, spaces)
     if setup.make_crew is ProcessCrew:
         _require_importable(config)
     begins = not opened.folder.has_state() and opened.stage is not Stage.SCORE
     parent = Parent(Path(config.train.init_from), config, spec) if begins and config.train.init_from else None
     sinks = Sinks(config, opened.folder)  # now, so that a bad one is refused before anything is written
-    opened.claim(config)
+    opened.claim(config, copy, signatures)
     _introduce(opened)
 
-    with ExitStack() as stack:
+    with _noting_failure(opened.folder), ExitStack() as stack:
         crew = stack.enter_context(closing(setup.make_crew(config, opened.folder)))
         clock, view = RunClock(setup.began, setup.now), stack.enter_context(display(setup.live_view))
         loop = stack.enter_context(closing(Loop(opened, crew, clock, stop, view, sinks, setup.on_score)))
@@ -124,8 +135,27 @@ def _carry_on(opened: Run, setup: Setup, stop: StopRequest) -> None:
             if parent:
                 parent.hand_to(learner)
             versions = stack.enter_context(closing(opened.version_numbers()))
-            TrainingPhase(opened, loop, Training(config, spec, learner, versions, clock)).carry_out()
+            TrainingPhase(opened, loop, Training(config, spec, learner, versions, clock, goal_rules)).carry_out()
         score_to_the_end(opened, loop)
+
+
+@contextmanager
+def _noting_failure(folder: RunFolder) -> Iterator[None]:
+    """So that a report can name it."""
+    try:
+        yield
+    except RunError as error:
+        with suppress(MtsacError, OSError):
+            folder.note_failure(str(error))
+        raise
+
+
+def _require_whole(opened: Run) -> None:
+    settings = keys.flatten(opened.config)
+    if opened.stage is not Stage.NEW:
+        del settings["train.init_from"]  # it has been read
+    if place := next(privacy.marked(settings), None):
+        raise InputError(f"'{place}' was withheld from the files of the run that it comes from. Give it with --set.")
 
 
 def _require_importable(config: Config) -> None:

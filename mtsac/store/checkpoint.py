@@ -8,15 +8,17 @@ from typing import Any
 import msgspec
 import safetensors.numpy
 from msgspec import Struct
+from msgspec.structs import replace
 from safetensors import SafetensorError
 
-from mtsac.core.migration import migrate_checkpoint
+from mtsac.core import keys, privacy, private
+from mtsac.core.migration import FORMAT, migrate_checkpoint
 from mtsac.core.origin import Origin
 from mtsac.core.scores import Evaluation, Plan
 from mtsac.core.settings import Config
 from mtsac.core.snapshot import Snapshot, digest_of
 from mtsac.errors import InputError
-from mtsac.store.files import FORMAT, check_format, write_file
+from mtsac.store.files import check_format, write_file
 from mtsac.store.logs import EVALUATIONS, read_rows
 
 BEST, FINAL = "best.safetensors", "final.safetensors"
@@ -50,7 +52,9 @@ class Checkpoint(Struct, frozen=True):
 
 def write_checkpoint(path: Path, checkpoint: Checkpoint) -> None:
     _check_evidence(checkpoint)
-    record = msgspec.to_builtins(checkpoint, enc_hook=lambda array: None)
+    record = msgspec.to_builtins(
+        replace(checkpoint, config=privacy.shareable(checkpoint.config)), enc_hook=lambda array: None
+    )
     del record["snapshot"]["tensors"]
     header = {"format": FORMAT, "checksum": _checksum(record), "checkpoint": record}
     write_file(path, safetensors.numpy.save(checkpoint.snapshot.tensors, {_KEY: json.dumps(header)}))
@@ -86,12 +90,17 @@ def read_checkpoint(path: Path) -> Checkpoint:
     return checkpoint
 
 
-def require_trust(path: Path, modules: list[str], trusted: bool) -> None:
-    if modules and not trusted:
-        raise InputError(
-            f"{path} needs to import {', '.join(sorted(set(modules)))}, which runs that code. "
-            "If you trust it, pass --trust-imports (in Python, trust_imports=True)."
-        )
+def run_folder_of(path: Path) -> Path:
+    """Of a checkpoint, where it still lies in its run."""
+    folder = path if path.is_dir() else path.parent
+    return folder.parent if folder.name == "top" else folder
+
+
+def with_private_settings(checkpoint: Checkpoint, path: Path) -> Checkpoint:
+    """With what the file withholds, as far as its run folder has that."""
+    if not any(privacy.marked(keys.flatten(checkpoint.config))):
+        return checkpoint
+    return replace(checkpoint, config=private.restore_config(checkpoint.config, run_folder_of(path)))
 
 
 def _check_evidence(checkpoint: Checkpoint) -> None:

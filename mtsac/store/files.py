@@ -2,16 +2,18 @@
 
 import os
 import re
+import secrets
 import zlib
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import BinaryIO
 
+from mtsac.core.migration import FORMAT
 from mtsac.errors import InputError, RunError
 
-FORMAT = 2  # of checkpoints, run folders and resume states
 PARTIAL = ".partial"
+OWNER_ONLY = 0o600
 
 
 class NewerFormat(InputError):
@@ -45,10 +47,9 @@ def explained(path: Path) -> Iterator[None]:
 @contextmanager
 def replacing(path: Path, mode: int = 0o666) -> Iterator[BinaryIO]:
     """Yield a file that takes the place of `path`, durably, once it is complete."""
-    partial = path.with_name(path.name + PARTIAL)
+    partial = path.with_name(f"{path.name}.{secrets.token_hex(4)}{PARTIAL}")  # which is nobody else's name
     try:
         with explained(path):
-            partial.unlink(missing_ok=True)  # a leftover could have looser permissions
             with open(os.open(partial, os.O_WRONLY | os.O_CREAT | os.O_EXCL, mode), "wb") as file:
                 yield file
                 file.flush()

@@ -14,6 +14,13 @@ from mtsac.store.files import explained, write_file
 EVALUATIONS, METRICS = "evaluations.jsonl", "metrics.jsonl"
 UNDONE_METRICS = "metrics-undone.jsonl"
 
+# What the service logs itself, and so no part may.
+METRIC_KEYS = frozenset((
+    "env_steps", "seconds", "updates", "version", "steps_per_second", "updates_per_second", "debt", "policy_lag",
+    "policy_lag_updates", "dropped_steps", "collectors", "evaluators", "eval_backlog", "skipped_candidates",
+    "bad_messages", "task_faults", "replaced_workers", "tasks",
+))  # fmt: skip
+
 Row = dict[str, Any]
 
 

@@ -10,8 +10,9 @@ from typing import Any
 
 import numpy as np
 
+from mtsac.core.migration import FORMAT
 from mtsac.errors import InputError, RunError
-from mtsac.store.files import FORMAT, check_format, explained, replacing, write_file
+from mtsac.store.files import check_format, explained, replacing, write_file
 
 log = logging.getLogger(__name__)
 

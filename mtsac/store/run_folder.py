@@ -5,20 +5,23 @@ import fcntl
 import logging
 import math
 import os
+from collections.abc import Iterator
 from pathlib import Path
 from typing import BinaryIO, Literal
 
 import msgspec
 import psutil
 from msgspec import Struct, field
+from msgspec.structs import replace
 
-from mtsac.core.migration import migrate_record
+from mtsac.core import code, keys, privacy, private
+from mtsac.core.migration import FORMAT, migrate_record
 from mtsac.core.origin import Origin
 from mtsac.core.scores import Evaluation
 from mtsac.core.settings import Config
 from mtsac.errors import InputError, RunError
 from mtsac.store import checkpoint, logs
-from mtsac.store.files import FORMAT, PARTIAL, check_format, explained, write_file
+from mtsac.store.files import OWNER_ONLY, PARTIAL, check_format, explained, write_file
 
 log = logging.getLogger(__name__)
 
@@ -45,6 +48,16 @@ class Record(Struct, frozen=True):
     trained: Ending | None = None  # once the last version is saved
     origin: Origin = field(default_factory=Origin)
     format: int = FORMAT
+    defaulted: tuple[str, ...] = ()  # the keys that nobody gave when the run began
+    signatures: dict[str, list[float]] = field(default_factory=dict)  # a few numbers that each task gave
+    outdated: tuple[int, ...] = ()  # the tasks whose code has changed since the last save
+    failure: str | None = None  # of the latest start
+
+    @property
+    def as_asked(self) -> Config:
+        """Its config, knowing again which values were defaults."""
+        settings = keys.flatten(self.config)
+        return replace(self.config, defaults={key: settings[key] for key in self.defaulted if key in settings})
 
     def is_over_under(self, config: Config) -> bool:
         """Whether training has ended, and `config` asks for no more."""
@@ -91,6 +104,10 @@ class RunFolder:
         return self.path / "top"
 
     @property
+    def code(self) -> Path:
+        return self.path / code.FOLDER
+
+    @property
     def evaluations(self) -> Path:
         return self.path / logs.EVALUATIONS
 
@@ -116,7 +133,8 @@ class RunFolder:
             fields = msgspec.json.decode(file.read_bytes(), type=dict)
             check_format(file, fields.get("format"))
             migrate_record(fields, fields["format"])
-            return msgspec.convert(fields, Record)
+            record = msgspec.convert(fields, Record)
+            return replace(record, config=private.restore_config(record.config, self.path))
         except (FileNotFoundError, NotADirectoryError):
             return None
         except (OSError, ValueError, LookupError, TypeError) as error:
@@ -125,7 +143,28 @@ class RunFolder:
             ) from None
 
     def write_record(self, record: Record) -> None:
-        write_file(self.path / RECORD, msgspec.json.format(msgspec.json.encode(record)) + b"\n")
+        if whole := private.encode(record.config):
+            with explained(self.resume):
+                self.resume.mkdir(exist_ok=True)
+            write_file(self.path / private.FILE, whole, OWNER_ONLY)
+        else:
+            (self.path / private.FILE).unlink(missing_ok=True)
+        shared = replace(record, config=privacy.shareable(record.config), format=FORMAT)
+        write_file(self.path / RECORD, msgspec.json.format(msgspec.json.encode(shared)) + b"\n")
+
+    def note_failure(self, cause: str) -> None:
+        if record := self.record():
+            line = privacy.scrub_message(cause, record.config).strip().partition("\n")[0]
+            self.write_record(replace(record, failure=line[:300]))
+
+    def write_code(self, copy: dict[str, bytes]) -> None:
+        earlier = code.read_copy(self.code)
+        with explained(self.code):
+            for name in earlier.keys() - copy.keys():
+                (self.code / name).unlink()
+            for name, source in copy.items() - earlier.items():
+                (self.code / name).parent.mkdir(parents=True, exist_ok=True)
+                write_file(self.code / name, source)
 
     def has_state(self) -> bool:
         return any(self.resume.glob("state-*.npz"))
@@ -161,11 +200,12 @@ class RunFolder:
         self._lock, self._identity = lock, self._path.stat()
 
     def remove_partial_files(self) -> None:
-        for leftover in (*self.resume.glob(f"*{PARTIAL}"), *self.top.glob(f"*{PARTIAL}")):
+        ours = f"*.{'[0-9a-f]' * 8}{PARTIAL}"
+        for leftover in (*self.resume.rglob(f"*{PARTIAL}"), *self.top.glob(ours), *self.path.glob(ours)):
             with explained(leftover):
                 leftover.unlink()
 
-    def release(self) -> None:
+    def close(self) -> None:
         if self._lock:
             self._lock.close()
         self._lock = None
@@ -181,7 +221,7 @@ class RunFolder:
         # A deleted folder's number may be given to a new one, which has a lock file of its own or no record.
         if _is(self._path, self._identity) and (self._path / RECORD).exists() and not (self._path / _LOCK).exists():
             log.warning(f"{self._shown / 'resume'} was removed while the run is live, and is made again")
-            self.release()
+            self.close()
             self.hold()
             return
         raise RunError(f"{self._shown} was deleted or moved to another disk, so the run stops and writes nothing more.")
@@ -192,3 +232,11 @@ def _is(path: Path, identity: os.stat_result | None) -> bool:
         return identity is not None and os.path.samestat(path.stat(), identity)
     except OSError:
         return False
+
+
+def find_run_folders(path: Path, depth: int = 8) -> Iterator[Path]:
+    if (path / RECORD).exists():
+        yield path
+    elif depth:
+        for child in sorted(path.glob("*/")):
+            yield from find_run_folders(child, depth - 1)

@@ -6,6 +6,8 @@ from typing import Any
 
 import msgspec
 
+from mtsac.core.experiment import fingerprint
+from mtsac.core.privacy import shareable
 from mtsac.core.settings import Config
 from mtsac.store.files import write_file
 from mtsac.store.sink import Sink
@@ -24,14 +26,15 @@ class WeightsAndBiases(Sink):
             write_file(id_file, secrets.token_hex(8).encode())
         ours: dict[str, Any] = {
             "project": "mtsac",
-            "name": folder.name,
+            "name": f"{config.log.label}, seed {config.seed}" if config.log.label else folder.name,
+            "group": config.log.label or f"{config.algorithm}-{fingerprint(config)}",
             "dir": folder,
             "id": id_file.read_text(),
             "resume": "allow",
         }
         ours["reinit"] = "create_new"  # beside any run of the calling program's
         self._run = wandb.init(**ours | self._options)
-        self._run.config.update(msgspec.to_builtins(config), allow_val_change=True)
+        self._run.config.update(msgspec.to_builtins(shareable(config)), allow_val_change=True)
         # Its own step may never fall, and scores come late.
         for group in ("train", "eval"):
             self._run.define_metric(f"{group}/*", step_metric=f"{group}/env_steps")

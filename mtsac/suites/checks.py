@@ -1,64 +1,82 @@
-"""The check of a run's tasks before it starts: what it refuses, and what it warns of."""
+"""Makes a run's tasks before it starts, and finds out what their entries do not say."""
 
 import logging
 import os
+import random
 import signal
+import sys
 import threading
 import warnings
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager, suppress
+from collections.abc import Iterator
+from contextlib import ExitStack, closing, contextmanager, suppress
+from functools import partial
 
 import numpy as np
+from msgspec.structs import replace
 
-from mtsac.core.settings import Config
-from mtsac.core.spec import Spaces
-from mtsac.errors import InputError
-from mtsac.suites.fitting import fitted
+from mtsac.core import parts
+from mtsac.core.goal_rule import GoalRule
+from mtsac.core.settings import Task
+from mtsac.suites.action_range import useful_range
+from mtsac.suites.goal_trials import find_goal_rule
+from mtsac.suites.normalizers import find_normalizers
 from mtsac.suites.probe import Traits
-from mtsac.suites.spaces import shared_spaces
-from mtsac.suites.task_set import TaskSet
+from mtsac.suites.spaces import spaces_of
+from mtsac.suites.suite import Suite
 
 log = logging.getLogger(__name__)
 
-_LARGE_OBSERVATION = 1000.0
 
-
-def check_tasks(config: Config) -> tuple[Config, Spaces]:
-    """Return the config as these tasks need it, and their spaces."""
-    traits = traits_of(config)
-    spaces = shared_spaces(traits)
-    if config.sac.hindsight and not any(one.has_goals for one in traits.values()):
-        raise InputError(
-            "'sac.hindsight' needs a task with Gymnasium's goal interface: a Dict observation with achieved_goal and "
-            "desired_goal, and compute_reward. None of these has it."
+def completed(suite: Suite, task: Task) -> tuple[Task, Traits]:
+    """The entry with all that follows from the task as it is made."""
+    traits = suite.traits(task)
+    if task.unwrap is None and not suite.is_stock(task):
+        with parts.blamed(f"task '{task.name}': cannot make it"), closing(suite.build(task)) as env:
+            task = replace(task, unwrap=find_normalizers(env))
+        if task.unwrap:
+            traits = suite.traits(task)
+            log.info(f"task '{task.name}' runs without {' and '.join(task.unwrap)}: give its policy raw observations")
+    spaces_of(task, traits)  # which refuses those that are not supported
+    if task.action_range is None and (found := useful_range(task.name, traits, partial(suite.build, task))):
+        log.info(f"task '{task.name}' clips its actions, so the policy acts from {list(found[0])} to {list(found[1])}")  # type: ignore[arg-type]
+        task = replace(task, action_range=found)
+    if len(traits.time_limits) > 1 and traits.time_limits[0] > (limit := min(traits.time_limits)):
+        log.info(
+            f"task '{task.name}' ends after {limit:,} steps, before its outer limit of {traits.time_limits[0]:,}. "
+            "To lift a registered limit, set 'max_episode_steps' in its kwargs."
         )
-    for name, one in traits.items():
-        if one.largest_observation > _LARGE_OBSERVATION and not config.policy.normalize:
-            log.warning(
-                f"task '{name}' observes numbers as large as {one.largest_observation:.3g}, and 'policy.normalize' "
-                "is off. Networks learn badly on those: scale them to about 1."
-            )
-    if unrepeatable := [name for name, one in traits.items() if not one.repeatable]:
-        log.warning(
-            f"task '{unrepeatable[0]}' plays differently from one seed, so its scores will not repeat. It keeps state "
-            "between episodes, as a normalising wrapper does ('policy.normalize' is for that), or its seed does not "
-            "set all of its randomness."
-        )
-    return fitted(config, traits), spaces
+    if not traits.repeatable:
+        log.warning(f"task '{task.name}' has randomness that no seed sets, so its scores will not repeat")
+    with parts.blamed(f"task '{task.name}' failed"):
+        bounds = task.return_range or suite.return_range(task, traits)
+    probed = replace(
+        task,
+        return_range=bounds,
+        success_at="last" if traits.scored_at_the_end else "any",
+        unwrap=(),
+        keeps_state=traits.keeps_state,
+    )
+    return task.filled_from(probed), traits
 
 
-def traits_of(config: Config, only: Sequence[int] = ()) -> dict[str, Traits]:
-    suites, tasks = TaskSet(config).suite_of, config.tasks
-    with undisturbed():
-        return {tasks[index].name: suites[index].traits(tasks[index]) for index in only or range(len(tasks))}
+def goal_rule(suite: Suite, task: Task, traits: Traits) -> GoalRule:
+    if traits.shares_state:
+        return GoalRule().refused("its instances share state, and hindsight needs one that is not running")
+    (bounds,) = spaces_of(task, traits).tasks
+    low, high = np.array(bounds.low), np.array(bounds.high)
+    return find_goal_rule(partial(suite.build, task), suite.config.policy.action_repeat, low, high)
 
 
 @contextmanager
 def undisturbed() -> Iterator[None]:
-    """Undo what tasks do to this process's folder, signal handlers and handling of warnings."""
+    """Undo what tasks do to this process's folder, random streams, signal handlers and handling of warnings."""
     folder, handlers = os.getcwd(), {number: signal.getsignal(number) for number in signal.valid_signals()}
     try:
-        with warnings.catch_warnings(), np.errstate():
+        with warnings.catch_warnings(), np.errstate(), ExitStack() as streams:
+            streams.callback(random.setstate, random.getstate())
+            streams.callback(np.random.set_state, np.random.get_state())
+            if torch := sys.modules.get("torch"):
+                streams.callback(torch.set_rng_state, torch.get_rng_state())
             yield
     finally:
         with suppress(OSError):  # it has been moved, with us in it

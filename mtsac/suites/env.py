@@ -1,13 +1,38 @@
 """The interface that rollouts step."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import suppress
 from contextvars import ContextVar
 from typing import Any, NamedTuple, Protocol
 
+import gymnasium
 from numpy.typing import NDArray
 
 # Between seeds that are derived from one another; large, so that nearby seeds share no goals.
 SEED_STRIDE = 1_000_003
+
+
+FLAGS = "success", "is_success"  # keys of `info`
+
+Environment = gymnasium.Env[Any, Any]
+
+
+def layers(env: Environment) -> Iterator[Any]:
+    """Its wrappers from the outside in, and then the task itself."""
+    while isinstance(env, gymnasium.Wrapper):
+        yield env
+        env = env.env
+    yield env
+
+
+def flag_in(info: Mapping[str, Any]) -> bool | None:
+    flag = info.get(FLAGS[0], info.get(FLAGS[1]))
+    return None if flag is None else bool(flag > 0)
+
+
+def close_quietly(env: Any) -> None:
+    with suppress(Exception):  # the others still have to be closed
+        env.close()
 
 
 class Step(NamedTuple):

@@ -1,7 +1,10 @@
 """A Gymnasium environment, as rollouts step it."""
 
 import copy
+import random
+import sys
 from collections.abc import Callable
+from contextlib import ExitStack
 from typing import Any
 
 import gymnasium
@@ -9,8 +12,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from mtsac.core.structure import describe, rebuild
-from mtsac.suites.env import SEED_STRIDE, Step
-from mtsac.suites.goals import Goals
+from mtsac.suites.env import SEED_STRIDE, Environment, Step, flag_in
+from mtsac.suites.tape import Tape, goal_layer
 
 
 def array_maker(space: gymnasium.Space[Any]) -> Callable[[Any], NDArray[Any]]:
@@ -21,16 +24,39 @@ def array_maker(space: gymnasium.Space[Any]) -> Callable[[Any], NDArray[Any]]:
     return lambda observation: np.asarray(gymnasium.spaces.flatten(plain, observation))
 
 
+def seed_globals(seed: int) -> None:
+    """Many tasks draw from the process's own streams, and not from `np_random`."""
+    random.seed(seed)
+    np.random.seed(seed)
+    if torch := sys.modules.get("torch"):
+        torch.default_generator.manual_seed(seed)
+
+
 class GymEnv:
     reports_success = False
     steps_per_frame = 1
 
-    def __init__(self, env: gymnasium.Env[Any, Any], only_last_success: bool = False) -> None:
-        self.goals, self._only_last_success = Goals.of(env), only_last_success
+    def __init__(self, env: Environment, only_last_success: bool = False) -> None:
+        self.tape: Tape | None = None
+        self._only_last_success, self._stack = only_last_success, ExitStack()
         self._env, self._as_array = env, array_maker(env.observation_space)
 
+    def record(self) -> Tape:
+        """From now on, keep each episode's steps for hindsight."""
+        if self.tape is None:
+            self.tape = Tape()
+            self._stack.enter_context(self.tape.listening(goal_layer(self._env)))
+        return self.tape
+
     def reset(self, seed: int, goal: int, seed_bits: int = 31) -> NDArray[Any]:
-        return self._as_array(self._env.reset(seed=(seed * SEED_STRIDE + goal) % 2**seed_bits)[0])
+        seed_globals(seed := (seed * SEED_STRIDE + goal) % 2**seed_bits)
+        return self.begin(seed)
+
+    def begin(self, seed: int | None = None) -> NDArray[Any]:
+        observation = self._as_array(self._env.reset(seed=seed)[0])
+        if self.tape:
+            self.tape.note(None, 0, Step(observation, 0.0))
+        return observation
 
     def step(self, action: Any, repeat: int = 1) -> Step:
         total, steps, success = 0.0, 0, None
@@ -39,16 +65,19 @@ class GymEnv:
             observation, reward, terminated, truncated, info = self._env.step(copy.copy(action))  # it may write to it
             total += np.asarray(reward, dtype=float).item()
             steps += 1
-            if (flag := info.get("success", info.get("is_success"))) is not None:
-                counts = terminated or truncated or not self._only_last_success
-                success = success or bool(flag > 0 and counts)
+            if (flag := flag_in(info)) is not None:
+                success = success or bool(flag and (terminated or truncated or not self._only_last_success))
         # Over `repeat`, not `steps`: a reward at a terminal step then keeps its weight beside the others.
-        return Step(
+        step = Step(
             self._as_array(observation), total / repeat, bool(terminated), bool(truncated), success, steps, info
         )
+        if self.tape:
+            self.tape.note(action, repeat, step)
+        return step
 
     def render(self) -> NDArray[Any]:
         return np.asarray(self._env.render())
 
     def close(self) -> None:
+        self._stack.close()
         self._env.close()

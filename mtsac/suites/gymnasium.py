@@ -19,7 +19,7 @@ class Gymnasium(Suite):
     packages = ("gymnasium",)
 
     def make(self, name: str, **kwargs: Any) -> gymnasium.Env[Any, Any]:
-        return gymnasium.make(name, **{"disable_env_checker": True} | kwargs)
+        return gymnasium.make(parts.registered(name), **{"disable_env_checker": True} | kwargs)
 
     @classmethod
     def expand(cls, task: Task) -> list[Task]:

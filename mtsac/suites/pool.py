@@ -3,8 +3,8 @@
 from collections import defaultdict
 
 from mtsac.core.settings import Config
-from mtsac.suites.env import Camera, Env
-from mtsac.suites.probe import close_quietly
+from mtsac.suites.env import Camera, Env, close_quietly
+from mtsac.suites.judge import Judge
 from mtsac.suites.task_set import TaskSet
 
 
@@ -13,14 +13,21 @@ class EnvPool:
         self.config, self.suite_of = config, TaskSet(config).suite_of
         self._camera = camera
         self._idle: dict[int, list[Env]] = defaultdict(list)
-        self._open: list[Env] = []
+        self._open: list[Env | Judge] = []
+        self._judges: dict[int, Judge] = {}
 
-    def take(self, task: int) -> Env:
+    def take(self, task: int, new: bool = False) -> Env:
         """An environment for the caller alone, to give back or, if it has raised, to discard."""
-        if self._idle[task]:
+        if self._idle[task] and not new:
             return self._idle[task].pop()
-        self._open.append(self.suite_of[task].open(self.config.tasks[task], self._camera))
-        return self._open[-1]
+        self._open.append(env := self.suite_of[task].open(self.config.tasks[task], self._camera))
+        return env
+
+    def judge(self, task: int, batched: bool) -> Judge:
+        if task not in self._judges:
+            self._judges[task] = Judge(self.suite_of[task].build(self.config.tasks[task]), batched)
+            self._open.append(self._judges[task])
+        return self._judges[task]
 
     def give_back(self, task: int, env: Env) -> None:
         self._idle[task].append(env)
@@ -31,5 +38,6 @@ class EnvPool:
 
     def close(self) -> None:
         self._idle.clear()
+        self._judges.clear()
         while self._open:
             close_quietly(self._open.pop())

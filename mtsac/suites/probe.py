@@ -1,8 +1,8 @@
 """Tries a Gymnasium environment out for a few steps, to learn what its spaces do not say."""
 
 import re
-from collections.abc import Callable
-from contextlib import ExitStack, suppress
+from collections.abc import Callable, Sequence
+from contextlib import ExitStack
 from typing import Any, NamedTuple
 
 import gymnasium
@@ -10,26 +10,34 @@ import numpy as np
 
 from mtsac.core.parts import blamed
 from mtsac.errors import NOT_FAULTS, InputError
-from mtsac.suites.goals import Goals
-from mtsac.suites.gym_env import array_maker
-
-Environment = gymnasium.Env[Any, Any]
+from mtsac.suites.env import Environment, close_quietly, layers
+from mtsac.suites.gym_env import array_maker, seed_globals
+from mtsac.suites.tape import goal_layer
 
 _STEPS = 2
 _NAMING = "Your own task is 'module:Id-v0', with the module on PYTHONPATH."
 _OLD_INTERFACE = (
     r"expected 5, got 4|reset\(\) got an unexpected keyword|values to unpack \(expected 2|reset gave no pair"
 )
+_SCORED_AT_THE_END = "gymnasium_robotics.envs.robot_env"  # Fetch and the Shadow Hand (Plappert et al., 2018)
 
 
 class Traits(NamedTuple):
     observations: gymnasium.Space[Any]
     actions: gymnasium.Space[Any]
-    time_limit: int | None = None
+    time_limits: tuple[int, ...] = ()  # of its layers, from the outside in
     largest_observation: float = 0.0
+    largest_reward: float = 0.0
+    signature: tuple[float, ...] = ()  # the size of its first observations, and its first rewards
     has_goals: bool = False
+    scored_at_the_end: bool = False
     repeatable: bool = True
+    keeps_state: bool = False  # it repeats only in a new instance
     shares_state: bool = False  # its instances in one process get in each other's way
+
+    @property
+    def time_limit(self) -> int | None:
+        return min(self.time_limits, default=None)
 
 
 def probe(name: str, make: Callable[[], Environment]) -> Traits:
@@ -42,13 +50,15 @@ def probe(name: str, make: Callable[[], Environment]) -> Traits:
 
         with blamed(f"task '{name}': cannot make it", _NAMING):
             env = instance()
-            traits = Traits(env.observation_space, env.action_space, env.spec.max_episode_steps if env.spec else None)
-            traits = traits._replace(has_goals=Goals.of(env) is not None)
+            traits = Traits(
+                env.observation_space,
+                env.action_space,
+                _time_limits(env),
+                has_goals=goal_layer(env) is not None,
+                scored_at_the_end=any(kind.__module__ == _SCORED_AT_THE_END for kind in type(env.unwrapped).__mro__),
+            )
         try:
-            alone = _play(env)
-            repeatable = _same(alone, _play(env))
-            traits = traits._replace(largest_observation=np.abs(alone[0]).max(), repeatable=repeatable)
-            return traits._replace(shares_state=_shares(env, instance, alone if repeatable else None))
+            return _tried(traits, env, instance)
         except NOT_FAULTS:
             raise
         except (Exception, SystemExit) as error:
@@ -60,38 +70,51 @@ def probe(name: str, make: Callable[[], Environment]) -> Traits:
             return traits  # one bad episode proves nothing: the run counts and shows such faults
 
 
-def close_quietly(env: Any) -> None:
-    with suppress(Exception):  # the others still have to be closed
-        env.close()
-
-
-def _play(env: Environment, meanwhile: Callable[[], object] = lambda: None) -> list[np.ndarray]:
+def play(
+    env: Environment, actions: Sequence[Any] = (), meanwhile: Callable[[], object] = lambda: None
+) -> list[np.ndarray]:
+    """The first observation of one episode, and each later one with its reward at the end."""
+    seed_globals(0)
     start = env.reset(seed=0)
     if not (isinstance(start, tuple) and len(start) == 2):
         raise TypeError("reset gave no pair")
     as_array, space = array_maker(env.observation_space), env.action_space
     seen = [as_array(start[0]).astype(float)]
     meanwhile()
-    for _ in range(_STEPS):
-        action = np.clip(np.full_like(space.low, 0.5), space.low, space.high) if hasattr(space, "low") else space.start  # type: ignore[attr-defined]
-        observation, reward, terminated, truncated, _ = env.step(action)
+    seed_globals(0)
+    usual = np.clip(np.full_like(space.low, 0.5), space.low, space.high) if hasattr(space, "low") else space.start  # type: ignore[attr-defined]
+    for action in actions or [usual] * _STEPS:
+        observation, reward, terminated, truncated, _ = env.step(action.copy())
         seen.append(np.append(as_array(observation), np.asarray(reward)))
         if terminated or truncated:
             break
     return seen
 
 
-def _shares(env: Environment, instance: Callable[[], Environment], alone: list[np.ndarray] | None) -> bool:
-    """Whether a second instance cannot exist, takes over the class, or changes the first one's episode."""
+def _time_limits(env: Environment) -> tuple[int, ...]:
+    wrapped = [layer._max_episode_steps for layer in layers(env) if isinstance(layer, gymnasium.wrappers.TimeLimit)]
+    spec = env.unwrapped.spec  # `gymnasium.make` moves its limit to a wrapper
+    return (*wrapped, *filter(None, [spec.max_episode_steps if spec else None]))
+
+
+def _tried(traits: Traits, env: Environment, instance: Callable[[], Environment]) -> Traits:
+    first = play(env)
+    repeatable = same(first, play(env))
+    traits = traits._replace(
+        largest_observation=float(np.abs(first[0]).max()),
+        largest_reward=max(abs(float(step[-1])) for step in first[1:]),
+        signature=tuple(np.nan_to_num([[np.abs(step).sum(), step[-1]] for step in first[1:]]).ravel().tolist()),
+        repeatable=repeatable,
+    )
     try:
         other = instance()
     except Exception:
-        return True
+        return traits._replace(shares_state=True)
     before = _class_state(env)
-    other.reset(seed=1)
-    if any(before.get(key, value) is not value for key, value in _class_state(env).items()):
-        return True
-    return alone is not None and not _same(alone, _play(env, lambda: other.reset(seed=1)))
+    keeps_state = same(first, play(other)) and not repeatable
+    takes_over = any(before.get(key, value) is not value for key, value in _class_state(env).items())
+    shares_state = takes_over or (repeatable and not same(first, play(env, meanwhile=lambda: other.reset(seed=1))))
+    return traits._replace(repeatable=repeatable or keeps_state, keeps_state=keeps_state, shares_state=shares_state)
 
 
 def _class_state(env: Environment) -> dict[str, Any]:
@@ -99,5 +122,5 @@ def _class_state(env: Environment) -> dict[str, Any]:
     return {key: value for key, value in shared.items() if not isinstance(value, int)}  # a counter does no harm
 
 
-def _same(one: list[np.ndarray], other: list[np.ndarray]) -> bool:
+def same(one: list[np.ndarray], other: list[np.ndarray]) -> bool:
     return np.array_equal(np.concatenate(one, axis=None), np.concatenate(other, axis=None), equal_nan=True)

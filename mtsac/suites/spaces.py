@@ -1,26 +1,23 @@
 """The spaces of a task list: those that all share, or else room for the widest."""
 
-import logging
 import math
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 
 import numpy as np
 from gymnasium.spaces import Box, Discrete, flatdim
 from msgspec.structs import replace
 
+from mtsac.core.settings import Task
 from mtsac.core.spec import Spaces, TaskActions
 from mtsac.core.structure import describe
 from mtsac.errors import InputError
 from mtsac.suites.probe import Traits
 
-log = logging.getLogger(__name__)
-
-# People write "no bound" as the largest float, or as some round number far beyond any real action.
-_AS_GOOD_AS_INFINITE, _WIDE = 1e15, 1e4
+_AS_GOOD_AS_INFINITE = 1e15  # people write "no bound" as the largest float too
 
 
-def shared_spaces(traits: Mapping[str, Traits]) -> Spaces:
-    found = {name: spaces_of(name, one) for name, one in traits.items()}
+def shared_spaces(tasks: Sequence[Task], traits: Mapping[str, Traits]) -> Spaces:
+    found = {task.name: spaces_of(task, traits[task.name]) for task in tasks}
     first_name, first = next(iter(found.items()))
     for name, spaces in found.items():
         if spaces.choices != first.choices:
@@ -41,8 +38,8 @@ def _actions(spaces: Spaces) -> str:
     return f"{spaces.choices} discrete actions" if spaces.choices else "continuous actions"
 
 
-def spaces_of(name: str, traits: Traits) -> Spaces:
-    observations, actions = traits.observations, traits.actions
+def spaces_of(task: Task, traits: Traits) -> Spaces:
+    name, observations, actions = task.name, traits.observations, traits.actions
     try:
         structure = None if isinstance(observations, Box) else describe(observations)
     except TypeError as error:
@@ -54,20 +51,19 @@ def spaces_of(name: str, traits: Traits) -> Spaces:
         return Spaces(*seen, (), int(actions.n), (TaskActions(name, (float(actions.start),), (), "int64"),), structure)
     if not isinstance(actions, Box) or not np.issubdtype(actions.low.dtype, np.floating):
         raise InputError(f"task '{name}': actions in {actions} are not supported, only a float Box or Discrete.")
-    low, high = _finite_bounds(name, actions)
+    low, high = _bounds(task, actions)
     return Spaces(*seen, actions.shape, 0, (TaskActions(name, low, high, str(actions.dtype)),), structure)
 
 
-def _finite_bounds(name: str, actions: Box) -> tuple[tuple[float, ...], tuple[float, ...]]:
+def _bounds(task: Task, actions: Box) -> tuple[tuple[float, ...], tuple[float, ...]]:
     low, high = actions.low.astype(float).ravel(), actions.high.astype(float).ravel()
+    if task.action_range:
+        if any(np.size(bound) not in (1, len(low)) for bound in task.action_range):
+            raise InputError(f"task '{task.name}': each end of 'action_range' must be one number, or {len(low)}.")
+        low, high = np.maximum(low, task.action_range[0]), np.minimum(high, task.action_range[1])
+        if (low > high).any() or (low == high).all():
+            raise InputError(f"task '{task.name}': 'action_range' leaves no room within {actions}.")
+    # Only a run of an earlier format has unbounded actions and no range.
     has_low, has_high = np.abs(low) < _AS_GOOD_AS_INFINITE, np.abs(high) < _AS_GOOD_AS_INFINITE
-    if not (has_low & has_high).all():
-        low = np.where(has_low, low, np.where(has_high, high - 2, -1))
-        high = np.where(has_high, high, low + 2)
-        log.warning(f"task '{name}' has unbounded actions. The policy acts between {low} and {high}.")
-    elif (width := (high - low).max()) > _WIDE:
-        log.warning(
-            f"the actions of task '{name}' span {width:.3g}, and the policy explores all of that. "
-            "Narrow the bounds to the useful range."
-        )
-    return tuple(low.tolist()), tuple(high.tolist())
+    low = np.where(has_low, low, np.where(has_high, high - 2, -1))
+    return tuple(low.tolist()), tuple(np.where(has_high, high, low + 2).tolist())

@@ -64,11 +64,19 @@ class Suite:
         yield from ()
 
     def traits(self, task: Task) -> Traits:
-        return probe(task.name, lambda: self._build(task))
+        return probe(task.name, lambda: self.build(task))
+
+    def return_range(self, task: Task, traits: Traits) -> tuple[float, float] | None:
+        """The least and the most that the task, as it is made, can return, where the suite knows that."""
+        return None
+
+    def is_stock(self, task: Task) -> bool:
+        """Whether all is known of the task without making it."""
+        return False
 
     def open(self, task: Task, camera: Camera | None = None) -> Env:
         filming = {"render_mode": "rgb_array"} | ({"camera_name": camera.name} if camera.name else {}) if camera else {}
-        return GymEnv(self._build(task, **filming), only_last_success=task.success_at == "last")
+        return GymEnv(self.build(task, **filming), only_last_success=task.success_at == "last")
 
     @property
     def fixed_goal(self) -> bool:
@@ -85,13 +93,11 @@ class Suite:
     def official_steps(self) -> int:
         return self.config.eval.max_steps
 
-    def _build(self, task: Task, **more: Any) -> gymnasium.Env[Any, Any]:
+    def build(self, task: Task, **more: Any) -> gymnasium.Env[Any, Any]:
         """The task gets its own copy of its settings, and none of our command line."""
         arguments, sys.argv = sys.argv, sys.argv[:1]
         try:
-            return wrapped(
-                self.make(task.gym or task.dmc or task.name, **copy.deepcopy(task.kwargs) | more), task.wrappers
-            )
+            return wrapped(self.make(task.id, **copy.deepcopy(task.kwargs) | more), task)
         except SystemExit as request:
             raise RuntimeError(f"it called sys.exit({request.code!r})") from request
         finally:

@@ -8,6 +8,7 @@ from typing import Any
 from msgspec.structs import replace
 
 from mtsac.core import keys, parts
+from mtsac.core.hooks import check_hooks
 from mtsac.core.origin import Origin
 from mtsac.core.scores import TIEBREAK, Plan
 from mtsac.core.settings import Config, Task
@@ -43,11 +44,9 @@ class TaskSet:
         for name in dict.fromkeys(task.suite for task in config.tasks):
             with parts.blamed(f"cannot make the suite '{name}'", "A suite needs no __init__."):
                 by_name[name] = suite_class(name)(config)
+            check_hooks(by_name[name], Suite, ("make", "defaults"), f"the suite '{name}'", needs_one=False)
         self.suites = list(by_name.values())
         self.suite_of = [by_name[task.suite] for task in config.tasks]
-
-    def recipe(self) -> dict[str, Any]:
-        return recipe_for(keys.flatten(self.config) | {"tasks": self.config.tasks})
 
     def selection_plan(self) -> Plan:
         scoring, fixed = self.config.eval, any(suite.fixed_goal for suite in self.suites)

@@ -1,38 +1,36 @@
 """A task's `wrappers`, on any suite's environments."""
 
 import copy
-from collections.abc import Sequence
+from collections.abc import Callable
 from typing import Any
 
 import gymnasium
 
 from mtsac.core import parts
-from mtsac.core.settings import Wrapper
-from mtsac.errors import InputError
-from mtsac.suites.env import Env
+from mtsac.core.settings import Task
+from mtsac.suites.env import Env, Environment
 from mtsac.suites.gym_env import GymEnv
-from mtsac.suites.probe import Environment, Traits
+from mtsac.suites.normalizers import without
+from mtsac.suites.probe import Traits
 
 
-def wrapped(env: Environment, wrappers: Sequence[Wrapper]) -> Environment:
-    for wrapper in wrappers:
-        kind = parts.resolve("wrapper", wrapper.kind)
-        if not (isinstance(kind, type) and issubclass(kind, gymnasium.Wrapper)):
-            raise InputError(f"the wrapper '{wrapper.kind}' must be a subclass of gymnasium.Wrapper.")
-        env = kind(env, **copy.deepcopy(wrapper.kwargs))
-    return env
+def wrapped(env: Environment, task: Task) -> Environment:
+    for wrapper in task.wrappers:
+        env = parts.resolve("wrapper", wrapper.kind, gymnasium.Wrapper)(env, **copy.deepcopy(wrapper.kwargs))
+    return without(task.unwrap, env) if task.unwrap else env
 
 
 class AsGymnasium(gymnasium.Env[Any, Any]):
-    """One of our own environments, for wrappers to go around. `start` is where its next reset begins."""
+    """One of our own environments, for wrappers to go around. `start`, if set, is where its next reset begins."""
 
-    def __init__(self, env: Env, traits: Traits) -> None:
-        self.env, self.start = env, (0, 0)
+    def __init__(self, env: Env, traits: Traits, draw_start: Callable[[Any], tuple[int, int]]) -> None:
+        self.env, self._draw_start = env, draw_start
+        self.start: tuple[int, int] | None = None
         self.observation_space, self.action_space = traits.observations, traits.actions
 
     def reset(self, *, seed: int | None = None, options: Any = None) -> tuple[Any, dict[str, Any]]:
-        super().reset(seed=seed)  # for the wrappers' randomness
-        return self.env.reset(*self.start), {}
+        super().reset(seed=seed)  # for the wrappers' randomness too
+        return self.env.reset(*self.start or self._draw_start(self.np_random)), {}
 
     def step(self, action: Any) -> tuple[Any, float, bool, bool, dict[str, Any]]:
         step = self.env.step(action)
@@ -46,8 +44,8 @@ class AsGymnasium(gymnasium.Env[Any, Any]):
 
 
 class Rewrapped(GymEnv):
-    def __init__(self, inner: AsGymnasium, wrappers: Sequence[Wrapper]) -> None:
-        super().__init__(wrapped(inner, wrappers))
+    def __init__(self, inner: AsGymnasium, task: Task) -> None:
+        super().__init__(wrapped(inner, task))
         self._inner = inner
         self.reports_success, self.steps_per_frame = inner.env.reports_success, inner.env.steps_per_frame
 

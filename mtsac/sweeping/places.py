@@ -4,6 +4,7 @@ import argparse
 import os
 import sys
 import threading
+import time
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field
@@ -13,6 +14,8 @@ from typing import Any, Protocol
 from mtsac import processes
 from mtsac.config.document import parse_document
 from mtsac.errors import InputError, first_line, require_extra
+from mtsac.service.signals import StopRequest
+from mtsac.sweeping.freezing import SETTINGS
 from mtsac.sweeping.trials import Trial
 
 _SAVE_SECONDS = 120  # that a run gets, once it is asked to stop
@@ -30,10 +33,12 @@ class Launch:
 
     @classmethod
     def of(cls, trial: Trial, cpus: int) -> "Launch":
+        # `freeze` has held the folder's settings and code against the user's own.
         arguments = [
-            f"--config={trial.source}",
+            f"--config={trial.folder / SETTINGS}",
             f"--run-dir={trial.folder}",
-            *(f"--set={one}" for one in trial.overrides),
+            "--run-code",
+            "--trust-imports",
         ]
         return cls(arguments + ["--inline"] * (cpus == 1), trial.log.absolute(), cpus)
 
@@ -43,11 +48,13 @@ class Launch:
         with self.log.open("ab") as log:
             environment = {"MTSAC_CPUS": str(self.cpus), "PYTHONPATH": os.pathsep.join(self.imports)}
             child = processes.Child("mtsac.train", self.arguments, log, **environment)
-        try:
-            while child.poll() is None and not (stop or threading.Event()).wait(0.1):
-                pass
-        finally:
-            child.end(grace=_SAVE_SECONDS)
+        # submitit would ignore the SIGTERM by which Slurm cancels a job, and Slurm signals only this process.
+        with StopRequest() as request:
+            try:
+                while child.poll() is None and not request.number and not (stop or threading.Event()).wait(0.1):
+                    pass
+            finally:
+                child.end(grace=_SAVE_SECONDS)
         return child.poll() or 0
 
     def checkpoint(self) -> Any:
@@ -106,9 +113,15 @@ class Slurm:
         return job
 
     def close(self) -> None:
-        for job in self._jobs:
-            if not job.done():
+        running = [job for job in self._jobs if not job.done()]
+        for job in running:
+            if process := getattr(job, "_process", None):
+                process.terminate()  # as Slurm does. Cancelling its local stand-in would leave a second to save in.
+            else:
                 job.cancel(check=False)
+        deadline = time.monotonic() + _SAVE_SECONDS
+        while any(not job.done(force_check=True) for job in running) and time.monotonic() < deadline:
+            time.sleep(1)
 
 
 class Ray:

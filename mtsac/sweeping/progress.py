@@ -9,7 +9,7 @@ from contextlib import closing, nullcontext, suppress
 from rich.live import Live
 from rich.text import Text
 
-from mtsac.errors import InputError, Interrupted, first_line
+from mtsac.errors import InputError, Interrupted, MtsacError, first_line
 from mtsac.service.run import Run, Stage
 from mtsac.service.signals import StopRequest
 from mtsac.store.logs import read_rows
@@ -41,6 +41,8 @@ def carry_out(trials: Sequence[Trial], open_place: Callable[[], Place], cpus: in
                 pending.remove((trial, job))
                 if cause := _failure(trial, job):
                     failures[trial.name] = cause
+                    with suppress(MtsacError, OSError):  # so that the report names it
+                        RunFolder(trial.folder).note_failure(cause.removesuffix(f". See {trial.log}"))
                     log.warning(f"{trial.name} failed: {cause}")
                 else:
                     log.info(f"finished {trial.name}: {_position(trial)}")
@@ -57,7 +59,7 @@ def _is_done(trial: Trial) -> bool:
     except InputError:  # its own command will say so, and fail alone
         return False
     finally:
-        folder.release()
+        folder.close()
 
 
 def _failure(trial: Trial, job: Pending) -> str | None:

@@ -5,13 +5,16 @@ import os
 import secrets
 import socket
 import time
-from contextlib import suppress
+from collections.abc import Iterable
+from contextlib import ExitStack, suppress
 from pathlib import Path
 
 import zmq
 from zmq.utils.monitor import recv_monitor_message
 
+from mtsac.core import code, consent, parts
 from mtsac.core.experience import Role
+from mtsac.core.origin import Origin
 from mtsac.core.settings import Config
 from mtsac.core.snapshot import Snapshot
 from mtsac.errors import BadMessage, InputError, RunError
@@ -22,6 +25,7 @@ from mtsac.wire.messages import Alive, Answer, Ask, Hello, Identify, Refused, Re
 log = logging.getLogger(__name__)
 
 PATIENCE_SECONDS = 900.0
+CODE_VARIABLE = "MTSAC_RUN_CODE"  # by which a launcher on another host says where it has put the run's modules
 _FIRST_RESEND_SECONDS, _LAST_RESEND_SECONDS = 3.0, 12.0
 _ALIVE_SECONDS = 0.5
 # One failed handshake may be a trainer that was killed in the middle of it.
@@ -37,7 +41,11 @@ _HANDSHAKE_EVENTS = (
 class Client:
     """`config` is the run's, once joined; `snapshot` is the one that the latest work is meant for."""
 
-    def __init__(self, path: Path, role: Role, name: str | None = None, patience: float = PATIENCE_SECONDS) -> None:
+    def __init__(
+        self, path: Path, role: Role, name: str | None = None, patience: float = PATIENCE_SECONDS, trusted: bool = False
+    ) -> None:
+        """`trusted`: what the trainer names may be imported, even if someone else has started it."""
+        self._trusted, self._pins, self._pinned = trusted, ExitStack(), False
         self.name = name or f"{role}-{socket.gethostname()[:64]}-{os.getpid()}-{secrets.token_hex(3)}"
         self.config: Config | None = None
         self.snapshot: Snapshot | None = None
@@ -56,6 +64,8 @@ class Client:
         self.snapshot = None
         answer = self.ask(Hello(self._role))
         if isinstance(answer, Identify):
+            self._require_trust(answer.origin.code)
+            self._pin(answer.origin)
             answer = self.ask(Hello(self._role, answer.origin.here()))
         return isinstance(answer, Welcome)
 
@@ -90,9 +100,12 @@ class Client:
             case Refused(reason=reason):
                 raise InputError(f"the trainer refused this worker: {reason}")
             case Welcome():
+                self._require_trust(parts.own_modules(answer.work.config))
                 self._start, self.config = answer.work.start, answer.work.config
             case Rejoin():
                 self._start = ""
+        if answer.snapshot and answer.snapshot.spec_json != (self.snapshot and self.snapshot.spec_json):
+            self._require_trust(answer.snapshot.spec.imports)
         self.snapshot = answer.snapshot or self.snapshot
         return answer.work
 
@@ -102,6 +115,23 @@ class Client:
             self._transmit(self._encode(Alive()))
 
     def close(self) -> None:
+        self._hang_up()
+        self._pins.close()
+
+    def _require_trust(self, modules: Iterable[str]) -> None:
+        own = self._connection is not None and consent.is_remembered(self._connection.trainer_key)
+        parts.require_trust(f"the run of {self._path}", modules, self._trusted or own)
+
+    def _pin(self, origin: Origin) -> None:
+        """The run's copy of its modules, where that is at hand. Once, since what is imported stays as it is."""
+        if origin.code and not self._pinned:
+            folder = (self._path if self._path.is_dir() else self._path.parent) / code.FOLDER
+            folder = Path(os.environ.get(CODE_VARIABLE, folder))
+            is_runs = CODE_VARIABLE in os.environ or folder.with_name("run.json").exists()
+            self._pins.enter_context(code.pinned((is_runs and code.read_copy(folder)) or code.take_copy(origin.code)))
+            self._pinned = True
+
+    def _hang_up(self) -> None:
         if self._line:
             self._line.close()
             self._line = None
@@ -120,7 +150,7 @@ class Client:
 
     def _reconnect(self) -> None:
         """Start afresh: a socket may stay dead after a fault, and a restarted trainer may have moved."""
-        self.close()
+        self._hang_up()
         found, joined = read_connection(self._path), self._connection if self.config else None
         if found and (joined is None or found.trainer_key == joined.trainer_key):  # not another run, in its old place
             self._connection = found

@@ -5,12 +5,13 @@ from typing import Annotated, Protocol
 from msgspec import Meta, Struct
 
 from mtsac.core.experience import Fault, Gradients, Role, Transitions
+from mtsac.core.goal_rule import GoalRule
 from mtsac.core.origin import Origin
 from mtsac.core.scores import Outcome, Plan
 from mtsac.core.settings import Config, Count
 from mtsac.core.snapshot import Snapshot
 
-PROTOCOL = 2
+PROTOCOL = 3
 
 Name = Annotated[str, Meta(max_length=200)]
 
@@ -85,6 +86,7 @@ class Act(Message, frozen=True):
     most_steps: Count  # what is left of the budget
     random: bool = False  # warm-up: ignore the policy
     ahead: bool = False  # the worker may ask for its next work before it starts on this
+    goal_rules: tuple[tuple[Count, GoalRule], ...] = ()  # of those among `tasks` that learn in hindsight
 
 
 class Evaluate(Message, frozen=True):

@@ -12,6 +12,7 @@ from mtsac.core.experience import Gradients
 from mtsac.core.settings import Config
 from mtsac.core.snapshot import Tensors
 from mtsac.core.spec import PolicySpec
+from mtsac.core.statistics import FeatureStatistics
 from mtsac.errors import BadMessage
 from mtsac.networks.building import prepare
 from mtsac.networks.checks import check_network, check_size, within_memory
@@ -19,7 +20,6 @@ from mtsac.policy.model import Model, layouts
 
 log = logging.getLogger(__name__)
 
-_LARGE_REWARD = 1000.0
 _COUNTS = ("applied", "too_stale", "wrong_shape", "not_finite")
 
 
@@ -45,10 +45,9 @@ class A3c:
         self._optimizer = kind([self._weights], lr=settings.learning_rate, eps=1e-5)
         self._pending, self._pending_count = torch.zeros_like(self._weights), 0
         self._gradient_norm = 0.0
-        self._warned_of_rewards = False
+        self._statistics = FeatureStatistics(len(config.tasks), spec.features().deviation_floor(), any_units=True)
 
     def take(self, experience: Gradients, lag: int) -> None:
-        self._watch_rewards(experience)
         if (gradient := experience.gradient) is None:
             return
         if gradient.shape != self._weights.shape or gradient.dtype != np.float32:
@@ -64,20 +63,23 @@ class A3c:
                     f"dropped a gradient from {lag} steps ago ('a3c.max_staleness'). The metrics count the rest."
                 )
             return
+        self._take_moments(experience)
         self.pushes["applied"] += 1
         self._pending += torch.tensor(gradient)
         self._pending_count += 1
         if self._pending_count >= self._settings.pushes_per_step:
             self._step()
 
-    def _watch_rewards(self, experience: Gradients) -> None:
-        for outcome in experience.outcomes:
-            size = abs(outcome.total_reward) / max(outcome.steps, 1) * self._settings.reward_scale
-            if size > _LARGE_REWARD and not self._warned_of_rewards:
-                self._warned_of_rewards = True
-                log.warning(
-                    f"rewards of about {size:.3g} a step are too large to learn from. Lower 'a3c.reward_scale'."
-                )
+    def forget(self, tasks: Sequence[int], only_relabelled: bool = False) -> None:
+        """It keeps no experience."""
+
+    def _take_moments(self, experience: Gradients) -> None:
+        if (moments := experience.feature_moments) is None:
+            return
+        if moments.shape != (3, self._model.spec.feature_size) or not (np.isfinite(moments).all() and experience.spans):
+            raise BadMessage("the features' moments have the wrong shape, or are not finite")
+        self._statistics.add(experience.spans[0].task, moments)
+        self._tensors["task_mean"][:], self._tensors["task_scale"][:] = self._statistics.mean_and_scale()
 
     def _step(self) -> None:
         self._weights.grad = self._pending / (self._pending_count if self._settings.combine == "mean" else 1)
@@ -104,6 +106,7 @@ class A3c:
 
     def start_from(self, tensors: Tensors) -> None:
         self._model.load(tensors)
+        self._statistics.inherit(tensors["task_mean"], tensors["task_scale"])
 
     def take_critics(self, state: Mapping[str, np.ndarray], matched: Mapping[int, int]) -> None:
         """Its snapshots have brought the critic already."""
@@ -116,10 +119,11 @@ class A3c:
         moments = {f"optimizer.{name}": value.numpy() for name, value in self._optimizer.state[self._weights].items()}
         counts = np.array([self.updates, self._pending_count, *self.pushes.values()])
         model = {f"model.{name}": array for name, array in self._tensors.items()}
-        return {"pending": self._pending.numpy(), "counts": counts, **model, **moments}
+        return {"pending": self._pending.numpy(), "counts": counts, **model, **moments, **self._statistics.state()}
 
     def restore(self, arrays: Mapping[str, np.ndarray]) -> None:
         self._model.load({name: arrays[f"model.{name}"] for name in self._tensors})
+        self._statistics.restore(arrays)
         self._pending = torch.tensor(arrays["pending"])
         self.updates, self._pending_count, *pushes = arrays["counts"].tolist()
         self.pushes = dict(zip(_COUNTS, pushes, strict=True))

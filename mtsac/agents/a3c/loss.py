@@ -22,8 +22,8 @@ def advantages(
 
 
 def loss(model: Model, segment: Trajectory, settings: A3cSettings) -> Tensor:
-    features = torch.from_numpy(segment.features)
-    task = torch.full((len(features),), segment.task)
+    task = torch.full((len(segment.features),), segment.task)
+    features = model.standardised(torch.from_numpy(segment.features), task)
     values, value_auxiliary = with_auxiliary_loss(model.value(features, task))
     outputs, actor_auxiliary = with_auxiliary_loss(model.actor(features[:-1], task[:-1]))
     values = values[:, 0]

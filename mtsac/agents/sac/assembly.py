@@ -9,6 +9,7 @@ from mtsac.agents.sac.gradient_rule import GradientRule
 from mtsac.agents.sac.objective import Objective
 from mtsac.catalog import Kind
 from mtsac.core import parts
+from mtsac.core.hooks import check_hooks
 from mtsac.core.settings import Config
 from mtsac.core.spec import PolicySpec
 from mtsac.errors import InputError
@@ -30,7 +31,9 @@ def assemble(config: Config, spec: PolicySpec) -> Assembly:
 
     def part(kind: Kind, base: type, name: str, kwargs: dict[str, Any], **sizes: int) -> Any:
         with parts.blamed(f"cannot make the {kind} '{name}'"):
-            return parts.resolve(kind, name, base).create(kwargs, settings=sac, tasks=tasks, **sizes)
+            made = parts.resolve(kind, name, base).create(kwargs, settings=sac, tasks=tasks, **sizes)
+        check_hooks(made, base, made.hooks, f"the {kind} '{name}'")
+        return made
 
     def rule(whose: str, networks: list[FlatNetwork]) -> Any:
         sizes = {"weights": sum(len(one.vector()) for one in networks)}
@@ -52,7 +55,9 @@ def assemble(config: Config, spec: PolicySpec) -> Assembly:
             "objective", Objective, sac.objective, sac.objective_kwargs, features=features, actions=actions
         )
         (acting,) = layouts(spec)
-        judging = Layout.of(spec.network, features + actions, objective.critic_outputs, tasks, critic=True)
+        judging = Layout.of(
+            spec.network, features + actions, objective.critic_outputs, tasks, critic=True, actions=actions
+        )
         everything = [acting] + [judging] * sac.critics
         check_size(everything, rows=sac.batch_size * sac.actor_every)
         check_network(acting, acts=True)

@@ -31,7 +31,14 @@ class Descent:
     rule: GradientRule
     sharing: Sharing
 
-    def step(self, nets: Nets, batch: Batch, row_weights: Tensor | float, admitted: Tensor | None) -> Step:
+    def step(
+        self,
+        nets: Nets,
+        batch: Batch,
+        row_weights: Tensor | float,
+        admitted: Tensor | None,
+        other_losses: Tensor | float = 0.0,
+    ) -> Step:
         """A task that is not `admitted` stays out, for the rest of the round."""
         trained, tasks = "actor" if self.role == "actor" else "critics", self.objective.tasks
         weights, copies = nets.weights[trained].detach(), None
@@ -42,11 +49,10 @@ class Descent:
             rows, membership = self._row_losses(nets, batch), membership_of(batch, tasks)
             if not rows.requires_grad:
                 raise TypeError(f"{self.role}_loss must depend on the {trained}, through `nets`")
-            losses = _task_losses(rows, membership * row_weights)
+            losses = _task_losses(rows, self._weighted(membership, row_weights))
             if self.role == "critic":
-                admitted = self.sharing.admit(
-                    (membership * rows.detach()).sum(1) / membership.sum(1).clamp(min=1), admitted
-                )
+                judged = (membership * (rows.detach() + other_losses)).sum(1) / membership.sum(1).clamp(min=1)
+                admitted = self.sharing.admit(judged, admitted)
             with recording.recording() as logged:
                 taken = losses if admitted is None else losses * admitted
                 gradient = gradient_by(self.rule, taken, nets.weights[trained], copies)
@@ -57,14 +63,27 @@ class Descent:
         """Show the rule what the step did, if it asks. `nets` are those after it."""
         if not overrides(self.rule, "review"):
             return
-        state, membership = state_of(self.objective), membership_of(batch, self.objective.tasks) * row_weights
-        load_state(self.objective, state)
-        with recording.recording():
-            after = self._row_losses(replace(nets), batch)
-        load_state(self.objective, state)  # that was no update
+        membership = self._weighted(membership_of(batch, self.objective.tasks), row_weights)
+        after = self.peek(replace(nets), batch)
         with recording.recording() as logged:
             self.rule.review(_task_losses(step.losses, membership), _task_losses(after, membership))
         self._pass_on(logged)
+
+    def peek(self, nets: Nets, batch: Batch) -> Tensor:
+        """The rows' losses, with no trace left in the objective's state or in the log."""
+        state = state_of(self.objective)
+        load_state(self.objective, state)
+        with recording.recording():
+            losses = self._row_losses(nets, batch)
+        load_state(self.objective, state)
+        return losses
+
+    def _weighted(self, membership: Tensor, row_weights: Tensor | float) -> Tensor:
+        """A rule is given each task's plain mean, since it decides what a task counts for."""
+        if not any(overrides(self.rule, method) for method in self.rule.hooks):
+            return membership * row_weights
+        live = membership * (torch.as_tensor(row_weights) > 0)
+        return live * (live.shape[1] / len(live)) / live.sum(1, keepdim=True).clamp(min=1)
 
     def _row_losses(self, nets: Nets, batch: Batch) -> Tensor:
         nets.auxiliary_losses, nets.draws, method = [], [], f"{self.role}_loss"

@@ -13,6 +13,7 @@ class GradientRule(Part):
 
     weights: int
     needs_positive_losses = False  # if so, it serves the critics alone
+    hooks = "weigh", "combine", "review"
 
     def weigh(self, losses: Tensor) -> Tensor:
         """A factor on each task's loss: [tasks] to [tasks]. It needs no gradient for each task, and so is cheap."""

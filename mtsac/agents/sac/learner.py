@@ -53,6 +53,10 @@ class Sac:
         if experience.trajectories:
             self.replay.add(experience.trajectories, experience.relabelled)
 
+    def forget(self, tasks: Sequence[int], only_relabelled: bool = False) -> None:
+        for task in tasks:
+            self.replay.forget(task)
+
     def schedule(self, task_weights: Sequence[float], progress: float) -> None:
         self._pending_schedule = task_weights, progress
         self._has_data = bool(self.replay.added.any())
@@ -91,7 +95,7 @@ class Sac:
         weights = weights_of(self.engine.state["actor"])
         pieces = [tensors[f"actor.{name}"].ravel() for name in self.update.actor.named(weights)]
         weights.copy_(torch.tensor(np.concatenate(pieces)))
-        self.replay.inherit_statistics(tensors["task_mean"], tensors["task_scale"])
+        self.replay.statistics.inherit(tensors["task_mean"], tensors["task_scale"])
         if self._frozen_until:
             log.info(
                 f"the actor stands still for {self._frozen_until:,} updates, or untrained critics would undo it "

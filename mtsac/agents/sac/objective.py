@@ -17,6 +17,7 @@ class Objective(Part):
     features: int
     actions: int
     critic_outputs = 1
+    hooks = "target", "critic_loss", "actor_loss", "q_value", "pool"
 
     def target(self, nets: Nets, batch: Batch) -> Tensor:
         action, log_prob = nets.act(batch.next_features, batch.task)

@@ -41,7 +41,7 @@ def start_engine(update: Update, config: Config) -> Eager:
         return Eager(update, CPU)
     native = bool(torch.cpu.get_capabilities().get("avx512_bf16"))
     low_precision = native if train.precision == "auto" else train.precision == "bfloat16"
-    own_parts = any(parts.is_own(name) for *_, name in parts.named_parts(config))
+    own_parts = any(parts.is_own(kind, name) for _, kind, name in parts.named_parts(config))
     return Compiled(update, low_precision, train.threads, own_parts, wait=train.deterministic)
 
 
@@ -51,8 +51,6 @@ def choose_device(train: TrainSettings) -> torch.device:
     index, count = int(train.device.partition(":")[2] or 0), torch.cuda.device_count()
     if index >= count:
         raise InputError(f"'train.device' is {train.device}, but torch sees {count} CUDA devices. Use 'auto'.")
-    if train.deterministic:
-        log.warning("a GPU adds gradients up in any order, so this run will not repeat exactly. Use the CPU for that.")
     return torch.device("cuda", index)
 
 

@@ -11,11 +11,11 @@ from mtsac.agents.sac.successes import Successes
 from mtsac.agents.sac.units import Units
 from mtsac.core.experience import Trajectories
 from mtsac.core.features import Floats
+from mtsac.core.migration import migrated_statistics
 from mtsac.core.settings import SacSettings
 from mtsac.core.spec import PolicySpec
+from mtsac.core.statistics import FeatureStatistics, moments_of
 from mtsac.errors import BadMessage
-
-_INHERITED_COUNT = 10_000  # how many observations a saved policy's statistics stand for
 
 
 def n_step_rows(chunk: Trajectories, n_step: int, discount: float) -> Floats:
@@ -37,15 +37,14 @@ class Replay:
 
     def __init__(self, stored: Stored, spec: PolicySpec, settings: SacSettings) -> None:
         self.stored, self._spec, self._settings = stored, spec, settings
-        self._units = Units(spec, settings)
+        self._units = Units(len(spec.task_names), settings)
         self._successes = Successes(stored, settings.success_weight)
         tasks = len(spec.task_names)
         self._rings = list(
             stored.rows.numpy() if stored.rows.is_cpu else stored.rows
         )  # numpy writes with less overhead
         self.added = np.zeros(tasks, np.int64)
-        self._count = np.zeros((tasks, 1))
-        self._sums, self._squares = np.zeros((2, tasks, spec.feature_size))
+        self.statistics = FeatureStatistics(tasks, spec.features().deviation_floor(), settings.rescale_extremes)
 
     @property
     def sizes(self) -> np.ndarray:
@@ -65,19 +64,15 @@ class Replay:
             self._units.see_rewards(task, chunk.rewards[start : start + length])
             self._write(task, rows[start : start + length], np.full(length, solved), episode)
 
-        features, present = chunk.features.astype(float), sorted(set(tasks))
-        owners = (np.repeat(tasks, lengths + 1) == np.array(present)[:, None]).astype(float)
-        self._count[present] += owners.sum(axis=1, keepdims=True)
-        self._sums[present] += owners @ features
-        self._squares[present] += owners @ np.square(features, out=features)
+        for task, features in zip(tasks, np.split(chunk.features, np.cumsum(lengths + 1)[:-1]), strict=True):
+            self.statistics.add(task, moments_of(features))
+
+    def forget(self, task: int) -> None:
+        self.added[task] = 0
+        self._successes.note(task, 0, np.zeros(self._settings.replay_size, bool), 0)
 
     def refresh(self, task_weights: Sequence[float]) -> None:
-        stored = self.stored
-        mean, mean_square = (total / np.maximum(self._count, 1) for total in (self._sums, self._squares))
-        deviation = np.sqrt(np.maximum(mean_square - mean**2, 0))
-        scale = np.where(
-            self._count > 0, 1 / np.maximum(deviation, self._units.floor(mean, deviation, self._count)), 1.0
-        )
+        stored, (mean, scale) = self.stored, self.statistics.mean_and_scale()
         self._successes.refresh(self.sizes)
         shares = np.cumsum(np.where(self.added > 0, task_weights, 0.0))
         for tensor, array in (
@@ -88,12 +83,6 @@ class Replay:
             (stored.reward_scale, self._units.reward_scales()),
         ):
             tensor.copy_(torch.from_numpy(array))
-
-    def inherit_statistics(self, mean: np.ndarray, scale: np.ndarray) -> None:
-        known = (mean != 0).any(axis=1)
-        self._count[known] = _INHERITED_COUNT
-        self._sums[known] = _INHERITED_COUNT * (centre := mean[known].astype(float))
-        self._squares[known] = _INHERITED_COUNT * (centre**2 + scale[known].astype(float) ** -2)
 
     def inherit_reward_scales(self, state: Mapping[str, np.ndarray], matched: Mapping[int, int]) -> None:
         """Inherited critics know their rewards in these units."""
@@ -107,6 +96,11 @@ class Replay:
         return self._statistics() | rings | self._successes.state()
 
     def restore(self, arrays: Mapping[str, np.ndarray]) -> None:
+        if "feature_count" in arrays:
+            arrays = {
+                **arrays,
+                **migrated_statistics(arrays, self._spec.features().deviation_floor(), self._settings.rescale_extremes),
+            }
         for name, array in self._statistics().items():
             array[:] = arrays.get(name, array) if name == "largest_return" else arrays[name]  # format 1 has none
         self._successes.restore(arrays)
@@ -114,8 +108,7 @@ class Replay:
             self.stored.rows[task, :size] = torch.from_numpy(arrays[f"replay.{task}"])
 
     def _statistics(self) -> dict[str, np.ndarray]:
-        features = {"feature_count": self._count, "feature_sums": self._sums, "feature_squares": self._squares}
-        return {"added": self.added, **features, **self._units.state()}
+        return {"added": self.added, **self.statistics.state(), **self._units.state()}
 
     def _checked_rows(self, chunk: Trajectories) -> Floats:
         features, actions = self._spec.feature_size, self._spec.action_size

@@ -117,7 +117,9 @@ class Update:
         batches, row_weights = self._batches(nets, inputs)
 
         for batch in batches:
-            critic_step = self._critic_descent.step(nets, batch, row_weights, admitted)
+            critic_step = self._critic_descent.step(
+                nets, batch, row_weights, admitted, self._other_losses(nets, batch, rates)
+            )
             critic_decay, admitted = decayed(critic_decay), critic_step.admitted
             critics = adam(critics, clipped(critic_step.gradient, limit), critic_decay, rates.critic)
             nets.weights["critics"] = weights_of(critics)
@@ -148,6 +150,14 @@ class Update:
         by_task = {key: (membership * values).sum(1) / membership.sum(1) for key, values in rows.items()}
         self.normals_used = nets.noise.used
         return new | {"decay": torch.stack([critic_decay, decay])}, overall, by_task
+
+    def _other_losses(self, nets: Nets, batch: Batch, rates: Rates) -> Tensor | float:
+        """The actor's and the temperature's, for a network that admits tasks by the sum of all."""
+        if not hasattr(self.actor.module, "admit_tasks"):
+            return 0.0
+        actor = self._actor_descent.peek(own := replace(nets), batch)
+        log_prob = own.draws[0][1] if own.draws else own.act(batch.features, batch.task)[1]
+        return actor - nets.temperature.log()[batch.task] * (log_prob + rates.target_entropy * self.spec.action_size)
 
     def _batches(self, nets: Nets, inputs: Inputs) -> tuple[list[Batch], Tensor | float]:
         """The round's batches, and their rows' weights. One pass gives all targets, whose networks stand still."""

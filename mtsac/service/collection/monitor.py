@@ -8,7 +8,6 @@ from mtsac.core.experience import Experience
 from mtsac.core.settings import Config
 from mtsac.service.collection.pacing import TaskTally
 from mtsac.store.logs import Row
-from mtsac.suites.task_set import TaskSet
 
 log = logging.getLogger(__name__)
 
@@ -19,7 +18,6 @@ class Monitor:
     def __init__(self, config: Config) -> None:
         self.dropped_steps = 0
         self._config, self._names = config, config.task_names
-        self._cuts_are_meant = "train.episode_steps" in TaskSet(config).recipe()
         self._before = 0, 0, 0.0
         self._lag: Counter[str] = Counter()
         self._info: dict[tuple[int, str], list[float]] = defaultdict(list)
@@ -40,9 +38,6 @@ class Monitor:
             episode = f"a training episode of task '{self._names[outcome.task]}'"
             if outcome.void:
                 self._say("void", f"{episode} met a non-finite number or an unstable simulation, and ends before it")
-            elif outcome.cut:
-                text = f"{episode} was cut at {outcome.steps:,} steps ('train.episode_steps'), and saw no later reward"
-                self._say("cut", text, logging.INFO if self._cuts_are_meant else logging.WARNING)
 
     def rates(self, steps: int, updates: int, seconds: float) -> Row:
         """Over the time since the last call."""
@@ -77,8 +72,8 @@ class Monitor:
             rows[task].setdefault("info", {})[key] = mean
         return dict(zip(self._names, rows, strict=True))
 
-    def _say(self, topic: str, text: str, level: int = logging.WARNING) -> None:
+    def _say(self, topic: str, text: str) -> None:
         """Once: the metrics count the rest."""
         if topic not in self._said:
             self._said.add(topic)
-            log.log(level, text)
+            log.warning(text)

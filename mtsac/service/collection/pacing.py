@@ -103,8 +103,8 @@ class Balance:
             rate = max(self.RATE, 1 / tally.episodes)
             tally.mean_return += rate * (outcome.total_reward - tally.mean_return)
             tally.episode_steps += rate * (outcome.steps - tally.episode_steps)
-            if outcome.success is not None:
-                tally.success = (1 - self.RATE) * (tally.success or 0.0) + self.RATE * outcome.success
+            if outcome.success is not None or tally.success is not None:  # some tasks flag only their successes
+                tally.success = (1 - self.RATE) * (tally.success or 0.0) + self.RATE * bool(outcome.success)
                 if tally.success >= STUCK_SUCCESS:
                     tally.stuck_since = None
                 elif tally.episodes >= STUCK_EPISODES and tally.stuck_since is None:

@@ -1,19 +1,21 @@
 """The learner's side of a run: takes experience in, paces updates, and publishes versions."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import msgspec
 import numpy as np
 
 from mtsac.agents.learner import ALGORITHMS, Learner
-from mtsac.core.experience import Experience
+from mtsac.core.experience import Experience, Transitions
+from mtsac.core.goal_rule import GoalRule
 from mtsac.core.settings import Config
 from mtsac.core.snapshot import Snapshot, take_snapshot
 from mtsac.core.spec import PolicySpec
 from mtsac.errors import BadMessage, RunError
 from mtsac.service.collection.monitor import Monitor
 from mtsac.service.collection.pacing import Balance, Pacing, TaskTally
+from mtsac.service.collection.relabelling import Relabelling
 from mtsac.store.logs import Row
 from mtsac.store.resume import Arrays, VersionNumbers
 from mtsac.wire.messages import Act
@@ -23,14 +25,20 @@ _REMEMBERED_VERSIONS = 10_000
 
 class Training:
     def __init__(
-        self, config: Config, spec: PolicySpec, learner: Learner, versions: VersionNumbers, seconds: Callable[[], float]
+        self,
+        config: Config,
+        spec: PolicySpec,
+        learner: Learner,
+        versions: VersionNumbers,
+        seconds: Callable[[], float],
+        goal_rules: Mapping[int, GoalRule],
     ) -> None:
         self.config, self.learner, self.seconds = config, learner, seconds
         self.algorithm = ALGORITHMS[config.algorithm]
         self.pacing = Pacing(config.train)
         ranges = {index: task.return_range for index, task in enumerate(config.tasks) if task.return_range}
         self.balance = Balance(len(config.tasks), config.train.balance == "success", ranges)
-        self.monitor = Monitor(config)
+        self.monitor, self._relabelling = Monitor(config), Relabelling(config.task_names, goal_rules)
         self._spec, self._versions = spec, versions
         self._tickets = 0
         self._updates_at: dict[int, int] = {}  # by version
@@ -43,6 +51,7 @@ class Training:
         return out_of_time or (self.pacing.collected_all and not self.learner.can_learn(self.pacing.debt))
 
     def begin(self) -> None:
+        self._relabelling.announce()
         self.monitor.rates(self.pacing.steps, self.learner.updates, self.seconds())
         self._schedule_learner()
         self.publish()
@@ -80,20 +89,25 @@ class Training:
 
     def new_work(self, ahead: bool, most_steps: int | None = None) -> Act:
         self._tickets += 1
+        tasks = self.balance.draw(self.config.workers.chunk_episodes)
         return Act(
             ticket=self._tickets,
-            tasks=self.balance.draw(self.config.workers.chunk_episodes),
+            tasks=tasks,
             seed=int(np.random.SeedSequence([self.config.seed, self._tickets]).generate_state(1)[0]),
             standings=self.balance.standings(),
             most_steps=self.pacing.steps_left if most_steps is None else most_steps,
             random=self.pacing.warming_up and self.config.train.init_from is None,
             ahead=ahead,
+            goal_rules=self._relabelling.rules_for(tasks),
         )
 
     def absorb(self, experience: Experience) -> None:
         if experience.version > self.latest.version:
             raise BadMessage(f"version {experience.version} was never published")
         lag = self.learner.updates - self._updates_at.get(experience.version, 0)
+        if isinstance(experience, Transitions):
+            experience, refused = self._relabelling.take(experience)
+            self.learner.forget(refused, only_relabelled=True)
         self.learner.take(experience, lag)
         self.pacing.add_steps(experience.steps)
         self.balance.record(experience.spans, experience.outcomes, self.seconds())
@@ -122,11 +136,14 @@ class Training:
         return position | rates | {"debt": round(self.pacing.debt, 1)} | learned | {"tasks": tasks}
 
     def state(self) -> dict[str, Any]:
-        tallies = msgspec.to_builtins(self.balance.tallies)
-        return {"steps": self.pacing.steps, "debt": self.pacing.debt, "tickets": self._tickets, "tallies": tallies}
+        counts = {"steps": self.pacing.steps, "debt": self.pacing.debt, "tickets": self._tickets}
+        return counts | {"tallies": msgspec.to_builtins(self.balance.tallies), "goal_rules": self._relabelling.state()}
 
-    def restore(self, values: Mapping[str, Any], arrays: Arrays) -> None:
+    def restore(self, values: Mapping[str, Any], arrays: Arrays, changed: Sequence[int]) -> None:
+        """What the tasks whose code has `changed` gave before is left out."""
         self.learner.restore(arrays)
+        self.learner.forget(changed)
+        self._relabelling.restore(values.get("goal_rules", []), except_for=changed)
         self.pacing.steps, self.pacing.debt, self._tickets = values["steps"], values["debt"], values["tickets"]
         self.balance.tallies = msgspec.convert(values["tallies"], list[TaskTally])
 

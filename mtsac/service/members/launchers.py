@@ -55,11 +55,21 @@ def make_launcher(config: Config, connection_file: Callable[[], Path]) -> Launch
     return launcher
 
 
-def start_worker(role: Role, name: str, connection_file: Path, spare: bool = False) -> processes.Child:
+def start_worker(
+    role: Role, name: str, connection_file: Path, spare: bool = False, **environment: str
+) -> processes.Child:
     """The very command that a user types on another machine."""
     nice = EVALUATOR_NICENESS if role == "evaluate" else SPARE_NICENESS if spare else 0
-    arguments = ["--connect", str(connection_file.absolute()), "--name", name, "--quiet", f"--nice={nice}"]
-    return processes.Child(f"collectors.{role}", arguments, subprocess.PIPE, PYTHONUNBUFFERED="1")
+    arguments = [
+        "--connect",
+        str(connection_file.absolute()),
+        "--name",
+        name,
+        "--quiet",
+        f"--nice={nice}",
+        "--trust-imports",
+    ]
+    return processes.Child(f"collectors.{role}", arguments, subprocess.PIPE, PYTHONUNBUFFERED="1", **environment)
 
 
 def relay(process: processes.Child, sink: Callable[[str], None]) -> threading.Thread:

@@ -6,14 +6,13 @@ from contextlib import closing, contextmanager
 
 import msgspec
 
+from mtsac.core import consent
 from mtsac.core.settings import Workers
 from mtsac.errors import InputError
-from mtsac.store.files import write_file
+from mtsac.store.files import OWNER_ONLY, write_file
 from mtsac.store.run_folder import RunFolder
 from mtsac.wire.connection import EVERY_INTERFACE, FILE_NAME, Connection, new_secret, public_key, read_connection
 from mtsac.wire.server import Server
-
-_OWNER_ONLY = 0o600
 
 
 @contextmanager
@@ -23,7 +22,8 @@ def listening(settings: Workers, folder: RunFolder) -> Iterator[Server]:
     secret = key_file.read_bytes().decode(errors="replace") if key_file.exists() else ""
     if not (earlier and _is_secret_of(secret, earlier.trainer_key)):
         secret, earlier = new_secret(), None
-        write_file(key_file, secret.encode(), _OWNER_ONLY)
+        write_file(key_file, secret.encode(), OWNER_ONLY)
+    consent.remember(public_key(secret))  # so that this user's own workers trust it
     worker_secret = earlier.worker_secret if earlier else new_secret()
     with closing(Server(secret, worker_secret)) as server:
         try:
@@ -58,4 +58,4 @@ def _is_secret_of(secret: str, public: str) -> bool:
 
 
 def _write(folder: RunFolder, connection: Connection) -> None:
-    write_file(folder.path / FILE_NAME, msgspec.json.format(msgspec.json.encode(connection)) + b"\n", _OWNER_ONLY)
+    write_file(folder.path / FILE_NAME, msgspec.json.format(msgspec.json.encode(connection)) + b"\n", OWNER_ONLY)

@@ -16,6 +16,7 @@ from typing import Any
 import msgspec
 import ray
 
+from mtsac.core import code
 from mtsac.core.experience import Role
 from mtsac.core.settings import Workers
 from mtsac.errors import InputError
@@ -23,6 +24,7 @@ from mtsac.machine import usable_cpus
 from mtsac.processes import GRACE_SECONDS
 from mtsac.service.members.launchers import Exit, Handle, exit_of, relay, start_worker
 from mtsac.service.signals import SIGNALS
+from mtsac.wire.client import CODE_VARIABLE
 from mtsac.wire.connection import EVERY_INTERFACE, Connection, read_connection
 
 log = logging.getLogger(__name__)
@@ -32,6 +34,7 @@ _OBJECT_STORE_BYTES = 100 * 2**20  # weights and data never pass through it
 
 class RayLauncher:
     def __init__(self, settings: Workers, connection_file: Path) -> None:
+        self._copy = code.read_copy(connection_file.parent / code.FOLDER)
         self._owns_ray = not ray.is_initialized()
         if self._owns_ray:
             start_ray(settings.ray_address, max(usable_cpus(), settings.collectors + settings.evaluators))
@@ -43,7 +46,7 @@ class RayLauncher:
 
     def start(self, role: Role, name: str) -> Handle:
         host: Any = ray.remote(num_cpus=1, scheduling_strategy="SPREAD")(_Host)
-        return _RayWorker(host.remote(role, name, self._connection, os.environ.get("PYTHONPATH", "")), name)
+        return _RayWorker(host.remote(role, name, self._connection, self._copy, os.environ.get("PYTHONPATH", "")), name)
 
     def close(self) -> None:
         if self._owns_ray:
@@ -93,18 +96,24 @@ def _reachable(connection_file: Path, settings: Workers) -> Connection:
 class _Host:
     """The actor. Its child ends with it."""
 
-    def __init__(self, role: Role, name: str, connection: bytes, python_path: str) -> None:
+    def __init__(self, role: Role, name: str, connection: bytes, copy: code.Copy, python_path: str) -> None:
         sys.path += filter(None, python_path.split(os.pathsep))
         # A file with no name, so that the keys go when the actor does, however it ends.
         self._keys = tempfile.TemporaryFile(buffering=0)  # noqa: SIM115
         self._keys.write(connection)
-        self._process = start_worker(role, name, Path(f"/proc/{os.getpid()}/fd/{self._keys.fileno()}"))
+        self._code = tempfile.TemporaryDirectory(prefix="mtsac-code-")
+        for file, source in copy.items():
+            Path(self._code.name, file).parent.mkdir(parents=True, exist_ok=True)
+            Path(self._code.name, file).write_bytes(source)
+        keys = Path(f"/proc/{os.getpid()}/fd/{self._keys.fileno()}")
+        self._process = start_worker(role, name, keys, False, **{CODE_VARIABLE: self._code.name})
         self._lines: queue.SimpleQueue[str] = queue.SimpleQueue()
         self._lines.put(f"runs on {ray.util.get_node_ip_address()}")
         self._relay = relay(self._process, self._lines.put)
 
     def end(self) -> tuple[list[str], int | None]:
         self._process.end()
+        self._code.cleanup()
         return self.news()
 
     def news(self) -> tuple[list[str], int | None]:

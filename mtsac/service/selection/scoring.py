@@ -102,7 +102,7 @@ class Scoring:
 
     def _reaches(self, evaluation: Evaluation) -> bool:
         goal = self._config.train.stop_at
-        return goal is not None and evaluation.value >= goal - 1e-9
+        return goal is not None and not evaluation.unmeasured and evaluation.value >= goal - 1e-9
 
     def _stop_if_reached(self, evaluation: Evaluation) -> None:
         if self._reaches(evaluation):

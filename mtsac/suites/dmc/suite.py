@@ -1,19 +1,23 @@
 """DeepMind Control, from `dm_control`. Only making a task imports it."""
 
 import importlib
+import math
 import os
 from collections.abc import Mapping
+from contextlib import closing
 from typing import Any
 
 import gymnasium
 import numpy as np
+from gymnasium.envs.registration import EnvSpec
 from gymnasium.spaces import Box, Dict
 from msgspec.structs import replace
 
 from mtsac.core.settings import Task
 from mtsac.errors import require_extra, suggest
 from mtsac.machine import package_version
-from mtsac.suites.env import Unstable
+from mtsac.suites.env import Unstable, layers
+from mtsac.suites.probe import Traits, play
 from mtsac.suites.suite import Suite
 
 DMC10 = (
@@ -22,7 +26,6 @@ DMC10 = (
 )  # fmt: skip
 
 _SAC = {"policy.action_repeat": 2, "sac.twin_value": "mean", "sac.n_step": 3, "train.noise_hold": 2.0}
-_RETURN_RANGE = 0.0, 1000.0  # a reward from 0 to 1, at each of 1,000 steps
 
 
 class DeepMindControl(Suite):
@@ -36,11 +39,25 @@ class DeepMindControl(Suite):
     @classmethod
     def expand(cls, task: Task) -> list[Task]:
         names = DMC10 if task.dmc is None and task.name.upper() == "DMC10" else ()
-        tasks = [replace(task, name=name, dmc=name) for name in names] or [
+        return [replace(task, name=name, dmc=name) for name in names] or [
             replace(task, name=task.name or task.dmc or "", dmc=task.dmc or task.name)
         ]
-        unbounded = (task.dmc or "").startswith("lqr")
-        return [one if one.return_range or unbounded else replace(one, return_range=_RETURN_RANGE) for one in tasks]
+
+    def return_range(self, task: Task, traits: Traits) -> tuple[float, float] | None:
+        """A stock task pays from 0 to 1 at each step. Wrappers may map those, or make them unknown."""
+        if task.id.startswith("lqr") or traits.time_limit is None:
+            return None
+        with closing(self.build(task)) as env:
+            *wrappers, bare = layers(env)
+            ends = [0.0, 1.0]
+            rewards = [step[-1] for step in play(bare)[1:]]
+            for wrapper in reversed(wrappers):
+                if isinstance(wrapper, gymnasium.RewardWrapper):
+                    ends, rewards = ([float(wrapper.reward(one)) for one in some] for some in (ends, rewards))
+            if wrappers and not np.allclose(rewards[0], play(env)[1][-1], rtol=1e-5, atol=0):
+                return None
+        low, high = sorted(traits.time_limit * end for end in ends)
+        return (low, high) if low < high else None
 
     def make(self, name: str, **kwargs: Any) -> gymnasium.Env[Any, Any]:
         require_extra(f"the task '{name}'", "dm_control", "dmc")
@@ -82,6 +99,7 @@ class _Control(gymnasium.Env[Any, Any]):
         self.observation_space = Dict(parts, sort_keys=False)
         low, high = (np.broadcast_to(end, actions.shape) for end in (actions.minimum, actions.maximum))
         self.action_space = Box(low, high, dtype=np.float64)
+        self.spec = EnvSpec("dmc", max_episode_steps=math.ceil(env._step_limit) if env._step_limit < math.inf else None)
 
     def reset(self, *, seed: int | None = None, options: Any = None) -> tuple[Any, dict[str, Any]]:
         super().reset(seed=seed)

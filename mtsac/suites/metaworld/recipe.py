@@ -4,6 +4,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from mtsac import machine
+from mtsac.core.settings import ENDLESS
 from mtsac.suites.metaworld.names import HORIZON
 
 ANY_ALGORITHM = {
@@ -61,6 +62,11 @@ def recipe(given: Mapping[str, Any]) -> dict[str, Any]:
         tasks = len(given["tasks"])
         defaults |= FAST_SAC | (STANDARD_SAC if given.get("metaworld.protocol") == "standard" else {})
         defaults |= {key: steps * tasks for key, steps in _STEPS_A_TASK.items()}
+        if given.get("train.max_minutes") is not None:
+            defaults["train.total_steps"] = ENDLESS
+        defaults["train.warmup_steps"] = min(
+            defaults["train.warmup_steps"], {**defaults, **given}["train.total_steps"] // 2
+        )
         if machine.usable_cpus() in (2, 3):  # one collector leaves the learner idle for a third of its time
             defaults["workers.collectors"] = 2
     return defaults

@@ -11,16 +11,16 @@ from msgspec.structs import replace
 
 from mtsac.core.settings import Task
 from mtsac.errors import InputError, suggest
-from mtsac.suites.env import Camera, Env
+from mtsac.suites.env import Camera, Env, Environment
 from mtsac.suites.metaworld.names import BENCHMARKS, GOALS, HORIZON, MT50
 from mtsac.suites.metaworld.recipe import recipe
-from mtsac.suites.probe import Traits, probe
+from mtsac.suites.probe import Traits
 from mtsac.suites.suite import Suite
 from mtsac.suites.wrapping import AsGymnasium, Rewrapped, wrapped
 
 log = logging.getLogger(__name__)
 
-_TRAITS = Traits(Box(-np.inf, np.inf, (39,), np.float64), Box(-1, 1, (4,), np.float32))
+_TRAITS = Traits(Box(-np.inf, np.inf, (39,), np.float64), Box(-1, 1, (4,), np.float32), (HORIZON,))
 
 
 class MetaWorld(Suite):
@@ -40,7 +40,7 @@ class MetaWorld(Suite):
         name = task.name.strip()
         if task.kwargs:
             raise ValueError(f"'{name}' has kwargs but no 'gym'. Meta-World tasks take the 'metaworld' settings.")
-        if task.success_at != "any":
+        if task.success_at == "last":
             raise ValueError("'success_at' is not for Meta-World, whose protocol counts a success at any step.")
         if name in MT50 or name.upper() in BENCHMARKS:
             return [replace(task, name=one) for one in BENCHMARKS.get(name.upper(), [name])]
@@ -62,16 +62,22 @@ class MetaWorld(Suite):
             log.warning("under v1 rewards, Meta-World never reports success on hand-insert-v3")
         if not task.wrappers:
             return _TRAITS
-        traits = probe(task.name, lambda: wrapped(AsGymnasium(self._bare(task), _TRAITS), task.wrappers))
+        traits = super().traits(task)
         if self.config.policy.features == "motion" and traits.observations.shape != _TRAITS.observations.shape:
             raise InputError(
                 f"the wrappers of task '{task.name}' change its observations' shape. Set 'policy.features: raw'."
             )
-        return traits
+        return traits._replace(time_limits=(*traits.time_limits, HORIZON))
+
+    def is_stock(self, task: Task) -> bool:
+        return not task.wrappers
+
+    def build(self, task: Task, **more: Any) -> Environment:
+        return wrapped(self._as_gymnasium(self._bare(task, Camera() if more.get("render_mode") else None)), task)
 
     def open(self, task: Task, camera: Camera | None = None) -> Env:
         env = self._bare(task, camera)
-        return Rewrapped(AsGymnasium(env, _TRAITS), task.wrappers) if task.wrappers else env
+        return Rewrapped(self._as_gymnasium(env), task) if task.wrappers else env
 
     @property
     def fixed_goal(self) -> bool:
@@ -97,6 +103,9 @@ class MetaWorld(Suite):
         for task in self.config.tasks:
             if task.wrappers and task.suite == "metaworld":
                 yield "tasks", f"gives '{task.name}' wrappers, {rule} sees the unmodified task. Remove them."
+
+    def _as_gymnasium(self, env: Env) -> AsGymnasium:
+        return AsGymnasium(env, _TRAITS, lambda rng: (self.config.start_seed, self.training_goal(rng)))
 
     def _bare(self, task: Task, camera: Camera | None = None) -> Env:
         from mtsac.suites.metaworld.env import MetaWorldEnv

@@ -1,0 +1,167 @@
+"""Every relabelled row is one that the real task would give."""
+
+import msgspec
+import numpy as np
+import pytest
+from msgspec.structs import replace
+
+import goal_tasks
+import mtsac
+from collectors.chunks import Collector
+from goal_tasks import goal_task, near, stock
+from helpers import fresh_snapshot, toy, toy_config, work
+from mtsac.config.settling import settle
+from mtsac.policy.policy import Policy
+from mtsac.suites.pool import EnvPool
+
+
+def collect(task, chunks=12, settings=None, relabels=True):
+    """The rule in the end, and the real and the relabelled rows: before, action, reward, terminal, after."""
+    config, _, rules, _ = settle(toy_config({"tasks": [task], "sac.hindsight": 4} | (settings or {})))
+    policy, rule, rows = Policy(fresh_snapshot(config)), rules[0], ([], [])
+    collector = Collector(config, pool := EnvPool(config), lambda: None)
+    for seed in range(chunks):
+        known = ((0, rule),) if relabels and not rule.refusal else ()
+        chunk = collector(replace(work((0, 0), seed), random=True, goal_rules=known), policy)
+        rule = dict(chunk.goal_rules).get(0, rule)
+        assert not chunk.faults
+        for kept, found in zip(rows, (chunk.trajectories, chunk.relabelled), strict=True):
+            kept += steps_of(found) if found else ()
+    pool.close()
+    return rule, *rows
+
+
+def steps_of(chunk):
+    row = 0
+    for episode, (length, terminated) in enumerate(zip(chunk.lengths, chunk.terminated, strict=True)):
+        for step in range(length):
+            before, after = chunk.features[row + episode : row + episode + 2]
+            yield before, chunk.actions[row], chunk.rewards[row], terminated and step == length - 1, after
+            row += 1
+
+
+KINDS = "Point Ends DenseAndEnds Unflagged Walled FlatCrash Bonus Abstract Batched Scalars Hidden Switches Ladder"
+
+
+@pytest.mark.parametrize("kind", KINDS.split())
+def test_a_relabelled_step_has_the_reward_and_the_ending_that_step_gives(kind):
+    rule, real, imagined = collect(goal_task(kind))
+    task, arrivals = getattr(goal_tasks, kind)(), 0
+    assert (rule.refusal, len(imagined) > len(real)) == (None, True)
+    for before, action, reward, terminal, after in imagined:
+        (_, goal, _), (at, next_goal, _) = np.split(before, 3), np.split(after, 3)
+        assert (reward, terminal) == pytest.approx(task.truth(at, goal, action), abs=1e-5)
+        assert (goal == next_goal).all()
+        arrivals += (at == goal).all()
+    assert arrivals > 20
+
+
+def test_relabelled_crashes_keep_their_penalty():
+    crashes = [reward for _, _, reward, terminal, _ in collect(goal_task("Walled"), 30)[2] if terminal]
+    assert crashes and set(crashes) <= {-50, -51}
+
+
+@pytest.mark.parametrize(
+    ("kind", "wrapper", "truth"),
+    [
+        ("Point", "Scaled", lambda reward, ended: (3 * reward + 1, ended)),
+        ("Point", "EndOnSuccess", lambda reward, ended: (5, True) if reward == 0 else (-1, False)),
+        ("Walled", stock("ClipReward", min_reward=-10), lambda reward, ended: (max(reward, -10), ended)),
+        ("Ends", stock("FlattenObservation"), lambda *truth: truth),
+    ],
+)
+def test_wrappers_act_on_relabelled_steps_as_on_real_ones(kind, wrapper, truth):
+    rule, real, imagined = collect(goal_task(kind, wrapper), 20)
+    assert (rule.refusal, len(imagined) > len(real)) == (None, True)
+    for before, action, reward, terminal, after in imagined:
+        assert (reward, terminal) == truth(*getattr(goal_tasks, kind)().truth(after[:2], before[2:4], action))
+
+
+def test_stacked_frames_all_get_the_new_goal_and_keep_their_history():
+    rule, real, imagined = collect(goal_task("Point", stock("FrameStackObservation", stack_size=3)))
+    histories = {(*before[:6], *after[:6]) for before, *_, after in real}
+    assert (rule.window, len(imagined) > len(real)) == (2, True)
+    for before, _, reward, _, after in imagined:
+        assert (*before[:6], *after[:6]) in histories
+        assert len(np.unique(np.r_[before[6:12], after[6:12]].reshape(6, 2), axis=0)) == 1
+        assert reward == near(after[4:6], after[6:8]) - 1
+
+
+def test_a_held_action_is_relabelled_step_by_step():
+    _, real, imagined = collect(goal_task("Ends"), settings={"policy.action_repeat": 2})
+    assert len(imagined) > len(real)
+    for before, action, reward, terminal, after in imagined:
+        halfway, goal = near(before[:2] + np.float32(0.2) * action, before[2:4]), before[2:4]
+        assert (reward, terminal) == (0 if halfway else near(after[:2], goal) / 2 - 1, near(after[:2], goal))
+
+
+def test_a_running_task_is_left_alone_and_an_arrival_draws_a_new_goal():
+    task, pieces = goal_task("Redraws", max_episode_steps=90), {"workers.turn_steps": 10}
+    (_, real, imagined), (_, undisturbed, _) = (collect(task, 30, pieces, relabels) for relabels in (True, False))
+    assert [row[0][2:4].tolist() for row in real[:180]] == [row[0][2:4].tolist() for row in undisturbed[:180]]
+    assert {(reward, bool((before[2:4] == after[2:4]).all())) for before, _, reward, _, after in imagined} == {
+        (0, False),
+        (-1, True),
+    }
+
+
+@pytest.mark.parametrize(
+    "task",
+    [*map(goal_task, ("Leaks", "Shaped", "ReadsItself", "Raises")), goal_task("Point", "Noisy")],
+    ids=lambda task: task["name"],
+)
+def test_where_agreement_cannot_be_had_that_is_said_once_at_the_start(lab, task):
+    output = lab.inline({"tasks": [task], "train.total_steps": 200}).finish().output
+    assert output.count("trains without hindsight") == 1
+    assert lab.latest("replay") == 200
+    assert settle(toy_config({"tasks": [task]})).goal_rules[0].refusal
+
+
+def test_a_disagreement_in_mid_run_ends_hindsight_for_good_and_takes_its_rows_back(lab):
+    settings = {"tasks": [goal_task("Turncoat")], "train.warmup_steps": 2900, "sac.replay_size": 20_000}
+    for steps in (3000, 3200):
+        assert lab.inline(settings | {"train.total_steps": steps}).finish().output.count("without hindsight") == 1
+        assert 0 < lab.latest("replay") <= steps
+
+
+@pytest.mark.parametrize(
+    ("gym", "wrappers"),
+    [
+        ("gymnasium_robotics:FetchReach-v4", [stock("FrameStackObservation", stack_size=2)]),
+        ("gymnasium_robotics:PointMaze_UMaze-v3", []),
+        ("panda_gym:PandaReach-v3", []),
+        ("highway_env:parking-v0", []),
+    ],
+)
+def test_real_libraries_tasks_are_relabelled_as_they_end(gym, wrappers):
+    pytest.importorskip(gym.partition(":")[0])
+    rule, real, imagined = collect({"gym": gym, "wrappers": wrappers}, 1, {"train.episode_steps": 40})
+    ends = "Panda" in gym or "parking" in gym
+    assert (rule.refusal, rule.effect.ends, len(imagined) > len(real) / 5) == (None, ends, True)
+    best = max(reward for _, _, reward, *_ in imagined)
+    assert {terminal for _, _, reward, terminal, _ in imagined if reward == best} == {ends}
+
+
+def test_idle_steps_are_rare_and_goals_come_from_later_in_the_episode():
+    _, real, imagined = collect(goal_task("Point"))
+    following = {tuple(before[:2]): tuple(after[:2]) for before, *_, after in real}
+
+    def lies_ahead(place, goal):
+        return place == goal or (place in following and lies_ahead(following[place], goal))
+
+    assert all(lies_ahead(tuple(after[:2]), tuple(after[2:4])) for *_, after in imagined)
+    idle = sum(near(before[:2], before[2:4]) and near(after[:2], after[2:4]) for before, *_, after in imagined)
+    assert idle / (4 * len(real) - len(imagined) + idle) == pytest.approx(0.1, abs=0.05)
+
+
+def test_fetch_runs_as_shipped_with_hindsight_and_its_own_convention(lab):
+    tasks = msgspec.to_builtins(mtsac.load_config("fetch.yaml").tasks)
+    output = lab.inline({"tasks": tasks, "train.total_steps": 200, "eval.episodes": 1}).finish().output
+    assert ("'sac.hindsight' is 4" in output, "warning" in output) == (True, False)
+    assert 200 < lab.latest("replay") < 4 * 200  # a block rarely moves
+    config = mtsac.load_config(lab.run / "config.yaml")
+    assert (config.sac.discount, {task.success_at for task in config.tasks}) == (0.95, {"last"})
+
+
+def test_hindsight_needs_a_task_with_goals(lab):
+    assert "None of these has it" in lab.inline({"tasks": [toy("a")], "sac.hindsight": 4}).finish(2).output
