@@ -24,7 +24,7 @@ from mtsac.config.settling import settle
 from mtsac.core.scores import Outcome, summarise
 from mtsac.core.snapshot import take_snapshot
 from mtsac.policy.model import Model
-from mtsac.store.checkpoint import Checkpoint, read_checkpoint, write_checkpoint
+from mtsac.store.checkpoint import Checkpoint, read_checkpoint, with_private_settings, write_checkpoint
 from mtsac.store.logs import read_rows
 from mtsac.suites.checks import undisturbed
 from mtsac.suites.env import SEED_STRIDE
@@ -102,7 +102,7 @@ def write_toy_checkpoint(path, config=None, version=7, reward=1.5):
 
 def earned_returns(path):
     """What a checkpoint earns in a user's own loop, which shares no code with the evaluators'."""
-    checkpoint, policy = read_checkpoint(path), mtsac.load_policy(path, trust_imports=True)
+    checkpoint, policy = with_private_settings(read_checkpoint(path), path), mtsac.load_policy(path, trust_imports=True)
     returns = {}
     for task in checkpoint.config.tasks:
         env, totals = gymnasium.make(task.gym, **task.kwargs), []

@@ -4,7 +4,8 @@ import pytest
 
 import mtsac
 from mtsac import machine
-from mtsac.config.loading import resolved_yaml, shipped_configs, to_yaml
+from mtsac.config.loading import resolved_yaml, shipped_configs
+from mtsac.core.keys import flatten
 from mtsac.suites.metaworld.names import MT10
 
 PLAIN = "tasks: MT10\ntrain:\n  total_steps: 20000000\nsac:\n  tau: 0.0003\npolicy:\n  normalize: false\n"
@@ -103,14 +104,14 @@ def test_overrides_are_read_as_the_file_is(tmp_path):
 def test_a_resolved_config_reads_back_unchanged(tmp_path):
     config = load(tmp_path, "tasks: [{name: 振り子, gym: Pendulum-v1, kwargs: {g: 1e-7, mode: 'no', n: '010'}}]")
     assert config.tasks[0].kwargs == {"g": 1e-7, "mode": "no", "n": "010"}
-    assert load(tmp_path, to_yaml(config)) == config
+    assert flatten(load(tmp_path, resolved_yaml(config))) == flatten(config)
 
 
 def test_the_resolved_config_of_many_tasks_and_json_with_emoji_read_back(tmp_path):
     tasks = [{"name": f"🤖 {n}", "gym": "Pendulum-v1", "kwargs": {"g": n, "🔧": "x" * 100}} for n in range(500)]
     config = load(tmp_path, json.dumps({"tasks": tasks}))
     assert (config.task_names[7], list(config.tasks[7].kwargs)) == ("🤖 7", ["g", "🔧"])
-    assert load(tmp_path, resolved_yaml(config)) == config
+    assert flatten(load(tmp_path, resolved_yaml(config))) == flatten(config)
 
 
 def test_memory_and_cpus_are_the_least_of_this_processs_own_cgroup_and_those_above_it(tmp_path, monkeypatch):

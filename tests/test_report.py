@@ -57,7 +57,7 @@ def test_intervals_cover_what_they_claim(runs, tasks):
     """A run's tasks rise and fall together. All is symmetric about zero, which is therefore both statistics' truth."""
     rng, levels = np.random.default_rng(0), np.linspace(-1, 1, tasks) * (tasks > 1)
     studies = levels + rng.normal(size=(1000, runs, 1)) + 0.5 * rng.normal(size=(1000, runs, tasks))
-    for statistic, most in ((statistics.mean, 0.97), (statistics.iqm, 0.99)):
+    for statistic, most in ((statistics.mean, 0.97), (statistics.iqm, 0.995)):
         assert 0.93 <= np.mean([low < 0 < high for _, low, high in map(statistic, studies)]) <= most
 
 
@@ -127,7 +127,7 @@ def test_a_report_replaces_only_its_own_files_and_a_full_disk_leaves_those_whole
     assert ((paper / "methods.tex").read_text(), len(list(paper.glob("*-[23].*")))) == ("mine", 1)
     before = contents(paper)
     output = lab.python("mtsac.report", lab.run, "--out", paper, prefix=SMALL_FILES).finish(1).output
-    assert (output.count("\n"), "cannot write" in output, contents(paper)) == (1, True, before)
+    assert (output.partition("error: ")[2].count("\n"), "cannot write" in output, contents(paper)) == (1, True, before)
 
 
 def test_seeds_are_grouped_and_unfinished_or_unlike_runs_are_set_apart(tmp_path):

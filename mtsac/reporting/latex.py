@@ -85,9 +85,13 @@ def _text(cell: str) -> str:
 
 def _word(word: str) -> str:
     """A long one may break anywhere, and rather after a sign."""
-    letters = [one for letter in word for one in (letter if _is_known(letter) else anyascii(letter) or "?")]
+    letters = [one for letter in word for one in (letter if _is_known(letter) else _in_ascii(letter))]
     breaks = (r"\penalty50{}" if one in "._=/:-" else r"\penalty5000{}" for one in letters)
     return "".join(map(_letter, letters) if len(letters) <= 11 else map(str.__add__, map(_letter, letters), breaks))
+
+
+def _in_ascii(letter: str) -> str:
+    return "".join(filter(str.isprintable, anyascii(letter))) or "?"
 
 
 def _is_known(letter: str) -> bool:

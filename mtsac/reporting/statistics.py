@@ -33,12 +33,12 @@ def mean(scores: Scores) -> Estimate:
 
 
 def iqm(scores: Scores) -> Estimate:
-    """The mean of the middle half of [runs, tasks]. Its error is that of the winsorised scores."""
+    """The mean of the middle half of [runs, tasks]. Its error comes from the winsorised scores, as in Yuen's test."""
     ordered, runs = np.sort(scores, axis=None), len(scores)
-    cut = len(ordered) // 4
+    cut, kept = len(ordered) // 4, runs - 2 * (runs // 4)
     middle = ordered[cut : len(ordered) - cut]
-    winsorised = scores.clip(middle[0], middle[-1]).mean(1) * len(ordered) / len(middle)
-    return _around(float(middle.mean()), winsorised, runs - 2 * (runs // 4) - 1)
+    factor = len(ordered) / len(middle) * np.sqrt(kept * (runs - 1) / (runs * max(kept - 1, 1)))
+    return _around(float(middle.mean()), factor * scores.clip(middle[0], middle[-1]).mean(1), kept - 1)
 
 
 def half_width(by_run: Scores, freedom: int) -> Scores:
