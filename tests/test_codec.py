@@ -33,6 +33,7 @@ def assert_typed_or_refused(frames):
 
 
 @given(arrays.arrays(st.sampled_from(["f4", "f8", "u1", "i8", "?"]), arrays.array_shapes(min_dims=0, min_side=0)))
+@pytest.mark.libraries
 def test_arrays_arrive_as_they_were_sent(array):
     array = array.T  # not contiguous
     body = Gradients(version=0, ticket=0, spans=(), gradient=array)
@@ -77,6 +78,7 @@ def test_any_value_in_any_place_is_refused_or_gives_a_typed_message(data, value)
     ],
     ids=lambda value: value if isinstance(value, str) else "",
 )
+@pytest.mark.libraries
 def test_refusals_name_the_cause(frames, words):
     with pytest.raises(BadMessage, match=words):
         codec.decode(frames, Request)

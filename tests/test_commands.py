@@ -24,6 +24,7 @@ def old_run(lab):
     return shutil.copytree(FORMAT_1, lab.run)
 
 
+@pytest.mark.libraries
 def test_a_format_1_run_folder_opens_whole_and_resumes(lab, old_run):
     """Never write that folder again: it stands for the runs that users hold."""
     facts = lab.call("mtsac.inspect_checkpoint", old_run, "--json").json()

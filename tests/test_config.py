@@ -44,6 +44,7 @@ def load(tmp_path, text, *overrides):
         ),
     ],
 )
+@pytest.mark.libraries
 def test_configs_work_as_people_type_and_save_them(tmp_path, text):
     config = load(tmp_path, text)
     assert (config.task_names, config.train.total_steps, config.sac.tau) == (MT10, 20_000_000, 0.0003)
@@ -89,6 +90,7 @@ def test_configs_work_as_people_type_and_save_them(tmp_path, text):
         ("tasks: &a [*a]", r"aliases expanded"),
     ],
 )
+@pytest.mark.libraries
 def test_a_bad_config_is_refused_with_place_cause_and_advice(tmp_path, text, words):
     with pytest.raises(mtsac.InputError, match=words):
         load(tmp_path, text)
@@ -107,6 +109,7 @@ def test_a_resolved_config_reads_back_unchanged(tmp_path):
     assert flatten(load(tmp_path, resolved_yaml(config))) == flatten(config)
 
 
+@pytest.mark.libraries
 def test_the_resolved_config_of_many_tasks_and_json_with_emoji_read_back(tmp_path):
     tasks = [{"name": f"🤖 {n}", "gym": "Pendulum-v1", "kwargs": {"g": n, "🔧": "x" * 100}} for n in range(500)]
     config = load(tmp_path, json.dumps({"tasks": tasks}))

@@ -123,6 +123,7 @@ def test_a_suffix_gets_the_format_that_it_promises_or_a_refusal(lab):
         assert not (lab.folder / name).exists()
 
 
+@pytest.mark.libraries
 def test_minari_loads_what_was_recorded(lab, monkeypatch):
     policy = mtsac.load_policy(path := saved(lab, {"tasks": [toy("a", flag="success"), toy("b / c", length=4)]}))
     monkeypatch.setenv("MINARI_DATASETS_PATH", "")
@@ -145,6 +146,7 @@ def test_minari_loads_what_was_recorded(lab, monkeypatch):
         assert np.std(gaps) == pytest.approx(noise, rel=0.4)
 
 
+@pytest.mark.libraries
 def test_clips_and_datasets_are_written_whole_or_not_at_all(lab):
     path = saved(lab, {"tasks": [{"name": "swing", "gym": "Pendulum-v1"}], "eval.episodes": 1, "eval.max_steps": 40})
     filming = (

@@ -48,6 +48,7 @@ def test_an_episode_ends_by_truncation():
     assert (step.steps, step.terminated, step.truncated) == (1000, False, True)
 
 
+@pytest.mark.libraries
 def test_dmc10_can_be_made_and_a_wrong_name_gets_a_suggestion(lab):
     pool = EnvPool(mtsac.load_config({"tasks": "dmc10"}))
     assert [len(pool.take(task).reset(0, 0)) for task in range(10)] == [5, 17, 24, 24, 9, 12, 6, 8, 15, 24]

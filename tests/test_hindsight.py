@@ -154,6 +154,7 @@ def test_idle_steps_are_rare_and_goals_come_from_later_in_the_episode():
     assert idle / (4 * len(real) - len(imagined) + idle) == pytest.approx(0.1, abs=0.05)
 
 
+@pytest.mark.libraries
 def test_fetch_runs_as_shipped_with_hindsight_and_its_own_convention(lab):
     tasks = msgspec.to_builtins(mtsac.load_config("fetch.yaml").tasks)
     output = lab.inline({"tasks": tasks, "train.total_steps": 200, "eval.episodes": 1}).finish().output

@@ -61,6 +61,7 @@ def test_intervals_cover_what_they_claim(runs, tasks):
         assert 0.93 <= np.mean([low < 0 < high for _, low, high in map(statistic, studies)]) <= most
 
 
+@pytest.mark.libraries
 def test_the_interval_is_over_whole_runs_and_the_plot_ends_on_it():
     scores = np.array([732.0, 793, 799])
     assert statistics.mean(scores[:, None] + [-300, 0, 300]) == pytest.approx((774.7, 682.6, 866.8), abs=0.1)
@@ -86,6 +87,7 @@ def test_runs_that_differ_in_a_wrapper_get_two_names_and_a_failed_run_is_in_ever
 
 
 @pytest.mark.skipif(not shutil.which("pdflatex"), reason="needs pdflatex")
+@pytest.mark.libraries
 def test_latex_compiles_with_any_label_and_fits_its_pages(tmp_path):
     labels = [
         "λ ≤ 0.5, Größe",
@@ -195,6 +197,7 @@ def test_names_get_a_font_that_has_their_characters_or_a_warning(caplog, monkeyp
     assert "no installed font has 振," in caplog.text
 
 
+@pytest.mark.libraries
 def test_the_page_needs_no_other_file_and_names_stay_text(lab):
     made_up_run(lab.folder / "@<b>run", (4, 1))
     made_up_run(lab.folder / "_other", (3, 1), seed=1)

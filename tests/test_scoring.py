@@ -107,6 +107,7 @@ def test_an_own_sink_gets_every_row_and_the_final_scores_and_a_failing_one_costs
     assert finished[1]["last/unseen/success"] == read_checkpoint(lab.final).scores["unseen"].success
 
 
+@pytest.mark.libraries
 def test_weights_and_biases_gets_the_config_and_scores_and_a_resume_is_the_same_run(lab, monkeypatch):
     for name in ("WANDB_CACHE_DIR", "WANDB_CONFIG_DIR", "WANDB_DATA_DIR"):
         monkeypatch.setenv(name, str(lab.folder))

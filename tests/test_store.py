@@ -29,6 +29,7 @@ def facts(checkpoint):
 
 @settings(max_examples=250)
 @given(st.data(), st.integers(0, 8))
+@pytest.mark.libraries
 def test_a_damaged_checkpoint_is_refused_or_unchanged(whole, data, bit):
     content = bytearray(whole.read_bytes())
     at = data.draw(st.integers(0, len(content) - 1))
@@ -68,6 +69,7 @@ def restored(states):
 
 @settings(max_examples=150)
 @given(st.data(), st.integers(0, 8))
+@pytest.mark.libraries
 def test_a_damaged_resume_state_gives_itself_whole_or_the_one_before(tmp_path_factory, data, bit):
     folder = tmp_path_factory.mktemp("states")
     states = ResumeStates(folder)

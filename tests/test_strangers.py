@@ -35,6 +35,7 @@ def with_connection(lab, **changes):
     return path
 
 
+@pytest.mark.libraries
 def test_only_holders_of_the_keys_get_in_and_the_keys_stay_in_their_files(lab):
     trainer = lab.train(ENDLESS)
     lab.wait_for_progress(trainer)

@@ -128,6 +128,7 @@ def test_a_sweep_takes_no_later_edit_grows_by_seeds_and_is_never_mixed_or_stale(
     assert methods_in_the_report(lab) == [(config.stem, "3")]
 
 
+@pytest.mark.libraries
 def test_a_sweep_through_submitit_saves_when_it_is_stopped_and_goes_on(lab):
     """On its local stand-in for Slurm."""
     slow = {"tasks": [toy("a", delay=0.01)], "train.total_steps": 500}

@@ -64,6 +64,7 @@ def test_dead_action_dimensions_take_no_part_in_the_update(tmp_path):
     assert Traced(engine.update, engine.state, engine.inputs, low_precision=False).source().constants
 
 
+@pytest.mark.libraries
 def test_suites_mix_and_an_onnx_file_pads_to_the_widest(lab):
     tasks = ["reach-v3", {"gym": "Pendulum-v1"}, TASKS[1]]
     short = {"train.total_steps": 200, "train.episode_steps": 20, "eval.max_steps": 5, "train.warmup_steps": 120}
