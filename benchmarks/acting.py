@@ -2,9 +2,9 @@
 
 import argparse
 from typing import Any
+from unittest import mock
 
 import numpy as np
-from msgspec.structs import replace
 
 import mtsac
 from benchmarks import measuring
@@ -22,7 +22,9 @@ DECISIONS = 1000
 @measuring.on_core(0)
 def measure(arguments: argparse.Namespace) -> dict[str, Any]:
     spec = policy_spec(*settle(mtsac.load_config("mt10.yaml"))[:2])
-    contenders = {"numpy": _deciding(spec), "torch": _deciding(replace(spec, acts_in_numpy=False))}
+    contenders = {"numpy": _deciding(spec)}
+    with mock.patch("mtsac.policy.in_numpy.actor", return_value=None):
+        contenders["torch"] = _deciding(spec)
     times = measuring.interleave(contenders, arguments.rounds)
     return {"microseconds": measuring.medians(times, 1e6), "over_torch": measuring.ratio(times, "numpy", "torch")}
 

@@ -21,9 +21,16 @@ from msgspec.structs import replace
 import mtsac
 from benchmarks import measuring
 from benchmarks.trainer_process import TrainerProcess, assignments
-from benchmarks.turns import Turns
+from collectors.chunks import Collector
 from mtsac import cli
+from mtsac.agents.learner import policy_spec
+from mtsac.config.settling import settle
 from mtsac.core.experience import Transitions
+from mtsac.core.snapshot import take_snapshot
+from mtsac.policy.model import Model
+from mtsac.policy.policy import Policy
+from mtsac.service.collection.pacing import Balance
+from mtsac.suites.pool import EnvPool
 from mtsac.wire.client import Client
 from mtsac.wire.messages import Act, Ask, Poll
 
@@ -88,7 +95,7 @@ class Crowd:
 def measure(arguments: argparse.Namespace) -> dict[str, Any]:
     with tempfile.TemporaryDirectory() as name:
         scratch, seconds = Path(name), arguments.seconds
-        sample, seconds_per_chunk = _real_chunk(scratch)
+        sample, seconds_per_chunk = _real_chunk()
         figures: dict[str, Any] = {"real_collector_steps_per_second": round(sample.steps / seconds_per_chunk)}
         with _trainer(scratch / "intake", INTAKE, sample) as (run, crowd):
             figures["intake"] = {f"{n} collectors": _intake(run, crowd, n, seconds) for n in arguments.collectors}
@@ -100,15 +107,19 @@ def measure(arguments: argparse.Namespace) -> dict[str, Any]:
     return figures
 
 
-def _real_chunk(scratch: Path) -> tuple[Transitions, float]:
+def _real_chunk() -> tuple[Transitions, float]:
     """And the median time that a real collector takes for one, on an untrained policy."""
     measuring.tell("timing a real collector")
-    turns, times = Turns(mtsac.load_config(CONFIG, {"train.compile": False}), scratch), []
-    for _ in range(40):
+    config, spaces, *_ = settle(mtsac.load_config(CONFIG))
+    spec, balance, times = policy_spec(config, spaces), Balance(len(config.tasks), by_success=False), []
+    policy, collect = (
+        Policy(take_snapshot(0, spec, Model(spec).tensors())),
+        Collector(config, EnvPool(config), lambda: None),
+    )
+    for seed in range(40):
         began = time.perf_counter()
-        chunk = turns.collect()
+        chunk = collect(Act(0, balance.draw(config.workers.chunk_episodes), seed, balance.progress(), 10**9), policy)
         times.append(time.perf_counter() - began)
-    assert isinstance(chunk, Transitions)
     return chunk, statistics.median(times[20:])
 
 

@@ -20,7 +20,7 @@ import psutil
 from benchmarks import measuring
 from benchmarks.trainer_process import TrainerProcess, assignments
 from collectors.standalone import evaluate
-from collectors.transfer import line_up
+from collectors.transfer import choose_tasks
 from mtsac import cli
 from mtsac.errors import RunError
 from mtsac.policy.policy import Policy
@@ -64,7 +64,7 @@ class Soak:
         rows, best = run.folder.read_evaluations(), read_checkpoint(run.folder.best)
         versions = [row.version for row in rows]
         _require(versions == sorted(set(versions)), "a version was scored twice, or out of order")
-        earned = evaluate(best, line_up(best, ()), Policy(best.snapshot), best.plan)
+        earned = evaluate(best, choose_tasks(best, ()), Policy(best.snapshot), best.plan)
         _require(earned == best.evaluation, "the best file does not earn its score")
         _require(earned.mean_return >= max(self._best, *(row.mean_return for row in rows)), "the best score fell")
         self._best = earned.mean_return

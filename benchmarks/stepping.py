@@ -10,6 +10,7 @@ import numpy as np
 
 from benchmarks import measuring
 from benchmarks.measuring import Contender
+from mtsac.core.scores import Start
 from mtsac.core.settings import MetaWorldSettings
 from mtsac.suites.metaworld import lean
 from mtsac.suites.metaworld.env import MetaWorldEnv
@@ -39,12 +40,12 @@ def measure(arguments: argparse.Namespace) -> dict[str, Any]:
 def _lean() -> Contender:
     envs, goals = [MetaWorldEnv(name, MT10, MetaWorldSettings()) for name in MT10], itertools.cycle(range(GOALS))
     for env, goal in itertools.product(envs, range(GOALS)):  # as in a run past its first minute
-        env.reset(0, goal)
+        env.reset(Start(0, goal))
 
     def episodes() -> int:
         goal = next(goals)
         for env in envs:
-            env.reset(0, goal)
+            env.reset(Start(0, goal))
             for action in ACTIONS:
                 env.step(action)
         return len(envs) * EPISODE

@@ -19,9 +19,10 @@ from benchmarks import measuring
 from benchmarks.measuring import Contender
 from benchmarks.peers import PEERS
 from mtsac.agents.learner import policy_spec
-from mtsac.agents.sac.learner import Sac
+from mtsac.agents.off_policy import OffPolicy
 from mtsac.config.document import read_document
 from mtsac.config.settling import settle
+from mtsac.core.experience import Trajectories, Trajectory
 from mtsac.errors import InputError, RunError
 
 SHAPES = {"2x128": ([128, 128], 320, 200), "2x256": ([256, 256], 320, 80), "3x400": ([400, 400, 400], 1280, 10)}
@@ -81,9 +82,12 @@ def _methods(names: list[str], rounds: int) -> dict[str, Any]:
 
 def _ours(settings: dict[str, Any], updates: int, base: Any = PLAIN) -> Contender:
     config = mtsac.load_config(base, settings | ONE_CORE)
-    learner = Sac(config, policy_spec(*settle(config)[:2]))
-    learner.replay.stored.rows.uniform_(0, 0.9)
-    learner.replay.added[:] = config.sac.replay_size
+    learner, rng = OffPolicy(config, spec := policy_spec(*settle(config)[:2])), np.random.default_rng(0)
+    features, actions, rewards = (rng.random((41, size), np.float32) for size in (spec.feature_size, ACTIONS, 1))
+    for task in range(TASKS):
+        chunk = Trajectories.join([Trajectory(task, features, actions[1:], rewards[1:, 0], False)] * 250)
+        for _ in range(config.sac.replay_size // len(chunk.rewards)):
+            learner.replay.add(chunk)
     learner.schedule([1.0] * TASKS, 0.0)
     learner.engine.await_build()
     if learner.engine.name != "compiled":

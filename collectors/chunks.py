@@ -1,7 +1,7 @@
 """Collects a chunk: episodes side by side, on one version, with one forward pass for all."""
 
 from collections import defaultdict
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -9,13 +9,10 @@ from collectors.exploration import Explorer
 from collectors.rollout import Rollout
 from collectors.worker import TASK_ERRORS, Pulse, fault_of
 from mtsac.core.experience import Fault, Trajectories, Transitions
-from mtsac.core.features import Floats
 from mtsac.core.settings import Config
 from mtsac.policy.policy import Policy
 from mtsac.suites.pool import EnvPool
 from mtsac.wire.messages import Act
-
-_WARMUP_SPREAD = 0.9  # whose tanh is close to uniform
 
 
 class Episode(NamedTuple):
@@ -71,13 +68,13 @@ class Collector:
             spans=tuple(rollout.take_span() for rollout in rollouts),
             outcomes=tuple(rollout.finish() for rollout in rollouts if rollout.done),
             faults=tuple(faults),
-            trajectories=Trajectories.join(real) if real else None,
-            relabelled=Trajectories.join(imagined) if imagined else None,
+            trajectories=Trajectories.join(real, policy.spec.byte_size) if real else None,
+            relabelled=Trajectories.join(imagined, policy.spec.byte_size) if imagined else None,
             goal_rules=tuple(pair for pair in rules.items() if pair not in work.goal_rules),
         )
 
     def _begin(self, task: int, work: Act, policy: Policy, rng: np.random.Generator) -> Episode:
-        explorer = Explorer(task, work.standings, self._config.train, policy, int(rng.integers(2**63)))
+        explorer = Explorer(task, work.progress, self._config.train, policy, int(rng.integers(2**63)))
         return Episode(Rollout(task, self._config, self._pool, policy, rng, task in dict(work.goal_rules)), explorer)
 
     def _goes_on(self, rollout: Rollout) -> bool:
@@ -90,14 +87,12 @@ class Collector:
             episode.rollout.finish()
 
 
-def _decide(episodes: list[Episode], policy: Policy, random: bool) -> Floats:
+def _decide(episodes: list[Episode], policy: Policy, random: bool) -> Any:
+    noise = np.array([explorer.noise() for _, explorer in episodes])
     if random:
-        means = np.zeros((len(episodes), policy.spec.action_size), np.float32)
-        spreads = means + _WARMUP_SPREAD
-    else:
-        questions = [explorer.question(one.features, one.scenery, one.steps) for one, explorer in episodes]
-        features, tasks = zip(*questions, strict=True)
-        means, spreads = policy.gaussian(np.array(features), list(tasks))
-    pairs = zip(episodes, spreads, strict=True)
-    decisions: Floats = np.tanh(means + [explorer.deviation(spread, one.steps) for (one, explorer), spread in pairs])
-    return decisions
+        return policy.head.at_random(noise)
+    asked = [explorer.policy_input(one.recorder.features, one.background, one.steps) for one, explorer in episodes]
+    features, tasks = zip(*asked, strict=True)
+    outputs = policy.outputs(np.array(features), list(tasks))
+    outputs[:, : policy.head.size] += [explorer.push(one.steps) for one, explorer in episodes]
+    return policy.head.explore(outputs, noise)

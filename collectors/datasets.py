@@ -14,10 +14,10 @@ from minari.data_collector import EpisodeBuffer
 from msgspec.structs import replace
 
 from collectors.episodes import play
-from collectors.transfer import Lineup, checked_seed, line_up, opened
+from collectors.transfer import ChosenTasks, checked_seed, choose_tasks, opened
 from mtsac import cli
 from mtsac.core import keys, parts, privacy
-from mtsac.core.scores import Plan
+from mtsac.core.scores import Plan, Start
 from mtsac.errors import InputError, RunError
 from mtsac.policy.policy import Policy
 from mtsac.policy_files import policy_of
@@ -37,34 +37,34 @@ def record_datasets(arguments: argparse.Namespace) -> None:
 
 
 def _record(checkpoint: Checkpoint, arguments: argparse.Namespace) -> None:
-    out, lineup = arguments.out.absolute(), line_up(checkpoint, arguments.task)
+    out, chosen = arguments.out.absolute(), choose_tasks(checkpoint, arguments.task)
     plan = replace(checkpoint.plan, seed=checked_seed(arguments.seed, checkpoint.plan.seed), stop_at_success=False)
-    ids = {task: f"{file_name(lineup.name(task), dots=False).ljust(2, '_')}/mtsac-v0" for task in lineup.played}
+    ids = {task: f"{file_name(chosen.name(task), dots=False).ljust(2, '_')}/mtsac-v0" for task in chosen.played}
     if taken := [name for name in ids.values() if os.path.lexists(out / name)]:
         raise InputError(f"{out / taken[0]} exists. Remove it, or choose another --out.")
     cli.end_tidily_on_signals()
     policy = policy_of(checkpoint, arguments.checkpoint, arguments.trust_imports)
-    lineup, traits = lineup.checked(policy.spec)
-    with closing(EnvPool(lineup.config)) as pool:
+    chosen, traits = chosen.checked(policy.spec)
+    with closing(EnvPool(chosen.config)) as pool:
         for task, dataset_id in ids.items():
             seen = traits[task].observations
-            facts = {"task": lineup.name(task), "policy_digest": policy.digest, "policy_version": policy.version}
+            facts = {"task": chosen.name(task), "policy_digest": policy.digest, "policy_version": policy.version}
             facts |= {"action_noise": arguments.noise, "start_seed": plan.seed}
             spaces = seen if isinstance(seen, Box) else flatten_space(seen), traits[task].actions
-            header = Header(dataset_id, *spaces, _env_spec(lineup, task, flat=isinstance(seen, Box)), facts)
-            steps = write_dataset(out, header, _episodes(pool, lineup, policy, plan, task, traits[task], arguments))
+            header = Header(dataset_id, *spaces, _env_spec(chosen, task, flat=isinstance(seen, Box)), facts)
+            steps = write_dataset(out, header, _episodes(pool, chosen, policy, plan, task, traits[task], arguments))
             cli.print_result(f"wrote {steps:,} steps to {out / dataset_id}")
 
 
-def _env_spec(lineup: Lineup, task: int, flat: bool) -> EnvSpec:
+def _env_spec(chosen: ChosenTasks, task: int, flat: bool) -> EnvSpec:
     """For Minari's `recover_environment`."""
-    settings = keys.flatten(privacy.shareable(lineup.config))
+    settings = keys.flatten(privacy.shareable(chosen.config))
     config = {key: value for key, value in settings.items() if key.startswith(("tasks", "metaworld.", "policy."))}
     flatten = WrapperSpec("FlattenObservation", "gymnasium.wrappers:FlattenObservation", {})
     return EnvSpec(
         "mtsac/Task-v0",
         "mtsac:make_task",
-        kwargs={"config": config, "name": lineup.name(task)},
+        kwargs={"config": config, "name": chosen.name(task)},
         disable_env_checker=True,
         additional_wrappers=() if flat else (flatten,),
     )
@@ -77,8 +77,8 @@ class _Recorder:
         self._env, self.reports_success, self.steps_per_frame = env, env.reports_success, env.steps_per_frame
         self.render, self.close = env.render, env.close
 
-    def reset(self, seed: int, goal: int, seed_bits: int = 31) -> Any:
-        self.observations, self.actions, self.steps = [np.array(self._env.reset(seed, goal, seed_bits))], [], []  # type: list[Any], list[Any], list[Step]
+    def reset(self, start: Start) -> Any:
+        self.observations, self.actions, self.steps = [np.array(self._env.reset(start))], [], []  # type: list[Any], list[Any], list[Step]
         return self.observations[0].copy()
 
     def step(self, action: Any, repeat: int = 1) -> Step:
@@ -102,15 +102,21 @@ class _Recorder:
 
 
 def _episodes(
-    pool: EnvPool, lineup: Lineup, policy: Policy, plan: Plan, task: int, traits: Traits, arguments: argparse.Namespace
+    pool: EnvPool,
+    chosen: ChosenTasks,
+    policy: Policy,
+    plan: Plan,
+    task: int,
+    traits: Traits,
+    arguments: argparse.Namespace,
 ) -> Iterator[EpisodeBuffer]:
-    name, rng = lineup.name(task), np.random.default_rng([plan.seed, task])
+    name, rng = chosen.name(task), np.random.default_rng([plan.seed, task])
     with parts.blamed(f"task '{name}' failed", kind=RunError):
         recorder = _Recorder(pool.take(task))
         for episode in range(arguments.episodes):
-            act = _noisy(policy.episode(lineup.played[task]), traits, arguments.noise, rng)
-            goal = 0 if plan.fixed_goal and pool.suite_of[task].fixed_goal else episode
-            if play(recorder, act, plan, task, goal, lambda: None).void:
+            act = _noisy(policy.episode(chosen.played[task]), traits, arguments.noise, rng)
+            start = plan.start(episode, pool.suite_of[task].fixed_goal)
+            if play(recorder, act, plan, task, start, lambda: None).void:
                 log.warning(f"episode {episode} of task '{name}' is void, and is left out")
             else:
                 yield recorder.episode()

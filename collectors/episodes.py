@@ -10,10 +10,11 @@ from msgspec.structs import replace
 
 from collectors.worker import TASK_ERRORS, Pulse, fault_of
 from mtsac.core.experience import Fault
-from mtsac.core.scores import Outcome, Plan
+from mtsac.core.scores import Outcome, Plan, Start
 from mtsac.core.settings import Config
+from mtsac.errors import Unstable
 from mtsac.policy.policy import Policy
-from mtsac.suites.env import Env, Unstable
+from mtsac.suites.env import Env
 from mtsac.suites.pool import EnvPool
 from mtsac.wire.messages import Evaluate, Failed, Score
 
@@ -24,9 +25,9 @@ class Actor(Protocol):
     def at_random(self, task: str, seed: int) -> Callable[[Any], Any]: ...
 
 
-def play(env: Env, act: Callable[[Any], Any], plan: Plan, task: int, goal: int, after_step: Pulse) -> Outcome:
+def play(env: Env, act: Callable[[Any], Any], plan: Plan, task: int, at: Start, after_step: Pulse) -> Outcome:
     """One episode, with every real step taken."""
-    observation = env.reset(plan.seed, goal, plan.seed_bits)
+    observation = env.reset(at)
     start, steps, total, success, over = zlib.crc32(observation.tobytes()), 0, 0.0, None, False
     try:
         while steps < plan.max_steps and not over:
@@ -54,13 +55,13 @@ def play_all(
     acted_as: str | None = None,
 ) -> tuple[tuple[Outcome, ...], tuple[Fault, ...]]:
     """An episode that raises gets a second try in a new environment, and is void if that raises too."""
-    entry, fixed = pool.config.tasks[task], plan.fixed_goal and pool.suite_of[task].fixed_goal
+    entry = pool.config.tasks[task]
     name, outcomes, faults = acted_as or entry.name, [], {}
 
-    def attempt(act: Callable[[Any], Any], goal: int) -> tuple[Outcome, Fault | None]:
+    def attempt(act: Callable[[Any], Any], start: Start) -> tuple[Outcome, Fault | None]:
         env = pool.take(task, new=bool(entry.keeps_state))
         try:
-            outcome = play(env, act, plan, task, goal, pulse)
+            outcome = play(env, act, plan, task, start, pulse)
         except TASK_ERRORS:
             pool.discard(env)
             return Outcome(task, 0, 0.0, False if env.reports_success else None, void=True), fault_of(task)
@@ -68,14 +69,14 @@ def play_all(
         return outcome, None
 
     for episode in episodes:
-        goal = 0 if fixed else episode
+        start = plan.start(episode, pool.suite_of[task].fixed_goal)
         for _ in range(2):
-            outcome, fault = attempt(actor.episode(name), goal)
+            outcome, fault = attempt(actor.episode(name), start)
             if fault is None:
                 break
             faults[episode] = fault
         if outcome.void and not entry.return_range:  # where rewards are costs, ending early would pay
-            chance, _ = attempt(actor.at_random(name, seed=goal), goal)
+            chance, _ = attempt(actor.at_random(name, seed=start.goal), start)
             outcome = replace(outcome, total_reward=min(outcome.total_reward, chance.total_reward))
         outcomes.append(outcome)
     return tuple(outcomes), tuple(faults.values())

@@ -26,9 +26,7 @@ def main() -> None:
             metavar="N",
             help="for each task; past 50, Meta-World goals are unseen ones",
         ),
-        group.add_argument(
-            "--seed", "--goal-seed", type=int, metavar="SEED", help="draw goals or start states from this seed"
-        ),
+        group.add_argument("--seed", type=int, metavar="SEED", help="draw goals or start states from this seed"),
         group.add_argument("--full-episodes", action="store_true", help="do not end episodes at their first success"),
         group.add_argument("--stock", action="store_true", help="step unmodified Meta-World"),
         group.add_argument("--video", type=Path, metavar="DIR", help="also write a clip of each task's first episode"),

@@ -14,7 +14,7 @@ import numpy as np
 from mtsac.core.features import Floats
 from mtsac.core.settings import TrainSettings
 from mtsac.policy.policy import Policy
-from mtsac.wire.messages import Standing
+from mtsac.wire.messages import TaskProgress
 
 _PUSH_SIZES = (0.0, 0.5, 1.0, 2.0)  # deviations, before the tanh
 
@@ -27,13 +27,13 @@ class Guide(NamedTuple):
     stop: int
 
 
-def draw_guide(task: int, standings: Sequence[Standing], share: float, rng: np.random.Generator) -> Guide | None:
+def draw_guide(task: int, progress: Sequence[TaskProgress], share: float, rng: np.random.Generator) -> Guide | None:
     """Each other task is the guide in proportion to its training success."""
-    skill = np.array([standing.success for standing in standings])
+    skill = np.array([one.success for one in progress])
     need, skill[task] = 1 - skill[task], 0.0
     if rng.random() >= share * need * min(skill.sum(), 1.0):
         return None
-    length = standings[task].episode_steps
+    length = progress[task].episode_steps
     # Half of the guides open the episode. The others carry on from where the task's own policy has got to.
     start = rng.choice([0.0, rng.uniform(0, 0.75)])
     stop = start + rng.uniform(0.125, 0.75)
@@ -44,33 +44,34 @@ class Explorer:
     """Serves one episode. `steps` is how far that has come."""
 
     def __init__(
-        self, task: int, standings: Sequence[Standing], settings: TrainSettings, policy: Policy, seed: int
+        self, task: int, progress: Sequence[TaskProgress], settings: TrainSettings, policy: Policy, seed: int
     ) -> None:
         self._task, self._policy, self._rng = task, policy, np.random.default_rng(seed)
-        self._length, self._renewal = standings[task].episode_steps, 1 / settings.noise_hold
-        self._noise = self._normal()
-        self._guide = draw_guide(task, standings, settings.guided_share, self._rng)
-        self._push: Floats | float = 0.0
-        pushed = standings[task].stuck and self._rng.random() < settings.pushed_share
+        self._length, self._renewal = progress[task].episode_steps, 1 / settings.noise_hold
+        self._noise = policy.head.noise(self._rng)
+        self._guide = draw_guide(task, progress, settings.guided_share, self._rng)
+        self._push = np.zeros(policy.head.size, np.float32)
+        pushed = progress[task].stuck and self._rng.random() < settings.pushed_share
         self._next_push = self._rng.uniform(0.2, 0.8) * self._length if pushed else math.inf
 
-    def question(self, features: Floats, scenery: list[int], steps: int) -> tuple[Floats, int]:
+    def policy_input(self, features: Floats, background: list[int], steps: int) -> tuple[Floats, int]:
         """The features and the task that the policy is asked about."""
         guide = self._guide
         if guide is None or not guide.start <= steps < guide.stop:
             return features, self._task
-        means, seen = self._policy.model.task_mean.numpy(), features.copy()
-        seen[scenery] += means[guide.task, scenery] - means[self._task, scenery]
+        means, seen = self._policy.tensors["task_mean"], features.copy()
+        seen[background] += means[guide.task, background] - means[self._task, background]
         return seen, guide.task
 
-    def deviation(self, spread: Floats, steps: int) -> Floats:
-        """What is added to the policy's mean, given its standard deviation."""
+    def noise(self) -> Floats:
         if self._renewal == 1 or self._rng.random() < self._renewal:
-            self._noise = self._normal()
-        if steps >= self._next_push:
-            self._push = _PUSH_SIZES[self._rng.integers(len(_PUSH_SIZES))] * self._normal()
-            self._next_push = steps + self._rng.uniform(0.05, 0.2) * self._length
-        return spread * self._noise + self._push
+            self._noise = self._policy.head.noise(self._rng)
+        return self._noise
 
-    def _normal(self) -> Floats:
-        return self._rng.standard_normal(self._policy.spec.action_size, np.float32)
+    def push(self, steps: int) -> Floats:
+        """What is added to the policy's mean."""
+        if steps >= self._next_push:
+            size = _PUSH_SIZES[self._rng.integers(len(_PUSH_SIZES))]
+            self._push = size * self._rng.standard_normal(len(self._push), np.float32)
+            self._next_push = steps + self._rng.uniform(0.05, 0.2) * self._length
+        return self._push

@@ -39,7 +39,7 @@ def inline_worker(name: str, role: Role) -> Worker:
             answer = yield m.Request(greeting.start, name, answer.sequence + 1, holds, result)
 
 
-class InlineCrew:
+class InlineWorkers:
     """It is its own transport: the trainer's wait for a request is one worker's turn. Scoring goes first."""
 
     takes_turns = True

@@ -1,35 +1,31 @@
 """Training episodes: one at a time, a decision at a time."""
 
 import math
-import secrets
 from collections.abc import Mapping
 from contextlib import suppress
 from typing import Any
 
 import numpy as np
 
-from collectors.hindsight import Hindsight
 from mtsac.core.experience import Span, Trajectory
-from mtsac.core.features import Floats
 from mtsac.core.goal_rule import GoalRule
-from mtsac.core.scores import Outcome
+from mtsac.core.scores import Outcome, Start
 from mtsac.core.settings import Config
-from mtsac.errors import NOT_FAULTS, first_line
+from mtsac.errors import NOT_FAULTS, Unstable, first_line
 from mtsac.policy.policy import Policy
-from mtsac.suites.env import Unstable
+from mtsac.replay.episodes import Recorder
+from mtsac.replay.hindsight import Hindsight
 from mtsac.suites.gym_env import GymEnv
 from mtsac.suites.pool import EnvPool
 
-_LARGEST_REWARD = 1e30  # so that sums of them stay finite in float32
-
 
 class Rollout:
-    """`features` are those of the current observation. Steps are recorded until they are taken."""
+    """Steps are recorded until they are taken."""
 
     def __init__(
         self, task: int, config: Config, pool: EnvPool, policy: Policy, rng: np.random.Generator, relabels: bool = False
     ) -> None:
-        self.task, self._key = task, 1 + secrets.randbelow(10**15)
+        self.task = task
         self.steps = self.unreported_steps = 0
         self.terminated = self.done = False
         self._pool, self._policy, self._limit = pool, policy, config.train.episode_steps
@@ -37,18 +33,16 @@ class Rollout:
         self._success: bool | None = None
         self._void = self._cut = False
         self._info: dict[str, list[float]] = {key: [] for key in config.log.info}
-        self._observe = policy.spec.features(task)
-        self.scenery = pool.suite_of[task].scenery
+        self.background = pool.suite_of[task].background
         goal = pool.suite_of[task].training_goal(rng)
         self._env, self._hindsight = pool.take(task), None
         if relabels and isinstance(self._env, GymEnv):
-            self._hindsight = Hindsight(task, self._env.record(), self._observe, config.sac.hindsight)
+            self._hindsight = Hindsight(task, self._env.record(), policy.spec.features(task), config.sac.hindsight)
         try:
-            self.features = self._finite_features(self._env.reset(config.start_seed, goal))
+            self.recorder = Recorder(policy.spec, task, self._env.reset(Start(config.start_seed, goal)))
         except BaseException:
             pool.discard(self._env)
             raise
-        self._recorded: tuple[list[Floats], list[Any], list[float]] = [self.features], [], []
 
     def step(self, decision: Any, most_steps: int) -> int:
         """Return the simulator steps taken. One that goes wrong is not recorded, and the episode ends before it."""
@@ -57,9 +51,7 @@ class Rollout:
             if not np.isfinite(decision).all():
                 raise Unstable("the policy's action is not finite")
             step = self._env.step(self._policy.to_env(self.task, decision), repeat)
-            if not math.fabs(step.reward) < _LARGEST_REWARD:
-                raise Unstable(f"the reward is {step.reward}")
-            self.features = self._finite_features(step.observation)
+            self.recorder.add(decision, step.reward, step.observation)
         except Unstable:
             if self.steps == 0:  # nothing can be learned from such a task, so it counts as failing
                 self._pool.discard(self._env)
@@ -77,10 +69,6 @@ class Rollout:
         self._cut = self.steps >= self._limit and not (step.terminated or step.truncated)
         self.done = step.terminated or step.truncated or self._cut
         self._note(step.info)
-        features, decisions, rewards = self._recorded
-        features.append(self.features)
-        decisions.append(decision)
-        rewards.append(step.reward)
         return step.steps
 
     def take_span(self) -> Span:
@@ -90,9 +78,7 @@ class Rollout:
         return span
 
     def take_trajectory(self) -> Trajectory:
-        trajectory = self._trajectory()
-        self._recorded = [self.features], [], []
-        return trajectory
+        return self.recorder.take(self.terminated, solved=self.done and bool(self._success) and not self._void)
 
     def in_hindsight(self, rule: GoalRule, rng: np.random.Generator) -> tuple[list[Trajectory], GoalRule]:
         """The recorded steps towards other goals, and the rule with what they have shown."""
@@ -100,7 +86,7 @@ class Rollout:
             return [], rule
         try:
             judge = self._pool.judge(self.task, rule.batched)
-            return self._hindsight.relabel(np.array(self._recorded[1], np.float32), judge, rule, rng)
+            return self._hindsight.relabel(np.array(self.recorder.decisions, np.float32), judge, rule, rng)
         except NOT_FAULTS:
             raise
         except Exception as error:
@@ -112,19 +98,8 @@ class Rollout:
             self.task, self.steps, self._total_reward, self._success and not self._void, self._void, self._cut
         )
 
-    def _trajectory(self) -> Trajectory:
-        features, actions, rewards = (np.array(rows, np.float32) for rows in self._recorded)
-        solved = self.done and bool(self._success) and not self._void
-        return Trajectory(self.task, features, actions, rewards, self.terminated, self._key, solved)
-
     def _note(self, info: Mapping[str, Any]) -> None:
         for key, values in self._info.items():
             with suppress(KeyError, TypeError, ValueError):  # not in this step, or not a number
                 if math.isfinite(value := float(np.mean(info[key]))):
                     values.append(value)
-
-    def _finite_features(self, observation: Any) -> Floats:
-        features = self._observe(observation)
-        if not np.isfinite(features).all():
-            raise Unstable("an observation is not finite")
-        return features

@@ -27,7 +27,7 @@ class GradientWorker:
             for _ in range(self._config.a3c.rollout_steps):
                 if rollout.done or not (allowed := work.most_steps - rollout.unreported_steps):
                     break
-                rollout.step(policy.decide(rollout.features[None], [task], rng)[0], allowed)
+                rollout.step(policy.decide(rollout.recorder.features[None], [task], rng)[0], allowed)
                 self._pulse()
         except TASK_ERRORS:
             return Gradients(

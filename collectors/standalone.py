@@ -10,7 +10,7 @@ import msgspec
 from msgspec.structs import replace
 
 from collectors import video
-from collectors.transfer import Lineup, checked_seed, line_up, opened
+from collectors.transfer import ChosenTasks, checked_seed, choose_tasks, opened
 from mtsac import cli, tables
 from mtsac.core import keys, parts, privacy
 from mtsac.core.scores import Evaluation, Plan, summarise
@@ -33,27 +33,27 @@ def score_checkpoint(arguments: argparse.Namespace) -> None:
 
 
 def _score(checkpoint: Checkpoint, arguments: argparse.Namespace) -> None:
-    lineup = line_up(checkpoint, arguments.task or ())
+    chosen = choose_tasks(checkpoint, arguments.task or ())
     if arguments.stock:
-        lineup = dataclasses.replace(lineup, config=keys.amended(lineup.config, {"metaworld.lean": False}))
+        chosen = dataclasses.replace(chosen, config=keys.amended(chosen.config, {"metaworld.lean": False}))
     clips = arguments.video and arguments.video.absolute()  # a task may change the working folder
     cli.end_tidily_on_signals()
     plan = _plan(checkpoint.plan, arguments)
     with cli.reserved_stdout() as stdout:
         if clips:
-            video.prepare(lineup.config, clips)
+            video.prepare(chosen.config, clips)
         from mtsac.policy_files import policy_of  # loads torch, so only after the file has passed
 
         differences = checkpoint.origin.changes()
         for difference in differences:
             log.warning(f"this is not what earned the score: {difference}")
         policy = policy_of(checkpoint, arguments.checkpoint, arguments.trust_imports)
-        lineup, _ = lineup.checked(policy.spec)
+        chosen, _ = chosen.checked(policy.spec)
         if clips:
-            video.record(lineup, policy, plan, clips, arguments.camera, arguments.size)
+            video.record(chosen, policy, plan, clips, arguments.camera, arguments.size)
         log.info(f"scoring version {policy.version}: {tables.describe_plan(plan)}")
-        evaluation = evaluate(checkpoint, lineup, policy, plan)
-        recorded = _recorded(checkpoint, plan) if lineup.as_recorded else None
+        evaluation = evaluate(checkpoint, chosen, policy, plan)
+        recorded = _recorded(checkpoint, plan) if chosen.as_recorded else None
         repeats = _repeats(evaluation, recorded) if recorded else None
         verdict = _verdict(checkpoint, recorded, evaluation, repeats, differences)
         if arguments.json:
@@ -62,20 +62,20 @@ def _score(checkpoint: Checkpoint, arguments: argparse.Namespace) -> None:
                 stdout,
             )
         else:
-            stamp = f", under the {evaluation.protocol} protocol" if lineup.config.protocol else ""
+            stamp = f", under the {evaluation.protocol} protocol" if chosen.config.protocol else ""
             cli.print_result(f"{tables.task_table(evaluation)}\n{evaluation.headline()}{stamp}\n{verdict}", stdout)
     if (arguments.strict and not repeats) or (recorded and not _repeats(evaluation, recorded, _ROUNDING)):
         raise RunError(verdict)
 
 
-def evaluate(checkpoint: Checkpoint, lineup: Lineup, policy: "Policy", plan: Plan) -> Evaluation:
+def evaluate(checkpoint: Checkpoint, chosen: ChosenTasks, policy: "Policy", plan: Plan) -> Evaluation:
     from collectors.episodes import play_all
     from mtsac.suites.pool import EnvPool
 
     outcomes, snapshot = {}, checkpoint.snapshot
-    with closing(EnvPool(lineup.config)) as pool:
-        for task, acted_as in lineup.played.items():
-            name = lineup.name(task)
+    with closing(EnvPool(chosen.config)) as pool:
+        for task, acted_as in chosen.played.items():
+            name = chosen.name(task)
             with parts.blamed(f"task '{name}' failed", kind=RunError):
                 outcomes[name], faults = play_all(
                     pool, policy, plan, task, range(plan.episodes), lambda: None, acted_as
@@ -86,7 +86,7 @@ def evaluate(checkpoint: Checkpoint, lineup: Lineup, policy: "Policy", plan: Pla
                 log.warning(
                     f"task '{name}' failed in {tables.counted(len(faults), 'episode')}:\n{faults[-1].traceback}"
                 )
-    ranges, protocol = lineup.config.return_ranges, lineup.config.protocol
+    ranges, protocol = chosen.config.return_ranges, chosen.config.protocol
     return summarise(policy.version, policy.digest, snapshot.env_steps, snapshot.seconds, outcomes, ranges, protocol)
 
 

@@ -26,7 +26,7 @@ TASK_HELP = (
 
 
 @dataclasses.dataclass(frozen=True)
-class Lineup:
+class ChosenTasks:
     config: Config  # keeps all of the file's tasks, since a task's goals may depend on those before it
     played: dict[int, str]  # from each task that is played to the policy's task that acts in it
     as_recorded: bool
@@ -34,7 +34,7 @@ class Lineup:
     def name(self, task: int) -> str:
         return self.config.tasks[task].name
 
-    def checked(self, spec: PolicySpec) -> tuple["Lineup", dict[int, "Traits"]]:
+    def checked(self, spec: PolicySpec) -> tuple["ChosenTasks", dict[int, "Traits"]]:
         """With what the entries of changed tasks leave open, and the traits of all that are played."""
         from mtsac.suites.checks import completed, undisturbed
         from mtsac.suites.spaces import spaces_of
@@ -67,7 +67,7 @@ def opened(path: Path, trusted: bool, run_code: bool = False) -> Iterator[Checkp
         yield checkpoint
 
 
-def line_up(checkpoint: Checkpoint, asked: Sequence[str]) -> Lineup:
+def choose_tasks(checkpoint: Checkpoint, asked: Sequence[str]) -> ChosenTasks:
     config, known = checkpoint.config, checkpoint.config.task_names
     entries: dict[str, Any] = {entry["name"]: entry for entry in msgspec.to_builtins(config.tasks)}
     played = {} if asked else {name: name for name in known}
@@ -78,7 +78,7 @@ def line_up(checkpoint: Checkpoint, asked: Sequence[str]) -> Lineup:
         entries[entry["name"]], played[entry["name"]] = entry, acted_as
     changed = keys.amended(config, {"tasks": list(entries.values())})
     as_recorded = changed == privacy.restore(config, changed) and all(name == one for name, one in played.items())
-    return Lineup(changed, {changed.task_names.index(name): played[name] for name in played}, as_recorded)
+    return ChosenTasks(changed, {changed.task_names.index(name): played[name] for name in played}, as_recorded)
 
 
 @contextmanager

@@ -13,7 +13,7 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from collectors.transfer import Lineup
+from collectors.transfer import ChosenTasks
 from mtsac.core.scores import Outcome, Plan
 from mtsac.core.settings import Config
 from mtsac.errors import InputError, RunError, require_extra
@@ -59,17 +59,17 @@ def prepare(config: Config, folder: Path) -> None:
 
 
 def record(
-    lineup: Lineup, policy: "Policy", plan: Plan, folder: Path, camera: str | None, size: tuple[int, int] | None
+    chosen: ChosenTasks, policy: "Policy", plan: Plan, folder: Path, camera: str | None, size: tuple[int, int] | None
 ) -> None:
     from mtsac.suites.env import Camera
     from mtsac.suites.pool import EnvPool
 
     stems: set[str] = set()
-    for task, acted_as in lineup.played.items():
-        name = lineup.name(task)
+    for task, acted_as in chosen.played.items():
+        name = chosen.name(task)
         log.info(f"rendering {name}")
         try:
-            with closing(EnvPool(lineup.config, Camera(camera, size))) as pool:
+            with closing(EnvPool(chosen.config, Camera(camera, size))) as pool:
                 frames, outcome = _film(pool.take(task), policy.episode(acted_as), plan, task)
         except InputError:
             raise
@@ -97,7 +97,7 @@ def _film(env: Any, act: Callable[[Any], Any], plan: Plan, task: int) -> tuple[l
             frames, every = frames[::2], 2 * every
         steps += 1
 
-    outcome = play(env, act, plan, task, 0, after_step)
+    outcome = play(env, act, plan, task, plan.start(0), after_step)
     return frames + [env.render()] * (FRAMES_PER_SECOND // 2), outcome
 
 

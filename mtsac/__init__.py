@@ -13,51 +13,34 @@ if sys.platform == "win32":
     raise ImportError("mtsac runs on Linux and macOS. On Windows, use WSL.")
 
 if TYPE_CHECKING:
-    from mtsac.agents.sac.gradient_rule import GradientRule
-    from mtsac.agents.sac.objective import Objective
+    from mtsac.agents.agent import Agent, Trained
+    from mtsac.agents.gradient_rules import GradientRule
+    from mtsac.agents.optimizers import Optimizer
+    from mtsac.agents.sac import SAC, Objective
+    from mtsac.agents.td3 import TD3
     from mtsac.config.loading import load_config
     from mtsac.config.settling import make_task
     from mtsac.core.recording import log
     from mtsac.core.settings import Config
     from mtsac.policy.policy import Policy
     from mtsac.policy_files import load_policy
+    from mtsac.replay.samplers import Sampler
     from mtsac.service.start import Result, run
     from mtsac.store.sink import Sink
     from mtsac.suites.suite import Suite
 
 __all__ = [
-    "Config",
-    "GradientRule",
-    "InputError",
-    "Interrupted",
-    "MtsacError",
-    "Objective",
-    "Policy",
-    "Result",
-    "RunError",
-    "Sink",
-    "Suite",
-    "load_config",
-    "load_policy",
-    "log",
-    "make_task",
-    "run",
-]
-
+    "SAC", "TD3", "Agent", "Config", "GradientRule", "InputError", "Interrupted", "MtsacError", "Objective",
+    "Optimizer", "Policy", "Result", "RunError", "Sampler", "Sink", "Suite", "Trained", "load_config", "load_policy",
+    "log", "make_task", "run",
+]  # fmt: skip
 _HOMES = {
-    "GradientRule": "agents.sac.gradient_rule",
-    "Objective": "agents.sac.objective",
-    "Sink": "store.sink",
-    "Suite": "suites.suite",
-    "log": "core.recording",
-    "Config": "core.settings",
-    "load_config": "config.loading",
-    "make_task": "config.settling",
-    "Policy": "policy.policy",
-    "load_policy": "policy_files",
-    "Result": "service.start",
-    "run": "service.start",
-}
+    "Agent": "agents.agent", "Trained": "agents.agent", "SAC": "agents.sac", "Objective": "agents.sac",
+    "TD3": "agents.td3", "GradientRule": "agents.gradient_rules", "Optimizer": "agents.optimizers",
+    "Sampler": "replay.samplers", "Sink": "store.sink", "Suite": "suites.suite", "log": "core.recording",
+    "Config": "core.settings", "load_config": "config.loading", "make_task": "config.settling",
+    "Policy": "policy.policy", "load_policy": "policy_files", "Result": "service.start", "run": "service.start",
+}  # fmt: skip
 
 
 def __getattr__(name: str) -> Any:

@@ -12,7 +12,6 @@ COMMANDS = {
     "sweep": "mtsac.sweep",
     "report": "mtsac.report",
     "inspect": "mtsac.inspect_checkpoint",
-    "inspect_checkpoint": "mtsac.inspect_checkpoint",
     "evaluate": "collectors.evaluate",
     "export": "mtsac.export",
     "record": "collectors.record",

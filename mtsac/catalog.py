@@ -2,7 +2,9 @@
 
 from typing import Literal
 
-Kind = Literal["suite", "features", "network", "objective", "gradient rule", "sink", "wrapper"]
+Kind = Literal[
+    "suite", "features", "network", "algorithm", "objective", "gradient rule", "optimizer", "sampler", "sink", "wrapper"
+]
 
 # Gymnasium's wrappers that need no trust: they write no file, and take no code.
 _PLAIN_WRAPPERS = """
@@ -32,18 +34,20 @@ BUILT_IN: dict[Kind, dict[str, str]] = {
         "care": "mtsac.networks.care:CARE",
         "film": "mtsac.networks.film:FiLM",
     },
-    "objective": {"sac": "mtsac.agents.sac.objective:Objective"},
+    "algorithm": {"sac": "mtsac.agents.sac:SAC", "td3": "mtsac.agents.td3:TD3", "a3c": "mtsac.agents.a3c.learner:A3c"},
+    "objective": {"sac": "mtsac.agents.sac:Objective"},
     "gradient rule": {
-        "mean": "mtsac.agents.sac.gradient_rule:GradientRule",
-        "pcgrad": "mtsac.rules.pcgrad:PCGrad",
-        "cagrad": "mtsac.rules.cagrad:CAGrad",
-        "famo": "mtsac.rules.famo:FAMO",
+        "mean": "mtsac.agents.gradient_rules:GradientRule",
+        **{name.lower(): f"mtsac.agents.gradient_rules:{name}" for name in ("PCGrad", "CAGrad", "FAMO")},
+    },
+    "optimizer": {name.lower(): f"mtsac.agents.optimizers:{name}" for name in ("Adam", "AdamW")},
+    "sampler": {
+        "uniform": "mtsac.replay.samplers:Sampler",
+        **{name.lower(): f"mtsac.replay.samplers:{name}" for name in ("Success", "Prioritized")},
     },
     "sink": {"tensorboard": "mtsac.store.tensorboard:TensorBoard", "wandb": "mtsac.store.wandb:WeightsAndBiases"},
     "wrapper": {f"gymnasium.wrappers:{name}": f"gymnasium.wrappers:{name}" for name in _PLAIN_WRAPPERS.split()},
 }
-
-ACT_IN_NUMPY = ("mlp", "multihead")  # the networks that have `in_numpy`
 
 # The suite of a task entry that names none: by the key that it has, by its name, or else the last.
 SUITE_BY_KEY = {"gym": "gymnasium", "dmc": "dmc"}

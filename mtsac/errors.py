@@ -56,3 +56,7 @@ def suggest(word: str, choices: Iterable[str]) -> str:
     """Return " Did you mean '...'?" for the nearest choice, or nothing if none is near."""
     near = difflib.get_close_matches(word, list(choices), n=1)
     return f" Did you mean '{near[0]}'?" if near else ""
+
+
+class Unstable(Exception):
+    """The simulation can no longer be believed, so its episode is void."""

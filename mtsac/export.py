@@ -5,7 +5,6 @@ tensors, and docs/formats.md says how to act with them.
 """
 
 import io
-import mimetypes
 import os
 from pathlib import Path
 
@@ -17,10 +16,6 @@ from mtsac.core.snapshot import Snapshot
 from mtsac.errors import InputError, require_extra
 from mtsac.store.checkpoint import read_checkpoint, with_private_settings
 from mtsac.store.files import write_file
-
-# Suffixes that torch archives commonly have, although others use them too; and formats that the system may not know.
-_TORCH = (".zip", ".bin", ".tar", ".pt", ".pth", ".ckpt", ".pkl")
-_OTHERS = ".ort .pt2 .pte .jit .ts .h5 .hdf5 .keras .pb .tflite .mlmodel .engine .trt .gguf .npy .yaml .yml .msgpack"
 
 
 def main() -> None:
@@ -54,14 +49,12 @@ def _tensors_as(out: Path, snapshot: Snapshot) -> bytes:
         return safetensors.numpy.save(tensors)
     if suffix == ".npz":
         np.savez(file, allow_pickle=False, **tensors)
-    elif suffix not in _TORCH and (
-        suffix in _OTHERS.split() or suffix in mimetypes.types_map or suffix in mimetypes.encodings_map
-    ):
-        raise InputError(f"{out}: mtsac cannot write {suffix} files. Use .onnx, .pt, .safetensors or .npz.")
-    else:
+    elif suffix == ".pt":
         import torch
 
         torch.save({name: torch.tensor(array) for name, array in tensors.items()}, file)
+    else:
+        raise InputError(f"{out}: mtsac cannot write that kind of file. Use .onnx, .pt, .safetensors or .npz.")
     return file.getvalue()
 
 

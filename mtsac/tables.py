@@ -3,6 +3,8 @@
 from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
+from tabulate import tabulate
+
 from mtsac.core.scores import Evaluation, Plan
 
 if TYPE_CHECKING:
@@ -18,9 +20,7 @@ MEANINGS = {
 
 def table(rows: Sequence[Sequence[str]]) -> str:
     """The first column to the left, the others to the right."""
-    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
-    lines = ([row[0].ljust(widths[0]), *map(str.rjust, row[1:], widths[1:])] for row in rows)
-    return "\n".join("  ".join(line).rstrip() for line in lines)
+    return tabulate(rows, tablefmt="plain", disable_numparse=True, colalign=["left"] + ["right"] * (len(rows[0]) - 1))
 
 
 def counted(number: int, noun: str) -> str:

@@ -1,6 +1,6 @@
 """Train a policy. The same command on the same --run-dir resumes the run.
 
-Example: python -m mtsac.train --config mt10.yaml --set seed=1 --set train.max_minutes=5
+Example: python -m mtsac.train --config mt10.yaml --seed 1 --set train.max_minutes=5
 """
 
 import importlib.util
@@ -30,6 +30,7 @@ def main() -> None:
     parser.add_argument(
         "--set", action="append", default=[], metavar="KEY=VALUE", help="override a setting; repeatable"
     )
+    parser.add_argument("--seed", type=int, metavar="N", help="the same as --set seed=N")
     parser.add_argument("--init-from", type=Path, metavar="FILE", help="start a new run from this checkpoint's policy")
     parser.add_argument("--inline", action="store_true", help="learn, collect and score in turns in this one process")
     parser.add_argument("--run-code", action="store_true", help="use the run's own copy of your modules, if it has one")
@@ -38,7 +39,7 @@ def main() -> None:
     cli.use_one_thread()
     from mtsac.config.loading import load_config
     from mtsac.service import provenance
-    from mtsac.service.members.crew import ProcessCrew, inline_crew
+    from mtsac.service.members.workers import ProcessWorkers, inline_workers
     from mtsac.service.start import Setup, start
     from mtsac.store.run_folder import RunFolder
 
@@ -49,11 +50,11 @@ def main() -> None:
         provenance.require_own(folder, record.config, None, trusted)
         source = record.config if folder.has_state() or record.trained else record.as_asked
     init = [f"train.init_from={json.dumps(str(arguments.init_from.absolute()))}"] if arguments.init_from else []
-    # A live view would draw over a debugger's prompt.
-    crew, live_view = (inline_crew, False) if arguments.inline else (ProcessCrew, True)
-    setup = Setup(crew, began=began, live_view=live_view, name=Path(arguments.config or "run").stem, trusted=trusted)
+    seed = [] if arguments.seed is None else [f"seed={arguments.seed}"]
+    workers, name = inline_workers if arguments.inline else ProcessWorkers, Path(arguments.config or "run").stem
+    setup = Setup(workers, began=began, live_view=True, name=name, trusted=trusted)
     with provenance.on_the_runs_code(folder, trusted) if folder and arguments.run_code else nullcontext():
-        result = start(load_config(source, [*arguments.set, *init]), arguments.run_dir, setup)
+        result = start(load_config(source, [*arguments.set, *seed, *init]), arguments.run_dir, setup)
     log.info(closing_words(result))
 
 

@@ -9,6 +9,7 @@ import os
 import runpy
 import subprocess
 import sys
+import tempfile
 import time
 from contextlib import chdir, contextmanager, redirect_stderr, redirect_stdout, suppress
 from pathlib import Path
@@ -16,20 +17,22 @@ from unittest import mock
 
 import gymnasium
 import psutil
+import torch
 
 import mtsac
 from mtsac import cli
-from mtsac.agents.learner import policy_spec
+from mtsac.agents.learner import make_learner, policy_spec
+from mtsac.agents.nets import Nets, Noise
 from mtsac.config.settling import settle
-from mtsac.core.scores import Outcome, summarise
+from mtsac.core.scores import SEED_STRIDE, Outcome, summarise
 from mtsac.core.snapshot import take_snapshot
 from mtsac.policy.model import Model
+from mtsac.replay.batches import sample
 from mtsac.store.checkpoint import Checkpoint, read_checkpoint, with_private_settings, write_checkpoint
 from mtsac.store.logs import read_rows
 from mtsac.suites.checks import undisturbed
-from mtsac.suites.env import SEED_STRIDE
 from mtsac.suites.task_set import TaskSet
-from mtsac.wire.messages import Act, Standing
+from mtsac.wire.messages import Act, TaskProgress
 
 TESTS = Path(__file__).parent
 ROOT = TESTS.parent
@@ -85,9 +88,51 @@ def fresh_snapshot(config, version=0, seed=0):
     return take_snapshot(version, spec, Model(spec, seed).tensors())
 
 
-def work(tasks, seed=0, standings=None, most_steps=10**6):
-    standings = standings or [Standing(0.0, 10, False)] * (max(tasks) + 1)
-    return Act(ticket=1, tasks=tasks, seed=seed, standings=tuple(standings), most_steps=most_steps)
+def learner_of(settings=None):
+    config, spaces, *_ = settle(toy_config(settings))
+    learner = make_learner(config, policy_spec(config, spaces))
+    learner.schedule([1.0] * len(config.tasks), 0.0)
+    return learner
+
+
+def train(folder, settings):
+    """An inline run with one score. Return its last policy, and its learner."""
+    made, run = [], Path(tempfile.mkdtemp(dir=folder))
+    with mock.patch("mtsac.service.start.make_learner", lambda *given: made.append(make_learner(*given)) or made[0]):
+        mtsac.run(toy_config({"eval.every_steps": 10**9, "eval.episodes": 1} | settings), run, inline=True)
+    return mtsac.load_policy(run / "final.safetensors", trust_imports=True), made[0]
+
+
+def one_round(learner, change=lambda inputs: None):
+    """On made-up rows. Return the state and the report that it gives."""
+    with learner.update.made_up(), torch.random.fork_rng():
+        change(learner.engine.inputs)
+        torch.manual_seed(0)
+        return learner.update(learner.engine.state, learner.engine.inputs)
+
+
+def nets_of(learner, task, normal=None):
+    noise, engine = Noise(torch.zeros(99) if normal is None else normal), learner.engine
+    return Nets(learner.assembly, dict(engine.state), engine.inputs, noise, torch.tensor(task), [], {})
+
+
+def stored_rows(replay, task):
+    """Features, action, reward, discount and next features, side by side."""
+    size, (numbers, steps, ahead) = (
+        replay.sizes[task],
+        (replay.tensors[key][task] for key in ("numbers", "steps", "ahead")),
+    )
+    return torch.cat([numbers[:size], steps[:size], numbers[ahead[:size].long()]], 1).numpy()
+
+
+def drawn(replay, sampler, task, uniform):
+    replay.refresh([1] * len(replay.rings))
+    return sample(replay.tensors, sampler, torch.full_like(uniform, task).long(), 1, uniform, normalize=False)
+
+
+def work(tasks, seed=0, progress=None, most_steps=10**6):
+    progress = progress or [TaskProgress(0.0, 10, False)] * (max(tasks) + 1)
+    return Act(ticket=1, tasks=tasks, seed=seed, progress=tuple(progress), most_steps=most_steps)
 
 
 def write_toy_checkpoint(path, config=None, version=7, reward=1.5):

@@ -255,3 +255,44 @@ class Idle(mtsac.GradientRule):
 class Mute(mtsac.Sink):
     def log(self, step, values):
         pass
+
+
+class Normed(nn.Module):
+    def __init__(self, inputs, outputs, tasks, drop=0.0):
+        super().__init__()
+        self.norm = nn.BatchNorm1d(inputs, momentum=0.2)
+        self.layers = nn.Sequential(nn.Linear(inputs, 32), nn.Dropout(drop), nn.ReLU(), nn.Linear(32, outputs))
+
+    def forward(self, features, task):
+        return self.layers(self.norm(features))
+
+
+class Infinite(mtsac.Objective):
+    def actor_loss(self, nets, batch):
+        return super().actor_loss(nets, batch) / (nets.progress < 0.6)
+
+
+class WithModel(mtsac.SAC):
+    """Also trains a model of the reward."""
+
+    def networks(self):
+        return super().networks() | {"model": mtsac.Trained(0.02, lambda: Net(self.actions, 1, self.tasks))}
+
+    def round(self, nets, rows):
+        super().round(nets, rows)
+        nets.step("model", self.model_loss, rows)
+
+    def model_loss(self, nets, batch):
+        return (nets.call("model", batch.action)[:, 0] - batch.reward).square()
+
+
+class Latest(mtsac.Sampler):
+    def __init__(self):
+        self.latest = torch.zeros(self.tasks, dtype=torch.long)
+
+    def add(self, task, index, solved):
+        self.latest = torch.where(torch.arange(self.tasks) == task, len(solved) - 1, self.latest)
+
+    def draw(self, task, uniform, size):
+        self.log("place", self.latest)
+        return self.latest[task], torch.ones_like(uniform)

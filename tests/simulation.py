@@ -8,14 +8,14 @@ import os
 import signal
 
 import mtsac
-from collectors.inline import InlineCrew
+from collectors.inline import InlineWorkers
 from helpers import toy_config
 from mtsac.service.start import Setup, start
 
 LONGEST_SECONDS = 300
 
 
-class Simulation(InlineCrew):
+class Simulation(InlineWorkers):
     takes_turns = False
 
     def __init__(self, config):

@@ -6,12 +6,12 @@ import pytest
 import torch
 
 import mtsac
-from benchmarks.turns import Turns, begin_training
 from collectors.client import GradientClient
 from collectors.segments import GradientWorker
-from helpers import assert_earns_its_score, fresh_snapshot, toy, toy_config
+from helpers import assert_earns_its_score, fresh_snapshot, learner_of, toy, toy_config, train
 from mtsac.agents.a3c.loss import advantages, loss, take_gradient, trained
 from mtsac.core.experience import Gradients, Span, Trajectory
+from mtsac.core.scores import Start
 from mtsac.core.settings import A3cSettings
 from mtsac.errors import BadMessage
 from mtsac.policy.model import Model
@@ -45,7 +45,7 @@ def test_the_loss_and_its_gradient_by_hand():
     for parameter in model.parameters():
         parameter.data.zero_()
     model.value.head.task_bias.data.fill_(2)
-    segment = Trajectory(0, np.ones((2, 2), "f"), np.zeros(1, "f"), np.array([4], "f"), terminated=False)
+    segment = Trajectory(0, np.ones((2, 2), "f"), np.eye(1, 3, dtype="f"), np.array([4], "f"), terminated=False)
     value = loss(model, segment, A3cSettings(discount=0.5, entropy_weight=0.1, value_weight=0.25))
     value.backward()
     advantage = 4 + 0.5 * 2 - 2
@@ -63,8 +63,7 @@ def push(learner, value, lag=0):
 @pytest.mark.parametrize(("combine", "gradient"), [("sum", 4e-4), ("mean", 2e-4)])
 def test_two_pushes_make_one_rmsprop_step_by_hand_and_rejected_ones_make_none(tmp_path, combine, gradient):
     settings = {"a3c.optimizer": "rmsprop", "a3c.learning_rate": 0.1, "a3c.max_staleness": 3}
-    config = toy_config(A3C | settings | {"a3c.pushes_per_step": 2, "a3c.combine": combine})
-    learner = begin_training(config, tmp_path).learner
+    learner = learner_of(A3C | settings | {"a3c.pushes_per_step": 2, "a3c.combine": combine})
     before = copy.deepcopy(learner.tensors())
     push(learner, 1e-4, lag=3)
     push(learner, 5.0, lag=4)
@@ -94,7 +93,7 @@ def test_one_worker_in_lock_step_equals_a_plain_loop(lab, optimizer):
         ticket += 1
         rng = np.random.default_rng(int(np.random.SeedSequence([4, ticket]).generate_state(1)[0]))
         if steps % 10 == 0:
-            seen = (env := pool.take(0)).reset(4, pool.suite_of[0].training_goal(rng))
+            seen = (env := pool.take(0)).reset(Start(4, pool.suite_of[0].training_goal(rng)))
         features, actions, rewards = [seen], [], []
         for _ in range(min(4, 10 - steps % 10)):
             actions.append(policy.decide(seen[None], [0], rng)[0])
@@ -189,7 +188,7 @@ def test_the_client_syncs_after_each_push_or_by_hand(lab):
 def test_discrete_and_box_tasks_with_any_observations_are_learned(tmp_path, kind, goals, observations):
     tasks = [toy(str(goal), kind, goal=goal, **observations) for goal in goals]
     settings = {"tasks": tasks, "train.total_steps": 4000, "a3c.discount": 0.0, "a3c.learning_rate": 5e-3}
-    policy = Turns(toy_config(A3C | settings | {"train.final_learning_rate": 0.0}), tmp_path).finish()
+    policy = train(tmp_path, A3C | settings | {"train.final_learning_rate": 0.0})[0]
     observation = np.ones(observations["shape"], observations["dtype"])
     for goal in goals:
         assert policy.episode(str(goal))(observation) == pytest.approx(goal, abs=0.25)

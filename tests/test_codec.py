@@ -29,7 +29,7 @@ def assert_typed_or_refused(frames):
     assert type(request.sequence) is int
     if trajectories := getattr(request.body, "trajectories", None):
         assert all(task >= 0 for task in trajectories.tasks)
-        assert trajectories.features.dtype.kind in "biuf"
+        assert trajectories.numbers.dtype.kind in "biuf"
 
 
 @given(arrays.arrays(st.sampled_from(["f4", "f8", "u1", "i8", "?"]), arrays.array_shapes(min_dims=0, min_side=0)))

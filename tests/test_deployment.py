@@ -14,9 +14,18 @@ import torch
 from msgspec.structs import replace
 
 import mtsac
-from benchmarks.turns import begin_training
-from helpers import SMALL_FILES, contents, fresh_snapshot, toy, toy_config, write_toy_checkpoint
+from helpers import (
+    SMALL_FILES,
+    contents,
+    fresh_snapshot,
+    learner_of,
+    nets_of,
+    toy,
+    toy_config,
+    write_toy_checkpoint,
+)
 from mtsac.catalog import BUILT_IN
+from mtsac.core import keys
 from mtsac.core.snapshot import take_snapshot
 from mtsac.policy.policy import Policy
 from mtsac.store.checkpoint import read_checkpoint, write_checkpoint
@@ -114,7 +123,7 @@ def test_an_onnx_file_acts_as_the_policy_does(lab, settings):
 
 def test_a_suffix_gets_the_format_that_it_promises_or_a_refusal(lab):
     tensors = read_checkpoint(path := saved(lab, {})).snapshot.tensors
-    readers = {"a.safetensors": safetensors.numpy.load_file, "a.NPZ": np.load, "a.pth.tar": torch.load, "a": torch.load}
+    readers = {"a.safetensors": safetensors.numpy.load_file, "a.NPZ": np.load, "a.pt": torch.load}
     for name, read in readers.items():
         lab.call("mtsac.export", path, name).finish()
         np.testing.assert_array_equal(read(lab.folder / name)["task_mean"], tensors["task_mean"])
@@ -215,11 +224,9 @@ def test_a_new_run_can_take_critics_and_name_the_task_that_a_new_one_starts_as(l
     assert "stands still" not in lab.inline(settings, "--init-from", lab.run, run="child").finish().output
 
     def values(run, tasks):
-        learner = begin_training(read_checkpoint(run / lab.final.name).config, lab.folder).learner
+        learner = learner_of(keys.flatten(read_checkpoint(run / lab.final.name).config))
         learner.restore(np.load(max(run.glob("resume/state-*"))))
-        nets = learner.update.nets(learner.engine.state, torch.zeros(0), torch.zeros(()))
-        return nets.q(torch.ones(2, 2), torch.ones(2, 1), torch.tensor(tasks)).tolist(), nets.temperature[
-            tasks
-        ].tolist()
+        nets = nets_of(learner, tasks)
+        return nets.q(torch.ones(2, 2), torch.ones(2, 1)).tolist(), nets.temperature[tasks].tolist()
 
     assert values(lab.folder / "child", [2, 1]) == values(lab.run, [0, 1]) != values(lab.folder / "child", [2, 0])

@@ -5,6 +5,7 @@ import pytest
 
 import mtsac
 from helpers import toy_config
+from mtsac.core.scores import Start
 from mtsac.suites.pool import EnvPool
 
 pytestmark = pytest.mark.skipif(sys.version_info >= (3, 13), reason="dm_control cannot be installed there")
@@ -35,7 +36,7 @@ def test_every_stock_task_can_be_made_and_plays_as_dm_controls_own_to_the_bit():
         stock = suite.load(domain, task, {"random": 0})
         stock.physics._make_rendering_contexts = lambda: None
         stock.task.random.seed(5)
-        np.testing.assert_array_equal(env.reset(0, 5), flat(stock.reset().observation))
+        np.testing.assert_array_equal(env.reset(Start(0, 5)), flat(stock.reset().observation))
         for action in rng.uniform(-0.8, 0.8, (15, *stock.action_spec().shape)):
             ours, theirs = env.step(action), stock.step(action)
             np.testing.assert_array_equal([ours.reward, *ours.observation], [theirs.reward, *flat(theirs.observation)])
@@ -43,7 +44,7 @@ def test_every_stock_task_can_be_made_and_plays_as_dm_controls_own_to_the_bit():
 
 def test_an_episode_ends_by_truncation():
     env = EnvPool(toy_config({"tasks": [{"dmc": "cartpole-balance"}]})).take(0)
-    env.reset(0, 5)
+    env.reset(Start(0, 5))
     step = env.step(np.zeros(1), repeat=2000)
     assert (step.steps, step.terminated, step.truncated) == (1000, False, True)
 
@@ -51,5 +52,5 @@ def test_an_episode_ends_by_truncation():
 @pytest.mark.libraries
 def test_dmc10_can_be_made_and_a_wrong_name_gets_a_suggestion(lab):
     pool = EnvPool(mtsac.load_config({"tasks": "dmc10"}))
-    assert [len(pool.take(task).reset(0, 0)) for task in range(10)] == [5, 17, 24, 24, 9, 12, 6, 8, 15, 24]
+    assert [len(pool.take(task).reset(Start(0, 0))) for task in range(10)] == [5, 17, 24, 24, 9, 12, 6, 8, 15, 24]
     assert "Did you mean 'walker-walk'" in lab.inline({"tasks": [{"dmc": "walker_walk"}]}).finish(2).output

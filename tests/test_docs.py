@@ -15,7 +15,7 @@ import pytest
 import mtsac
 import settings_tables
 from helpers import ROOT, write_toy_checkpoint
-from mtsac.agents.sac.learner import OWN_KEYS
+from mtsac.agents.off_policy import OWN_KEYS
 from mtsac.config.loading import shipped_configs
 from mtsac.store.logs import METRIC_KEYS, read_rows
 

@@ -1,4 +1,3 @@
-import copy
 import logging
 import shutil
 
@@ -6,13 +5,10 @@ import pytest
 import torch
 
 import mtsac
-from benchmarks.turns import Turns, begin_training
-from helpers import assert_earns_its_score, toy_config
-from mtsac.agents.sac import compiler, placement
-from mtsac.agents.sac.adam import mean_gradient_of
-from mtsac.agents.sac.engines import Eager
-from mtsac.agents.sac.rehearsal import make_up
-from mtsac.agents.sac.tracing import Traced
+from helpers import assert_earns_its_score, learner_of, train
+from mtsac.engine import compiler, placement
+from mtsac.engine.engines import Eager
+from mtsac.engine.tracing import Traced
 
 needs_compiler = pytest.mark.skipif(not shutil.which(compiler.compiler_name()), reason="needs a C++ compiler")
 needs_cuda = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA device")
@@ -22,21 +18,21 @@ RECIPE = {"network.hidden": [16, 16], "sac.twin_value": "mean", "sac.critic_loss
 # The published settings for the actor and the losses, with an objective that keeps state and draws random numbers.
 EVERYTHING_ELSE = {
     "network": {"family": "soft_modules", "module_width": 8, "router_hidden": [8], "layer_norm": False},
-    "network.critic_family": "mlp",
+    "network.critic_family": "own_parts:Normed",
     "sac": {"actor_every": 1, "max_grad_norm": 1.0, "temperature_weights": True, "objective": "own_parts:Restless"},
+    "sac.sampler": "prioritized",
+    "sac.optimizer": "adamw",
 }
 
 
 def trained(settings, folder):
-    turns = Turns(toy_config(SHORT | settings), folder)
-    turns.training.learner.engine.await_build()
-    turns.finish()
-    assert turns.training.learner.updates == 20
-    return turns.training.learner.engine
+    learner = train(folder, SHORT | settings)[1]
+    assert learner.updates == 20
+    return learner.engine
 
 
 def engine_of(settings, folder):
-    return begin_training(toy_config(SHORT | settings), folder).learner.engine
+    return learner_of(SHORT | settings).engine
 
 
 def assert_agree(one, other):
@@ -56,8 +52,8 @@ def test_compiled_and_eager_updates_agree_and_the_library_is_kept(tmp_path, monk
     (archive,) = cache.iterdir()
     archive.write_bytes(archive.read_bytes()[:-9000])
     assert (later.ready(), later.name) == (True, "compiled")  # at once, and whatever has become of the file
-    make_up(later.inputs)
-    later.step()
+    with later.update.made_up():
+        later.step()
 
     rebuilding = engine_of(settings, tmp_path)
     assert not rebuilding.ready()
@@ -100,12 +96,11 @@ def test_without_a_working_compiler_updates_run_eagerly_and_say_so(tmp_path, mon
 
 def test_bfloat16_products_give_nearly_the_gradients_of_float32_and_the_state_stays_float32(tmp_path):
     engine = engine_of(RECIPE, tmp_path)
-    make_up(engine.inputs)
-    exact, rounded = (engine.update(engine.state, engine.inputs, low)[0] for low in (False, True))
-    assert {tensor.dtype for tensor in rounded.values()} == {torch.float32}
-    for name in ("actor", "critics"):
-        gradient = mean_gradient_of(exact[name])
-        assert 1e-5 < (mean_gradient_of(rounded[name]) - gradient).norm() / gradient.norm() < 0.1
+    with engine.update.made_up():
+        exact, rounded = (engine.update(engine.state, engine.inputs, low)[0] for low in (False, True))
+    assert {tensor.dtype for tensor in rounded.values()} == {torch.float32, torch.int64}
+    for name in ("actor.optimizer.mean", "critics.optimizer.mean"):
+        assert 1e-5 < (rounded[name] - exact[name]).norm() / exact[name].norm() < 0.1
 
 
 class Crashing(Eager):
@@ -115,25 +110,28 @@ class Crashing(Eager):
 
 class Drifting(Eager):
     def step(self):
-        self.inputs.stored.reward_scale.mul_(1.1)
+        self.inputs["reward_scale"].mul_(1.1)
         super().step()
 
 
 class Overflowing(Eager):
     def step(self):
-        self.inputs.stored.reward_scale.mul_(torch.inf)
+        self.inputs["reward_scale"].mul_(torch.inf)
         super().step()
 
 
 @pytest.mark.parametrize(("objective", "passes"), [("sac", Eager), ("own_parts:Restless", Drifting)])
 def test_an_engine_that_fails_or_differs_is_stepped_down_from(tmp_path, caplog, objective, passes):
     """Under an objective that draws its own random numbers, only a failure can be told."""
-    update = engine_of({"sac.objective": objective}, tmp_path).update
+
+    def update():
+        return engine_of({"sac.objective": objective}, tmp_path).update
+
     kinds = Crashing, Overflowing, Drifting, Eager
-    trials = [(kind.__name__, lambda kind=kind: kind(copy.deepcopy(update), placement.CPU), 0.01) for kind in kinds]
-    engine = placement.first_that_agrees(update, trials)
+    trials = [(kind.__name__, lambda kind=kind: kind(update(), placement.CPU), 0.01) for kind in kinds]
+    engine = placement.first_that_agrees(update(), trials)
     assert type(engine) is passes
-    torch.testing.assert_close(engine.state, update.initial_state(), atol=0, rtol=0)
+    torch.testing.assert_close(engine.state, update().start(placement.CPU)[0], atol=0, rtol=0)
     assert caplog.messages[0] == "not using Crashing: RuntimeError: no kernel image is available"
     assert all("differs from the CPU's" in line for line in caplog.messages[1:])
     assert len(caplog.messages) == kinds.index(passes)
@@ -155,7 +153,7 @@ def test_a_gpu_that_torch_sees_and_cannot_use_costs_the_run_nothing(lab, monkeyp
 @needs_cuda
 def test_the_cuda_graph_agrees_with_eager_cuda_and_never_waits_for_the_host(tmp_path, caplog):
     graph = trained({"train.device": "cuda", "train.compile": True}, tmp_path)
-    assert (graph.name, graph.inputs.stored.rows.is_cuda) == ("cuda graph", True)
+    assert (graph.name, graph.inputs["numbers"].is_cuda) == ("cuda graph", True)
     eager = trained({"train.device": "cuda", "train.compile": False}, tmp_path)
     assert "not using" not in caplog.text
     assert_agree(graph, eager)

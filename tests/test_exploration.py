@@ -5,13 +5,10 @@ import pytest
 import torch
 from msgspec.structs import replace
 
-from benchmarks.turns import Turns, begin_training
 from collectors import exploration
 from collectors.chunks import Collector
 from collectors.exploration import Explorer, Guide, draw_guide
-from helpers import fresh_snapshot, toy, toy_config, work, write_toy_checkpoint
-from mtsac.agents.sac.sampling import sample
-from mtsac.core.experience import Trajectories, Trajectory
+from helpers import fresh_snapshot, toy, toy_config, train, work, write_toy_checkpoint
 from mtsac.core.scores import Outcome
 from mtsac.core.snapshot import take_snapshot
 from mtsac.policy.policy import Policy
@@ -20,13 +17,13 @@ from mtsac.service.collection.pacing import Balance
 from mtsac.service.display import Status
 from mtsac.store.checkpoint import read_checkpoint, write_checkpoint
 from mtsac.suites.pool import EnvPool
-from mtsac.wire.messages import Standing
+from mtsac.wire.messages import TaskProgress
 from toys import Trap
 
 
 def guides_for_the_first_task(successes, share=0.4, episodes=4000):
-    standings, rng = [Standing(success, 160, False) for success in successes], np.random.default_rng(0)
-    return [draw_guide(0, standings, share, rng) for _ in range(episodes)]
+    progress, rng = [TaskProgress(success, 160, False) for success in successes], np.random.default_rng(0)
+    return [draw_guide(0, progress, share, rng) for _ in range(episodes)]
 
 
 @pytest.mark.parametrize(
@@ -56,7 +53,7 @@ def test_a_guide_acts_within_its_steps_and_the_episode_stays_the_tasks_own(tmp_p
     guides = iter([None, Guide(task=1, start=2, stop=5)])
     monkeypatch.setattr(exploration, "draw_guide", lambda *_: next(guides))
     config = toy_config({"tasks": [toy("down", goal=-1.0, lean=0), toy("up", goal=1.0, lean=0)]})
-    policy = Policy(Turns(config, tmp_path).training.latest)
+    policy = Policy(fresh_snapshot(config))
     policy.model.tensors()["actor.head.task_bias"][:] = [[-20, -20], [20, -20]]  # -1 and +1, with no noise
     collect = Collector(config, EnvPool(config), lambda: None)
     chunk = collect(work((0, 0)), policy)
@@ -69,9 +66,9 @@ def test_a_guide_acts_within_its_steps_and_the_episode_stays_the_tasks_own(tmp_p
 def deviations(settings, stuck=False, spread=1.0, episodes=300):
     """[episodes, 100 steps]"""
     config = toy_config(settings)
-    policy, standings = Policy(fresh_snapshot(config)), [Standing(0.0, 100, stuck)] * 2
-    explorers = [Explorer(0, standings, config.train, policy, seed) for seed in range(episodes)]
-    return np.array([[one.deviation(np.float32([spread]), step)[0] for step in range(100)] for one in explorers])
+    policy, progress = Policy(fresh_snapshot(config)), [TaskProgress(0.0, 100, stuck)] * 2
+    explorers = [Explorer(0, progress, config.train, policy, seed) for seed in range(episodes)]
+    return np.array([[(spread * one.noise() + one.push(step))[0] for step in range(100)] for one in explorers])
 
 
 @pytest.mark.parametrize("hold", [1, 4])
@@ -93,30 +90,9 @@ def test_a_task_is_stuck_from_its_hundredth_episode_until_it_succeeds_often_and_
     for second in range(160):
         outcomes = [Outcome(task, 10, 0.0, success) for task, success in enumerate((False, second > 110, None))]
         balance.record((), outcomes, second)
-        assert [one.stuck for one in balance.standings()] == [second >= 99, 99 <= second < 117, False]
+        assert [one.stuck for one in balance.progress()] == [second >= 99, 99 <= second < 117, False]
     tasks = Monitor(toy_config({"tasks": [toy(name) for name in "abc"]})).by_task(balance.tallies, 160)
     assert Status("", 0, 0, 0, 0, {"tasks": tasks}, None, None).stuck() == "stuck: a 0:01:01"
-
-
-@pytest.mark.parametrize(("failures", "share"), [(199, 20 / 219), (9, 0.3), (1, 0.5)])
-def test_a_rare_success_is_sampled_more_with_all_its_pieces_and_is_stored_once(tmp_path, failures, share):
-    def piece(reward, episode, solved=False):
-        arrays = np.zeros((3, 2), "f"), np.zeros((2, 1), "f"), np.full(2, reward, "f")
-        return Trajectory(0, *arrays, False, episode, solved)
-
-    def sampled(replay):
-        replay.refresh([1, 1])
-        return sample(replay.stored, torch.zeros(9000).long(), torch.arange(9000) / 9000, False).reward.mean()
-
-    config = toy_config({"sac.replay_size": 4 * (failures + 1)})
-    replay, resumed = (begin_training(config, tmp_path).learner.replay for _ in range(2))
-    replay.add(Trajectories.join([piece(1, 7), *[piece(0, 8)] * 2 * failures]))
-    replay.add(Trajectories.join([piece(1, 7, solved=True)]))
-    resumed.restore(replay.state())
-    assert (sampled(replay), sampled(resumed)) == pytest.approx((share, share), abs=0.002)
-    assert replay.added[0] == 4 * (failures + 1)
-    replay.add(Trajectories.join([piece(0, 9)] * 2 * (failures + 1)))  # over the success
-    assert sampled(replay) == replay.stored.favoured_shares[0] == 0
 
 
 @pytest.mark.parametrize(
@@ -127,7 +103,7 @@ def test_a_deceptive_reward_is_overcome_with_the_mechanism_and_not_without(tmp_p
     settings |= {"sac.actor_learning_rate": 1e-2, "sac.critic_learning_rate": 1e-2, "sac.discount": 0.9}
     settings |= {"sac.n_step": 3, "sac.tau": 0.2, "sac.replay_size": 20_000, "sac.batch_size": 128}
     settings |= {"sac.target_entropy": -2, "sac.temperature_learning_rate": 0.03}
-    policy = Turns(toy_config(settings | mechanism), tmp_path).finish()
+    policy = train(tmp_path, settings | mechanism)[0]
     env, act = Trap(), policy.episode("trap")
     observation, _ = env.reset()
     for _ in range(20):
@@ -146,7 +122,7 @@ def test_in_a_run_a_failing_task_gets_its_guides_actions_as_its_own_experience(l
     settings = {"tasks": tasks, "train.guided_share": share, "train.actor_freeze_updates": 1000}
     lab.inline(settings | {"train.total_steps": 600}, "--init-from", "parent").finish()
     with np.load(max((lab.run / "resume").glob("state-*"))) as state:
-        assert set(state["replay.1"][:, 2]) == ({-1, 1} if guided else {-1})
+        assert set(state["replay.1.steps"][:, 0]) == ({-1, 1} if guided else {-1})
 
 
 @pytest.mark.parametrize(("features", "moved"), [("motion", range(7, 18)), ("raw", [*range(7, 18), *range(25, 36)])])
@@ -155,6 +131,8 @@ def test_a_guide_sees_the_true_hand_object_and_goal_among_its_own_scenery(monkey
     policy = Policy(fresh_snapshot(config))
     policy.model.task_mean[:] = torch.tensor([[2], [5]])
     monkeypatch.setattr(exploration, "draw_guide", lambda *_: Guide(task=1, start=0, stop=1))
-    explorer = Explorer(0, work((0, 1)).standings, config.train, policy, seed=0)
-    seen, task = explorer.question(np.ones(policy.spec.feature_size, "f"), EnvPool(config).suite_of[0].scenery, 0)
+    explorer = Explorer(0, work((0, 1)).progress, config.train, policy, seed=0)
+    seen, task = explorer.policy_input(
+        np.ones(policy.spec.feature_size, "f"), EnvPool(config).suite_of[0].background, 0
+    )
     assert (task, seen.tolist()) == (1, [4 if index in moved else 1 for index in range(len(seen))])

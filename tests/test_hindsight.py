@@ -35,7 +35,7 @@ def steps_of(chunk):
     row = 0
     for episode, (length, terminated) in enumerate(zip(chunk.lengths, chunk.terminated, strict=True)):
         for step in range(length):
-            before, after = chunk.features[row + episode : row + episode + 2]
+            before, after = chunk.numbers[row + episode : row + episode + 2]
             yield before, chunk.actions[row], chunk.rewards[row], terminated and step == length - 1, after
             row += 1
 

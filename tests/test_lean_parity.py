@@ -11,6 +11,7 @@ from metaworld.env_dict import ALL_V3_ENVIRONMENTS
 from metaworld.policies import ENV_POLICY_MAP
 from metaworld.types import Task
 
+from mtsac.core.scores import Start
 from mtsac.core.settings import MetaWorldSettings
 from mtsac.suites.metaworld import env as metaworld_env
 from mtsac.suites.metaworld import lean
@@ -38,7 +39,7 @@ def expert(name):
 def assert_same_episode(stock, ours, name, goal, act, steps):
     """Return whether it succeeded. It runs on for a little after that."""
     observation = stock_reset(stock, lean.goals((name,), name, SEED, True)[goal])
-    np.testing.assert_allclose(ours.reset(SEED, goal), observation, rtol=0, atol=1e-9)
+    np.testing.assert_allclose(ours.reset(Start(SEED, goal)), observation, rtol=0, atol=1e-9)
     successes = 0
     for _ in range(steps):
         action = act(observation)
@@ -95,7 +96,7 @@ def test_all_fifty_tasks_draw_goals_as_stock_does(monkeypatch):
 def test_a_held_training_action_is_stocks_physics_and_then_one_full_step(name):
     stock, ours = ALL_V3_ENVIRONMENTS[name](), MetaWorldEnv(name, (name,), MetaWorldSettings())
     observation, act = stock_reset(stock, lean.goals((name,), name, SEED, True)[0]), expert(name)
-    ours.reset(SEED, 0)
+    ours.reset(Start(SEED, 0))
     for _ in range(25):
         action = act(observation)
         for _ in range(3):
@@ -115,7 +116,7 @@ def test_stock_environments_and_the_global_generator_are_left_alone():
     before, stream = [dict(vars(owner)) for owner in owners], np.random.get_state()[1].copy()
     lean.sawyer._lean_class.cache_clear()
     env = MetaWorldEnv("push-v3", ("push-v3",), MetaWorldSettings())
-    env.reset(12345, 0)
+    env.reset(Start(12345, 0))
     env.step(np.zeros(4, np.float32))
     assert [dict(vars(owner)) for owner in owners] == before
     np.testing.assert_array_equal(np.random.get_state()[1], stream)
@@ -132,5 +133,5 @@ def test_a_setting_or_an_untested_version_gives_stock(monkeypatch, caplog):
     assert type(env._env) is stock
     assert "Using stock Meta-World" in caplog.text
     np.testing.assert_array_equal(
-        env.reset(0, 4), MetaWorldEnv("reach-v3", ("reach-v3",), MetaWorldSettings()).reset(0, 4)
+        env.reset(Start(0, 4)), MetaWorldEnv("reach-v3", ("reach-v3",), MetaWorldSettings()).reset(Start(0, 4))
     )

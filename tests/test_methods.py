@@ -10,17 +10,13 @@ import torch
 
 import mtsac
 import own_parts
-from benchmarks.turns import Turns, begin_training
-from helpers import assert_earns_its_score, toy, toy_config
-from mtsac.agents.sac.rehearsal import make_up, rehearse
+from helpers import assert_earns_its_score, learner_of, one_round, toy, train
+from mtsac.agents.gradient_rules import FAMO, CAGrad, PCGrad
 from mtsac.networks.care import CARE
 from mtsac.networks.film import Modulated
 from mtsac.networks.moore import MOORE, orthonormal
 from mtsac.networks.paco import Composed, PaCo
 from mtsac.networks.separate import Separate
-from mtsac.rules.cagrad import CAGrad
-from mtsac.rules.famo import FAMO
-from mtsac.rules.pcgrad import PCGrad
 from mtsac.store.checkpoint import read_checkpoint
 
 QUICK = {"sac.actor_learning_rate": 5e-3, "sac.critic_learning_rate": 5e-3, "train.updates_per_step": 0.5}
@@ -77,8 +73,8 @@ def test_famo_weighs_log_losses_and_moves_weight_to_the_task_that_gained_least()
 def test_a_review_sees_the_same_batch_before_and_after_the_step_and_famo_serves_the_critics_alone(lab, monkeypatch):
     seen = []
     monkeypatch.setattr(FAMO, "review", lambda rule, *losses: seen.append(losses))
-    update = begin_training(toy_config({"sac.gradient_rule": "famo"}), lab.folder).learner.update
-    assert (type(update.actor_rule), len(seen)) == (mtsac.GradientRule, 2)
+    assembly = learner_of({"sac.gradient_rule": "famo"}).assembly
+    assert (type(assembly.networks["actor"].rule), len(seen)) == (mtsac.GradientRule, 2)
     assert all(((after < before) & (after > 0.98 * before)).all() for before, after in seen)
     settings = {"sac.gradient_rule": "famo", "sac.gradient_rule_for": "actor"}
     assert "needs positive losses" in lab.inline(settings).finish(2).output
@@ -95,24 +91,24 @@ def test_a_paco_layer_is_the_layer_of_the_mixed_weights_and_all_tasks_start_alik
 
 def test_paco_shares_its_vectors_and_leaves_out_and_resets_a_task_whose_loss_explodes(tmp_path):
     tasks = [toy(name) for name in "abc"]
-    update = begin_training(
-        toy_config({"tasks": tasks, "network.family": "paco", "sac.critics": 1}), tmp_path
-    ).learner.update
-    first, results = update.initial_state(), []
+    learner, results = learner_of({"tasks": tasks, "network.family": "paco", "sac.critics": 1}), []
     for reward in (1e3, 1e4):
-        make_up(inputs := update.empty_inputs(16))
-        inputs.stored.rows[2, :, 3] = reward
-        inputs.rates[0] = 1e-9  # the actor's
-        torch.manual_seed(0)
-        results.append(update(first, inputs))
-    (state, report), (other, _) = results
-    assert all(torch.equal(state[name], other[name]) for name in ("actor", "critics"))  # it took no part
+
+        def change(inputs, reward=reward):
+            inputs["steps"][2, :, 1] = reward
+            inputs["actor.rate"].fill_(1e-9)
+
+        results.append(one_round(learner, change))
+    ((state, report), (other, _)), first, update = results, learner.engine.state, learner.assembly
+    assert all(
+        torch.equal(state[name], other[name]) for name in ("actor.weights", "critics.weights")
+    )  # it took no part
     assert report.logged["tasks_reset"] == 1
-    before, after = (update.actor.named(one["actor"][0])["task_mix"] for one in (first, state))
+    before, after = (update.actor.named(one["actor.weights"])["task_mix"] for one in (first, state))
     shares = torch.linalg.lstsq(after[:2].T, after[2]).solution
     torch.testing.assert_close(shares @ after[:2], after[2])
     assert shares.min() > 0 and shares.sum() == pytest.approx(1)
-    for critic in state["critics"][0]:
+    for critic in state["critics.weights"]:
         torch.testing.assert_close(update.critic.named(critic)["task_mix"], before, atol=3e-4, rtol=0)
     assert (after[:2] - before[:2]).abs().max() > 1e-4  # the critic has moved the actor's
 
@@ -164,7 +160,7 @@ def test_bad_contexts_are_refused(lab, text, words):
 
 @pytest.mark.parametrize(("family", "encoder"), [("care", "encoders"), ("film", "encoder.0")])
 def test_a_critic_encodes_the_state_alone_and_joins_the_action_afterwards(tmp_path, family, encoder):
-    critic, seen = begin_training(toy_config({"network.family": family}), tmp_path).learner.update.critic.module, []
+    critic, seen = learner_of({"network.family": family}).assembly.critic.module, []
     for part in (critic.get_submodule(encoder), critic.trunk):
         part.register_forward_pre_hook(lambda _, inputs: seen.append(inputs[0][0].tolist()))
     critic(torch.tensor([[1.0, 2, 3]]), torch.tensor([0]))
@@ -192,27 +188,45 @@ def test_a_separate_networks_row_reaches_its_own_tasks_weights_alone():
 @pytest.mark.parametrize(("family", "rule"), [("separate", "mean"), ("own_parts:Shrunk", "own_parts:FirstOnly")])
 def test_separate_critics_learn_the_same_from_rows_by_task_as_from_rows_in_any_order(tmp_path, family, rule):
     settings = {"tasks": [toy(name) for name in "abc"], "network.critic_family": family, "sac.gradient_rule": rule}
-    update = begin_training(toy_config(settings), tmp_path).learner.update
-    shapes = []
-    update.critic.module.register_forward_pre_hook(lambda _, arguments: shapes.append(arguments[0].ndim))
-    by_task, _ = rehearse(update)
+    learner, shapes = learner_of(settings), []
+    learner.assembly.critic.module.register_forward_pre_hook(lambda _, arguments: shapes.append(arguments[0].ndim))
+    by_task, _ = one_round(learner)
     assert set(shapes) == {3}
-    update.critic.takes_rows_by_task = False
-    in_any_order, _ = rehearse(update)
+    learner.assembly.critic.takes_rows_by_task = False
+    in_any_order, _ = one_round(learner)
     assert shapes[-1] == 2
-    for name in ("critics", "actor"):  # Adam's first moments, which hold the gradients
-        torch.testing.assert_close(by_task[name][1], in_any_order[name][1], atol=1e-7, rtol=1e-3)
+    for name in ("critics.optimizer.mean", "actor.optimizer.mean"):
+        torch.testing.assert_close(by_task[name], in_any_order[name], atol=1e-7, rtol=1e-3)
+
+
+@pytest.mark.parametrize("name", ["pcgrad", "cagrad", "famo"])
+def test_in_an_update_a_rule_steps_the_critics_as_its_paper_says_and_not_along_the_mean(name):
+    def opposed(inputs):
+        inputs["steps"][:, :, 1] = torch.tensor([[3.0], [-1.0]])
+
+    settings = {"network.family": "mlp", "sac.actor_every": 1}
+    one_round(learner_of(settings | {"sac.gradient_rule": "own_parts:Spy"}), opposed)
+    (first, second), losses = own_parts.Spy.seen[-2]
+    stepped = 10 * one_round(learner_of(settings | {"sac.gradient_rule": name}), opposed)[0]["critics.optimizer.mean"]
+    stepped, mean = stepped.flatten(), (first + second) / 2
+    assert second @ mean < 0 < second @ stepped or name == "famo"  # the mean harms the second task
+    if name == "pcgrad":
+        projected = (a - (a @ b) / (b @ b) * b for a, b in ((first, second), (second, first)))
+        torch.testing.assert_close(stepped, sum(projected) / 2, atol=1e-5, rtol=1e-3)
+    if name == "famo":
+        shares = losses.flip(0) / losses.sum()
+        torch.testing.assert_close(stepped, shares[0] * first + shares[1] * second, atol=1e-5, rtol=1e-3)
+    assert (stepped - mean).norm() > 0.3 * mean.norm()
 
 
 @pytest.mark.parametrize(
     "method",
-    [{"network.family": name} for name in FAMILIES]
-    + [{"sac.gradient_rule": name} for name in ("pcgrad", "cagrad", "famo")],
+    [{"network.family": name} for name in FAMILIES],
     ids=lambda method: next(iter(method.values())),
 )
 def test_each_learns_two_tasks_that_want_opposite_actions(tmp_path, method):
     settings = {"train.total_steps": 700, "sac.discount": 0.0, "sac.initial_temperature": 0.02}
-    policy = Turns(toy_config(QUICK | settings | method), tmp_path).finish()
+    policy = train(tmp_path, QUICK | settings | method)[0]
     assert [policy.episode(task)(np.ones(2))[0] for task in policy.tasks] == pytest.approx([-0.5, 0.5], abs=0.25)
 
 
@@ -225,21 +239,21 @@ def test_each_learns_two_tasks_that_want_opposite_actions(tmp_path, method):
 )
 def test_one_backward_pass_gives_the_gradients_that_one_for_each_task_does(tmp_path, family, objective):
     settings = {"network.family": family, "sac.gradient_rule": "own_parts:Spy", "sac.objective": objective}
-    update = begin_training(toy_config(settings | {"network.module_width": 8}), tmp_path).learner.update
-    rehearse(update)
+    one_round(learner := learner_of(settings | {"network.module_width": 8}))
     quick = list(own_parts.Spy.seen)[-3:]
-    update.actor.vectorisable = update.critic.vectorisable = False
-    rehearse(update)
+    learner.assembly.actor.vectorisable = learner.assembly.critic.vectorisable = False
+    one_round(learner)
     torch.testing.assert_close(quick, list(own_parts.Spy.seen)[-3:], atol=1e-6, rtol=1e-3)
 
 
 def test_a_rule_gets_plain_means_whatever_the_shares_and_a_task_without_rows_takes_no_part(tmp_path):
     settings = {"tasks": [toy(name) for name in "abc"], "sac.gradient_rule": "own_parts:Spy"}
-    update = begin_training(toy_config(settings), tmp_path).learner.update
-    make_up(inputs := update.empty_inputs(16))
-    update(update.initial_state(), inputs)
-    inputs.stored.rows[2], inputs.stored.sizes[2] = math.nan, 0
-    inputs.stored.cumulative_shares[:] = torch.tensor([2 / 3, 1, 1])
-    update(update.initial_state(), inputs)
+
+    def unevenly(inputs):
+        inputs["numbers"][2], inputs["sizes"][2] = math.nan, 0
+        inputs["cumulative_shares"][:] = torch.tensor([2 / 3, 1, 1])
+
+    one_round(learner := learner_of(settings))
+    one_round(learner, unevenly)
     even, uneven = own_parts.Spy.seen[-6][0], own_parts.Spy.seen[-3][0]
     torch.testing.assert_close(uneven, even * torch.tensor([[1], [1], [0]]))

@@ -9,19 +9,26 @@ import torch
 
 import mtsac
 import own_parts
-from benchmarks.turns import Turns, begin_training
-from helpers import assert_earns_its_score, toy, toy_config, toy_settings, write_toy_checkpoint
-from mtsac.agents.sac.rehearsal import rehearse
+from helpers import (
+    assert_earns_its_score,
+    learner_of,
+    nets_of,
+    one_round,
+    toy,
+    toy_config,
+    toy_settings,
+    train,
+    write_toy_checkpoint,
+)
 from mtsac.core.code import code_hash
-from mtsac.policy.policy import Policy
 from mtsac.store.checkpoint import read_checkpoint
 
 SHORT = {"train.total_steps": 400, "eval.every_steps": 10**6}
 QUICK = {"sac.actor_learning_rate": 1e-2, "sac.critic_learning_rate": 1e-2, "train.updates_per_step": 0.5}
 
 
-def one_round(folder, settings):
-    return rehearse(begin_training(toy_config(settings), folder).learner.update)[0]
+def stepped(settings):
+    return one_round(learner_of(settings))[0]
 
 
 def test_an_objective_changes_what_is_learned_and_its_metric_reaches_the_log(lab):
@@ -55,33 +62,33 @@ def test_a_parts_state_and_random_numbers_follow_the_seed_through_a_resume(lab):
 @pytest.mark.parametrize("critics", [1, 3])
 def test_any_number_of_critics_with_any_outputs_learns(tmp_path, critics):
     settings = {"sac.objective": "own_parts:Distributional", "sac.critics": critics, "sac.discount": 0.0}
-    turns = Turns(toy_config(QUICK | settings | {"train.total_steps": 600, "sac.initial_temperature": 0.02}), tmp_path)
-    assert turns.finish().episode("left")(np.ones(2)) == pytest.approx(-0.5, abs=0.25)
-    assert len(turns.training.learner.engine.state["targets"]) == critics
+    policy, learner = train(tmp_path, QUICK | settings | {"train.total_steps": 600, "sac.initial_temperature": 0.02})
+    assert policy.episode("left")(np.ones(2)) == pytest.approx(-0.5, abs=0.25)
+    assert len(learner.engine.state["critics.target"]) == critics
 
 
 def test_a_rule_gets_each_tasks_own_gradient_and_their_mean_is_the_plain_one(tmp_path):
-    plain = one_round(tmp_path, {})
-    torch.testing.assert_close(one_round(tmp_path, {"sac.gradient_rule": "own_parts:Spy"}), plain)
+    plain = stepped({})
+    torch.testing.assert_close(stepped({"sac.gradient_rule": "own_parts:Spy"}), plain)
     gradients, losses = own_parts.Spy.seen[-1]
-    assert (gradients.shape, losses.shape) == ((2, plain["actor"].shape[1]), (2,))
-    named = begin_training(toy_config(), tmp_path).learner.update.actor.named
+    assert (gradients.shape, losses.shape) == ((2, len(plain["actor.weights"])), (2,))
+    named = learner_of().assembly.actor.named
     assert [named(gradient)["head.task_bias"].any(1).tolist() for gradient in gradients] == [[1, 0], [0, 1]]
 
 
 def test_weighing_the_losses_equals_combining_the_gradients_and_pays_for_none(tmp_path, monkeypatch):
     network = {"network.family": "own_parts:Net"}  # which needs no vmap of its own
-    combined = one_round(tmp_path, network | {"sac.gradient_rule": "own_parts:FirstGradient"})
+    combined = stepped(network | {"sac.gradient_rule": "own_parts:FirstGradient"})
     monkeypatch.delattr(torch.func, "vmap")
-    torch.testing.assert_close(one_round(tmp_path, network | {"sac.gradient_rule": "own_parts:FirstOnly"}), combined)
-    assert not torch.allclose(one_round(tmp_path, network)["critics"], combined["critics"])
+    torch.testing.assert_close(stepped(network | {"sac.gradient_rule": "own_parts:FirstOnly"}), combined)
+    assert not torch.allclose(stepped(network)["critics.weights"], combined["critics.weights"])
 
 
 def test_a_rule_can_be_limited_to_the_actor(tmp_path):
-    limited = one_round(tmp_path, {"sac.gradient_rule": "own_parts:FirstOnly", "sac.gradient_rule_for": "actor"})
-    plain = one_round(tmp_path, {})
-    assert torch.equal(limited["critics"], plain["critics"])
-    assert not torch.equal(limited["actor"], plain["actor"])
+    limited = stepped({"sac.gradient_rule": "own_parts:FirstOnly", "sac.gradient_rule_for": "actor"})
+    plain = stepped({})
+    assert torch.equal(limited["critics.weights"], plain["critics.weights"])
+    assert not torch.equal(limited["actor.weights"], plain["actor.weights"])
 
 
 @pytest.mark.parametrize("algorithm", ["sac", "a3c"])
@@ -103,10 +110,11 @@ def test_a_networks_auxiliary_loss_is_trained_in_actor_and_critics_of_different_
 
 
 def test_what_a_network_keeps_outside_its_state_dict_is_the_same_for_learner_and_workers(tmp_path):
-    training = begin_training(toy_config({"network.family": "own_parts:Net", "seed": 1}), tmp_path)
-    learner, features, task = training.learner, torch.ones(1, 2), torch.tensor([0])
-    learned = learner.update.actor(learner.engine.state["actor"][0], features, task).outputs
-    assert torch.equal(Policy(training.latest).model(features, task), learned)
+    policy, learner = train(tmp_path, {"network.family": "own_parts:Net", "seed": 1, "train.total_steps": 20})
+    learned = nets_of(learner, [0]).call(
+        "actor", learner.assembly.features(ones := torch.ones(1, 2), ones, torch.tensor([0]))
+    )
+    assert torch.equal(policy.model.actor(ones, torch.tensor([0])), learned)
 
 
 def objective(how):
@@ -152,11 +160,6 @@ def test_a_part_that_breaks_a_rule_is_refused_at_the_start_with_the_rule(lab, se
     assert rule in lab.inline(settings).finish(2).output
     assert not lab.metrics()
     lab.inline({"train.total_steps": 20}).finish()  # the folder is bound to nothing
-
-
-def test_layers_that_do_nothing_in_evaluation_mode_are_named(tmp_path, caplog):
-    begin_training(toy_config(network("dropout")), tmp_path)
-    assert "its Dropout layers drop and normalise nothing" in caplog.text
 
 
 def test_an_own_suite_brings_its_tasks_recipe_packages_and_final_scores(lab):

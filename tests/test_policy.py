@@ -70,7 +70,6 @@ def test_load_policy_names_what_is_wrong(tmp_path):
         ([toy("a", "Odd", part="observations")], "'a': Text observations"),
         ([toy("a", "Odd", part="actions")], "'a': actions in MultiDiscrete"),
         ([{"gym": "Nothing-v0"}], "'Nothing-v0': cannot make it"),
-        ([{"gym": "CartPole-v1"}], "Set 'algorithm: a3c'"),
     ],
 )
 def test_tasks_that_do_not_fit_are_refused_by_name(tasks, words):

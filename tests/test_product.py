@@ -7,12 +7,12 @@ import pytest
 import torch
 from test_engines import needs_compiler
 
-from mtsac.agents.sac.narrowing import narrow_products
-from mtsac.agents.sac.tracing import trace
+from mtsac.engine.narrowing import narrow_products
+from mtsac.engine.tracing import trace
 
 SCRIPT = """
 import ctypes, itertools, pathlib, subprocess, sys, torch
-from mtsac.agents.sac import compiler, product
+from mtsac.engine import compiler, product
 
 folder = pathlib.Path(sys.argv[1])
 product.build(compiler.compiler_name(), folder, threads=int(sys.argv[2]))

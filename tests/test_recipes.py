@@ -9,9 +9,8 @@ import pytest
 from msgspec.structs import replace
 
 import mtsac
-from benchmarks.turns import Turns
 from goal_tasks import goal_task
-from helpers import toy, toy_config
+from helpers import toy, train
 from mtsac.config.settling import settle
 from mtsac.core import keys
 from odd_tasks import odd
@@ -72,16 +71,14 @@ def test_normalised_returns_make_learning_blind_to_the_rewards_scale(tmp_path):
     actions = []
     for size in (2.0**-20, 2.0**20):
         settings = {"tasks": [odd("InUnits", rewards=size)], "sac.normalize_returns": True, "train.total_steps": 600}
-        actions.append(Turns(toy_config(settings), tmp_path).finish().episode("a")(np.ones(2)))
+        actions.append(train(tmp_path, settings)[0].episode("a")(np.ones(2)))
     assert actions[0] == actions[1] != 0
 
 
 def test_rewards_are_scaled_so_that_the_largest_discounted_return_is_ten(tmp_path):
     tasks = [toy("a", "Steady", terminal=False, length=3)]
-    turns = Turns(toy_config({"tasks": tasks, "sac.normalize_returns": True, "sac.discount": 0.5}), tmp_path)
-    turns.take_one()
-    turns.training.publish()
-    assert turns.training.learner.replay.stored.reward_scale.item() == pytest.approx(10 / 1.75)
+    settings = {"tasks": tasks, "sac.normalize_returns": True, "sac.discount": 0.5, "train.total_steps": 6}
+    assert train(tmp_path, settings)[1].replay.tensors["reward_scale"].item() == pytest.approx(10 / 1.75)
 
 
 @pytest.mark.parametrize(

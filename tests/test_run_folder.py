@@ -96,7 +96,7 @@ def test_a_folder_with_someone_elses_files_is_not_taken_over(lab):
     assert contents(lab.run) == {lab.best: b"precious"}
 
 
-def test_a_live_run_keeps_a_second_trainer_out_and_follows_its_folder_when_that_is_moved(lab):
+def test_a_live_run_keeps_a_second_trainer_out_and_saves_and_stops_when_its_folder_is_moved(lab):
     moved, second = lab.folder / "moved", {}
 
     def script(world):
@@ -106,9 +106,14 @@ def test_a_live_run_keeps_a_second_trainer_out_and_follows_its_folder_when_that_
         lab.inline(SHORT | {"seed": 1}).finish()
         second.update(contents(lab.run))
 
-    result = simulate(lab, {"log.tensorboard": True}, script)
-    assert (result.run_dir, contents(lab.run)) == (moved, second)
-    assert read_checkpoint(moved / "final.safetensors").evaluation.env_steps == 1500
+    with pytest.raises(
+        mtsac.RunError, match=f"was moved, so the run saves and stops. Resume it with --run-dir {moved}"
+    ):
+        simulate(lab, {"log.tensorboard": True}, script)
+    assert contents(lab.run) == second
+    lab.run = moved
+    assert f"resuming from {lab.latest('env_steps'):,} steps" in lab.inline().finish().output
+    assert read_checkpoint(lab.final).evaluation.env_steps == 1500
 
 
 def test_a_live_run_whose_folder_is_deleted_leaves_the_next_one_there_alone(lab):

@@ -3,10 +3,8 @@ import math
 import pytest
 import torch
 
-from benchmarks.turns import begin_training
-from helpers import toy_config
-from mtsac.agents.sac.descent import loss_weights
-from mtsac.agents.sac.rehearsal import make_up
+from helpers import learner_of, one_round
+from mtsac.agents.round import loss_weights
 from mtsac.core.settings import Network
 from mtsac.networks.building import Layout
 
@@ -60,10 +58,8 @@ def test_losses_are_weighted_towards_the_task_with_the_lower_temperature(tmp_pat
 
     def critic_losses(weighted):
         settings = {"sac.temperature_weights": weighted, "sac.actor_every": 1}
-        engine = begin_training(toy_config(settings), tmp_path).learner.engine
-        engine.state["log_temperature"][0] = torch.tensor([1.0, 3.0]).log()
-        make_up(engine.inputs)
-        engine.step()
-        return engine.report().by_task["critic_loss"]
+        learner = learner_of(settings)
+        learner.engine.state["temperature.weights"][:] = torch.tensor([1.0, 3.0]).log()
+        return one_round(learner)[1].by_task["critic_loss"]
 
     torch.testing.assert_close(critic_losses(True), weights * critic_losses(False))

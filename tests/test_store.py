@@ -1,5 +1,6 @@
 import json
 import tracemalloc
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -8,8 +9,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from msgspec.structs import replace
 
-from benchmarks.turns import begin_training
-from helpers import toy_config, write_toy_checkpoint
+from helpers import learner_of, write_toy_checkpoint
 from mtsac import InputError
 from mtsac.store import checkpoint as checkpoints
 from mtsac.store import files, resume
@@ -103,22 +103,25 @@ def test_a_newer_run_folder_is_refused_and_left_alone(lab):
 
 def test_saving_a_full_replay_copies_little_of_it(tmp_path):
     tasks = [{"name": str(task), "gym": "toys:Target-v0", "kwargs": {"shape": [45]}} for task in range(50)]
-    learner = begin_training(toy_config({"tasks": tasks}), tmp_path).learner
-    rows = learner.replay.stored.rows.zero_().numpy()
-    learner.replay.added[:] = rows.shape[1]
+    learner = learner_of({"tasks": tasks})
+    rows = learner.replay.tensors["numbers"].zero_().numpy()[:, :5000]
+    for ring in learner.replay.rings:
+        ring.added = ring.capacity
     tracemalloc.start()
     state = learner.state()
     ResumeStates(tmp_path).save({}, state)
     peak = tracemalloc.get_traced_memory()[1]
     tracemalloc.stop()
-    assert all(np.shares_memory(state[f"replay.{task}"], rows) for task in range(50))  # torch's copies are not traced
+    assert all(
+        np.shares_memory(state[f"replay.{task}.numbers"], rows) for task in range(50)
+    )  # torch's copies are not traced
     assert peak < rows.nbytes / 10 < next(tmp_path.glob("state-*")).stat().st_size
 
 
 def test_no_version_number_is_given_out_twice(tmp_path):
     taken = []
     for count, clean_stop in ((3, False), (1500, True), (2, False), (1, False)):
-        numbers = VersionNumbers(lambda: tmp_path / "next")
+        numbers = VersionNumbers(SimpleNamespace(next_version=tmp_path / "next"))
         taken += [numbers.take() for _ in range(count)]
         if clean_stop:
             numbers.close()

@@ -14,7 +14,7 @@ from msgspec.structs import replace
 
 from helpers import ENDLESS, assert_earns_its_score
 from mtsac import InputError
-from mtsac.core.experience import Gradients, Span, Trajectories, Transitions
+from mtsac.core.experience import Gradients, Span, Trajectories, Trajectory, Transitions
 from mtsac.core.scores import Outcome
 from mtsac.machine import package_version
 from mtsac.wire import codec
@@ -22,7 +22,7 @@ from mtsac.wire.client import Client
 from mtsac.wire.connection import new_secret, public_key
 from mtsac.wire.messages import Act, Evaluate, Hello, Poll, Request, Score
 
-GOOD = Trajectories((0,), (2,), (False,), np.ones((3, 2), "f"), np.zeros((2, 1), "f"), np.ones(2, "f"), (1,), (False,))
+GOOD = Trajectories.join([Trajectory(0, np.ones((3, 2), "f"), np.zeros((2, 1), "f"), np.ones(2, "f"), False, 1)])
 
 
 def chunk(trajectories=GOOD, **changes):

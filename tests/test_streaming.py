@@ -3,27 +3,31 @@
 import numpy as np
 import pytest
 
-from benchmarks.turns import Turns
-from helpers import toy, toy_config
+from collectors.chunks import Collector
+from helpers import fresh_snapshot, learner_of, stored_rows, toy, toy_config, work
+from mtsac.policy.policy import Policy
+from mtsac.suites.pool import EnvPool
 from simulation import simulate
 
 LONG = {"tasks": [toy("a", "Counting", length=100)], "workers.turn_steps": 30, "workers.chunk_episodes": 1}
 
 
 def test_a_long_episode_reaches_replay_piece_by_piece_with_no_step_lost_or_doubled(tmp_path):
-    turns, seen = Turns(toy_config(LONG), tmp_path), []
-    for _ in range(5):
-        turns.take_one()
-        seen.append((turns.training.learner.replay.added[0], turns.training.balance.tallies[0].episodes))
-    assert seen == [(30, 0), (60, 0), (90, 0), (100, 1), (130, 1)]
-    episode, step, *_, discount, _, next_step = turns.training.learner.replay.stored.rows[0, :100].numpy().T
+    config = toy_config(LONG)
+    collect, policy = Collector(config, EnvPool(config), lambda: None), Policy(fresh_snapshot(config))
+    chunks, learner = [collect(work((0,)), policy) for _ in range(5)], learner_of(LONG)
+    assert [(chunk.steps, len(chunk.outcomes)) for chunk in chunks] == [(30, 0), (30, 0), (30, 0), (10, 1), (30, 0)]
+    for chunk in chunks:
+        learner.take(chunk, lag=0)
+    episode, step, *_, discount, _, next_step = stored_rows(learner.replay, 0)[:100].T
     assert (len(set(episode)), step.tolist(), next_step.tolist()) == (1, list(range(100)), list(range(1, 101)))
     assert np.all(discount > 0)
-    assert turns.training.balance.tallies[0].mean_return == 5050
+    assert chunks[3].outcomes[0].total_reward == 5050
 
 
-def test_a_deterministic_run_keeps_no_episode_in_its_workers(tmp_path):
-    assert Turns(toy_config(LONG | {"train.deterministic": True}), tmp_path).collect().steps == 100
+def test_a_deterministic_run_keeps_no_episode_in_its_workers():
+    config = toy_config(LONG | {"train.deterministic": True})
+    assert Collector(config, EnvPool(config), lambda: None)(work((0,)), Policy(fresh_snapshot(config))).steps == 100
 
 
 @pytest.mark.parametrize(

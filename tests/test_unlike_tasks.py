@@ -7,12 +7,10 @@ import pytest
 import torch
 
 import mtsac
-from benchmarks.turns import begin_training
-from helpers import assert_earns_its_score, toy, toy_config
-from mtsac.agents.sac.rehearsal import make_up
-from mtsac.agents.sac.tracing import Traced
+from helpers import assert_earns_its_score, learner_of, one_round, toy
 from mtsac.config.settling import settle
 from mtsac.core.scores import Outcome, Plan, summarise
+from mtsac.engine.tracing import Traced
 from mtsac.service.collection.pacing import Balance
 
 TASKS = [
@@ -44,23 +42,21 @@ def test_one_policy_learns_them_all_and_takes_and_gives_each_tasks_own_shapes(la
 
 
 def test_dead_action_dimensions_take_no_part_in_the_update(tmp_path):
-    engine = begin_training(toy_config({"tasks": TASKS[:2], "sac.actor_every": 1}), tmp_path).learner.engine
-    make_up(engine.inputs)
-    before = engine.update(engine.state, engine.inputs)
-    named, features = engine.update.actor.named, engine.update.spec.feature_size
-    named(engine.state["actor"][0])["head.task_bias"][0, [1, 2, 4, 5]] += 3  # the plain task's unused outputs
-    engine.inputs.stored.rows[0, :, features + 1 : features + 3] = -0.9
-    state, report = engine.update(engine.state, engine.inputs)
-    torch.testing.assert_close(
-        (report, state["critics"], state["log_temperature"]),
-        (before[1], before[0]["critics"], before[0]["log_temperature"]),
-    )
-    gradient = named(state["actor"][1])["head.task_bias"]
+    learner = learner_of({"tasks": TASKS[:2], "sac.actor_every": 1})
+    before, engine, named = one_round(learner), learner.engine, learner.assembly.actor.named
+    named(engine.state["actor.weights"])["head.task_bias"][0, [1, 2, 4, 5]] += 3  # the plain task's unused outputs
+    state, report = one_round(learner, lambda inputs: inputs["steps"][0, :, 1:3].fill_(-0.9))
+    torch.testing.assert_close(report, before[1])
+    for name in ("critics.optimizer.mean", "temperature.optimizer.mean"):
+        torch.testing.assert_close(state[name], before[0][name])
+    gradient = named(state["actor.optimizer.mean"])["head.task_bias"]
     assert (gradient != 0).tolist() == [[1, 0, 0, 1, 0, 0], [1] * 6]
 
-    # The entropy's gap to its target of -1, over each task's own dimensions and its half of the rows.
-    gap = (report.by_task["entropy"] + 1) * torch.tensor([1, 3]) / 2
-    torch.testing.assert_close(state["log_temperature"][1], 0.1 * gap)
+    # The entropy's gap to a target of -1, over each task's own dimensions and its half of the rows.
+    gap = (report.by_task["entropy"] * torch.tensor([1, 3]) + 1) / 2
+    learner.tensors()
+    assert engine.inputs["target_entropy"].tolist() == [-1, -3]
+    torch.testing.assert_close(state["temperature.optimizer.mean"], 0.1 * gap)
     assert Traced(engine.update, engine.state, engine.inputs, low_precision=False).source().constants
 
 

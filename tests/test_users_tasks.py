@@ -7,8 +7,7 @@ import pytest
 import torch
 
 import mtsac
-from benchmarks.turns import Turns
-from helpers import ENDLESS, toy, toy_config
+from helpers import ENDLESS, toy, toy_config, train
 from mtsac.config.settling import settle
 from mtsac.store.checkpoint import read_checkpoint
 from odd_tasks import odd
@@ -112,9 +111,7 @@ def test_a_run_does_not_notice_what_a_task_changes(lab, usual_torch, monkeypatch
 def test_a_task_in_extreme_units_is_learned(tmp_path, units):
     quick = {"sac.actor_learning_rate": 1e-2, "sac.critic_learning_rate": 1e-2, "train.updates_per_step": 0.5}
     settings = {"tasks": [odd("InUnits", goal=0.0, lean=0.3, **units)], "train.total_steps": 700, "sac.discount": 0.0}
-    policy = Turns(
-        toy_config(quick | settings | {"sac.initial_temperature": 0.1, "sac.normalize_returns": True}), tmp_path
-    ).finish()
+    policy = train(tmp_path, quick | settings | {"sac.initial_temperature": 0.1, "sac.normalize_returns": True})[0]
     actions = [policy.episode("a")(np.array([x, 1]) * units.get("observations", 1)).item() for x in (0.2, 1.8)]
     assert actions == pytest.approx([-0.48, 0.48], abs=0.25)
 

@@ -2,17 +2,17 @@
 
 import pkgutil
 from collections.abc import Mapping, Sequence
-from typing import Any, NamedTuple, Protocol
+from typing import Any, Protocol
 
 import numpy as np
 
-from mtsac.catalog import ACT_IN_NUMPY
-from mtsac.core.experience import Experience, Gradients, Role, Transitions
+from mtsac.core import parts
 from mtsac.core.settings import Config
 from mtsac.core.snapshot import Tensors
 from mtsac.core.spec import PolicySpec, Spaces
 from mtsac.errors import InputError
 from mtsac.machine import usable_memory
+from mtsac.replay import rows
 
 
 class Learner(Protocol):
@@ -35,7 +35,8 @@ class Learner(Protocol):
 
     def can_learn(self, debt: float) -> bool: ...
 
-    def is_finite(self) -> bool: ...
+    def not_finite(self) -> str | None:
+        """What was first found not to be, if anything."""
 
     def tensors(self) -> Tensors:
         """A snapshot's tensors, possibly as live views."""
@@ -55,35 +56,25 @@ class Learner(Protocol):
     def close(self) -> None: ...
 
 
-class Algorithm(NamedTuple):
-    learner: str  # an import path, so that bad input is refused, and workers start, before torch loads
-    role: Role  # of its collectors
-    experience: type[Experience]
-    off_policy: bool
-
-
-ALGORITHMS = {
-    "sac": Algorithm("mtsac.agents.sac.learner:Sac", "collect", Transitions, off_policy=True),
-    "a3c": Algorithm("mtsac.agents.a3c.learner:A3c", "gradients", Gradients, off_policy=False),
-}
-
-
 def make_learner(config: Config, spec: PolicySpec, reserved_keys: frozenset[str] = frozenset()) -> Learner:
-    kind: type[Learner] = pkgutil.resolve_name(ALGORITHMS[config.algorithm].learner)
+    """It is imported only now, so that bad input is refused, and workers start, before torch loads."""
+    path = "mtsac.agents.off_policy:OffPolicy" if config.off_policy else "mtsac.agents.a3c.learner:A3c"
+    kind: type[Learner] = pkgutil.resolve_name(path)
     return kind(config, spec, reserved_keys)
 
 
 def policy_spec(config: Config, spaces: Spaces) -> PolicySpec:
     """Also refuses what the algorithm cannot do with these spaces."""
-    a3c, in_numpy = config.algorithm == "a3c", config.network.family in ACT_IN_NUMPY
-    spec = PolicySpec(spaces, config.policy, config.network, squashed=not a3c, value_head=a3c, acts_in_numpy=in_numpy)
-    if a3c:
-        return spec
-    if spaces.choices:
+    if not config.off_policy:
+        return PolicySpec(spaces, config.policy, config.network, "gaussian", value_head=True)
+    spec = PolicySpec(spaces, config.policy, config.network, parts.declared(config.algorithm, "head", "tanh_gaussian"))
+    if spec.head not in ("tanh_gaussian", "deterministic"):
+        raise InputError(f"the head of '{config.algorithm}' must be 'tanh_gaussian' or 'deterministic'.")
+    if spaces.choices and spec.head == "deterministic":
         raise InputError(
-            f"task '{config.task_names[0]}' has Discrete actions, which SAC cannot take. Set 'algorithm: a3c'."
+            f"task '{config.task_names[0]}' has Discrete actions, which {config.algorithm} cannot take. Use sac or a3c."
         )
-    row_bytes = 4 * (2 * spec.feature_size + spec.action_size + 2)
+    row_bytes = rows.row_bytes(spec)
     needed, available = len(config.tasks) * config.sac.replay_size * row_bytes, usable_memory()
     if needed > 0.8 * available:
         fits = int(0.5 * available / row_bytes / len(config.tasks))

@@ -8,7 +8,8 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from mtsac import machine
-from mtsac.core.settings import ENDLESS, MAX_EPISODE_STEPS, Eval, Network, Task
+from mtsac.core import keys, parts
+from mtsac.core.settings import ENDLESS, MAX_EPISODE_STEPS, Eval, Network, Task, is_off_policy
 from mtsac.suites.probe import Traits
 from mtsac.suites.task_set import builds_on_general_recipe, recipe_for
 
@@ -45,10 +46,11 @@ _PLAIN_OBSERVATIONS, _PLAIN_REWARDS = (0.001, 100.0), (0.0001, 100.0)  # the siz
 
 def defaults_for(given: dict[str, Any], traits: Mapping[str, Traits]) -> dict[str, Any]:
     """`given` holds the user's settings by dotted key, `tasks` among them. `traits` is empty until those are made."""
-    cpus, a3c = machine.usable_cpus(), given.get("algorithm") == "a3c"
+    cpus, a3c = machine.usable_cpus(), not is_off_policy(given.get("algorithm"))
     defaults: dict[str, Any] = {
         "seed": 0,
         "algorithm": "sac",
+        "algorithm_kwargs": {},
         "metaworld.goal_seed": given.get("seed", 0),
         "workers.collectors": min(max(cpus // 2, 1), 8),
         "workers.evaluators": min(max(cpus // 4, 1), 4),
@@ -61,7 +63,9 @@ def defaults_for(given: dict[str, Any], traits: Mapping[str, Traits]) -> dict[st
         defaults |= _general_recipe(suites | given)
     if traits:
         defaults |= _limits(traits) | ({} if a3c else _horizon_and_goals(suites | given, traits))
-    defaults |= suites | (A3C if a3c else {})
+    with parts.blamed(f"the defaults of the algorithm '{(algorithm := given.get('algorithm', 'sac'))}' cannot be used"):
+        own = {key: keys.convert(key, value) for key, value in parts.declared(algorithm, "defaults", {}).items()}
+    defaults |= suites | (A3C if a3c else own)
     return defaults | (_units(given["tasks"], traits, a3c) if traits else {})
 
 

@@ -11,10 +11,10 @@ from typing import Any
 import msgspec
 from ruamel.yaml import YAML
 
+from mtsac.config.conflicts import conflicts
 from mtsac.config.defaults import defaults_for
 from mtsac.config.document import Document, parse_document, read_document
 from mtsac.config.paths import set_inside, split_key
-from mtsac.config.rules import conflicts
 from mtsac.config.task_list import parse_tasks
 from mtsac.core import keys, privacy
 from mtsac.core.private import restore_settings

@@ -1,6 +1,6 @@
 """The settings of a run that is started again: its stored ones are the base."""
 
-from mtsac.config.rules import conflicts
+from mtsac.config.conflicts import conflicts
 from mtsac.core import keys, privacy
 from mtsac.core.settings import Config, Task
 from mtsac.errors import InputError
@@ -12,7 +12,7 @@ FIXED_ON_RESUME = (
     "policy.", "network.", "train.init_from", "train.init_critics", "train.init_tasks",
     "sac.replay_size", "sac.discount", "sac.n_step", "sac.reward_scale",
     "sac.normalize_rewards", "sac.normalize_returns",
-    "sac.rescale_extremes", "sac.critics", "sac.objective", "sac.gradient_rule",
+    "sac.rescale_extremes", "sac.critics", "sac.objective", "sac.gradient_rule", "sac.optimizer",
     "a3c.discount", "a3c.reward_scale", "a3c.optimizer", "eval.episodes", "eval.max_steps", "eval.stop_at_success",
 )  # fmt: skip
 

@@ -37,7 +37,7 @@ def settle(asked: Config, begun: bool = False, inline: bool = False) -> Settled:
         ]
         tasks, traits = tuple(task for task, _ in pairs), {task.name: found for task, found in pairs}
         spaces = shared_spaces(tasks, traits)
-        relabels = asked.algorithm != "a3c" and given.get("sac.hindsight") != 0 and not spaces.choices
+        relabels = asked.off_policy and given.get("sac.hindsight") != 0 and not spaces.choices
         rules = {
             task: goal_rule(suites[task], *pair) for task, pair in enumerate(pairs) if relabels and pair[1].has_goals
         }
@@ -73,7 +73,7 @@ def make_task(config: ConfigSource, name: str, render_mode: str | None = None) -
 def _one_at_a_time(config: Config, traits: dict[str, Traits], inline: bool) -> Config:
     if not (sharing := [name for name, one in traits.items() if one.shares_state]):
         return config
-    if config.algorithm == "a3c" and (len(sharing) > 1 or inline):
+    if not config.off_policy and (len(sharing) > 1 or inline):
         raise InputError(
             f"the instances of task '{sharing[0]}' share state, and A3C pauses episodes while others run. "
             "Train one such task to a run, and not inline."

@@ -6,6 +6,7 @@ from typing import Annotated, Literal
 import numpy as np
 from msgspec import Meta, Struct, field
 
+from mtsac.core.features import packed
 from mtsac.core.goal_rule import GoalRule
 from mtsac.core.scores import Outcome
 from mtsac.core.settings import Count
@@ -38,6 +39,7 @@ class Trajectory(Struct, frozen=True):
     terminated: bool
     episode: Count = 0  # a key that all pieces of the episode share
     solved: bool = False  # the episode ends here, and was a success
+    demonstrated: np.ndarray | None = None  # for each decision: whether it was shown, and not the policy's
 
 
 class Trajectories(Struct, frozen=True):
@@ -46,21 +48,26 @@ class Trajectories(Struct, frozen=True):
     tasks: tuple[Count, ...]
     lengths: tuple[Annotated[int, Meta(ge=1, le=10**7)], ...]
     terminated: tuple[bool, ...]
-    features: np.ndarray
+    numbers: np.ndarray  # the features that are no bytes
+    pixels: np.ndarray  # the others, as bytes
     actions: np.ndarray
     rewards: np.ndarray
+    demonstrated: np.ndarray
     episodes: tuple[Count, ...]
     solved: tuple[bool, ...]
 
     @classmethod
-    def join(cls, parts: Sequence[Trajectory]) -> "Trajectories":
+    def join(cls, parts: Sequence[Trajectory], byte_size: int = 0) -> "Trajectories":
         return cls(
             tuple(part.task for part in parts),
             tuple(len(part.rewards) for part in parts),
             tuple(part.terminated for part in parts),
-            np.concatenate([part.features for part in parts]),
+            *packed(np.concatenate([part.features for part in parts]), byte_size),
             np.concatenate([part.actions for part in parts]),
             np.concatenate([part.rewards for part in parts]),
+            np.concatenate(
+                [np.zeros(len(p.rewards), bool) if p.demonstrated is None else p.demonstrated for p in parts]
+            ),
             tuple(part.episode for part in parts),
             tuple(part.solved for part in parts),
         )

@@ -10,6 +10,24 @@ from numpy.typing import NDArray
 Floats = NDArray[np.float32]
 
 
+CLIP = 8.0  # of standardised features
+
+
+def standardise(features: Any, mean: Any, scale: Any) -> Any:
+    """Of arrays or tensors."""
+    return ((features - mean) * scale).clip(-CLIP, CLIP)
+
+
+def packed(features: Floats, byte_size: int) -> tuple[Floats, NDArray[np.uint8]]:
+    """Rows as they are sent and stored: their last `byte_size` features are bytes again."""
+    numbers, fractions = np.split(features, [features.shape[1] - byte_size], axis=1)
+    return numbers, np.rint(255 * fractions).astype(np.uint8)
+
+
+def unpacked(numbers: Floats, pixels: NDArray[np.uint8]) -> Floats:
+    return np.concatenate([numbers, pixels / np.float32(255)], axis=1) if pixels.size else numbers
+
+
 class Features:
     """`raw`: the observation, flattened and padded with zeros.
 

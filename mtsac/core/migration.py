@@ -1,4 +1,4 @@
-"""Brings a stored config, and the records around it, from any earlier format to today's.
+"""Brings a stored config, the records around it and resume states from any earlier format to today's.
 
 A new setting is given the value under which the old run behaves as it did, whatever its default is.
 """
@@ -7,6 +7,8 @@ from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
+
+from mtsac.core.settings import Config
 
 FORMAT = 3  # of checkpoints, run folders and resume states
 Plain = dict[str, Any]
@@ -25,6 +27,7 @@ def migrate_config(config: Plain, found: int) -> None:
     if found < 3:
         for task in config["tasks"]:
             task |= {"success_at": task.get("success_at", "any"), "unwrap": [], "keeps_state": False}
+        config["algorithm_kwargs"] = {}
         _migrate_network(config["network"])
         if config["sac"]["gradient_rule"] == "cagrad":
             config["sac"]["gradient_rule_kwargs"] = {"c": 0.9} | config["sac"]["gradient_rule_kwargs"]
@@ -34,6 +37,8 @@ def migrated_spec(spec: Plain) -> Plain:
     """Its text is under the digest, and so stays as it was written."""
     if spec.get("format", 2) < 3:
         _migrate_network(spec["network"])
+        spec["head"] = "tanh_gaussian" if spec.pop("squashed", True) else "gaussian"
+        spec.pop("acts_in_numpy", None)
     return spec | {"format": FORMAT}
 
 
@@ -62,7 +67,53 @@ def migrate_record(record: Plain, found: int) -> None:
         record["trained"] = record["finished"]
 
 
-def migrated_statistics(arrays: Mapping[str, Any], floor: np.ndarray, rescales: bool) -> Plain:
+def had_final_scores(found: int, is_benchmark: bool) -> bool:
+    return found > 1 or is_benchmark
+
+
+def saved_at_the_start(found: int) -> bool:
+    return found > 1
+
+
+def counted_voids_as_today(found: int) -> bool:
+    return found > 2
+
+
+def migrate_state(values: Plain, arrays: Mapping[str, Any], found: int, config: Config) -> Mapping[str, Any]:
+    """Change `values`, and return the arrays."""
+    if found == FORMAT:
+        return arrays
+    values["round"], values["training"]["goal_rules"] = [], []  # work that was out is drawn anew
+    old = dict(arrays)
+    if "critics" not in old:  # A3C's
+        return old
+    state = {name: array for name, array in old.items() if not name.startswith("replay.")}
+    state |= {"diverged": np.zeros((), np.int64), "critics.target": old["targets"]}
+    state.setdefault("largest_return", np.zeros(len(old["added"])))
+    for name, earlier in (("actor", "actor"), ("critics", "critics"), ("temperature", "log_temperature")):
+        parts = (*old[earlier], old["decay"][int(name != "critics")])
+        keys = "weights", "optimizer.mean", "optimizer.square", "optimizer.decay"
+        state |= {f"{name}.{key}": part for key, part in zip(keys, parts, strict=True)}
+    floor = np.full(old["feature_sums"].shape[1], 0.03, np.float32)
+    floor[18:36] = 0.005 if config.policy.features == "motion" else 0.03
+    for task in range(len(old["added"])):
+        state |= {f"replay.{task}.{name}": array for name, array in _migrated_ring(old, task, len(floor)).items()}
+    return state | _migrated_statistics(old, floor, config.sac.rescale_extremes)
+
+
+def _migrated_ring(old: Plain, task: int, width: int) -> Plain:
+    """A row held its next observation too. Format 1 did not say which were of successes."""
+    rows = old[f"replay.{task}"]
+    nothing, no_bytes = np.zeros(len(rows), bool), np.zeros((len(rows), 0), np.uint8)
+    return {
+        "numbers": rows[:, :width], "last_numbers": rows[::-1, -width:], "pixels": no_bytes, "last_pixels": no_bytes,
+        "steps": rows[:, width:-width], "ahead": -1 - np.arange(len(rows), dtype=np.int32),
+        "solved": np.unpackbits(old["solved"][task], count=len(rows)) > 0 if "solved" in old else nothing,
+        "demonstration": nothing, "relabelled": nothing, "counts": np.array([0, old["added"][task]]),
+    }  # fmt: skip
+
+
+def _migrated_statistics(arrays: Plain, floor: np.ndarray, rescales: bool) -> Plain:
     """Deviations had a floor, which was lowered only for a task whose features were all below it."""
     sums, squares = arrays["feature_sums"], arrays["feature_squares"]
     count = np.broadcast_to(arrays["feature_count"], sums.shape)

@@ -53,8 +53,16 @@ def resolve(kind: Kind, name: str, base: type = object) -> Any:
         raise InputError(f"cannot use the {kind} '{name}': {type(error).__name__}: {error}. {_ADVICE}") from None
     if base is not object and not (isinstance(found, type) and issubclass(found, base)):
         home = base.__module__.partition(".")[0].replace("torch", "torch.nn")
-        raise InputError(f"the {kind} '{name}' must be a subclass of {home}.{base.__name__}.")
+        public = "TD3.losses" if base.__module__ == "mtsac.agents.td3" else base.__name__
+        raise InputError(f"the {kind} '{name}' must be a subclass of {home}.{public}.")
     return found
+
+
+def declared(algorithm: str, attribute: str, usual: Any) -> Any:
+    """An attribute of an algorithm's class. The usual ones have it as `usual`, which saves loading torch to ask."""
+    if algorithm in ("sac", "a3c") or misnaming("algorithm", algorithm):
+        return usual
+    return getattr(resolve("algorithm", algorithm), attribute, usual)
 
 
 def registered(gym: str) -> str:
@@ -86,6 +94,9 @@ def named_parts(config: Config) -> Iterator[tuple[str, Kind, str]]:
     yield "network.family", "network", config.network.family
     if config.network.critic_family:
         yield "network.critic_family", "network", config.network.critic_family
+    yield "algorithm", "algorithm", config.algorithm
+    yield "sac.optimizer", "optimizer", config.sac.optimizer
+    yield "sac.sampler", "sampler", config.sac.sampler
     yield "sac.objective", "objective", config.sac.objective
     yield "sac.gradient_rule", "gradient rule", config.sac.gradient_rule
 

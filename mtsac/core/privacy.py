@@ -22,7 +22,7 @@ _SECRET_TEXT = re.compile(
     r"://[^/\s]*@|[?&\s;-](\w*token|\w*key|secret|password|sig\w*)=|^Bearer |^(hf_|ghp_|sk-|AKIA)[\w-]{16}", re.I
 )
 _PATH = re.compile(r"""(?:^|(?<=[\s=:,'"(])|(?<=file://))(/[^/\s'",)]+)[^\s'",)]*""")
-_FREE_FORM = "kwargs", "critic_kwargs", "objective_kwargs", "gradient_rule_kwargs", "init_from", "ray_address"
+_FREE_FORM = "kwargs", "init_from", "ray_address"  # the ends of such keys
 
 
 def shareable(config: Config) -> Config:
@@ -74,7 +74,7 @@ def scrub_message(text: str, config: Config) -> str:
 
 def _scrub_settings(value: Any) -> Any:
     if isinstance(value, dict):
-        return {key: scrub(item) if key in _FREE_FORM else _scrub_settings(item) for key, item in value.items()}
+        return {key: scrub(item) if key.endswith(_FREE_FORM) else _scrub_settings(item) for key, item in value.items()}
     return [_scrub_settings(item) for item in value] if isinstance(value, list | tuple) else value
 
 

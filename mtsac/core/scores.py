@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Mapping, Sequence
-from typing import Annotated, Literal
+from typing import Annotated, Literal, NamedTuple
 
 from msgspec import UNSET, Meta, Struct, UnsetType, field
 
@@ -13,6 +13,22 @@ Range = tuple[float, float]
 TIEBREAK = "tiebreak"  # the name of the score that chooses between versions that tie at the top
 
 
+# Between seeds that are derived from one another; large, so that nearby seeds share no goals.
+SEED_STRIDE = 1_000_003
+
+
+class Start(NamedTuple):
+    """Where an episode begins: at the goal with this index, of those that `seed` draws."""
+
+    seed: int
+    goal: int
+    bits: int = 31  # of the seed of a task's `reset`, which may have to fit an int32
+
+    @property
+    def reset_seed(self) -> int:
+        return (self.seed * SEED_STRIDE + self.goal) % (1 << self.bits)
+
+
 class Plan(Struct, frozen=True):
     """Episode i of each task starts at goal i of those that `seed` draws. Actions are deterministic."""
 
@@ -21,7 +37,10 @@ class Plan(Struct, frozen=True):
     max_steps: EpisodeSteps
     stop_at_success: bool
     fixed_goal: bool = False  # where the suite has fixed goals, every episode starts at goal 0
-    seed_bits: Literal[31, 32] = 31  # of `reset`'s seed, which may have to fit an int32
+    seed_bits: Literal[31, 32] = 31
+
+    def start(self, episode: int, has_fixed_goals: bool = False) -> Start:
+        return Start(self.seed, 0 if self.fixed_goal and has_fixed_goals else episode, self.seed_bits)
 
 
 class Outcome(Struct, frozen=True, array_like=True):

@@ -199,18 +199,20 @@ class SacSettings(Section, frozen=True):
         doc("For each decision, not each simulator step. The default follows the tasks' time limits, if all have one."),
     ] = 0.99
     n_step: Annotated[Few, doc("Decisions whose rewards a target sums before it bootstraps.")] = 1
-    actor_learning_rate: Annotated[Positive, doc("Adam's, for the actor.")] = 1e-3
-    critic_learning_rate: Annotated[Positive, doc("Adam's, for the critics.")] = 1e-3
-    temperature_learning_rate: Annotated[NonNegative, doc("Adam's, for the log-temperatures.")] = 1e-3
+    actor_learning_rate: Annotated[Positive, doc("Of the actor.")] = 1e-3
+    critic_learning_rate: Annotated[Positive, doc("Of the critics.")] = 1e-3
+    temperature_learning_rate: Annotated[NonNegative, doc("Of the log-temperatures.")] = 1e-3
     initial_temperature: Annotated[Positive, doc("Each task's temperature at the start.")] = 0.1
     target_entropy: Annotated[
-        float, Meta(ge=-100, lt=0.69), doc("For each action dimension. A tanh policy cannot pass 0.69.")
+        float,
+        Meta(ge=-100, lt=0.69),
+        doc("For each action dimension, below 0.69. For n discrete actions it stands for log n · exp(this) / 2."),
     ] = -1.0
     entropy_decline: Annotated[
         float, Meta(ge=0, le=100), doc("The target entropy falls linearly by this much over the budget.")
     ] = 0.0
     tau: Annotated[float, Meta(gt=0, le=1), doc("How far the target critics move at each update.")] = 0.01
-    actor_every: Annotated[int, Meta(ge=1, le=8), doc("Critic updates for each actor update.")] = 2
+    actor_every: Annotated[int, Meta(ge=1, le=64), doc("Critic updates for each actor update.")] = 2
     twin_value: Annotated[Literal["min", "mean"], doc("How the critics' values are combined.")] = "min"
     critic_loss: Annotated[Literal["mse", "huber"], doc("The loss on the temporal difference.")] = "mse"
     max_grad_norm: Annotated[Positive | None, doc("Clips each network's gradient.")] = None
@@ -224,7 +226,7 @@ class SacSettings(Section, frozen=True):
     success_weight: Annotated[
         float,
         Meta(ge=1, le=1e6),
-        doc("Successful episodes are sampled up to this many times as often, until they are 30% of their task's rows."),
+        doc("The sampler `success` draws successes up to this many times as often, until they are 30% of a task's."),
     ] = 1.0
     temperature_weights: Annotated[bool, doc("Weigh each task's losses by N · softmax(-log temperature).")] = False
     rescale_extremes: Annotated[bool, doc("Standardise features however little they vary.")] = True
@@ -234,8 +236,14 @@ class SacSettings(Section, frozen=True):
         doc("Goals drawn for each real one, on tasks with Gymnasium's goal interface. Default, if any has it: 4."),
     ] = 0
     critics: Annotated[Few, doc("How many critics are trained.")] = 2
-    objective: Annotated[str, doc("The losses: `sac`, or your own `mtsac.Objective` as `module:Class`.")] = "sac"
+    objective: Annotated[
+        str, doc("The losses: `sac` for the algorithm's, or your own `mtsac.Objective` as `module:Class`.")
+    ] = "sac"
     objective_kwargs: Annotated[dict[str, Any], doc("Its keyword arguments.")] = field(default_factory=dict)
+    optimizer: Annotated[str, doc("`adam`, `adamw`, or your own `mtsac.Optimizer` as `module:Class`.")] = "adam"
+    optimizer_kwargs: Annotated[dict[str, Any], doc("Its keyword arguments.")] = field(default_factory=dict)
+    sampler: Annotated[str, doc("`success`, `uniform`, `prioritized`, or your own `mtsac.Sampler`.")] = "success"
+    sampler_kwargs: Annotated[dict[str, Any], doc("Its keyword arguments.")] = field(default_factory=dict)
     gradient_rule: Annotated[
         str, doc("Combines the tasks' gradients: `mean`, `pcgrad`, `cagrad`, `famo`, or your own as `module:Class`.")
     ] = "mean"
@@ -312,6 +320,11 @@ FOLLOW_THE_TASKS = frozenset((
 ))  # fmt: skip
 
 
+def is_off_policy(algorithm: str | None) -> bool:
+    """None stands for the default."""
+    return algorithm != "a3c"
+
+
 class Config(Section, frozen=True, omit_defaults=True):
     """A resolved config. Make one with `mtsac.load_config`, which fills in the defaults."""
 
@@ -320,7 +333,8 @@ class Config(Section, frozen=True, omit_defaults=True):
         doc("`MT10`, `MT25`, `MT50`, `DMC10`, or a list of entries, as described above."),
     ]
     seed: Annotated[Seed, doc("Seeds the networks, exploration and sampling.")]
-    algorithm: Annotated[Literal["sac", "a3c"], doc("The learner.")]
+    algorithm: Annotated[str, doc("`sac`, `td3`, `a3c`, or your own `mtsac.Agent` as `module:Class`.")]
+    algorithm_kwargs: Annotated[dict[str, Any], doc("Its keyword arguments.")]
     metaworld: MetaWorldSettings
     policy: Acting
     network: Network
@@ -343,6 +357,14 @@ class Config(Section, frozen=True, omit_defaults=True):
     @property
     def _experiment(self) -> object:
         return structs.astuple(self)[:-1], FOLLOW_THE_TASKS & self.defaults.keys()
+
+    @property
+    def off_policy(self) -> bool:
+        return is_off_policy(self.algorithm)
+
+    @property
+    def collector_role(self) -> Literal["collect", "gradients"]:
+        return "collect" if self.off_policy else "gradients"
 
     @property
     def task_names(self) -> tuple[str, ...]:

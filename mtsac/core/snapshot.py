@@ -57,3 +57,12 @@ def digest_of(spec_json: str, tensors: Mapping[str, np.ndarray]) -> str:
 
 def all_finite(arrays: Mapping[str, np.ndarray]) -> bool:
     return all(np.isfinite(array).all() for array in arrays.values())
+
+
+def copy_into(own: Tensors, tensors: Tensors) -> None:
+    """All of them or, if one does not fit, none."""
+    ours, theirs = ({(name, array.shape, array.dtype.str) for name, array in one.items()} for one in (own, tensors))
+    if ours != theirs:
+        raise ValueError(f"tensor '{min(ours ^ theirs)[0]}' is missing on one side, or has another shape or type")
+    for name, array in own.items():
+        array[...] = tensors[name]

@@ -1,7 +1,7 @@
 """Everything besides tensors that decides how a policy behaves. It is stored under the digest."""
 
 import math
-from typing import Any
+from typing import Any, Literal
 
 from msgspec import Struct
 from msgspec.structs import replace
@@ -10,6 +10,8 @@ from mtsac.core import parts
 from mtsac.core.features import Features
 from mtsac.core.migration import FORMAT
 from mtsac.core.settings import Acting, Network
+
+Head = Literal["tanh_gaussian", "deterministic", "gaussian"]
 
 
 class TaskActions(Struct, frozen=True):
@@ -36,16 +38,15 @@ class Spaces(Struct, frozen=True):
 
     @property
     def action_sizes(self) -> list[int]:
-        return [math.prod(self.of(task).action_shape) for task in range(len(self.tasks))]
+        return [self.choices or math.prod(self.of(task).action_shape) for task in range(len(self.tasks))]
 
 
 class PolicySpec(Struct, frozen=True, forbid_unknown_fields=True):
     spaces: Spaces
     acting: Acting
     network: Network
-    squashed: bool = True  # Box actions go through tanh; otherwise they are clipped
+    head: Head = "tanh_gaussian"  # of Box actions
     value_head: bool = False  # the snapshot carries a state-value network too
-    acts_in_numpy: bool = False  # which rounds differently; format 1 acts in torch
     format: int = FORMAT
 
     @property
@@ -57,13 +58,13 @@ class PolicySpec(Struct, frozen=True, forbid_unknown_fields=True):
         return self.features().size
 
     @property
-    def action_size(self) -> int:
-        return math.prod(self.spaces.action_shape)
+    def byte_size(self) -> int:
+        """How many of the features, from the last one back, are bytes over 255."""
+        return self.feature_size * self.spaces.observation_bytes
 
     @property
-    def actor_outputs(self) -> int:
-        """Logits, or a mean and a log-deviation for each action dimension."""
-        return self.spaces.choices or 2 * self.action_size
+    def action_size(self) -> int:
+        return max(self.spaces.action_sizes)
 
     @property
     def imports(self) -> list[str]:

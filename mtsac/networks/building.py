@@ -1,7 +1,7 @@
 """Builds and calls a network of any family: features [rows, inputs] and task indices [rows] to [rows, outputs]."""
 
 import copy
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any, NamedTuple
 
@@ -52,11 +52,11 @@ class Layout(NamedTuple):
         return network
 
 
-def build_all(layouts: list[Layout], seed: int) -> list[nn.Module]:
+def build_all(builders: Sequence[Callable[[], nn.Module]], seed: int) -> list[nn.Module]:
     """`seed` draws the state_dicts. What a network keeps outside of its own is drawn alike in every process."""
-    networks = _drawn(layouts, 0)
+    networks = _drawn(builders, 0)
     if seed:
-        for network, seeded in zip(networks, _drawn(layouts, seed), strict=True):
+        for network, seeded in zip(networks, _drawn(builders, seed), strict=True):
             network.load_state_dict(seeded.state_dict())
     return networks
 
@@ -90,7 +90,7 @@ def plain_torch(threads: int | None = None) -> Iterator[None]:
         torch.set_num_threads(before)
 
 
-def _drawn(layouts: list[Layout], seed: int) -> list[nn.Module]:
+def _drawn(builders: Sequence[Callable[[], nn.Module]], seed: int) -> list[nn.Module]:
     with torch.random.fork_rng(devices=[]):
         torch.default_generator.manual_seed(seed)
-        return [layout.build() for layout in layouts]
+        return [build() for build in builders]

@@ -1,6 +1,5 @@
 """The rules that a user's network has to keep, checked before the run starts."""
 
-import logging
 from collections.abc import Iterator
 from contextlib import contextmanager
 
@@ -12,8 +11,6 @@ from mtsac.core.hooks import check_hooks
 from mtsac.errors import InputError, is_out_of_memory
 from mtsac.machine import usable_memory
 from mtsac.networks.building import INTERFACE, Layout, build_all, plain_torch, with_auxiliary_loss
-
-log = logging.getLogger(__name__)
 
 _ROWS = 5
 _HOOKS = "forward", "prepare_for_tasks", "admit_tasks", "revise_shared"
@@ -60,7 +57,7 @@ def check_network(layout: Layout, acts: bool) -> None:
         return
     name = f"the network '{layout.family}'"
     with parts.blamed(f"cannot use {name}", INTERFACE), plain_torch(), torch.random.fork_rng(devices=[]):
-        (network,), (rebuilt,) = build_all([layout], 0), build_all([layout], 0)
+        (network,), (rebuilt,) = build_all([layout.build], 0), build_all([layout.build], 0)
         check_hooks(network, nn.Module, _HOOKS, name, needs_one=False)
         rebuilt.load_state_dict(network.state_dict())
         features, task = torch.randn(_ROWS, layout.inputs), torch.arange(_ROWS) % layout.tasks
@@ -74,7 +71,7 @@ def check_network(layout: Layout, acts: bool) -> None:
                 f"the auxiliary loss of {name} must be one number, or one for each row, not {tuple(loss.shape)}."
             )
         if not all(map(_same, network.state_dict().values(), rebuilt.state_dict().values())):
-            raise InputError(f"{name} must not change its own state in forward. Keep state in an objective.")
+            raise InputError(f"{name} must not change its own state in forward, unless `self.training` is true.")
         if acts and not _same(outputs, with_auxiliary_loss(network(features, task))[0]):
             raise InputError(f"{name} must give the same outputs for the same inputs, or no score would repeat.")
         if acts and not _same(outputs, with_auxiliary_loss(rebuilt(features, task))[0]):
@@ -82,11 +79,6 @@ def check_network(layout: Layout, acts: bool) -> None:
                 f"{name} must be the same function in every process, and two builds with one state_dict differ. "
                 "Draw its random numbers from torch, or keep them in register_buffer."
             )
-    kinds = (nn.modules.dropout._DropoutNd, nn.modules.batchnorm._BatchNorm)
-    if idle := sorted(
-        {type(layer).__name__ for layer in network.modules() if isinstance(layer, kinds) and not layer.training}
-    ):
-        log.warning(f"{name} runs in evaluation mode, where its {' and '.join(idle)} layers drop and normalise nothing")
 
 
 def _same(one: Tensor, other: Tensor) -> bool:

@@ -1,13 +1,17 @@
 """Starting a new run from a saved policy, with tasks matched by name."""
 
+import math
 from collections.abc import Mapping
+from typing import Any
 
 import msgspec
+import numpy as np
 
 from mtsac.core.privacy import withhold
 from mtsac.core.snapshot import Tensors
 from mtsac.core.spec import PolicySpec
 from mtsac.errors import InputError, suggest
+from mtsac.policy.heads import head_of
 
 
 def check_inheritable(old: PolicySpec, new: PolicySpec, source: str) -> None:
@@ -54,9 +58,21 @@ def _outline(spec: PolicySpec) -> dict[str, object]:
         for key, value in settings.items()
     }
     return {
-        "algorithm": "a3c" if spec.value_head else "sac",
+        "the algorithm's head": spec.head,
         "the observation shape": spec.spaces.observation_shape,
-        "the actor's output size": spec.actor_outputs,
+        "the actor's output size": head_of(spec).outputs,
         **{f"policy.{key}": value for key, value in msgspec.structs.asdict(spec.acting).items()},
         **network,
     }
+
+
+def inherit_vector(parent: np.ndarray, fresh: Mapping[str, Any], tasks: int, matched: Mapping[int, int]) -> np.ndarray:
+    """As `inherit`, for tensors end to end. The parent has so many `tasks`."""
+    own = {name: np.asarray(tensor) for name, tensor in fresh.items()}
+    shapes = {name: (tasks, *array.shape[1:]) if is_by_task(name) else array.shape for name, array in own.items()}
+    ends = np.cumsum([math.prod(shape) for shape in shapes.values()])
+    if len(parent) != ends[-1]:
+        raise InputError("'train.init_critics': that run has other critics. Use the settings that it was trained with.")
+    pieces = zip(shapes.items(), np.split(parent, ends[:-1]), strict=True)
+    old = {name: piece.reshape(shape) for (name, shape), piece in pieces}
+    return np.concatenate(list(inherit(old, own, matched).values()), axis=None)

@@ -1,22 +1,25 @@
 """A policy: one snapshot, ready to act."""
 
+import functools
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
-import torch
 from msgspec.structs import replace
 
 from mtsac.core import privacy
-from mtsac.core.features import Floats
+from mtsac.core.features import Floats, standardise
 from mtsac.core.settings import Network
-from mtsac.core.snapshot import Snapshot, digest_of
-from mtsac.core.structure import members
+from mtsac.core.snapshot import Snapshot, Tensors, copy_into, digest_of
 from mtsac.errors import InputError, suggest
-from mtsac.networks.building import plain_torch
-from mtsac.policy.model import CLIP, MAX_LOG_STD, MIN_LOG_STD, Model
+from mtsac.policy import in_numpy
+from mtsac.policy.heads import head_of
 
-_FEW_ROWS = 12  # up to here, numpy a row at a time is faster than torch on all at once
+if TYPE_CHECKING:
+    from mtsac.policy.model import Model
+
+
+_STATISTICS = "task_mean", "task_scale"
 
 
 class Policy:
@@ -27,18 +30,31 @@ class Policy:
         self.spec = spec = snapshot.spec
         if network:
             self.spec = replace(spec, network=privacy.restore(spec.network, network))
-        self.model = Model(self.spec)
-        self._spec_json = snapshot.spec_json
+        self.head, self.version, self._spec_json = head_of(spec), snapshot.version, snapshot.spec_json
         bounds = [(np.array(task.low), np.array(task.high or task.low)) for task in self.spec.spaces.tasks]
         self._ranges = [(low, high, (high + low) / 2, (high - low) / 2) for low, high in bounds]
         self._action_shapes = [self.spec.spaces.of(task).action_shape for task in range(len(bounds))]
-        self._one_row = self.model.actor.in_numpy() if self.spec.acts_in_numpy else None  # type: ignore[operator]
-        self._mean, self._scale = self.model.task_mean.numpy(), self.model.task_scale.numpy()
-        self.load(snapshot)
+        self._use({name: array.copy() for name, array in snapshot.tensors.items()})
+        if self._in_numpy is None:
+            self.model.eval()  # built now, so that weights that do not fit it are refused
+
+    @functools.cached_property
+    def model(self) -> "Model":
+        """The networks in torch, which the default ones do not need for acting."""
+        from mtsac.policy.model import Model
+
+        model = Model(self.spec)
+        model.load(self.tensors)
+        self._use(model.tensors())
+        return model
+
+    def _use(self, tensors: Tensors) -> None:
+        network, self.tensors = self.spec.network, tensors
+        self._in_numpy = in_numpy.actor(tensors, network)
 
     def __reduce__(self) -> tuple[Any, ...]:
         """So that a copy, or a pickle, has views of its own weights."""
-        return Policy, (Snapshot(self.version, self.digest, self._spec_json, self.model.tensors()), self.spec.network)
+        return Policy, (Snapshot(self.version, self.digest, self._spec_json, self.tensors), self.spec.network)
 
     @property
     def tasks(self) -> tuple[str, ...]:
@@ -47,11 +63,11 @@ class Policy:
     @property
     def digest(self) -> str:
         """Of the weights that are loaded now, not of those that were sent."""
-        return digest_of(self._spec_json, self.model.tensors())
+        return digest_of(self._spec_json, self.tensors)
 
     def load(self, snapshot: Snapshot) -> None:
         """Move to another version from the same run."""
-        self.model.load(snapshot.tensors)
+        copy_into(self.tensors, snapshot.tensors)
         self.version = snapshot.version
 
     def episode(self, task: str) -> Callable[[Any], Any]:
@@ -73,15 +89,16 @@ class Policy:
 
     def at_random(self, task: str, seed: int) -> Callable[[Any], Any]:
         """As `episode`, with uniform actions that no weight has a part in."""
-        index, choices, rng = self.task_index(task), self.spec.spaces.choices, np.random.default_rng(seed)
-        size = self.spec.action_size
-        return lambda _: self.to_env(index, rng.integers(choices) if choices else rng.uniform(-1, 1, size))
+        index, rng = self.task_index(task), np.random.default_rng(seed)
+        return lambda _: self.to_env(index, rng.uniform(-1, 1, self.head.size))
 
     def batch(self, tasks: Sequence[str], *, stochastic: bool = False, seed: int | None = None) -> Callable[..., Any]:
         """Return `act(observations, starts=None)` for a vector environment, whose i-th member has task `tasks[i]`.
 
         `starts` is true for each observation that is the first of an episode. Those of the first call all are.
         """
+        from mtsac.core.structure import members  # loads Gymnasium
+
         indices, repeat = [self.task_index(task) for task in tasks], self.spec.acting.action_repeat
         rng = np.random.default_rng(seed) if stochastic else None
         observers, steps = [self.spec.features(index) for index in indices], np.zeros(len(tasks), int)
@@ -112,47 +129,20 @@ class Policy:
 
     def decide(self, features: Floats, tasks: list[int], rng: np.random.Generator | None = None) -> Any:
         """Decisions for a batch: sampled with `rng`, and deterministic without."""
-        if self.spec.spaces.choices:
-            outputs = self._outputs(features, tasks)
-            logits = outputs + (rng.gumbel(size=outputs.shape) if rng else 0)
-            return np.where(np.isfinite(logits).all(1), logits.argmax(1), np.nan)
-        if rng:
-            mean, spread = self.gaussian(features, tasks)
-            raw = mean + spread * rng.standard_normal(mean.shape, dtype=np.float32)
-        else:
-            raw = self._outputs(features, tasks)[:, : self.spec.action_size]
-        if not self.spec.squashed:
-            return raw
-        return np.tanh(raw) if self._one_row else torch.from_numpy(raw).tanh().numpy()
-
-    def gaussian(self, features: Floats, tasks: list[int]) -> tuple[Floats, Floats]:
-        """The mean and standard deviation for a batch, before any tanh."""
-        outputs, size = self._outputs(features, tasks), self.spec.action_size
-        return outputs[:, :size], np.exp(self._log_std(outputs[:, size:]))
+        outputs = self.outputs(features, tasks)
+        return self.head.explore(outputs, self.head.noise(rng, len(tasks))) if rng else self.head.greedy(outputs)
 
     def to_env(self, task: int, decision: Any) -> Any:
         """A decision as the task's own action."""
         low, high, centre, radius = self._ranges[task]
         if self.spec.spaces.choices:
-            return int(low[0] + decision) if np.isfinite(decision) else np.nan
+            return int(low[0] + decision.argmax()) if np.isfinite(decision).all() else np.nan
         action = np.minimum(np.maximum(centre + radius * decision[: len(low)], low), high)
         return action.astype(self.spec.spaces.tasks[task].dtype).reshape(self._action_shapes[task])
 
-    def _outputs(self, features: Floats, tasks: list[int]) -> np.ndarray:
-        if self._one_row is None or len(tasks) > _FEW_ROWS:
-            with torch.inference_mode(), plain_torch():
-                outputs: np.ndarray = self.model(torch.from_numpy(features), torch.tensor(tasks)).numpy()
-            return outputs
-        rows = []
-        for row, task in zip(features, tasks, strict=True):
-            if self.spec.acting.normalize:
-                row = np.minimum(np.maximum((row - self._mean[task]) * self._scale[task], -CLIP), CLIP)
-            rows.append(self._one_row(row, task))
-        return np.array(rows)
-
-    def _log_std(self, spread: np.ndarray) -> np.ndarray:
-        """As the learners have it, in `policy/model.py`."""
-        if not self.spec.squashed:
-            return spread.clip(MIN_LOG_STD, MAX_LOG_STD)
-        log_std: np.ndarray = MIN_LOG_STD + (MAX_LOG_STD - MIN_LOG_STD) * (np.tanh(spread) + 1) / 2
-        return log_std
+    def outputs(self, features: Floats, tasks: list[int]) -> np.ndarray:
+        if self._in_numpy is None:
+            return self.model.in_numpy(features, tasks)
+        if self.spec.acting.normalize:
+            features = standardise(features, *(self.tensors[name].take(tasks, 0) for name in _STATISTICS))
+        return self._in_numpy(features, tasks)

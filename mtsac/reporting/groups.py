@@ -14,7 +14,7 @@ from mtsac.core.code import SCRIPT
 from mtsac.core.experiment import BUDGET, essentials
 from mtsac.core.scores import Evaluation, TaskScore
 from mtsac.core.settings import PROBED
-from mtsac.reporting.runs import Run
+from mtsac.reporting.runs import RunLog
 
 _SCORING = (
     "tasks",
@@ -31,12 +31,12 @@ Settings = dict[str, Any]
 @dataclass(frozen=True)
 class Group:
     name: str
-    runs: list[Run]
+    runs: list[RunLog]
     differences: Settings  # its values of the settings in which the groups differ
     measure: str  # "normalised", "success" or "return"
 
     @property
-    def complete(self) -> list[Run]:
+    def complete(self) -> list[RunLog]:
         """The runs that aggregates count."""
         return [run for run in self.runs if run.finished and run.best]
 
@@ -67,8 +67,8 @@ class Group:
         return {"normalised": score.value, "success": score.success or 0.0, "return": score.mean_return}[self.measure]
 
 
-def group_runs(runs: Sequence[Run]) -> list[Group]:
-    members: list[list[Run]] = []
+def group_runs(runs: Sequence[RunLog]) -> list[Group]:
+    members: list[list[RunLog]] = []
     for run in sorted(runs, key=lambda run: not run.metrics):  # those that never began go with those that did
         if alike := next((some for some in members if _repeats(run, some[0])), None):
             alike.append(run)
@@ -117,7 +117,7 @@ def setting_text(value: Any) -> str:
     return value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)
 
 
-def _measure(runs: Sequence[Run]) -> str:
+def _measure(runs: Sequence[RunLog]) -> str:
     """One for all runs on the same tasks, though a task may show its flag only to those that solve it."""
     rows = [row for run in runs for row in run.evaluations]
     if any(row.normalised is not UNSET for row in rows):
@@ -125,7 +125,7 @@ def _measure(runs: Sequence[Run]) -> str:
     return "success" if any(row.success is not None for row in rows) else "return"
 
 
-def _repeats(run: Run, other: Run) -> bool:
+def _repeats(run: RunLog, other: RunLog) -> bool:
     own, others = _settings(run), _settings(other)
     keys = own.keys() | others.keys()
     if not run.metrics:  # it may not have made its tasks, and settled its defaults
@@ -133,7 +133,7 @@ def _repeats(run: Run, other: Run) -> bool:
     return run.label == other.label and all(own.get(key) == others.get(key) for key in keys)
 
 
-def _settings(run: Run) -> Settings:
+def _settings(run: RunLog) -> Settings:
     """With a key for each detail of a task, and for the code that has run."""
     settings = essentials(run.config)
     found: Settings = {"tasks": ", ".join(run.config.task_names)}
@@ -178,5 +178,5 @@ def _telling(everyone: Sequence[Settings]) -> list[str]:
     return keys
 
 
-def _shared_name(runs: Sequence[Run]) -> str:
+def _shared_name(runs: Sequence[RunLog]) -> str:
     return os.path.commonpath([run.name for run in runs]) or "all runs"

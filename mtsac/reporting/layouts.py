@@ -4,7 +4,7 @@ from collections.abc import Iterator, Sequence
 
 from mtsac.reporting import sheets
 from mtsac.reporting.groups import Group, setting_text
-from mtsac.reporting.runs import Run, Scores
+from mtsac.reporting.runs import RunLog, Scores
 
 Rows = Iterator[list[str]]
 
@@ -82,7 +82,7 @@ def health(groups: Sequence[Group]) -> Rows:
         yield [name, row.get("engine", "-"), pace, *(str(row.get(key, "-")) for key in _HEALTH)]
 
 
-def _score(group: Group, run: Run, scores: Scores, name: str) -> str:
+def _score(group: Group, run: RunLog, scores: Scores, name: str) -> str:
     if (score := scores.get(name)) is None:
         return "-"
     fixed_goal = name == "selected" and run.config.metaworld.goals == "fixed"

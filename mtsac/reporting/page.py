@@ -4,6 +4,8 @@ import base64
 from collections.abc import Iterable, Sequence
 from html import escape
 
+from tabulate import tabulate
+
 from mtsac import tables
 from mtsac.reporting import layouts
 from mtsac.reporting.groups import Group
@@ -53,11 +55,8 @@ def page(groups: Sequence[Group], cautions: Sequence[str], pictures: Sequence[Pi
 
 
 def _table(rows: Iterable[Sequence[str]]) -> str:
-    lines = []
-    for index, row in enumerate(rows):
-        tag = "td" if index else "th"
-        lines.append("<tr>" + "".join(f"<{tag}>{escape(cell)}</{tag}>" for cell in row) + "</tr>")
-    return "\n".join(['<div style="overflow-x: auto"><table>', *lines, "</table></div>"])
+    table = tabulate(list(rows), "firstrow", "html", disable_numparse=True, stralign=None)  # which escapes them
+    return f'<div style="overflow-x: auto">{table}</div>'
 
 
 def _figure(picture: Picture) -> str:

@@ -10,15 +10,15 @@ from typing import NamedTuple
 
 import matplotlib
 import numpy as np
+from matplotlib import font_manager
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.lines import Line2D
 from matplotlib.ticker import EngFormatter, MaxNLocator, PercentFormatter
 
-from mtsac.reporting.curves import POINTS, Curve, curve, mean_and_band
-from mtsac.reporting.fonts import fonts_for
 from mtsac.reporting.groups import Group
-from mtsac.reporting.runs import Run
+from mtsac.reporting.runs import RunLog
+from mtsac.reporting.statistics import POINTS, Curve, curve, mean_and_band
 from mtsac.store.logs import METRIC_KEYS
 
 _STYLE = {
@@ -50,7 +50,7 @@ def draw_all(groups: Sequence[Group]) -> list[Picture]:
     names = [name for group in groups for name in (group.name, *group.runs[0].config.task_names)]
     style = _STYLE | {"font.family": fonts_for("".join(names))}
     with matplotlib.rc_context(style), warnings.catch_warnings():  # type: ignore[arg-type,unused-ignore]
-        warnings.filterwarnings("ignore", "Glyph .* missing from")  # `fonts_for` has said so, once
+        warnings.filterwarnings("once", "Glyph .* missing from")
         for section, stem, caption, figure in _Painter(groups).figures():
             figure.savefig(png := io.BytesIO(), format="png")
             figure.savefig(pdf := io.BytesIO(), format="pdf")
@@ -136,7 +136,7 @@ class _Painter:
         axes.set(ylabel="policy lag (updates)", ylim=(0, None))
         return self._with_legend(figure, self._groups)
 
-    def _draw(self, axes: Axes, group: Group, curve_of: Callable[[Run], Curve], hold: bool = False) -> None:
+    def _draw(self, axes: Axes, group: Group, curve_of: Callable[[RunLog], Curve], hold: bool = False) -> None:
         colour = self._colours[group.name]
         curves = [(run, points) for run in group.runs if len((points := curve_of(run))[0])]
         whole = [points for run, points in curves if run.finished]
@@ -161,7 +161,7 @@ class _Painter:
         return figure
 
 
-def _score_curve(group: Group, axis: str, task: str | None, run: Run) -> Curve:
+def _score_curve(group: Group, axis: str, task: str | None, run: RunLog) -> Curve:
     key, unit, _ = _AXES[axis]
     rows = [row for row in run.evaluations if task is None or task in row.tasks]
     return curve(
@@ -170,7 +170,7 @@ def _score_curve(group: Group, axis: str, task: str | None, run: Run) -> Curve:
     )
 
 
-def _metric_curve(axis: str, metric: str, task: str | None, run: Run) -> Curve:
+def _metric_curve(axis: str, metric: str, task: str | None, run: RunLog) -> Curve:
     key, unit, _ = _AXES[axis]
     rows = [row for row in run.metrics if row.get("updates", 1)]  # before the first update there are no losses
     values = [row.get(metric) for row in rows]
@@ -235,3 +235,11 @@ def _printable(name: str) -> str:
 
 def _short(name: str, length: int) -> str:
     return _printable(name) if len(name) <= length else f"…{_printable(name)[1 - length :]}"
+
+
+def fonts_for(text: str) -> list[str]:
+    """Matplotlib takes each character from the first of these that has it."""
+    if text.isascii():
+        return ["DejaVu Sans"]
+    font_manager.fontManager.ttflist = font_manager.FontManager().ttflist  # its list lacks those installed lately
+    return sorted(font_manager.get_font_names(), key=lambda name: (name != "DejaVu Sans", "Resort" in name, name))

@@ -20,7 +20,7 @@ Scores = dict[str, Evaluation]  # "selected", "official" and "unseen", as far as
 
 
 @dataclass(frozen=True)
-class Run:
+class RunLog:
     name: str
     label: str | None
     config: Config
@@ -38,7 +38,7 @@ class Run:
         return "finished" if self.finished else "failed" if self.failure else "unfinished"
 
 
-def read_runs(paths: Sequence[Path], at_steps: int | None = None, labels: Mapping[Path, str] = {}) -> list[Run]:
+def read_runs(paths: Sequence[Path], at_steps: int | None = None, labels: Mapping[Path, str] = {}) -> list[RunLog]:
     """A folder that holds run folders stands for them."""
     folders: list[Path] = []
     for path in paths:
@@ -53,7 +53,7 @@ def read_runs(paths: Sequence[Path], at_steps: int | None = None, labels: Mappin
     return runs
 
 
-def _read_run(folder: RunFolder, name: str, label: str | None, at_steps: int | None) -> Run:
+def _read_run(folder: RunFolder, name: str, label: str | None, at_steps: int | None) -> RunLog:
     record = folder.record()
     assert record is not None
     evaluations = folder.read_evaluations()
@@ -67,7 +67,7 @@ def _read_run(folder: RunFolder, name: str, label: str | None, at_steps: int | N
         there = [row for row in evaluations if at_steps <= row.env_steps < at_steps + config.eval.every_steps]
         last = {"selected": min(there, key=lambda row: row.env_steps)} if there else {}
     finished, metrics = record.finished is not None, read_rows(folder.metrics)
-    return Run(
+    return RunLog(
         name,
         label or config.log.label,
         config,

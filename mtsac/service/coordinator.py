@@ -4,9 +4,8 @@ import logging
 import math
 import secrets
 
-from mtsac.agents.learner import ALGORITHMS
 from mtsac.core import keys
-from mtsac.core.experience import Fault, Role
+from mtsac.core.experience import Fault, Gradients, Role, Transitions
 from mtsac.core.origin import Origin
 from mtsac.core.settings import Config
 from mtsac.core.snapshot import Snapshot
@@ -30,10 +29,7 @@ class Coordinator:
         self, transport: m.Transport, roster: Roster, scoring: Scoring, config: Config, origin: Origin
     ) -> None:
         self.schedule: FreeRunning | None = None  # of collection, while there is any
-        self.collector_role, self._experience = (
-            ALGORITHMS[config.algorithm].role,
-            ALGORITHMS[config.algorithm].experience,
-        )
+        self.collector_role, self._experience = config.collector_role, Transitions if config.off_policy else Gradients
         self._transport, self._roster, self._scoring = transport, roster, scoring
         self._config, self._origin = keys.amended(config, {"log.sinks": {}}), origin  # workers need none
         self._faults, self._bad_messages = Faults(config.task_names), 0

@@ -10,8 +10,8 @@ from mtsac.errors import Interrupted
 from mtsac.service.clocks import RunClock
 from mtsac.service.coordinator import HOLD_SECONDS, Coordinator
 from mtsac.service.display import Lines, Status
-from mtsac.service.members.crew import Crew
 from mtsac.service.members.roster import Roster
+from mtsac.service.members.workers import WorkerPool
 from mtsac.service.run import Run
 from mtsac.service.selection.scoring import OnScore, Scoring
 from mtsac.service.signals import StopRequest
@@ -25,22 +25,29 @@ _GATHER_SECONDS = 0.05
 
 class Loop:
     def __init__(
-        self, run: Run, crew: Crew, clock: RunClock, stop: StopRequest, view: Lines, sinks: Sinks, on_score: OnScore
+        self,
+        run: Run,
+        pool: WorkerPool,
+        clock: RunClock,
+        stop: StopRequest,
+        view: Lines,
+        sinks: Sinks,
+        on_score: OnScore,
     ) -> None:
-        self.crew, self.clock = crew, clock
+        self.pool, self.clock = pool, clock
         self._run, self._stop, self._view = run, stop, view
         config, origin = run.config, run.tasks.origin
         # Workers that take turns with the trainer cannot be late, however long a breakpoint holds them.
-        self.roster = Roster(config.workers.timeout_seconds, (lambda: 0.0) if crew.takes_turns else clock.now)
+        self.roster = Roster(config.workers.timeout_seconds, (lambda: 0.0) if pool.takes_turns else clock.now)
         self.sinks, self._on_score = sinks, on_score
         self.scoring = Scoring(run.tasks, origin, run.folder, run.history, self._announce)
-        self.coordinator = Coordinator(crew.transport, self.roster, self.scoring, config, origin)
+        self.coordinator = Coordinator(pool.transport, self.roster, self.scoring, config, origin)
         self._housekeeping_seconds = min(_HOUSEKEEPING_SECONDS, config.log.every_seconds)
         self._served = self._kept_house = clock()
 
     def turn(self, busy: bool, status: Callable[[], Status]) -> bool:
         """`busy`: the learner has more to do. Return whether it was time for housekeeping."""
-        if not busy or (self.clock() - self._served >= _GATHER_SECONDS and not self.crew.takes_turns):
+        if not busy or (self.clock() - self._served >= _GATHER_SECONDS and not self.pool.takes_turns):
             self.coordinator.serve(0 if busy else _IDLE_SECONDS)
             self._served = self.clock()
         if self._stop.number:
@@ -50,25 +57,25 @@ class Loop:
         if self.clock() - self._kept_house < self._housekeeping_seconds:
             return False
         self._kept_house = self.clock()
-        self.crew.check(self.roster)
+        self.pool.check(self.roster)
         self.roster.forget_the_long_silent()
         self._view.show(status())
         return True
 
     def dismiss(self, role: Role) -> None:
         self.coordinator.dismiss(role)
-        self.crew.dismiss(role, self.roster)
+        self.pool.dismiss(role, self.roster)
 
     def say_goodbye(self) -> None:
         """Give outside workers a moment to ask, and be told to stop."""
-        self.crew.mark_finished()
+        self.pool.mark_finished()
         self.dismiss("evaluate")
         deadline = self.roster.now + 3 * HOLD_SECONDS
         while self.roster.present() and self.roster.now < deadline:
             self.coordinator.serve(_IDLE_SECONDS)
 
     def metrics(self) -> Row:
-        return self.coordinator.metrics() | self.scoring.metrics() | {"replaced_workers": self.crew.replaced}
+        return self.coordinator.metrics() | self.scoring.metrics() | {"replaced_workers": self.pool.replaced}
 
     def close(self) -> None:
         self.sinks.close()

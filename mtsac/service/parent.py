@@ -18,7 +18,7 @@ log = logging.getLogger(__name__)
 class Parent:
     def __init__(self, path: Path, config: Config, spec: PolicySpec) -> None:
         checkpoint, self._names = read_checkpoint(path), spec.task_names
-        self._snapshot = checkpoint.snapshot
+        self._snapshot, self._config = checkpoint.snapshot, checkpoint.config
         check_inheritable(self._snapshot.spec, spec, str(path))
         self._matched = matched_tasks(self._snapshot.spec, spec, config.train.init_tasks)
         self._folder = RunFolder(path) if config.train.init_critics else None
@@ -31,5 +31,5 @@ class Parent:
         learner.start_from(inherit(self._snapshot.tensors, learner.tensors(), self._matched))
         if self._folder:
             ResumeStates(self._folder.resume).restore(
-                lambda _, arrays: learner.take_critics(arrays, self._matched), tidy=False
+                lambda _, arrays: learner.take_critics(arrays, self._matched), self._config, tidy=False
             )

@@ -27,9 +27,9 @@ FIRST_LOOK_SECONDS = 15.0
 class TrainingPhase:
     def __init__(self, run: Run, loop: Loop, training: Training) -> None:
         self._run, self._loop, self._training = run, loop, training
-        self._config, self._role = run.config, training.algorithm.role
-        self._in_rounds = run.config.train.deterministic or loop.crew.takes_turns
-        self._schedule = LockStep(training, loop.crew.seats) if self._in_rounds else FreeRunning(training)
+        self._config, self._role = run.config, run.config.collector_role
+        self._in_rounds = run.config.train.deterministic or loop.pool.takes_turns
+        self._schedule = LockStep(training, loop.pool.seats) if self._in_rounds else FreeRunning(training)
         self._row: Row | None = None
         self._missed: set[Role] = set()
         loop.clock.earlier = run.restore(self._apply_state)
@@ -47,7 +47,7 @@ class TrainingPhase:
         except BaseException:
             with suppress(MtsacError, OSError):  # the first error is the one to report
                 self._log_metrics()
-            if training.learner.is_finite():
+            if not training.learner.not_finite():
                 self._save()
             raise
         ending, last = Ending(training.pacing.steps, loop.clock(), loop.scoring.stop_cause), training.publish()
@@ -60,8 +60,8 @@ class TrainingPhase:
 
     def _train(self) -> None:
         training, scoring, every = self._training, self._loop.scoring, self._config.eval.every_steps
-        offered_at = max(training.pacing.steps, scoring.keeper.latest.env_steps if scoring.keeper.latest else 0)
-        if self._config.train.init_from and scoring.keeper.best is None:
+        offered_at = max(training.pacing.steps, scoring.saver.latest.env_steps if scoring.saver.latest else 0)
+        if self._config.train.init_from and scoring.saver.best is None:
             scoring.offer(training.latest)
         while not (training.over or scoring.stop_cause):
             if self._loop.turn(training.learn(spare=not self._in_rounds), self._status) and not training.over:
@@ -104,7 +104,7 @@ class TrainingPhase:
             left,
             steps,
             self._row,
-            scoring.keeper.latest,
+            scoring.saver.latest,
             scoring.ledger.best,
         )
 
@@ -124,8 +124,7 @@ class TrainingPhase:
     def _apply_state(self, values: dict[str, Any], arrays: Arrays) -> None:
         training = self._training
         training.restore(values["training"], arrays, self._run.record.outdated)
-        with suppress(msgspec.ValidationError):  # an earlier format's work is drawn anew
-            self._schedule.round = msgspec.convert(values["round"], list[Act])
+        self._schedule.round = msgspec.convert(values["round"], list[Act])
         log.info(f"resuming from {training.pacing.steps:,} steps and {training.learner.updates:,} updates")
 
 
@@ -134,10 +133,10 @@ def score_to_the_end(run: Run, loop: Loop) -> None:
     scoring, workers = loop.scoring, run.config.workers
     loop.dismiss(loop.coordinator.collector_role)
     if scoring.final_plans and workers.evaluators:
-        loop.crew.hire("evaluate", workers.collectors)  # on the cores that collectors have left
+        loop.pool.hire("evaluate", workers.collectors)  # on the cores that collectors have left
     scoring.conclude()
     if _await_scores(run, loop):
-        best, last = scoring.keeper.best, scoring.keeper.last
+        best, last = scoring.saver.best, scoring.saver.last
         loop.sinks.finish({name: one.scores for name, one in (("best", best), ("last", last)) if one})
         run.finish()
         loop.say_goodbye()
@@ -156,7 +155,7 @@ def _await_scores(run: Run, loop: Loop) -> bool:
         if candidate := ledger.open:
             score = f"{candidate.check or 'selection'} score of version {candidate.snapshot.version}"
             doing = f"waiting for the {score} ({ledger.progress:.0%})"
-        return Status(doing, 1.0, loop.clock(), None, run.ending.env_steps, None, scoring.keeper.latest, ledger.best)
+        return Status(doing, 1.0, loop.clock(), None, run.ending.env_steps, None, scoring.saver.latest, ledger.best)
 
     if ledger.open:
         log.info("training is over, and the last scores are on their way")

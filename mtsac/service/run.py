@@ -12,7 +12,7 @@ from msgspec.structs import replace
 
 from mtsac.config.loading import resolved_yaml
 from mtsac.config.resuming import resumed
-from mtsac.core import code, keys, privacy
+from mtsac.core import code, keys, migration, privacy
 from mtsac.core.migration import FORMAT
 from mtsac.core.settings import FOLLOW_THE_TASKS, Config
 from mtsac.errors import InputError
@@ -21,9 +21,9 @@ from mtsac.service.history import History
 from mtsac.store import logs
 from mtsac.store.checkpoint import write_checkpoint
 from mtsac.store.files import explained, replacing, write_file
+from mtsac.store.pending import Pending
 from mtsac.store.resume import Arrays, ResumeStates, VersionNumbers
 from mtsac.store.run_folder import CONFIG, RECORD, Ending, Record, RunFolder
-from mtsac.store.shelf import Shelf
 from mtsac.suites.task_set import TaskSet
 from mtsac.wire.connection import FILE_NAME
 
@@ -77,7 +77,7 @@ class Run:
 
     def restore(self, apply: Callable[[dict[str, Any], Arrays], None]) -> float:
         """Pass the saved state to `apply`, bring the folder in line with it, and return the run's age in seconds."""
-        values = ResumeStates(self.folder.resume).restore(apply)
+        values = ResumeStates(self.folder.resume).restore(apply, self.record.config)
         saved_at = values.get("seconds", 0.0)
         if self.stage is Stage.RESUME:
             self._say_how_rates_move(self.record.config, values["training"]["steps"] if values else 0, saved_at)
@@ -96,7 +96,7 @@ class Run:
         logs.append_row(self.folder.metrics, row)
 
     def version_numbers(self) -> VersionNumbers:
-        return VersionNumbers(lambda: self.folder.resume / "next-version", self.history.highest_version)
+        return VersionNumbers(self.folder, self.history.highest_version)
 
     def end_training(self, ending: Ending) -> None:
         """Call once the state and the last version are saved."""
@@ -117,13 +117,13 @@ class Run:
         history.require_best()
         if spent and history.final:
             checks, due = history.best.checks if history.best else {}, TaskSet(self.config).final_plans().keys()
-            never_due = record.format == 1 and "official" not in due  # then, only a benchmark had final scores
+            never_due = not migration.had_final_scores(record.format, is_benchmark="official" in due)
             complete = history.final.evaluation and (never_due or due <= checks.keys())
             return Stage.DONE if complete and record.finished else Stage.SCORE
         if self.folder.has_state():
             return Stage.RESUME
-        if record.format == 1 and not record.trained and (self.folder.resume / "next-version").exists():
-            return Stage.RESUME  # killed before its first save, which later formats make at once
+        if not (migration.saved_at_the_start(record.format) or record.trained) and self.folder.next_version.exists():
+            return Stage.RESUME  # killed before its first save
         lost = "final.safetensors, and no saved state to make it from" if spent else "saved state in resume/"
         raise InputError(
             f"{where} has no {lost}, so it cannot go on. Nothing was changed. To start from its policy, "
@@ -144,7 +144,9 @@ class Run:
         """They go to earlier/, and the best version is scored again."""
         folder, record, best, last = self.folder, self.record, self.history.best, self.history.final
         changed = provenance.changed_tasks(record, self.tasks, self._next.signatures)
-        counted_otherwise = record.format < 3 and best and best.evaluation and best.evaluation.void
+        counted_otherwise = (
+            not migration.counted_voids_as_today(record.format) and best and best.evaluation and best.evaluation.void
+        )
         if not (changed or provenance.network_has_changed(record) or counted_otherwise):
             return
         names = ", ".join(f"'{self.config.task_names[task]}'" for task in changed)
@@ -156,7 +158,7 @@ class Run:
         states = sorted(folder.resume.glob("state-*.npz"))[-1:] if changed else []
         self._put_aside("other-code", *scored, *states)
         if best:
-            Shelf(lambda: folder.waiting).put(replace(best, evaluation=None, checks={}))
+            Pending(folder, "waiting").put(replace(best, evaluation=None, checks={}))
         if last and self.stage is Stage.SCORE:
             write_checkpoint(folder.final, replace(last, evaluation=None, checks={}, origin=self.tasks.origin))
             scored.remove(folder.final)

@@ -9,7 +9,7 @@ from contextlib import ExitStack, closing, contextmanager, suppress
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from mtsac.agents.learner import ALGORITHMS, make_learner, policy_spec
+from mtsac.agents.learner import make_learner, policy_spec
 from mtsac.config.loading import load_config
 from mtsac.config.settling import settle
 from mtsac.core import code, keys, parts, privacy
@@ -21,7 +21,7 @@ from mtsac.service.clocks import Now, RunClock
 from mtsac.service.collection.training import Training
 from mtsac.service.display import display
 from mtsac.service.loop import Loop
-from mtsac.service.members.crew import Crew, ProcessCrew, inline_crew
+from mtsac.service.members.workers import ProcessWorkers, WorkerPool, inline_workers
 from mtsac.service.parent import Parent
 from mtsac.service.phases import TrainingPhase, score_to_the_end
 from mtsac.service.run import Run, Stage
@@ -54,7 +54,7 @@ class Result:
 class Setup:
     """How a run is carried out, as against what it trains."""
 
-    make_crew: Callable[[Config, RunFolder], Crew] = ProcessCrew
+    make_workers: Callable[[Config, RunFolder], WorkerPool] = ProcessWorkers
     now: Now = time.monotonic
     began: float = field(default_factory=time.monotonic)
     live_view: bool = False
@@ -76,8 +76,8 @@ def run(
     `inline` keeps everything in this process. `on_score` gets each evaluation, and ends training by returning true.
     `trust_imports` allows what the stored settings of someone else's run name beyond `config`.
     """
-    crew = inline_crew if inline else ProcessCrew
-    setup = Setup(crew, on_score=on_score or (lambda evaluation: False), trusted=trust_imports)
+    pool = inline_workers if inline else ProcessWorkers
+    setup = Setup(pool, on_score=on_score or (lambda evaluation: False), trusted=trust_imports)
     return start(load_config(config), None if run_dir is None else Path(run_dir), setup)
 
 
@@ -108,10 +108,10 @@ def start(config: Config, run_dir: Path | None, setup: Setup) -> Result:
 def _carry_on(opened: Run, copy: code.Copy, setup: Setup, stop: StopRequest) -> None:
     _require_whole(opened)
     config, spaces, goal_rules, signatures = settle(
-        opened.config, opened.stage is not Stage.NEW, setup.make_crew is inline_crew
+        opened.config, opened.stage is not Stage.NEW, setup.make_workers is inline_workers
     )
     spec = policy_spec(config, spaces)
-    if setup.make_crew is ProcessCrew:
+    if setup.make_workers is ProcessWorkers:
         _require_importable(config)
     begins = not opened.folder.has_state() and opened.stage is not Stage.SCORE
     parent = Parent(Path(config.train.init_from), config, spec) if begins and config.train.init_from else None
@@ -120,12 +120,12 @@ def _carry_on(opened: Run, copy: code.Copy, setup: Setup, stop: StopRequest) -> 
     _introduce(opened)
 
     with _noting_failure(opened.folder), ExitStack() as stack:
-        crew = stack.enter_context(closing(setup.make_crew(config, opened.folder)))
+        pool = stack.enter_context(closing(setup.make_workers(config, opened.folder)))
         clock, view = RunClock(setup.began, setup.now), stack.enter_context(display(setup.live_view))
-        loop = stack.enter_context(closing(Loop(opened, crew, clock, stop, view, sinks, setup.on_score)))
+        loop = stack.enter_context(closing(Loop(opened, pool, clock, stop, view, sinks, setup.on_score)))
         if opened.stage is not Stage.SCORE:
-            crew.hire(ALGORITHMS[config.algorithm].role, config.workers.collectors)
-        crew.hire("evaluate", config.workers.evaluators)
+            pool.hire(config.collector_role, config.workers.collectors)
+        pool.hire("evaluate", config.workers.evaluators)
         if opened.stage is Stage.SCORE:
             opened.history.repair_logs(saved_at=None)
             clock.earlier = opened.ending.seconds

@@ -10,9 +10,11 @@ from typing import Any
 
 import numpy as np
 
-from mtsac.core.migration import FORMAT
+from mtsac.core.migration import FORMAT, migrate_state
+from mtsac.core.settings import Config
 from mtsac.errors import InputError, RunError
 from mtsac.store.files import check_format, explained, replacing, write_file
+from mtsac.store.run_folder import RunFolder
 
 log = logging.getLogger(__name__)
 
@@ -37,12 +39,14 @@ class ResumeStates:
         for path in earlier[_KEPT - 1 :]:
             path.unlink()
 
-    def restore(self, apply: Callable[[dict[str, Any], Arrays], None], tidy: bool = True) -> dict[str, Any]:
+    def restore(
+        self, apply: Callable[[dict[str, Any], Arrays], None], config: Config, tidy: bool = True
+    ) -> dict[str, Any]:
         """Pass the newest whole state to `apply`, which reads its arrays one at a time. Return its values, if any."""
         damaged: list[Path] = []
         for path in self._newest_first():
             try:
-                values = _verified_values(path)
+                values, found = _verified_values(path)
             except InputError:
                 raise
             except Exception as error:  # a flipped bit can surface as nearly anything in zipfile
@@ -50,7 +54,7 @@ class ResumeStates:
                 damaged.append(path)
                 continue
             with np.load(path, allow_pickle=False) as arrays:
-                apply(values, arrays)
+                apply(values, migrate_state(values, arrays, found, config))
             for broken in (
                 damaged if tidy else ()
             ):  # out of the rotation, or the next save would drop the whole one instead
@@ -68,7 +72,7 @@ class ResumeStates:
         return sorted(self._folder.glob(f"state-{'[0-9]' * 8}.npz"), reverse=True)
 
 
-def _verified_values(path: Path) -> dict[str, Any]:
+def _verified_values(path: Path) -> tuple[dict[str, Any], int]:
     with zipfile.ZipFile(path) as archive:
         if broken := archive.testzip():
             raise ValueError(f"checksum mismatch in {broken}")
@@ -77,16 +81,16 @@ def _verified_values(path: Path) -> dict[str, Any]:
         check_format(path, header["format"])
         if set(arrays) != {"header", *header["arrays"]}:
             raise ValueError("arrays are missing")
-    return dict(header["values"])
+    return dict(header["values"]), header["format"]
 
 
 class VersionNumbers:
     """Reserves numbers on disk in blocks, before their use. A killed run skips the rest of its block."""
 
-    def __init__(self, path: Callable[[], Path], highest_seen: int = -1) -> None:
-        self._path = path
+    def __init__(self, folder: RunFolder, highest_seen: int = -1) -> None:
+        self._folder = folder
         try:
-            self._next = max(int(path().read_text()), highest_seen + 1)
+            self._next = max(int(folder.next_version.read_text()), highest_seen + 1)
         except (OSError, ValueError):  # new, or lost: more may have been published than any file names
             self._next = 0 if highest_seen < 0 else highest_seen + _LOST_FILE_JUMP
         self._reserved = self._next
@@ -102,5 +106,5 @@ class VersionNumbers:
             self._reserve(self._next)
 
     def _reserve(self, end: int) -> None:
-        write_file(self._path(), b"%d\n" % end)
+        write_file(self._folder.next_version, b"%d\n" % end)
         self._reserved = end

@@ -6,11 +6,11 @@ import logging
 import math
 import os
 from collections.abc import Iterator
+from contextlib import chdir, suppress
 from pathlib import Path
 from typing import BinaryIO, Literal
 
 import msgspec
-import psutil
 from msgspec import Struct, field
 from msgspec.structs import replace
 
@@ -73,22 +73,17 @@ class Record(Struct, frozen=True):
 
 
 class RunFolder:
-    """While it is held, its paths follow it when it is moved."""
+    """While it is held, none of its paths leads into another folder that has taken its place."""
 
     def __init__(self, path: Path) -> None:
-        self._shown, self._path = path, path.absolute()
+        self.shown, self._path = path, path.absolute()  # the first is as the user wrote it
         self._lock: BinaryIO | None = None
-        self._identity: os.stat_result | None = None
-
-    @property
-    def shown(self) -> Path:
-        """As the user wrote it."""
-        self._follow()
-        return self._shown
+        self._held = -1  # a descriptor of the folder itself
 
     @property
     def path(self) -> Path:
-        self._follow()
+        if self._lock and not _is(self._path / _LOCK, self._lock.fileno()):
+            self._deal_with_loss()
         return self._path
 
     @property
@@ -120,12 +115,8 @@ class RunFolder:
         return self.path / "resume"
 
     @property
-    def waiting(self) -> Path:
-        return self.resume / "waiting"
-
-    @property
-    def tied(self) -> Path:
-        return self.resume / "tied"
+    def next_version(self) -> Path:
+        return self.resume / "next-version"
 
     def record(self) -> Record | None:
         file = self.path / RECORD
@@ -187,17 +178,17 @@ class RunFolder:
             self.resume.mkdir(parents=True, exist_ok=True)
             lock = (self._path / _LOCK).open("ab")
         except OSError as error:
-            raise InputError(f"cannot use {self._shown} as a run folder: {error.strerror}.") from None
+            raise InputError(f"cannot use {self.shown} as a run folder: {error.strerror}.") from None
         try:
             fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
         except OSError as error:
             if error.errno not in (errno.ENOLCK, errno.ENOSYS, errno.EOPNOTSUPP):
                 lock.close()
                 raise InputError(
-                    f"another trainer is running in {self._shown}. Stop it, or choose another --run-dir."
+                    f"another trainer is running in {self.shown}. Stop it, or choose another --run-dir."
                 ) from None
-            log.warning(f"the file system of {self._shown} has no locks, so nothing keeps a second trainer out of it")
-        self._lock, self._identity = lock, self._path.stat()
+            log.warning(f"the file system of {self.shown} has no locks, so nothing keeps a second trainer out of it")
+        self._lock, self._held = lock, os.open(self._path, os.O_RDONLY)
 
     def remove_partial_files(self) -> None:
         ours = f"*.{'[0-9a-f]' * 8}{PARTIAL}"
@@ -208,30 +199,26 @@ class RunFolder:
     def close(self) -> None:
         if self._lock:
             self._lock.close()
+            os.close(self._held)
         self._lock = None
 
-    def _follow(self) -> None:
-        if self._lock is None or _is(self._path / _LOCK, held := os.fstat(self._lock.fileno())):
-            return
-        for file in psutil.Process().open_files():
-            if _is(Path(file.path), held) and _is(moved := Path(file.path).parents[1], self._identity):
-                log.warning(f"{self._shown} was moved. The run goes on in {moved}.")
-                self._shown = self._path = moved
-                return
-        # A deleted folder's number may be given to a new one, which has a lock file of its own or no record.
-        if _is(self._path, self._identity) and (self._path / RECORD).exists() and not (self._path / _LOCK).exists():
-            log.warning(f"{self._shown / 'resume'} was removed while the run is live, and is made again")
+    def _deal_with_loss(self) -> None:
+        if _is(self._path, self._held) and (self._path / RECORD).exists():
+            log.warning(f"{self.shown / 'resume'} was removed while the run is live, and is made again")
             self.close()
-            self.hold()
-            return
-        raise RunError(f"{self._shown} was deleted or moved to another disk, so the run stops and writes nothing more.")
+            return self.hold()
+        with suppress(OSError), chdir(os.curdir):
+            os.fchdir(self._held)
+            if self._lock and _is(_LOCK, self._lock.fileno()):  # the last save then goes there
+                earlier, self.shown, self._path = self.shown, Path.cwd(), Path.cwd()
+                raise RunError(
+                    f"{earlier} was moved, so the run saves and stops. Resume it with --run-dir {self.shown}"
+                )
+        raise RunError(f"{self.shown} was deleted or moved to another disk, so the run stops and writes nothing more.")
 
 
-def _is(path: Path, identity: os.stat_result | None) -> bool:
-    try:
-        return identity is not None and os.path.samestat(path.stat(), identity)
-    except OSError:
-        return False
+def _is(path: Path, descriptor: int) -> bool:
+    return path.exists() and os.path.samestat(path.stat(), os.fstat(descriptor))
 
 
 def find_run_folders(path: Path, depth: int = 8) -> Iterator[Path]:

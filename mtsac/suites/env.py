@@ -8,9 +8,7 @@ from typing import Any, NamedTuple, Protocol
 import gymnasium
 from numpy.typing import NDArray
 
-# Between seeds that are derived from one another; large, so that nearby seeds share no goals.
-SEED_STRIDE = 1_000_003
-
+from mtsac.core.scores import Start
 
 FLAGS = "success", "is_success"  # keys of `info`
 
@@ -56,16 +54,11 @@ class Camera(NamedTuple):
 PULSE: ContextVar[Callable[[], None]] = ContextVar("pulse", default=lambda: None)
 
 
-class Unstable(Exception):
-    """The simulation can no longer be believed, so its episode is void."""
-
-
 class Env(Protocol):
     reports_success: bool  # known without stepping
     steps_per_frame: int  # in a video
 
-    def reset(self, seed: int, goal: int, seed_bits: int = 31) -> NDArray[Any]:
-        """Start an episode at the goal with this index, of those that `seed` draws."""
+    def reset(self, start: Start) -> NDArray[Any]: ...
 
     def step(self, action: Any, repeat: int = 1) -> Step:
         """Hold `action` for `repeat` simulator steps, or to the episode's end. The reward is a per-step one."""

@@ -9,6 +9,7 @@ import numpy as np
 from msgspec.structs import replace
 
 from mtsac.core.goal_rule import Effect, Fact, GoalRule, difference
+from mtsac.core.scores import Start
 from mtsac.core.structure import describe
 from mtsac.errors import NOT_FAULTS, first_line
 from mtsac.suites.aiming import overwritten, redirected
@@ -83,7 +84,7 @@ class _Trials:
         with aim or nullcontext(), (tape := Tape()).listening(self._layer):
             self._env.tape = tape
             try:
-                self._env.reset(0, seed)
+                self._env.reset(Start(0, seed))
                 for action in actions:
                     if (step := self._env.step(action, self._repeat)).terminated or step.truncated:
                         break

@@ -11,8 +11,9 @@ import gymnasium
 import numpy as np
 from numpy.typing import NDArray
 
+from mtsac.core.scores import Start
 from mtsac.core.structure import describe, rebuild
-from mtsac.suites.env import SEED_STRIDE, Environment, Step, flag_in
+from mtsac.suites.env import Environment, Step, flag_in
 from mtsac.suites.tape import Tape, goal_layer
 
 
@@ -48,9 +49,9 @@ class GymEnv:
             self._stack.enter_context(self.tape.listening(goal_layer(self._env)))
         return self.tape
 
-    def reset(self, seed: int, goal: int, seed_bits: int = 31) -> NDArray[Any]:
-        seed_globals(seed := (seed * SEED_STRIDE + goal) % 2**seed_bits)
-        return self.begin(seed)
+    def reset(self, start: Start) -> NDArray[Any]:
+        seed_globals(start.reset_seed)
+        return self.begin(start.reset_seed)
 
     def begin(self, seed: int | None = None) -> NDArray[Any]:
         observation = self._as_array(self._env.reset(seed=seed)[0])

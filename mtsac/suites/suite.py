@@ -9,9 +9,10 @@ import gymnasium
 import numpy as np
 from msgspec.structs import replace
 
+from mtsac.core.scores import SEED_STRIDE
 from mtsac.core.settings import Config, Task
 from mtsac.errors import suggest
-from mtsac.suites.env import SEED_STRIDE, Camera, Env
+from mtsac.suites.env import Camera, Env
 from mtsac.suites.gym_env import GymEnv
 from mtsac.suites.probe import Traits, probe
 from mtsac.suites.wrapping import wrapped
@@ -83,7 +84,7 @@ class Suite:
         return False
 
     @property
-    def scenery(self) -> list[int]:
+    def background(self) -> list[int]:
         """The features that a guide is shown at the values that it is used to."""
         return []
 

@@ -10,9 +10,8 @@ from msgspec.structs import replace
 from mtsac.core import keys, parts
 from mtsac.core.hooks import check_hooks
 from mtsac.core.origin import Origin
-from mtsac.core.scores import TIEBREAK, Plan
+from mtsac.core.scores import SEED_STRIDE, TIEBREAK, Plan
 from mtsac.core.settings import Config, Task
-from mtsac.suites.env import SEED_STRIDE
 from mtsac.suites.suite import Suite
 
 _TIEBREAK_FACTOR = 3

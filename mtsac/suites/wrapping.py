@@ -7,6 +7,7 @@ from typing import Any
 import gymnasium
 
 from mtsac.core import parts
+from mtsac.core.scores import Start
 from mtsac.core.settings import Task
 from mtsac.suites.env import Env, Environment
 from mtsac.suites.gym_env import GymEnv
@@ -23,14 +24,14 @@ def wrapped(env: Environment, task: Task) -> Environment:
 class AsGymnasium(gymnasium.Env[Any, Any]):
     """One of our own environments, for wrappers to go around. `start`, if set, is where its next reset begins."""
 
-    def __init__(self, env: Env, traits: Traits, draw_start: Callable[[Any], tuple[int, int]]) -> None:
+    def __init__(self, env: Env, traits: Traits, draw_start: Callable[[Any], Start]) -> None:
         self.env, self._draw_start = env, draw_start
-        self.start: tuple[int, int] | None = None
+        self.start: Start | None = None
         self.observation_space, self.action_space = traits.observations, traits.actions
 
     def reset(self, *, seed: int | None = None, options: Any = None) -> tuple[Any, dict[str, Any]]:
         super().reset(seed=seed)  # for the wrappers' randomness too
-        return self.env.reset(*self.start or self._draw_start(self.np_random)), {}
+        return self.env.reset(self.start or self._draw_start(self.np_random)), {}
 
     def step(self, action: Any) -> tuple[Any, float, bool, bool, dict[str, Any]]:
         step = self.env.step(action)
@@ -49,6 +50,6 @@ class Rewrapped(GymEnv):
         self._inner = inner
         self.reports_success, self.steps_per_frame = inner.env.reports_success, inner.env.steps_per_frame
 
-    def reset(self, seed: int, goal: int, seed_bits: int = 31) -> Any:
-        self._inner.start = seed, goal
-        return super().reset(seed, goal, seed_bits)
+    def reset(self, start: Start) -> Any:
+        self._inner.start = start
+        return super().reset(start)

@@ -70,7 +70,7 @@ class Welcome(Message, frozen=True):
     config: Config
 
 
-class Standing(Struct, frozen=True, array_like=True):
+class TaskProgress(Struct, frozen=True, array_like=True):
     """How a task is doing in training, which decides how it is explored."""
 
     success: float
@@ -82,7 +82,7 @@ class Act(Message, frozen=True):
     ticket: Count
     tasks: tuple[Count, ...]
     seed: Count
-    standings: tuple[Standing, ...]  # of all the run's tasks
+    progress: tuple[TaskProgress, ...]  # of all the run's tasks
     most_steps: Count  # what is left of the budget
     random: bool = False  # warm-up: ignore the policy
     ahead: bool = False  # the worker may ask for its next work before it starts on this

@@ -98,8 +98,8 @@ class A3c:
     def learn(self, debt: float) -> int:
         return 0
 
-    def is_finite(self) -> bool:
-        return bool(self._weights.isfinite().all())
+    def not_finite(self) -> str | None:
+        return None if self._weights.isfinite().all() else "a weight"
 
     def tensors(self) -> Tensors:
         return self._tensors

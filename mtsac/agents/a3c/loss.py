@@ -7,6 +7,7 @@ from torch import Tensor, nn
 from mtsac.core.experience import Trajectory
 from mtsac.core.settings import A3cSettings
 from mtsac.networks.building import with_auxiliary_loss
+from mtsac.policy.heads import Categorical, Gaussian, head_of
 from mtsac.policy.model import Model
 
 
@@ -30,7 +31,10 @@ def loss(model: Model, segment: Trajectory, settings: A3cSettings) -> Tensor:
     rewards = settings.reward_scale * segment.rewards
     estimates = advantages(rewards, values.detach().numpy(), segment.terminated, settings.discount, settings.gae_lambda)
     advantage = torch.from_numpy(estimates).float()
-    log_prob, entropy = model.log_prob_and_entropy(outputs, torch.from_numpy(segment.actions), segment.task)
+    head, live = head_of(model.spec), model.spec.spaces.action_sizes[segment.task]
+    assert isinstance(head, Gaussian | Categorical)
+    by_number = head.log_prob_and_entropy(outputs, torch.from_numpy(segment.actions))
+    log_prob, entropy = (values[:, :live].sum(1) for values in by_number)
     value_error = advantage + values[:-1].detach() - values[:-1]
     terms: Tensor = (
         -log_prob * advantage - settings.entropy_weight * entropy + settings.value_weight * value_error.square()

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from mtsac.core.experience import Span
 from mtsac.core.scores import Outcome, Range, within
 from mtsac.core.settings import TrainSettings
-from mtsac.wire.messages import Standing
+from mtsac.wire.messages import TaskProgress
 
 # A task is stuck while it has had this many training episodes, and its recent ones succeed less often than this.
 STUCK_EPISODES, STUCK_SUCCESS = 100, 0.3
@@ -83,9 +83,9 @@ class Balance:
             drawn.append(task)
         return tuple(drawn)
 
-    def standings(self) -> tuple[Standing, ...]:
+    def progress(self) -> tuple[TaskProgress, ...]:
         return tuple(
-            Standing(tally.success or 0.0, tally.episode_steps or tally.length, tally.stuck_since is not None)
+            TaskProgress(tally.success or 0.0, tally.episode_steps or tally.length, tally.stuck_since is not None)
             for tally in self.tallies
         )
 

@@ -28,7 +28,7 @@ class FreeRunning:
         return training.pacing.wants_data or starved
 
     def assign(self, worker: str, gone: Callable[[str], bool]) -> Assignment | None:
-        training, off_policy = self.training, self.training.algorithm.off_policy
+        training, off_policy = self.training, self.training.config.off_policy
         paid_for = self._since + len(self._holders) * training.latest.size / WEIGHT_BYTES_PER_SECOND
         snapshot = training.latest if off_policy and training.seconds() < paid_for else training.recent()
         if snapshot.version != self._version:
@@ -39,7 +39,7 @@ class FreeRunning:
     def deliver(self, experience: Experience) -> None:
         training = self.training
         # Others may have used up what a chunk was allowed. A gradient may be from a user's loop, which knows no limit.
-        if training.pacing.steps_left < (experience.steps if training.algorithm.off_policy else 1):
+        if training.pacing.steps_left < (experience.steps if training.config.off_policy else 1):
             training.monitor.dropped_steps += experience.steps
         else:
             training.absorb(experience)

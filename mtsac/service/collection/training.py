@@ -6,7 +6,7 @@ from typing import Any
 import msgspec
 import numpy as np
 
-from mtsac.agents.learner import ALGORITHMS, Learner
+from mtsac.agents.learner import Learner
 from mtsac.core.experience import Experience, Transitions
 from mtsac.core.goal_rule import GoalRule
 from mtsac.core.settings import Config
@@ -34,7 +34,6 @@ class Training:
         goal_rules: Mapping[int, GoalRule],
     ) -> None:
         self.config, self.learner, self.seconds = config, learner, seconds
-        self.algorithm = ALGORITHMS[config.algorithm]
         self.pacing = Pacing(config.train)
         ranges = {index: task.return_range for index, task in enumerate(config.tasks) if task.return_range}
         self.balance = Balance(len(config.tasks), config.train.balance == "success", ranges)
@@ -66,10 +65,10 @@ class Training:
         return done > 0
 
     def check_finite(self) -> None:
-        if not self.learner.is_finite():
+        if culprit := self.learner.not_finite():
             raise RunError(
-                f"training diverged by update {self.learner.updates:,}: a loss or weight is not finite. The best "
-                "checkpoint and the last resume state are untouched. Lower the learning rates or the rewards' scale."
+                f"training diverged by update {self.learner.updates:,}: {culprit} is not finite. The best checkpoint "
+                "and the last resume state are untouched. Check it, or lower the learning rates or the rewards' scale."
             )
 
     def publish(self) -> Snapshot:
@@ -94,7 +93,7 @@ class Training:
             ticket=self._tickets,
             tasks=tasks,
             seed=int(np.random.SeedSequence([self.config.seed, self._tickets]).generate_state(1)[0]),
-            standings=self.balance.standings(),
+            progress=self.balance.progress(),
             most_steps=self.pacing.steps_left if most_steps is None else most_steps,
             random=self.pacing.warming_up and self.config.train.init_from is None,
             ahead=ahead,
@@ -143,7 +142,7 @@ class Training:
         """What the tasks whose code has `changed` gave before is left out."""
         self.learner.restore(arrays)
         self.learner.forget(changed)
-        self._relabelling.restore(values.get("goal_rules", []), except_for=changed)
+        self._relabelling.restore(values["goal_rules"], except_for=changed)
         self.pacing.steps, self.pacing.debt, self._tickets = values["steps"], values["debt"], values["tickets"]
         self.balance.tallies = msgspec.convert(values["tallies"], list[TaskTally])
 

@@ -44,13 +44,13 @@ class Launcher(Protocol):
     def close(self) -> None: ...
 
 
-def make_launcher(config: Config, connection_file: Callable[[], Path]) -> Launcher:
+def make_launcher(config: Config, connection_file: Path) -> Launcher:
     settings = config.workers
     if settings.launcher == "local":
         return LocalLauncher(connection_file, free_cpus=max(usable_cpus() - config.train.threads, 1))
     require_extra("'workers.launcher: ray'", "ray", "ray")
     launcher: Launcher = pkgutil.resolve_name("mtsac.service.members.ray_launcher:RayLauncher")(
-        settings, connection_file()
+        settings, connection_file
     )
     return launcher
 
@@ -95,14 +95,14 @@ def exit_of(status: int) -> Exit:
 class LocalLauncher:
     """Collectors beyond the free CPUs are spares: they use the learner's idle time, and take little else."""
 
-    def __init__(self, connection_file: Callable[[], Path], free_cpus: int) -> None:
+    def __init__(self, connection_file: Path, free_cpus: int) -> None:
         self._connection_file, self._free_cpus = connection_file, free_cpus
         self._on_own_cpu: list[Handle] = []
 
     def start(self, role: Role, name: str) -> Handle:
         self._on_own_cpu = [worker for worker in self._on_own_cpu if worker.poll() is None]
         spare = role == "collect" and len(self._on_own_cpu) >= self._free_cpus
-        worker = _LocalWorker(start_worker(role, name, self._connection_file(), spare), name)
+        worker = _LocalWorker(start_worker(role, name, self._connection_file, spare), name)
         if role == "collect" and not spare:
             self._on_own_cpu.append(worker)
         return worker

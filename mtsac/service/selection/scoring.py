@@ -9,13 +9,12 @@ from mtsac.core.origin import Origin
 from mtsac.core.scores import TIEBREAK, Evaluation
 from mtsac.core.snapshot import Snapshot
 from mtsac.service.history import History
-from mtsac.service.selection.keeper import Keeper
 from mtsac.service.selection.ledger import Candidate, Ledger
-from mtsac.service.selection.ties import Ties
+from mtsac.service.selection.saving import Saver, Ties
 from mtsac.store import logs
 from mtsac.store.checkpoint import Check
+from mtsac.store.pending import Pending
 from mtsac.store.run_folder import RunFolder, StopCause
-from mtsac.store.shelf import Shelf
 from mtsac.suites.task_set import TaskSet
 from mtsac.wire.messages import Score
 
@@ -33,10 +32,10 @@ class Scoring:
         self._plan = earlier.plan if earlier else tasks.selection_plan()  # so that all of a run's scores compare
         self._plans = {name: replace(plan, seed_bits=self._plan.seed_bits) for name, plan in tasks.plans().items()}
         self.final_plans = {name: self._plans[name] for name in tasks.final_plans()}
-        self.keeper = Keeper(self._config, self._plan, origin, folder, history)
+        self.saver = Saver(self._config, self._plan, origin, folder, history)
         best = history.best.evaluation if history.best else None
         self.ledger = Ledger(self._config.task_names, best, self._config.return_ranges, self._config.protocol)
-        self._waiting, self._ties = Shelf(lambda: folder.waiting), Ties(Shelf(lambda: folder.tied), history.best)
+        self._waiting, self._ties = Pending(folder, "waiting"), Ties(Pending(folder, "tied"), history.best)
         self.stop_cause: StopCause | None = None
         self._skipped, self._concluding = 0, False
         self._waiting.remove([row.version for row in history.evaluations])
@@ -48,7 +47,7 @@ class Scoring:
 
     def offer(self, snapshot: Snapshot) -> None:
         if self._config.eval.score_all:
-            self._waiting.put(self.keeper.checkpoint(snapshot))
+            self._waiting.put(self.saver.checkpoint(snapshot))
             self._open_next()
         elif skipped := self.ledger.offer(Candidate(snapshot, self._plan)):
             self._skipped += 1
@@ -56,14 +55,14 @@ class Scoring:
 
     def save_last(self, snapshot: Snapshot) -> None:
         """As unscored, until its score is in. A version that has reached `train.stop_at` is the run's last instead."""
-        reached = self.keeper.best if self.stop_cause == "stop_at" else None
-        self.keeper.keep_last(reached or self.keeper.checkpoint(snapshot))
+        reached = self.saver.best if self.stop_cause == "stop_at" else None
+        self.saver.keep_last(reached or self.saver.checkpoint(snapshot))
 
     def conclude(self) -> None:
         """From here on, score all that the run still lacks."""
-        last, latest = self.keeper.last, self.keeper.latest
+        last, latest = self.saver.last, self.saver.latest
         if last and latest and not last.evaluation and latest.version == last.snapshot.version:
-            self.keeper.keep_last(replace(last, evaluation=latest))  # it was killed between the row and the file
+            self.saver.keep_last(replace(last, evaluation=latest))  # it was killed between the row and the file
         self._concluding = True
         self._open_next()
 
@@ -74,7 +73,7 @@ class Scoring:
         if candidate.check == TIEBREAK:
             self._ties.record(Check(candidate.plan, evaluation))
         elif candidate.check:
-            self.keeper.keep_check(candidate.check, Check(candidate.plan, evaluation))
+            self.saver.keep_check(candidate.check, Check(candidate.plan, evaluation))
             if not self._concluding:
                 log.info(f"version {evaluation.version} under the official plan: {evaluation.headline()}")
                 self._stop_if_reached(evaluation)
@@ -83,11 +82,11 @@ class Scoring:
         self._open_next()
 
     def _select(self, snapshot: Snapshot, evaluation: Evaluation) -> None:
-        is_best, old_best = self.ledger.best is evaluation, self.keeper.best
-        self.keeper.keep_score(snapshot, evaluation, is_best)
+        is_best, old_best = self.ledger.best is evaluation, self.saver.best
+        self.saver.keep_score(snapshot, evaluation, is_best)
         self._waiting.remove([evaluation.version])
-        if is_best and self.keeper.best and self.final_plans and evaluation.success:
-            self._ties.follow(old_best, self.keeper.best)
+        if is_best and self.saver.best and self.final_plans and evaluation.success:
+            self._ties.follow(old_best, self.saver.best)
         log.info(
             f"version {evaluation.version} ({evaluation.env_steps:,} steps, {evaluation.seconds:.0f} s): "
             f"{evaluation.headline()}{', the new best' if is_best else ''}"
@@ -120,21 +119,21 @@ class Scoring:
                 self.ledger.offer(candidate)
 
     def _still_lacking(self) -> Candidate | None:
-        keeper = self.keeper
-        if keeper.last and not keeper.last.evaluation:
-            return Candidate(keeper.last.snapshot, self._plan)
+        saver = self.saver
+        if saver.last and not saver.last.evaluation:
+            return Candidate(saver.last.snapshot, self._plan)
         if tied := self._ties.lacking():
             return Candidate(tied.snapshot, self._plans[TIEBREAK], TIEBREAK)
         if winner := self._ties.winner():
             log.info(f"version {winner.snapshot.version} wins the tiebreak: {winner.scores[TIEBREAK].headline()}")
-            keeper.keep_best(winner)
+            saver.keep_best(winner)
             self.ledger.best = winner.evaluation
             self._ties.clear()
-        for held in filter(None, (keeper.best, keeper.last)):
+        for held in filter(None, (saver.best, saver.last)):
             for name, plan in self.final_plans.items():
                 if name in held.checks:
                     continue
                 if plan != self._plan or held.evaluation is None:
                     return Candidate(held.snapshot, plan, name)
-                keeper.keep_check(name, Check(plan, held.evaluation))  # selection has run this very plan
+                saver.keep_check(name, Check(plan, held.evaluation))  # selection has run this very plan
         return None

@@ -13,10 +13,10 @@ from gymnasium.envs.registration import EnvSpec
 from gymnasium.spaces import Box, Dict
 from msgspec.structs import replace
 
-from mtsac.core.settings import Task
-from mtsac.errors import require_extra, suggest
+from mtsac.core.settings import Task, is_off_policy
+from mtsac.errors import Unstable, require_extra, suggest
 from mtsac.machine import package_version
-from mtsac.suites.env import Unstable, layers
+from mtsac.suites.env import layers
 from mtsac.suites.probe import Traits, play
 from mtsac.suites.suite import Suite
 
@@ -34,7 +34,7 @@ class DeepMindControl(Suite):
 
     @classmethod
     def defaults(cls, given: Mapping[str, Any]) -> dict[str, Any]:
-        return dict(_SAC) if given.get("algorithm", "sac") == "sac" else {}
+        return dict(_SAC) if is_off_policy(given.get("algorithm")) else {}
 
     @classmethod
     def expand(cls, task: Task) -> list[Task]:

@@ -8,10 +8,11 @@ import mujoco
 import numpy as np
 from numpy.typing import NDArray
 
+from mtsac.core.scores import SEED_STRIDE, Start
 from mtsac.core.settings import MetaWorldSettings
-from mtsac.errors import InputError
+from mtsac.errors import InputError, Unstable
 from mtsac.machine import package_version
-from mtsac.suites.env import SEED_STRIDE, Camera, Step, Unstable
+from mtsac.suites.env import Camera, Step
 from mtsac.suites.metaworld import lean
 from mtsac.suites.metaworld.names import GOALS, HORIZON
 
@@ -44,9 +45,9 @@ class MetaWorldEnv:
         self._warnings = self._env.data.warning.number
         mujoco.set_mju_user_warning(log.debug)  # a warning voids its episode, and need not litter MUJOCO_LOG.TXT too
 
-    def reset(self, seed: int, goal: int, seed_bits: int = 31) -> NDArray[Any]:
-        goal_set, index = divmod(goal, GOALS)
-        goal_seed = (seed + goal_set * SEED_STRIDE) % 2**32
+    def reset(self, start: Start) -> NDArray[Any]:
+        goal_set, index = divmod(start.goal, GOALS)
+        goal_seed = (start.seed + goal_set * SEED_STRIDE) % 2**32
         vector = lean.goals(self._names, self._name, goal_seed, self._lean_allowed)[index]
         return lean.reset_to(self._env, vector)
 

@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from mtsac import machine
-from mtsac.core.settings import ENDLESS
+from mtsac.core.settings import ENDLESS, is_off_policy
 from mtsac.suites.metaworld.names import HORIZON
 
 ANY_ALGORITHM = {
@@ -58,7 +58,7 @@ def recipe(given: Mapping[str, Any]) -> dict[str, Any]:
     defaults: dict[str, Any] = dict(ANY_ALGORITHM)
     if given.get("metaworld.goals") == "fixed":
         defaults["eval.episodes"] = 1  # further ones would repeat it exactly
-    if given.get("algorithm", "sac") == "sac":
+    if is_off_policy(given.get("algorithm")):
         tasks = len(given["tasks"])
         defaults |= FAST_SAC | (STANDARD_SAC if given.get("metaworld.protocol") == "standard" else {})
         defaults |= {key: steps * tasks for key, steps in _STEPS_A_TASK.items()}

@@ -9,6 +9,7 @@ import numpy as np
 from gymnasium.spaces import Box
 from msgspec.structs import replace
 
+from mtsac.core.scores import Start
 from mtsac.core.settings import Task
 from mtsac.errors import InputError, suggest
 from mtsac.suites.env import Camera, Env, Environment
@@ -84,7 +85,7 @@ class MetaWorld(Suite):
         return self.config.metaworld.goals == "fixed"
 
     @property
-    def scenery(self) -> list[int]:
+    def background(self) -> list[int]:
         """The object's orientation, and the second object. A raw observation has them for the frame before too."""
         return [*range(7, 18), *(range(25, 36) if self.config.policy.features == "raw" else ())]
 
@@ -105,7 +106,7 @@ class MetaWorld(Suite):
                 yield "tasks", f"gives '{task.name}' wrappers, {rule} sees the unmodified task. Remove them."
 
     def _as_gymnasium(self, env: Env) -> AsGymnasium:
-        return AsGymnasium(env, _TRAITS, lambda rng: (self.config.start_seed, self.training_goal(rng)))
+        return AsGymnasium(env, _TRAITS, lambda rng: Start(self.config.start_seed, self.training_goal(rng)))
 
     def _bare(self, task: Task, camera: Camera | None = None) -> Env:
         from mtsac.suites.metaworld.env import MetaWorldEnv

@@ -1,0 +1,208 @@
+"""The learner of any off-policy agent: its replay, its random stream, and the engine that runs its rounds."""
+
+import logging
+import math
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from typing import Any
+
+import numpy as np
+import torch
+
+from mtsac.agents.dry_run import checked_update
+from mtsac.agents.update import Report, Update, Weights, fresh_state
+from mtsac.core import parts
+from mtsac.core.experience import Transitions
+from mtsac.core.settings import Config
+from mtsac.core.snapshot import Tensors
+from mtsac.core.spec import PolicySpec
+from mtsac.engine.part import overrides, writing_to
+from mtsac.engine.placement import start_engine
+from mtsac.errors import BadMessage, InputError, RunError
+from mtsac.networks.building import plain_torch
+from mtsac.networks.checks import within_memory
+from mtsac.policy.inheritance import inherit_vector
+
+log = logging.getLogger(__name__)
+
+_USUAL_FREEZE = 2000
+_REPORTED = ("critic_loss", "actor_loss", "q", "entropy")
+OWN_KEYS = frozenset((*_REPORTED, "engine", "temperature", "replay"))
+
+
+class OffPolicy:
+    def __init__(self, config: Config, spec: PolicySpec, reserved_keys: frozenset[str] = frozenset()) -> None:
+        self.updates = 0
+        self._config, self._spec, self._reserved_keys = config, spec, reserved_keys | OWN_KEYS
+        own_parts = any(parts.is_own(kind, name) for _, kind, name in parts.named_parts(config))
+        with plain_torch(config.train.threads), within_memory():
+            self.engine = start_engine(
+                lambda: checked_update(config, spec, self._reserved_keys), config.train, own_parts
+            )
+        update = self.engine.update
+        assert isinstance(update, Update)
+        self.update, self.assembly, self.replay = update, update.assembly, update.replay
+        self._stream = torch.Generator(self.engine.device).manual_seed(config.seed).get_state()
+        self._frozen_until = _actor_freeze(config)
+        self._has_data = False
+        self._pending_schedule: tuple[Sequence[float], float] | None = None
+
+    def take(self, experience: Transitions, lag: int) -> None:
+        decisions = sum(experience.trajectories.lengths) if experience.trajectories else 0
+        if not decisions <= experience.steps <= decisions * self._config.policy.action_repeat:
+            raise BadMessage(f"a chunk claims {experience.steps} steps for {decisions} decisions")
+        if experience.relabelled and sum(experience.relabelled.lengths) > decisions * self._config.sac.hindsight:
+            raise BadMessage("a chunk has more relabelled steps than 'sac.hindsight' allows")
+        if experience.trajectories:
+            self.replay.add(experience.trajectories, experience.relabelled)
+
+    def forget(self, tasks: Sequence[int], only_relabelled: bool = False) -> None:
+        for task in tasks:
+            self.replay.forget(task, only_relabelled)
+
+    def schedule(self, task_weights: Sequence[float], progress: float) -> None:
+        self._pending_schedule = task_weights, progress
+        self._has_data = bool(self.replay.sizes.any())
+
+    def can_learn(self, debt: float) -> bool:
+        return self._has_data and debt >= self._config.sac.actor_every
+
+    def learn(self, debt: float) -> int:
+        if not (self.engine.ready() and self.can_learn(debt)):
+            return 0
+        engine, agent = self.engine, self.assembly.agent
+        with plain_torch(self._config.train.threads), self._own_stream():
+            self._apply_schedule()
+            engine.inputs["uniform"].uniform_()
+            engine.inputs["normal"].normal_()
+            engine.step()
+            self.updates += self._config.sac.actor_every
+            if overrides(self.assembly.sampler, "update"):
+                self.replay.report(*engine.report().judged)
+            if overrides(agent, "between_rounds"):
+                with writing_to(self.assembly.parts, engine.state):
+                    agent.between_rounds(Weights(self.assembly, engine.state), self.updates)
+        return self._config.sac.actor_every
+
+    def not_finite(self) -> str | None:
+        if place := int(self.engine.state["diverged"]):
+            return self.update.suspects[place - 1]
+        sums = {name: self.engine.state[f"{name}.weights"].sum() for name in self.assembly.networks}
+        return next((f"a weight of the {name}" for name, total in sums.items() if not math.isfinite(total)), None)
+
+    def tensors(self) -> Tensors:
+        self._apply_schedule()
+        named = self.assembly.actor.named(self.engine.state["actor.weights"].cpu())
+        statistics = {f"task_{name}": self.engine.inputs[name].cpu() for name in ("mean", "scale")}
+        tensors = {f"actor.{name}": tensor for name, tensor in named.items()} | statistics
+        return {name: tensor.numpy() for name, tensor in tensors.items()}
+
+    def start_from(self, tensors: Tensors) -> None:
+        names = self.assembly.actor.module.state_dict()
+        self._start_at("actor", np.concatenate([tensors[f"actor.{name}"] for name in names], axis=None))
+        self.replay.statistics.inherit(tensors["task_mean"], tensors["task_scale"])
+        if self._frozen_until:
+            log.info(
+                f"the actor stands still for {self._frozen_until:,} updates, or untrained critics would undo it "
+                "('train.actor_freeze_updates')"
+            )
+
+    def take_critics(self, state: Mapping[str, np.ndarray], matched: Mapping[int, int]) -> None:
+        """All networks but the actor. Their optimisers start afresh."""
+        for name in self.assembly.networks.keys() - {"actor"}:
+            ours, theirs = self.engine.state[f"{name}.weights"].cpu(), state.get(f"{name}.weights", np.empty(0))
+            named = self.assembly.networks[name].flat.named
+            if ours.shape[:-1] != theirs.shape[:-1]:
+                theirs = np.empty((*ours.shape[:-1], 0))  # which is refused
+            pairs = zip(torch.atleast_2d(ours), np.atleast_2d(theirs), strict=True)  # type: ignore[no-untyped-call]
+            tasks = len(state["best_reward"])
+            self._start_at(name, np.stack([inherit_vector(old, named(own), tasks, matched) for own, old in pairs]))
+        for name, array in self.replay.rewards.state().items():  # those critics know their rewards in these units
+            array[list(matched)] = state[name][list(matched.values())]
+
+    def metrics(self) -> dict[str, Any]:
+        report, names = self.engine.report() or Report({}, {}, {}, []), self._config.task_names
+        temperatures = self.engine.state.get("temperature.weights", torch.full((len(names),), -math.inf)).exp().tolist()
+        by_task = {key: values.tolist() for key, values in report.by_task.items()}
+        return {
+            "engine": self.engine.name,
+            **dict.fromkeys(_REPORTED, 0.0),
+            **{key: float(value) for key, value in report.overall.items()},
+            "temperature": dict(zip(names, temperatures, strict=True)),
+            "replay": int(self.replay.sizes.sum()),
+            **{key: float(value) for key, value in report.logged.items() if key not in self._reserved_keys},
+            "tasks": {name: {key: values[task] for key, values in by_task.items()} for task, name in enumerate(names)},
+        }
+
+    def state(self) -> dict[str, np.ndarray]:
+        self._apply_schedule()
+        trained = {name: tensor.cpu().numpy() for name, tensor in self.engine.state.items()}
+        random = {f"generator.{self.engine.device.type}": self._stream.numpy()}
+        return trained | random | self.replay.state() | {"updates": np.array(self.updates)}
+
+    def restore(self, arrays: Mapping[str, np.ndarray]) -> None:
+        for name, tensor in self.engine.state.items():
+            if name not in arrays or arrays[name].shape != tensor.shape:
+                raise InputError(
+                    f"the saved state has no '{name}' of shape {list(tensor.shape)}, so a part's code or kwargs have "
+                    "changed. Put them back, or start a new run with --init-from."
+                )
+            tensor.copy_(torch.from_numpy(arrays[name]))
+        if (name := f"generator.{self.engine.device.type}") in arrays:  # not after a move between CPU and GPU
+            self._stream = torch.from_numpy(arrays[name])
+        self.replay.restore(arrays)
+        self.updates = int(arrays["updates"])
+
+    def close(self) -> None:
+        self.engine.close()
+
+    def _start_at(self, name: str, vectors: np.ndarray) -> None:
+        weights = torch.tensor(vectors).view(self.engine.state[f"{name}.weights"].shape).float()
+        for key, tensor in fresh_state(self.assembly, name, weights).items():
+            self.engine.state[key].copy_(tensor)
+
+    def _apply_schedule(self) -> None:
+        """Bring the update's inputs up to date: once, however many chunks have come in."""
+        if self._pending_schedule is None:
+            return
+        (task_weights, progress), sac, inputs = self._pending_schedule, self._config.sac, self.engine.inputs
+        share, frozen = self._config.train.learning_rate_share(progress), self.updates < self._frozen_until
+        for name, network in self.assembly.networks.items():
+            waits = frozen and name in ("actor", "temperature")
+            inputs[f"{name}.rate"].fill_(0.0 if waits else network.plan.rate * (1 if network.plan.plain else share))
+        inputs["tau"].fill_(sac.tau)
+        inputs["progress"].fill_(progress)
+        entropy, sizes = (
+            sac.target_entropy - sac.entropy_decline * progress,
+            torch.tensor(self._spec.spaces.action_sizes),
+        )
+        # The most that a dimension of a Box can have is log 2, and the most that n choices can have is log n.
+        inputs["target_entropy"].copy_(
+            sizes.log() * math.exp(entropy) / 2 if self._spec.spaces.choices else sizes * entropy
+        )
+        self.replay.refresh(task_weights)
+        if not frozen:  # or the thaw would wait for the next chunk
+            self._pending_schedule = None
+
+    @contextmanager
+    def _own_stream(self) -> Iterator[None]:
+        """Inside, torch's default generator is the run's, so whatever parts draw follows the seed and is resumed."""
+        device = self.engine.device
+        generator = torch.default_generator if device.type == "cpu" else torch.cuda.default_generators[device.index]
+        outer = generator.get_state()
+        generator.set_state(self._stream)
+        try:
+            with parts.blamed("an update failed", kind=RunError):
+                yield
+        finally:
+            self._stream = generator.get_state()
+            generator.set_state(outer)
+
+
+def _actor_freeze(config: Config) -> int:
+    train = config.train
+    if train.init_from is None:
+        return 0
+    if train.actor_freeze_updates is None:
+        return 0 if train.init_critics else min(_USUAL_FREEZE, int(train.planned_updates / 4))
+    return train.actor_freeze_updates

@@ -1,0 +1,80 @@
+"""Soft actor-critic (Haarnoja et al., 2018), with a temperature for each task.
+
+Each loss gives one value for each row of its batch, and trains only the network that `nets.step` names with it.
+"""
+
+import functools
+import math
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from mtsac.agents.agent import Agent, Trained
+from mtsac.agents.nets import Nets
+from mtsac.agents.round import Round
+from mtsac.engine.part import Part
+from mtsac.replay.batches import Batch
+
+
+class Objective(Part):
+    """SAC's losses. An own objective derives from them, and overrides what it changes."""
+
+    features: int
+    actions: int
+    critic_outputs = 1
+    hooks = "target", "critic_loss", "actor_loss", "q_value", "pool"
+
+    def target(self, nets: Nets, batch: Batch) -> Tensor:
+        """y = r + γ (Q̄(s', a') - α log π(a' | s')), with a' from the policy, and Q̄ the critics' slow copies."""
+        action, log_prob = nets.act(batch.next_features)
+        value = self.pool(nets.q(batch.next_features, action, target=True))
+        return batch.reward + batch.discount * (value - nets.temperature[batch.task] * log_prob)
+
+    def critic_loss(self, nets: Nets, batch: Batch) -> Tensor:
+        """½ (Q(s, a) - y)², summed over the critics."""
+        q = nets.q(batch.features, batch.action)
+        if self.settings.critic_loss == "huber":
+            return F.huber_loss(q, batch.target.expand_as(q), reduction="none").sum(0)
+        return (q - batch.target).square().sum(0) / 2
+
+    def actor_loss(self, nets: Nets, batch: Batch) -> Tensor:
+        """α log π(a | s) - Q(s, a), with a from the policy."""
+        action, log_prob = nets.act(batch.features)
+        return nets.temperature[batch.task] * log_prob - self.pool(nets.q(batch.features, action))
+
+    def q_value(self, outputs: Tensor) -> Tensor:
+        """From the critics' outputs, [critics, rows, critic_outputs], to their values, [critics, rows]."""
+        return outputs[..., 0]
+
+    def pool(self, q: Tensor) -> Tensor:
+        """From the critics' values to one for each row."""
+        return q.mean(0) if self.settings.twin_value == "mean" else functools.reduce(torch.minimum, q.unbind())
+
+
+class SAC(Agent):
+    losses = Objective
+
+    def networks(self) -> dict[str, Trained]:
+        settings = self.settings
+        return {
+            "actor": Trained(settings.actor_learning_rate),
+            "critics": Trained(settings.critic_learning_rate, members=settings.critics, target=True),
+            "temperature": Trained(settings.temperature_learning_rate, self.log_temperatures, plain=True),
+        }
+
+    def round(self, nets: Round, rows: Batch) -> None:
+        rows = nets.with_target(self.objective.target, rows)
+        for batch in rows.split(self.settings.actor_every):
+            nets.step("critics", self.objective.critic_loss, batch)
+        nets.step("actor", self.objective.actor_loss, batch)
+        nets.step("temperature", self.temperature_loss, batch)
+        nets.follow("critics")
+
+    def temperature_loss(self, nets: Nets, batch: Batch) -> Tensor:
+        """log α (H - H̄): a task's temperature falls while its entropy is above the target."""
+        return nets.temperature.log()[batch.task] * (nets.entropy(batch) - nets.target_entropy[batch.task])
+
+    def log_temperatures(self) -> nn.Module:
+        start = torch.full((self.tasks,), math.log(self.settings.initial_temperature))
+        return nn.ParameterDict({"task_log_temperature": start})

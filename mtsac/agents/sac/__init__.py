@@ -1,1 +1,0 @@
-"""Soft actor-critic, with its objective and gradient rule as parts."""

@@ -1,0 +1,55 @@
+"""What PaCo asks of an update: weights that actor and critics have in common, and tasks that are left out of a round.
+
+Within a round each network steps its own copy of the common weights. Between rounds, the actor's counts.
+"""
+
+from typing import TYPE_CHECKING, Any
+
+import torch
+from torch import Tensor
+
+from mtsac.engine.part import State, shaped
+from mtsac.replay.batches import Batch
+
+if TYPE_CHECKING:
+    from mtsac.agents.assembly import Assembly
+    from mtsac.agents.round import Loss, Round
+
+
+def hand_out(assembly: "Assembly", state: State) -> Tensor:
+    """The critics' weights, with the actor's copies in them."""
+    own = assembly.actor.named(state["actor.weights"])
+    return assembly.critic.replaced(state["critics.weights"], {name: own[name] for name in _common(assembly)})
+
+
+def gather(nets: "Round", first_critics: Tensor) -> Tensor:
+    """The actor's weights, with the critics' mean step added to those in common, as the network revises them."""
+    assembly, actor, module = nets.assembly, nets.state["actor.weights"], _network(nets.assembly)
+    if not (names := getattr(module, "shared_with_critics", ())):
+        return actor
+    own, steps = assembly.actor.named(actor), assembly.critic.named(nets.state["critics.weights"] - first_critics)
+    shared = {name: own[name] + (steps[name].mean(0) if name in _common(assembly) else 0) for name in names}
+    if nets.admitted is not None and hasattr(module, "revise_shared"):
+        shared |= module.revise_shared(dict(shared), nets.admitted)
+    return torch.where(nets.inputs["actor.rate"] > 0, assembly.actor.replaced(actor, shared), actor)
+
+
+def admits(assembly: "Assembly") -> bool:
+    return hasattr(_network(assembly), "admit_tasks")
+
+
+def admit(nets: "Round", members: Tensor, batch: Batch, critic_loss: "Loss") -> Tensor:
+    """Which tasks take part in the rest of the round, by the sum of their losses."""
+    losses = critic_loss, nets.assembly.objective.actor_loss, getattr(nets.assembly.agent, "temperature_loss", None)
+    total = (members * sum(nets.peek(loss, batch) for loss in losses if loss)).sum(1) / members.sum(1).clamp(min=1)
+    admitted = shaped(_network(nets.assembly).admit_tasks(total), total.shape, "admit_tasks", "a truth for each task")
+    return admitted.bool() if nets.admitted is None else admitted.bool() & nets.admitted
+
+
+def _network(assembly: "Assembly") -> Any:
+    return assembly.actor.module
+
+
+def _common(assembly: "Assembly") -> set[str]:
+    actors, critics = (set(getattr(one.module, "shared_with_critics", ())) for one in (assembly.actor, assembly.critic))
+    return actors & critics

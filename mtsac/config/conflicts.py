@@ -1,0 +1,72 @@
+"""Rules that span settings: which combinations work."""
+
+import re
+from collections.abc import Iterator
+
+from mtsac.core import parts
+from mtsac.core.keys import flatten
+from mtsac.core.settings import Config, SacSettings
+from mtsac.suites.task_set import TaskSet
+
+
+def conflicts(config: Config) -> Iterator[tuple[str, str]]:
+    """Yield the key to blame and what is wrong with it."""
+    yield from _with_tasks(config)
+    yield from _with_parts(config)
+    train = config.train
+    if not re.fullmatch(r"auto|cpu|cuda(:\d+)?", train.device):
+        yield "train.device", f"must be auto, cpu, cuda or cuda:N, not '{train.device}'."
+    if config.workers.ray_address and config.workers.launcher != "ray":
+        yield "workers.ray_address", "has no effect without 'workers.launcher: ray'. Set that too."
+    for key, given in (("train.init_critics", train.init_critics), ("train.init_tasks", train.init_tasks)):
+        if given and train.init_from is None:
+            yield key, "has no effect without --init-from."
+    if unknown := train.init_tasks.keys() - set(config.task_names):
+        yield "train.init_tasks", f"names '{min(unknown)}', which is not among this run's tasks."
+    if train.deterministic and config.workers.collectors == 0:
+        yield "workers.collectors", "is 0, but 'train.deterministic' needs a known number of collectors."
+    if train.deterministic and train.device.startswith("cuda"):
+        yield "train.device", "is a GPU, which adds in any order, so 'train.deterministic' cannot hold. Remove one."
+    if config.off_policy:
+        if train.updates_per_step == 0:
+            yield "train.updates_per_step", "is 0, so nothing would be learned. Try 0.1."
+        if train.max_debt < config.sac.actor_every:
+            yield (
+                "train.max_debt",
+                (
+                    f"would deadlock: collectors would wait before the learner owes a round of "
+                    f"{config.sac.actor_every} updates ('sac.actor_every'). Raise it."
+                ),
+            )
+    else:
+        if config.workers.chunk_episodes != 1:
+            yield "workers.chunk_episodes", "is for SAC: an A3C worker steps one episode at a time. Remove it."
+        for key in (
+            "train.warmup_steps",
+            "train.updates_per_step",
+            "train.guided_share",
+            "train.pushed_share",
+            "sac.hindsight",
+        ):
+            if flatten(config)[key]:
+                yield key, "is for SAC: under A3C the trainer gets gradients, not transitions. Remove it."
+
+
+def _with_tasks(config: Config) -> Iterator[tuple[str, str]]:
+    task_set, features = TaskSet(config), config.policy.features
+    for task, suite in zip(config.tasks, task_set.suite_of, strict=True):
+        if features not in suite.features:
+            yield "policy.features", f"is '{features}', which task '{task.name}' does not offer. Use 'raw'."
+    for suite in task_set.suites:
+        yield from suite.conflicts()
+
+
+def _with_parts(config: Config) -> Iterator[tuple[str, str]]:
+    for key, kind, name in parts.named_parts(config):
+        if problem := parts.misnaming(kind, name):
+            yield key, problem
+        if not config.off_policy and key.startswith("sac.") and name != getattr(SacSettings(), key[4:]):
+            yield key, f"is for SAC, and this run trains {config.algorithm}. Remove it."
+    for name in config.log.sinks:
+        if problem := parts.misnaming("sink", name):
+            yield "log.sinks", f"has a name that {problem}"

@@ -1,0 +1,128 @@
+"""Compiles a traced update for this CPU into a cached library, in a process of its own.
+
+This is Inductor, the compiler behind `torch.compile`, run ahead of time. A later run loads the library in
+milliseconds, where `torch.compile` would compile again in part, and keep the compiler in the trainer's memory.
+"""
+
+import gc
+import hashlib
+import os
+import pickle
+import platform
+import shutil
+import sys
+import tempfile
+from collections.abc import Callable, Sequence
+from contextlib import suppress
+from pathlib import Path
+
+import torch
+from torch import Tensor
+
+from mtsac import processes
+from mtsac.engine import product
+from mtsac.engine.narrowing import narrow_products
+from mtsac.engine.tracing import Source, trace
+
+Library = Callable[[list[Tensor]], Sequence[Tensor]]
+
+_OPTIONS = {
+    "compile_threads": 1,
+    "max_pointwise_cat_inputs": 0,  # write the parts of a concatenation in place, without masked loads
+    "cpp.enable_floating_point_contract_flag": "fast",
+    "fallback_random": True,  # so that what parts draw comes from torch's generator, as it does eagerly
+    # These only shorten the build.
+    "cpp.vec_isa_ok": True,  # or it compiles and runs a probe for each instruction set
+    "aot_inductor.precompile_headers": False,
+    "aot_inductor.compile_wrapper_opt_level": "O0",
+    "aot_inductor.enable_line_tables": False,
+    "pattern_matcher": False,
+}
+
+
+def cache_folder() -> Path:
+    home = os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache"
+    return Path(os.environ.get("MTSAC_CACHE") or Path(home, "mtsac")).absolute()
+
+
+def compiler_name() -> str:
+    return os.environ.get("CXX", "clang++" if sys.platform == "darwin" else "g++")
+
+
+class Build:
+    """`library` is loaded from the cache if a usable one is there, and is otherwise built in the background."""
+
+    def __init__(self, source: Source, threads: int, check_indices: bool) -> None:
+        self.library: Library | None = None
+        self._scratch = tempfile.TemporaryDirectory(prefix="mtsac-build-", ignore_cleanup_errors=True)
+        self._folder, self._process = Path(self._scratch.name), None
+        options = _OPTIONS | {"assert_indirect_indexing": check_indices}
+        self._archive = cache_folder() / f"update-{_fingerprint(source, threads, options)}.zip"
+        with suppress(Exception):  # missing, damaged, or from a node with other system libraries
+            shutil.unpack_archive(self._archive, self._folder / "cached")
+            self.library = _load(self._folder / "cached")
+            return
+        (self._folder / "job").write_bytes(pickle.dumps((source, threads, options)))
+        with (self._folder / "log").open("wb") as output:
+            self._process = processes.Child(__name__, [self._scratch.name], output)
+
+    def done(self) -> bool:
+        return self._process is None or self._process.poll() is not None
+
+    def finish(self) -> Library:
+        """Once it is done. An exception says why there is no library."""
+        if self.library is None:
+            if self._process and self._process.poll():
+                lines = (self._folder / "log").read_text(errors="replace").strip().splitlines()
+                raise RuntimeError(lines[-1] if lines else f"the compiler ended with status {self._process.poll()}")
+            self.library = _load(self._folder / "built")
+            with suppress(OSError):  # an unwritable cache costs the next run a build
+                self._keep()
+        return self.library
+
+    def close(self) -> None:
+        if self._process:
+            self._process.end(grace=0)
+        self._scratch.cleanup()
+
+    def _keep(self) -> None:
+        self._archive.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
+        with tempfile.TemporaryDirectory(dir=self._archive.parent) as partial:  # other runs share the cache
+            os.replace(shutil.make_archive(f"{partial}/update", "zip", self._folder / "built"), self._archive)
+
+
+def _load(folder: Path) -> Library:
+    library: Library = torch._C._aoti.AOTIModelContainerRunnerCpu(str(folder / "update.so"), 1).run  # type: ignore[attr-defined,call-arg,unused-ignore]
+    return library
+
+
+def _fingerprint(source: Source, threads: int, options: dict[str, object]) -> str:
+    abilities = sorted(key for key, value in torch.cpu.get_capabilities().items() if value is True)
+    abilities.append(str(torch.cpu.get_capabilities().get("cpu_name")))  # the build may use more than torch lists
+    machine = str(torch.__version__), platform.machine(), platform.libc_ver(), abilities
+    return hashlib.sha256(
+        repr((source.digest(), threads, options, machine, product.SOURCE.read_text())).encode()
+    ).hexdigest()[:24]
+
+
+def _compile(folder: Path) -> None:
+    from torch._inductor import aot_compile
+
+    source, threads, options = pickle.loads((folder / "job").read_bytes())  # from our own private folder
+    torch.set_num_threads(threads)
+    example = tuple(torch.empty(shape, dtype=dtype) for shape, dtype in source.inputs)
+    options["aot_inductor.output_path"] = str(folder / "work" / "update.so")
+    decompositions, linking = product.build(compiler_name(), folder, threads)
+    graph = trace(source.function(), example, decompositions)
+    narrow_products(graph, torch.ops.mtsac.product.default)
+    built = Path(str(aot_compile(graph, example, options=options | linking)))
+    (folder / "built").mkdir()
+    for suffix in (".so", ".json"):  # the second lists the operations that the library calls torch for
+        with suppress(FileNotFoundError):
+            shutil.move(built.with_suffix(suffix), folder / "built" / f"update{suffix}")
+
+
+if __name__ == "__main__":
+    gc.disable()  # its searches take a sixth of the time
+    _compile(Path(sys.argv[1]))
+    os._exit(0)

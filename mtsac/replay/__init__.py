@@ -1,0 +1,1 @@
+"""From episodes to stored rows, and from those to batches."""

@@ -1,0 +1,127 @@
+"""Replay: a ring for each task, with the statistics and the sampler that batches are drawn by."""
+
+import itertools
+from collections.abc import Mapping, Sequence
+
+import numpy as np
+import torch
+
+from mtsac.core.experience import Trajectories
+from mtsac.core.features import unpacked
+from mtsac.core.settings import SacSettings
+from mtsac.core.spec import PolicySpec
+from mtsac.core.statistics import FeatureStatistics, moments_of
+from mtsac.engine.part import copied, state_of, writing_to
+from mtsac.replay.ring import Ring, empty_columns
+from mtsac.replay.rows import Rows, checked_rows
+from mtsac.replay.samplers import Sampler
+
+
+class Replay:
+    """An update reads `tensors`, which are on the default device. Rows get there at once, the rest at `refresh`."""
+
+    def __init__(self, spec: PolicySpec, settings: SacSettings, sampler: Sampler) -> None:
+        tasks, features = len(spec.task_names), spec.feature_size
+        self._spec, self._settings, self._sampler = spec, settings, sampler
+        self.rewards = RewardScales(tasks, settings)
+        self.statistics = FeatureStatistics(tasks, spec.features().deviation_floor(), settings.rescale_extremes)
+        columns = empty_columns(spec, settings.replay_size)
+        self.rings = [Ring({name: column[task] for name, column in columns.items()}) for task in range(tasks)]
+        self.tensors = columns | copied(state_of(sampler, "sampler"))
+        self.tensors |= {"sizes": torch.zeros(tasks, dtype=torch.long), "mean": torch.zeros(tasks, features)}
+        self.tensors |= {"scale": torch.ones(tasks, features)}
+        self.tensors |= {name: torch.ones(tasks) for name in ("cumulative_shares", "reward_scale")}
+        self._new: dict[int, list[np.ndarray]] = {}  # by task: the rows that the sampler has not heard of
+
+    @property
+    def sizes(self) -> np.ndarray:
+        return np.array([ring.size for ring in self.rings])
+
+    def add(self, chunk: Trajectories, relabelled: Trajectories | None = None) -> None:
+        """All of it or, if a part is bad, none."""
+        rows, lengths = checked_rows(chunk, self._spec, self._settings), np.array(chunk.lengths)
+        if relabelled:
+            self._write(relabelled, checked_rows(relabelled, self._spec, self._settings, relabelled=True))
+        self._write(chunk, rows)
+        rewards = np.split(chunk.rewards, np.cumsum(lengths)[:-1])
+        features = np.split(unpacked(chunk.numbers, chunk.pixels), np.cumsum(lengths + 1)[:-1])
+        for task, paid, seen in zip(chunk.tasks, rewards, features, strict=True):
+            self.rewards.see(task, paid)
+            self.statistics.add(task, moments_of(seen))
+
+    def forget(self, task: int, only_relabelled: bool = False) -> None:
+        self.rings[task].forget(only_relabelled)
+        self._new[task] = [np.arange(self.rings[task].size)]
+
+    def refresh(self, task_weights: Sequence[float]) -> None:
+        (mean, scale), sizes = self.statistics.mean_and_scale(), self.sizes
+        shares = np.cumsum(np.where(sizes > 0, task_weights, 0.0))
+        arrays = {"sizes": sizes, "mean": mean, "scale": scale, "reward_scale": self.rewards.factors()}
+        for name, array in (arrays | {"cumulative_shares": shares / (shares[-1] or 1.0)}).items():
+            self.tensors[name].copy_(torch.from_numpy(array))
+        while self._new:
+            task, index = self._new.popitem()
+            self.announce(task, np.concatenate(index), self.rings[task].solved[: sizes[task]])
+
+    def announce(self, task: int, index: np.ndarray, solved: np.ndarray) -> None:
+        with writing_to(self._sampler, self.tensors, "sampler"):
+            self._sampler.add(
+                task, *(torch.from_numpy(one).to(self.tensors["sizes"].device) for one in (index, solved))
+            )
+
+    def report(self, task: torch.Tensor, index: torch.Tensor, losses: torch.Tensor) -> None:
+        with writing_to(self._sampler, self.tensors, "sampler"):
+            self._sampler.update(task, index, losses)
+
+    def state(self) -> dict[str, np.ndarray]:
+        """Call after `refresh`."""
+        state = {name: self.tensors[name].cpu().numpy() for name in state_of(self._sampler, "sampler")}
+        for task, ring in enumerate(self.rings):
+            state |= {f"replay.{task}.{name}": array for name, array in ring.state().items()}
+        return state | self.statistics.state() | self.rewards.state()
+
+    def restore(self, arrays: Mapping[str, np.ndarray]) -> None:
+        for name, array in (self.statistics.state() | self.rewards.state()).items():
+            array[:] = arrays[name]
+        for task, ring in enumerate(self.rings):
+            ring.restore({name: arrays[f"replay.{task}.{name}"] for name in ring.state()})
+        names = state_of(self._sampler, "sampler").keys()
+        saved = names <= arrays.keys()  # or another sampler has taken over
+        for name in names if saved else ():
+            self.tensors[name].copy_(torch.from_numpy(arrays[name]))
+        self._new = {task: [np.arange(0 if saved else ring.size)] for task, ring in enumerate(self.rings)}
+
+    def _write(self, chunk: Trajectories, rows: Rows) -> None:
+        owners = np.repeat(chunk.tasks, chunk.lengths)
+        for task in dict.fromkeys(chunk.tasks):
+            index = self.rings[task].write(rows.only(owners == task), chunk.numbers, chunk.pixels)
+            self._new.setdefault(task, []).append(index)
+
+
+MIN_BEST_REWARD = 0.1  # under `sac.normalize_rewards`
+LARGEST_RETURN = 10.0  # under `sac.normalize_returns`
+
+
+class RewardScales:
+    def __init__(self, tasks: int, settings: SacSettings) -> None:
+        self._settings, self._largest_return = settings, np.zeros(tasks)
+        self._best_reward = np.full(tasks, MIN_BEST_REWARD)
+
+    def see(self, task: int, rewards: np.ndarray) -> None:
+        settings = self._settings
+        self._best_reward[task] = max(self._best_reward[task], rewards.mean(dtype=float))
+        if not settings.normalize_rewards:
+            returns = itertools.accumulate(rewards.tolist(), lambda total, reward: settings.discount * total + reward)
+            self._largest_return[task] = max(self._largest_return[task], *map(abs, returns))
+
+    def factors(self) -> np.ndarray:
+        """What each task's rewards are multiplied by."""
+        settings, units = self._settings, np.ones(len(self._best_reward))
+        if settings.normalize_rewards:
+            units = self._best_reward
+        elif settings.normalize_returns:
+            units = np.where(self._largest_return > 1e-30, self._largest_return / LARGEST_RETURN, 1.0)
+        return settings.reward_scale / units
+
+    def state(self) -> dict[str, np.ndarray]:
+        return {"best_reward": self._best_reward, "largest_return": self._largest_return}

@@ -1,0 +1,114 @@
+"""One task's stored rows, in columns. Each observation is stored once, in its own type."""
+
+from collections.abc import Mapping
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from mtsac.core.features import packed, unpacked
+from mtsac.core.spec import PolicySpec
+from mtsac.replay.rows import Rows
+
+_OBSERVED = "numbers", "pixels"
+
+
+def empty_columns(spec: PolicySpec, capacity: int) -> dict[str, Tensor]:
+    """Those that an update reads, for all tasks."""
+    shapes = {
+        "numbers": ((2 * capacity, spec.feature_size - spec.byte_size), "float32"),
+        "pixels": ((2 * capacity, spec.byte_size), "uint8"),
+        "steps": ((capacity, spec.action_size + 2), "float32"),
+        "ahead": ((capacity,), "int32"),
+        "demonstration": ((capacity,), "bool"),
+    }
+    # On a CPU they take memory only as they fill, and numpy asks for large pages, which make sampling faster.
+    arrays = {name: np.empty((len(spec.task_names), *shape), kind) for name, (shape, kind) in shapes.items()}
+    return {name: torch.from_numpy(array).to(torch.get_default_device()) for name, array in arrays.items()}
+
+
+class Ring:
+    """Row i has its observation at i. Those that end a trajectory start no row, and take slots from -1 down.
+
+    The first `kept` rows are never written over.
+    """
+
+    def __init__(self, columns: Mapping[str, Tensor]) -> None:
+        self._columns, self.capacity = columns, len(columns["steps"])
+        self.kept = self.added = self._ends = 0
+        self._ahead = columns["ahead"].cpu().numpy()
+        self._taken, self.solved, self._relabelled = np.zeros((3, self.capacity), bool)
+        self._episode = np.zeros(self.capacity, np.int32)
+
+    @property
+    def size(self) -> int:
+        return min(self.kept + self.added, self.capacity)
+
+    def write(self, rows: Rows, numbers: np.ndarray, pixels: np.ndarray) -> np.ndarray:
+        """Return where the rows went."""
+        room = self.capacity - self.kept
+        rows = rows.only(slice(-room, None))
+        places = self.kept + (self.added + np.arange(len(rows.at) + 1)) % room
+        index, slots = places[:-1], np.zeros(len(numbers), np.int32)
+        self._mark_ends(index, taken=False)
+        self._mark_ends(places[-1:] if len(index) < room else places[:0], taken=True)  # the oldest row that stays
+        ends = np.setdiff1d(rows.ahead, rows.at)
+        free = np.flatnonzero(~self._taken[: self._ends + len(ends)])[: len(ends)]
+        self._taken[free], self._ends = True, int(free.max(initial=self._ends - 1)) + 1
+        slots[rows.at], slots[ends], seen = index, -1 - free, np.concatenate([rows.at, ends])
+        self._put(slots[seen], numbers=numbers[seen], pixels=pixels[seen])
+        self._put(index, steps=rows.steps, ahead=slots[rows.ahead], demonstration=rows.demonstration)
+        self._ahead[index], self.solved[index] = slots[rows.ahead], rows.solved
+        self._relabelled[index], self._episode[index] = rows.relabelled, rows.episode
+        self.added += len(index)
+        for key in set(rows.episode[rows.solved & ~rows.relabelled].tolist()) - {0}:  # in its earlier pieces too
+            self.solved[: self.size] |= self._episode[: self.size] == key
+        return index
+
+    def keep(self) -> None:
+        """What has been written so far stays for good."""
+        self.kept, self.added = self.size, 0
+
+    def forget(self, only_relabelled: bool) -> None:
+        stays = np.roll(np.arange(self.kept, self.size), -self.added)
+        stays = stays[~self._relabelled[stays] & only_relabelled]
+        state = self.state()
+        observed = [np.concatenate([state[name], state[f"last_{name}"]]) for name in _OBSERVED]
+        rows = Rows._make([np.arange(self.size), *(state[name] for name in Rows._fields[1:-1]), self._episode])
+        self._mark_ends(np.arange(self.kept, self.size), taken=False)
+        self.added = 0
+        self.write(rows.only(stays), *observed)
+
+    def state(self) -> dict[str, np.ndarray]:
+        """On a CPU these are views, so saving copies nothing."""
+        columns = {name: column[: self.size].cpu().numpy() for name, column in self._columns.items()}
+        ends = {
+            f"last_{name}": self._columns[name][2 * self.capacity - self._ends :].cpu().numpy() for name in _OBSERVED
+        }
+        flags = {"solved": self.solved[: self.size], "relabelled": self._relabelled[: self.size]}
+        return columns | ends | flags | {"counts": np.array([self.kept, self.added])}
+
+    def restore(self, saved: Mapping[str, np.ndarray]) -> None:
+        (self.kept, self.added), self._ends = saved["counts"].tolist(), len(saved["last_numbers"])
+        index, width = np.arange(self.size), self._columns["pixels"].shape[1]
+        for prefix, slots in (("", index), ("last_", np.arange(-self._ends, 0))):
+            numbers, pixels = (saved[prefix + name] for name in _OBSERVED)
+            if pixels.shape[1] != width:
+                numbers, pixels = packed(unpacked(numbers, pixels), width)
+            self._put(slots, numbers=numbers, pixels=pixels)
+        self._put(index, **{name: saved[name] for name in ("steps", "ahead", "demonstration")})
+        self._ahead[index], self.solved[index], self._relabelled[index] = (
+            saved[name] for name in ("ahead", "solved", "relabelled")
+        )
+        self._mark_ends(index, taken=True)
+
+    def _mark_ends(self, index: np.ndarray, taken: bool) -> None:
+        ahead = self._ahead[index[index < self.size]]
+        self._taken[-1 - ahead[ahead < 0]] = taken
+
+    def _put(self, index: np.ndarray, **arrays: np.ndarray) -> None:
+        for name, array in arrays.items():
+            if (column := self._columns[name]).is_cpu:
+                column.numpy()[index] = array  # which has less overhead
+            else:
+                column[torch.from_numpy(index)] = torch.tensor(array, device=column.device)

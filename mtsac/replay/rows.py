@@ -1,0 +1,61 @@
+"""From a chunk of trajectories to n-step rows."""
+
+from typing import NamedTuple
+
+import numpy as np
+
+from mtsac.core.experience import Trajectories
+from mtsac.core.settings import SacSettings
+from mtsac.core.spec import PolicySpec
+from mtsac.errors import BadMessage
+
+
+class Rows(NamedTuple):
+    """One for each decision. `at` and `ahead` are indices into observations that are kept beside them."""
+
+    at: np.ndarray
+    ahead: np.ndarray  # where it bootstraps
+    steps: np.ndarray  # the action, the sum of rewards, and the discount of the bootstrap
+    demonstration: np.ndarray
+    solved: np.ndarray
+    relabelled: np.ndarray
+    episode: np.ndarray
+
+    def only(self, which: np.ndarray | slice) -> "Rows":
+        return Rows(*(column[which] for column in self))
+
+
+def n_step_rows(chunk: Trajectories, n_step: int, discount: float, relabelled: bool = False) -> Rows:
+    """None looks past the end of its trajectory."""
+    rewards, piece = chunk.rewards, np.repeat(np.arange(len(chunk.lengths)), chunk.lengths)
+    start, last = np.arange(len(rewards)), np.cumsum(chunk.lengths)[piece]
+    end = np.minimum(start + n_step, last)
+    returns = sum(discount**k * (start + k < end) * rewards.take(start + k, mode="clip") for k in range(n_step))
+    terminal = np.array(chunk.terminated)[piece] & (end == last)
+    steps = np.column_stack([chunk.actions, returns, discount ** (end - start) * ~terminal]).astype(np.float32)
+    solved, episode = np.array(chunk.solved)[piece], (np.array(chunk.episodes) % 2**31)[piece]
+    # Each trajectory has one more observation than it has decisions.
+    return Rows(start + piece, end + piece, steps, chunk.demonstrated, solved, np.full(len(piece), relabelled), episode)
+
+
+def checked_rows(chunk: Trajectories, spec: PolicySpec, settings: SacSettings, relabelled: bool = False) -> Rows:
+    n, pieces, bytes_ = sum(chunk.lengths), len(chunk.lengths), spec.byte_size
+    arrays = chunk.numbers, chunk.pixels, chunk.actions, chunk.rewards, chunk.demonstrated
+    shapes = (n + pieces, spec.feature_size - bytes_), (n + pieces, bytes_), (n, spec.action_size), (n,), (n,)
+    if (
+        not 0 < pieces == len(chunk.tasks) == len(chunk.terminated) == len(chunk.episodes) == len(chunk.solved)
+        or tuple(array.shape for array in arrays) != shapes
+        or "".join(array.dtype.char for array in arrays) != "fBff?"
+    ):
+        raise BadMessage("a trajectory has the wrong shape or type")
+    if max(chunk.tasks) >= len(spec.task_names):
+        raise BadMessage("a trajectory is of an unknown task")
+    with np.errstate(all="ignore"):
+        rows = n_step_rows(chunk, settings.n_step, settings.discount, relabelled)
+    if not (np.isfinite(rows.steps).all() and np.isfinite(chunk.numbers).all()) or np.abs(chunk.actions).max() > 1:
+        raise BadMessage("a trajectory has a non-finite number, or an action out of range")
+    return rows
+
+
+def row_bytes(spec: PolicySpec) -> int:
+    return 4 * (spec.feature_size + spec.action_size + 4) - 3 * spec.byte_size + 3
