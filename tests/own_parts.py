@@ -296,3 +296,14 @@ class Latest(mtsac.Sampler):
     def draw(self, task, uniform, size):
         self.log("place", self.latest)
         return self.latest[task], torch.ones_like(uniform)
+
+
+
+class Shrinking(mtsac.SAC):
+    def __init__(self):
+        self.resets = torch.zeros(())
+
+    def between_rounds(self, nets, updates):
+        if updates % 8 == 0:
+            self.resets = self.resets + 1
+            nets.reset("critics", keep=0.5)

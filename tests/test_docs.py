@@ -84,6 +84,17 @@ def test_own_parts_tasks_and_loops(lab, installed):
     assert [key for key in [*row, *row["pushes"]] if f"{key}`" not in glossary.read_text()] == []
 
 
+def test_own_algorithms_and_optimisers(lab, installed):
+    page = ROOT / "docs" / "algorithms.md"
+    assert max(block.count("\n") for block in blocks(page, "python")) < 60
+    (lab.folder / "sliding.py").write_text(blocks(page.with_name("extending.md"), "python")[0])
+    assert "resuming from 1,000 steps" in run_page(lab, page.name, installed)
+    for name, engine in (("crossq", "compiled"), ("resets", "eager")):
+        lab.run = lab.folder / "runs" / name
+        assert (lab.latest("engine"), lab.latest("env_steps")) == (engine, 2000)
+        assert lab.evaluations()[-1]["return"] > -3  # standing still has -16
+
+
 def test_the_tutorial(lab, installed):
     output = run_page(lab, "tutorial.md", installed)
     assert all(

@@ -22,6 +22,7 @@ EVERYTHING_ELSE = {
     "sac": {"actor_every": 1, "max_grad_norm": 1.0, "temperature_weights": True, "objective": "own_parts:Restless"},
     "sac.sampler": "prioritized",
     "sac.optimizer": "adamw",
+    "algorithm": "own_parts:Shrinking",
 }
 
 

@@ -37,6 +37,7 @@ class Source(NamedTuple):
     inputs: list[tuple[torch.Size, torch.dtype]]
 
     def digest(self) -> str:
+        """Unlike a hash of source files, it covers a patch, a global and a class in a notebook."""
         constants = [(name, tensor.dtype, tensor.tolist()) for name, tensor in self.constants.items()]
         return hashlib.sha256(repr((self.code, constants, self.inputs)).encode()).hexdigest()
 
