@@ -18,12 +18,12 @@ from collectors.transfer import ChosenTasks, checked_seed, choose_tasks, opened
 from mtsac import cli
 from mtsac.core import keys, parts, privacy
 from mtsac.core.scores import Plan, Start
+from mtsac.datasets.minari import Header, write_dataset
 from mtsac.errors import InputError, RunError
 from mtsac.policy.policy import Policy
 from mtsac.policy_files import policy_of
 from mtsac.store.checkpoint import Checkpoint
 from mtsac.store.files import file_name
-from mtsac.store.minari import Header, write_dataset
 from mtsac.suites.env import Env, Step
 from mtsac.suites.pool import EnvPool
 from mtsac.suites.probe import Traits

@@ -6,7 +6,6 @@ To load one, set MINARI_DATASETS_PATH to DIR, and call minari.load_dataset("TASK
 from pathlib import Path
 
 from mtsac import cli
-from mtsac.errors import require_extra
 
 
 def main() -> None:
@@ -25,7 +24,6 @@ def main() -> None:
     arguments = parser.parse_args()
     if not 0 <= arguments.noise < 100:
         parser.error(f"--noise must be from 0 to 100, not {arguments.noise}")
-    require_extra("recording", "minari", "minari")
 
     from collectors.datasets import record_datasets
 

@@ -1,6 +1,7 @@
 """Show what a checkpoint holds, and verify its digest. Imports neither torch nor anything that the file names.
 
 Given a run folder, it also checks the best file against evaluations.jsonl. Given two, it shows how they differ.
+Given a dataset, it shows what `demonstrations` would read from it.
 """
 
 import textwrap
@@ -13,9 +14,10 @@ from mtsac import cli, tables
 from mtsac.core import privacy
 from mtsac.core.keys import flatten
 from mtsac.core.scores import outranked
+from mtsac.datasets.readers import Dataset, find_datasets
 from mtsac.errors import InputError, RunError
 from mtsac.store.checkpoint import Checkpoint, read_checkpoint
-from mtsac.store.run_folder import RunFolder
+from mtsac.store.run_folder import RECORD, RunFolder
 
 
 def main() -> None:
@@ -25,6 +27,9 @@ def main() -> None:
     parser.add_argument("--json", action="store_true", help="print one JSON object and nothing else")
     arguments = parser.parse_args()
 
+    if not (arguments.path / RECORD).exists() and (datasets := find_datasets(arguments.path)):
+        _show_datasets(datasets, arguments.json)
+        return
     checkpoint, audit = _shown(arguments.path)
     if arguments.other:
         other, _ = _shown(arguments.other)
@@ -37,6 +42,16 @@ def main() -> None:
         cli.print_json(facts)
     else:
         cli.print_result(text)
+
+
+def _show_datasets(datasets: list[Dataset], as_json: bool) -> None:
+    from mtsac.datasets import overview
+
+    facts = list(map(overview.overview, datasets))
+    if as_json:
+        cli.print_json({"datasets": facts})
+    else:
+        cli.print_result("\n\n".join(map(overview.describe, facts)))
 
 
 def _shown(path: Path) -> tuple[Checkpoint, str | None]:
@@ -82,6 +97,7 @@ def as_json(checkpoint: Checkpoint) -> dict[str, Any]:
         "config": checkpoint.config,
         "packages": checkpoint.packages,
         "code": checkpoint.origin.code,
+        "given": checkpoint.origin.given,
         "code_changes": _code_changes(checkpoint),
     }
 

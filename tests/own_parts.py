@@ -298,7 +298,6 @@ class Latest(mtsac.Sampler):
         return self.latest[task], torch.ones_like(uniform)
 
 
-
 class Shrinking(mtsac.SAC):
     def __init__(self):
         self.resets = torch.zeros(())

@@ -7,6 +7,7 @@ from typing import Any, Protocol
 import numpy as np
 
 from mtsac.core import parts
+from mtsac.core.experience import Trajectories
 from mtsac.core.settings import Config
 from mtsac.core.snapshot import Tensors
 from mtsac.core.spec import PolicySpec, Spaces
@@ -23,6 +24,9 @@ class Learner(Protocol):
 
     def take(self, experience: Any, lag: int) -> None:
         """Use experience from the weights of `lag` updates ago, or raise `BadMessage` and change nothing."""
+
+    def demonstrate(self, chunks: list[tuple[Trajectories, Trajectories | None]]) -> None:
+        """Before any other experience. They are kept for good, and the list is emptied."""
 
     def forget(self, tasks: Sequence[int], only_relabelled: bool = False) -> None:
         """Drop what these tasks have given so far."""

@@ -38,7 +38,9 @@ class Nets:
     inputs: State
     noise: Noise
     task: Tensor  # of the batch
-    draws: list[tuple[Tensor, Tensor]]  # the features and log-probabilities of each `act` in this round
+    draws: list[
+        tuple[Tensor, Tensor, Tensor]
+    ]  # the features, outputs and log-probabilities of each `act` in this round
     reported: dict[str, tuple[Tensor, Tensor]]  # values and their rows' tasks, for the metrics
     trained: str | None = None
     copies: Tensor | None = None  # of its weights, one for each task, so that one backward pass gives each gradient
@@ -73,16 +75,24 @@ class Nets:
         """A fresh, differentiable sample: actions from -1 to 1, [rows, actions], and their log-probability, [rows]."""
         head, outputs = self.assembly.head, self.call("actor", features, task, **mode)
         action, log_probs = head.sample(outputs, self.noise.take(len(features), head.size))
-        self.draws.append((features, log_prob := self._live(log_probs, task).sum(1)))
+        self.draws.append((features, outputs, log_prob := self._live(log_probs, task).sum(1)))
         return self._live(action, task), log_prob
 
     def entropy(self, batch: Batch) -> Tensor:
         """Of the policy on each row, from the actions that have been drawn for them, if any. It has no gradient."""
-        drawn = [log_prob for features, log_prob in self.draws if features is batch.features]
+        drawn = [log_prob for features, _, log_prob in self.draws if features is batch.features]
         entropy, spaces = -(drawn[0] if drawn else self.act(batch.features)[1]).detach(), self.assembly.spec.spaces
         sizes = 1 if spaces.choices else self._live(torch.ones_like(batch.action), batch.task).sum(1)
         self.reported["entropy"] = entropy / sizes, batch.task
         return entropy
+
+    def imitation(self, batch: Batch) -> Tensor:
+        """How far the policy is from each row's action, if that is a demonstration's, and otherwise 0."""
+        known = [outputs for features, outputs, _ in self.draws if features is batch.features and outputs.requires_grad]
+        errors = self.assembly.head.imitation_loss(
+            known[-1] if known else self.call("actor", batch.features), batch.action
+        )
+        return self._live(errors, batch.task).sum(1) * batch.demonstration
 
     def critics(
         self, features: Tensor, action: Tensor, task: Tensor | None = None, target: bool = False, **mode: bool

@@ -12,7 +12,7 @@ import torch
 from mtsac.agents.dry_run import checked_update
 from mtsac.agents.update import Report, Update, Weights, fresh_state
 from mtsac.core import parts
-from mtsac.core.experience import Transitions
+from mtsac.core.experience import Trajectories, Transitions
 from mtsac.core.settings import Config
 from mtsac.core.snapshot import Tensors
 from mtsac.core.spec import PolicySpec
@@ -55,6 +55,12 @@ class OffPolicy:
             raise BadMessage("a chunk has more relabelled steps than 'sac.hindsight' allows")
         if experience.trajectories:
             self.replay.add(experience.trajectories, experience.relabelled)
+
+    def demonstrate(self, chunks: list[tuple[Trajectories, Trajectories | None]]) -> None:
+        while chunks:
+            self.replay.add(*chunks.pop())
+        for ring in self.replay.rings:
+            ring.keep()
 
     def forget(self, tasks: Sequence[int], only_relabelled: bool = False) -> None:
         for task in tasks:
@@ -171,6 +177,7 @@ class OffPolicy:
             waits = frozen and name in ("actor", "temperature")
             inputs[f"{name}.rate"].fill_(0.0 if waits else network.plan.rate * (1 if network.plan.plain else share))
         inputs["tau"].fill_(sac.tau)
+        inputs["imitation"].fill_(sac.imitation)
         inputs["progress"].fill_(progress)
         entropy, sizes = (
             sac.target_entropy - sac.entropy_decline * progress,

@@ -48,7 +48,8 @@ class Round(Nets):
             with recording.recording() as logged:
                 taken = losses if self.admitted is None or network.plan.plain else losses * self.admitted
                 gradient = gradient_by(rule, taken, weights, copies)
-        load_state(assembly.parts, state_of(assembly.parts))  # cut loose from this loss's graph
+        load_state(assembly.parts, state_of(assembly.parts))  # these are cut loose from this loss's graph
+        self.draws[:] = [(features, outputs.detach(), log_prob) for features, outputs, log_prob in self.draws]
         self._descend(name, nets.state[key].detach(), gradient)
         if overrides(rule, "review"):
             after = _task_losses(self.peek(loss, batch), weighted)
@@ -76,6 +77,8 @@ class Round(Nets):
 
     def _row_losses(self, nets: Nets, loss: Loss, batch: Batch) -> Tensor:
         losses = shaped(loss(nets, batch), batch.task.shape, loss.__name__, "one value for each row")
+        if nets.trained == "actor" and self.assembly.settings.imitation:
+            losses = losses + self.inputs["imitation"] * nets.imitation(batch)
         if own := nets.auxiliary_losses:
             auxiliary = sum(one if one.shape == losses.shape else one.mean() for one in own) / len(own)
             recording.log(f"{singular(str(nets.trained))}_auxiliary_loss", auxiliary)

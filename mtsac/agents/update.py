@@ -53,7 +53,7 @@ class Update:
         state = state_of(assembly.parts) | {"diverged": torch.zeros((), dtype=torch.long)}
         for name, network in assembly.networks.items():
             state |= fresh_state(assembly, name, network.first)
-        shapes = {f"{name}.rate": () for name in assembly.networks} | {"tau": (), "progress": ()}
+        shapes = {f"{name}.rate": () for name in assembly.networks} | {"tau": (), "progress": (), "imitation": ()}
         draws = {"uniform": (self.settings.actor_every, self._batch_size + 1), "normal": (self.normals_used,)}
         with device:
             self.replay = Replay(assembly.spec, self.settings, assembly.sampler)
@@ -106,7 +106,11 @@ class Update:
         inputs["uniform"].copy_(torch.rand(inputs["uniform"].shape, generator=generator))
         inputs["normal"].copy_(torch.randn(inputs["normal"].shape, generator=generator))
         inputs["cumulative_shares"].copy_(torch.arange(1, tasks + 1) / tasks)
-        values = {f"{name}.rate": 1e-4 for name in self.assembly.networks} | {"tau": 0.01, "progress": 0.5}
+        values = {f"{name}.rate": 1e-4 for name in self.assembly.networks} | {
+            "tau": 0.01,
+            "progress": 0.5,
+            "imitation": 1.0,
+        }
         for name, value in (values | {"target_entropy": -1.0, "sizes": size}).items():
             inputs[name].fill_(value)
         for task in range(tasks):

@@ -23,6 +23,10 @@ def conflicts(config: Config) -> Iterator[tuple[str, str]]:
             yield key, "has no effect without --init-from."
     if unknown := train.init_tasks.keys() - set(config.task_names):
         yield "train.init_tasks", f"names '{min(unknown)}', which is not among this run's tasks."
+    if unknown := {source.task for source in config.demonstrations if source.task} - set(config.task_names):
+        yield "demonstrations", f"names '{min(unknown)}', which is not among this run's tasks."
+    if train.offline_updates and not config.demonstrations:
+        yield "train.offline_updates", "has no effect without 'demonstrations'."
     if train.deterministic and config.workers.collectors == 0:
         yield "workers.collectors", "is 0, but 'train.deterministic' needs a known number of collectors."
     if train.deterministic and train.device.startswith("cuda"):
@@ -47,6 +51,7 @@ def conflicts(config: Config) -> Iterator[tuple[str, str]]:
             "train.guided_share",
             "train.pushed_share",
             "sac.hindsight",
+            "demonstrations",
         ):
             if flatten(config)[key]:
                 yield key, "is for SAC: under A3C the trainer gets gradients, not transitions. Remove it."

@@ -36,6 +36,12 @@ SAC = {
     "sac.success_weight": 20.0,
 }
 
+WITH_DEMONSTRATIONS = {
+    "train.warmup_steps": 0,
+    "train.offline_updates": 1000,
+    "sac.success_weight": 1000.0,
+    "sac.imitation": 1.0,
+}
 _STEPS_A_TASK = 500_000
 _WANTED_UPDATES, _UPDATES_A_DECISION = 50_000, (0.1, 0.5)  # a small budget of steps gets more updates for each
 _GOAL_RECIPE = {"sac.n_step": 1, "sac.twin_value": "mean", "sac.target_entropy": 0.3, "train.noise_hold": 2.0}
@@ -51,6 +57,7 @@ def defaults_for(given: dict[str, Any], traits: Mapping[str, Traits]) -> dict[st
         "seed": 0,
         "algorithm": "sac",
         "algorithm_kwargs": {},
+        "demonstrations": [],
         "metaworld.goal_seed": given.get("seed", 0),
         "workers.collectors": min(max(cpus // 2, 1), 8),
         "workers.evaluators": min(max(cpus // 4, 1), 4),
@@ -65,7 +72,7 @@ def defaults_for(given: dict[str, Any], traits: Mapping[str, Traits]) -> dict[st
         defaults |= _limits(traits) | ({} if a3c else _horizon_and_goals(suites | given, traits))
     with parts.blamed(f"the defaults of the algorithm '{(algorithm := given.get('algorithm', 'sac'))}' cannot be used"):
         own = {key: keys.convert(key, value) for key, value in parts.declared(algorithm, "defaults", {}).items()}
-    defaults |= suites | (A3C if a3c else own)
+    defaults |= suites | (A3C if a3c else (WITH_DEMONSTRATIONS if given.get("demonstrations") else {}) | own)
     return defaults | (_units(given["tasks"], traits, a3c) if traits else {})
 
 

@@ -15,13 +15,14 @@ from mtsac.config.conflicts import conflicts
 from mtsac.config.defaults import defaults_for
 from mtsac.config.document import Document, parse_document, read_document
 from mtsac.config.paths import set_inside, split_key
-from mtsac.config.task_list import parse_tasks
+from mtsac.config.task_list import parse_sources, parse_tasks
 from mtsac.core import keys, privacy
 from mtsac.core.private import restore_settings
 from mtsac.core.settings import Config
 from mtsac.errors import InputError, suggest
 from mtsac.suites.probe import Traits
 
+_LISTS = {"tasks": parse_tasks, "demonstrations": parse_sources}
 _GOAL_SEED = "metaworld.goal_seed"
 
 ConfigSource = str | os.PathLike[str] | Mapping[str, Any] | Config
@@ -135,7 +136,7 @@ def _apply(document: Document, given: dict[str, Any]) -> set[str]:
         try:
             if inside:
                 value = set_inside(key, msgspec.to_builtins(given.get(key)), inside, value)
-            given[key] = parse_tasks(value, document.place) if key == "tasks" else keys.convert(key, value)
+            given[key] = _LISTS[key](value, document.place) if key in _LISTS else keys.convert(key, value)
         except ValueError as error:
             raise InputError(f"{place}: {error}") from None
         seen.add(key)

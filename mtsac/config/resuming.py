@@ -7,8 +7,8 @@ from mtsac.errors import InputError
 
 # The stored state or the scores depend on these. A name ending in "." stands for its section.
 FIXED_ON_RESUME = (
-    "tasks", "seed", "algorithm", "metaworld.reward_version", "metaworld.goals", "metaworld.goal_seed",
-    "metaworld.protocol",
+    "tasks", "demonstrations", "seed", "algorithm", "metaworld.reward_version", "metaworld.goals",
+    "metaworld.goal_seed", "metaworld.protocol",
     "policy.", "network.", "train.init_from", "train.init_critics", "train.init_tasks",
     "sac.replay_size", "sac.discount", "sac.n_step", "sac.reward_scale",
     "sac.normalize_rewards", "sac.normalize_returns",

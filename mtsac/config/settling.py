@@ -24,7 +24,12 @@ class Settled(NamedTuple):
     config: Config
     spaces: Spaces
     goal_rules: dict[int, GoalRule]  # of the tasks that have goals, if the run wants hindsight
-    signatures: dict[str, list[float]]  # by which a later start can tell that a task has changed
+    traits: dict[str, Traits]
+
+    @property
+    def signatures(self) -> dict[str, list[float]]:
+        """By which a later start can tell that a task has changed."""
+        return {name: list(one.signature) for name, one in self.traits.items() if one.signature and one.repeatable}
 
 
 def settle(asked: Config, begun: bool = False, inline: bool = False) -> Settled:
@@ -54,8 +59,7 @@ def settle(asked: Config, begun: bool = False, inline: bool = False) -> Settled:
         f"'{key}' is {after[key]}" for key in after if key in FOLLOW_THE_TASKS and after[key] != before[key]
     ]:
         log.info(f"for these tasks, {', '.join(changes)}")
-    signatures = {name: list(one.signature) for name, one in traits.items() if one.signature and one.repeatable}
-    return Settled(_one_at_a_time(replace(config, defaults={}), traits, inline), spaces, rules, signatures)
+    return Settled(_one_at_a_time(replace(config, defaults={}), traits, inline), spaces, rules, traits)
 
 
 def make_task(config: ConfigSource, name: str, render_mode: str | None = None) -> Environment:

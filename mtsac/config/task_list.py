@@ -1,4 +1,4 @@
-"""The `tasks` setting, from any of its written forms to a tuple of tasks."""
+"""The settings that are lists, `tasks` and `demonstrations`, from any of their written forms."""
 
 from collections.abc import Callable
 from typing import Any
@@ -7,7 +7,7 @@ import msgspec
 
 from mtsac.catalog import SUITE_BY_KEY, SUITE_BY_NAME, SUITE_OF_BARE_NAMES
 from mtsac.core import parts
-from mtsac.core.settings import Task
+from mtsac.core.settings import Source, Task
 from mtsac.errors import InputError, suggest
 from mtsac.suites.task_set import suite_class
 
@@ -52,3 +52,20 @@ def _expand(entry: Any) -> list[Task]:
         return msgspec.convert(msgspec.to_builtins(suite_class(task.suite).expand(task)), list[Task])
     except msgspec.ValidationError as error:
         raise ValueError(f"{error}. An entry looks like {{name: swing, gym: Pendulum-v1}}.") from None
+
+
+def parse_sources(value: Any, place: Callable[[str], str]) -> tuple[Source, ...]:
+    """The `demonstrations` setting."""
+    sources = []
+    for index, entry in enumerate(value if isinstance(value, list | tuple) else [] if value is None else [value]):
+        try:
+            source = msgspec.convert(entry if isinstance(entry, dict) else {"path": str(entry)}, Source, strict=False)
+            if bool(source.path) == bool(source.scripted) or (source.keys and source.scripted):
+                raise ValueError("An entry has either `path`, with any `keys`, or `scripted`")
+        except ValueError as error:
+            where = f"{place(f'demonstrations[{index}]')}: demonstrations[{index}]"
+            raise InputError(
+                f"{where}: {error}. It looks like {{path: lift.hdf5, task: lift}} or {{scripted: 5}}."
+            ) from None
+        sources.append(source)
+    return tuple(sources)

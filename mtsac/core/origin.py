@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable
 from importlib import metadata
+from typing import Literal
 
 from msgspec import Struct, field
 
@@ -9,9 +10,23 @@ from mtsac.core.code import MISSING, SCRIPT, code_hash, imported_libraries
 from mtsac.machine import package_version
 
 
+class Given(Struct, frozen=True):
+    """Help that a run has had besides rewards."""
+
+    kind: Literal["files", "scripted"]
+    episodes: int
+    steps: int
+    digest: str  # of the rows that they gave
+
+    def describe(self) -> str:
+        kind = "scripted demonstration" if self.kind == "scripted" else "demonstration"
+        return f"{self.episodes:,} {kind}{'s' * (self.episodes != 1)} of {self.steps:,} steps in all"
+
+
 class Origin(Struct, frozen=True):
     packages: dict[str, str] = field(default_factory=dict)  # the versions of mtsac and of the suites' packages
     code: dict[str, str] = field(default_factory=dict)  # the hash of each of the user's modules
+    given: tuple[Given, ...] = ()
 
     @classmethod
     def of(cls, packages: Iterable[str], modules: Iterable[str]) -> "Origin":

@@ -63,8 +63,20 @@ class Task(Section, frozen=True):
 PROBED = "return_range", "success_at", "action_range", "unwrap", "keeps_state"
 
 
+class Source(Section, frozen=True):
+    """Of demonstrations: a dataset, or so many episodes a task from the suite's experts."""
+
+    path: str | None = None
+    task: str | None = None
+    keys: dict[str, str | tuple[str, ...]] = field(default_factory=dict)
+    scripted: Annotated[int, Meta(ge=1, le=10_000)] | None = None
+
+
 class MetaWorldSettings(Section, frozen=True):
-    reward_version: Annotated[Literal["v1", "v2"], doc("Which of Meta-World's reward functions runs.")] = "v2"
+    reward_version: Annotated[
+        Literal["v1", "v2", "sparse"],
+        doc("Which of Meta-World's reward functions runs. `sparse` pays v2's success flag."),
+    ] = "v2"
     goals: Annotated[Literal["varied", "fixed"], doc("50 goals for each task, or only the first.")] = "varied"
     goal_seed: Annotated[
         Seed, doc("Draws the goals, as in `metaworld.MT10(seed)`, and other suites' start states. Default: `seed`.")
@@ -120,6 +132,7 @@ class TrainSettings(Section, frozen=True):
         ),
     ] = None
     warmup_steps: Annotated[Count, doc("Steps of random actions before the first update.")] = 1000
+    offline_updates: Annotated[Count, doc("Updates on the demonstrations alone, before the first step.")] = 0
     updates_per_step: Annotated[NonNegative, doc("Critic updates for each simulator step.")] = 0.5
     spare_updates_per_step: Annotated[
         NonNegative, doc("Further ones, which the learner makes only while it would otherwise wait for collectors.")
@@ -180,7 +193,7 @@ class TrainSettings(Section, frozen=True):
 
     @property
     def planned_updates(self) -> float:
-        return max(self.total_steps - self.warmup_steps, 0) * self.updates_per_step
+        return max(self.total_steps - self.warmup_steps, 0) * self.updates_per_step + self.offline_updates
 
     def progress(self, steps: int, seconds: float) -> float:
         """Of whichever budget is further spent, from 0 to 1."""
@@ -228,6 +241,10 @@ class SacSettings(Section, frozen=True):
         Meta(ge=1, le=1e6),
         doc("The sampler `success` draws successes up to this many times as often, until they are 30% of a task's."),
     ] = 1.0
+    imitation: Annotated[
+        NonNegative,
+        doc("Weight of the squared error to a demonstration's action, or a correction's, in the actor's loss."),
+    ] = 0.0
     temperature_weights: Annotated[bool, doc("Weigh each task's losses by N · softmax(-log temperature).")] = False
     rescale_extremes: Annotated[bool, doc("Standardise features however little they vary.")] = True
     hindsight: Annotated[
@@ -331,6 +348,9 @@ class Config(Section, frozen=True, omit_defaults=True):
     tasks: Annotated[
         tuple[Task, ...],
         doc("`MT10`, `MT25`, `MT50`, `DMC10`, or a list of entries, as described above."),
+    ]
+    demonstrations: Annotated[
+        tuple[Source, ...], doc("[Datasets and scripted experts](demonstrations.md) to learn from.")
     ]
     seed: Annotated[Seed, doc("Seeds the networks, exploration and sampling.")]
     algorithm: Annotated[str, doc("`sac`, `td3`, `a3c`, or your own `mtsac.Agent` as `module:Class`.")]

@@ -56,6 +56,10 @@ class TanhGaussian:
         log_slope = 2 * (math.log(2) - size - (1 + (-2 * size).exp()).log())  # of tanh, in a form that cannot overflow
         return raw.tanh(), -normal.square() / 2 - log_std - _LOG_ROOT_TAU - log_slope
 
+    def imitation_loss(self, outputs: Array, decisions: Array) -> Array:
+        """For each of a decision's numbers."""
+        return (self.greedy(outputs) - decisions).square()
+
 
 class Deterministic(TanhGaussian):
     """TD3's. Collectors add noise to the action."""
@@ -121,6 +125,9 @@ class Categorical(Deterministic):
     def log_prob_and_entropy(self, outputs: Array, decisions: Array) -> tuple[Array, Array]:
         log_probs = outputs.log_softmax(-1)
         return decisions * log_probs, -log_probs.exp() * log_probs
+
+    def imitation_loss(self, outputs: Array, decisions: Array) -> Array:
+        return -decisions * outputs.log_softmax(-1)
 
 
 def head_of(spec: PolicySpec) -> TanhGaussian:

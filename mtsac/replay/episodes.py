@@ -2,7 +2,8 @@
 
 import math
 import secrets
-from typing import Any
+from collections.abc import Sequence
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -12,6 +13,17 @@ from mtsac.core.spec import PolicySpec
 from mtsac.errors import Unstable
 
 _LARGEST_REWARD = 1e30  # so that sums of them stay finite in float32
+
+
+class Episode(NamedTuple):
+    """A whole one, step by step, as it happened."""
+
+    observations: Sequence[Any]  # raw, and one more than the actions
+    actions: np.ndarray  # those that were executed, in the task's own bounds
+    rewards: np.ndarray
+    terminated: bool
+    success: bool | None
+    shown: np.ndarray  # for each step: whether its action is one to learn from, and not the policy's own
 
 
 class Recorder:
@@ -45,3 +57,28 @@ class Recorder:
         if not np.isfinite(features).all():
             raise Unstable("an observation is not finite")
         return features
+
+
+def trajectory_of(spec: PolicySpec, task: int, episode: Episode, pays_at_decisions: bool = False) -> Trajectory:
+    """A held action is the mean of those that it stands for."""
+    recorder, repeat = Recorder(spec, task, episode.observations[0]), spec.acting.action_repeat
+    decisions = decisions_of(spec, task, episode.actions)
+    for start in range(0, len(decisions), repeat):
+        held = slice(start, end := min(start + repeat, len(decisions)))
+        reward = episode.rewards[end - 1] if pays_at_decisions else episode.rewards[held].sum() / repeat
+        recorder.add(decisions[held].mean(0), reward, episode.observations[end], bool(episode.shown[held].any()))
+    return recorder.take(episode.terminated, solved=bool(episode.success))
+
+
+def decisions_of(spec: PolicySpec, task: int, actions: np.ndarray) -> Floats:
+    """The inverse of `Policy.to_env`, for rows of actions."""
+    bounds, rows = spec.spaces.tasks[task], np.reshape(actions, (len(actions), -1))
+    if spec.spaces.choices:
+        return np.equal(rows - bounds.low[0], np.arange(spec.spaces.choices)).astype(np.float32)
+    low, high, decisions = (
+        np.array(bounds.low),
+        np.array(bounds.high),
+        np.zeros((len(rows), spec.action_size), np.float32),
+    )
+    decisions[:, : len(low)] = ((2 * rows - high - low) / np.where(high > low, high - low, np.inf)).clip(-1, 1)
+    return decisions

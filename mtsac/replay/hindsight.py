@@ -1,14 +1,20 @@
 """Hindsight replay (Andrychowicz et al., 2017): each step again, towards goals that its episode went on to reach."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
 
 import numpy as np
+from gymnasium.spaces import flatten, unflatten
 
 from mtsac.core.experience import Trajectory
 from mtsac.core.features import Floats
 from mtsac.core.goal_rule import Fact, GoalRule
+from mtsac.core.spec import PolicySpec
+from mtsac.core.structure import describe
+from mtsac.replay.episodes import Episode
+from mtsac.suites.env import FLAGS, Step
 from mtsac.suites.judge import Judge
-from mtsac.suites.tape import Tape
+from mtsac.suites.tape import DESIRED, Tape, Tick
 
 # Of the steps that start and end at their new goal. Where an object is rarely moved, nearly all do, and teach the
 # policy to keep away from it. A few are needed, to show what it is worth to have arrived.
@@ -58,3 +64,49 @@ class Hindsight:
                 features = np.array([self._observe(observation), self._observe(step.observation)])
                 reward = np.full(1, step.reward, np.float32)
                 yield Trajectory(self._task, features, action[None], reward, step.terminated, solved=before < best)
+
+
+class Recorded:
+    """The same for episodes from a file, where those hold the very observations of the task's goal layer."""
+
+    def __init__(self, judge: Judge, rule: GoalRule, spec: PolicySpec, task: int) -> None:
+        self._judge, self._rule, self._spec, self._task = judge, rule, spec, task
+
+    def rewards(self, observations: Sequence[Any]) -> np.ndarray | None:
+        if not (ticks := self._ticks(observations)) or self._rule.free_extras:
+            return None
+        values = np.array([self._judge.value(tick, tick.observation[DESIRED]) for tick in ticks[1:]])
+        return np.where(values >= self._rule.near, values + self._rule.effect.bonus, values)
+
+    def relabel(self, episode: Episode, decisions: Floats, count: int, rng: np.random.Generator) -> list[Trajectory]:
+        if not (ticks := self._ticks(episode.observations)):
+            return []
+        tape, repeat, rule, last = Tape(), self._spec.acting.action_repeat, self._rule, len(ticks) - 1
+        flat = [np.asarray(flatten(self._judge.space, tick.observation)) for tick in ticks]
+        tape.ticks.append(ticks[0])
+        tape.note(None, 0, Step(flat[0], 0.0))
+        for step, (tick, reward) in enumerate(zip(ticks[1:], episode.rewards, strict=True), 1):
+            flag = self._judge.value(tick, tick.observation[DESIRED]) >= min(rule.flagged, rule.near)
+            ended, cut = step == last and episode.terminated, step == last and not episode.terminated
+            tape.ticks.append(Tick(tick.observation, float(reward), ended, cut, dict.fromkeys(FLAGS, flag)))
+            if step % repeat == 0 or step == last:
+                first = (step - 1) // repeat * repeat
+                tape.note(
+                    episode.actions[first], repeat, Step(flat[step], episode.rewards[first:step].sum() / repeat, ended)
+                )
+        return Hindsight(self._task, tape, self._spec.features(self._task), count).relabel(
+            decisions, self._judge, rule, rng
+        )[0]
+
+    def _ticks(self, observations: Sequence[Any]) -> list[Tick]:
+        """None at all where a wrapper changes the observations, or `compute_reward` reads what no file keeps."""
+        space = self._judge.space
+        if describe(space) != self._spec.spaces.of(self._task).structure:
+            return []
+        parts = (one if isinstance(one, dict) else unflatten(space, one) for one in observations)
+        ticks = [Tick(one, 0.0, False, False, {}) for one in parts]
+        try:
+            self._judge.value(ticks[-1], ticks[-1].observation[DESIRED])
+        except LookupError:
+            return []
+        return ticks

@@ -58,7 +58,7 @@ class Ring:
         slots[rows.at], slots[ends], seen = index, -1 - free, np.concatenate([rows.at, ends])
         self._put(slots[seen], numbers=numbers[seen], pixels=pixels[seen])
         self._put(index, steps=rows.steps, ahead=slots[rows.ahead], demonstration=rows.demonstration)
-        self._ahead[index], self.solved[index] = slots[rows.ahead], rows.solved
+        self._ahead[index], self.solved[index] = slots[rows.ahead], rows.solved | rows.demonstration
         self._relabelled[index], self._episode[index] = rows.relabelled, rows.episode
         self.added += len(index)
         for key in set(rows.episode[rows.solved & ~rows.relabelled].tolist()) - {0}:  # in its earlier pieces too

@@ -14,6 +14,7 @@ from mtsac.config.loading import resolved_yaml
 from mtsac.config.resuming import resumed
 from mtsac.core import code, keys, migration, privacy
 from mtsac.core.migration import FORMAT
+from mtsac.core.origin import Given
 from mtsac.core.settings import FOLLOW_THE_TASKS, Config
 from mtsac.errors import InputError
 from mtsac.service import provenance
@@ -56,13 +57,18 @@ class Run:
         if self.stage is Stage.RESUME:
             _say_what_is_kept(asked, self.config)
 
-    def claim(self, config: Config, copy: code.Copy, signatures: dict[str, list[float]]) -> None:
+    def claim(
+        self, config: Config, copy: code.Copy, signatures: dict[str, list[float]], given: tuple[Given, ...]
+    ) -> None:
         """Take the folder, to go on under `config` and with this copy of the user's modules."""
         self.folder.hold()
         if self.folder.record() != self._record:
             raise InputError(f"another trainer has just used {self.folder.shown}. Run the command again.")
         defaulted = tuple(self.config.defaults) if self.stage is Stage.NEW else self.record.defaulted
         self.config, self.tasks, self._copy = config, TaskSet(config), copy
+        self.tasks.origin = replace(
+            self.tasks.origin, given=given if self.stage is Stage.NEW else self.record.origin.given
+        )
         self._next = Record(config, origin=self.tasks.origin, defaulted=defaulted, signatures=signatures)
         self.folder.remove_partial_files()
         if self.stage is Stage.NEW:

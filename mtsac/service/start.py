@@ -16,6 +16,7 @@ from mtsac.core import code, keys, parts, privacy
 from mtsac.core.code import SCRIPT
 from mtsac.core.scores import Evaluation
 from mtsac.core.settings import Config
+from mtsac.datasets.demonstrations import Demonstrations
 from mtsac.errors import InputError, MtsacError, RunError, first_line
 from mtsac.service.clocks import Now, RunClock
 from mtsac.service.collection.training import Training
@@ -107,16 +108,19 @@ def start(config: Config, run_dir: Path | None, setup: Setup) -> Result:
 
 def _carry_on(opened: Run, copy: code.Copy, setup: Setup, stop: StopRequest) -> None:
     _require_whole(opened)
-    config, spaces, goal_rules, signatures = settle(
-        opened.config, opened.stage is not Stage.NEW, setup.make_workers is inline_workers
-    )
-    spec = policy_spec(config, spaces)
+    settled = settle(opened.config, opened.stage is not Stage.NEW, setup.make_workers is inline_workers)
+    config, goal_rules = settled.config, settled.goal_rules
+    spec = policy_spec(config, settled.spaces)
     if setup.make_workers is ProcessWorkers:
         _require_importable(config)
     begins = not opened.folder.has_state() and opened.stage is not Stage.SCORE
     parent = Parent(Path(config.train.init_from), config, spec) if begins and config.train.init_from else None
+    shown = Demonstrations(config, spec, settled.traits, goal_rules) if begins and config.demonstrations else None
+    if shown:
+        config = _with_room_for(shown, config, "sac.replay_size" in opened.config.defaults)
+        policy_spec(config, settled.spaces)
     sinks = Sinks(config, opened.folder)  # now, so that a bad one is refused before anything is written
-    opened.claim(config, copy, signatures)
+    opened.claim(config, copy, settled.signatures, tuple(shown.given) if shown else ())
     _introduce(opened)
 
     with _noting_failure(opened.folder), ExitStack() as stack:
@@ -134,9 +138,20 @@ def _carry_on(opened: Run, copy: code.Copy, setup: Setup, stop: StopRequest) -> 
             learner = stack.enter_context(closing(make_learner(config, spec, METRIC_KEYS)))
             if parent:
                 parent.hand_to(learner)
+            if shown:
+                learner.demonstrate(shown.chunks)
             versions = stack.enter_context(closing(opened.version_numbers()))
             TrainingPhase(opened, loop, Training(config, spec, learner, versions, clock, goal_rules)).carry_out()
         score_to_the_end(opened, loop)
+
+
+def _with_room_for(shown: Demonstrations, config: Config, may_grow: bool) -> Config:
+    """They are never evicted, and take at most half of a task's replay."""
+    if (needed := 2 * max(shown.rows.values())) <= config.sac.replay_size:
+        return config
+    if not may_grow:
+        raise InputError(f"'sac.replay_size' must be at least {needed:_}, twice the rows of a task's demonstrations.")
+    return keys.amended(config, {"sac.replay_size": needed})
 
 
 @contextmanager
@@ -153,7 +168,7 @@ def _noting_failure(folder: RunFolder) -> Iterator[None]:
 def _require_whole(opened: Run) -> None:
     settings = keys.flatten(opened.config)
     if opened.stage is not Stage.NEW:
-        del settings["train.init_from"]  # it has been read
+        del settings["train.init_from"], settings["demonstrations"]  # they have been read
     if place := next(privacy.marked(settings), None):
         raise InputError(f"'{place}' was withheld from the files of the run that it comes from. Give it with --set.")
 

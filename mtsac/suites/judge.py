@@ -26,7 +26,8 @@ class Judge:
         env.reset(seed=0)  # some tasks finish setting themselves up there
         self.batched = batched
         self._env, self._layer, self._ticks = GymEnv(env), goal_layer(env), deque[Tick]()
-        self._goals = self._layer.observation_space[DESIRED]
+        self.space = self._layer.observation_space
+        self._goals = self.space[DESIRED]
         self._layer.reset = lambda **_: ((tick := self._next()).observation, tick.info)
         self._layer.step = lambda action: tuple(self._next())
 

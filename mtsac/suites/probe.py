@@ -29,6 +29,9 @@ class Traits(NamedTuple):
     largest_observation: float = 0.0
     largest_reward: float = 0.0
     signature: tuple[float, ...] = ()  # the size of its first observations, and its first rewards
+    idle_reward: float | None = None  # what it paid at each of those steps, if that was the same
+    pays_the_flag: bool = False  # it is known to pay for nothing but success
+    may_end: bool = True  # before its time limit
     has_goals: bool = False
     scored_at_the_end: bool = False
     repeatable: bool = True
@@ -104,6 +107,7 @@ def _tried(traits: Traits, env: Environment, instance: Callable[[], Environment]
         largest_observation=float(np.abs(first[0]).max()),
         largest_reward=max(abs(float(step[-1])) for step in first[1:]),
         signature=tuple(np.nan_to_num([[np.abs(step).sum(), step[-1]] for step in first[1:]]).ravel().tolist()),
+        idle_reward=float(first[1][-1]) if first[1][-1] == first[-1][-1] else None,
         repeatable=repeatable,
     )
     try:

@@ -2,7 +2,7 @@
 
 import copy
 import sys
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any, ClassVar
 
 import gymnasium
@@ -19,13 +19,14 @@ from mtsac.suites.wrapping import wrapped
 
 
 class Suite:
-    """Public: `make`, `defaults`, `tasks`, `packages` and `official_episodes`."""
+    """Public: `make`, `defaults`, `expert`, `tasks`, `packages` and `official_episodes`."""
 
     tasks: ClassVar[tuple[str, ...]] = ()  # what an entry without a name stands for; if empty, any name will do
     packages: ClassVar[tuple[str, ...]] = ()  # whose versions decide how the tasks behave
     official_episodes: ClassVar[int] = 0  # for each task, in the scores that end a run
     features: ClassVar[tuple[str, ...]] = ("raw",)
     needs_opengl: ClassVar[bool] = False
+    pays_at_decisions: ClassVar[bool] = False  # a held action gets its last step's reward, and not the mean
     has_whole_recipe: ClassVar[bool] = False  # its `defaults` replace the general recipe, and do not amend it
 
     def __init__(self, config: Config) -> None:
@@ -39,6 +40,10 @@ class Suite:
     def defaults(cls, given: Mapping[str, Any]) -> dict[str, Any]:
         """The recipe of a run whose tasks are all this suite's. Both are settings by dotted key."""
         return {}
+
+    def expert(self, name: str) -> Callable[[Any], Any] | None:
+        """A scripted policy for one episode, from a flat observation to an action, if the suite has one."""
+        return None
 
     @classmethod
     def expand(cls, task: Task) -> list[Task]:

@@ -43,7 +43,7 @@ class TaskSet:
         for name in dict.fromkeys(task.suite for task in config.tasks):
             with parts.blamed(f"cannot make the suite '{name}'", "A suite needs no __init__."):
                 by_name[name] = suite_class(name)(config)
-            check_hooks(by_name[name], Suite, ("make", "defaults"), f"the suite '{name}'", needs_one=False)
+            check_hooks(by_name[name], Suite, ("make", "defaults", "expert"), f"the suite '{name}'", needs_one=False)
         self.suites = list(by_name.values())
         self.suite_of = [by_name[task.suite] for task in config.tasks]
 

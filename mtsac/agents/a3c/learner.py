@@ -70,6 +70,9 @@ class A3c:
         if self._pending_count >= self._settings.pushes_per_step:
             self._step()
 
+    def demonstrate(self, chunks: object) -> None:
+        raise TypeError("A3C takes no demonstrations")
+
     def forget(self, tasks: Sequence[int], only_relabelled: bool = False) -> None:
         """It keeps no experience."""
 

@@ -34,7 +34,7 @@ class Training:
         goal_rules: Mapping[int, GoalRule],
     ) -> None:
         self.config, self.learner, self.seconds = config, learner, seconds
-        self.pacing = Pacing(config.train)
+        self.pacing = Pacing(config.train, debt=config.train.offline_updates)
         ranges = {index: task.return_range for index, task in enumerate(config.tasks) if task.return_range}
         self.balance = Balance(len(config.tasks), config.train.balance == "success", ranges)
         self.monitor, self._relabelling = Monitor(config), Relabelling(config.task_names, goal_rules)

@@ -35,7 +35,9 @@ class MetaWorldEnv:
         kwargs: dict[str, Any] = {"render_mode": "rgb_array", "camera_name": self._camera} if camera else {}
         if camera and camera.size:
             kwargs["width"], kwargs["height"] = camera.size
-        self._env = lean.build(name, self._lean, reward_function_version=settings.reward_version, **kwargs)
+        self._sparse = settings.reward_version == "sparse"
+        version = "v2" if self._sparse else settings.reward_version
+        self._env = lean.build(name, self._lean, reward_function_version=version, **kwargs)
         if camera:
             cameras = [self._env.model.camera(index).name for index in range(self._env.model.ncam)]
             if self._camera not in cameras:
@@ -62,7 +64,8 @@ class MetaWorldEnv:
         # After a warning MuJoCo resets its data, and that alone closes drawers and windows.
         if self._warnings.any():
             raise Unstable("MuJoCo warned of an unstable simulation")
-        return Step(observation, float(reward), False, truncated, bool(info["success"]), repeat, info)
+        success = bool(info["success"])
+        return Step(observation, float(success if self._sparse else reward), False, truncated, success, repeat, info)
 
     def render(self) -> NDArray[Any]:
         frame = np.asarray(self._env.render())

@@ -61,6 +61,8 @@ def recipe(given: Mapping[str, Any]) -> dict[str, Any]:
     if is_off_policy(given.get("algorithm")):
         tasks = len(given["tasks"])
         defaults |= FAST_SAC | (STANDARD_SAC if given.get("metaworld.protocol") == "standard" else {})
+        if given.get("metaworld.reward_version") == "sparse":
+            defaults["sac.initial_temperature"] = 0.03  # or entropy would pay more than a far success
         defaults |= {key: steps * tasks for key, steps in _STEPS_A_TASK.items()}
         if given.get("train.max_minutes") is not None:
             defaults["train.total_steps"] = ENDLESS

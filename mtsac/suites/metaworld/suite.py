@@ -2,7 +2,7 @@
 
 import logging
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 import numpy as np
@@ -31,6 +31,7 @@ class MetaWorld(Suite):
     features = ("raw", "motion")
     needs_opengl = True
     has_whole_recipe = True
+    pays_at_decisions = True
 
     @classmethod
     def defaults(cls, given: Mapping[str, Any]) -> dict[str, Any]:
@@ -61,14 +62,20 @@ class MetaWorld(Suite):
     def traits(self, task: Task) -> Traits:
         if (task.name, self.config.metaworld.reward_version) == ("hand-insert-v3", "v1"):
             log.warning("under v1 rewards, Meta-World never reports success on hand-insert-v3")
+        sparse = self.config.metaworld.reward_version == "sparse"
         if not task.wrappers:
-            return _TRAITS
+            return _TRAITS._replace(idle_reward=0.0 if sparse else None, pays_the_flag=sparse, may_end=False)
         traits = super().traits(task)
         if self.config.policy.features == "motion" and traits.observations.shape != _TRAITS.observations.shape:
             raise InputError(
                 f"the wrappers of task '{task.name}' change its observations' shape. Set 'policy.features: raw'."
             )
         return traits._replace(time_limits=(*traits.time_limits, HORIZON))
+
+    def expert(self, name: str) -> Callable[[Any], Any]:
+        from mtsac.suites.metaworld import lean
+
+        return lean.expert(name)
 
     def is_stock(self, task: Task) -> bool:
         return not task.wrappers

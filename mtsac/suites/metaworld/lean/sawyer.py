@@ -6,6 +6,8 @@ Nothing in Meta-World is patched, so stock environments in the same process stay
 import copy
 import functools
 import math
+import warnings
+from collections.abc import Callable
 from types import FunctionType
 from typing import Any, ClassVar
 
@@ -26,6 +28,19 @@ _MAX_SETTLED_STATES = 1000  # for each task; a goal adds at most one
 
 def build(name: str, lean: bool, **kwargs: Any) -> Any:
     return (_lean_class(name) if lean else ALL_V3_ENVIRONMENTS[name])(**kwargs)
+
+
+def expert(name: str) -> Callable[[Array], Array]:
+    """Meta-World's own scripted policy."""
+    from metaworld.policies import ENV_POLICY_MAP
+
+    policy = ENV_POLICY_MAP[name]()
+
+    def act(observation: Array) -> Array:
+        with warnings.catch_warnings(action="ignore"):  # of actions past the bounds
+            return np.asarray(policy.get_action(observation))
+
+    return act
 
 
 class LeanSawyer(SawyerXYZEnv):  # type: ignore[misc]

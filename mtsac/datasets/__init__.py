@@ -1,0 +1,1 @@
+"""Episodes in files: reading the formats that people hold, and writing Minari's."""

@@ -1,0 +1,149 @@
+"""A config's `demonstrations`, read and checked, as chunks for replay."""
+
+import hashlib
+import logging
+from collections import Counter
+from collections.abc import Iterator, Mapping
+from contextlib import closing
+from pathlib import Path
+
+import numpy as np
+
+from mtsac.core import parts
+from mtsac.core.experience import Trajectories, Trajectory
+from mtsac.core.goal_rule import GoalRule
+from mtsac.core.origin import Given
+from mtsac.core.scores import Start
+from mtsac.core.settings import Config, Source
+from mtsac.core.spec import PolicySpec
+from mtsac.datasets.columns import Reading
+from mtsac.datasets.completing import Target, check_units, whole_episode
+from mtsac.datasets.readers import Dataset, require_datasets
+from mtsac.errors import InputError, Unstable
+from mtsac.replay.episodes import Episode, trajectory_of
+from mtsac.replay.hindsight import Recorded
+from mtsac.store.files import file_name
+from mtsac.suites.env import Step
+from mtsac.suites.pool import EnvPool
+from mtsac.suites.probe import Traits
+
+log = logging.getLogger(__name__)
+
+_TRIES = 10  # of a scripted expert, for each episode that it is to show
+
+
+class Demonstrations:
+    """`chunks` pairs each episode's own steps with those in hindsight."""
+
+    def __init__(
+        self, config: Config, spec: PolicySpec, traits: Mapping[str, Traits], rules: Mapping[int, GoalRule]
+    ) -> None:
+        self.chunks: list[tuple[Trajectories, Trajectories | None]] = []
+        self.given: list[Given] = []
+        self.rows: Counter[int] = Counter()  # by task
+        self._config, self._spec, self._traits = config, spec, traits
+        self._rules = {task: rule for task, rule in rules.items() if not rule.refusal and config.sac.hindsight}
+        self._rng = np.random.default_rng(config.seed)
+        with closing(EnvPool(config)) as self._pool:
+            for source in config.demonstrations:
+                self._take(source)
+
+    def _take(self, source: Source) -> None:
+        digest, episodes, steps, failed = hashlib.sha256(), 0, 0, 0
+        for task, episode in self._scripted(source) if source.scripted else self._read(source):
+            real = trajectory_of(self._spec, task, episode, self._pool.suite_of[task].pays_at_decisions)
+            imagined = self._in_hindsight(task, episode, real)
+            self.chunks.append((self._joined([real]), self._joined(imagined) if imagined else None))
+            self.rows[task] += len(real.rewards) + len(imagined)
+            digest.update(self._config.task_names[task].encode())
+            for array in (real.features, real.actions, real.rewards):
+                digest.update(array.tobytes())
+            episodes, steps, failed = episodes + 1, steps + len(episode.actions), failed + (episode.success is False)
+        if not episodes:
+            raise InputError(f"{source.path} has no episodes.")
+        self.given.append(Given("scripted" if source.scripted else "files", episodes, steps, digest.hexdigest()))
+        log.info(
+            f"{source.path or 'experts'}: {self.given[-1].describe()}" + f", of which {failed} fail" * bool(failed)
+        )
+
+    def _joined(self, trajectories: list[Trajectory]) -> Trajectories:
+        return Trajectories.join(trajectories, self._spec.byte_size)
+
+    def _recorded(self, task: int) -> Recorded | None:
+        rule = self._rules.get(task)
+        return Recorded(self._pool.judge(task, rule.batched), rule, self._spec, task) if rule else None
+
+    def _in_hindsight(self, task: int, episode: Episode, real: Trajectory) -> list[Trajectory]:
+        recorded = self._recorded(task)
+        with parts.blamed(f"hindsight fails on a demonstration of task '{self._config.task_names[task]}'"):
+            return recorded.relabel(episode, real.actions, self._config.sac.hindsight, self._rng) if recorded else []
+
+    def _read(self, source: Source) -> Iterator[tuple[int, Episode]]:
+        for task, dataset in self._matched(source):
+            entry, recorded, largest = self._config.tasks[task], self._recorded(task), np.zeros(self._spec.action_size)
+            target = Target(entry, self._spec.spaces.of(task), self._traits[entry.name], recorded and recorded.rewards)
+            where = str(dataset.path)
+            try:
+                for where, columns in dataset.episodes():  # noqa: B007
+                    yield task, whole_episode(Reading(columns, source.keys), target)
+                    largest = np.maximum(largest, np.abs(self.chunks[-1][0].actions).max(0))
+                where = str(dataset.path)
+                check_units(largest)
+            except (ValueError, OSError) as error:
+                raise InputError(f"{where}, for task '{entry.name}': {error}.") from None
+
+    def _matched(self, source: Source) -> list[tuple[int, Dataset]]:
+        found, names = require_datasets(Path(str(source.path)).expanduser()), self._config.task_names
+        wanted = [source.task] if source.task else names
+        known = {spelling: names.index(name) for name in wanted for spelling in (file_name(name, dots=False), name)}
+        if matched := [(known[one.name], one) for one in found if one.name in known]:
+            if others := sorted({one.name for one in found} - known.keys()):
+                log.info(f"{source.path}: leaving out those of {', '.join(others)}, which match no task")
+            return matched
+        if len(wanted) == 1 and (len(found) == 1 or all(one.format != "Minari" for one in found)):
+            return [(names.index(wanted[0]), one) for one in found]
+        raise InputError(
+            f"{source.path} holds episodes of {', '.join(sorted({one.name for one in found}))}, which is none of "
+            f"{', '.join(wanted)}. Name one dataset and its task, as in {{path: {found[0].path}, task: {wanted[0]}}}."
+        )
+
+    def _scripted(self, source: Source) -> Iterator[tuple[int, Episode]]:
+        """Only successes are kept. They start where training episodes do."""
+        tasks = [task for task, name in enumerate(self._config.task_names) if source.task in (None, name)]
+        if not (tasks := [task for task in tasks if self._pool.suite_of[task].expert(self._config.tasks[task].id)]):
+            raise InputError("'demonstrations' asks for scripted ones, and these tasks' suite has no experts.")
+        for task in tasks:
+            name, left = self._config.task_names[task], int(source.scripted or 0)
+            with parts.blamed(f"the expert of task '{name}' failed"):
+                for _ in range(_TRIES * left):
+                    if left and (episode := self._play(task)):
+                        left -= 1
+                        yield task, episode
+            if left:
+                log.warning(f"the expert of task '{name}' rarely succeeds, so {left} of its demonstrations are missing")
+
+    def _play(self, task: int) -> Episode | None:
+        """For as long as a training episode lasts, or up to the task's limit while it has not succeeded."""
+        suite, config, env = self._pool.suite_of[task], self._config, self._pool.take(task)
+        act, bounds = suite.expert(config.tasks[task].id), self._spec.spaces.tasks[task]
+        assert act
+        observations = [np.array(env.reset(Start(config.start_seed, suite.training_goal(self._rng))))]
+        actions, steps = [], list[Step]()
+        first, repeat = None, config.policy.action_repeat
+        try:
+            while len(steps) < min(config.eval.max_steps, max(config.train.episode_steps, (first or 1e9) + 4 * repeat)):
+                action = np.asarray(act(observations[-1].copy()), bounds.dtype)  # some write into what they are given
+                actions.append(action.clip(bounds.low, bounds.high).astype(bounds.dtype) if bounds.high else action)
+                steps.append(step := env.step(actions[-1]))
+                observations.append(np.array(step.observation))
+                first = first or (len(steps) if step.success else None)
+                if step.terminated or step.truncated:
+                    break
+        except Unstable:
+            return None
+        finally:
+            self._pool.give_back(task, env)
+        if step.success is not None and not first:
+            return None
+        rewards, shown = np.array([one.reward for one in steps]), np.ones(len(steps), bool)
+        return Episode(observations, np.array(actions), rewards, step.terminated, bool(first) or None, shown)
