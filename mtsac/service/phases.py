@@ -74,7 +74,8 @@ class TrainingPhase:
     def _first_look_is_due(self) -> bool:
         """So that a slow start still shows a score soon. Runs that have to have the same points do without."""
         same_points = self._config.eval.score_all or self._config.train.deterministic
-        return self._training.learner.updates > 0 and self._loop.clock() > FIRST_LOOK_SECONDS and not same_points
+        begun = self._training.learner.updates > 0 and self._training.pacing.steps > 0
+        return begun and self._loop.clock() > FIRST_LOOK_SECONDS and not same_points
 
     def _keep_house(self) -> None:
         now, roster = self._loop.clock(), self._loop.roster
