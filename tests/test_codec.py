@@ -5,15 +5,13 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from hypothesis.extra import numpy as arrays
 
-from mtsac.core.experience import Gradients, Span, Trajectories, Transitions
+from mtsac.core.experience import Gradients, Span, Trajectories, Trajectory, Transitions
 from mtsac.core.scores import Outcome
 from mtsac.errors import BadMessage
 from mtsac.wire import codec
 from mtsac.wire.messages import Request
 
-EPISODE = Trajectories(
-    (0,), (2,), (False,), np.ones((3, 2), "f"), np.ones((2, 1), "f"), np.ones(2, "f"), (1,), (False,)
-)
+EPISODE = Trajectories.join([Trajectory(0, np.ones((3, 2), "f"), np.ones((2, 1), "f"), np.ones(2, "f"), False)])
 BODY = Transitions(version=1, ticket=2, spans=(Span(0, 2),), outcomes=(Outcome(0, 2, 1.0, None),), trajectories=EPISODE)
 FRAMES = codec.encode(Request("start", "worker", 3, None, BODY))
 

@@ -93,7 +93,7 @@ def test_the_ratio_and_the_balance_hold_with_any_number_of_collectors(lab, colle
 def test_a_chunk_is_acted_on_one_version_and_stamped_with_it(seed):
     config = toy_config()
     policy, batches = Policy(fresh_snapshot(config, version=5)), []
-    policy.gaussian = lambda rows, tasks, ask=policy.gaussian: batches.append(len(rows)) or ask(rows, tasks)
+    policy.outputs = lambda rows, tasks, ask=policy.outputs: batches.append(len(rows)) or ask(rows, tasks)
     collect = Collector(config, EnvPool(config), lambda: None)
     chunk, again = (collect(work((0, 1, 1), seed), policy) for _ in range(2))
     assert (chunk.version, chunk.steps, batches) == (5, 30, [3] * 20)

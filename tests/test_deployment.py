@@ -53,16 +53,14 @@ def saved(lab, settings):
 @pytest.mark.parametrize(
     "settings", [ARM, TWO_RANGES | {"network.family": "mlp", "network.layer_norm": False}, DISCRETE]
 )
-@pytest.mark.parametrize("seed", [None, 1])
-def test_acting_in_numpy_agrees_with_torch(settings, seed):
+def test_acting_in_numpy_agrees_with_torch(settings):
     snapshot = lively(settings | {"network.hidden": [16, 8]})
-    in_torch = take_snapshot(0, replace(snapshot.spec, acts_in_numpy=False), snapshot.tensors)
     features = 3 * np.random.default_rng(0).normal(size=(6, snapshot.spec.feature_size)).astype("f")
-    ours, torchs = (
-        Policy(one).decide(features, [0, 1] * 3, seed and np.random.default_rng(seed)) for one in (snapshot, in_torch)
-    )
-    assert snapshot.spec.acts_in_numpy
-    np.testing.assert_allclose(ours, torchs, atol=1e-4)
+    policy, tasks = Policy(snapshot), [0, 1] * 3
+    together, alone = policy.outputs(features, tasks), policy.outputs(features[1:2], [1])
+    assert "model" not in vars(policy)
+    np.testing.assert_allclose(together, policy.model.in_numpy(features, tasks), atol=1e-4, rtol=1e-4)
+    np.testing.assert_allclose(alone, together[1:2], atol=1e-4, rtol=1e-4)
 
 
 def test_a_policy_can_be_copied_and_pickled():

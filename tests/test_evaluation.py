@@ -13,7 +13,7 @@ import mtsac
 from collectors.episodes import play_all
 from helpers import fresh_snapshot, toy, toy_config
 from mtsac.config.settling import settle
-from mtsac.core.scores import Plan, summarise
+from mtsac.core.scores import Plan, Start, summarise
 from mtsac.policy.policy import Policy
 from mtsac.suites.env import PULSE
 from mtsac.suites.metaworld.names import BENCHMARKS
@@ -106,7 +106,7 @@ def test_drawing_goals_counts_as_progress():
     pulses, config = [], mtsac.load_config({"tasks": ["reach-v3", "push-v3"]})
     context = contextvars.Context()
     context.run(PULSE.set, lambda: pulses.append(1))
-    context.run(EnvPool(config).take(1).reset, 987_654, 0)
+    context.run(EnvPool(config).take(1).reset, Start(987_654, 0))
     assert len(pulses) == 100
 
 

@@ -12,7 +12,7 @@ from matplotlib.figure import Figure
 
 from helpers import SMALL_FILES, contents, fresh_snapshot, toy, toy_config
 from mtsac.core.scores import Outcome, summarise
-from mtsac.reporting import curves, layouts, sheets, statistics
+from mtsac.reporting import layouts, sheets, statistics
 from mtsac.reporting.groups import cautions, group_runs
 from mtsac.reporting.latex import tabular
 from mtsac.reporting.plots import fonts_for
@@ -64,8 +64,8 @@ def test_intervals_cover_what_they_claim(runs, tasks):
 def test_the_interval_is_over_whole_runs_and_the_plot_ends_on_it():
     scores = np.array([732.0, 793, 799])
     assert statistics.mean(scores[:, None] + [-300, 0, 300]) == pytest.approx((774.7, 682.6, 866.8), abs=0.1)
-    runs = [curves.curve([0, 10 + index], [0, last]) for index, last in enumerate(scores)]
-    assert [line[-1] for line in curves.mean_and_band(runs, hold=True)[1:]] == pytest.approx(
+    runs = [statistics.curve([0, 10 + index], [0, last]) for index, last in enumerate(scores)]
+    assert [line[-1] for line in statistics.mean_and_band(runs, hold=True)[1:]] == pytest.approx(
         (774.7, 682.6, 866.8), abs=0.1
     )
 
@@ -169,12 +169,12 @@ def test_the_main_table_is_of_the_last_version_or_a_named_step_and_groups_are_na
 
 
 def test_a_band_lies_around_the_mean_and_score_curves_end_at_the_mean_of_the_last_versions():
-    runs = [curves.curve([4, 0, 2], [4, 0, None]), curves.curve([0, 2], [0, 6])]
-    grid, mean, low, high = curves.mean_and_band(runs)
+    runs = [statistics.curve([4, 0, 2], [4, 0, None]), statistics.curve([0, 2], [0, 6])]
+    grid, mean, low, high = statistics.mean_and_band(runs)
     assert (grid[-1], low[-1], mean[-1], high[-1], low[0], high[0]) == pytest.approx(
         (2, 4 - 25.41, 4, 4 + 25.41, 0, 0), abs=0.01
     )
-    grid, mean, *_ = curves.mean_and_band(runs, hold=True)
+    grid, mean, *_ = statistics.mean_and_band(runs, hold=True)
     assert (grid[-1], mean[-1]) == (4, 5)
 
 

@@ -113,7 +113,7 @@ def test_a_live_run_keeps_a_second_trainer_out_and_saves_and_stops_when_its_fold
     assert contents(lab.run) == second
     lab.run = moved
     assert f"resuming from {lab.latest('env_steps'):,} steps" in lab.inline().finish().output
-    assert read_checkpoint(lab.final).evaluation.env_steps == 1500
+    assert read_checkpoint(moved / lab.final.name).evaluation.env_steps == 1500
 
 
 def test_a_live_run_whose_folder_is_deleted_leaves_the_next_one_there_alone(lab):

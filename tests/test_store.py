@@ -63,7 +63,7 @@ def test_foreign_and_newer_checkpoints_are_refused_clearly(tmp_path, monkeypatch
 
 def restored(states):
     found = []
-    states.restore(lambda values, arrays: found.append((values["n"], arrays["data"].tolist())))
+    states.restore(lambda values, arrays: found.append((values["n"], arrays["data"].tolist())), None)
     return found[0]
 
 

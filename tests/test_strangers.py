@@ -104,11 +104,11 @@ def test_a_port_forward_with_nothing_behind_it_is_waited_out_and_the_keys_are_no
 def test_bad_messages_are_dropped_and_counted_and_a_resent_chunk_counts_once(lab):
     trainer = lab.train(ENDLESS | {"workers.collectors": 0})
     bad = [
-        chunk(replace(GOOD, features=np.full((3, 2), np.nan, "f"))),
+        chunk(replace(GOOD, numbers=np.full((3, 2), np.nan, "f"))),
         chunk(replace(GOOD, rewards=np.full(2, np.inf, "f"))),
         chunk(replace(GOOD, actions=np.full((2, 1), 7, "f"))),
-        chunk(replace(GOOD, features=np.ones((3, 5), "f"))),
-        chunk(replace(GOOD, features=np.ones((3, 2), "d"))),
+        chunk(replace(GOOD, numbers=np.ones((3, 5), "f"))),
+        chunk(replace(GOOD, numbers=np.ones((3, 2), "d"))),
         chunk(replace(GOOD, tasks=(2,))),
         chunk(replace(GOOD, terminated=())),
         chunk(replace(GOOD, lengths=(1, 1))),

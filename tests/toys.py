@@ -64,6 +64,12 @@ class Steady(Target):
         return observation, 1.0, over and self.terminal, over and not self.terminal, {}
 
 
+class Unpaid(Target):
+    def step(self, action):
+        observation, _, _, over, _ = super().step(action)
+        return observation, 0.0, False, over, {}
+
+
 class Counting(Target):
     """Observes (a number for the episode, the step), and pays the step."""
 
@@ -209,5 +215,35 @@ class Odd(Target):
             self.action_space = MultiDiscrete([2, 2])
 
 
-for kind in (Target, Pick, Steady, Counting, Flash, Faulty, Wide, Nested, Pairs, Reach, Trap, Odd):
+for kind in (Target, Pick, Steady, Unpaid, Counting, Flash, Faulty, Wide, Nested, Pairs, Reach, Trap, Odd):
     gymnasium.register(f"{kind.__name__}-v0", kind)
+
+
+class Corridor(gymnasium.Env):
+    """Pays only for coming to a small place, far away, which chance does not find."""
+
+    observation_space = Dict({"place": Box(-9, 9, (2,)), "side": Box(-1, 1, (1,))})
+    action_space = Box(-2, 2, (2,))
+
+    def __init__(self, dense=False):
+        self.dense = dense
+
+    def reset(self, seed=None, options=None):
+        super().reset(seed=seed)
+        self.place, self.side = self.np_random.uniform(-0.2, 0.2, 2), self.np_random.choice([-1.0, 1], 1)
+        return self.observe(), {}
+
+    def observe(self):
+        return {"place": self.place.astype("f"), "side": self.side.astype("f")}
+
+    def expert(self):
+        return np.clip(2 * (np.array([4, 4 * self.side[0]]) - self.place), -2, 2)
+
+    def step(self, action):
+        self.place = self.place + 0.25 * action
+        distance = np.abs(self.place - [4, 4 * self.side[0]]).max()
+        success = bool(distance < 0.5)
+        return self.observe(), -distance if self.dense else float(success), success, False, {"success": success}
+
+
+gymnasium.register("Corridor-v0", "toys:Corridor", max_episode_steps=16)

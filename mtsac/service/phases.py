@@ -97,7 +97,8 @@ class TrainingPhase:
         if self._row and self._row["steps_per_second"]:
             estimates.append((train.total_steps - steps) / self._row["steps_per_second"])
         left = max(min(estimates), 0) if estimates else None
-        activity = "training" if self._loop.roster.present(self._role) else "waiting for a collector"
+        busy = self._loop.roster.present(self._role) or training.learner.can_learn(training.pacing.debt)
+        activity = "training" if busy else "waiting for a collector"
         return Status(
             activity,
             train.progress(steps, seconds),
