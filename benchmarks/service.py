@@ -38,8 +38,8 @@ def measure(arguments: argparse.Namespace) -> dict[str, Any]:
                     starts.append(run.age)
                     rates[kind].append(_rate(run, first, last))
                     peaks.append(_gigabytes_when_full(run, replay))
-            inline = [*assignments(WATCHED | NO_EVALUATION), "--inline"]
-            with closing(TrainerProcess("mt10.yaml", scratch / f"inline-{index}", inline)) as run:
+            alone = assignments(WATCHED | NO_EVALUATION)
+            with closing(TrainerProcess("mt10.yaml", scratch / f"inline-{index}", alone, inline=True)) as run:
                 rates["inline"].append(_rate(run, first, last))
         mt50 = None if arguments.no_mt50 else _mt50_gigabytes(scratch)
     return {

@@ -1,9 +1,11 @@
 """Kill or freeze a real run's trainer and workers at random, and check after each fault that nothing broke.
 
-It exits 1 at the first failed resume, orphan, reused version, or best file that does not earn its score.
+It exits 1 at the first failed resume, orphan, reused version, best file that does not earn its score, or episode of a
+user's own loop that is lost or counted twice.
 """
 
 import argparse
+import math
 import random
 import signal
 import tempfile
@@ -18,6 +20,7 @@ from typing import Any
 import psutil
 
 from benchmarks import measuring
+from benchmarks.loop_soak import LoopSoak
 from benchmarks.trainer_process import TrainerProcess, assignments
 from collectors.standalone import evaluate
 from collectors.transfer import choose_tasks
@@ -134,18 +137,24 @@ def _require(condition: object, failure: str) -> None:
 
 def measure(arguments: argparse.Namespace) -> dict[str, Any]:
     rng, done = random.Random(arguments.seed), Counter[str]()
-    with tempfile.TemporaryDirectory() as scratch, closing(Soak(Path(scratch, "run"), rng)) as soak:
-        soak.check()
-        deck: list[str] = []
-        for index in range(arguments.faults):
-            deck = deck or rng.sample(list(soak.faults), len(soak.faults))  # so that a short round has every kind
-            time.sleep(rng.uniform(0, 0.7))
-            measuring.tell(f"fault {index + 1}: {(kind := deck.pop())}")
-            soak.faults[kind]()
-            soak.check()
-            done[kind] += 1
-        reached = {"env_steps": soak.run.latest("env_steps"), "scores": len(soak.run.folder.read_evaluations())}
+    reached = {}
+    for kind, count in ((Soak, arguments.faults), (LoopSoak, math.ceil(arguments.faults / 3))):
+        with tempfile.TemporaryDirectory() as scratch, closing(kind(Path(scratch, "run"), rng)) as soak:
+            reached[kind.__name__] = _survive(soak, count, rng, done)
     return {"faults_survived": done.total(), "kinds": dict(sorted(done.items())), **reached}
+
+
+def _survive(soak: Any, faults: int, rng: random.Random, done: Counter[str]) -> dict[str, int]:
+    soak.check()
+    deck: list[str] = []
+    for _ in range(faults):
+        deck = deck or rng.sample(list(soak.faults), len(soak.faults))  # so that a short round has every kind
+        time.sleep(rng.uniform(0, 0.7))
+        measuring.tell(f"fault {done.total() + 1}: {(kind := deck.pop())}")
+        soak.faults[kind]()
+        soak.check()
+        done[kind] += 1
+    return {"env_steps": soak.run.latest("env_steps"), "scores": len(soak.run.folder.read_evaluations())}
 
 
 if __name__ == "__main__":

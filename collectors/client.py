@@ -1,17 +1,63 @@
-"""A gradient worker's connection, for people who write their own A3C loop."""
+"""For people who write their own loop: around a robot, a game or a plant, or around A3C's gradient."""
 
+import itertools
+import logging
 import os
+from collections.abc import Iterator, Sequence
+from contextlib import suppress
 from pathlib import Path
 from typing import Literal
 
-from collectors.worker import load
-from mtsac.agents.a3c.loss import take_gradient
+from collectors.external.episode import Episode
+from collectors.external.link import Link
 from mtsac.core.experience import Gradients, Span
 from mtsac.core.settings import Config
 from mtsac.errors import InputError
-from mtsac.policy.policy import Policy
+from mtsac.policy.policy import Policy, load
 from mtsac.wire.client import Client
 from mtsac.wire.messages import Act, Poll, Rejoin, Stop, Wait, Work
+
+log = logging.getLogger(__name__)
+
+_DELIVERY_SECONDS = 5.0
+
+
+class CollectorClient:
+    """`run` is a run folder or its connection.json. `tasks` limits it to some of the run's external tasks."""
+
+    def __init__(
+        self, run: str | os.PathLike[str], tasks: Sequence[str] | None = None, *, trust_imports: bool = False
+    ) -> None:
+        self._link = Link(Path(run), [tasks] if isinstance(tasks, str) else tasks, trust_imports)
+        self._open: list[Episode] = []
+        self._link.start()
+
+    def episodes(self, demonstrations: int = 0) -> Iterator[Episode]:
+        """Until the run is over. The first so many are `demonstrations`, which wait for no policy."""
+        for count in itertools.count():
+            if (assignment := self._link.assign(demonstration=count < demonstrations)) is None:
+                return
+            self._open = [episode for episode in self._open if not episode.over]
+            self._open.append(Episode(self._link.config, assignment, self._link.hand_in))
+            yield self._open[-1]
+
+    def leave(self) -> None:
+        """From any thread: `episodes` gives no further one."""
+        self._link.leave()
+
+    def close(self) -> None:
+        """Episodes that have not ended are discarded."""
+        for episode in self._open:
+            with suppress(RuntimeError):
+                episode.discard()
+        if left := self._link.close(_DELIVERY_SECONDS):
+            log.warning(f"{left} episodes wait in {self._link.outbox.folder}, and are sent at this client's next start")
+
+    def __enter__(self) -> "CollectorClient":
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
 
 
 class GradientClient:
@@ -45,6 +91,8 @@ class GradientClient:
         if self._work is None:
             raise InputError("call pull() before push().")
         span = Span(0 if task is None else self.policy.task_index(task), steps)
+        from mtsac.agents.a3c.loss import take_gradient  # loads torch, which a CollectorClient does without
+
         gradient = take_gradient(self.policy.model)
         message = Gradients(version=self.policy.version, ticket=self._work.ticket, spans=(span,), gradient=gradient)
         self._await_turn(self._client.ask(message), load_weights=self._sync == "push")

@@ -18,12 +18,11 @@ from collectors.transfer import ChosenTasks, checked_seed, choose_tasks, opened
 from mtsac import cli
 from mtsac.core import keys, parts, privacy
 from mtsac.core.scores import Plan, Start
-from mtsac.datasets.minari import Header, write_dataset
+from mtsac.datasets.minari import Header, dataset_id, write_dataset
 from mtsac.errors import InputError, RunError
 from mtsac.policy.policy import Policy
 from mtsac.policy_files import policy_of
 from mtsac.store.checkpoint import Checkpoint
-from mtsac.store.files import file_name
 from mtsac.suites.env import Env, Step
 from mtsac.suites.pool import EnvPool
 from mtsac.suites.probe import Traits
@@ -39,21 +38,21 @@ def record_datasets(arguments: argparse.Namespace) -> None:
 def _record(checkpoint: Checkpoint, arguments: argparse.Namespace) -> None:
     out, chosen = arguments.out.absolute(), choose_tasks(checkpoint, arguments.task)
     plan = replace(checkpoint.plan, seed=checked_seed(arguments.seed, checkpoint.plan.seed), stop_at_success=False)
-    ids = {task: f"{file_name(chosen.name(task), dots=False).ljust(2, '_')}/mtsac-v0" for task in chosen.played}
+    ids = {task: dataset_id(chosen.name(task)) for task in chosen.played}
     if taken := [name for name in ids.values() if os.path.lexists(out / name)]:
         raise InputError(f"{out / taken[0]} exists. Remove it, or choose another --out.")
     cli.end_tidily_on_signals()
     policy = policy_of(checkpoint, arguments.checkpoint, arguments.trust_imports)
     chosen, traits = chosen.checked(policy.spec)
     with closing(EnvPool(chosen.config)) as pool:
-        for task, dataset_id in ids.items():
+        for task, name in ids.items():
             seen = traits[task].observations
             facts = {"task": chosen.name(task), "policy_digest": policy.digest, "policy_version": policy.version}
             facts |= {"action_noise": arguments.noise, "start_seed": plan.seed}
             spaces = seen if isinstance(seen, Box) else flatten_space(seen), traits[task].actions
-            header = Header(dataset_id, *spaces, _env_spec(chosen, task, flat=isinstance(seen, Box)), facts)
+            header = Header(name, *spaces, _env_spec(chosen, task, flat=isinstance(seen, Box)), facts)
             steps = write_dataset(out, header, _episodes(pool, chosen, policy, plan, task, traits[task], arguments))
-            cli.print_result(f"wrote {steps:,} steps to {out / dataset_id}")
+            cli.print_result(f"wrote {steps:,} steps to {out / name}")
 
 
 def _env_spec(chosen: ChosenTasks, task: int, flat: bool) -> EnvSpec:
@@ -82,8 +81,8 @@ class _Recorder:
         return self.observations[0].copy()
 
     def step(self, action: Any, repeat: int = 1) -> Step:
-        self.actions.append(action)
-        self.steps.append(self._env.step(action))
+        self.steps.append(step := self._env.step(action))
+        self.actions.append(action if step.correction is None else step.correction)
         self.observations.append(np.array(self.steps[-1].observation))
         return self.steps[-1]
 

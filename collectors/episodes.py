@@ -29,6 +29,7 @@ def play(env: Env, act: Callable[[Any], Any], plan: Plan, task: int, at: Start, 
     """One episode, with every real step taken."""
     observation = env.reset(at)
     start, steps, total, success, over = zlib.crc32(observation.tobytes()), 0, 0.0, None, False
+    helped = False  # such an episode is played to its end, and is void
     try:
         while steps < plan.max_steps and not over:
             if not np.isfinite(observation).all() or not np.isfinite(action := act(observation)).all():
@@ -39,10 +40,11 @@ def play(env: Env, act: Callable[[Any], Any], plan: Plan, task: int, at: Start, 
             observation, steps, total = step.observation, steps + 1, total + step.reward
             success = success or (success if step.success is None else step.success)
             after_step()
+            helped = helped or step.correction is not None
             over = step.terminated or step.truncated or bool(success and plan.stop_at_success)
     except Unstable:
         return Outcome(task, steps, total, False if success is not None or env.reports_success else None, void=True)
-    return Outcome(task, steps, total, success, cut=not over, start=start)
+    return Outcome(task, steps, total, success and not helped, helped, cut=not over, start=start)
 
 
 def play_all(

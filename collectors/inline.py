@@ -7,11 +7,11 @@ from collections.abc import Generator
 from contextlib import closing
 
 from collectors.options import JOBS
-from collectors.worker import load
 from mtsac.core.experience import Role
 from mtsac.core.settings import Config
 from mtsac.errors import RunError
 from mtsac.networks.building import plain_torch
+from mtsac.policy.policy import load
 from mtsac.suites.pool import EnvPool
 from mtsac.wire import messages as m
 

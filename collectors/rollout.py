@@ -13,7 +13,7 @@ from mtsac.core.scores import Outcome, Start
 from mtsac.core.settings import Config
 from mtsac.errors import NOT_FAULTS, Unstable, first_line
 from mtsac.policy.policy import Policy
-from mtsac.replay.episodes import Recorder
+from mtsac.replay.episodes import Recorder, decisions_of
 from mtsac.replay.hindsight import Hindsight
 from mtsac.suites.gym_env import GymEnv
 from mtsac.suites.pool import EnvPool
@@ -31,7 +31,7 @@ class Rollout:
         self._pool, self._policy, self._limit = pool, policy, config.train.episode_steps
         self._total_reward = 0.0
         self._success: bool | None = None
-        self._void = self._cut = False
+        self._void = self._cut = self._corrected = False
         self._info: dict[str, list[float]] = {key: [] for key in config.log.info}
         self.background = pool.suite_of[task].background
         goal = pool.suite_of[task].training_goal(rng)
@@ -51,7 +51,9 @@ class Rollout:
             if not np.isfinite(decision).all():
                 raise Unstable("the policy's action is not finite")
             step = self._env.step(self._policy.to_env(self.task, decision), repeat)
-            self.recorder.add(decision, step.reward, step.observation)
+            if corrected := step.correction is not None:
+                decision, self._corrected = decisions_of(self._policy.spec, self.task, step.correction[None])[0], True
+            self.recorder.add(decision, step.reward, step.observation, corrected)
         except Unstable:
             if self.steps == 0:  # nothing can be learned from such a task, so it counts as failing
                 self._pool.discard(self._env)
@@ -95,7 +97,12 @@ class Rollout:
     def finish(self) -> Outcome:
         self._pool.give_back(self.task, self._env)
         return Outcome(
-            self.task, self.steps, self._total_reward, self._success and not self._void, self._void, self._cut
+            self.task,
+            self.steps,
+            self._total_reward,
+            self._success and not (self._void or self._corrected),
+            self._void,
+            self._cut,
         )
 
     def _note(self, info: Mapping[str, Any]) -> None:

@@ -70,7 +70,9 @@ def opened(path: Path, trusted: bool, run_code: bool = False) -> Iterator[Checkp
 def choose_tasks(checkpoint: Checkpoint, asked: Sequence[str]) -> ChosenTasks:
     config, known = checkpoint.config, checkpoint.config.task_names
     entries: dict[str, Any] = {entry["name"]: entry for entry in msgspec.to_builtins(config.tasks)}
-    played = {} if asked else {name: name for name in known}
+    played = {} if asked else {known[task]: known[task] for task in config.simulated}
+    if not (asked or played):
+        raise InputError("this policy's tasks ran in a user's own loop, so only such a loop can play them.")
     for text in asked:
         entry, acted_as = _entry(text, entries, known)
         if entry["name"] in played:

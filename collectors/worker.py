@@ -13,9 +13,8 @@ import torch
 
 from mtsac.core.experience import Fault
 from mtsac.core.settings import Config
-from mtsac.core.snapshot import Snapshot
 from mtsac.errors import NOT_FAULTS
-from mtsac.policy.policy import Policy
+from mtsac.policy.policy import Policy, load
 from mtsac.suites.env import PULSE
 from mtsac.suites.pool import EnvPool
 from mtsac.wire.client import Client
@@ -44,15 +43,6 @@ def fault_of(task: int) -> Fault:
     if isinstance(error := sys.exception(), NOT_FAULTS):
         raise error
     return Fault(task, traceback.format_exc()[-10_000:].rstrip().encode(errors="replace").decode())
-
-
-def load(policy: Policy | None, snapshot: Snapshot | None, config: Config) -> Policy:
-    assert snapshot is not None, "work comes with weights, unless the worker holds them"
-    if policy is None:
-        return Policy(snapshot, config.network)
-    if policy.version != snapshot.version:
-        policy.load(snapshot)
-    return policy
 
 
 def work_until_the_end(client: Client, kind: type[Job], niceness: int) -> None:

@@ -17,6 +17,7 @@ _PLAIN_WRAPPERS = """
 BUILT_IN: dict[Kind, dict[str, str]] = {
     "suite": {
         "dmc": "mtsac.suites.dmc.suite:DeepMindControl",
+        "external": "mtsac.suites.external:OwnLoop",
         "gymnasium": "mtsac.suites.gymnasium:Gymnasium",
         "metaworld": "mtsac.suites.metaworld.suite:MetaWorld",
     },
@@ -50,6 +51,6 @@ BUILT_IN: dict[Kind, dict[str, str]] = {
 }
 
 # The suite of a task entry that names none: by the key that it has, by its name, or else the last.
-SUITE_BY_KEY = {"gym": "gymnasium", "dmc": "dmc"}
+SUITE_BY_KEY = {"gym": "gymnasium", "dmc": "dmc", "external": "external"}
 SUITE_BY_NAME = {"DMC10": "dmc"}
 SUITE_OF_BARE_NAMES = "metaworld"

@@ -68,3 +68,8 @@ def _cgroup_limits(controller: str, file: str) -> list[list[int]]:
                 with suppress(OSError, ValueError):  # no such limit, or "max"
                     limits.append([int(word) for word in (CGROUPS / controller / group / file).read_text().split()])
     return limits
+
+
+def state_folder() -> Path:
+    """For what this user's commands keep outside of any run."""
+    return Path(os.environ.get("XDG_STATE_HOME") or Path.home() / ".local" / "state", "mtsac")

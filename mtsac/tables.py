@@ -46,6 +46,8 @@ def score_lines(checkpoint: "Checkpoint") -> str:
     fixed = {"selected": checkpoint.plan.fixed_goal}
     scores, protocol = checkpoint.scores, checkpoint.config.protocol
     lines = [_score_line(name, score, fixed.get(name, False), meanings[name]) for name, score in scores.items()]
+    if own := [task.name for task in checkpoint.config.tasks if task.is_external]:
+        lines.append(f"starts   on {', '.join(own)} they were the user's own, so the file cannot replay that score")
     lines += [f"given    {given.describe()} ({given.digest[:12]})" for given in checkpoint.origin.given]
     return "\n".join([*lines, *[f"protocol {protocol}"] * bool(protocol)])
 

@@ -71,7 +71,8 @@ def closing_words(result: "Result") -> str:
         verdict = f"Nothing was scored. The last version is in {file}, marked unscored."
     options = " --trust-imports" * bool(parts.task_modules(checkpoint.config) or checkpoint.snapshot.spec.imports)
     options += " --run-code" * bool(options and checkpoint.origin.code_differences(checkpoint.origin.here()))
-    commands = [f"collectors.evaluate --checkpoint {file}{options}", f"mtsac.inspect_checkpoint {folder}"]
+    commands = [f"collectors.evaluate --checkpoint {file}{options}"] * bool(checkpoint.config.simulated)
+    commands.append(f"mtsac.inspect_checkpoint {folder}")
     commands += [f"mtsac.report {folder}"] * bool(importlib.util.find_spec("matplotlib"))
     # `./run` does not activate its environment.
     python = (

@@ -247,3 +247,30 @@ class Corridor(gymnasium.Env):
 
 
 gymnasium.register("Corridor-v0", "toys:Corridor", max_episode_steps=16)
+
+
+class Hardware(Target):
+    """Writes down all that is done to it. Somebody takes over at the third step of every other episode."""
+
+    def __init__(self, diary, breaks_after=None):
+        super().__init__(flag="success", length=5, delay=0.01, lean=0)
+        self.diary, self.episodes, self.breaks_after = open(diary, "a", buffering=1), 0, breaks_after  # noqa: SIM115
+        self.diary.write("M")
+
+    def reset(self, seed=None, options=None):
+        self.episodes += 1
+        assert self.episodes != self.breaks_after, "the arm is stuck"
+        print(" ", end="", file=self.diary, flush=True)
+        return super().reset(seed=seed)
+
+    def step(self, action):
+        helped = {"intervene_action": np.float32([0.5])} if self.steps == 2 and self.episodes % 2 else {}
+        print("s", end="", file=self.diary, flush=True)
+        *result, info = super().step(helped.get("intervene_action", action))
+        return *result, info | helped
+
+    def close(self):
+        print(" C", end="", file=self.diary, flush=True)
+
+
+gymnasium.register("Hardware-v0", Hardware, max_episode_steps=5)

@@ -25,6 +25,8 @@ def conflicts(config: Config) -> Iterator[tuple[str, str]]:
         yield "train.init_tasks", f"names '{min(unknown)}', which is not among this run's tasks."
     if unknown := {source.task for source in config.demonstrations if source.task} - set(config.task_names):
         yield "demonstrations", f"names '{min(unknown)}', which is not among this run's tasks."
+    if train.stop_at is not None and not config.eval.episodes:
+        yield "train.stop_at", "needs scores, and 'eval.episodes' is 0."
     if train.offline_updates and not config.demonstrations:
         yield "train.offline_updates", "has no effect without 'demonstrations'."
     if train.deterministic and config.workers.collectors == 0:

@@ -63,6 +63,8 @@ def defaults_for(given: dict[str, Any], traits: Mapping[str, Traits]) -> dict[st
         "workers.evaluators": min(max(cpus // 4, 1), 4),
         "train.threads": min(max(cpus // 4, 1), 4),
     }
+    if any(task.is_external for task in given["tasks"]):
+        defaults |= {"sac.imitation": 1.0, "eval.final_scores": False}
     if given.get("workers.ray_address"):
         defaults["workers.bind"] = "0.0.0.0"  # that cluster's nodes have to reach the trainer
     suites = recipe_for(given)

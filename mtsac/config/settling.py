@@ -68,7 +68,7 @@ def make_task(config: ConfigSource, name: str, render_mode: str | None = None) -
     if name not in loaded.task_names:
         raise InputError(f"this config has no task '{name}'.{suggest(name, loaded.task_names)}")
     task, suite = loaded.tasks[index := loaded.task_names.index(name)], TaskSet(loaded).suite_of[index]
-    if task.unwrap is None:
+    if task.unwrap is None and not task.is_external:
         with undisturbed():
             task, _ = completed(suite, task)
     return suite.build(task, **{"render_mode": render_mode} if render_mode else {})

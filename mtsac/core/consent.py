@@ -4,9 +4,10 @@ It is kept outside of run folders, since whoever made a folder could have writte
 """
 
 import hashlib
-import os
 from contextlib import suppress
 from pathlib import Path
+
+from mtsac.machine import state_folder
 
 
 def remember(*facts: object) -> None:
@@ -22,5 +23,4 @@ def is_remembered(*facts: object) -> bool:
 
 
 def _file(facts: object) -> Path:
-    home = os.environ.get("XDG_STATE_HOME") or Path.home() / ".local" / "state"
-    return Path(home, "mtsac", "own", hashlib.sha256(repr(facts).encode()).hexdigest())
+    return state_folder() / "own" / hashlib.sha256(repr(facts).encode()).hexdigest()

@@ -11,7 +11,7 @@ from mtsac.core.goal_rule import GoalRule
 from mtsac.core.scores import Outcome
 from mtsac.core.settings import Count
 
-Role = Literal["collect", "gradients", "evaluate"]  # of a worker: each is a command in `collectors`
+Role = Literal["collect", "gradients", "evaluate", "loop"]  # the last is a user's own; the others are commands
 
 
 class Fault(Struct, frozen=True):
@@ -96,3 +96,24 @@ class Transitions(Experience, frozen=True, kw_only=True):
 class Gradients(Experience, frozen=True, kw_only=True):
     gradient: np.ndarray | None  # of all parameters, in name order; None if a fault left nothing to learn from
     feature_moments: np.ndarray | None = None  # of its steps, with `policy.normalize`
+
+
+class Recording(Struct, frozen=True, kw_only=True):
+    """A whole episode from a user's own loop, step by step. A discarded one has no steps."""
+
+    id: Annotated[str, Meta(pattern="^[0-9a-f]{32}$")]
+    task: str
+    purpose: Literal["training", "score", "demonstration"]
+    version: Count | None  # that acted in it
+    observations: dict[str, np.ndarray]  # by part, and one more than the actions
+    actions: np.ndarray
+    rewards: np.ndarray
+    corrected: np.ndarray
+    terminated: bool
+    success: bool | None
+
+    def outcome(self, task: int) -> Outcome:
+        """As the policy's own: it gets no credit for an episode in which it was helped, or that was thrown away."""
+        spoilt = bool(self.corrected.any()) or not len(self.actions)
+        success = None if self.success is None else self.success and not spoilt
+        return Outcome(task, len(self.actions), float(self.rewards.sum()), success, spoilt and self.purpose == "score")

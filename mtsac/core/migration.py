@@ -83,7 +83,8 @@ def migrate_state(values: Plain, arrays: Mapping[str, Any], found: int, config: 
     """Change `values`, and return the arrays."""
     if found == FORMAT:
         return arrays
-    values["round"], values["training"]["goal_rules"] = [], []  # work that was out is drawn anew
+    values["round"] = []  # work that was out is drawn anew
+    values["training"] |= {"goal_rules": [], "recordings": 0}
     old = dict(arrays)
     if "critics" not in old:  # A3C's
         return old

@@ -5,7 +5,7 @@ A suite has the defaults that follow its tasks, and `config/defaults.py` those t
 
 from typing import Annotated, Any, Literal
 
-from msgspec import Meta, Struct, field, structs
+from msgspec import Meta, Struct, convert, field, structs
 
 
 def doc(text: str) -> Meta:
@@ -37,6 +37,30 @@ class Wrapper(Section, frozen=True):
     kwargs: dict[str, Any] = field(default_factory=dict)
 
 
+class Declared(Section, frozen=True):
+    """An array of an external task, or with `choices`, its discrete actions."""
+
+    shape: tuple[Annotated[int, Meta(ge=1)], ...] = ()
+    dtype: str = "float32"
+    low: Bound | None = None
+    high: Bound | None = None
+    choices: Annotated[int, Meta(ge=2)] | None = None
+
+
+class External(Section, frozen=True):
+    """A task that mtsac never builds, probes or steps."""
+
+    observation: dict[str, Any]  # one `Declared`, or several by name
+    action: Declared
+    max_steps: EpisodeSteps
+
+    @property
+    def parts(self) -> dict[str, Declared]:
+        """An observation that is one array has the name ""."""
+        is_one = not all(isinstance(value, dict) for value in self.observation.values())
+        return convert({"": self.observation} if is_one else self.observation, dict[str, Declared])
+
+
 class Task(Section, frozen=True):
     name: Annotated[str, Meta(max_length=200)]
     suite: str  # a part
@@ -44,6 +68,8 @@ class Task(Section, frozen=True):
     dmc: str | None = None  # domain-task, in DeepMind Control
     kwargs: dict[str, Any] = field(default_factory=dict)
     wrappers: tuple[Wrapper, ...] = ()  # innermost first
+    instances: Literal[1] | None = None  # hardware, which is made once and then served as an external task
+    external: External | None = None
     # A new run fills these in from the task as it is made, where its entry does not.
     return_range: tuple[float, float] | None = None  # what counts as 0 and as 1
     success_at: Literal["any", "last"] | None = None  # of an episode's steps
@@ -56,11 +82,20 @@ class Task(Section, frozen=True):
         """What its suite makes it by."""
         return self.gym or self.dmc or self.name
 
+    @property
+    def is_external(self) -> bool:
+        return bool(self.external or self.instances)
+
+    @property
+    def served_by(self) -> str:
+        """The suite that answers for it in a run."""
+        return "external" if self.is_external else self.suite
+
     def filled_from(self, other: "Task") -> "Task":
         return structs.replace(self, **{key: getattr(other, key) for key in PROBED if getattr(self, key) is None})
 
 
-PROBED = "return_range", "success_at", "action_range", "unwrap", "keeps_state"
+PROBED = "return_range", "success_at", "action_range", "unwrap", "keeps_state", "external"
 
 
 class Source(Section, frozen=True):
@@ -306,7 +341,7 @@ class Workers(Section, frozen=True):
 
 class Eval(Section, frozen=True):
     every_steps: Annotated[Size, doc("How often a version is offered for scoring.")] = 5000
-    episodes: Annotated[int, Meta(ge=1, le=100_000), doc("Episodes for each task.")] = 10
+    episodes: Annotated[int, Meta(ge=0, le=100_000), doc("Episodes for each task. 0 scores nothing.")] = 10
     max_steps: Annotated[
         EpisodeSteps, doc("An episode that its task has not ended is cut here. A longer time limit lifts the default.")
     ] = 10_000
@@ -389,6 +424,15 @@ class Config(Section, frozen=True, omit_defaults=True):
     @property
     def task_names(self) -> tuple[str, ...]:
         return tuple(task.name for task in self.tasks)
+
+    @property
+    def external(self) -> frozenset[int]:
+        """The tasks whose episodes come from users' own loops."""
+        return frozenset(index for index, task in enumerate(self.tasks) if task.is_external)
+
+    @property
+    def simulated(self) -> list[int]:
+        return [index for index, task in enumerate(self.tasks) if not task.is_external]
 
     @property
     def return_ranges(self) -> dict[str, tuple[float, float]]:

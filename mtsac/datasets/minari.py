@@ -14,7 +14,7 @@ from typing import Any, NamedTuple
 
 from mtsac import processes
 from mtsac.errors import RunError
-from mtsac.store.files import explained
+from mtsac.store.files import explained, file_name
 
 
 class Header(NamedTuple):
@@ -23,6 +23,10 @@ class Header(NamedTuple):
     action_space: Any
     env_spec: Any
     facts: dict[str, Any]
+
+
+def dataset_id(task: str) -> str:
+    return f"{file_name(task, dots=False).ljust(2, '_')}/mtsac-v0"
 
 
 def write_dataset(root: Path, header: Header, episodes: Iterable[Any]) -> int:

@@ -40,7 +40,9 @@ def find_datasets(path: Path, depth: int = _DEPTH) -> list[Dataset]:
         return [Dataset(path, "Minari", facts.get("task") or path.absolute().parents[1].name, _minari)]
     if (path / "meta" / "info.json").is_file():
         return [Dataset(path, "LeRobot", path.name, _lerobot)]
-    if path.is_dir() and not (path / "run.json").exists():  # whose resume states are no episodes
+    if (path / "run.json").exists():
+        return find_datasets(path / "episodes")
+    if path.is_dir():
         found = [Dataset(path, ".npz", path.name, _npz)] if _files(path, ".npz") else []
         children = [child for child in _files(path, "") if depth and (child.is_dir() or child.suffix != ".npz")]
         return found + [dataset for child in children for dataset in find_datasets(child, depth - 1)]

@@ -9,7 +9,7 @@ from msgspec.structs import replace
 
 from mtsac.core import privacy
 from mtsac.core.features import Floats, standardise
-from mtsac.core.settings import Network
+from mtsac.core.settings import Config, Network
 from mtsac.core.snapshot import Snapshot, Tensors, copy_into, digest_of
 from mtsac.errors import InputError, suggest
 from mtsac.policy import in_numpy
@@ -146,3 +146,13 @@ class Policy:
         if self.spec.acting.normalize:
             features = standardise(features, *(self.tensors[name].take(tasks, 0) for name in _STATISTICS))
         return self._in_numpy(features, tasks)
+
+
+def load(policy: Policy | None, snapshot: Snapshot | None, config: Config) -> Policy:
+    """A worker's policy, at the version that its work is for."""
+    assert snapshot is not None, "work comes with weights, unless the worker holds them"
+    if policy is None:
+        return Policy(snapshot, config.network)
+    if policy.version != snapshot.version:
+        policy.load(snapshot)
+    return policy

@@ -39,6 +39,8 @@ class Recorder:
         """One that holds a number that is not finite is not added."""
         if not math.fabs(reward) < _LARGEST_REWARD:
             raise Unstable(f"the reward is {reward}")
+        if demonstrated and not np.isfinite(decision).all():
+            raise Unstable("a correction is not finite")
         self.features = self._finite_features(observation)
         self._seen.append(self.features)
         self.decisions.append(decision)

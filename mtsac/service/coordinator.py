@@ -4,12 +4,15 @@ import logging
 import math
 import secrets
 
-from mtsac.core import keys
+import msgspec
+
+from mtsac.core import keys, parts, privacy
 from mtsac.core.experience import Fault, Gradients, Role, Transitions
 from mtsac.core.origin import Origin
 from mtsac.core.settings import Config
 from mtsac.core.snapshot import Snapshot
 from mtsac.errors import BadMessage
+from mtsac.service.collection.loops import Loops
 from mtsac.service.collection.schedules import FreeRunning
 from mtsac.service.members.faults import Faults
 from mtsac.service.members.roster import Member, Roster
@@ -26,8 +29,15 @@ _REQUESTS_AT_ONCE = 64  # before the learner gets its turn again
 
 class Coordinator:
     def __init__(
-        self, transport: m.Transport, roster: Roster, scoring: Scoring, config: Config, origin: Origin
+        self,
+        transport: m.Transport,
+        roster: Roster,
+        scoring: Scoring,
+        config: Config,
+        origin: Origin,
+        loops: Loops | None = None,
     ) -> None:
+        self.loops, self._external = loops, config.external
         self.schedule: FreeRunning | None = None  # of collection, while there is any
         self.collector_role, self._experience = config.collector_role, Transitions if config.off_policy else Gradients
         self._transport, self._roster, self._scoring = transport, roster, scoring
@@ -59,6 +69,7 @@ class Coordinator:
         return {
             "collectors": self._roster.present(self.collector_role),
             "evaluators": self._roster.present("evaluate"),
+            **({"loops": self._roster.present("loop")} if self.loops else {}),
             "bad_messages": self._bad_messages,
             "task_faults": self._faults.total,
         }
@@ -66,6 +77,8 @@ class Coordinator:
     def _release(self, name: str) -> None:
         self._held.pop(name, None)
         self._scoring.ledger.release(name)
+        if self.loops:
+            self.loops.forget(name)
 
     def _handle(self, route: bytes, request: m.Request) -> None:
         body, member = request.body, self._roster.get(request.worker)
@@ -77,6 +90,8 @@ class Coordinator:
                 work = m.Stop() if "evaluate" in self._dismissed else m.Rejoin()
                 self._transport.send(route, m.Answer(request.sequence, work))
             return
+        if member.role == "loop" and request.sequence > member.sequence and member.name in self._held:
+            raise BadMessage("a loop asks again before it has been answered")
         self._roster.hear(member)
         if isinstance(body, m.Alive):
             self._scoring.ledger.renew(member.name, member.heard)
@@ -91,22 +106,31 @@ class Coordinator:
                 self._transport.send(route, member.answer)
 
     def _greet(self, name: str, hello: m.Hello) -> m.Work:
-        if hello.role not in ("evaluate", self.collector_role):
-            return m.Refused(
-                f"this run trains {self._config.algorithm}. Start collectors.{self.collector_role} instead."
-            )
-        if hello.role in self._dismissed:
+        config, origin = self._config, self._origin
+        if hello.role == "loop" and not self.loops:
+            return m.Refused("this run has no external tasks.")
+        if hello.role != "loop" and not config.simulated:
+            return m.Refused("all of this run's tasks are external, so it takes only CollectorClients.")
+        if hello.role not in ("loop", "evaluate", self.collector_role):
+            return m.Refused(f"this run trains {config.algorithm}. Start collectors.{self.collector_role} instead.")
+        if hello.role == "loop":  # it needs no task's packages or settings, and no code but the network's
+            modules = parts.modules_of([("network", config.network.family)])
+            origin = Origin({}, {module: origin.code[module] for module in modules})
+            config = msgspec.structs.replace(privacy.shareable(config), network=config.network)
+        elif hello.role in self._dismissed:
             return m.Stop()
         if hello.origin is None:
-            return m.Identify(self._origin)
-        if differences := self._origin.differences(hello.origin, "on the trainer", "on the worker"):
+            return m.Identify(origin)
+        if differences := origin.differences(hello.origin, "on the trainer", "on the worker"):
             log.warning(f"refused worker {name}: {differences[0]}")
             return m.Refused(f"{'; '.join(differences)}. Give both the same.")
         self._roster.admit(name, hello.role)
-        return m.Welcome(self._start, self._config)
+        return m.Welcome(self._start, config)
 
     def _apply(self, member: Member, body: m.Ask) -> None:
-        if isinstance(body, m.Poll):
+        if member.role == "loop" and self.loops:
+            self.loops.take(member, body if isinstance(body, m.Visit) else m.Visit(()), self._start)
+        if isinstance(body, m.Visit if member.role == "loop" else m.Poll):
             return
         if isinstance(body, m.Score) and member.role == "evaluate":
             whole = len(body.faults) < len(body.outcomes)  # a job has one task, and an episode at most one fault
@@ -131,6 +155,8 @@ class Coordinator:
     def _note(self, member: Member, worked: set[int], faults: tuple[Fault, ...]) -> None:
         if max([*worked, *(fault.task for fault in faults)], default=0) >= len(self._config.tasks):
             raise BadMessage("it names an unknown task")
+        if worked & self._external:
+            raise BadMessage("it names an external task")
         member.results += 1
         self._faults.note(member.role, worked, faults)
 
@@ -138,7 +164,12 @@ class Coordinator:
         now, ledger = self._roster.now, self._scoring.ledger
         schedule = self.schedule if self.schedule and self.schedule.has_work() else None
         for member in list(self._held.values()):
-            if member.role in self._dismissed:
+            if member.role == "loop" and self.loops:
+                if turn := self.loops.answer(member, now, run_is_over="evaluate" in self._dismissed):
+                    self._send(member, *turn)
+                    if isinstance(turn[0], m.Stop):
+                        self._roster.forget(member.name)
+            elif member.role in self._dismissed:
                 self._send(member, m.Stop())
                 self._roster.forget(member.name)
             elif member.role == "evaluate" and ledger.open and (job := ledger.lease(member.name, now)):

@@ -1,6 +1,6 @@
 """The trainer's one thread, between updates: answer workers, heed signals, and now and then keep house."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 
 import msgspec
 
@@ -8,8 +8,10 @@ from mtsac.core.experience import Role
 from mtsac.core.scores import Evaluation
 from mtsac.errors import Interrupted
 from mtsac.service.clocks import RunClock
+from mtsac.service.collection.loops import Loops
 from mtsac.service.coordinator import HOLD_SECONDS, Coordinator
 from mtsac.service.display import Lines, Status
+from mtsac.service.members.hardware import Driver
 from mtsac.service.members.roster import Roster
 from mtsac.service.members.workers import WorkerPool
 from mtsac.service.run import Run
@@ -21,6 +23,7 @@ from mtsac.store.logs import Row
 _IDLE_SECONDS, _HOUSEKEEPING_SECONDS = 0.05, 0.5
 # A busy learner lets requests gather this long: taken in a row, on warm caches, they cost it less.
 _GATHER_SECONDS = 0.05
+_LAST_EPISODE_SECONDS = 120.0
 
 
 class Loop:
@@ -33,7 +36,9 @@ class Loop:
         view: Lines,
         sinks: Sinks,
         on_score: OnScore,
+        hardware: Sequence[Driver],
     ) -> None:
+        self._hardware = hardware
         self.pool, self.clock = pool, clock
         self._run, self._stop, self._view = run, stop, view
         config, origin = run.config, run.tasks.origin
@@ -41,7 +46,8 @@ class Loop:
         self.roster = Roster(config.workers.timeout_seconds, (lambda: 0.0) if pool.takes_turns else clock.now)
         self.sinks, self._on_score = sinks, on_score
         self.scoring = Scoring(run.tasks, origin, run.folder, run.history, self._announce)
-        self.coordinator = Coordinator(pool.transport, self.roster, self.scoring, config, origin)
+        loops = Loops(config, run.folder, self.scoring) if config.external else None
+        self.coordinator = Coordinator(pool.transport, self.roster, self.scoring, config, origin, loops)
         self._housekeeping_seconds = min(_HOUSEKEEPING_SECONDS, config.log.every_seconds)
         self._served = self._kept_house = clock()
 
@@ -58,6 +64,8 @@ class Loop:
             return False
         self._kept_house = self.clock()
         self.pool.check(self.roster)
+        for driver in self._hardware:
+            driver.check()
         self.roster.forget_the_long_silent()
         self._view.show(status())
         return True
@@ -67,11 +75,13 @@ class Loop:
         self.pool.dismiss(role, self.roster)
 
     def say_goodbye(self) -> None:
-        """Give outside workers a moment to ask, and be told to stop."""
-        self.pool.mark_finished()
+        """Give outside workers a moment to ask, and be told to stop, and loops the time to end their episodes."""
         self.dismiss("evaluate")
-        deadline = self.roster.now + 3 * HOLD_SECONDS
-        while self.roster.present() and self.roster.now < deadline:
+        began = self.roster.now
+        while self.roster.present("loop") and self.roster.now < began + _LAST_EPISODE_SECONDS and not self._stop.number:
+            self.coordinator.serve(_IDLE_SECONDS)
+        self.pool.mark_finished()
+        while self.roster.present() and self.roster.now < began + 3 * HOLD_SECONDS:
             self.coordinator.serve(_IDLE_SECONDS)
 
     def metrics(self) -> Row:

@@ -36,6 +36,8 @@ class TrainingPhase:
         loop.sinks.open(resumed_at=training.pacing.steps)
         loop.coordinator.schedule = self._schedule
         training.begin()
+        if loop.coordinator.loops:
+            loop.coordinator.loops.feed(training)
         self._saved = self._logged = loop.clock()
 
     def carry_out(self) -> None:
@@ -50,6 +52,8 @@ class TrainingPhase:
             if not training.learner.not_finite():
                 self._save()
             raise
+        if loop.coordinator.loops:
+            loop.coordinator.loops.feed(None)
         ending, last = Ending(training.pacing.steps, loop.clock(), loop.scoring.stop_cause), training.publish()
         self._log_metrics()
         self._save()
@@ -72,8 +76,8 @@ class TrainingPhase:
                 scoring.offer(training.publish())
 
     def _first_look_is_due(self) -> bool:
-        """So that a slow start still shows a score soon. Runs that have to have the same points do without."""
-        same_points = self._config.eval.score_all or self._config.train.deterministic
+        """So that a slow start still shows a score soon. Not where points must repeat, or cost robot time."""
+        same_points = self._config.eval.score_all or self._config.train.deterministic or self._config.external
         begun = self._training.learner.updates > 0 and self._training.pacing.steps > 0
         return begun and self._loop.clock() > FIRST_LOOK_SECONDS and not same_points
 
@@ -84,7 +88,7 @@ class TrainingPhase:
         if now - self._saved >= self._config.train.save_every_seconds:
             self._save()
         roles: dict[Role, str] = {self._role: "collected", "evaluate": "scored"}
-        missed = {role for role in roles if roster.absence(role) > ABSENCE_SECONDS}
+        missed = {role for role in roles if self._config.simulated and roster.absence(role) > ABSENCE_SECONDS}
         for role in missed - self._missed:
             command = f"python -m collectors.{role} --connect {self._run.folder.shown}"
             log.warning(f"nothing is {roles[role]} without a worker. Start one: {command}")
@@ -97,7 +101,9 @@ class TrainingPhase:
         if self._row and self._row["steps_per_second"]:
             estimates.append((train.total_steps - steps) / self._row["steps_per_second"])
         left = max(min(estimates), 0) if estimates else None
-        busy = self._loop.roster.present(self._role) or training.learner.can_learn(training.pacing.debt)
+        busy = any(map(self._loop.roster.present, (self._role, "loop"))) or training.learner.can_learn(
+            training.pacing.debt
+        )
         activity = "training" if busy else "waiting for a collector"
         return Status(
             activity,
@@ -144,8 +150,8 @@ def score_to_the_end(run: Run, loop: Loop) -> None:
         loop.say_goodbye()
         return
     log.warning(
-        f"no evaluator turned up within {ABSENCE_SECONDS:.0f} s, so some of the last scores are missing. "
-        "The same command, with an evaluator, adds them."
+        f"no evaluator{' or loop' * bool(run.config.external)} turned up within {ABSENCE_SECONDS:.0f} s, so some of "
+        "the last scores are missing. The same command, with an evaluator, adds them."
     )
 
 
@@ -159,10 +165,12 @@ def _await_scores(run: Run, loop: Loop) -> bool:
             doing = f"waiting for the {score} ({ledger.progress:.0%})"
         return Status(doing, 1.0, loop.clock(), None, run.ending.env_steps, None, scoring.saver.latest, ledger.best)
 
+    roles: dict[Role, object] = {"evaluate": run.config.simulated, "loop": run.config.external}
+    needed = list(filter(roles.get, roles))
     if ledger.open:
         log.info("training is over, and the last scores are on their way")
     while ledger.open:
         loop.turn(False, status)
-        if min(loop.roster.absence("evaluate"), loop.roster.now - began) > ABSENCE_SECONDS:
+        if min(max(map(loop.roster.absence, needed)), loop.roster.now - began) > ABSENCE_SECONDS:
             return False
     return True

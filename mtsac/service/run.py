@@ -124,7 +124,8 @@ class Run:
         if spent and history.final:
             checks, due = history.best.checks if history.best else {}, TaskSet(self.config).final_plans().keys()
             never_due = not migration.had_final_scores(record.format, is_benchmark="official" in due)
-            complete = history.final.evaluation and (never_due or due <= checks.keys())
+            scored = history.final.evaluation or not self.config.eval.episodes
+            complete = scored and (never_due or due <= checks.keys())
             return Stage.DONE if complete and record.finished else Stage.SCORE
         if self.folder.has_state():
             return Stage.RESUME
@@ -139,7 +140,7 @@ class Run:
     def _require_empty(self) -> None:
         folder = self.folder
         files = folder.best, folder.final, folder.evaluations, folder.metrics, folder.path / CONFIG, folder.top
-        for path in (*files, folder.code, folder.path / FILE_NAME, *folder.resume.glob("state-*")):
+        for path in (*files, folder.code, folder.episodes, folder.path / FILE_NAME, *folder.resume.glob("state-*")):
             if path.exists():
                 raise InputError(
                     f"{path} is in the way: {folder.shown} has no {RECORD}, so it is no run to go on with. "

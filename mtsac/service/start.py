@@ -22,6 +22,7 @@ from mtsac.service.clocks import Now, RunClock
 from mtsac.service.collection.training import Training
 from mtsac.service.display import display
 from mtsac.service.loop import Loop
+from mtsac.service.members.hardware import start_hardware
 from mtsac.service.members.workers import ProcessWorkers, WorkerPool, inline_workers
 from mtsac.service.parent import Parent
 from mtsac.service.phases import TrainingPhase, score_to_the_end
@@ -99,16 +100,19 @@ def start(config: Config, run_dir: Path | None, setup: Setup) -> Result:
                 log.info(f"{folder.shown} is finished. {more} continues it.")
             else:
                 copy = code.take_copy(parts.own_modules(opened.config))
-                with code.pinned(copy):
-                    _carry_on(opened, copy, setup, stop)
+                with code.pinned(copy), ExitStack() as hardware:
+                    _carry_on(opened, copy, setup, stop, hardware)
         except (OSError, MemoryError) as error:
             raise RunError(f"the system refused something ({first_line(error)}). Earlier files are whole.") from error
         return _result(folder)
 
 
-def _carry_on(opened: Run, copy: code.Copy, setup: Setup, stop: StopRequest) -> None:
+def _carry_on(opened: Run, copy: code.Copy, setup: Setup, stop: StopRequest, hardware: ExitStack) -> None:
     _require_whole(opened)
-    settled = settle(opened.config, opened.stage is not Stage.NEW, setup.make_workers is inline_workers)
+    if opened.config.external and setup.make_workers is inline_workers:
+        raise InputError("external tasks reach the trainer through its socket, which an inline run does not have.")
+    config, drivers = start_hardware(opened.config, hardware)
+    settled = settle(config, opened.stage is not Stage.NEW, setup.make_workers is inline_workers)
     config, goal_rules = settled.config, settled.goal_rules
     spec = policy_spec(config, settled.spaces)
     if setup.make_workers is ProcessWorkers:
@@ -126,7 +130,9 @@ def _carry_on(opened: Run, copy: code.Copy, setup: Setup, stop: StopRequest) -> 
     with _noting_failure(opened.folder), ExitStack() as stack:
         pool = stack.enter_context(closing(setup.make_workers(config, opened.folder)))
         clock, view = RunClock(setup.began, setup.now), stack.enter_context(display(setup.live_view))
-        loop = stack.enter_context(closing(Loop(opened, pool, clock, stop, view, sinks, setup.on_score)))
+        loop = stack.enter_context(closing(Loop(opened, pool, clock, stop, view, sinks, setup.on_score, drivers)))
+        for driver in drivers:
+            driver.begin(opened.folder.path)
         if opened.stage is not Stage.SCORE:
             pool.hire(config.collector_role, config.workers.collectors)
         pool.hire("evaluate", config.workers.evaluators)
@@ -188,7 +194,7 @@ def _introduce(opened: Run) -> None:
     config = opened.config
     doing = "scoring the end of " if opened.stage is Stage.SCORE else ""
     log.info(f"{doing}{config.algorithm} on {counted(len(config.tasks), 'task')}, in {opened.folder.shown}")
-    if len({task.suite for task in config.tasks}) > 1:
+    if len({task.served_by for task in config.tasks}) > 1:
         log.info("the tasks are from several suites, so the general defaults apply, and no suite's recipe")
     if config.train.warmup_steps >= config.train.total_steps:
         log.warning("'train.warmup_steps' takes the whole of 'train.total_steps', so nothing will be learned")

@@ -111,6 +111,10 @@ class RunFolder:
         return self.path / logs.METRICS
 
     @property
+    def episodes(self) -> Path:
+        return self.path / "episodes"
+
+    @property
     def resume(self) -> Path:
         return self.path / "resume"
 
@@ -192,7 +196,12 @@ class RunFolder:
 
     def remove_partial_files(self) -> None:
         ours = f"*.{'[0-9a-f]' * 8}{PARTIAL}"
-        for leftover in (*self.resume.rglob(f"*{PARTIAL}"), *self.top.glob(ours), *self.path.glob(ours)):
+        for leftover in (
+            *self.resume.rglob(f"*{PARTIAL}"),
+            *self.top.glob(ours),
+            *self.episodes.rglob(ours),
+            *self.path.glob(ours),
+        ):
             with explained(leftover):
                 leftover.unlink()
 

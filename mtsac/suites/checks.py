@@ -37,7 +37,9 @@ def completed(suite: Suite, task: Task) -> tuple[Task, Traits]:
             traits = suite.traits(task)
             log.info(f"task '{task.name}' runs without {' and '.join(task.unwrap)}: give its policy raw observations")
     spaces_of(task, traits)  # which refuses those that are not supported
-    if task.action_range is None and (found := useful_range(task.name, traits, partial(suite.build, task))):
+    if not (task.action_range or task.is_external) and (
+        found := useful_range(task.name, traits, partial(suite.build, task))
+    ):
         log.info(f"task '{task.name}' clips its actions, so the policy acts from {list(found[0])} to {list(found[1])}")  # type: ignore[arg-type]
         task = replace(task, action_range=found)
     if len(traits.time_limits) > 1 and traits.time_limits[0] > (limit := min(traits.time_limits)):

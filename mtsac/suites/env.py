@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 
 from mtsac.core.scores import Start
 
-FLAGS = "success", "is_success"  # keys of `info`
+FLAGS, CORRECTION = ("success", "is_success"), "intervene_action"  # keys of `info`
 
 Environment = gymnasium.Env[Any, Any]
 
@@ -41,6 +41,7 @@ class Step(NamedTuple):
     success: bool | None = None  # None: the task reports none
     steps: int = 1  # simulator steps taken
     info: Mapping[str, Any] = {}  # of the last of them
+    correction: Any = None  # the action that was executed instead, where somebody took over
 
 
 class Camera(NamedTuple):

@@ -13,7 +13,7 @@ from numpy.typing import NDArray
 
 from mtsac.core.scores import Start
 from mtsac.core.structure import describe, rebuild
-from mtsac.suites.env import Environment, Step, flag_in
+from mtsac.suites.env import CORRECTION, Environment, Step, flag_in
 from mtsac.suites.tape import Tape, goal_layer
 
 
@@ -60,18 +60,25 @@ class GymEnv:
         return observation
 
     def step(self, action: Any, repeat: int = 1) -> Step:
-        total, steps, success = 0.0, 0, None
+        total, steps, success, corrections = 0.0, 0, None, []
         terminated = truncated = False
         while steps < repeat and not (terminated or truncated):
             observation, reward, terminated, truncated, info = self._env.step(copy.copy(action))  # it may write to it
             total += np.asarray(reward, dtype=float).item()
             steps += 1
+            if info.get(CORRECTION) is not None:
+                corrections.append(np.array(info[CORRECTION]))
             if (flag := flag_in(info)) is not None:
                 success = success or bool(flag and (terminated or truncated or not self._only_last_success))
         # Over `repeat`, not `steps`: a reward at a terminal step then keeps its weight beside the others.
         step = Step(
             self._as_array(observation), total / repeat, bool(terminated), bool(truncated), success, steps, info
         )
+        if corrections:
+            executed = np.mean([np.ravel(one) for one in corrections + [action] * (steps - len(corrections))], axis=0)
+            step = step._replace(
+                correction=corrections[-1] if isinstance(action, int) else executed.reshape(action.shape)
+            )
         if self.tape:
             self.tape.note(action, repeat, step)
         return step

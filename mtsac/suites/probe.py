@@ -56,7 +56,7 @@ def probe(name: str, make: Callable[[], Environment]) -> Traits:
             traits = Traits(
                 env.observation_space,
                 env.action_space,
-                _time_limits(env),
+                time_limits(env),
                 has_goals=goal_layer(env) is not None,
                 scored_at_the_end=any(kind.__module__ == _SCORED_AT_THE_END for kind in type(env.unwrapped).__mro__),
             )
@@ -94,7 +94,7 @@ def play(
     return seen
 
 
-def _time_limits(env: Environment) -> tuple[int, ...]:
+def time_limits(env: Environment) -> tuple[int, ...]:
     wrapped = [layer._max_episode_steps for layer in layers(env) if isinstance(layer, gymnasium.wrappers.TimeLimit)]
     spec = env.unwrapped.spec  # `gymnasium.make` moves its limit to a wrapper
     return (*wrapped, *filter(None, [spec.max_episode_steps if spec else None]))

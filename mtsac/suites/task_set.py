@@ -24,7 +24,7 @@ def suite_class(name: str) -> type[Suite]:
 
 def recipe_for(given: Mapping[str, Any]) -> dict[str, Any]:
     """The defaults of the tasks' suite, where they all share one."""
-    first, *others = {task.suite for task in given["tasks"]}
+    first, *others = {task.served_by for task in given["tasks"]}
     if others:
         return {}
     with parts.blamed(f"the defaults of the suite '{first}' cannot be used"):
@@ -32,7 +32,7 @@ def recipe_for(given: Mapping[str, Any]) -> dict[str, Any]:
 
 
 def builds_on_general_recipe(tasks: Sequence[Task]) -> bool:
-    first, *others = {task.suite for task in tasks}
+    first, *others = {task.served_by for task in tasks}
     return bool(others) or not suite_class(first).has_whole_recipe
 
 
@@ -40,16 +40,16 @@ class TaskSet:
     def __init__(self, config: Config) -> None:
         self.config = config
         by_name = {}
-        for name in dict.fromkeys(task.suite for task in config.tasks):
+        for name in dict.fromkeys(task.served_by for task in config.tasks):
             with parts.blamed(f"cannot make the suite '{name}'", "A suite needs no __init__."):
                 by_name[name] = suite_class(name)(config)
             check_hooks(by_name[name], Suite, ("make", "defaults", "expert"), f"the suite '{name}'", needs_one=False)
         self.suites = list(by_name.values())
-        self.suite_of = [by_name[task.suite] for task in config.tasks]
+        self.suite_of = [by_name[task.served_by] for task in config.tasks]
 
     def selection_plan(self) -> Plan:
         scoring, fixed = self.config.eval, any(suite.fixed_goal for suite in self.suites)
-        return Plan(scoring.episodes, self.config.start_seed, scoring.max_steps, scoring.stop_at_success, fixed)
+        return Plan(scoring.episodes or 1, self.config.start_seed, scoring.max_steps, scoring.stop_at_success, fixed)
 
     def plans(self) -> dict[str, Plan]:
         """The further ones, by name. Tasks of several suites are nobody's benchmark, and have no official one."""
@@ -66,7 +66,8 @@ class TaskSet:
 
     def final_plans(self) -> dict[str, Plan]:
         """Of the scores that the best and the last version get."""
-        return {name: plan for name, plan in self.plans().items() if name != TIEBREAK and self.config.eval.final_scores}
+        wanted = self.config.eval.final_scores and self.config.eval.episodes
+        return {name: plan for name, plan in self.plans().items() if name != TIEBREAK and wanted}
 
     @functools.cached_property
     def origin(self) -> Origin:

@@ -49,13 +49,13 @@ class Client:
         self.name = name or f"{role}-{socket.gethostname()[:64]}-{os.getpid()}-{secrets.token_hex(3)}"
         self.config: Config | None = None
         self.snapshot: Snapshot | None = None
-        self._path, self._role, self._patience = path.absolute(), role, patience
-        self._start = ""
+        self._path, self._role, self.patience = path.absolute(), role, patience
+        self.start = ""
         self._sequence = 0
         self._frames: list[bytes] = []
         self._last_sent = 0.0
         self._failed_handshakes = 0
-        self._connection: Connection | None = None
+        self.connection: Connection | None = None
         self._line: _Line | None = None
         read_connection(path)  # a bad file is refused now, before torch loads
 
@@ -84,10 +84,10 @@ class Client:
         while (answer := self._await_answer(timeout)) is None:
             waited = time.monotonic() - began
             self._reconnect()
-            if self._connection and self._connection.finished:
+            if self.connection and self.connection.finished:
                 return Stop()
-            where = f"the trainer at {self._connection.address}" if self._connection else f"{self._path} to appear"
-            if waited > self._patience:
+            where = f"the trainer at {self.connection.address}" if self.connection else f"{self._path} to appear"
+            if waited > self.patience:
                 raise RunError(
                     f"gave up after {waited:.0f} s of waiting for {where}. Check that the run is live and reachable."
                 )
@@ -100,10 +100,10 @@ class Client:
             case Refused(reason=reason):
                 raise InputError(f"the trainer refused this worker: {reason}")
             case Welcome():
-                self._require_trust(parts.own_modules(answer.work.config))
-                self._start, self.config = answer.work.start, answer.work.config
+                self._require_trust(() if self._role == "loop" else parts.own_modules(answer.work.config))
+                self.start, self.config = answer.work.start, answer.work.config
             case Rejoin():
-                self._start = ""
+                self.start = ""
         if answer.snapshot and answer.snapshot.spec_json != (self.snapshot and self.snapshot.spec_json):
             self._require_trust(answer.snapshot.spec.imports)
         self.snapshot = answer.snapshot or self.snapshot
@@ -119,7 +119,7 @@ class Client:
         self._pins.close()
 
     def _require_trust(self, modules: Iterable[str]) -> None:
-        own = self._connection is not None and consent.is_remembered(self._connection.trainer_key)
+        own = self.connection is not None and consent.is_remembered(self.connection.trainer_key)
         parts.require_trust(f"the run of {self._path}", modules, self._trusted or own)
 
     def _pin(self, origin: Origin) -> None:
@@ -138,11 +138,11 @@ class Client:
 
     def _encode(self, body: Ask) -> list[bytes]:
         holds = self.snapshot.version if self.snapshot else None
-        return codec.encode(Request(self._start, self.name, self._sequence, holds, body))
+        return codec.encode(Request(self.start, self.name, self._sequence, holds, body))
 
     def _transmit(self, frames: list[bytes]) -> None:
         self._last_sent = time.monotonic()
-        if self._connection is None:
+        if self.connection is None:
             self._reconnect()
         if self._line:
             with suppress(zmq.Again):
@@ -151,11 +151,11 @@ class Client:
     def _reconnect(self) -> None:
         """Start afresh: a socket may stay dead after a fault, and a restarted trainer may have moved."""
         self._hang_up()
-        found, joined = read_connection(self._path), self._connection if self.config else None
+        found, joined = read_connection(self._path), self.connection if self.config else None
         if found and (joined is None or found.trainer_key == joined.trainer_key):  # not another run, in its old place
-            self._connection = found
-        if self._connection:
-            self._line = _Line(self._connection)
+            self.connection = found
+        if self.connection:
+            self._line = _Line(self.connection)
 
     def _await_answer(self, seconds: float) -> Answer | None:
         if self._line is None:
@@ -181,7 +181,7 @@ class Client:
 
     def _note_handshake(self, event: int) -> None:
         # A wrong trainer key closes the line without a word, and so does a port forward with nothing behind it.
-        refused = event != zmq.EVENT_HANDSHAKE_SUCCEEDED and self._connection and _speaks_zmq(self._connection)
+        refused = event != zmq.EVENT_HANDSHAKE_SUCCEEDED and self.connection and _speaks_zmq(self.connection)
         self._failed_handshakes = self._failed_handshakes + 1 if refused else 0
         if event == zmq.EVENT_HANDSHAKE_FAILED_AUTH or self._failed_handshakes >= _HANDSHAKES_TO_TRY:
             raise InputError(

@@ -4,7 +4,7 @@ from typing import Annotated, Protocol
 
 from msgspec import Meta, Struct
 
-from mtsac.core.experience import Fault, Gradients, Role, Transitions
+from mtsac.core.experience import Fault, Gradients, Recording, Role, Transitions
 from mtsac.core.goal_rule import GoalRule
 from mtsac.core.origin import Origin
 from mtsac.core.scores import Outcome, Plan
@@ -48,7 +48,26 @@ class Failed(Message, frozen=True):
     fault: Fault
 
 
-Ask = Hello | Poll | Alive | Transitions | Gradients | Score | Failed
+class Claim(Struct, frozen=True):
+    """That a recording answers a job."""
+
+    start: Name  # of the trainer that gave the job out
+    job: Count
+    digest: Name
+
+
+class Visit(Message, frozen=True):
+    """All that a user's own loop ever sends, once it has joined."""
+
+    tasks: tuple[Count, ...]  # that it can run
+    jobs: tuple[Count, ...] = ()  # that it holds
+    wants_job: bool = False
+    busy: bool = False  # it has further episodes that are running, or not delivered
+    recording: Recording | None = None
+    claim: Claim | None = None
+
+
+Ask = Visit | Hello | Poll | Alive | Transitions | Gradients | Score | Failed
 
 
 class Request(Struct, frozen=True):
@@ -97,6 +116,15 @@ class Evaluate(Message, frozen=True):
     count: Count
 
 
+class Turn(Message, frozen=True):
+    """The answer to a visit, whose recording is now on the trainer's disk, unless it is refused."""
+
+    trains: bool  # the run wants training episodes
+    job: Evaluate | None = None  # of one episode, on the weights that come with it
+    has_weights: bool = False
+    refusal: str | None = None
+
+
 class Wait(Message, frozen=True):
     pass
 
@@ -113,7 +141,7 @@ class Refused(Message, frozen=True):
     reason: str
 
 
-Work = Identify | Welcome | Act | Evaluate | Wait | Stop | Rejoin | Refused
+Work = Turn | Identify | Welcome | Act | Evaluate | Wait | Stop | Rejoin | Refused
 
 
 class Answer(Struct, frozen=True):

@@ -40,9 +40,9 @@ class Pacing:
     def wants_data(self) -> bool:
         return self.debt <= self.settings.max_debt and not self.collected_all
 
-    def add_steps(self, steps: int) -> None:
-        self.steps += steps
-        paying = min(steps, max(self.steps - self.settings.warmup_steps, 0))
+    def add_steps(self, steps: int, counted: bool = True) -> None:
+        self.steps += steps * counted
+        paying = min(steps, max(self.steps - self.settings.warmup_steps, 0)) if counted else steps
         self.debt += self.settings.updates_per_step * paying
         self.spare = min(self.spare, self.settings.max_debt) + self.settings.spare_updates_per_step * paying
 
@@ -68,7 +68,10 @@ class Balance:
 
     RATE = 0.05
 
-    def __init__(self, tasks: int, by_success: bool, ranges: Mapping[int, Range] = {}) -> None:
+    def __init__(
+        self, tasks: int, by_success: bool, ranges: Mapping[int, Range] = {}, simulated: Sequence[int] = ()
+    ) -> None:
+        self._simulated = simulated or range(tasks)
         self.tallies = [TaskTally() for _ in range(tasks)]
         self._by_success, self._ranges = by_success, ranges
 
@@ -76,10 +79,10 @@ class Balance:
         return [1.25 - self._skill(task) if self._by_success else 1.0 for task in range(len(self.tallies))]
 
     def draw(self, episodes: int) -> tuple[int, ...]:
-        weights, served, drawn = self.weights(), [tally.served for tally in self.tallies], []
+        weights, drawn = self.weights(), []
         for _ in range(episodes):
-            tally = self.tallies[task := served.index(min(served))]
-            tally.served = served[task] = tally.served + tally.length / weights[task]
+            tally = self.tallies[task := min(self._simulated, key=lambda task: self.tallies[task].served)]
+            tally.served += tally.length / weights[task]
             drawn.append(task)
         return tuple(drawn)
 

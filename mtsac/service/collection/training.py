@@ -7,12 +7,13 @@ import msgspec
 import numpy as np
 
 from mtsac.agents.learner import Learner
-from mtsac.core.experience import Experience, Transitions
+from mtsac.core.experience import Experience, Recording, Span, Trajectories, Transitions
 from mtsac.core.goal_rule import GoalRule
 from mtsac.core.settings import Config
 from mtsac.core.snapshot import Snapshot, take_snapshot
 from mtsac.core.spec import PolicySpec
 from mtsac.errors import BadMessage, RunError
+from mtsac.replay.episodes import Episode, trajectory_of
 from mtsac.service.collection.monitor import Monitor
 from mtsac.service.collection.pacing import Balance, Pacing, TaskTally
 from mtsac.service.collection.relabelling import Relabelling
@@ -36,10 +37,10 @@ class Training:
         self.config, self.learner, self.seconds = config, learner, seconds
         self.pacing = Pacing(config.train, debt=config.train.offline_updates)
         ranges = {index: task.return_range for index, task in enumerate(config.tasks) if task.return_range}
-        self.balance = Balance(len(config.tasks), config.train.balance == "success", ranges)
+        self.balance = Balance(len(config.tasks), config.train.balance == "success", ranges, config.simulated)
         self.monitor, self._relabelling = Monitor(config), Relabelling(config.task_names, goal_rules)
         self._spec, self._versions = spec, versions
-        self._tickets = 0
+        self._tickets = self.recordings = 0  # the second counts those of the run's journal that replay has had
         self._updates_at: dict[int, int] = {}  # by version
         self.latest: Snapshot
 
@@ -100,7 +101,28 @@ class Training:
             goal_rules=self._relabelling.rules_for(tasks),
         )
 
-    def absorb(self, experience: Experience) -> None:
+    def absorb_recording(self, recording: Recording) -> None:
+        """Only training episodes count against the budget, and demonstrations not in a task's tally."""
+        task, parts = self.config.task_names.index(recording.task), recording.observations
+        seen = (
+            parts[""]
+            if "" in parts
+            else [dict(zip(parts, row, strict=True)) for row in zip(*parts.values(), strict=True)]
+        )
+        shown = recording.corrected & (recording.purpose != "demonstration" or recording.success is not False)
+        episode = Episode(
+            list(seen), recording.actions, recording.rewards, recording.terminated, recording.success, shown
+        )
+        experience = Transitions(
+            version=recording.version if recording.version in self._updates_at else self.latest.version,
+            ticket=0,
+            spans=(Span(task, len(shown)),),
+            outcomes=() if recording.purpose == "demonstration" else (recording.outcome(task),),
+            trajectories=Trajectories.join([trajectory_of(self._spec, task, episode)], self._spec.byte_size),
+        )
+        self.absorb(experience, counted=recording.purpose == "training")
+
+    def absorb(self, experience: Experience, counted: bool = True) -> None:
         if experience.version > self.latest.version:
             raise BadMessage(f"version {experience.version} was never published")
         lag = self.learner.updates - self._updates_at.get(experience.version, 0)
@@ -108,7 +130,7 @@ class Training:
             experience, refused = self._relabelling.take(experience)
             self.learner.forget(refused, only_relabelled=True)
         self.learner.take(experience, lag)
-        self.pacing.add_steps(experience.steps)
+        self.pacing.add_steps(experience.steps, counted)
         self.balance.record(experience.spans, experience.outcomes, self.seconds())
         self.monitor.see(experience, self.latest.version - experience.version, lag)
         self._schedule_learner()
@@ -135,7 +157,12 @@ class Training:
         return position | rates | {"debt": round(self.pacing.debt, 1)} | learned | {"tasks": tasks}
 
     def state(self) -> dict[str, Any]:
-        counts = {"steps": self.pacing.steps, "debt": self.pacing.debt, "tickets": self._tickets}
+        counts = {
+            "steps": self.pacing.steps,
+            "debt": self.pacing.debt,
+            "tickets": self._tickets,
+            "recordings": self.recordings,
+        }
         return counts | {"tallies": msgspec.to_builtins(self.balance.tallies), "goal_rules": self._relabelling.state()}
 
     def restore(self, values: Mapping[str, Any], arrays: Arrays, changed: Sequence[int]) -> None:
@@ -144,6 +171,7 @@ class Training:
         self.learner.forget(changed)
         self._relabelling.restore(values["goal_rules"], except_for=changed)
         self.pacing.steps, self.pacing.debt, self._tickets = values["steps"], values["debt"], values["tickets"]
+        self.recordings = values["recordings"]
         self.balance.tallies = msgspec.convert(values["tallies"], list[TaskTally])
 
     def _schedule_learner(self) -> None:

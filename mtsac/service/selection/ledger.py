@@ -1,7 +1,7 @@
 """Which version earned which score. No torch, socket, file or clock."""
 
 import math
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from dataclasses import dataclass, field
 
 from mtsac.core.scores import Evaluation, Outcome, Plan, Range, summarise
@@ -47,7 +47,9 @@ class Ledger:
         best: Evaluation | None = None,
         ranges: Mapping[str, Range] = {},
         protocol: str | None = None,
+        external: frozenset[int] = frozenset(),
     ) -> None:
+        self._external = external  # whose episodes are handed out one at a time, and only to loops
         self.best = best
         self.open: Candidate | None = None
         self.waiting: Candidate | None = None
@@ -78,16 +80,25 @@ class Ledger:
     def clear(self) -> None:
         self.open, self.waiting, self._jobs = None, None, {}
 
-    def lease(self, worker: str, now: float) -> Evaluate | None:
-        self.release(worker)  # one that asks for work is no longer doing any
+    def lease(self, worker: str, now: float, tasks: Collection[int] | None = None) -> Evaluate | None:
+        """A loop names its `tasks`, and may hold several jobs."""
+        if tasks is None:
+            self.release(worker)  # one that asks for work is no longer doing any
         for job in self._jobs.values():
-            if not job.outcomes and job.due <= now:
+            suits = job.work.task not in self._external if tasks is None else job.work.task in tasks
+            if suits and not job.outcomes and job.due <= now:
                 job.holder, job.due = worker, now + LEASE_SECONDS
                 return job.work
         return None
 
     def renew(self, worker: str, now: float) -> None:
         self._set_due(worker, now + LEASE_SECONDS)
+
+    def keep_only(self, worker: str, jobs: Collection[int], now: float) -> None:
+        self.release(worker)
+        for job in filter(None, map(self._jobs.get, jobs)):
+            if job.work.task in self._external and job.due <= now:
+                job.holder, job.due = worker, now + LEASE_SECONDS
 
     def release(self, worker: str) -> None:
         self._set_due(worker, -math.inf)
@@ -119,8 +130,9 @@ class Ledger:
     def _open(self, candidate: Candidate) -> None:
         self.open, plan = candidate, candidate.plan
         for task in range(len(self._task_names)):
-            for first in range(0, plan.episodes, JOB_EPISODES):
-                count = min(JOB_EPISODES, plan.episodes - first)
+            size = 1 if task in self._external else JOB_EPISODES
+            for first in range(0, plan.episodes, size):
+                count = min(size, plan.episodes - first)
                 self._jobs[self._job_count] = _Job(
                     Evaluate(job=self._job_count, plan=plan, task=task, first=first, count=count)
                 )

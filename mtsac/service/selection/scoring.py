@@ -34,7 +34,9 @@ class Scoring:
         self.final_plans = {name: self._plans[name] for name in tasks.final_plans()}
         self.saver = Saver(self._config, self._plan, origin, folder, history)
         best = history.best.evaluation if history.best else None
-        self.ledger = Ledger(self._config.task_names, best, self._config.return_ranges, self._config.protocol)
+        self.ledger = Ledger(
+            self._config.task_names, best, self._config.return_ranges, self._config.protocol, self._config.external
+        )
         self._waiting, self._ties = Pending(folder, "waiting"), Ties(Pending(folder, "tied"), history.best)
         self.stop_cause: StopCause | None = None
         self._skipped, self._concluding = 0, False
@@ -46,6 +48,8 @@ class Scoring:
         return {"eval_backlog": len(in_memory | set(self._waiting.versions)), "skipped_candidates": self._skipped}
 
     def offer(self, snapshot: Snapshot) -> None:
+        if not self._config.eval.episodes:
+            return
         if self._config.eval.score_all:
             self._waiting.put(self.saver.checkpoint(snapshot))
             self._open_next()
@@ -63,7 +67,7 @@ class Scoring:
         last, latest = self.saver.last, self.saver.latest
         if last and latest and not last.evaluation and latest.version == last.snapshot.version:
             self.saver.keep_last(replace(last, evaluation=latest))  # it was killed between the row and the file
-        self._concluding = True
+        self._concluding = self._config.eval.episodes > 0
         self._open_next()
 
     def record(self, score: Score) -> None:

@@ -1,0 +1,52 @@
+"""A CollectorClient beside a live trainer: the time that it takes to start, and that of `act` while weights arrive."""
+
+import argparse
+import subprocess
+import sys
+import tempfile
+import time
+from contextlib import closing
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from benchmarks import measuring
+from benchmarks.trainer_process import TrainerProcess
+from collectors.client import CollectorClient
+from mtsac import cli
+
+CONFIG = str(Path(__file__).parents[1] / "examples" / "robot.yaml")
+_FIRST_EPISODE = "import os, sys, collectors.client as c; next(c.CollectorClient(sys.argv[1]).episodes()); os._exit(0)"
+
+
+def measure(arguments: argparse.Namespace) -> dict[str, Any]:
+    observation, times, versions = {"agent_pos": np.ones(18), "environment_state": np.ones(3)}, list[float](), set()
+    settings = ["train.total_steps=1e9", "eval.episodes=0", "train.updates_per_step=0.1", "train.compile=false"]
+    with (
+        tempfile.TemporaryDirectory() as scratch,
+        closing(TrainerProcess(CONFIG, Path(scratch, "run"), settings)) as run,
+    ):
+        with CollectorClient(run.folder.path) as client:
+            for episode in client.episodes():
+                for _ in range(episode.max_steps):
+                    began = time.perf_counter()
+                    episode.act(observation)
+                    times.append(time.perf_counter() - began)
+                    time.sleep(0.002)
+                episode.end(observation, success=False)
+                versions.add(episode.version)
+                if len(times) >= arguments.calls:
+                    break
+        began = time.perf_counter()
+        subprocess.run([sys.executable, "-c", _FIRST_EPISODE, run.folder.path], check=True)
+        start = time.perf_counter() - began
+    shares = {"median": 50, "99.9%": 99.9, "slowest": 100}
+    milliseconds = {name: round(1e3 * float(np.percentile(times, share)), 3) for name, share in shares.items()}
+    return {"act_milliseconds": milliseconds, "versions": len(versions), "seconds_to_first_episode": round(start, 2)}
+
+
+if __name__ == "__main__":
+    parser = measuring.parser("own_loop", __doc__)
+    parser.add_argument("--calls", type=cli.positive_int, default=10_000, help="default: %(default)s")
+    measuring.main(parser, measure)

@@ -1,0 +1,29 @@
+"""A simulated arm learns to pick up a cube, in a loop that is the user's own. docs/robots.md goes through it.
+
+mtsac train --config examples/robot.yaml --run-dir runs/robot &
+python examples/robot.py runs/robot
+"""
+
+import sys
+
+from arm import Arm
+
+from collectors.client import CollectorClient
+
+
+def main(run, arm, demonstrations=10, helps=lambda episode: False):
+    with CollectorClient(run) as client:
+        for episode in client.episodes(demonstrations):
+            observation = arm.reset()
+            for _ in range(episode.max_steps):
+                action = episode.act(observation)
+                if episode.version is None or helps(episode):  # a demonstration, or a correction
+                    action = episode.correct(arm.scripted_action())
+                observation, lifted, ended = arm.step(action)
+                if ended:
+                    break
+            episode.end(observation, terminated=ended, success=lifted)
+
+
+if __name__ == "__main__":
+    main(sys.argv[1], Arm())

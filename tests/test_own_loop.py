@@ -1,0 +1,278 @@
+"""External tasks: a user's own loop, and hardware behind a Gymnasium class."""
+
+import json
+import signal
+import sys
+import threading
+import time
+import uuid
+
+import minari
+import numpy as np
+import pytest
+from msgspec.structs import replace
+
+import mtsac
+from collectors.client import CollectorClient
+from collectors.external.episode import Episode
+from collectors.external.link import Assignment
+from helpers import fresh_snapshot, stored_rows, toy, toy_config, train, wait_until
+from mtsac.core.experience import Gradients
+from mtsac.policy.policy import Policy
+from mtsac.store.checkpoint import read_checkpoint
+from mtsac.wire.client import Client
+from mtsac.wire.messages import Claim, Turn, Visit
+
+SPACES = {"observation": {"joints": {"shape": [2]}, "force": {"shape": [], "dtype": "uint8"}}, "max_steps": 4}
+SPACES |= {"action": {"shape": [1], "low": 0, "high": 4}}
+ARM = {"name": "arm", "external": SPACES}
+SEEN = {"force": 3, "joints": [0.5, 1]}
+OWN = {"tasks": [ARM], "workers.collectors": 0, "workers.evaluators": 0, "train.warmup_steps": 0}
+OWN |= {"train.updates_per_step": 0.5, "train.spare_updates_per_step": 0, "train.compile": False}
+
+
+def episode_of(settings=OWN, claim=None, weights=None):
+    config, handed = toy_config(settings), []
+    policy = Policy(fresh_snapshot(config, version=3))
+    if weights is not None:
+        policy.tensors["actor.head.task_bias"][:] = weights
+    return Episode(config, Assignment(0, policy, claim), handed.append), handed
+
+
+def play(episode, success=lambda actions: True, **ending):
+    actions = [episode.act(SEEN) for _ in range(4)]
+    episode.end(SEEN, success=success(actions), **ending)
+    return actions
+
+
+def kept(lab, name="arm"):
+    return minari.MinariDataset(lab.run / "episodes" / name / "mtsac-v0" / "data")
+
+
+def test_an_episode_holds_what_was_executed_with_rewards_where_they_were_put():
+    episode, handed = episode_of()
+    joints, own = np.float32([1, 2]), []
+    for step in range(3):
+        own.append(episode.act({"joints": joints, "force": step}).item())
+        joints += 1  # in place, as drivers do
+    assert episode.correct([9]).tolist() == [4]
+    episode.reward(1)
+    episode.reward(2, step=0)
+    episode.reward(0.5)
+    threading.Thread(target=episode.end, args=[SEEN], kwargs={"success": True}).start()
+    recording = wait_until(lambda: handed)[0].recording
+    assert (recording.actions[:, 0].tolist(), recording.corrected.tolist()) == ([*own[:2], 4], [False, False, True])
+    assert recording.observations["joints"].tolist() == [[1, 2], [2, 3], [3, 4], [0.5, 1]]
+    assert (recording.rewards.tolist(), recording.version, recording.outcome(0).success) == ([2, 0, 1.5], 3, False)
+    with pytest.raises(RuntimeError, match="after the episode has ended"):
+        episode.act(SEEN)
+
+
+@pytest.mark.parametrize(
+    ("call", "words"),
+    [
+        (lambda one: one.act({"joints": [1, 2, 3], "force": 1}), r"part 'joints' has shape \(3,\)"),
+        (lambda one: one.act({"joints": [1, np.nan], "force": 1}), "part 'joints' has a value that is not finite"),
+        (lambda one: one.act({"joints": [1, 2], "force": 300}), "part 'force' .* uint8 cannot hold"),
+        (lambda one: one.act({"joints": [1, 2]}), "part 'force' is missing"),
+        (lambda one: one.act({"joints": "ab", "force": 1}), "part 'joints' is no array"),
+        (lambda one: one.correct([np.inf]), "a correction must be finite"),
+        (lambda one: one.reward(np.nan), "must be finite"),
+        (lambda one: one.reward(1, step=1), "there is no step 1"),
+        (lambda one: one.end(SEEN), "needs `success` or rewards"),
+        (lambda one: one.end(None, success=True), "'joints' is missing"),
+    ],
+)
+def test_a_wrong_call_raises_at_once_and_changes_nothing(call, words):
+    episode, handed = episode_of()
+    episode.act(SEEN)
+    with pytest.raises(ValueError, match=words):
+        call(episode)
+    for _ in range(3):
+        episode.act(SEEN)
+    with pytest.raises(ValueError, match="max_steps: 4"):
+        episode.act(SEEN)
+    episode.end(SEEN, success=True)
+    assert handed[0].recording.rewards.tolist() == [0, 0, 0, 1]
+
+
+@pytest.mark.parametrize(("weights", "action"), [(np.nan, 0), (1e30, 4)])
+def test_an_action_is_finite_and_within_bounds_whatever_the_weights(weights, action):
+    assert episode_of(weights=weights)[0].act(SEEN).tolist() == [action]
+
+
+def test_a_scored_episode_has_no_noise_and_help_or_a_discard_makes_it_void():
+    claim, outcomes = Claim("start", 1, ""), []
+    for spoil in (lambda one: None, lambda one: one.correct([1]), Episode.discard):
+        episode, handed = episode_of(claim=claim)
+        assert episode.act(SEEN) == episode._policy.episode("arm")(SEEN)
+        spoil(episode)
+        episode.over or episode.end(SEEN, success=True)
+        outcomes.append(handed[0].recording.outcome(0))
+        assert handed[0].claim.digest == episode._policy.digest
+    assert [(bool(one.success), one.void) for one in outcomes] == [(True, False), (False, True), (False, True)]
+
+
+@pytest.mark.parametrize(
+    ("settings", "words"),
+    [
+        ({"tasks": [{"name": "a", "external": SPACES | {"action": {"shape": [1]}}}]}, "needs a shape with a finite"),
+        ({"tasks": [{"name": "a", "external": SPACES | {"observation": {"shap": [1]}}}]}, "unknown field `shap`"),
+        ({"tasks": [ARM | {"wrappers": [{"class": "gymnasium.wrappers:ClipAction"}]}]}, "no `gym`, `kwargs` or"),
+        ({"algorithm": "a3c", "train.updates_per_step": 0}, "cannot learn from the episodes of a loop"),
+        ({}, "which an inline run does not have"),
+    ],
+)
+def test_what_cannot_work_is_refused(lab, settings, words):
+    assert words in lab.inline(OWN | settings).finish(2).output
+
+
+def test_by_default_no_worker_starts_nothing_is_random_and_scores_take_a_sixth_at_most():
+    config = mtsac.load_config({"tasks": [ARM]})
+    assert (config.workers.collectors, config.workers.evaluators, config.train.warmup_steps) == (0, 0, 0)
+    assert config.eval.every_steps == 5 * config.eval.episodes * 4
+
+
+LIGHT = """
+import sys, time
+from collectors.client import CollectorClient
+with CollectorClient(sys.argv[1], tasks=["game"]) as client:
+    for episode in client.episodes():
+        assert episode.act([0.0]) in range(3)
+        time.sleep(0.1)
+        episode.end([1.0], success=True)
+assert not {"torch", "mujoco", "toys"} & sys.modules.keys()
+"""
+
+
+def test_two_loops_and_a_simulator_train_one_policy_whose_score_is_of_one_version(lab):
+    game = {"name": "game", "external": {"observation": {"shape": [1]}, "action": {"choices": 3}, "max_steps": 1}}
+    settings = {"tasks": [game, game | {"name": "other"}, toy("pick", "Pick", goal=1, delay=0.02)], "eval.episodes": 3}
+    settings |= {"train.total_steps": 400, "eval.every_steps": 200, "workers.collectors": 1, "workers.evaluators": 1}
+    trainer, scored = lab.train(OWN | settings), {}
+    light = lab.start(sys.executable, "-c", LIGHT, lab.run)
+    with CollectorClient(lab.run, tasks=["other"]) as client:
+        for episode in client.episodes():
+            success = episode.act([0.0]) == 2
+            time.sleep(0.1)
+            episode.end([1.0], terminated=True, success=success)
+            if episode.scored:
+                scored.setdefault(episode.version, []).append(success)
+    trainer.finish()
+    light.finish()
+    rows = lab.evaluations()
+    assert {row["version"]: [row["tasks"]["other"]["success"]] * 3 for row in rows} == scored
+    assert rows[-1]["tasks"]["other"]["success"] == 1
+    assert all(task["episodes"] > 0 for task in lab.latest("tasks").values())
+    assert "on game, other they were the user's own" in lab.call("mtsac.inspect_checkpoint", lab.run).finish().output
+    again = lab.call("collectors.evaluate", "--checkpoint", lab.run, "--trust-imports", "--json").json()
+    assert (list(again["tasks"]), again["repeats_record"]) == (["pick"], True)
+
+
+def test_through_a_kill_each_episode_counts_once_and_the_robot_keeps_a_trained_policy(lab):
+    settings = OWN | {"train.total_steps": 100, "eval.episodes": 0, "train.save_every_seconds": 1000}
+    settings |= {"train.updates_per_step": 4, "train.max_debt": 2, "sac.actor_learning_rate": 1e-2}
+    trainer, first_actions = lab.train(settings), []
+    with CollectorClient(lab.run) as client:
+        episodes = client.episodes(demonstrations=10)
+        for _ in range(10):
+            (episode := next(episodes)).act(SEEN)
+            episode.correct([3.5])
+            episode.end(SEEN, terminated=True, success=True)
+        trainer.wait_until(lambda: lab.latest("updates") == 40)
+        late = next(episodes)
+        late.act(SEEN)
+        wait_until(lambda: client._link._policy.episode("arm")(SEEN) > 3)
+        trainer.send_signal(signal.SIGKILL)
+        trainer.wait()
+        for _ in range(3):
+            play(next(episodes))
+        assert len(kept(lab)) == 10
+        trainer = lab.train(settings)
+        late.end(SEEN, success=False)
+        for episode in episodes:
+            first_actions.append(episode._policy.episode("arm")(SEEN).item())
+            version = episode.version
+            play(episode)
+            wait_until(lambda: not client._link.outbox.waiting)
+    assert "resuming from 0 steps" in trainer.finish().output
+    assert (min(first_actions) > 2.7, version > 100) == (True, True)  # an untrained one has 2
+    dataset = kept(lab)
+    assert (len(dataset), dataset.total_steps) == (14 + len(first_actions), 23 + 4 * len(first_actions))
+    assert (dataset[0].actions.tolist(), dataset[0].infos["corrected"].tolist()) == ([[3.5]], [False, True])
+    assert lab.latest("replay") == lab.latest("env_steps") + 10
+    assert not lab.evaluations()
+    assert "is finished" in lab.train(settings).finish().output
+    settings = {"tasks": [toy("arm", "Unpaid", shape=[3], low=0.0, high=4.0)], "train.total_steps": 1}
+    settings |= {"demonstrations": {"path": str(lab.run), "keys": {"observation": ["joints", "force"]}}}
+    assert (
+        stored_rows(train(lab.folder, settings | {"train.offline_updates": 0})[1].replay, 0)[:, 3].tolist().count(0.75)
+        == 10
+    )
+
+
+def test_a_loop_can_send_only_its_own_kind_of_message_and_a_resent_episode_counts_once(lab):
+    trainer = lab.train(OWN | {"train.total_steps": 10**6, "eval.every_steps": 4})
+    episode, handed = episode_of()
+    play(episode)
+    good = handed[0].recording
+    (client := Client(lab.run, "loop")).join()
+    assert client.config.log.sinks == {}
+
+    def refusal(recording, claim=None):
+        return client.ask(Visit((0,), recording=replace(recording, id=uuid.uuid4().hex), claim=claim)).refusal
+
+    assert [client.ask(Visit((0,), recording=good)).refusal for _ in range(2)] == [None, None]
+    assert "no external task" in refusal(replace(good, task="other"))
+    assert "not finite" in refusal(replace(good, rewards=good.rewards * np.nan))
+    assert "not those that its task declares" in refusal(replace(good, observations={}))
+    assert "max_steps is 4" in refusal(replace(good, rewards=np.zeros(5)))
+    assert isinstance(client.ask(Gradients(version=0, ticket=0, spans=(), gradient=None)), Turn)
+    job = wait_until(lambda: client.ask(Visit((0,), wants_job=True)).job)
+    forged = replace(good, purpose="score", version=client.snapshot.version)
+    assert "it scored version" in refusal(forged, Claim(client.start, job.job, "another digest"))
+    client.close()
+    trainer.wait_until(lambda: lab.latest("bad_messages") == 6)
+    assert (lab.latest("env_steps"), lab.evaluations()) == (4, [])
+    with pytest.raises(mtsac.InputError, match="takes only CollectorClients"):
+        Client(lab.run, "evaluate").join()
+
+
+def hardware(lab, **kwargs):
+    task = toy("arm", "Hardware", diary=str(lab.folder / "diary"), **kwargs) | {"instances": 1}
+    return OWN | {"tasks": [task], "train.total_steps": 100, "eval.every_steps": 50}
+
+
+def test_hardware_is_made_once_never_probed_and_never_left_in_mid_episode(lab):
+    trainer, diary = lab.train(hardware(lab) | {"train.total_steps": 10**6}), lab.folder / "diary"
+    trainer.wait_until(lambda: lab.evaluations() and diary.read_text().endswith(" ss"))
+    trainer.send_signal(signal.SIGKILL)
+    steps = diary.read_text().count("s")
+    lab.train(hardware(lab) | {"train.total_steps": steps + 20}).finish()
+    for life in diary.read_text().removesuffix(" C").split(" C"):
+        assert set(life.removeprefix("M").split()) == {"sssss"}
+    assert diary.read_text().count("M") == 2
+    dataset = kept(lab)
+    assert dataset.total_steps == diary.read_text().count("s")
+    assert (dataset[0].actions[2].item(), dataset[0].infos["corrected"].tolist()) == (0.5, [0, 0, 0, 1, 0, 0])
+    assert all(row["tasks"]["arm"]["success"] <= 0.5 for row in lab.evaluations())
+    assert json.loads((lab.run / "run.json").read_text())["finished"]
+    assert read_checkpoint(lab.best).config.tasks[0].external.max_steps == 5
+
+
+def test_hardware_that_fails_is_not_started_again(lab):
+    output = lab.train(hardware(lab, breaks_after=3)).finish(1).output
+    assert "the arm is stuck" in output
+    assert (lab.folder / "diary").read_text() == "M sssss sssss C"
+
+
+def test_on_any_task_a_takeover_is_what_replay_holds_and_is_never_the_policys_success(lab):
+    task = toy("a", "Hardware", diary=str(lab.folder / "diary"))
+    lab.inline({"tasks": [task], "train.total_steps": 100, "workers.chunk_episodes": 1}).finish()
+    with np.load(max(lab.run.glob("resume/state-*"))) as state:
+        shown = state["replay.0.demonstration"]
+        assert (np.flatnonzero(shown).tolist(), set(state["replay.0.steps"][shown, 0])) == (
+            list(range(2, 100, 10)),
+            {0.5},
+        )
+    assert lab.evaluations()[-1]["tasks"]["a"]["void"] == 1
