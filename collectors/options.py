@@ -9,7 +9,7 @@ from mtsac.core.experience import Role
 from mtsac.wire.client import PATIENCE_SECONDS, Client
 
 CONNECT_HELP = "a run folder, or a copy of its connection.json"
-# By name, because they load torch: a mistake in the options is reported without that wait.
+# By name, because they are slow to load: a mistake in the options is reported without that wait.
 JOBS: dict[Role, str] = {
     "collect": "collectors.chunks:Collector",
     "evaluate": "collectors.episodes:Evaluator",

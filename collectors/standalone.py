@@ -42,7 +42,7 @@ def _score(checkpoint: Checkpoint, arguments: argparse.Namespace) -> None:
     with cli.reserved_stdout() as stdout:
         if clips:
             video.prepare(chosen.config, clips)
-        from mtsac.policy_files import policy_of  # loads torch, so only after the file has passed
+        from mtsac.policy_files import policy_of  # only after the file has passed
 
         differences = checkpoint.origin.changes()
         for difference in differences:
@@ -63,6 +63,7 @@ def _score(checkpoint: Checkpoint, arguments: argparse.Namespace) -> None:
             )
         else:
             stamp = f", under the {evaluation.protocol} protocol" if chosen.config.protocol else ""
+            stamp += "".join(f", given {given.describe()}" for given in checkpoint.origin.given)
             cli.print_result(f"{tables.task_table(evaluation)}\n{evaluation.headline()}{stamp}\n{verdict}", stdout)
     if (arguments.strict and not repeats) or (recorded and not _repeats(evaluation, recorded, _ROUNDING)):
         raise RunError(verdict)

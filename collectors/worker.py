@@ -9,8 +9,6 @@ from collections.abc import Callable
 from contextlib import closing
 from typing import Any, Protocol
 
-import torch
-
 from mtsac.core.experience import Fault
 from mtsac.core.settings import Config
 from mtsac.errors import NOT_FAULTS
@@ -47,7 +45,6 @@ def fault_of(task: int) -> Fault:
 
 def work_until_the_end(client: Client, kind: type[Job], niceness: int) -> None:
     os.nice(max(niceness, 0))  # only now, or a busy machine would stretch the imports to a minute
-    torch.set_num_threads(1)
     PULSE.set(client.pulse)
     with closing(client):
         while client.join() and client.config:

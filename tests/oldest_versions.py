@@ -4,7 +4,7 @@ import configparser
 import re
 from pathlib import Path
 
-NOT_RUN = "dev", "peers", "ray"  # Ray's tests need root
+NOT_RUN = "dev", "peers", "ray", "robot"  # Ray's tests need root, and the last is only for an example
 
 setup = configparser.ConfigParser(interpolation=None)
 setup.read(Path(__file__).parent.parent / "setup.cfg")

@@ -5,20 +5,9 @@ from mtsac.core import keys, privacy
 from mtsac.core.settings import Config, Task
 from mtsac.errors import InputError
 
-# The stored state or the scores depend on these. A name ending in "." stands for its section.
-FIXED_ON_RESUME = (
-    "tasks", "demonstrations", "seed", "algorithm", "metaworld.reward_version", "metaworld.goals",
-    "metaworld.goal_seed", "metaworld.protocol",
-    "policy.", "network.", "train.init_from", "train.init_critics", "train.init_tasks",
-    "sac.replay_size", "sac.discount", "sac.n_step", "sac.reward_scale",
-    "sac.normalize_rewards", "sac.normalize_returns",
-    "sac.rescale_extremes", "sac.critics", "sac.objective", "sac.gradient_rule", "sac.optimizer",
-    "a3c.discount", "a3c.reward_scale", "a3c.optimizer", "eval.episodes", "eval.max_steps", "eval.stop_at_success",
-)  # fmt: skip
-
 
 def is_fixed(key: str) -> bool:
-    return key in FIXED_ON_RESUME or key.partition(".")[0] + "." in FIXED_ON_RESUME
+    return any(meta.extra for meta in keys.TYPES[key].__metadata__)
 
 
 def resumed(stored: Config, asked: Config, where: str) -> Config:

@@ -79,6 +79,10 @@ def counted_voids_as_today(found: int) -> bool:
     return found > 2
 
 
+def listed_its_defaults(found: int) -> bool:
+    return found > 2
+
+
 def migrate_state(values: Plain, arrays: Mapping[str, Any], found: int, config: Config) -> Mapping[str, Any]:
     """Change `values`, and return the arrays."""
     if found == FORMAT:

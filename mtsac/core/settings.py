@@ -12,6 +12,11 @@ def doc(text: str) -> Meta:
     return Meta(description=text)
 
 
+def fixed(text: str) -> Meta:
+    """As `doc`, for a setting that the stored state or the scores depend on, so that a resume cannot change it."""
+    return Meta(description=text, extra={"fixed": True})
+
+
 Count = Annotated[int, Meta(ge=0, le=10**15)]
 Size = Annotated[int, Meta(ge=1, le=10**15)]
 Seed = Annotated[int, Meta(ge=0, lt=2**32)]
@@ -110,15 +115,15 @@ class Source(Section, frozen=True):
 class MetaWorldSettings(Section, frozen=True):
     reward_version: Annotated[
         Literal["v1", "v2", "sparse"],
-        doc("Which of Meta-World's reward functions runs. `sparse` pays v2's success flag."),
+        fixed("Which of Meta-World's reward functions runs. `sparse` pays v2's success flag."),
     ] = "v2"
-    goals: Annotated[Literal["varied", "fixed"], doc("50 goals for each task, or only the first.")] = "varied"
+    goals: Annotated[Literal["varied", "fixed"], fixed("50 goals for each task, or only the first.")] = "varied"
     goal_seed: Annotated[
-        Seed, doc("Draws the goals, as in `metaworld.MT10(seed)`, and other suites' start states. Default: `seed`.")
+        Seed, fixed("Draws the goals, as in `metaworld.MT10(seed)`, and other suites' start states. Default: `seed`.")
     ] = 0
     protocol: Annotated[
         Literal["fast", "standard"],
-        doc(
+        fixed(
             "`standard`: an action at every step, from the raw observation and the task's index. It has its own recipe."
         ),
     ] = "fast"
@@ -126,33 +131,36 @@ class MetaWorldSettings(Section, frozen=True):
 
 
 class Acting(Section, frozen=True):
-    action_repeat: Annotated[int, Meta(ge=1, le=100), doc("Simulator steps for which an action is held.")] = 1
+    action_repeat: Annotated[int, Meta(ge=1, le=100), fixed("Simulator steps for which an action is held.")] = 1
     features: Annotated[
         Literal["raw", "motion"],
-        doc("`motion` (Meta-World only): the frame, its change, the goal and two relative positions."),
+        fixed("`motion` (Meta-World only): the frame, its change, the goal and two relative positions."),
     ] = "raw"
-    normalize: Annotated[bool, doc("Standardise features by each task's running statistics.")] = True
+    normalize: Annotated[bool, fixed("Standardise features by each task's running statistics.")] = True
 
 
 class Network(Section, frozen=True):
     family: Annotated[
         str,
-        doc(
+        fixed(
             "`mlp`, `multihead`, `separate`, `soft_modules`, `paco`, `moore`, `care`, `film`, "
             "or your own as `module:Class`."
         ),
     ] = "multihead"
-    hidden: Annotated[Widths, doc("Hidden widths; for `soft_modules`, those of the observation encoder.")] = (128, 128)
-    critic_hidden: Annotated[Widths | None, doc("The critics' `hidden`, where it differs from the actor's.")] = None
-    layer_norm: Annotated[bool, doc("LayerNorm, without affine, before each hidden ReLU.")] = True
-    module_layers: Annotated[int, Meta(ge=2, le=16), doc("`soft_modules`: layers of modules.")] = 2
-    modules: Annotated[Few, doc("`soft_modules`: modules in each layer.")] = 2
-    module_width: Annotated[Width, doc("`soft_modules`: width of a module.")] = 256
-    router_hidden: Annotated[Widths, doc("`soft_modules`: hidden widths of the routing network.")] = (256, 256)
-    kwargs: Annotated[dict[str, Any], doc("The family's own keyword arguments.")] = field(default_factory=dict)
-    critic_family: Annotated[str | None, doc("The critics' `family`, where it differs from the actor's.")] = None
+    hidden: Annotated[Widths, fixed("Hidden widths; for `soft_modules`, those of the observation encoder.")] = (
+        128,
+        128,
+    )
+    critic_hidden: Annotated[Widths | None, fixed("The critics' `hidden`, where it differs from the actor's.")] = None
+    layer_norm: Annotated[bool, fixed("LayerNorm, without affine, before each hidden ReLU.")] = True
+    module_layers: Annotated[int, Meta(ge=2, le=16), fixed("`soft_modules`: layers of modules.")] = 2
+    modules: Annotated[Few, fixed("`soft_modules`: modules in each layer.")] = 2
+    module_width: Annotated[Width, fixed("`soft_modules`: width of a module.")] = 256
+    router_hidden: Annotated[Widths, fixed("`soft_modules`: hidden widths of the routing network.")] = (256, 256)
+    kwargs: Annotated[dict[str, Any], fixed("The family's own keyword arguments.")] = field(default_factory=dict)
+    critic_family: Annotated[str | None, fixed("The critics' `family`, where it differs from the actor's.")] = None
     critic_kwargs: Annotated[
-        dict[str, Any] | None, doc("The critics' `kwargs`. Without a `critic_family`, the default is the actor's.")
+        dict[str, Any] | None, fixed("The critics' `kwargs`. Without a `critic_family`, the default is the actor's.")
     ] = None
 
 
@@ -210,13 +218,13 @@ class TrainSettings(Section, frozen=True):
     publish_every: Annotated[Size, doc("Collectors get a new version after at least this many updates.")] = 20
     max_debt: Annotated[Size, doc("Collectors wait while the learner owes more updates than this.")] = 200
     save_every_seconds: Annotated[Positive, doc("How often the resume state is saved.")] = 120.0
-    init_from: Annotated[str | None, doc("A checkpoint whose policy a new run starts from.")] = None
+    init_from: Annotated[str | None, fixed("A checkpoint whose policy a new run starts from.")] = None
     init_critics: Annotated[
-        bool, doc("Also take the critics and temperatures. `init_from` must then be a run folder with its `resume/`.")
+        bool, fixed("Also take the critics and temperatures. `init_from` must then be a run folder with its `resume/`.")
     ] = False
     init_tasks: Annotated[
         dict[str, str],
-        doc("For a task of this run, the task in `init_from` that it starts as. Default: the one of its name."),
+        fixed("For a task of this run, the task in `init_from` that it starts as. Default: the one of its name."),
     ] = field(default_factory=dict)
     actor_freeze_updates: Annotated[
         Count | None,
@@ -240,13 +248,15 @@ class TrainSettings(Section, frozen=True):
 
 class SacSettings(Section, frozen=True):
     batch_size: Annotated[int, Meta(ge=1, le=2**20), doc("Transitions in an update, over all tasks.")] = 256
-    replay_size: Annotated[Size, doc("Stored transitions for each task.")] = 200_000
+    replay_size: Annotated[Size, fixed("Stored transitions for each task.")] = 200_000
     discount: Annotated[
         float,
         Meta(ge=0, lt=1),
-        doc("For each decision, not each simulator step. The default follows the tasks' time limits, if all have one."),
+        fixed(
+            "For each decision, not each simulator step. The default follows the tasks' time limits, if all have one."
+        ),
     ] = 0.99
-    n_step: Annotated[Few, doc("Decisions whose rewards a target sums before it bootstraps.")] = 1
+    n_step: Annotated[Few, fixed("Decisions whose rewards a target sums before it bootstraps.")] = 1
     actor_learning_rate: Annotated[Positive, doc("Of the actor.")] = 1e-3
     critic_learning_rate: Annotated[Positive, doc("Of the critics.")] = 1e-3
     temperature_learning_rate: Annotated[NonNegative, doc("Of the log-temperatures.")] = 1e-3
@@ -264,12 +274,12 @@ class SacSettings(Section, frozen=True):
     twin_value: Annotated[Literal["min", "mean"], doc("How the critics' values are combined.")] = "min"
     critic_loss: Annotated[Literal["mse", "huber"], doc("The loss on the temporal difference.")] = "mse"
     max_grad_norm: Annotated[Positive | None, doc("Clips each network's gradient.")] = None
-    reward_scale: Annotated[Positive, doc("Multiplies every reward.")] = 1.0
+    reward_scale: Annotated[Positive, fixed("Multiplies every reward.")] = 1.0
     normalize_rewards: Annotated[
-        bool, doc("Divide by the task's highest mean reward of any episode so far (at least 0.1).")
+        bool, fixed("Divide by the task's highest mean reward of any episode so far (at least 0.1).")
     ] = False
     normalize_returns: Annotated[
-        bool, doc("Otherwise, scale each task's rewards so that its largest discounted return so far is 10.")
+        bool, fixed("Otherwise, scale each task's rewards so that its largest discounted return so far is 10.")
     ] = False
     success_weight: Annotated[
         float,
@@ -281,23 +291,23 @@ class SacSettings(Section, frozen=True):
         doc("Weight of the squared error to a demonstration's action, or a correction's, in the actor's loss."),
     ] = 0.0
     temperature_weights: Annotated[bool, doc("Weigh each task's losses by N · softmax(-log temperature).")] = False
-    rescale_extremes: Annotated[bool, doc("Standardise features however little they vary.")] = True
+    rescale_extremes: Annotated[bool, fixed("Standardise features however little they vary.")] = True
     hindsight: Annotated[
         int,
         Meta(ge=0, le=16),
         doc("Goals drawn for each real one, on tasks with Gymnasium's goal interface. Default, if any has it: 4."),
     ] = 0
-    critics: Annotated[Few, doc("How many critics are trained.")] = 2
+    critics: Annotated[Few, fixed("How many critics are trained.")] = 2
     objective: Annotated[
-        str, doc("The losses: `sac` for the algorithm's, or your own `mtsac.Objective` as `module:Class`.")
+        str, fixed("The losses: `sac` for the algorithm's, or your own `mtsac.Objective` as `module:Class`.")
     ] = "sac"
     objective_kwargs: Annotated[dict[str, Any], doc("Its keyword arguments.")] = field(default_factory=dict)
-    optimizer: Annotated[str, doc("`adam`, `adamw`, or your own `mtsac.Optimizer` as `module:Class`.")] = "adam"
+    optimizer: Annotated[str, fixed("`adam`, `adamw`, or your own `mtsac.Optimizer` as `module:Class`.")] = "adam"
     optimizer_kwargs: Annotated[dict[str, Any], doc("Its keyword arguments.")] = field(default_factory=dict)
     sampler: Annotated[str, doc("`success`, `uniform`, `prioritized`, or your own `mtsac.Sampler`.")] = "success"
     sampler_kwargs: Annotated[dict[str, Any], doc("Its keyword arguments.")] = field(default_factory=dict)
     gradient_rule: Annotated[
-        str, doc("Combines the tasks' gradients: `mean`, `pcgrad`, `cagrad`, `famo`, or your own as `module:Class`.")
+        str, fixed("Combines the tasks' gradients: `mean`, `pcgrad`, `cagrad`, `famo`, or your own as `module:Class`.")
     ] = "mean"
     gradient_rule_kwargs: Annotated[dict[str, Any], doc("Its keyword arguments.")] = field(default_factory=dict)
     gradient_rule_for: Annotated[
@@ -307,13 +317,13 @@ class SacSettings(Section, frozen=True):
 
 class A3cSettings(Section, frozen=True):
     rollout_steps: Annotated[int, Meta(ge=1, le=100_000), doc("Most decisions behind one gradient.")] = 32
-    discount: Annotated[Fraction, doc("For each decision.")] = 0.99
+    discount: Annotated[Fraction, fixed("For each decision.")] = 0.99
     gae_lambda: Annotated[Fraction, doc("GAE's λ; 1 gives plain n-step returns.")] = 0.95
     entropy_weight: Annotated[NonNegative, doc("Of the entropy bonus in the loss.")] = 0.01
     value_weight: Annotated[NonNegative, doc("Of the critic's squared error in the loss.")] = 0.5
-    reward_scale: Annotated[Positive, doc("Multiplies every reward.")] = 1.0
+    reward_scale: Annotated[Positive, fixed("Multiplies every reward.")] = 1.0
     max_grad_norm: Annotated[Positive | None, doc("Clips the gradient of each optimiser step.")] = 1.0
-    optimizer: Annotated[Literal["adam", "rmsprop"], doc("The one optimiser, in the trainer.")] = "adam"
+    optimizer: Annotated[Literal["adam", "rmsprop"], fixed("The one optimiser, in the trainer.")] = "adam"
     learning_rate: Annotated[Positive, doc("At the start; see `train.final_learning_rate`.")] = 7e-4
     max_staleness: Annotated[Count, doc("A gradient from more optimiser steps ago is rejected.")] = 32
     pushes_per_step: Annotated[int, Meta(ge=1, le=4096), doc("Gradients that make one optimiser step.")] = 1
@@ -341,11 +351,12 @@ class Workers(Section, frozen=True):
 
 class Eval(Section, frozen=True):
     every_steps: Annotated[Size, doc("How often a version is offered for scoring.")] = 5000
-    episodes: Annotated[int, Meta(ge=0, le=100_000), doc("Episodes for each task. 0 scores nothing.")] = 10
+    episodes: Annotated[int, Meta(ge=0, le=100_000), fixed("Episodes for each task. 0 scores nothing.")] = 10
     max_steps: Annotated[
-        EpisodeSteps, doc("An episode that its task has not ended is cut here. A longer time limit lifts the default.")
+        EpisodeSteps,
+        fixed("An episode that its task has not ended is cut here. A longer time limit lifts the default."),
     ] = 10_000
-    stop_at_success: Annotated[bool, doc("End an episode at its first success. Cuts the return short.")] = False
+    stop_at_success: Annotated[bool, fixed("End an episode at its first success. Cuts the return short.")] = False
     final_scores: Annotated[
         bool,
         doc("End a run by breaking ties, and with the official and unseen scores of the best and the last version."),
@@ -382,13 +393,13 @@ class Config(Section, frozen=True, omit_defaults=True):
 
     tasks: Annotated[
         tuple[Task, ...],
-        doc("`MT10`, `MT25`, `MT50`, `DMC10`, or a list of entries, as described above."),
+        fixed("`MT10`, `MT25`, `MT50`, `DMC10`, or a list of entries, as described above."),
     ]
     demonstrations: Annotated[
-        tuple[Source, ...], doc("[Datasets and scripted experts](demonstrations.md) to learn from.")
+        tuple[Source, ...], fixed("[Datasets and scripted experts](demonstrations.md) to learn from.")
     ]
-    seed: Annotated[Seed, doc("Seeds the networks, exploration and sampling.")]
-    algorithm: Annotated[str, doc("`sac`, `td3`, `a3c`, or your own `mtsac.Agent` as `module:Class`.")]
+    seed: Annotated[Seed, fixed("Seeds the networks, exploration and sampling.")]
+    algorithm: Annotated[str, fixed("`sac`, `td3`, `a3c`, or your own `mtsac.Agent` as `module:Class`.")]
     algorithm_kwargs: Annotated[dict[str, Any], doc("Its keyword arguments.")]
     metaworld: MetaWorldSettings
     policy: Acting

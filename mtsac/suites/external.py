@@ -26,7 +26,7 @@ RECIPE = {
     "sac.imitation": 1.0,
     "eval.final_scores": False,
 }
-_STEPS_A_TASK, _TRAINING_OVER_SCORING = 20_000, 5
+_STEPS_A_TASK, TRAINING_OVER_SCORING = 20_000, 5
 
 
 class OwnLoop(Suite):
@@ -34,7 +34,7 @@ class OwnLoop(Suite):
     def defaults(cls, given: Mapping[str, Any]) -> dict[str, Any]:
         budget = {} if given.get("train.max_minutes") else {"train.total_steps": _STEPS_A_TASK * len(given["tasks"])}
         score = max(given.get("eval.episodes", 10), 1) * sum(t.external.max_steps for t in given["tasks"] if t.external)
-        return RECIPE | budget | ({"eval.every_steps": _TRAINING_OVER_SCORING * score} if score else {})
+        return RECIPE | budget | ({"eval.every_steps": TRAINING_OVER_SCORING * score} if score else {})
 
     @classmethod
     def expand(cls, task: Task) -> list[Task]:

@@ -7,7 +7,7 @@ from pathlib import Path
 import msgspec
 
 from mtsac.config.resuming import completed_like
-from mtsac.core import code, keys, parts
+from mtsac.core import code, keys, migration, parts
 from mtsac.core.experiment import BUDGET, essentials
 from mtsac.core.settings import FOLLOW_THE_TASKS, Config
 from mtsac.errors import InputError
@@ -61,7 +61,7 @@ def _other_settings(record: Record, config: Config) -> Iterator[str]:
     now = essentials(keys.amended(config, {"tasks": completed_like(record.config, config)}))
     for key in then:
         is_open = key in config.defaults and (key in FOLLOW_THE_TASKS or key.startswith(_PLACED))
-        if is_open and (key in record.defaulted or record.format < 3):
+        if is_open and (key in record.defaulted or not migration.listed_its_defaults(record.format)):
             continue
         if key == "tasks" and then[key] != now[key]:
             yield "its 'tasks' differ"

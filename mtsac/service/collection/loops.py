@@ -1,6 +1,7 @@
 """Serves users' own loops: takes their episodes, once each, and gives them weights and scored episodes to run."""
 
 import logging
+from collections import Counter
 from dataclasses import dataclass
 from typing import Any
 
@@ -14,6 +15,7 @@ from mtsac.service.collection.training import Training
 from mtsac.service.members.roster import Member
 from mtsac.service.selection.scoring import Scoring
 from mtsac.store.run_folder import RunFolder
+from mtsac.suites.external import TRAINING_OVER_SCORING
 from mtsac.wire.messages import Claim, Score, Stop, Turn, Visit
 
 log = logging.getLogger(__name__)
@@ -36,6 +38,7 @@ class Loops:
         self._config, self._scoring, self._journal = config, scoring, Journal(folder, config)
         self._training: Training | None = None
         self._caught_up = False
+        self._scoring_credit: Counter[str] = Counter()  # in steps, by task
         self._guests: dict[str, _Guest] = {}
 
     def feed(self, training: Training | None) -> None:
@@ -70,6 +73,8 @@ class Loops:
             return Stop(), None
         trains = bool(training and not training.pacing.collected_all)
         tasks = self._config.external.intersection(visit.tasks if visit.wants_job else ())
+        if trains and self._config.simulated:  # whose steps bring scores due far more often than a robot can afford
+            tasks = frozenset(task for task in tasks if self._scoring_credit[self._config.task_names[task]] >= 0)
         job = ledger.lease(member.name, now, tasks) if tasks else None
         if not (job or guest.urgent or waited > _LONGEST_VISIT):
             return None
@@ -94,6 +99,8 @@ class Loops:
         if len(recording.actions) and self._journal.add(recording) and self._training:
             self._training.absorb_recording(recording)
             self._training.recordings = self._journal.count
+        factor = -TRAINING_OVER_SCORING if recording.purpose == "score" else 1
+        self._scoring_credit[recording.task] += factor * len(recording.actions)
         if claim and recording.purpose == "score":
             outcome = recording.outcome(names.index(recording.task))
             self._scoring.record(Score(claim.job, recording.version or 0, claim.digest, (outcome,)))

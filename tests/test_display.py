@@ -1,0 +1,42 @@
+import io
+import logging
+import sys
+
+from rich.console import Console
+from rich.live import Live
+
+from mtsac.core.scores import Outcome, summarise
+from mtsac.service import display
+
+
+def status(step, tasks=("a",)):
+    task = {"return": float(step), "episodes": 5, "stuck_seconds": 100}
+    row = {"updates": 9, "critic_loss": 8.0 - step, "steps_per_second": 1e4, "updates_per_second": 1, "policy_lag": 1}
+    best = summarise(123_456, "", 0, 0.0, {name: [Outcome(0, 1, 0.0, True, void=True, cut=True)] for name in tasks})
+    row |= {"eval_backlog": 0, "tasks": dict.fromkeys(tasks, task)}
+    return display.Status("training", 0.5, 1e5 + 20 * step, 1e5, 10**8, row, best, best)
+
+
+def test_the_live_view_shows_the_return_and_the_losses_with_their_trend():
+    with Live(console=Console(file=(screen := io.StringIO()), force_terminal=True), auto_refresh=False) as live:
+        view = display.LiveView(live)
+        for step in range(8):
+            view.show(status(step))
+    assert "return                 7  ▁▂▃▄▅▆▇█" in screen.getvalue()
+    assert "critic loss            1  █▇▆▅▄▃▂▁" in screen.getvalue()
+
+
+def test_a_line_has_them_too_and_fits_120_columns(caplog):
+    with caplog.at_level(logging.INFO, "mtsac"):
+        display.Lines().show(status(3, [f"button-press-topdown-wall-v{number}" for number in range(50)]))
+    assert "return 3  critic loss 5" in caplog.messages[0]
+    assert max(map(len, caplog.messages)) == 120
+
+
+def test_the_live_view_makes_way_for_a_debugger(monkeypatch):
+    monkeypatch.setattr(sys.stdout, "isatty", lambda: True)
+    monkeypatch.setattr(sys, "breakpointhook", lambda: running.append(view._live.is_started))
+    with display.display(live=True) as view:
+        running = [view._live.is_started]
+        breakpoint()
+    assert running == [True, False]
