@@ -6,6 +6,7 @@ import minari
 import numpy as np
 import pytest
 import torch
+from minari.data_collector import EpisodeBuffer
 
 import mtsac
 from helpers import TESTS, assert_earns_its_score, drawn, stored_rows, toy, toy_config, train
@@ -206,13 +207,13 @@ def test_files_that_each_formats_own_library_wrote(lab, name, keys):
 
 @pytest.mark.libraries
 @pytest.mark.filterwarnings("ignore::UserWarning")
-def test_what_minaris_own_collector_wrote(lab, monkeypatch):
+def test_what_minari_itself_wrote(lab, monkeypatch):
     monkeypatch.setenv("MINARI_DATASETS_PATH", str(lab.folder))
-    env, episode = minari.DataCollector(gymnasium.make("toys:Corridor-v0")), played(seed=3)
-    env.reset(seed=3)
-    for action in episode["actions"]:
-        env.step(action)
-    env.create_dataset("any/name-v0")
+    env, episode = gymnasium.make("toys:Corridor-v0"), played(seed=3)
+    ended = np.array(episode["rewards"], bool)
+    seen = {name: episode[f"observations/{name}"] for name in ("place", "side")}
+    buffer = EpisodeBuffer(0, None, None, seen, episode["actions"], episode["rewards"], ended, ended & False)
+    minari.create_dataset_from_buffers("any/name-v0", [buffer], env)
     found, expected = (
         read([path]).chunks[0][0] for path in (str(lab.folder / "any"), saved(lab.folder / "b", episode))
     )

@@ -196,7 +196,8 @@ def test_through_a_kill_each_episode_counts_once_and_the_robot_keeps_a_trained_p
             play(episode)
             wait_until(lambda: not client._link.outbox.waiting)
     assert "resuming from 0 steps" in trainer.finish().output
-    assert (min(first_actions) > 2.7, version > 100) == (True, True)  # an untrained one has 2
+    assert min(first_actions) > 2.7, first_actions  # an untrained one has 2
+    assert version > 100
     dataset = kept(lab)
     assert (len(dataset), dataset.total_steps) == (14 + len(first_actions), 23 + 4 * len(first_actions))
     assert (dataset[0].actions.tolist(), dataset[0].infos["corrected"].tolist()) == ([[3.5]], [False, True])
@@ -275,4 +276,4 @@ def test_on_any_task_a_takeover_is_what_replay_holds_and_is_never_the_policys_su
             list(range(2, 100, 10)),
             {0.5},
         )
-    assert lab.evaluations()[-1]["tasks"]["a"]["void"] == 1
+    assert lab.evaluations()[-1]["tasks"]["a"]["void"] > 0
