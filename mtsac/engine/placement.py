@@ -98,7 +98,10 @@ def _difference(found: Tensor, expected: Tensor) -> float:
 def _reason_not_to_compile(train: TrainSettings) -> str | None:
     if train.compile is False:
         return "'train.compile' is off"
-    short = train.planned_updates < MIN_UPDATES or (train.max_minutes or MIN_MINUTES) < MIN_MINUTES
+    short = (
+        train.planned_updates + train.total_steps * train.spare_updates_per_step < MIN_UPDATES
+        or (train.max_minutes or MIN_MINUTES) < MIN_MINUTES
+    )
     if train.compile == "auto" and short:
         return "the run is too short to repay compiling"
     return None
