@@ -121,7 +121,7 @@ def test_a_disagreement_in_mid_run_ends_hindsight_for_good_and_takes_its_rows_ba
     settings = {"tasks": [goal_task("Turncoat")], "train.warmup_steps": 2900, "sac.replay_size": 20_000}
     for steps in (3000, 3200):
         assert lab.inline(settings | {"train.total_steps": steps}).finish().output.count("without hindsight") == 1
-        assert 0 < lab.latest("replay") <= steps
+        assert lab.latest("replay") == steps
 
 
 @pytest.mark.parametrize(

@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
+from msgspec.structs import replace
 
 from mtsac.core.experience import Trajectory
 from mtsac.core.features import Floats
@@ -69,7 +70,7 @@ def trajectory_of(spec: PolicySpec, task: int, episode: Episode, pays_at_decisio
         held = slice(start, end := min(start + repeat, len(decisions)))
         reward = episode.rewards[end - 1] if pays_at_decisions else episode.rewards[held].sum() / repeat
         recorder.add(decisions[held].mean(0), reward, episode.observations[end], bool(episode.shown[held].any()))
-    return recorder.take(episode.terminated, solved=bool(episode.success))
+    return replace(recorder.take(episode.terminated, solved=bool(episode.success)), episode=0)  # it has no other pieces
 
 
 def decisions_of(spec: PolicySpec, task: int, actions: np.ndarray) -> Floats:
