@@ -1,11 +1,11 @@
-# MT50 from the success flag alone and five scripted demonstrations a task, in 20 minutes on two CPU cores.
+# MT50 from the success flag alone and five scripted demonstrations a task, within an hour on two CPU cores.
 tasks: MT50
 metaworld: {reward_version: sparse}
 demonstrations: [{scripted: 5}]
 network:
   hidden: [256, 256]
 train:
-  max_minutes: 17
+  max_minutes: 55
   stop_at: 0.99
   updates_per_step: 0.04
 workers:

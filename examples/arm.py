@@ -19,25 +19,30 @@ class Arm:
         atexit.register(self.env.close)
 
     def reset(self):
-        self.observation, self.due = self.env.reset()[0], time.monotonic()
+        self.due = time.monotonic()
+        return self.observe(self.env.reset()[0])
+
+    def observe(self, state):
+        """The cube as seen from the hand, and no joints: the less there is to tell apart, the fewer steps it takes."""
+        gripper, hand = state["agent_pos"][-4], state["agent_pos"][-3:]
+        self.observation = {"hand": hand, "gripper": gripper, "to_cube": state["environment_state"] - hand}
         return self.observation
 
     def step(self, action):
         """Moves in x, y and z, and closes the gripper. Returns what it sees, success, and whether it is over."""
         command = np.concatenate([METRES_A_STEP * action[:3], np.zeros(3), action[3:]])
-        self.observation, _, ended, _, info = self.env.step(command)
+        state, _, ended, _, info = self.env.step(command)
         self.due += self.seconds_a_step
         time.sleep(max(self.due - time.monotonic(), 0))
-        return self.observation, bool(info["succeed"]), ended
+        return self.observe(state), bool(info["succeed"]), ended
 
     def scripted_action(self, noise=0.1):
         """Goes above the cube, then down, grips, and lifts."""
-        hand, cube = self.observation["agent_pos"][-3:], self.observation["environment_state"]
-        aside, distance = np.linalg.norm((cube - hand)[:2]), np.linalg.norm(cube - hand)
-        has_closed = self.observation["agent_pos"][-4] > 128
+        to_cube, has_closed = self.observation["to_cube"], self.observation["gripper"] > 128
+        aside, distance = np.linalg.norm(to_cube[:2]), np.linalg.norm(to_cube)
         if distance < 0.025 and has_closed:
             action = np.array([0, 0, 1, 1])
         else:
-            target = cube + np.array([0, 0, 0.06 if aside > 0.025 else 0])
-            action = np.append(0.6 * (target - hand) / METRES_A_STEP, 1 if distance < 0.015 else -1)
+            way = to_cube + np.array([0, 0, 0.06 if aside > 0.025 else 0])
+            action = np.append(0.6 * way / METRES_A_STEP, 1 if distance < 0.015 else -1)
         return np.clip(action.clip(-1, 1) + noise * np.random.normal(size=4), -1, 1)

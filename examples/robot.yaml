@@ -2,7 +2,7 @@
 tasks:
   - name: pick
     external:
-      observation: {agent_pos: {shape: [18]}, environment_state: {shape: [3]}}
+      observation: {hand: {shape: [3]}, gripper: {shape: []}, to_cube: {shape: [3]}}
       action: {shape: [4], low: -1, high: 1}
       max_steps: 100
 train:
