@@ -69,7 +69,7 @@ def test_configs_work_as_people_type_and_save_them(tmp_path, text):
         ("tasks: MT10\nsac.discount: 1.5", r"must be a number >= 0 and < 1, not 1.5"),
         ("tasks: MT10\nsac.tau: .nan", r"must be a finite number"),
         ("tasks: MT10\nsac.tau: nan", r"'sac.tau' must be a number"),
-        ("tasks: MT10\nmetaworld.reward_version: v3", r"must be v1 or v2"),
+        ("tasks: MT10\nmetaworld.reward_version: v3", r"must be sparse or v1 or v2"),
         ("tasks: MT10\neval.max_steps: 501", r"yaml:2: .* ends episodes after 500"),
         ("tasks: MT10\ntrain.max_debt: 1", r"yaml:2: 'train.max_debt' would deadlock"),
         ("tasks: MT10\ntrain: 5", r"'train' is a section"),

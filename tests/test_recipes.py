@@ -70,9 +70,9 @@ def test_copies_and_pickles_train_alike_and_equal_configs_do_too():
 @pytest.mark.parametrize(
     ("recipe", "steps"),
     [
-        (ANY, 1600),
+        (ANY, 900),
         ("dmc10.yaml", 3000),
-        ("locomotion.yaml", 1600),
+        ("locomotion.yaml", 1200),
         ("mt10.yaml", 4000),
         ("mt10_standard.yaml", 5000),
         ("mt10_fast_shallow.yaml", 4000),

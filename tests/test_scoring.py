@@ -126,7 +126,6 @@ def test_weights_and_biases_gets_the_config_and_scores_and_a_resume_is_the_same_
     ("module", "arguments", "extra"),
     [
         ("wandb", ["mtsac.train", "--config", "smoke", "--set", "log.sinks={wandb: {}}"], "wandb"),
-        ("minari", ["collectors.record", "--checkpoint", "x", "--episodes", 1, "--out", "x"], "minari"),
         ("onnxscript", ["mtsac.export", TESTS / "data" / "format-1", "x.onnx"], "onnx"),
         ("submitit", ["mtsac.sweep", "--config", "smoke", "--out", "x", "--on", "slurm"], "slurm"),
     ],

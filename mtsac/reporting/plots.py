@@ -239,7 +239,9 @@ def _short(name: str, length: int) -> str:
 
 def fonts_for(text: str) -> list[str]:
     """Matplotlib takes each character from the first of these that has it."""
-    if text.isascii():
-        return ["DejaVu Sans"]
-    font_manager.fontManager.ttflist = font_manager.FontManager().ttflist  # its list lacks those installed lately
-    return sorted(font_manager.get_font_names(), key=lambda name: (name != "DejaVu Sans", "Resort" in name, name))
+    usual = "DejaVu Sans"
+    missing = set(map(ord, text)) - font_manager.get_font(font_manager.findfont(usual)).get_charmap().keys()
+    fonts = font_manager.FontManager().ttflist if missing else []  # its own list lacks those installed lately
+    fonts = [font for font in fonts if missing & font_manager.get_font(font.fname).get_charmap().keys()]
+    font_manager.fontManager.ttflist += fonts
+    return [usual, *sorted({font.name for font in fonts if "Last Resort" not in font.name})]
