@@ -26,6 +26,7 @@ SETTINGS = {
     "tasks": [{"name": "loop", "external": TASK | {"max_steps": STEPS}}],
     "train": {"total_steps": 10**12, "updates_per_step": 0.2, "spare_updates_per_step": 0, "compile": False},
     "train.save_every_seconds": 2,
+    "workers": {"collectors": 0, "evaluators": 0},
     "eval": {"every_steps": 50, "episodes": 2},
     "log": {"every_seconds": 0.2, "tensorboard": False},
 }

@@ -46,6 +46,9 @@ class OwnLoop(Suite):
     def conflicts(self) -> Iterator[tuple[str, str]]:
         if not self.config.off_policy:
             yield "algorithm", "is a3c, which cannot learn from the episodes of a loop that it does not run."
+        for role in ("collectors", "evaluators"):
+            if getattr(self.config.workers, role) and not self.config.simulated:
+                yield f"workers.{role}", "must be 0, since all tasks are external."
         if self.config.train.deterministic:
             yield "train.deterministic", "cannot hold where episodes come from outside. Remove it."
 
