@@ -8,8 +8,10 @@ from contextlib import closing
 from typing import Any
 
 import numpy as np
+from gymnasium import Space
 from gymnasium.envs.registration import EnvSpec, WrapperSpec
-from gymnasium.spaces import Box, flatten_space
+from gymnasium.spaces import Box, flatten_space, unflatten
+from gymnasium.vector.utils import concatenate, create_empty_array
 from minari.data_collector import EpisodeBuffer
 from msgspec.structs import replace
 
@@ -18,6 +20,7 @@ from collectors.transfer import ChosenTasks, checked_seed, choose_tasks, opened
 from mtsac import cli
 from mtsac.core import keys, parts, privacy
 from mtsac.core.scores import Plan, Start
+from mtsac.core.structure import images_in
 from mtsac.datasets.minari import Header, dataset_id, write_dataset
 from mtsac.errors import InputError, RunError
 from mtsac.policy.policy import Policy
@@ -49,10 +52,15 @@ def _record(checkpoint: Checkpoint, arguments: argparse.Namespace) -> None:
             seen = traits[task].observations
             facts = {"task": chosen.name(task), "policy_digest": policy.digest, "policy_version": policy.version}
             facts |= {"action_noise": arguments.noise, "start_seed": plan.seed}
-            spaces = seen if isinstance(seen, Box) else flatten_space(seen), traits[task].actions
-            header = Header(name, *spaces, _env_spec(chosen, task, flat=isinstance(seen, Box)), facts)
+            spaces = flatten_space(seen) if _is_flattened(seen) else seen, traits[task].actions
+            header = Header(name, *spaces, _env_spec(chosen, task, flat=not _is_flattened(seen)), facts)
             steps = write_dataset(out, header, _episodes(pool, chosen, policy, plan, task, traits[task], arguments))
             cli.print_result(f"wrote {steps:,} steps to {out / name}")
+
+
+def _is_flattened(space: Space[Any]) -> bool:
+    """Images keep their shapes and their bytes."""
+    return not isinstance(space, Box) and not any(images_in(space))
 
 
 def _env_spec(chosen: ChosenTasks, task: int, flat: bool) -> EnvSpec:
@@ -80,18 +88,23 @@ class _Recorder:
         self.observations, self.actions, self.steps = [np.array(self._env.reset(start))], [], []  # type: list[Any], list[Any], list[Step]
         return self.observations[0].copy()
 
-    def step(self, action: Any, repeat: int = 1) -> Step:
+    def step(self, action: Any, repeat: int = 1, look: bool = True) -> Step:
         self.steps.append(step := self._env.step(action))
         self.actions.append(action if step.correction is None else step.correction)
         self.observations.append(np.array(self.steps[-1].observation))
         return self.steps[-1]
 
-    def episode(self) -> EpisodeBuffer:
+    def episode(self, space: Space[Any]) -> EpisodeBuffer:
+        observations: Any = np.array(self.observations)
+        if not isinstance(space, Box) and not _is_flattened(space):
+            parts = [unflatten(space, one) for one in observations]
+            room: Any = create_empty_array(space, len(parts))
+            observations = concatenate(space, parts, room)
         truncations = [step.truncated for step in self.steps]
         truncations[-1] = truncations[-1] or not self.steps[-1].terminated
         reported = any(step.success is not None for step in self.steps)
         return EpisodeBuffer(
-            observations=np.array(self.observations),
+            observations=observations,
             actions=np.array(self.actions),
             rewards=[step.reward for step in self.steps],
             terminations=[step.terminated for step in self.steps],
@@ -118,7 +131,7 @@ def _episodes(
             if play(recorder, act, plan, task, start, lambda: None).void:
                 log.warning(f"episode {episode} of task '{name}' is void, and is left out")
             else:
-                yield recorder.episode()
+                yield recorder.episode(traits.observations)
 
 
 def _noisy(act: Callable[[Any], Any], traits: Traits, sigma: float, rng: np.random.Generator) -> Callable[[Any], Any]:

@@ -25,7 +25,9 @@ class Actor(Protocol):
     def at_random(self, task: str, seed: int) -> Callable[[Any], Any]: ...
 
 
-def play(env: Env, act: Callable[[Any], Any], plan: Plan, task: int, at: Start, after_step: Pulse) -> Outcome:
+def play(
+    env: Env, act: Callable[[Any], Any], plan: Plan, task: int, at: Start, after_step: Pulse, looks_every: int = 1
+) -> Outcome:
     """One episode, with every real step taken."""
     observation = env.reset(at)
     start, steps, total, success, over = zlib.crc32(observation.tobytes()), 0, 0.0, None, False
@@ -34,7 +36,7 @@ def play(env: Env, act: Callable[[Any], Any], plan: Plan, task: int, at: Start, 
         while steps < plan.max_steps and not over:
             if not np.isfinite(observation).all() or not np.isfinite(action := act(observation)).all():
                 raise Unstable
-            step = env.step(action)
+            step = env.step(action, look=(steps + 1) % looks_every == 0)
             if not math.fabs(step.reward) < 1e100:
                 raise Unstable
             observation, steps, total = step.observation, steps + 1, total + step.reward
@@ -63,7 +65,7 @@ def play_all(
     def attempt(act: Callable[[Any], Any], start: Start) -> tuple[Outcome, Fault | None]:
         env = pool.take(task, new=bool(entry.keeps_state))
         try:
-            outcome = play(env, act, plan, task, start, pulse)
+            outcome = play(env, act, plan, task, start, pulse, pool.config.policy.action_repeat)
         except TASK_ERRORS:
             pool.discard(env)
             return Outcome(task, 0, 0.0, False if env.reports_success else None, void=True), fault_of(task)

@@ -29,6 +29,7 @@ class Rollout:
         self.steps = self.unreported_steps = 0
         self.terminated = self.done = False
         self._pool, self._policy, self._limit = pool, policy, config.train.episode_steps
+        self._ends_at_success = config.only_imitates and config.eval.stop_at_success  # nothing later would count
         self._total_reward = 0.0
         self._success: bool | None = None
         self._void = self._cut = self._corrected = False
@@ -69,7 +70,7 @@ class Rollout:
         self._success = self._success or (self._success if step.success is None else step.success)
         self.terminated = step.terminated
         self._cut = self.steps >= self._limit and not (step.terminated or step.truncated)
-        self.done = step.terminated or step.truncated or self._cut
+        self.done = step.terminated or step.truncated or self._cut or (self._ends_at_success and bool(self._success))
         self._note(step.info)
         return step.steps
 

@@ -34,6 +34,7 @@ class GradientWorker:
                 version=policy.version, ticket=work.ticket, spans=(), faults=(fault_of(task),), gradient=None
             )
         segment = rollout.take_trajectory()
+        seen = segment.features[:, : policy.spec.sight.actor_number_size]
         if not rollout.done:
             self._paused[task] = rollout
         if len(segment.rewards):
@@ -45,5 +46,5 @@ class GradientWorker:
             spans=(rollout.take_span(),),
             outcomes=(rollout.finish(),) if rollout.done else (),
             gradient=take_gradient(policy.model) if len(segment.rewards) else None,
-            feature_moments=moments_of(segment.features) if self._config.policy.normalize else None,
+            feature_moments=moments_of(seen) if self._config.policy.normalize else None,
         )

@@ -63,6 +63,7 @@ def _score(checkpoint: Checkpoint, arguments: argparse.Namespace) -> None:
             )
         else:
             stamp = f", under the {evaluation.protocol} protocol" if chosen.config.protocol else ""
+            stamp += f", seeing {seen}" if (seen := tables.describe_sight(chosen.config)) else ""
             stamp += "".join(f", given {given.describe()}" for given in checkpoint.origin.given)
             cli.print_result(f"{tables.task_table(evaluation)}\n{evaluation.headline()}{stamp}\n{verdict}", stdout)
     if (arguments.strict and not repeats) or (recorded and not _repeats(evaluation, recorded, _ROUNDING)):

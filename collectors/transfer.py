@@ -46,7 +46,8 @@ class ChosenTasks:
             with undisturbed(), _hinting_at_what_is_withheld(task):
                 task, traits[index] = completed(suite, task) if task.unwrap is None else (task, suite.traits(task))
             own = spec.spaces.of(spec.task_names.index(known))
-            if spaces_of(task, traits[index]) != replace(own, tasks=(replace(own.tasks[0], name=task.name),)):
+            found = spaces_of(task, traits[index], encodes=bool(own.images))
+            if found != replace(own, tasks=(replace(own.tasks[0], name=task.name),)):
                 raise InputError(f"the spaces of task '{task.name}' are not those that the policy has for '{known}'.")
             tasks[index] = task
         return dataclasses.replace(self, config=keys.amended(self.config, {"tasks": tasks})), traits

@@ -6,10 +6,9 @@ import re
 import subprocess
 import sys
 import tempfile
-from collections.abc import Callable
 from contextlib import closing
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 
@@ -20,12 +19,14 @@ from mtsac.errors import InputError, RunError, require_extra
 from mtsac.store.outputs import write_outputs
 
 if TYPE_CHECKING:
+    from PIL.Image import Image
+
     from mtsac.policy.policy import Policy
 
 log = logging.getLogger(__name__)
 
 FRAMES_PER_SECOND = 20
-_MOST_FRAMES = 400
+_MOST_FRAMES, _BLANK = 400, (480, 480)
 _GL_PROBE = "import mujoco; c = mujoco.GLContext(8, 8); c.make_current(); c.free()"
 
 
@@ -70,7 +71,7 @@ def record(
         log.info(f"rendering {name}")
         try:
             with closing(EnvPool(chosen.config, Camera(camera, size))) as pool:
-                frames, outcome = _film(pool.take(task), policy.episode(acted_as), plan, task)
+                frames, outcome = _film(pool.take(task), policy, acted_as, plan, task)
         except InputError:
             raise
         except Exception as error:
@@ -83,32 +84,59 @@ def record(
         write_outputs(folder, {f"{stem}.mp4": clip}, "clips")
 
 
-def _film(env: Any, act: Callable[[Any], Any], plan: Plan, task: int) -> tuple[list[Any], Outcome]:
+class Frame(NamedTuple):
+    scene: np.ndarray  # it has no axes where the task renders nothing
+    seen: list[np.ndarray]  # the images of the latest decision, as the policy had them
+
+
+def _film(env: Any, policy: "Policy", acted_as: str, plan: Plan, task: int) -> tuple[list[Frame], Outcome]:
     from collectors.episodes import play
 
-    frames: list[Any] = []
-    steps, every = 0, env.steps_per_frame
+    frames, seen, act = list[Frame](), list[np.ndarray](), policy.episode(acted_as)
+    steps, every, repeat = 0, env.steps_per_frame, policy.spec.acting.action_repeat
+
+    def watched(observation: Any) -> Any:
+        nonlocal seen
+        if steps % repeat == 0:
+            seen = list(policy.images(acted_as, observation).values())
+        return act(observation)
 
     def after_step() -> None:
         nonlocal steps, every, frames
         if steps % every == 0:
-            frames.append(env.render())
+            frames.append(Frame(env.render(), seen))
         if len(frames) > _MOST_FRAMES:  # a long episode plays faster
             frames, every = frames[::2], 2 * every
         steps += 1
 
-    outcome = play(env, act, plan, task, plan.start(0), after_step)
-    return frames + [env.render()] * (FRAMES_PER_SECOND // 2), outcome
+    outcome = play(env, watched, plan, task, plan.start(0), after_step, repeat)
+    return frames + [Frame(env.render(), seen)] * (FRAMES_PER_SECOND // 2), outcome
 
 
-def _encoded(frames: list[Any], label: str, size: tuple[int, int] | None) -> bytes:
+def _composed(frame: Frame, size: tuple[int, int] | None) -> "Image":
+    """The scene, and to its right what the policy sees, each pixel as a square."""
+    from PIL import Image, ImageOps
+
+    scene = Image.fromarray(np.ascontiguousarray(frame.scene)) if frame.scene.ndim or not frame.seen else None
+    width, height = size or (scene.size if scene else _BLANK)
+    width, side = width * bool(scene), height // len(frame.seen) if frame.seen else 0
+    whole = Image.new("RGB", (width + side + (width + side) % 2, height + height % 2))
+    if scene:
+        whole.paste(scene.convert("RGB").resize((width, height)))
+    for place, pixels in enumerate(frame.seen):
+        latest = Image.fromarray(pixels[..., -3:] if pixels.shape[2] % 3 == 0 else pixels[..., -1])
+        whole.paste(ImageOps.contain(latest, (side, side), Image.Resampling.NEAREST), (width, place * side))
+    return whole
+
+
+def _encoded(frames: list[Frame], label: str, size: tuple[int, int] | None) -> bytes:
     import imageio_ffmpeg
-    from PIL import Image, ImageDraw, ImageFont
+    from PIL import ImageDraw, ImageFont
 
-    width, height = (side + side % 2 for side in size or frames[0].shape[1::-1])
+    width, height = _composed(frames[0], size).size
     font, pixels = ImageFont.load_default(max(height // 22, 10)), []
     for frame in frames:
-        image = Image.fromarray(np.ascontiguousarray(frame)).convert("RGB").resize((width, height))
+        image = _composed(frame, size).resize((width, height))
         ImageDraw.Draw(image).text((8, 6), label, font=font, fill="white", stroke_width=2, stroke_fill="black")
         pixels.append(image.tobytes())
     source = f"-v error -f rawvideo -pix_fmt rgb24 -s {width}x{height} -r {FRAMES_PER_SECOND} -i - -pix_fmt yuv420p"

@@ -3,8 +3,9 @@
 from typing import Literal
 
 Kind = Literal[
-    "suite", "features", "network", "algorithm", "objective", "gradient rule", "optimizer", "sampler", "sink", "wrapper"
-]
+    "suite", "features", "network", "encoder", "algorithm", "objective", "gradient rule", "optimizer", "sampler",
+    "sink", "wrapper",
+]  # fmt: skip
 
 # Gymnasium's wrappers that need no trust: they write no file, and take no code.
 _PLAIN_WRAPPERS = """
@@ -35,7 +36,13 @@ BUILT_IN: dict[Kind, dict[str, str]] = {
         "care": "mtsac.networks.care:CARE",
         "film": "mtsac.networks.film:FiLM",
     },
-    "algorithm": {"sac": "mtsac.agents.sac:SAC", "td3": "mtsac.agents.td3:TD3", "a3c": "mtsac.agents.a3c.learner:A3c"},
+    "encoder": {"conv": "mtsac.networks.encoder:Convolutions"},
+    "algorithm": {
+        "sac": "mtsac.agents.sac:SAC",
+        "td3": "mtsac.agents.td3:TD3",
+        "a3c": "mtsac.agents.a3c.learner:A3c",
+        "imitation": "mtsac.agents.imitation:Imitation",
+    },
     "objective": {"sac": "mtsac.agents.sac:Objective"},
     "gradient rule": {
         "mean": "mtsac.agents.gradient_rules:GradientRule",

@@ -8,6 +8,7 @@ from tabulate import tabulate
 from mtsac.core.scores import Evaluation, Plan
 
 if TYPE_CHECKING:
+    from mtsac.core.settings import Config
     from mtsac.store.checkpoint import Checkpoint
 
 MEANINGS = {
@@ -48,8 +49,17 @@ def score_lines(checkpoint: "Checkpoint") -> str:
     lines = [_score_line(name, score, fixed.get(name, False), meanings[name]) for name, score in scores.items()]
     if own := [task.name for task in checkpoint.config.tasks if task.is_external]:
         lines.append(f"starts   on {', '.join(own)} they were the user's own, so the file cannot replay that score")
+    lines += [f"sees     {seen}" for seen in filter(None, [describe_sight(checkpoint.config)])]
     lines += [f"given    {given.describe()} ({given.digest[:12]})" for given in checkpoint.origin.given]
     return "\n".join([*lines, *[f"protocol {protocol}"] * bool(protocol)])
+
+
+def describe_sight(config: "Config") -> str:
+    """Empty if the policy sees the whole of the tasks' own observation."""
+    world = config.metaworld
+    return ", ".join(config.policy.sees or ()) + f" ({world.image_size} px, the {world.look} look)" * bool(
+        world.cameras
+    )
 
 
 def _score_line(name: str, score: Evaluation, fixed_goal: bool, meaning: str) -> str:

@@ -18,6 +18,7 @@ from unittest import mock
 import gymnasium
 import psutil
 import torch
+from msgspec.structs import replace
 
 import mtsac
 from mtsac import cli
@@ -113,7 +114,7 @@ def one_round(learner, change=lambda inputs: None):
 
 def nets_of(learner, task, normal=None):
     noise, engine = Noise(torch.zeros(99) if normal is None else normal), learner.engine
-    return Nets(learner.assembly, dict(engine.state), engine.inputs, noise, torch.tensor(task), [], {})
+    return Nets(learner.assembly, dict(engine.state), engine.inputs, noise, torch.tensor(task), [], {}, [])
 
 
 def stored_rows(replay, task):
@@ -127,7 +128,8 @@ def stored_rows(replay, task):
 
 def drawn(replay, sampler, task, uniform):
     replay.refresh([1] * len(replay.rings))
-    return sample(replay.tensors, sampler, torch.full_like(uniform, task).long(), 1, uniform, normalize=False)
+    raw = replace(replay._spec, acting=replace(replay._spec.acting, normalize=False))
+    return sample(replay.tensors, sampler, torch.full_like(uniform, task).long(), 1, uniform, raw)
 
 
 def work(tasks, seed=0, progress=None, most_steps=10**6):

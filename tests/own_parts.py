@@ -306,3 +306,16 @@ class Shrinking(mtsac.SAC):
         if updates % 8 == 0:
             self.resets = self.resets + 1
             nets.reset("critics", keep=0.5)
+
+
+class ByName(nn.Module):
+    """As an encoder or as a network: a linear map of each part, and of an image's mean over its rows."""
+
+    def __init__(self, inputs, outputs, tasks, parts):
+        super().__init__()
+        self.parts = parts
+        self.maps = nn.ModuleDict({name: nn.Linear(shape[-1], outputs) for name, shape in parts.items()})
+
+    def forward(self, parts, task):
+        assert {name: tuple(part.shape[1:]) for name, part in parts.items()} == self.parts
+        return sum(self.maps[name](part.mean((1, 2)) if part.ndim == 4 else part) for name, part in parts.items())

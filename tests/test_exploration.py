@@ -98,8 +98,9 @@ def test_a_task_is_stuck_from_its_hundredth_episode_until_it_succeeds_often_and_
 @pytest.mark.parametrize(
     ("mechanism", "solved"), [({}, True), ({"train.pushed_share": 0, "sac.success_weight": 1}, False)]
 )
-def test_a_deceptive_reward_is_overcome_with_the_mechanism_and_not_without(tmp_path, mechanism, solved):
-    settings = {"tasks": [toy("trap", "Trap")], "train.total_steps": 14_000, "train.warmup_steps": 40, "seed": 1}
+def test_a_deceptive_reward_is_overcome_with_the_mechanism_and_not_without(tmp_path, monkeypatch, mechanism, solved):
+    monkeypatch.setattr(Trap, "steps_until_it_opens", 3000)
+    settings = {"tasks": [toy("trap", "Trap")], "train.total_steps": 12_000, "train.warmup_steps": 40}
     settings |= {"sac.actor_learning_rate": 1e-2, "sac.critic_learning_rate": 1e-2, "sac.discount": 0.9}
     settings |= {"sac.n_step": 3, "sac.tau": 0.2, "sac.replay_size": 20_000, "sac.batch_size": 128}
     settings |= {"sac.target_entropy": -2, "sac.temperature_learning_rate": 0.03}

@@ -190,7 +190,12 @@ class Reach(gymnasium.Env):
 
 
 class Trap(gymnasium.Env):
-    """A point is paid for staying at 0. Far to the right, many steps in a row away, it succeeds and gets more."""
+    """A point is paid for staying at 0. Some large steps to the right, it succeeds and gets more.
+
+    That place opens only once a policy has had the time to settle at 0, or an untrained one would stumble on it.
+    """
+
+    steps_until_it_opens = 0
 
     observation_space = action_space = Box(-1, 1, (1,))
 
@@ -201,7 +206,8 @@ class Trap(gymnasium.Env):
 
     def step(self, action):
         self.place, self.steps = float(np.clip(self.place + 0.2 * action[0], -1, 1)), self.steps + 1
-        success = self.place > 0.8
+        Trap.steps_until_it_opens -= 1
+        success = self.place > 0.35 and Trap.steps_until_it_opens < 0
         reward = 4.0 if success else 1 - abs(self.place)
         return np.float32([self.place]), reward, False, self.steps == 20, {"success": success}
 
@@ -274,3 +280,35 @@ class Hardware(Target):
 
 
 gymnasium.register("Hardware-v0", Hardware, max_episode_steps=5)
+
+
+class Spot(gymnasium.Env):
+    """A reward for pointing at a bright square. Its `place` is a part too, unless the image is `alone`."""
+
+    action_space = Box(-1, 1, (1,))
+
+    def __init__(self, size=32, alone=False, channels_first=False, sign=1):
+        image = Box(0, 255, (3, size, size) if channels_first else (size, size, 3), np.uint8)
+        parts = {"camera": image, "noise": Box(-1, 1, (2,)), "place": Box(-1, 1, (1,))}
+        self.observation_space = image if alone else Dict(parts)
+        self.size, self.alone, self.channels_first, self.sign = size, alone, channels_first, sign
+
+    def reset(self, seed=None, options=None):
+        super().reset(seed=seed)
+        self.steps = 0
+        return self.observe(), {}
+
+    def observe(self):
+        self.place, image = self.np_random.uniform(-0.7, 0.7), np.zeros((self.size, self.size, 3), np.uint8)
+        row, column, radius = self.size // 2, round((self.place + 1) * self.size / 2), self.size // 8
+        image[row - radius : row + radius, column - radius : column + radius] = 250, 120, 30
+        image = image.transpose(2, 0, 1) if self.channels_first else image
+        noise, place = self.np_random.uniform(-1, 1, 2).astype(np.float32), np.float32([self.place])
+        return image if self.alone else {"camera": image, "noise": noise, "place": place}
+
+    def step(self, action):
+        miss, self.steps = abs(float(action[0]) - self.sign * self.place), self.steps + 1
+        return self.observe(), 1 - miss, False, self.steps == 10, {}
+
+
+gymnasium.register("Spot-v0", Spot)

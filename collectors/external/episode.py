@@ -50,7 +50,7 @@ class Episode:
         if policy:
             unguided = [TaskProgress(0.0, self.max_steps, stuck=False)] * len(config.tasks)
             self._explorer = Explorer(index, unguided, config.train, policy, uuid.uuid4().int)
-            self._observe = policy.spec.features(index)
+            self._observe = policy.spec.features(index, only_seen=True)
 
     @_while_open
     def act(self, observation: Any) -> Any:
@@ -59,7 +59,8 @@ class Episode:
             raise ValueError(f"task '{self.task}' has max_steps: {self.max_steps}, so this episode has to end")
         parts, policy = self._checked(observation), self._policy
         if policy and len(self._actions) % self._repeat == 0:
-            features = self._observe(parts[0] if "" in self._parts else np.concatenate(parts, axis=None))
+            whole = dict(zip(self._parts, parts, strict=True)) if policy.spec.sight.by_parts else None
+            features = self._observe(parts[0] if "" in self._parts else whole or np.concatenate(parts, axis=None))
             outputs, head = policy.outputs(features[None], [self._index])[0], policy.head
             decision = head.greedy(outputs) if self.scored else head.explore(outputs, self._explorer.noise())
             is_sound = np.isfinite(decision).all()

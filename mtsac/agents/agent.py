@@ -5,6 +5,7 @@ from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple
 
 from torch import nn
 
+from mtsac.core.sight import Sight
 from mtsac.core.spec import Head
 from mtsac.engine.part import Part, optional
 from mtsac.replay.batches import Batch
@@ -23,6 +24,7 @@ class Trained(NamedTuple):
     members: int | None = None  # of an ensemble, whose outputs are stacked
     target: bool = False  # it has a slow copy
     plain: bool = False  # it has Adam at a constant rate, and no clipping, whatever the settings say
+    trained_with: str | None = None  # the network whose steps train this one too, along the same loss
 
 
 class Agent(Part):
@@ -30,6 +32,8 @@ class Agent(Part):
 
     features: int
     actions: int
+    seen: dict[str, int]  # the widths of `nets.seen_by("actor", ...)` and of `nets.seen_by("critics", ...)`
+    sight: Sight
     objective: "Objective"  # an instance of `losses`, or of the subclass that `sac.objective` names
     losses: "ClassVar[type[Objective]]"
     head: ClassVar[Head] = "tanh_gaussian"

@@ -9,6 +9,7 @@ from torch import Tensor, nn
 
 from mtsac.agents.agent import Agent, Trained
 from mtsac.agents.gradient_rules import GradientRule
+from mtsac.agents.nets import singular
 from mtsac.agents.optimizers import Optimizer
 from mtsac.agents.sac import Objective
 from mtsac.catalog import Kind
@@ -21,8 +22,10 @@ from mtsac.engine.part import overrides
 from mtsac.errors import InputError
 from mtsac.networks.building import Layout, build_all, prepare
 from mtsac.networks.checks import check_network, check_size
+from mtsac.networks.views import View
 from mtsac.policy.heads import head_of
-from mtsac.policy.model import action_mask, features_of, layouts
+from mtsac.policy.in_torch import features_of
+from mtsac.policy.model import action_mask, layouts, views
 from mtsac.replay.samplers import Sampler
 
 
@@ -40,11 +43,21 @@ class Assembly:
 
     def __init__(self, config: Config, spec: PolicySpec) -> None:
         self.settings, self.spec, self.tasks = config.sac, spec, len(spec.task_names)
-        self.head, self.action_mask, self.features = head_of(spec), action_mask(spec), features_of(spec)
+        self.head, self.action_mask, self.features = (
+            head_of(spec),
+            action_mask(spec),
+            features_of(spec, spec.sight.slots),
+        )
+        self.has_teacher = config.train.teacher is not None
+        self.views = {"actor": views(spec)[0], "critics": View.of(spec, 1, critic=True)}
         sac, sizes = config.sac, {"features": spec.feature_size, "actions": spec.action_size}
         with torch.random.fork_rng(devices=[]):
             torch.default_generator.manual_seed(config.seed)
-            self.agent: Agent = self._make("algorithm", Agent, config.algorithm, config.algorithm_kwargs, **sizes)
+            given = sizes | {
+                "seen": {name: view.layout.inputs for name, view in self.views.items()},
+                "sight": spec.sight,
+            }
+            self.agent: Agent = self._make("algorithm", Agent, config.algorithm, config.algorithm_kwargs, **given)
             losses = getattr(self.agent, "losses", Objective)
             name = None if sac.objective == "sac" else sac.objective
             self.objective: Objective = self._make("objective", losses, name, sac.objective_kwargs, **sizes)
@@ -52,12 +65,15 @@ class Assembly:
             self.sampler = self._make("sampler", Sampler, sac.sampler, sac.sampler_kwargs, capacity=sac.replay_size)
             with parts.blamed(f"cannot make the networks of the algorithm '{config.algorithm}'"):
                 self.networks = self._networks(self.agent.networks(), config.seed)
-        self.actor, self.critic = (self.networks[name].flat for name in ("actor", "critics"))
-        rules = {"actor_rule": self.networks["actor"].rule, "critic_rule": self.networks["critics"].rule}
+        self.actor = self.networks["actor"].flat
+        self.critic = self.networks["critics"].flat if "critics" in self.networks else None
+        self.published = [name for name in layouts(spec) if name in self.networks]
+        rules = {f"{singular(name)}_rule": one.rule for name, one in self.networks.items() if name in self.views}
         optimizers = {f"{name}_optimizer": network.optimizer for name, network in self.networks.items()}
         self.parts = nn.ModuleDict({"agent": self.agent, "objective": self.objective} | rules | optimizers)
         # Rows of each task in a batch, where it has equally many of each in turn. Otherwise 0.
-        in_groups = any(overrides(rule, "combine") for rule in rules.values()) or self.critic.takes_rows_by_task
+        in_groups = any(overrides(rule, "combine") for rule in rules.values())
+        in_groups |= bool(self.critic and self.critic.takes_rows_by_task)
         self.group = math.ceil(sac.batch_size / self.tasks) * in_groups
 
     def to(self, device: torch.device) -> None:
@@ -74,23 +90,23 @@ class Assembly:
         return made
 
     def _networks(self, plans: dict[str, Trained], seed: int) -> dict[str, Network]:
-        if not {"actor", "critics"} <= plans.keys() or plans["actor"].build or plans["actor"].members:
-            raise TypeError("networks() must name an 'actor', which is one network from the config, and 'critics'")
-        if not plans["critics"].members:
+        if "actor" not in plans or plans["actor"].build or plans["actor"].members:
+            raise TypeError("networks() must name an 'actor', which is one network from the config")
+        if "critics" in plans and not plans["critics"].members:
             raise TypeError("'critics' is an ensemble: give its `members`, even if that is 1")
         spec, sac, outputs = self.spec, self.settings, self.objective.critic_outputs
         actions, outputs = (0, outputs * spec.action_size) if spec.spaces.choices else (spec.action_size, outputs)
-        judging = Layout.of(
-            spec.network, spec.feature_size + actions, outputs, self.tasks, critic=True, actions=actions
-        )
-        usual = {
-            name: one for name, one in (("actor", layouts(spec)[0]), ("critics", judging)) if not plans[name].build
-        }
+        usual = {"actor": self.views["actor"].layout}
+        if "critics" in plans and not plans["critics"].build:
+            usual["critics"] = View.of(spec, outputs, critic=True, actions=actions).layout
+        encoders = self._encoders(plans)
+        usual |= {name: layout for name, (layout, _) in encoders.items()}
+        following = {name: Trained(plans[owner].rate, trained_with=owner) for name, (_, owner) in encoders.items()}
+        plans = {"actor": plans["actor"]} | following | plans  # in the order in which workers draw them
         sized = [one for name, one in usual.items() for _ in range(plans[name].members or 1)]
         check_size(sized, rows=sac.batch_size * sac.actor_every)
         for name, layout in usual.items():
-            check_network(layout, acts=name == "actor")
-        plans = {"actor": plans["actor"]} | plans  # first, as workers draw it
+            check_network(layout, acts=name in ("actor", "encoder"))
         builders = {name: plan.build or usual[name].build for name, plan in plans.items()}
         modules = build_all([builders[name] for name, plan in plans.items() for _ in range(plan.members or 1)], seed)
         prepare(modules, spec.task_names)
@@ -103,6 +119,14 @@ class Assembly:
             rule = self._rule(name, first.numel())
             networks[name] = Network(plan, flat, first if plan.members else first[0], builders[name], optimizer, rule)
         return networks
+
+    def encoder_of(self, network: str) -> str:
+        return "encoder" if self.views[network].encoder == self.views["actor"].encoder else "critic_encoder"
+
+    def _encoders(self, plans: dict[str, Trained]) -> dict[str, tuple[Layout, str]]:
+        """Each with the network that trains it. Where the critics see the same images as the actor, they do."""
+        seeing = ((name, view.encoder) for name, view in self.views.items() if name in plans)
+        return {self.encoder_of(name): (layout, name) for name, layout in seeing if layout}
 
     def _rule(self, network: str, weights: int) -> Any:
         sac = self.settings

@@ -30,15 +30,22 @@ class GradientRule(Part):
         """Each task's loss on one batch, before and after its step. Overriding this costs a forward pass."""
 
 
-def gradient_by(rule: GradientRule, losses: Tensor, weights: Tensor, copies: Tensor | None) -> Tensor:
-    """The gradient of `weights`, from each task's loss, which may have used its own one of their `copies`."""
+def gradients_by(
+    rule: GradientRule, losses: Tensor, weights: Tensor, copies: Tensor | None, others: list[Tensor]
+) -> list[Tensor]:
+    """The gradient of `weights`, from each task's loss, which may have used its own one of their `copies`.
+
+    After it come those of the `others`, for which the tasks' are averaged.
+    """
     if overrides(rule, "weigh"):
         factors = shaped(rule.weigh(losses.detach()), losses.shape, "weigh", "one factor for each task")
         losses = losses * factors.detach()
     if not overrides(rule, "combine"):
-        return torch.autograd.grad(losses.mean(), weights)[0]
+        return list(torch.autograd.grad(losses.mean(), [weights, *others], materialize_grads=bool(others)))
+    averaged = torch.autograd.grad(losses.mean(), others, retain_graph=True, materialize_grads=True) if others else ()
     combined = rule.combine(_task_gradients(losses, weights, copies).flatten(1), losses.detach())
-    return shaped(combined, (weights.numel(),), "combine", "one number for each weight").detach().view_as(weights)
+    combined = shaped(combined, (weights.numel(),), "combine", "one number for each weight")
+    return [combined.detach().view_as(weights), *averaged]
 
 
 def _task_gradients(losses: Tensor, weights: Tensor, copies: Tensor | None) -> Tensor:

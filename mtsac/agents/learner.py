@@ -6,14 +6,18 @@ from typing import Any, Protocol
 
 import numpy as np
 
-from mtsac.core import parts
+from mtsac.core import keys, parts
 from mtsac.core.experience import Trajectories
 from mtsac.core.settings import Config
 from mtsac.core.snapshot import Tensors
-from mtsac.core.spec import PolicySpec, Spaces
+from mtsac.core.spaces import Spaces
+from mtsac.core.spec import PolicySpec
 from mtsac.errors import InputError
 from mtsac.machine import usable_memory
+from mtsac.policy.teacher import Teacher
 from mtsac.replay import rows
+
+_USUAL_SHARE, _LARGEST_SHARE = 0.25, 0.8  # of the memory, for replay
 
 
 class Learner(Protocol):
@@ -27,6 +31,9 @@ class Learner(Protocol):
 
     def demonstrate(self, chunks: list[tuple[Trajectories, Trajectories | None]]) -> None:
         """Before any other experience. They are kept for good, and the list is emptied."""
+
+    def learn_from(self, teacher: Teacher) -> None:
+        """Before any experience."""
 
     def forget(self, tasks: Sequence[int], only_relabelled: bool = False) -> None:
         """Drop what these tasks have given so far."""
@@ -69,21 +76,35 @@ def make_learner(config: Config, spec: PolicySpec, reserved_keys: frozenset[str]
 
 def policy_spec(config: Config, spaces: Spaces) -> PolicySpec:
     """Also refuses what the algorithm cannot do with these spaces."""
+    head: Any = parts.declared(config.algorithm, "head", "tanh_gaussian") if config.off_policy else "gaussian"
+    spec = PolicySpec(
+        spaces, config.policy, config.network, head, not config.off_policy, critics_see=config.sac.critics_see
+    )
+    if not spec.sight.size:
+        raise InputError("the tasks' observations are empty.")
     if not config.off_policy:
-        return PolicySpec(spaces, config.policy, config.network, "gaussian", value_head=True)
-    spec = PolicySpec(spaces, config.policy, config.network, parts.declared(config.algorithm, "head", "tanh_gaussian"))
+        return spec
     if spec.head not in ("tanh_gaussian", "deterministic"):
         raise InputError(f"the head of '{config.algorithm}' must be 'tanh_gaussian' or 'deterministic'.")
     if spaces.choices and spec.head == "deterministic":
         raise InputError(
             f"task '{config.task_names[0]}' has Discrete actions, which {config.algorithm} cannot take. Use sac or a3c."
         )
-    row_bytes = rows.row_bytes(spec)
-    needed, available = len(config.tasks) * config.sac.replay_size * row_bytes, usable_memory()
-    if needed > 0.8 * available:
-        fits = int(0.5 * available / row_bytes / len(config.tasks))
-        raise InputError(
-            f"'sac.replay_size' of {config.sac.replay_size:,} for each task needs {needed / 1e9:,.1f} GB of memory, "
-            f"and there are {available / 1e9:.1f} GB. Try {fits:_} or less."
-        )
     return spec
+
+
+def fitted_replay(config: Config, spec: PolicySpec, is_default: bool, kept_rows: int = 0) -> Config:
+    """With a replay that fits the machine, and of which rows that are never evicted take at most half."""
+    size, available, all_tasks = config.sac.replay_size, usable_memory(), len(config.tasks) * rows.row_bytes(spec)
+    if is_default:
+        size = max(min(size, int(_USUAL_SHARE * available / all_tasks)), 2 * kept_rows, 1)
+    if size < 2 * kept_rows:
+        raise InputError(
+            f"'sac.replay_size' must be at least {2 * kept_rows:_}, twice the rows of a task's demonstrations."
+        )
+    if config.off_policy and size * all_tasks > _LARGEST_SHARE * available:
+        raise InputError(
+            f"'sac.replay_size' of {size:,} for each task needs {size * all_tasks / 1e9:,.1f} GB of memory, "
+            f"and there are {available / 1e9:.1f} GB. Try {int(0.5 * available / all_tasks):_} or less."
+        )
+    return keys.amended(config, {"sac.replay_size": size}) if config.off_policy else config

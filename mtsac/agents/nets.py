@@ -9,6 +9,7 @@ from torch import Tensor
 
 from mtsac.core import recording
 from mtsac.engine.part import State
+from mtsac.policy.in_torch import Observed
 from mtsac.replay.batches import Batch, standardised
 
 if TYPE_CHECKING:
@@ -42,6 +43,7 @@ class Nets:
         tuple[Tensor, Tensor, Tensor]
     ]  # the features, outputs and log-probabilities of each `act` in this round
     reported: dict[str, tuple[Tensor, Tensor]]  # values and their rows' tasks, for the metrics
+    codes: list[tuple[str, Tensor, Tensor]]  # each encoder's for the features that it has had in this round
     trained: str | None = None
     copies: Tensor | None = None  # of its weights, one for each task, so that one backward pass gives each gradient
     auxiliary_losses: list[Tensor] = field(default_factory=list)  # of each call of it
@@ -62,18 +64,34 @@ class Nets:
         """[tasks]"""
         return self.inputs["target_entropy"]
 
-    def features(self, observation: Tensor, task: Tensor, previous: Tensor | None = None) -> Tensor:
-        """From raw observations, flattened, to what a batch has. `previous` are those of the decision before."""
+    def features(self, observation: Observed, task: Tensor, previous: Observed | None = None) -> Tensor:
+        """From raw observations to what a batch has. `previous` are those of the decision before."""
         features = self.assembly.features(observation, observation if previous is None else previous, task)
         return standardised(self.inputs, features, task) if self.assembly.spec.acting.normalize else features
 
+    def seen_by(self, name: str, features: Tensor, task: Tensor | None = None) -> Tensor:
+        """What "actor" or "critics" take from features: the numbers that they see, and the codes of their images."""
+        encoder = self.assembly.encoder_of(name)
+
+        def encode(pixels: Tensor) -> Tensor:
+            for known, source, codes in reversed(self.codes):
+                if known == encoder and source is features and (codes.requires_grad or not self.trains(encoder)):
+                    return codes
+            self.codes.append((encoder, features, codes := self.call(encoder, pixels, task, training=True)))
+            return codes
+
+        return self.assembly.views[name].inputs(features, encode)
+
+    def trains(self, name: str) -> bool:
+        return self.trained is not None and self.trained in (name, self.assembly.networks[name].plan.trained_with)
+
     def policy(self, features: Tensor, task: Tensor | None = None) -> tuple[Tensor, Tensor]:
         """The mean and log-deviation of the Gaussian before the tanh, each [rows, actions]."""
-        return self.assembly.head.distribution(self.call("actor", features, task))
+        return self.assembly.head.distribution(self._actor(features, task))
 
     def act(self, features: Tensor, task: Tensor | None = None, **mode: bool) -> tuple[Tensor, Tensor]:
         """A fresh, differentiable sample: actions from -1 to 1, [rows, actions], and their log-probability, [rows]."""
-        head, outputs = self.assembly.head, self.call("actor", features, task, **mode)
+        head, outputs = self.assembly.head, self._actor(features, task, **mode)
         action, log_probs = head.sample(outputs, self.noise.take(len(features), head.size))
         self.draws.append((features, outputs, log_prob := self._live(log_probs, task).sum(1)))
         return self._live(action, task), log_prob
@@ -87,17 +105,16 @@ class Nets:
         return entropy
 
     def imitation(self, batch: Batch) -> Tensor:
-        """How far the policy is from each row's action, if that is a demonstration's, and otherwise 0."""
+        """How far the policy is from each row's label. Without a teacher, only demonstrations have one."""
         known = [outputs for features, outputs, _ in self.draws if features is batch.features and outputs.requires_grad]
-        errors = self.assembly.head.imitation_loss(
-            known[-1] if known else self.call("actor", batch.features), batch.action
-        )
-        return self._live(errors, batch.task).sum(1) * batch.demonstration
+        errors = self.assembly.head.imitation_loss(known[-1] if known else self._actor(batch.features), batch.label)
+        return self._live(errors, batch.task).sum(1) * (batch.demonstration | self.assembly.has_teacher)
 
     def critics(
         self, features: Tensor, action: Tensor, task: Tensor | None = None, target: bool = False, **mode: bool
     ) -> Tensor:
         """The outputs of the critics, or of their slow copies: [critics, rows, critic_outputs]."""
+        features = self.seen_by("critics", features, task)
         if self.assembly.spec.spaces.choices:
             by_action = torch.unflatten(self.call("critics", features, task, target, **mode), 2, (action.shape[1], -1))
             return (action[..., None] * by_action).sum(2)
@@ -118,9 +135,9 @@ class Nets:
             raise TypeError(f"the algorithm has no {'slow copy of a ' * target}network named '{name}'")
         if task is None and len(inputs) != len(self.task):
             raise TypeError(f"{len(inputs)} rows are not the batch's {len(self.task)}, so the call needs their `task`")
-        network, weights, trains = assembly.networks[name].flat, self.state[key], name == self.trained and not target
+        network, weights, trains = assembly.networks[name].flat, self.state[key], self.trains(name) and not target
         training = trains if training is None else training
-        if task is None and trains and self.copies is not None:
+        if task is None and trains and name == self.trained and self.copies is not None:
             call = network.in_groups(self.copies, inputs, self.task, training)
         elif task is None and network.takes_rows_by_task and weights.ndim > 1 and assembly.group:
             call = network.by_task(weights, inputs, assembly.tasks, assembly.group, training)
@@ -132,6 +149,9 @@ class Nets:
             for logged, value in call.logged.items():
                 recording.log(f"{singular(name)}_{logged}", value)
         return call.outputs
+
+    def _actor(self, features: Tensor, task: Tensor | None = None, **mode: bool) -> Tensor:
+        return self.call("actor", self.seen_by("actor", features, task), task, **mode)
 
     def _live(self, by_action: Tensor, task: Tensor | None) -> Tensor:
         mask = self.assembly.action_mask

@@ -22,6 +22,7 @@ from mtsac.errors import BadMessage, InputError, RunError
 from mtsac.networks.building import plain_torch
 from mtsac.networks.checks import within_memory
 from mtsac.policy.inheritance import inherit_vector
+from mtsac.policy.teacher import Teacher
 
 log = logging.getLogger(__name__)
 
@@ -62,6 +63,9 @@ class OffPolicy:
         for ring in self.replay.rings:
             ring.keep()
 
+    def learn_from(self, teacher: Teacher) -> None:
+        self.replay.teacher = teacher
+
     def forget(self, tasks: Sequence[int], only_relabelled: bool = False) -> None:
         for task in tasks:
             self.replay.forget(task, only_relabelled)
@@ -83,8 +87,8 @@ class OffPolicy:
             engine.inputs["normal"].normal_()
             engine.step()
             self.updates += self._config.sac.actor_every
-            if overrides(self.assembly.sampler, "update"):
-                self.replay.report(*engine.report().judged)
+            if overrides(self.assembly.sampler, "update") and (judged := engine.report().judged):
+                self.replay.report(*judged)
             if overrides(agent, "between_rounds"):
                 with writing_to(self.assembly.parts, engine.state):
                     agent.between_rounds(Weights(self.assembly, engine.state), self.updates)
@@ -98,14 +102,17 @@ class OffPolicy:
 
     def tensors(self) -> Tensors:
         self._apply_schedule()
-        named = self.assembly.actor.named(self.engine.state["actor.weights"].cpu())
-        statistics = {f"task_{name}": self.engine.inputs[name].cpu() for name in ("mean", "scale")}
-        tensors = {f"actor.{name}": tensor for name, tensor in named.items()} | statistics
+        seen = self._spec.sight.actor_number_size
+        tensors = {f"task_{name}": self.engine.inputs[name][:, :seen].cpu() for name in ("mean", "scale")}
+        for network in self.assembly.published:
+            named = self.assembly.networks[network].flat.named(self.engine.state[f"{network}.weights"].cpu())
+            tensors |= {f"{network}.{name}": tensor for name, tensor in named.items()}
         return {name: tensor.numpy() for name, tensor in tensors.items()}
 
     def start_from(self, tensors: Tensors) -> None:
-        names = self.assembly.actor.module.state_dict()
-        self._start_at("actor", np.concatenate([tensors[f"actor.{name}"] for name in names], axis=None))
+        for network in self.assembly.published:
+            names = self.assembly.networks[network].flat.module.state_dict()
+            self._start_at(network, np.concatenate([tensors[f"{network}.{name}"] for name in names], axis=None))
         self.replay.statistics.inherit(tensors["task_mean"], tensors["task_scale"])
         if self._frozen_until:
             log.info(
@@ -114,8 +121,8 @@ class OffPolicy:
             )
 
     def take_critics(self, state: Mapping[str, np.ndarray], matched: Mapping[int, int]) -> None:
-        """All networks but the actor. Their optimisers start afresh."""
-        for name in self.assembly.networks.keys() - {"actor"}:
+        """All networks but the policy's. Their optimisers start afresh."""
+        for name in self.assembly.networks.keys() - self.assembly.published:
             ours, theirs = self.engine.state[f"{name}.weights"].cpu(), state.get(f"{name}.weights", np.empty(0))
             named = self.assembly.networks[name].flat.named
             if ours.shape[:-1] != theirs.shape[:-1]:
@@ -132,7 +139,7 @@ class OffPolicy:
         by_task = {key: values.tolist() for key, values in report.by_task.items()}
         return {
             "engine": self.engine.name,
-            **dict.fromkeys(_REPORTED, 0.0),
+            **dict.fromkeys(_REPORTED if self.assembly.critic else (), 0.0),
             **{key: float(value) for key, value in report.overall.items()},
             "temperature": dict(zip(names, temperatures, strict=True)),
             "replay": int(self.replay.sizes.sum()),
@@ -174,7 +181,7 @@ class OffPolicy:
         (task_weights, progress), sac, inputs = self._pending_schedule, self._config.sac, self.engine.inputs
         share, frozen = self._config.train.learning_rate_share(progress), self.updates < self._frozen_until
         for name, network in self.assembly.networks.items():
-            waits = frozen and name in ("actor", "temperature")
+            waits = frozen and name in (*self.assembly.published, "temperature")
             inputs[f"{name}.rate"].fill_(0.0 if waits else network.plan.rate * (1 if network.plan.plain else share))
         inputs["tau"].fill_(sac.tau)
         inputs["imitation"].fill_(sac.imitation)
@@ -208,7 +215,7 @@ class OffPolicy:
 
 def _actor_freeze(config: Config) -> int:
     train = config.train
-    if train.init_from is None:
+    if train.init_from is None or config.only_imitates:
         return 0
     if train.actor_freeze_updates is None:
         return 0 if train.init_critics else min(_USUAL_FREEZE, int(train.planned_updates / 4))

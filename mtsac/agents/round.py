@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from mtsac.agents import sharing
-from mtsac.agents.gradient_rules import GradientRule, gradient_by
+from mtsac.agents.gradient_rules import GradientRule, gradients_by
 from mtsac.agents.nets import Nets, singular
 from mtsac.core import recording
 from mtsac.engine.part import copied, holding, load_state, overrides, shaped, state_of
@@ -39,6 +39,9 @@ class Round(Nets):
             copies = weights.detach()[..., None, :].expand(*weights.shape[:-1], assembly.tasks, -1).requires_grad_()
         nets, members = self._view(batch, name, copies), membership(batch.task, assembly.tasks)
         nets.state[key], weighted = weights, _weighted(members, batch.weight, rule)
+        along = [other for other in assembly.networks if other != name and nets.trains(other)]
+        others = [nets.state[f"{other}.weights"].detach().requires_grad_() for other in along]
+        nets.state |= {f"{other}.weights": vector for other, vector in zip(along, others, strict=True)}
         if name == "critics" and sharing.admits(assembly):
             self.admitted = sharing.admit(self, members, batch, loss)
         with torch.enable_grad():
@@ -47,10 +50,12 @@ class Round(Nets):
             losses = _task_losses(rows, weighted)
             with recording.recording() as logged:
                 taken = losses if self.admitted is None or network.plan.plain else losses * self.admitted
-                gradient = gradient_by(rule, taken, weights, copies)
+                gradient, *gradients = gradients_by(rule, taken, weights, copies, others)
         load_state(assembly.parts, state_of(assembly.parts))  # these are cut loose from this loss's graph
         self.draws[:] = [(features, outputs.detach(), log_prob) for features, outputs, log_prob in self.draws]
-        self._descend(name, nets.state[key].detach(), gradient)
+        self.codes[:] = [(encoder, features, codes.detach()) for encoder, features, codes in self.codes]
+        for one, slope in zip([name, *along], [gradient, *gradients], strict=True):
+            self._descend(one, nets.state[f"{one}.weights"].detach(), slope)
         if overrides(rule, "review"):
             after = _task_losses(self.peek(loss, batch), weighted)
             with recording.recording() as reviewed:
@@ -72,7 +77,7 @@ class Round(Nets):
             return self._row_losses(self._view(batch), loss, batch).detach()
 
     def _view(self, batch: Batch, trained: str | None = None, copies: Tensor | None = None) -> Nets:
-        shared = self.inputs, self.noise, batch.task, self.draws, self.reported
+        shared = self.inputs, self.noise, batch.task, self.draws, self.reported, self.codes
         return Nets(self.assembly, dict(self.state), *shared, trained, copies)
 
     def _row_losses(self, nets: Nets, loss: Loss, batch: Batch) -> Tensor:

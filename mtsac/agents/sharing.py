@@ -16,18 +16,22 @@ if TYPE_CHECKING:
     from mtsac.agents.round import Loss, Round
 
 
-def hand_out(assembly: "Assembly", state: State) -> Tensor:
-    """The critics' weights, with the actor's copies in them."""
+def hand_out(assembly: "Assembly", state: State) -> State:
+    """With the actor's copies in the critics' weights."""
+    if not assembly.critic:
+        return dict(state)
     own = assembly.actor.named(state["actor.weights"])
-    return assembly.critic.replaced(state["critics.weights"], {name: own[name] for name in _common(assembly)})
+    common = {name: own[name] for name in _common(assembly)}
+    return state | {"critics.weights": assembly.critic.replaced(state["critics.weights"], common)}
 
 
-def gather(nets: "Round", first_critics: Tensor) -> Tensor:
+def gather(nets: "Round", first: State) -> Tensor:
     """The actor's weights, with the critics' mean step added to those in common, as the network revises them."""
     assembly, actor, module = nets.assembly, nets.state["actor.weights"], _network(nets.assembly)
-    if not (names := getattr(module, "shared_with_critics", ())):
+    if not (assembly.critic and (names := getattr(module, "shared_with_critics", ()))):
         return actor
-    own, steps = assembly.actor.named(actor), assembly.critic.named(nets.state["critics.weights"] - first_critics)
+    own = assembly.actor.named(actor)
+    steps = assembly.critic.named(nets.state["critics.weights"] - first["critics.weights"])
     shared = {name: own[name] + (steps[name].mean(0) if name in _common(assembly) else 0) for name in names}
     if nets.admitted is not None and hasattr(module, "revise_shared"):
         shared |= module.revise_shared(dict(shared), nets.admitted)
@@ -51,5 +55,5 @@ def _network(assembly: "Assembly") -> Any:
 
 
 def _common(assembly: "Assembly") -> set[str]:
-    actors, critics = (set(getattr(one.module, "shared_with_critics", ())) for one in (assembly.actor, assembly.critic))
-    return actors & critics
+    modules = (assembly.networks[name].flat.module for name in ("actor", "critics"))
+    return set.intersection(*(set(getattr(module, "shared_with_critics", ())) for module in modules))

@@ -56,7 +56,7 @@ class Update:
         shapes = {f"{name}.rate": () for name in assembly.networks} | {"tau": (), "progress": (), "imitation": ()}
         draws = {"uniform": (self.settings.actor_every, self._batch_size + 1), "normal": (self.normals_used,)}
         with device:
-            self.replay = Replay(assembly.spec, self.settings, assembly.sampler)
+            self.replay = Replay(assembly.spec, self.settings, assembly.sampler, assembly.has_teacher)
             own = {name: torch.zeros(shape) for name, shape in (shapes | draws).items()}
             self.inputs = self.replay.tensors | own | {"target_entropy": torch.zeros(assembly.tasks)}
         return {name: tensor.to(device, copy=True) for name, tensor in state.items()}, self.inputs
@@ -80,11 +80,11 @@ class Update:
     def _round(self, state: State, inputs: State) -> Round:
         assembly, offsets, draws = self.assembly, inputs["uniform"][:, 0], inputs["uniform"][:, 1:].flatten()
         task, weight = (tasks_in_groups if assembly.group else tasks_by_share)(inputs, offsets, self._batch_size)
-        rows = sample(inputs, assembly.sampler, task, weight, draws, assembly.spec.acting.normalize)
-        critics = sharing.hand_out(assembly, state)
-        nets = Round(assembly, state | {"critics.weights": critics}, inputs, Noise(inputs["normal"]), task, [], {})
+        rows = sample(inputs, assembly.sampler, task, weight, draws, assembly.spec)
+        first = sharing.hand_out(assembly, state)
+        nets = Round(assembly, dict(first), inputs, Noise(inputs["normal"]), task, [], {}, [])
         assembly.agent.round(nets, rows)
-        nets.state["actor.weights"] = sharing.gather(nets, critics)
+        nets.state["actor.weights"] = sharing.gather(nets, first)
         if not nets.checked:
             raise TypeError("round must call nets.step")
         self.normals_used, self.suspects = nets.noise.used, [name for name, _ in nets.checked]

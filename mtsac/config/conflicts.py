@@ -29,6 +29,12 @@ def conflicts(config: Config) -> Iterator[tuple[str, str]]:
         yield "train.stop_at", "needs scores, and 'eval.episodes' is 0."
     if train.offline_updates and not config.demonstrations:
         yield "train.offline_updates", "has no effect without 'demonstrations'."
+    if config.only_imitates and not (
+        config.sac.imitation and (train.teacher or config.demonstrations or config.external)
+    ):
+        yield "algorithm", "is imitation, which needs 'train.teacher' or 'demonstrations', and 'sac.imitation' above 0."
+    if config.only_imitates and config.sac.critics_see:
+        yield "sac.critics_see", "has no effect, since imitation has no critics. Set 'algorithm: sac' to have them."
     if train.deterministic and config.workers.collectors == 0:
         yield "workers.collectors", "is 0, but 'train.deterministic' needs a known number of collectors."
     if train.deterministic and train.device.startswith("cuda"):
@@ -52,7 +58,9 @@ def conflicts(config: Config) -> Iterator[tuple[str, str]]:
             "train.updates_per_step",
             "train.guided_share",
             "train.pushed_share",
+            "train.teacher",
             "sac.hindsight",
+            "sac.critics_see",
             "demonstrations",
         ):
             if flatten(config)[key]:

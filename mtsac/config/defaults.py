@@ -9,7 +9,7 @@ from typing import Any
 
 from mtsac import machine
 from mtsac.core import keys, parts
-from mtsac.core.settings import ENDLESS, MAX_EPISODE_STEPS, Eval, Network, Task, is_off_policy
+from mtsac.core.settings import ENDLESS, MAX_EPISODE_STEPS, Eval, Network, Task, algorithm_of, is_off_policy
 from mtsac.suites.probe import Traits
 from mtsac.suites.task_set import builds_on_general_recipe, recipe_for
 
@@ -42,6 +42,17 @@ WITH_DEMONSTRATIONS = {
     "sac.success_weight": 1000.0,
     "sac.imitation": 1.0,
 }
+
+WITH_A_TEACHER = {"train.warmup_steps": 0, "sac.imitation": 1.0, "sac.success_weight": 1.0}
+
+IMITATION = {
+    "train.guided_share": 0.0,
+    "train.pushed_share": 0.0,
+    "train.final_learning_rate": 0.02,
+    "sac.batch_size": 64,
+    "sac.actor_every": 1,
+    "sac.actor_learning_rate": 1e-3,
+}
 _STEPS_A_TASK = 500_000
 _WANTED_UPDATES, _UPDATES_A_DECISION = 50_000, (0.1, 0.5)  # a small budget of steps gets more updates for each
 _GOAL_RECIPE = {"sac.n_step": 1, "sac.twin_value": "mean", "sac.target_entropy": 0.3, "train.noise_hold": 2.0}
@@ -55,7 +66,7 @@ def defaults_for(given: dict[str, Any], traits: Mapping[str, Traits]) -> dict[st
     cpus, a3c = machine.usable_cpus(), not is_off_policy(given.get("algorithm"))
     defaults: dict[str, Any] = {
         "seed": 0,
-        "algorithm": "sac",
+        "algorithm": algorithm_of(given),
         "algorithm_kwargs": {},
         "demonstrations": [],
         "metaworld.goal_seed": given.get("seed", 0),
@@ -72,9 +83,12 @@ def defaults_for(given: dict[str, Any], traits: Mapping[str, Traits]) -> dict[st
         defaults |= _general_recipe(suites | given)
     if traits:
         defaults |= _limits(traits) | ({} if a3c else _horizon_and_goals(suites | given, traits))
-    with parts.blamed(f"the defaults of the algorithm '{(algorithm := given.get('algorithm', 'sac'))}' cannot be used"):
+    with parts.blamed(f"the defaults of the algorithm '{(algorithm := algorithm_of(given))}' cannot be used"):
         own = {key: keys.convert(key, value) for key, value in parts.declared(algorithm, "defaults", {}).items()}
-    defaults |= suites | (A3C if a3c else (WITH_DEMONSTRATIONS if given.get("demonstrations") else {}) | own)
+    helped = (
+        WITH_DEMONSTRATIONS if given.get("demonstrations") else WITH_A_TEACHER if given.get("train.teacher") else {}
+    )
+    defaults |= suites | (A3C if a3c else helped | (IMITATION if algorithm == "imitation" else own))
     return defaults | (_units(given["tasks"], traits, a3c) if traits else {})
 
 

@@ -9,7 +9,7 @@ from mtsac.config.loading import ConfigSource, load_config, resolve
 from mtsac.core import keys
 from mtsac.core.goal_rule import GoalRule
 from mtsac.core.settings import FOLLOW_THE_TASKS, Config
-from mtsac.core.spec import Spaces
+from mtsac.core.spaces import Spaces
 from mtsac.errors import InputError, suggest
 from mtsac.suites.checks import completed, goal_rule, undisturbed
 from mtsac.suites.env import Environment
@@ -41,7 +41,7 @@ def settle(asked: Config, begun: bool = False, inline: bool = False) -> Settled:
             for suite, task in zip(suites, asked.tasks, strict=True)
         ]
         tasks, traits = tuple(task for task, _ in pairs), {task.name: found for task, found in pairs}
-        spaces = shared_spaces(tasks, traits)
+        spaces = shared_spaces(tasks, traits, encodes=bool(asked.network.encoder))
         relabels = asked.off_policy and given.get("sac.hindsight") != 0 and not spaces.choices
         rules = {
             task: goal_rule(suites[task], *pair) for task, pair in enumerate(pairs) if relabels and pair[1].has_goals

@@ -28,6 +28,7 @@ def migrate_config(config: Plain, found: int) -> None:
         for task in config["tasks"]:
             task |= {"success_at": task.get("success_at", "any"), "unwrap": [], "keeps_state": False}
         config |= {"algorithm_kwargs": {}, "demonstrations": []}
+        config["network"]["encoder"] = None
         _migrate_network(config["network"])
         if config["sac"]["gradient_rule"] == "cagrad":
             config["sac"]["gradient_rule_kwargs"] = {"c": 0.9} | config["sac"]["gradient_rule_kwargs"]

@@ -13,12 +13,14 @@ from mtsac.machine import package_version
 class Given(Struct, frozen=True):
     """Help that a run has had besides rewards."""
 
-    kind: Literal["files", "scripted"]
+    kind: Literal["files", "scripted", "teacher"]
     episodes: int
-    steps: int
-    digest: str  # of the rows that they gave
+    steps: int  # for a teacher, those that it was trained for
+    digest: str  # of the rows that they gave, or of the teacher's weights
 
     def describe(self) -> str:
+        if self.kind == "teacher":
+            return f"a teacher of {self.steps:,} steps"
         kind = "scripted demonstration" if self.kind == "scripted" else "demonstration"
         return f"{self.episodes:,} {kind}{'s' * (self.episodes != 1)} of {self.steps:,} steps in all"
 

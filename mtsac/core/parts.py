@@ -60,7 +60,7 @@ def resolve(kind: Kind, name: str, base: type = object) -> Any:
 
 def declared(algorithm: str, attribute: str, usual: Any) -> Any:
     """An attribute of an algorithm's class. The usual ones have it as `usual`, which saves loading torch to ask."""
-    if algorithm in ("sac", "a3c") or misnaming("algorithm", algorithm):
+    if algorithm in ("sac", "a3c", "imitation") or misnaming("algorithm", algorithm):
         return usual
     return getattr(resolve("algorithm", algorithm), attribute, usual)
 
@@ -94,6 +94,8 @@ def named_parts(config: Config) -> Iterator[tuple[str, Kind, str]]:
     yield "network.family", "network", config.network.family
     if config.network.critic_family:
         yield "network.critic_family", "network", config.network.critic_family
+    if config.network.encoder:
+        yield "network.encoder", "encoder", config.network.encoder
     yield "algorithm", "algorithm", config.algorithm
     yield "sac.optimizer", "optimizer", config.sac.optimizer
     yield "sac.sampler", "sampler", config.sac.sampler

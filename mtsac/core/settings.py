@@ -3,6 +3,7 @@
 A suite has the defaults that follow its tasks, and `config/defaults.py` those that follow the algorithm or the machine.
 """
 
+from collections.abc import Mapping
 from typing import Annotated, Any, Literal
 
 from msgspec import Meta, Struct, convert, field, structs
@@ -27,6 +28,7 @@ Width = Annotated[int, Meta(ge=1, le=16384)]
 Widths = Annotated[tuple[Width, ...], Meta(min_length=1, max_length=16)]
 Few = Annotated[int, Meta(ge=1, le=16)]
 Processes = Annotated[int, Meta(ge=0, le=1024)]
+Parts = Annotated[tuple[str, ...], Meta(min_length=1)]
 Bound = float | tuple[float, ...]  # of all of an action's dimensions, or of each
 ENDLESS = 10**12  # steps, under a budget of minutes
 MAX_EPISODE_STEPS = 100_000
@@ -128,6 +130,14 @@ class MetaWorldSettings(Section, frozen=True):
         ),
     ] = "fast"
     lean: Annotated[bool, doc("Use lean stepping. `false` forces stock Meta-World and DeepMind Control.")] = True
+    cameras: Annotated[
+        tuple[str, ...],
+        fixed("[Those](cameras.md#meta-world) that the policy sees through, besides feeling its `hand`."),
+    ] = ()
+    image_size: Annotated[int, Meta(ge=8, le=1024), fixed("Of the cameras' square frames, in pixels.")] = 64
+    look: Annotated[
+        Literal["plain", "stock"], fixed("`plain` draws no shadows, reflections, textures or arm, and is far faster.")
+    ] = "plain"
 
 
 class Acting(Section, frozen=True):
@@ -137,6 +147,10 @@ class Acting(Section, frozen=True):
         fixed("`motion` (Meta-World only): the frame, its change, the goal and two relative positions."),
     ] = "raw"
     normalize: Annotated[bool, fixed("Standardise features by each task's running statistics.")] = True
+    sees: Annotated[Parts | None, fixed("The parts of a Dict observation that the actor gets. null: all.")] = None
+    image_size: Annotated[
+        int, Meta(ge=8, le=4096), fixed("An image with a longer side is scaled down, inside the policy.")
+    ] = 96
 
 
 class Network(Section, frozen=True):
@@ -162,6 +176,10 @@ class Network(Section, frozen=True):
     critic_kwargs: Annotated[
         dict[str, Any] | None, fixed("The critics' `kwargs`. Without a `critic_family`, the default is the actor's.")
     ] = None
+    encoder: Annotated[
+        str | None, fixed("Turns images into numbers: `conv`, or your own as `module:Class`. null flattens them.")
+    ] = "conv"
+    encoder_kwargs: Annotated[dict[str, Any], fixed("Its keyword arguments.")] = field(default_factory=dict)
 
 
 class TrainSettings(Section, frozen=True):
@@ -218,6 +236,9 @@ class TrainSettings(Section, frozen=True):
     publish_every: Annotated[Size, doc("Collectors get a new version after at least this many updates.")] = 20
     max_debt: Annotated[Size, doc("Collectors wait while the learner owes more updates than this.")] = 200
     save_every_seconds: Annotated[Positive, doc("How often the resume state is saved.")] = 120.0
+    teacher: Annotated[
+        str | None, fixed("A checkpoint that [labels](cameras.md#a-teacher) the run's own episodes with its actions.")
+    ] = None
     init_from: Annotated[str | None, fixed("A checkpoint whose policy a new run starts from.")] = None
     init_critics: Annotated[
         bool, fixed("Also take the critics and temperatures. `init_from` must then be a run folder with its `resume/`.")
@@ -248,7 +269,9 @@ class TrainSettings(Section, frozen=True):
 
 class SacSettings(Section, frozen=True):
     batch_size: Annotated[int, Meta(ge=1, le=2**20), doc("Transitions in an update, over all tasks.")] = 256
-    replay_size: Annotated[Size, fixed("Stored transitions for each task.")] = 200_000
+    replay_size: Annotated[
+        Size, fixed("Stored transitions for each task. The default takes at most a quarter of the memory.")
+    ] = 200_000
     discount: Annotated[
         float,
         Meta(ge=0, lt=1),
@@ -288,7 +311,7 @@ class SacSettings(Section, frozen=True):
     ] = 1.0
     imitation: Annotated[
         NonNegative,
-        doc("Weight of the squared error to a demonstration's action, or a correction's, in the actor's loss."),
+        doc("Weight of the squared error to a demonstration's, correction's or teacher's action in the actor's loss."),
     ] = 0.0
     temperature_weights: Annotated[bool, doc("Weigh each task's losses by N · softmax(-log temperature).")] = False
     rescale_extremes: Annotated[bool, fixed("Standardise features however little they vary.")] = True
@@ -298,6 +321,7 @@ class SacSettings(Section, frozen=True):
         doc("Goals drawn for each real one, on tasks with Gymnasium's goal interface. Default, if any has it: 4."),
     ] = 0
     critics: Annotated[Few, fixed("How many critics are trained.")] = 2
+    critics_see: Annotated[Parts | None, fixed("The parts that they get. null: those that the policy sees.")] = None
     objective: Annotated[
         str, fixed("The losses: `sac` for the algorithm's, or your own `mtsac.Objective` as `module:Class`.")
     ] = "sac"
@@ -388,6 +412,10 @@ def is_off_policy(algorithm: str | None) -> bool:
     return algorithm != "a3c"
 
 
+def algorithm_of(given: Mapping[str, Any]) -> str:
+    return str(given.get("algorithm", "imitation" if given.get("train.teacher") else "sac"))
+
+
 class Config(Section, frozen=True, omit_defaults=True):
     """A resolved config. Make one with `mtsac.load_config`, which fills in the defaults."""
 
@@ -399,7 +427,7 @@ class Config(Section, frozen=True, omit_defaults=True):
         tuple[Source, ...], fixed("[Datasets and scripted experts](demonstrations.md) to learn from.")
     ]
     seed: Annotated[Seed, fixed("Seeds the networks, exploration and sampling.")]
-    algorithm: Annotated[str, fixed("`sac`, `td3`, `a3c`, or your own `mtsac.Agent` as `module:Class`.")]
+    algorithm: Annotated[str, fixed("`sac`, `td3`, `a3c`, `imitation`, or your own `mtsac.Agent` as `module:Class`.")]
     algorithm_kwargs: Annotated[dict[str, Any], doc("Its keyword arguments.")]
     metaworld: MetaWorldSettings
     policy: Acting
@@ -429,6 +457,10 @@ class Config(Section, frozen=True, omit_defaults=True):
         return is_off_policy(self.algorithm)
 
     @property
+    def only_imitates(self) -> bool:
+        return self.algorithm == "imitation"
+
+    @property
     def collector_role(self) -> Literal["collect", "gradients"]:
         return "collect" if self.off_policy else "gradients"
 
@@ -453,7 +485,7 @@ class Config(Section, frozen=True, omit_defaults=True):
     def protocol(self) -> str | None:
         """What Meta-World scores are stamped with: it follows how the policy acts, whichever recipe was asked for."""
         tasks = [task for task in self.tasks if task.suite == "metaworld"]
-        plain = (self.policy.action_repeat, self.policy.features) == (1, "raw")
+        plain = (self.policy.action_repeat, self.policy.features) == (1, "raw") and not self.metaworld.cameras
         return ("standard" if plain and not any(task.wrappers for task in tasks) else "fast") if tasks else None
 
     @property

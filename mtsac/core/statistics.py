@@ -32,9 +32,11 @@ class FeatureStatistics:
         return mean.astype(np.float32), np.where(count > 0, 1 / deviation, 1.0).astype(np.float32)
 
     def inherit(self, mean: np.ndarray, scale: np.ndarray) -> None:
+        """Of the first so many features."""
         known = (mean != 0).any(axis=1)
         centre, variance = mean[known].astype(float), scale[known].astype(float) ** -2
-        self._moments[known] = _INHERITED_COUNT * np.stack([np.ones_like(centre), centre, centre**2 + variance], 1)
+        moments = np.stack([np.ones_like(centre), centre, centre**2 + variance], 1)
+        self._moments[known, :, : mean.shape[1]] = _INHERITED_COUNT * moments
 
     def state(self) -> dict[str, np.ndarray]:
         return {"feature_moments": self._moments, "feature_floor": self._floor}

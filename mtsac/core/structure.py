@@ -1,9 +1,12 @@
 """Dict, Tuple and Discrete spaces as plain values, so that a policy can flatten them with no task at hand."""
 
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 from gymnasium import Space, spaces
+
+from mtsac.core.images import is_image
+from mtsac.core.spaces import Path, part_name
 
 Structure = dict[str, Any]
 
@@ -24,6 +27,14 @@ def describe(space: Space[Any]) -> Structure:
     raise TypeError(f"{type(space).__name__} observations are not supported")
 
 
+def images_in(space: Space[Any], path: Path = ()) -> Iterator[str]:
+    if isinstance(space, spaces.Dict | spaces.Tuple):
+        for key, part in space.items() if isinstance(space, spaces.Dict) else enumerate(space):
+            yield from images_in(part, (*path, key))
+    elif isinstance(space, spaces.Box) and is_image(space.shape, space.dtype):
+        yield part_name(path, is_image=True)
+
+
 def rebuild(structure: Structure) -> Space[Any]:
     ((kind, value),) = structure.items()
     match kind:
@@ -42,8 +53,8 @@ def members(structure: Structure | None, batch: Any) -> Any:
     """Each member's observation. A vector environment batches a Dict or a Tuple part by part, and not by member."""
     ((kind, value),) = (structure or {"box": None}).items()
     if kind == "dict" and isinstance(batch, Mapping):
-        rows = zip(*(members(part, batch[key]) for key, part in value), strict=True)
-        return [dict(zip(dict(value), row, strict=True)) for row in rows]
+        given = {key: members(part, batch[key]) for key, part in value if key in batch}  # a policy may not need all
+        return [dict(zip(given, row, strict=True)) for row in zip(*given.values(), strict=True)]
     if kind == "tuple" and _is_by_part(structure or {}, batch):
         return list(zip(*map(members, value, batch), strict=True))
     return batch

@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from mtsac.core.spec import Spaces
+from mtsac.core.spaces import WHOLE_IMAGE, Shape, Spaces
 from mtsac.datasets.readers import Columns
 
 USUAL_KEYS = {
@@ -55,12 +55,17 @@ class Reading:
         return values[-steps:]
 
     def observations(self, spaces: Spaces) -> list[Any]:
-        if unknown := self._keys.keys() - USUAL_KEYS.keys() - {"observation", *_part_names(spaces.structure)}:
+        if unknown := self._keys.keys() - USUAL_KEYS.keys() - {"observation", *spaces.leaves}:
             raise ValueError(f"'keys' names '{min(unknown)}', which is no part of the task's observation")
         width = math.prod(spaces.observation_shape)
         whole = self._keys.get("observation") or [key for key in _WHOLE if key in self._columns][:1]
         if spaces.structure and not whole:
-            return self._rows(spaces.structure, "")
+            return self._rows(spaces.structure, "", spaces.images)
+        if spaces.images and not spaces.structure:
+            frames = [key for key in self.observed_keys() if len(self._columns[key].shape) > 2]
+            if len(keys := self._keys.get(WHOLE_IMAGE) or whole or frames) != 1:
+                raise self._missing("observation")
+            return self._frames(keys[0], spaces.observation_shape)
         flat = self._joined(whole or self._by_width(width), width, "observations")
         return list(flat.reshape(-1, *spaces.observation_shape))
 
@@ -72,20 +77,36 @@ class Reading:
             raise self._missing("observation", f" of {width} numbers")
         return fitting if len(fitting) == 1 else lerobots
 
-    def _rows(self, structure: dict[str, Any], name: str) -> list[Any]:
+    def _rows(self, structure: dict[str, Any], name: str, images: Sequence[str]) -> list[Any]:
         ((kind, value),) = structure.items()
         if kind in ("dict", "tuple"):
             parts = dict(value if kind == "dict" else enumerate(value))
-            columns = [self._rows(part, f"{name}/{key}".lstrip("/")) for key, part in parts.items()]
+            columns = [self._rows(part, f"{name}/{key}".lstrip("/"), images) for key, part in parts.items()]
             if len(set(map(len, columns))) > 1:
                 raise ValueError(f"the parts of its observations have unlike lengths: {list(map(len, columns))}")
             return [dict(zip(parts, row, strict=True)) if kind == "dict" else row for row in zip(*columns, strict=True)]
         usual = [prefix + name for prefix in _PREFIXES if prefix + name in self._columns]
         if not (keys := self._keys.get(name) or usual[:1]):
             raise self._missing(name)
+        if name in images and len(keys) == 1:
+            return self._frames(keys[0], tuple(value))
         shape = value if kind == "box" else np.shape(value[0])
         column = self._joined(keys, math.prod(shape), f"part '{name}'").reshape(-1, *shape)
         return list(column if kind == "box" else column.astype(int))
+
+    def _frames(self, key: str, shape: Shape) -> list[np.ndarray]:
+        """As the task has them, whether the file's channels come first or last, and are bytes or run from 0 to 1."""
+        frames = self._numbers(key)
+        if frames.dtype != np.uint8:
+            if frames.min() < 0 or frames.max() > 255:
+                raise ValueError(f"'{key}' has values outside 0 to 255, so it holds no images")
+            frames = np.rint(frames * (255 if frames.dtype.kind == "f" and frames.max() <= 1 else 1)).astype(np.uint8)
+        if frames.ndim == 2 and frames.shape[1] == math.prod(shape):
+            return list(frames.reshape(-1, *shape))
+        for turned in (frames, np.moveaxis(frames, -1, -3), np.moveaxis(frames, -3, -1)) if frames.ndim > 2 else ():
+            if turned.shape[1:] == shape:
+                return list(turned)
+        raise ValueError(f"'{key}' has frames of shape {list(frames.shape[1:])}, and the task's have {list(shape)}")
 
     def _joined(self, keys: list[str], width: int | None, what: str) -> np.ndarray:
         columns = [np.atleast_1d(self._numbers(key)) for key in keys]
@@ -105,7 +126,7 @@ class Reading:
             raise ValueError(f"'{key}' holds no numbers")
         if key.startswith("obs/") and f"next_{key}" in self._columns:  # robomimic's last observation
             values = np.concatenate([values, self._columns[f"next_{key}"][-1:]])
-        if len(bad := np.argwhere(~np.isfinite(np.atleast_1d(values)))):
+        if values.dtype.kind == "f" and len(bad := np.argwhere(~np.isfinite(np.atleast_1d(values)))):
             raise ValueError(f"'{key}' is NaN or infinite at step {bad[0][0]}")
         return values
 
@@ -115,8 +136,3 @@ class Reading:
 
     def _listing(self) -> str:
         return ", ".join(f"{key} {list(np.shape(column))}" for key, column in self._columns.items())
-
-
-def _part_names(structure: dict[str, Any] | None, prefix: str = "") -> list[str]:
-    parts = (structure or {}).get("dict", ())
-    return [name for key, part in parts for name in (prefix + key, *_part_names(part, f"{prefix}{key}/"))]

@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from mtsac.core.settings import Task
-from mtsac.core.spec import Spaces
+from mtsac.core.spaces import Spaces
 from mtsac.datasets.columns import Reading
 from mtsac.replay.episodes import Episode
 from mtsac.suites.probe import Traits
@@ -105,10 +105,9 @@ def _idle_steps(actions: np.ndarray, observations: list[Any], target: Target) ->
     still = int(np.argmax((np.abs(actions - actions[0]) > 0.025 * width).any(1)))
     if still < _IDLE_STEPS:
         return 0
-    seen = [
-        np.concatenate(_numbers_in(one), axis=None).astype(float) for one in (observations[0], *observations[still:])
-    ]
-    drift, travel = np.linalg.norm(seen[1] - seen[0]), max(np.linalg.norm(one - seen[1]) for one in seen[1:])
+    first, start = (np.concatenate(_numbers_in(observations[at]), axis=None, dtype=float) for at in (0, still))
+    later = (np.concatenate(_numbers_in(one), axis=None, dtype=float) for one in observations[still:])
+    drift, travel = np.linalg.norm(start - first), max(np.linalg.norm(one - start) for one in later)
     return still if drift / still < 0.1 * travel / (len(actions) - still) else 0
 
 

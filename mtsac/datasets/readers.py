@@ -92,23 +92,10 @@ def _robomimic(path: Path) -> Episodes:
 
 
 def _lerobot(path: Path) -> Episodes:
-    """Version 2 has a file for each episode, and version 3 many episodes in each file."""
     require_extra("a LeRobot dataset", "pyarrow", "lerobot")
-    import pyarrow as pa
-    from pyarrow import parquet
+    from mtsac.datasets import lerobot
 
-    features = _json(path / "meta" / "info.json")["features"]
-    names = [name for name, feature in features.items() if feature["dtype"] not in ("image", "video", "string")]
-    for file in sorted(path.glob("data/*/*.parquet")):
-        table, columns = parquet.read_table(file, columns=names), {}
-        for name in names:
-            values = table[name].combine_chunks()
-            while pa.types.is_nested(values.type) or isinstance(values, pa.ExtensionArray):
-                values = values.storage if isinstance(values, pa.ExtensionArray) else values.flatten()
-            columns[name] = values.to_numpy(zero_copy_only=False).reshape(len(table), *features[name]["shape"])
-        episode = columns["episode_index"].ravel()
-        for rows in np.split(np.arange(len(episode)), np.flatnonzero(np.diff(episode)) + 1):
-            yield f"episode {episode[rows[0]]}", {name: column[rows] for name, column in columns.items()}
+    return lerobot.episodes(path, _json(path / "meta" / "info.json"))
 
 
 def _leaves(value: Any, path: str = "") -> Iterator[tuple[str, Any]]:

@@ -21,7 +21,7 @@ from torch import Tensor
 
 from mtsac import processes
 from mtsac.engine import product
-from mtsac.engine.narrowing import narrow_products
+from mtsac.engine.narrowing import narrow_concatenations, narrow_products
 from mtsac.engine.tracing import Source, trace
 
 Library = Callable[[list[Tensor]], Sequence[Tensor]]
@@ -115,6 +115,7 @@ def _compile(folder: Path) -> None:
     decompositions, linking = product.build(compiler_name(), folder, threads)
     graph = trace(source.function(), example, decompositions)
     narrow_products(graph, torch.ops.mtsac.product.default)
+    narrow_concatenations(graph)
     built = Path(str(aot_compile(graph, example, options=options | linking)))
     (folder / "built").mkdir()
     for suffix in (".so", ".json"):  # the second lists the operations that the library calls torch for

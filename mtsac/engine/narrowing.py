@@ -1,8 +1,10 @@
-"""Leaves out the columns of a matrix product that nothing reads.
+"""Leaves out the columns that nothing reads, of a matrix product or of a concatenation.
 
-The actor's loss needs the critics' gradient by the action, but autograd works out that by the features too.
+The actor's loss needs the critics' gradient by the action, but autograd works out that by the features too. And a
+batch joins its images to its numbers, in floats, only for the networks to take them apart again.
 """
 
+import operator
 from collections.abc import Callable
 
 import torch
@@ -29,6 +31,29 @@ def narrow_products(module: GraphModule, product: Callable[..., object]) -> None
                 step.update_arg(1, [*_shape(step)[:-1], _shape(cut)[-1]])
         cut.replace_all_uses_with(path[-1])
         graph.erase_node(cut)
+    module.recompile()
+
+
+def narrow_concatenations(module: GraphModule) -> None:
+    """Where columns are cut from one piece of a concatenation, or from some of its rows, cut them from that piece."""
+    graph = module.graph
+    for cut in graph.find_nodes(op="call_function", target=aten.slice.Tensor):
+        joined, rows = cut.args[0], None
+        if joined.target is operator.getitem and joined.args[0].target is aten.split.Tensor:
+            (joined, count, *along), index = joined.args[0].args, joined.args[1]
+            rows = 0, index * count, (index + 1) * count
+            if any(along):
+                continue
+        if joined.target is not aten.cat.default or joined.args[1:] != (1,) or cut.args[1] != 1 or len(cut.args) != 4:
+            continue
+        start, stop, _ = slice(*cut.args[2:]).indices(_shape(joined)[1])
+        for piece in joined.args[0]:
+            if 0 <= start < stop <= _shape(piece)[1] and piece.meta["val"].dtype == joined.meta["val"].dtype:
+                with graph.inserting_before(cut):
+                    cut.args = graph.call_function(aten.slice.Tensor, (piece, *rows)) if rows else piece, 1, start, stop
+                break
+            start, stop = start - _shape(piece)[1], stop - _shape(piece)[1]
+    graph.eliminate_dead_code()
     module.recompile()
 
 

@@ -1,4 +1,4 @@
-// The float32 matrix product of the compiled update. See product.py for why it is not a library's.
+// The compiled update's float32 matrix product, and its patches. See product.py for why they are not a library's.
 #include <torch/csrc/inductor/aoti_torch/c/shim.h>
 
 #include <algorithm>
@@ -282,5 +282,22 @@ extern "C" AOTITorchError aoti_torch_cpu_product(AtenTensorHandle left, AtenTens
   for (int64_t top = 0; top < rows; top += band)
     for (int64_t index = 0; index < count; index++)
       multiply_fastest(a[index].from(top, 0), b[index], c[index].from(top, 0), std::min(band, rows - top), depth, columns);
+  return AOTI_TORCH_SUCCESS;
+}
+
+// source[index], where the rows of the source are short and overlap.
+extern "C" AOTITorchError aoti_torch_cpu_windows(AtenTensorHandle source, AtenTensorHandle index, AtenTensorHandle* result) {
+  Stack from(source), chosen(index);
+  int64_t count = chosen.sizes[0], width = from.sizes[1], sizes[] = {count, width}, strides[] = {width, 1};
+  if (auto error = aoti_torch_empty_strided(2, sizes, strides, aoti_torch_dtype_float32(), aoti_torch_device_type_cpu(), 0, result))
+    return error;
+  float* to = Stack(*result).data;
+  for (int64_t i = 0; i < count; i++, to += width) {
+    int64_t row = reinterpret_cast<const int64_t*>(chosen.data)[i * chosen.strides[0]], j = 0;
+    if (row < -from.sizes[0] || row >= from.sizes[0]) return AOTI_TORCH_FAILURE;
+    const float* window = from.data + (row < 0 ? row + from.sizes[0] : row) * from.strides[0];
+    for (; j + 4 <= width; j += 4) std::memcpy(to + j, window + j, 4 * sizeof(float));
+    for (; j < width; j++) to[j] = window[j];
+  }
   return AOTI_TORCH_SUCCESS;
 }

@@ -1,4 +1,4 @@
-"""Puts our own kernel in the place of a graph's float32 matrix products.
+"""Puts our own kernels in the place of a graph's float32 matrix products, and of the cutting of images into patches.
 
 On an update's small and narrow matrices, MKL, oneDNN and OpenBLAS fall short of a core's peak by up to half, and which
 is ahead depends on the shape and the CPU. A plain register tile, compiled for the machine, stays close to the peak.
@@ -16,7 +16,7 @@ from torch import Tensor
 
 SOURCE = Path(__file__).with_name("product.cpp")
 
-_DECLARATION = "AOTITorchError aoti_torch_cpu_product(AtenTensorHandle, AtenTensorHandle, AtenTensorHandle*)"
+_DECLARATION = "AOTITorchError aoti_torch_cpu_{}(AtenTensorHandle, AtenTensorHandle, AtenTensorHandle*)"
 
 
 def build(compiler: str, folder: Path, threads: int) -> tuple[dict[Any, Any], dict[str, Any]]:
@@ -38,9 +38,12 @@ def build(compiler: str, folder: Path, threads: int) -> tuple[dict[Any, Any], di
 
     torch.library.define("mtsac::product", "(Tensor left, Tensor right) -> Tensor")
     torch.library.register_fake("mtsac::product", lambda left, right: left.new_empty(*left.shape[:2], right.shape[2]))
+    torch.library.define("mtsac::windows", "(Tensor source, Tensor index) -> Tensor")
+    torch.library.register_fake("mtsac::windows", lambda source, index: source.new_empty(len(index), source.shape[1]))
     aten = torch.ops.aten
-    decompositions = {aten.bmm.default: _bmm, aten.mm.default: _mm, aten.addmm.default: _addmm}
-    shims = {torch.ops.mtsac.product.default: [_DECLARATION]}
+    decompositions: dict[Any, Any] = {aten.bmm.default: _bmm, aten.mm.default: _mm, aten.addmm.default: _addmm}
+    decompositions |= {aten.index.Tensor: _index}
+    shims = {getattr(torch.ops.mtsac, name).default: [_DECLARATION.format(name)] for name in ("product", "windows")}
     return decompositions, {"aot_inductor.custom_ops_to_c_shims": shims, "aot_inductor.custom_op_libs": ["product"]}
 
 
@@ -58,3 +61,12 @@ def _mm(left: Tensor, right: Tensor) -> Any:
 
 def _addmm(bias: Tensor, left: Tensor, right: Tensor, beta: float = 1, alpha: float = 1) -> Any:
     return bias + _mm(left, right) if _suits(left, right) and beta == alpha == 1 else NotImplemented
+
+
+def _index(source: Tensor, indices: list[Tensor | None]) -> Any:
+    """Inductor would work out the index again for each number of a window."""
+    overlaps = source.ndim == 2 and source.stride(1) == 1 and 0 < source.stride(0) < source.shape[1]
+    index, *others = indices
+    if others or index is None or not overlaps or (source.dtype, index.dtype) != (torch.float32, torch.int64):
+        return NotImplemented
+    return torch.ops.mtsac.windows(source, index.flatten()).view(*index.shape, -1)

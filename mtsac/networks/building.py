@@ -1,6 +1,7 @@
 """Builds and calls a network of any family: features [rows, inputs] and task indices [rows] to [rows, outputs]."""
 
 import copy
+import inspect
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any, NamedTuple
@@ -9,12 +10,15 @@ import torch
 from msgspec import structs
 from torch import Tensor, nn
 
+from mtsac.catalog import Kind
 from mtsac.core import parts
 from mtsac.core.settings import Network
+from mtsac.core.sight import Slot
 
 INTERFACE = (
     "A network is a torch module with __init__(inputs, outputs, tasks, **kwargs) and forward(features, task), "
-    "which returns [rows, outputs], or that and an auxiliary loss."
+    "which returns [rows, outputs], or that and an auxiliary loss. If __init__ takes `parts`, as an encoder's does, "
+    "it gets their shapes by name, and `features` are their tensors by name."
 )
 
 
@@ -26,6 +30,8 @@ class Layout(NamedTuple):
     outputs: int
     tasks: int
     kwargs: dict[str, Any]
+    slots: tuple[Slot, ...] = ()  # its inputs, end to end, where it takes them by name
+    kind: Kind = "network"
 
     @classmethod
     def of(
@@ -45,11 +51,29 @@ class Layout(NamedTuple):
             taken["hidden"] = settings.critic_hidden
         return cls(family, inputs, outputs, tasks, taken | kwargs)
 
+    @property
+    def takes_parts(self) -> bool:
+        return "parts" in inspect.signature(parts.resolve(self.kind, self.family, nn.Module).__init__).parameters
+
     def build(self) -> nn.Module:
-        with parts.blamed(f"cannot build the network '{self.family}'", INTERFACE), plain_torch():
-            kind = parts.resolve("network", self.family, nn.Module)
-            network: nn.Module = kind(self.inputs, self.outputs, self.tasks, **copy.deepcopy(self.kwargs)).eval()
+        with parts.blamed(f"cannot build the {self.kind} '{self.family}'", INTERFACE), plain_torch():
+            kind, kwargs = parts.resolve(self.kind, self.family, nn.Module), copy.deepcopy(self.kwargs)
+            if self.slots:
+                kwargs["parts"] = {
+                    name: tuple(one.shape[1:]) for name, one in self._named(torch.empty(1, self.inputs)).items()
+                }
+            network: nn.Module = kind(self.inputs, self.outputs, self.tasks, **kwargs).eval()
+        if self.slots:
+            network.register_forward_pre_hook(lambda _, arguments: (self._named(arguments[0]), arguments[1]))
         return network
+
+    def _named(self, inputs: Tensor) -> dict[str, Tensor]:
+        """An image is [rows, channels, height, width]."""
+        pieces = zip(self.slots, torch.split(inputs, [slot.size for slot in self.slots], 1), strict=True)
+        return {
+            slot.name: torch.unflatten(piece, 1, slot.picture.shape).permute(0, 3, 1, 2) if slot.picture else piece
+            for slot, piece in pieces
+        }
 
 
 def build_all(builders: Sequence[Callable[[], nn.Module]], seed: int) -> list[nn.Module]:

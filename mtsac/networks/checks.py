@@ -53,9 +53,9 @@ def within_memory() -> Iterator[None]:
 
 def check_network(layout: Layout, acts: bool) -> None:
     """`acts`: workers run it too, and so it has to be the same function of its state_dict everywhere."""
-    if not parts.is_own("network", layout.family):
+    if not parts.is_own(layout.kind, layout.family):
         return
-    name = f"the network '{layout.family}'"
+    name = f"the {layout.kind} '{layout.family}'"
     with parts.blamed(f"cannot use {name}", INTERFACE), plain_torch(), torch.random.fork_rng(devices=[]):
         (network,), (rebuilt,) = build_all([layout.build], 0), build_all([layout.build], 0)
         check_hooks(network, nn.Module, _HOOKS, name, needs_one=False)

@@ -2,12 +2,13 @@
 
 import numpy as np
 
-from mtsac.core.settings import Network
 from mtsac.core.snapshot import Tensors
+from mtsac.core.spec import PolicySpec
 
 
-def actor(tensors: Tensors, network: Network) -> "Perceptron | None":
-    if network.family not in ("mlp", "multihead"):
+def actor(tensors: Tensors, spec: PolicySpec) -> "Perceptron | None":
+    network = spec.network
+    if network.family not in ("mlp", "multihead") or any(slot.picture for slot in spec.sight.actor):
         return None
     return Perceptron(tensors, network.kwargs.get("layer_norm", network.layer_norm))
 

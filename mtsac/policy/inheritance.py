@@ -15,7 +15,8 @@ from mtsac.policy.heads import head_of
 
 
 def check_inheritable(old: PolicySpec, new: PolicySpec, source: str) -> None:
-    before, after = _outline(old), _outline(new)
+    by_parts = old.sight.by_parts or new.sight.by_parts
+    before, after = _outline(old, by_parts), _outline(new, by_parts)
     if changes := [
         f"{key} is {before[key]} there and {after[key]} here" for key in before if before[key] != after[key]
     ]:
@@ -51,18 +52,17 @@ def inherit(parent: Tensors, fresh: Tensors, matched: Mapping[int, int]) -> Tens
     return tensors
 
 
-def _outline(spec: PolicySpec) -> dict[str, object]:
-    settings = msgspec.structs.asdict(withhold(spec.network))
-    network = {
-        f"network.{key}": value if spec.value_head or not key.startswith("critic_") else None
-        for key, value in settings.items()
-    }
+def _outline(spec: PolicySpec, by_parts: bool) -> dict[str, object]:
+    settings = {f"network.{key}": value for key, value in msgspec.structs.asdict(withhold(spec.network)).items()}
+    settings |= {f"policy.{key}": value for key, value in msgspec.structs.asdict(spec.acting).items()}
+    unused = ["policy.sees", "policy.image_size", *["network.critic_"] * (not spec.value_head)]
+    unused += ["network.encoder_kwargs", *["network.encoder"] * (not any(slot.picture for slot in spec.sight.actor))]
+    seen = {slot.name: slot.picture.shape if slot.picture else slot.raw for slot in spec.sight.actor}
     return {
         "the algorithm's head": spec.head,
-        "the observation shape": spec.spaces.observation_shape,
+        "the observation shape": list(seen.items()) if by_parts else spec.spaces.observation_shape,
         "the actor's output size": head_of(spec).outputs,
-        **{f"policy.{key}": value for key, value in msgspec.structs.asdict(spec.acting).items()},
-        **network,
+        **{key: None if key.startswith(tuple(unused)) else value for key, value in settings.items()},
     }
 
 

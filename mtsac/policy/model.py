@@ -1,33 +1,15 @@
 """The networks and statistics of a snapshot, as one torch module."""
 
-import math
-from collections.abc import Callable
-
 import numpy as np
 import torch
 from torch import Tensor, nn
 
-from mtsac.core.features import standardise
 from mtsac.core.snapshot import Tensors, copy_into
 from mtsac.core.spec import PolicySpec
 from mtsac.networks.building import Layout, build_all, plain_torch, with_auxiliary_loss
+from mtsac.networks.views import View
 from mtsac.policy.heads import head_of
-
-
-def features_of(spec: PolicySpec) -> Callable[[Tensor, Tensor, Tensor], Tensor]:
-    """`Features` for tensors: from flat observations, those at the decision before, and tasks."""
-    if not spec.features().uses_previous:
-        own = map(spec.spaces.of, range(len(spec.task_names)))
-        divisor = torch.tensor([[255.0 if spaces.observation_bytes else 1.0] for spaces in own])
-        return lambda observation, previous, task: observation / divisor.to(task.device)[task]
-    rows = []  # they are linear in the two, so the code that acts can be read off
-    for unit in np.eye(2 * math.prod(spec.spaces.observation_shape)):
-        current, previous = (part.reshape(spec.spaces.observation_shape) for part in np.split(unit, 2))
-        features = spec.features()
-        features(previous)
-        rows.append(features(current))
-    matrix = torch.from_numpy(np.array(rows))
-    return lambda observation, previous, task: torch.cat([observation, previous], 1) @ matrix.to(task.device)
+from mtsac.policy.in_torch import standardised
 
 
 def action_mask(spec: PolicySpec) -> Tensor | None:
@@ -36,11 +18,17 @@ def action_mask(spec: PolicySpec) -> Tensor | None:
     return (torch.arange(spec.action_size) < sizes[:, None]).float() if sizes.min() < spec.action_size else None
 
 
-def layouts(spec: PolicySpec) -> list[Layout]:
+def views(spec: PolicySpec) -> list[View]:
     """Of the actor and, if the snapshot has one, the value network."""
-    tasks, features = len(spec.task_names), spec.feature_size
-    actor = Layout.of(spec.network, features, head_of(spec).outputs, tasks)
-    return [actor, Layout.of(spec.network, features, 1, tasks, critic=True)] if spec.value_head else [actor]
+    return [View.of(spec, head_of(spec).outputs), *([View.of(spec, 1, critic=True)] if spec.value_head else [])]
+
+
+def layouts(spec: PolicySpec) -> dict[str, Layout]:
+    """A snapshot's networks, by name."""
+    actor, *value = views(spec)
+    encoder = next((view.encoder for view in (actor, *value) if view.encoder), None)
+    found = {"actor": actor.layout, "encoder": encoder, "value": value[0].layout if value else None}
+    return {name: layout for name, layout in found.items() if layout}
 
 
 class Model(nn.Module):
@@ -51,25 +39,27 @@ class Model(nn.Module):
 
     def __init__(self, spec: PolicySpec, seed: int = 0) -> None:
         super().__init__()
-        self.spec = spec
-        self.actor, *value = build_all([layout.build for layout in layouts(spec)], seed)
-        if value:
-            self.value = value[0]
-        shape = len(spec.task_names), spec.feature_size
+        self.spec, self._views, planned = spec, dict(zip(("actor", "value"), views(spec), strict=False)), layouts(spec)
+        for name, network in zip(planned, build_all([one.build for one in planned.values()], seed), strict=True):
+            self.add_module(name, network)
+        shape = len(spec.task_names), spec.sight.actor_number_size
         self.register_buffer("task_mean", torch.zeros(shape, dtype=torch.float32))
         self.register_buffer("task_scale", torch.ones(shape, dtype=torch.float32))
 
     def forward(self, features: Tensor, task: Tensor) -> Tensor:
-        return with_auxiliary_loss(self.actor(self.standardised(features, task), task))[0]
+        return self.call("actor", features, task)[0]
+
+    def call(self, name: str, features: Tensor, task: Tensor) -> tuple[Tensor, Tensor | None]:
+        """A network's outputs and its auxiliary loss, from features that are not yet standardised."""
+        if self.spec.acting.normalize:
+            features = standardised(features, self.task_mean[task], self.task_scale[task])
+        encode = lambda pixels: with_auxiliary_loss(self.get_submodule("encoder")(pixels, task))[0]  # noqa: E731
+        return with_auxiliary_loss(self.get_submodule(name)(self._views[name].inputs(features, encode), task))
 
     def in_numpy(self, features: np.ndarray, tasks: list[int]) -> np.ndarray:
         with torch.inference_mode(), plain_torch():
             outputs: np.ndarray = self(torch.from_numpy(features), torch.tensor(tasks)).numpy()
         return outputs
-
-    def standardised(self, features: Tensor, task: Tensor) -> Tensor:
-        normalize = self.spec.acting.normalize
-        return standardise(features, self.task_mean[task], self.task_scale[task]) if normalize else features
 
     def tensors(self) -> Tensors:
         """Live views, not copies."""

@@ -11,7 +11,9 @@ from torch import Tensor, nn
 from torch.nn.utils.rnn import pad_sequence
 
 from mtsac.core import parts
-from mtsac.policy.model import features_of
+from mtsac.core.sight import Slot
+from mtsac.core.spec import PolicySpec
+from mtsac.policy.in_torch import features_of
 from mtsac.policy.policy import Policy
 
 
@@ -19,12 +21,20 @@ class _Deployed(nn.Module):
     def __init__(self, policy: Policy) -> None:
         super().__init__()
         self.model, self.spec = policy.model, policy.spec
-        self.features, self.head = features_of(self.spec), policy.head
+        self.features, self.head = features_of(self.spec, self.spec.sight.actor), policy.head
+        self.names = list(_example(self.spec))
         own = [self.spec.spaces.of(task) for task in range(len(self.spec.task_names))]
         self.low = pad_sequence([torch.tensor(spaces.tasks[0].low) for spaces in own], batch_first=True)
         self.high = pad_sequence([torch.tensor(spaces.tasks[0].high) for spaces in own], batch_first=True)
 
-    def forward(self, observation: Tensor, task: Tensor, previous: Any = None) -> Any:
+    def forward(self, *inputs: Tensor) -> Any:
+        given = dict(zip(self.names, inputs, strict=True))
+        if self.spec.sight.by_parts:
+            observation: Any = {name.removeprefix("observation/"): one for name, one in given.items()}
+            previous: Any = {name.removeprefix("previous/"): one for name, one in given.items()}
+        else:
+            observation, previous = given["observation"], given.get("previous")
+        task = given["task"]
         decision = self.head.greedy(self.model(self.features(observation, previous, task), task))
         if self.spec.spaces.choices:
             return self.low[task].long() + decision.argmax(1, keepdim=True)
@@ -33,12 +43,25 @@ class _Deployed(nn.Module):
         return torch.minimum(torch.maximum(action, low), high)
 
 
+def _example(spec: PolicySpec) -> dict[str, Tensor]:
+    """The inputs by name. Numbers are flat, and an image is as its camera gives it."""
+    sight, rows = spec.sight, 3
+    slots = {f"/{slot.name}": slot for slot in sight.actor}
+    if not sight.by_parts:
+        slots = {"": Slot("", spec.spaces.observation_shape, sight.size)}
+    inputs = {
+        f"observation{name}": torch.zeros(rows, *slot.raw, dtype=torch.uint8)
+        if slot.picture
+        else torch.zeros(rows, math.prod(slot.raw))
+        for name, slot in slots.items()
+    }
+    earlier = [name for name, slot in slots.items() if not slot.picture and sight.derivation(slot).uses_previous]
+    previous = {f"previous{name}": inputs[f"observation{name}"].clone() for name in earlier}
+    return inputs | {"task": torch.zeros(rows, dtype=torch.long)} | previous
+
+
 def as_onnx(policy: Policy) -> bytes:
-    spec, deployed = policy.spec, _Deployed(policy).eval()
-    size = math.prod(spec.spaces.observation_shape)
-    inputs = {"observation": torch.zeros(3, size), "task": torch.zeros(3, dtype=torch.long)}
-    if spec.features().uses_previous:
-        inputs["previous"] = torch.zeros(3, size)
+    inputs, deployed = _example(policy.spec), _Deployed(policy).eval()
     batch = {0: torch.export.Dim("batch")}
     logging.getLogger("torch.onnx").setLevel(logging.ERROR)  # it lists the packages that it could also have used
     with parts.blamed("the network cannot be exported to ONNX"), warnings.catch_warnings(action="ignore"):
@@ -47,7 +70,7 @@ def as_onnx(policy: Policy) -> bytes:
             tuple(inputs.values()),
             input_names=list(inputs),
             output_names=["action"],
-            dynamic_shapes=[batch] * len(inputs),
+            dynamic_shapes=[(batch,) * len(inputs)],
             verbose=False,
         )
     assert program is not None

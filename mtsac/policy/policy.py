@@ -23,7 +23,7 @@ _STATISTICS = "task_mean", "task_scale"
 
 
 class Policy:
-    """Public: `episode`, `batch`, `tasks`, `version` and `digest`."""
+    """Public: `episode`, `batch`, `images`, `tasks`, `version` and `digest`."""
 
     def __init__(self, snapshot: Snapshot, network: Network | None = None) -> None:
         """`network` has the settings that the snapshot withholds, if any."""
@@ -49,8 +49,7 @@ class Policy:
         return model
 
     def _use(self, tensors: Tensors) -> None:
-        network, self.tensors = self.spec.network, tensors
-        self._in_numpy = in_numpy.actor(tensors, network)
+        self.tensors, self._in_numpy = tensors, in_numpy.actor(tensors, self.spec)
 
     def __reduce__(self) -> tuple[Any, ...]:
         """So that a copy, or a pickle, has views of its own weights."""
@@ -73,7 +72,7 @@ class Policy:
     def episode(self, task: str) -> Callable[[Any], Any]:
         """Return `act(observation)` for one episode: call it at every step, with the raw observation."""
         index, repeat = self.task_index(task), self.spec.acting.action_repeat
-        observe = self.spec.features(index)
+        observe = self.spec.features(index, only_seen=True)
         steps = 0
         held: Any = None
 
@@ -101,7 +100,7 @@ class Policy:
 
         indices, repeat = [self.task_index(task) for task in tasks], self.spec.acting.action_repeat
         rng = np.random.default_rng(seed) if stochastic else None
-        observers, steps = [self.spec.features(index) for index in indices], np.zeros(len(tasks), int)
+        observers, steps = [self.spec.features(index, only_seen=True) for index in indices], np.zeros(len(tasks), int)
         held: list[Any] = [None] * len(tasks)
 
         def act(observations: Any, starts: Any = None) -> Any:
@@ -111,7 +110,7 @@ class Policy:
                     f"expected {len(tasks)} observations, one for each of `tasks`, not {len(observations)}"
                 )
             for row in () if starts is None else np.flatnonzero(starts).tolist():
-                observers[row], steps[row] = self.spec.features(indices[row]), 0
+                observers[row], steps[row] = self.spec.features(indices[row], only_seen=True), 0
             if due := np.flatnonzero(steps % repeat == 0).tolist():
                 features = np.array([observers[row](observations[row]) for row in due])
                 for row, decision in zip(due, self.decide(features, [indices[row] for row in due], rng), strict=True):
@@ -120,6 +119,16 @@ class Policy:
             return np.array(held) if len({np.shape(one) for one in held}) == 1 else list(held)
 
         return act
+
+    def images(self, task: str, observation: Any) -> dict[str, np.ndarray]:
+        """Those of the observation, as the policy sees them: [height, width, channels], by name."""
+        index, sight = self.task_index(task), self.spec.sight
+        row, present = sight.features(index, sight.actor)(observation), sight.places(index)
+        return {
+            slot.name: np.rint(255 * row[slot.columns]).astype(np.uint8).reshape(slot.picture.shape)
+            for slot in sight.actor
+            if slot.picture and slot.name in present
+        }
 
     def task_index(self, task: str) -> int:
         if task not in self.tasks:
@@ -143,6 +152,7 @@ class Policy:
     def outputs(self, features: Floats, tasks: list[int]) -> np.ndarray:
         if self._in_numpy is None:
             return self.model.in_numpy(features, tasks)
+        features = features[:, : self.spec.sight.actor_number_size]
         if self.spec.acting.normalize:
             features = standardise(features, *(self.tensors[name].take(tasks, 0) for name in _STATISTICS))
         return self._in_numpy(features, tasks)

@@ -5,8 +5,9 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from mtsac.core.features import standardise
+from mtsac.core.spec import PolicySpec
 from mtsac.engine.part import State, holding, shaped
+from mtsac.policy import in_torch
 from mtsac.replay.samplers import Sampler
 
 
@@ -21,6 +22,7 @@ class Batch(NamedTuple):
     demonstration: Tensor  # [rows]: true for those of a demonstration or a correction
     weight: Tensor  # [rows], by which `nets.step` multiplies their losses
     place: Tensor  # [rows], in their task's replay
+    label: Tensor  # like `action`: the one to imitate, which is a teacher's on rows that are no demonstration's
 
     def split(self, count: int) -> list["Batch"]:
         return [Batch(*columns) for columns in zip(*(column.chunk(count) for column in self), strict=True)]
@@ -44,23 +46,25 @@ def tasks_in_groups(stored: State, offsets: Tensor, size: int) -> tuple[Tensor, 
 
 
 def standardised(stored: State, features: Tensor, task: Tensor) -> Tensor:
-    result: Tensor = standardise(features, stored["mean"][task], stored["scale"][task])
-    return result
+    return in_torch.standardised(features, stored["mean"][task], stored["scale"][task])
 
 
-def sample(stored: State, sampler: Sampler, task: Tensor, weight: Tensor, uniform: Tensor, normalize: bool) -> Batch:
+def sample(stored: State, sampler: Sampler, task: Tensor, weight: Tensor, uniform: Tensor, spec: PolicySpec) -> Batch:
     with holding(sampler, stored, "sampler"):
         index, correction = sampler.draw(task, uniform, stored["sizes"][task])
     weight = weight * shaped(correction, task.shape, "draw", "an index and a weight for each row")
 
     def features(slot: Tensor) -> Tensor:
-        numbers, pixels = stored["numbers"], stored["pixels"]
-        whole = numbers[task, slot]
-        if pixels.shape[2]:
-            whole = torch.cat([whole, pixels[task, slot] / 255], 1)
-        return standardised(stored, whole, task) if normalize else whole
+        numbers, pixels = stored["numbers"][task, slot], []
+        if spec.byte_size:
+            pixels = [stored["pixels"][task, slot] / 255]
+        if not spec.sight.has_images and pixels:  # bytes that are no image are standardised like other numbers
+            numbers = pixels.pop()
+        numbers = standardised(stored, numbers, task) if spec.acting.normalize else numbers
+        return torch.cat([numbers, *pixels], 1) if pixels else numbers
 
     steps, ahead, shown = (stored[name][task, index] for name in ("steps", "ahead", "demonstration"))
-    action, reward, discount = steps[:, :-2], steps[:, -2] * stored["reward_scale"][task], steps[:, -1]
-    target = torch.zeros_like(reward)
-    return Batch(task, features(index), action, reward, discount, features(ahead.long()), target, shown, weight, index)
+    action, label = steps[:, : spec.action_size], steps[:, -2 - spec.action_size : -2]
+    reward, discount = steps[:, -2] * stored["reward_scale"][task], steps[:, -1]
+    now, later = features(index), features(ahead.long())
+    return Batch(task, now, action, reward, discount, later, torch.zeros_like(reward), shown, weight, index, label)

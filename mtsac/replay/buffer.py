@@ -12,6 +12,7 @@ from mtsac.core.settings import SacSettings
 from mtsac.core.spec import PolicySpec
 from mtsac.core.statistics import FeatureStatistics, moments_of
 from mtsac.engine.part import copied, state_of, writing_to
+from mtsac.policy.teacher import Teacher
 from mtsac.replay.ring import Ring, empty_columns
 from mtsac.replay.rows import Rows, checked_rows
 from mtsac.replay.samplers import Sampler
@@ -20,12 +21,13 @@ from mtsac.replay.samplers import Sampler
 class Replay:
     """An update reads `tensors`, which are on the default device. Rows get there at once, the rest at `refresh`."""
 
-    def __init__(self, spec: PolicySpec, settings: SacSettings, sampler: Sampler) -> None:
-        tasks, features = len(spec.task_names), spec.feature_size
+    def __init__(self, spec: PolicySpec, settings: SacSettings, sampler: Sampler, labelled: bool = False) -> None:
+        tasks, features = len(spec.task_names), spec.sight.number_size
+        self.teacher: Teacher | None = None  # which one that is `labelled` needs before its first row
         self._spec, self._settings, self._sampler = spec, settings, sampler
         self.rewards = RewardScales(tasks, settings)
-        self.statistics = FeatureStatistics(tasks, spec.features().deviation_floor(), settings.rescale_extremes)
-        columns = empty_columns(spec, settings.replay_size)
+        self.statistics = FeatureStatistics(tasks, spec.sight.deviation_floor(), settings.rescale_extremes)
+        columns = empty_columns(spec, settings.replay_size, labelled)
         self.rings = [Ring({name: column[task] for name, column in columns.items()}) for task in range(tasks)]
         self.tensors = columns | copied(state_of(sampler, "sampler"))
         self.tensors |= {"sizes": torch.zeros(tasks, dtype=torch.long), "mean": torch.zeros(tasks, features)}
@@ -44,7 +46,8 @@ class Replay:
             self._write(relabelled, checked_rows(relabelled, self._spec, self._settings, relabelled=True))
         self._write(chunk, rows)
         rewards = np.split(chunk.rewards, np.cumsum(lengths)[:-1])
-        features = np.split(unpacked(chunk.numbers, chunk.pixels), np.cumsum(lengths + 1)[:-1])
+        numbers = chunk.numbers if self._spec.sight.has_images else unpacked(chunk.numbers, chunk.pixels)
+        features = np.split(numbers, np.cumsum(lengths + 1)[:-1])
         for task, paid, seen in zip(chunk.tasks, rewards, features, strict=True):
             self.rewards.see(task, paid)
             self.statistics.add(task, moments_of(seen))
@@ -93,6 +96,8 @@ class Replay:
 
     def _write(self, chunk: Trajectories, rows: Rows) -> None:
         owners = np.repeat(chunk.tasks, chunk.lengths)
+        if self.teacher:
+            rows = rows.labelled(self.teacher.labels(chunk))
         for task in dict.fromkeys(chunk.tasks):
             index = self.rings[task].write(rows.only(owners == task), chunk.numbers, chunk.pixels)
             self._new.setdefault(task, []).append(index)

@@ -13,12 +13,12 @@ from mtsac.replay.rows import Rows
 _OBSERVED = "numbers", "pixels"
 
 
-def empty_columns(spec: PolicySpec, capacity: int) -> dict[str, Tensor]:
+def empty_columns(spec: PolicySpec, capacity: int, labelled: bool) -> dict[str, Tensor]:
     """Those that an update reads, for all tasks."""
     shapes = {
         "numbers": ((2 * capacity, spec.feature_size - spec.byte_size), "float32"),
         "pixels": ((2 * capacity, spec.byte_size), "uint8"),
-        "steps": ((capacity, spec.action_size + 2), "float32"),
+        "steps": ((capacity, (1 + labelled) * spec.action_size + 2), "float32"),
         "ahead": ((capacity,), "int32"),
         "demonstration": ((capacity,), "bool"),
     }

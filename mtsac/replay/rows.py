@@ -15,7 +15,9 @@ class Rows(NamedTuple):
 
     at: np.ndarray
     ahead: np.ndarray  # where it bootstraps
-    steps: np.ndarray  # the action, the sum of rewards, and the discount of the bootstrap
+    steps: (
+        np.ndarray
+    )  # the action, a teacher's label if there is one, the sum of rewards, and the discount of the bootstrap
     demonstration: np.ndarray
     solved: np.ndarray
     relabelled: np.ndarray
@@ -23,6 +25,12 @@ class Rows(NamedTuple):
 
     def only(self, which: np.ndarray | slice) -> "Rows":
         return Rows(*(column[which] for column in self))
+
+    def labelled(self, labels: np.ndarray) -> "Rows":
+        """`labels` has a row for each observation. What was demonstrated stands."""
+        actions, rest = np.split(self.steps, [-2], axis=1)
+        chosen = np.where(self.demonstration[:, None], actions, labels[self.at])
+        return self._replace(steps=np.column_stack([actions, chosen, rest]))
 
 
 def n_step_rows(chunk: Trajectories, n_step: int, discount: float, relabelled: bool = False) -> Rows:

@@ -1,14 +1,18 @@
-"""What `--init-from` names: checked before the run starts, and handed to its learner."""
+"""What `--init-from` and `train.teacher` name: checked before the run starts, and handed to its learner."""
 
 import logging
 from pathlib import Path
 
 from mtsac.agents.learner import Learner
+from mtsac.core import parts
+from mtsac.core.origin import Given
 from mtsac.core.settings import Config
 from mtsac.core.spec import PolicySpec
 from mtsac.errors import InputError
 from mtsac.policy.inheritance import check_inheritable, inherit, matched_tasks
-from mtsac.store.checkpoint import read_checkpoint
+from mtsac.policy.teacher import Teacher
+from mtsac.policy_files import policy_of
+from mtsac.store.checkpoint import read_checkpoint, with_private_settings, write_checkpoint
 from mtsac.store.resume import ResumeStates
 from mtsac.store.run_folder import RunFolder
 
@@ -19,6 +23,7 @@ class Parent:
     def __init__(self, path: Path, config: Config, spec: PolicySpec) -> None:
         checkpoint, self._names = read_checkpoint(path), spec.task_names
         self._snapshot, self._config = checkpoint.snapshot, checkpoint.config
+        self.given = checkpoint.origin.given
         check_inheritable(self._snapshot.spec, spec, str(path))
         self._matched = matched_tasks(self._snapshot.spec, spec, config.train.init_tasks)
         self._folder = RunFolder(path) if config.train.init_critics else None
@@ -33,3 +38,26 @@ class Parent:
             ResumeStates(self._folder.resume).restore(
                 lambda _, arrays: learner.take_critics(arrays, self._matched), self._config, tidy=False
             )
+
+
+class HiredTeacher:
+    """A run keeps a copy, so that a resume has the same one, whatever has become of the file."""
+
+    def __init__(self, config: Config, spec: PolicySpec, folder: RunFolder, begins: bool, trusted: bool) -> None:
+        self._copy, self._begins = folder.resume / "teacher.safetensors", begins
+        path = Path(str(config.train.teacher)).expanduser() if begins else self._copy
+        if begins and not path.exists():
+            raise InputError(f"'train.teacher' is {path}, and there is no such checkpoint or run. Train it first.")
+        self._checkpoint = with_private_settings(read_checkpoint(path), path)
+        snapshot = self._checkpoint.snapshot
+        trusted = trusted or set(snapshot.spec.imports) <= set(parts.own_modules(config))
+        try:
+            self._teacher = Teacher(policy_of(self._checkpoint, path, trusted), spec)
+        except ValueError as error:
+            raise InputError(f"{path} cannot be this run's teacher: {error}.") from None
+        self.given = (*self._checkpoint.origin.given, Given("teacher", 0, snapshot.env_steps, snapshot.digest))
+
+    def hand_to(self, learner: Learner) -> None:
+        if self._begins:
+            write_checkpoint(self._copy, self._checkpoint)
+        learner.learn_from(self._teacher)

@@ -49,7 +49,8 @@ def changed_tasks(record: Record, tasks: TaskSet, signatures: Mapping[str, list[
 
 
 def network_has_changed(record: Record) -> bool:
-    return bool(_changed(record) & {*parts.modules_of([("network", record.config.network.family)])})
+    acting = (part[1:] for part in parts.named_parts(record.config) if part[0] in ("network.family", "network.encoder"))
+    return bool(_changed(record) & {*parts.modules_of(acting)})
 
 
 def _changed(record: Record) -> set[str]:

@@ -9,7 +9,7 @@ from contextlib import ExitStack, closing, contextmanager, suppress
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from mtsac.agents.learner import make_learner, policy_spec
+from mtsac.agents.learner import fitted_replay, make_learner, policy_spec
 from mtsac.config.loading import load_config
 from mtsac.config.settling import settle
 from mtsac.core import code, keys, parts, privacy
@@ -24,7 +24,7 @@ from mtsac.service.display import display
 from mtsac.service.loop import Loop
 from mtsac.service.members.hardware import start_hardware
 from mtsac.service.members.workers import ProcessWorkers, WorkerPool, inline_workers
-from mtsac.service.parent import Parent
+from mtsac.service.parent import HiredTeacher, Parent
 from mtsac.service.phases import TrainingPhase, score_to_the_end
 from mtsac.service.run import Run, Stage
 from mtsac.service.selection.scoring import OnScore
@@ -119,12 +119,17 @@ def _carry_on(opened: Run, copy: code.Copy, setup: Setup, stop: StopRequest, har
         _require_importable(config)
     begins = not opened.folder.has_state() and opened.stage is not Stage.SCORE
     parent = Parent(Path(config.train.init_from), config, spec) if begins and config.train.init_from else None
+    hired = (
+        HiredTeacher(config, spec, opened.folder, begins, setup.trusted)
+        if config.train.teacher and opened.stage is not Stage.SCORE
+        else None
+    )
     shown = Demonstrations(config, spec, settled.traits, goal_rules) if begins and config.demonstrations else None
-    if shown:
-        config = _with_room_for(shown, config, "sac.replay_size" in opened.config.defaults)
-        policy_spec(config, settled.spaces)
+    is_default = opened.stage is Stage.NEW and "sac.replay_size" in opened.config.defaults
+    config = fitted_replay(config, spec, is_default, max(shown.rows.values()) if shown else 0)
     sinks = Sinks(config, opened.folder)  # now, so that a bad one is refused before anything is written
-    opened.claim(config, copy, settled.signatures, tuple(shown.given) if shown else ())
+    given = dict.fromkeys(one for source in (parent, hired, shown) if source for one in source.given)
+    opened.claim(config, copy, settled.signatures, tuple(given))
     _introduce(opened)
 
     with _noting_failure(opened.folder), ExitStack() as stack:
@@ -144,20 +149,13 @@ def _carry_on(opened: Run, copy: code.Copy, setup: Setup, stop: StopRequest, har
             learner = stack.enter_context(closing(make_learner(config, spec, METRIC_KEYS)))
             if parent:
                 parent.hand_to(learner)
+            if hired:
+                hired.hand_to(learner)
             if shown:
                 learner.demonstrate(shown.chunks)
             versions = stack.enter_context(closing(opened.version_numbers()))
             TrainingPhase(opened, loop, Training(config, spec, learner, versions, clock, goal_rules)).carry_out()
         score_to_the_end(opened, loop)
-
-
-def _with_room_for(shown: Demonstrations, config: Config, may_grow: bool) -> Config:
-    """They are never evicted, and take at most half of a task's replay."""
-    if (needed := 2 * max(shown.rows.values())) <= config.sac.replay_size:
-        return config
-    if not may_grow:
-        raise InputError(f"'sac.replay_size' must be at least {needed:_}, twice the rows of a task's demonstrations.")
-    return keys.amended(config, {"sac.replay_size": needed})
 
 
 @contextmanager
@@ -174,7 +172,7 @@ def _noting_failure(folder: RunFolder) -> Iterator[None]:
 def _require_whole(opened: Run) -> None:
     settings = keys.flatten(opened.config)
     if opened.stage is not Stage.NEW:
-        del settings["train.init_from"], settings["demonstrations"]  # they have been read
+        del settings["train.init_from"], settings["train.teacher"], settings["demonstrations"]  # they have been read
     if place := next(privacy.marked(settings), None):
         raise InputError(f"'{place}' was withheld from the files of the run that it comes from. Give it with --set.")
 

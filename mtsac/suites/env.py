@@ -61,8 +61,11 @@ class Env(Protocol):
 
     def reset(self, start: Start) -> NDArray[Any]: ...
 
-    def step(self, action: Any, repeat: int = 1) -> Step:
-        """Hold `action` for `repeat` simulator steps, or to the episode's end. The reward is a per-step one."""
+    def step(self, action: Any, repeat: int = 1, look: bool = True) -> Step:
+        """Hold `action` for `repeat` simulator steps, or to the episode's end. The reward is a per-step one.
+
+        If nobody is going to `look` at the observation, its images may be those from before.
+        """
 
     def render(self) -> NDArray[Any]: ...
 

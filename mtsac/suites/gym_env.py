@@ -41,6 +41,7 @@ class GymEnv:
         self.tape: Tape | None = None
         self._only_last_success, self._stack = only_last_success, ExitStack()
         self._env, self._as_array = env, array_maker(env.observation_space)
+        self._renderer = getattr(env.unwrapped, "mujoco_renderer", None)
 
     def record(self) -> Tape:
         """From now on, keep each episode's steps for hindsight."""
@@ -54,12 +55,14 @@ class GymEnv:
         return self.begin(start.reset_seed)
 
     def begin(self, seed: int | None = None) -> NDArray[Any]:
+        self._take_context()
         observation = self._as_array(self._env.reset(seed=seed)[0])
         if self.tape:
             self.tape.note(None, 0, Step(observation, 0.0))
         return observation
 
-    def step(self, action: Any, repeat: int = 1) -> Step:
+    def step(self, action: Any, repeat: int = 1, look: bool = True) -> Step:
+        self._take_context()
         total, steps, success, corrections = 0.0, 0, None, []
         terminated = truncated = False
         while steps < repeat and not (terminated or truncated):
@@ -84,8 +87,15 @@ class GymEnv:
         return step
 
     def render(self) -> NDArray[Any]:
+        self._take_context()
         return np.asarray(self._env.render())
 
     def close(self) -> None:
+        self._take_context()
         self._stack.close()
         self._env.close()
+
+    def _take_context(self) -> None:
+        """Gymnasium's MuJoCo tasks draw in whichever OpenGL context was made last, which may be another task's."""
+        if viewer := getattr(self._renderer, "viewer", None):
+            viewer.make_context_current()

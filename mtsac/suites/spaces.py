@@ -8,16 +8,16 @@ from gymnasium.spaces import Box, Discrete, flatdim
 from msgspec.structs import replace
 
 from mtsac.core.settings import Task
-from mtsac.core.spec import Spaces, TaskActions
-from mtsac.core.structure import describe
+from mtsac.core.spaces import Spaces, TaskActions
+from mtsac.core.structure import describe, images_in
 from mtsac.errors import InputError
 from mtsac.suites.probe import Traits
 
 _AS_GOOD_AS_INFINITE = 1e15  # people write "no bound" as the largest float too
 
 
-def shared_spaces(tasks: Sequence[Task], traits: Mapping[str, Traits]) -> Spaces:
-    found = {task.name: spaces_of(task, traits[task.name]) for task in tasks}
+def shared_spaces(tasks: Sequence[Task], traits: Mapping[str, Traits], encodes: bool) -> Spaces:
+    found = {task.name: spaces_of(task, traits[task.name], encodes) for task in tasks}
     first_name, first = next(iter(found.items()))
     for name, spaces in found.items():
         if spaces.choices != first.choices:
@@ -38,7 +38,8 @@ def _actions(spaces: Spaces) -> str:
     return f"{spaces.choices} discrete actions" if spaces.choices else "continuous actions"
 
 
-def spaces_of(task: Task, traits: Traits) -> Spaces:
+def spaces_of(task: Task, traits: Traits, encodes: bool = True) -> Spaces:
+    """Without a network that `encodes` them, images are numbers like any others."""
     name, observations, actions = task.name, traits.observations, traits.actions
     try:
         structure = None if isinstance(observations, Box) else describe(observations)
@@ -47,12 +48,16 @@ def spaces_of(task: Task, traits: Traits) -> Spaces:
     seen = (
         ((flatdim(observations),), False) if structure else (observations.shape or (), observations.dtype == np.uint8)
     )
+    images = tuple(images_in(observations)) if encodes else ()
     if isinstance(actions, Discrete):
-        return Spaces(*seen, (), int(actions.n), (TaskActions(name, (float(actions.start),), (), "int64"),), structure)
+        first = TaskActions(name, (float(actions.start),), (), "int64")
+        return Spaces(*seen, (), int(actions.n), (first,), structure, images=images)
     if not isinstance(actions, Box) or not np.issubdtype(actions.low.dtype, np.floating):
         raise InputError(f"task '{name}': actions in {actions} are not supported, only a float Box or Discrete.")
     low, high = _bounds(task, actions)
-    return Spaces(*seen, actions.shape, 0, (TaskActions(name, low, high, str(actions.dtype)),), structure)
+    return Spaces(
+        *seen, actions.shape, 0, (TaskActions(name, low, high, str(actions.dtype)),), structure, images=images
+    )
 
 
 def _bounds(task: Task, actions: Box) -> tuple[tuple[float, ...], tuple[float, ...]]:

@@ -31,17 +31,21 @@ class AsGymnasium(gymnasium.Env[Any, Any]):
 
     def reset(self, *, seed: int | None = None, options: Any = None) -> tuple[Any, dict[str, Any]]:
         super().reset(seed=seed)  # for the wrappers' randomness too
-        return self.env.reset(self.start or self._draw_start(self.np_random)), {}
+        return self._by_part(self.env.reset(self.start or self._draw_start(self.np_random))), {}
 
     def step(self, action: Any) -> tuple[Any, float, bool, bool, dict[str, Any]]:
         step = self.env.step(action)
-        return step.observation, step.reward, step.terminated, step.truncated, dict(step.info)
+        return self._by_part(step.observation), step.reward, step.terminated, step.truncated, dict(step.info)
 
     def render(self) -> Any:
         return self.env.render()
 
     def close(self) -> None:
         self.env.close()
+
+    def _by_part(self, observation: Any) -> Any:
+        is_dict = isinstance(self.observation_space, gymnasium.spaces.Dict)
+        return gymnasium.spaces.unflatten(self.observation_space, observation) if is_dict else observation
 
 
 class Rewrapped(GymEnv):

@@ -19,7 +19,7 @@ from mtsac.sweeping.trials import Trial
 
 SETTINGS = Path("resume", "sweep.json")  # in each run's folder: what its command is given as --config
 # These follow the machine that a run gets, or how its tasks have to be run.
-_PLACED = "workers.", "train.threads"
+_PLACED = "workers.", "train.threads", "sac.replay_size"
 
 
 def freeze(trials: Sequence[Trial], out: Path) -> None:

@@ -31,9 +31,9 @@ class A3c:
         self.pushes = dict.fromkeys(_COUNTS, 0)
         self._settings = settings = config.a3c
         self._rate_share = config.train.learning_rate_share
-        check_size(layouts(spec), rows=0)
+        check_size(list(layouts(spec).values()), rows=0)
         with within_memory():
-            for layout in layouts(spec):
+            for layout in layouts(spec).values():
                 check_network(layout, acts=True)
             self._model = Model(spec, config.seed)
         prepare(self._model.children(), spec.task_names)
@@ -45,7 +45,8 @@ class A3c:
         self._optimizer = kind([self._weights], lr=settings.learning_rate, eps=1e-5)
         self._pending, self._pending_count = torch.zeros_like(self._weights), 0
         self._gradient_norm = 0.0
-        self._statistics = FeatureStatistics(len(config.tasks), spec.features().deviation_floor(), any_units=True)
+        floor = spec.sight.deviation_floor()[: spec.sight.actor_number_size]
+        self._statistics = FeatureStatistics(len(config.tasks), floor, any_units=True)
 
     def take(self, experience: Gradients, lag: int) -> None:
         if (gradient := experience.gradient) is None:
@@ -73,13 +74,18 @@ class A3c:
     def demonstrate(self, chunks: object) -> None:
         raise TypeError("A3C takes no demonstrations")
 
+    def learn_from(self, teacher: object) -> None:
+        raise TypeError("A3C takes no teacher")
+
     def forget(self, tasks: Sequence[int], only_relabelled: bool = False) -> None:
         """It keeps no experience."""
 
     def _take_moments(self, experience: Gradients) -> None:
         if (moments := experience.feature_moments) is None:
             return
-        if moments.shape != (3, self._model.spec.feature_size) or not (np.isfinite(moments).all() and experience.spans):
+        if moments.shape != (3, self._model.task_mean.shape[1]) or not (
+            np.isfinite(moments).all() and experience.spans
+        ):
             raise BadMessage("the features' moments have the wrong shape, or are not finite")
         self._statistics.add(experience.spans[0].task, moments)
         self._tensors["task_mean"][:], self._tensors["task_scale"][:] = self._statistics.mean_and_scale()

@@ -6,7 +6,6 @@ from torch import Tensor, nn
 
 from mtsac.core.experience import Trajectory
 from mtsac.core.settings import A3cSettings
-from mtsac.networks.building import with_auxiliary_loss
 from mtsac.policy.heads import Categorical, Gaussian, head_of
 from mtsac.policy.model import Model
 
@@ -24,9 +23,9 @@ def advantages(
 
 def loss(model: Model, segment: Trajectory, settings: A3cSettings) -> Tensor:
     task = torch.full((len(segment.features),), segment.task)
-    features = model.standardised(torch.from_numpy(segment.features), task)
-    values, value_auxiliary = with_auxiliary_loss(model.value(features, task))
-    outputs, actor_auxiliary = with_auxiliary_loss(model.actor(features[:-1], task[:-1]))
+    features = torch.from_numpy(segment.features)
+    values, value_auxiliary = model.call("value", features, task)
+    outputs, actor_auxiliary = model.call("actor", features[:-1], task[:-1])
     values = values[:, 0]
     rewards = settings.reward_scale * segment.rewards
     estimates = advantages(rewards, values.detach().numpy(), segment.terminated, settings.discount, settings.gae_lambda)

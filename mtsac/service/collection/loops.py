@@ -123,7 +123,7 @@ def _check(recording: Recording, external: External) -> None:
         or [(np.shape(a), getattr(a, "dtype", None)) for a in arrays] != expected
     ):
         raise BadMessage("an episode's arrays are not those that its task declares")
-    if not all((np.abs(array, dtype=float) < 1e30).all() for array in arrays if array is not None):
+    if not all((np.abs(array, dtype=float) < 1e30).all() for array in arrays if array.dtype.kind == "f"):
         raise BadMessage("an episode has a number that is not finite")
     if external.action.choices and not np.isin(recording.actions, range(external.action.choices)).all():
         raise BadMessage("an episode has an action that its task does not have")

@@ -2,6 +2,7 @@
 
 import functools
 import logging
+from collections.abc import Sequence
 from typing import Any
 
 import mujoco
@@ -14,7 +15,8 @@ from mtsac.errors import InputError, Unstable
 from mtsac.machine import package_version
 from mtsac.suites.env import Camera, Step
 from mtsac.suites.metaworld import lean
-from mtsac.suites.metaworld.names import GOALS, HORIZON
+from mtsac.suites.metaworld.cameras import Look, stage
+from mtsac.suites.metaworld.names import CAMERAS, GOALS, HAND_SIZE, HORIZON
 
 log = logging.getLogger(__name__)
 
@@ -29,31 +31,25 @@ class MetaWorldEnv:
         self, name: str, names: tuple[str, ...], settings: MetaWorldSettings, camera: Camera | None = None
     ) -> None:
         self._name, self._names = name, names
-        self._lean_allowed = settings.lean and _lean_is_covered()
-        self._lean = self._lean_allowed and camera is None  # lean models have nothing to draw
-        self._camera = camera.name or "corner2" if camera else ""
-        kwargs: dict[str, Any] = {"render_mode": "rgb_array", "camera_name": self._camera} if camera else {}
-        if camera and camera.size:
-            kwargs["width"], kwargs["height"] = camera.size
+        self._lean, self._settings = settings.lean and _lean_is_covered(), settings
+        camera = camera or Camera()
+        self._camera, self._film_size = camera.name or "corner2", camera.size or (480, 480)
+        if self._camera not in CAMERAS:
+            raise InputError(f"Meta-World has no camera '{self._camera}'. It has {', '.join(CAMERAS)}.")
         self._sparse = settings.reward_version == "sparse"
         version = "v2" if self._sparse else settings.reward_version
-        self._env = lean.build(name, self._lean, reward_function_version=version, **kwargs)
-        if camera:
-            cameras = [self._env.model.camera(index).name for index in range(self._env.model.ncam)]
-            if self._camera not in cameras:
-                raise InputError(f"Meta-World has no camera '{self._camera}'. It has {', '.join(cameras)}.")
-            # Shadows and reflections are most of what a frame costs without a GPU
-            self._env.model.light_castshadow[:] = self._env.model.mat_reflectance[:] = 0
+        self._env = lean.build(name, self._lean, reward_function_version=version)
+        self._pixels = np.empty(0)
         self._warnings = self._env.data.warning.number
         mujoco.set_mju_user_warning(log.debug)  # a warning voids its episode, and need not litter MUJOCO_LOG.TXT too
 
     def reset(self, start: Start) -> NDArray[Any]:
         goal_set, index = divmod(start.goal, GOALS)
         goal_seed = (start.seed + goal_set * SEED_STRIDE) % 2**32
-        vector = lean.goals(self._names, self._name, goal_seed, self._lean_allowed)[index]
-        return lean.reset_to(self._env, vector)
+        vector = lean.goals(self._names, self._name, goal_seed, self._lean)[index]
+        return self._with_frames(lean.reset_to(self._env, vector), look=True)
 
-    def step(self, action: Any, repeat: int = 1) -> Step:
+    def step(self, action: Any, repeat: int = 1, look: bool = True) -> Step:
         repeat = min(repeat, HORIZON - self._env.curr_path_length)
         for _ in range(repeat - 1):
             if self._lean:
@@ -65,14 +61,26 @@ class MetaWorldEnv:
         if self._warnings.any():
             raise Unstable("MuJoCo warned of an unstable simulation")
         success = bool(info["success"])
+        observation = self._with_frames(observation, look)
         return Step(observation, float(success if self._sparse else reward), False, truncated, success, repeat, info)
 
     def render(self) -> NDArray[Any]:
-        frame = np.asarray(self._env.render())
-        return frame[::-1, ::-1] if self._camera.startswith("corner") else frame  # those are mounted upside down
+        frame: NDArray[Any] = self._frames("film", self._film_size, [self._camera])[0]
+        return np.flip(frame, (0, 1) if self._camera.startswith("corner") else ())  # those are mounted upside down
 
     def close(self) -> None:
         self._env.close()
+
+    def _with_frames(self, state: NDArray[Any], look: bool) -> NDArray[Any]:
+        settings = self._settings
+        if not settings.cameras:
+            return state
+        if look:
+            self._pixels = self._frames(settings.look, (settings.image_size,) * 2, settings.cameras).ravel()
+        return np.concatenate([state, state[:HAND_SIZE], self._pixels])
+
+    def _frames(self, look: Look, size: tuple[int, ...], cameras: Sequence[str]) -> NDArray[Any]:
+        return stage(self._env.fullpath, look, *size).frames(self._env, lean.goal_marks(self._env), cameras)
 
 
 @functools.cache

@@ -4,6 +4,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from mtsac.core.features import Features, Floats
+from mtsac.suites.metaworld.names import STATE_SIZE
 
 # Parts of an observation.
 _FRAME, _HAND, _OBJECT, _GOAL = slice(0, 18), slice(0, 3), slice(4, 7), slice(36, 39)
@@ -12,17 +13,26 @@ _CHANGE = slice(18, 36)
 
 
 class Motion(Features):
-    size = 45
+    """A part that is not the state, such as the hand, gets only its change."""
+
     uses_previous = True
     _previous: NDArray[np.float64] | None = None
 
+    @property
+    def size(self) -> int:
+        return 45 if self._width == STATE_SIZE else 2 * self._width
+
     def derive(self, observation: NDArray[np.float64]) -> Floats:
-        frame, hand, thing, goal = (observation[part] for part in (_FRAME, _HAND, _OBJECT, _GOAL))
+        is_state = self._width == STATE_SIZE
+        frame = observation[_FRAME] if is_state else observation.ravel()
         change = frame - (frame if self._previous is None else self._previous)
         self._previous = frame
+        if not is_state:
+            return np.concatenate((frame, change), dtype=np.float32)
+        hand, thing, goal = (observation[part] for part in (_HAND, _OBJECT, _GOAL))
         return np.concatenate((frame, change, goal, thing - hand, goal - thing), dtype=np.float32)
 
     def deviation_floor(self) -> Floats:
         floor = super().deviation_floor()
-        floor[_CHANGE] = 0.005
+        floor[_CHANGE if self._width == STATE_SIZE else slice(self._width, None)] = 0.005
         return floor

@@ -25,3 +25,12 @@ BENCHMARKS = {"MT10": MT10, "MT25": MT25, "MT50": MT50}
 
 GOALS = 50
 HORIZON = 500
+
+STOCK_CAMERAS = "topview", "corner", "corner2", "corner3", "corner4", "behindGripper", "gripperPOV"
+# Two more, which the work space fills: where each stands, what it looks at, and how many degrees it takes in.
+OWN_CAMERAS = {
+    "front": ((0.25, 0.19, 0.655), (0.0, 0.73, 0.12), 45.0),
+    "side": ((-0.85, 0.85, 0.5), (0.0, 0.72, 0.14), 42.0),
+}
+CAMERAS = *OWN_CAMERAS, *STOCK_CAMERAS
+STATE_SIZE, HAND_SIZE = 39, 4  # the hand's place and opening are the first of the state's numbers

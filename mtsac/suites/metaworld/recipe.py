@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from mtsac import machine
-from mtsac.core.settings import ENDLESS, is_off_policy
+from mtsac.core.settings import ENDLESS, Acting, is_off_policy
 from mtsac.suites.metaworld.names import HORIZON
 
 ANY_ALGORITHM = {
@@ -51,6 +51,16 @@ STANDARD_SAC = {
     "workers.chunk_episodes": 10,
 }
 
+WITH_CAMERAS = {
+    "policy.normalize": True,
+    "network.hidden": [256, 256],
+    "train.updates_per_step": 1 / 8,
+    "train.guided_share": 0.0,
+    "train.save_every_seconds": 600.0,  # replay is gigabytes
+    "sac.batch_size": 64,
+    "workers.chunk_episodes": 2,
+}
+
 _STEPS_A_TASK = {"train.total_steps": 300_000, "train.warmup_steps": 1000, "eval.every_steps": 10_000}
 
 
@@ -58,6 +68,9 @@ def recipe(given: Mapping[str, Any]) -> dict[str, Any]:
     defaults: dict[str, Any] = dict(ANY_ALGORITHM)
     if given.get("metaworld.goals") == "fixed":
         defaults["eval.episodes"] = 1  # further ones would repeat it exactly
+    if cameras := given.get("metaworld.cameras"):
+        defaults["policy.sees"] = [*cameras, "hand"]
+        defaults["policy.image_size"] = max(given.get("metaworld.image_size", 0), Acting().image_size)
     if is_off_policy(given.get("algorithm")):
         tasks = len(given["tasks"])
         defaults |= FAST_SAC | (STANDARD_SAC if given.get("metaworld.protocol") == "standard" else {})
@@ -70,5 +83,6 @@ def recipe(given: Mapping[str, Any]) -> dict[str, Any]:
             defaults["train.warmup_steps"], {**defaults, **given}["train.total_steps"] // 2
         )
         if machine.usable_cpus() in (2, 3):  # one collector leaves the learner idle for a third of its time
-            defaults["workers.collectors"] = 2
+            defaults["workers.collectors"] = 1 if cameras else 2
+        defaults |= WITH_CAMERAS if cameras else {}
     return defaults

@@ -6,22 +6,20 @@ from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 import numpy as np
-from gymnasium.spaces import Box
+from gymnasium.spaces import Box, Dict, flatdim
 from msgspec.structs import replace
 
 from mtsac.core.scores import Start
 from mtsac.core.settings import Task
 from mtsac.errors import InputError, suggest
 from mtsac.suites.env import Camera, Env, Environment
-from mtsac.suites.metaworld.names import BENCHMARKS, GOALS, HORIZON, MT50
+from mtsac.suites.metaworld.names import BENCHMARKS, CAMERAS, GOALS, HAND_SIZE, HORIZON, MT50, STATE_SIZE
 from mtsac.suites.metaworld.recipe import recipe
 from mtsac.suites.probe import Traits
 from mtsac.suites.suite import Suite
 from mtsac.suites.wrapping import AsGymnasium, Rewrapped, wrapped
 
 log = logging.getLogger(__name__)
-
-_TRAITS = Traits(Box(-np.inf, np.inf, (39,), np.float64), Box(-1, 1, (4,), np.float32), (HORIZON,))
 
 
 class MetaWorld(Suite):
@@ -54,6 +52,15 @@ class MetaWorld(Suite):
     def conflicts(self) -> Iterator[tuple[str, str]]:
         if self.config.metaworld.protocol == "standard":
             yield from self._against_the_standard()
+        cameras = self.config.metaworld.cameras
+        for name in cameras:
+            if name not in CAMERAS or cameras.count(name) > 1:
+                yield "metaworld.cameras", f"names '{name}', and takes each of {', '.join(CAMERAS)} once at most."
+        if cameras and self.config.policy.sees is None:
+            yield (
+                "policy.sees",
+                f"must name its parts, or it would get the state too. Try [{', '.join(cameras)}, hand].",
+            )
         limits = {"train.episode_steps": self.config.train.episode_steps, "eval.max_steps": self.config.eval.max_steps}
         for key, steps in limits.items():
             if steps > HORIZON and self._names == self.config.task_names:
@@ -62,11 +69,18 @@ class MetaWorld(Suite):
     def traits(self, task: Task) -> Traits:
         if (task.name, self.config.metaworld.reward_version) == ("hand-insert-v3", "v1"):
             log.warning("under v1 rewards, Meta-World never reports success on hand-insert-v3")
+        if self.config.metaworld.cameras:
+            from mtsac.suites.opengl import drawing
+
+            with drawing():  # which refuses a machine that cannot, before any worker starts
+                pass
         sparse = self.config.metaworld.reward_version == "sparse"
         if not task.wrappers:
-            return _TRAITS._replace(idle_reward=0.0 if sparse else None, pays_the_flag=sparse, may_end=False)
+            return self._traits._replace(idle_reward=0.0 if sparse else None, pays_the_flag=sparse, may_end=False)
         traits = super().traits(task)
-        if self.config.policy.features == "motion" and traits.observations.shape != _TRAITS.observations.shape:
+        if self.config.policy.features == "motion" and flatdim(traits.observations) != flatdim(
+            self._traits.observations
+        ):
             raise InputError(
                 f"the wrappers of task '{task.name}' change its observations' shape. Set 'policy.features: raw'."
             )
@@ -94,6 +108,8 @@ class MetaWorld(Suite):
     @property
     def background(self) -> list[int]:
         """The object's orientation, and the second object. A raw observation has them for the frame before too."""
+        if self.config.metaworld.cameras:
+            return []
         return [*range(7, 18), *(range(25, 36) if self.config.policy.features == "raw" else ())]
 
     def training_goal(self, rng: np.random.Generator) -> int:
@@ -108,17 +124,27 @@ class MetaWorld(Suite):
             yield "policy.action_repeat", f"is {acting.action_repeat}, {rule} acts at every step. Remove it."
         if acting.features != "raw":
             yield "policy.features", f"is '{acting.features}', {rule} sees the raw observation. Remove it."
+        if self.config.metaworld.cameras:
+            yield "metaworld.cameras", f"is set, {rule} sees the raw observation. Remove one."
         for task in self.config.tasks:
             if task.wrappers and task.suite == "metaworld":
                 yield "tasks", f"gives '{task.name}' wrappers, {rule} sees the unmodified task. Remove them."
 
     def _as_gymnasium(self, env: Env) -> AsGymnasium:
-        return AsGymnasium(env, _TRAITS, lambda rng: Start(self.config.start_seed, self.training_goal(rng)))
+        return AsGymnasium(env, self._traits, lambda rng: Start(self.config.start_seed, self.training_goal(rng)))
 
     def _bare(self, task: Task, camera: Camera | None = None) -> Env:
         from mtsac.suites.metaworld.env import MetaWorldEnv
 
         return MetaWorldEnv(task.name, self._names, self.config.metaworld, camera)
+
+    @property
+    def _traits(self) -> Traits:
+        settings = self.config.metaworld
+        state, hand = (Box(-np.inf, np.inf, (size,), np.float64) for size in (STATE_SIZE, HAND_SIZE))
+        frames = [(name, Box(0, 255, (settings.image_size,) * 2 + (3,), np.uint8)) for name in settings.cameras]
+        observations = Dict([("state", state), ("hand", hand), *frames], sort_keys=False) if frames else state
+        return Traits(observations, Box(-1, 1, (4,), np.float32), (HORIZON,))
 
     @property
     def _names(self) -> tuple[str, ...]:

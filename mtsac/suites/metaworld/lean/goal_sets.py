@@ -25,6 +25,11 @@ def reset_to(env: Any, goal: NDArray[np.float64]) -> NDArray[np.float64]:
     return np.asarray(env.reset()[0])
 
 
+def goal_marks(env: Any) -> list[tuple[str, Any]]:
+    """The sites that show the goal, and their places."""
+    return list(env._target_site_config)
+
+
 @functools.cache
 def _draw(names: tuple[str, ...], seed: int, lean: bool) -> tuple[NDArray[np.float64], Any]:
     """The last task's goals, and the state in which they leave the stream."""

@@ -18,6 +18,7 @@ from metaworld.sawyer_xyz_env import SawyerXYZEnv
 from numpy.typing import NDArray
 
 from mtsac.suites.metaworld.lean.scalar import REPLACEMENTS
+from mtsac.suites.metaworld.names import STATE_SIZE
 
 Array = NDArray[np.float64]
 
@@ -38,7 +39,7 @@ def expert(name: str) -> Callable[[Array], Array]:
 
     def act(observation: Array) -> Array:
         with warnings.catch_warnings(action="ignore"):  # of actions past the bounds
-            return np.asarray(policy.get_action(observation))
+            return np.asarray(policy.get_action(observation[:STATE_SIZE]))
 
     return act
 

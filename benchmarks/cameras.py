@@ -1,0 +1,120 @@
+"""What cameras cost on one core: a frame beside stock Meta-World's, and a SAC update from pixels beside a peer's.
+
+The updates have equal shapes and work: one 64 px image, the default encoder shared by actor and twin critics, 2 x 256,
+a batch of 64, the actor at every step, float32, sampling included. Only ours shifts its images.
+"""
+
+import argparse
+import importlib.util
+import os
+from typing import Any
+
+import numpy as np
+import torch
+from gymnasium import Env
+from gymnasium.spaces import Box
+from torch import nn
+
+import mtsac
+from benchmarks import measuring
+from benchmarks.measuring import Contender
+from mtsac.agents.learner import policy_spec
+from mtsac.agents.off_policy import OffPolicy
+from mtsac.config.settling import settle
+from mtsac.core.experience import Trajectories, Trajectory
+from mtsac.errors import RunError
+
+SIDE, BATCH, HIDDEN, CODES, ROWS, UPDATES = 64, 64, [256, 256], 96, 10_000, 30
+TASK, CAMERA = "pick-place-v3", "corner2"
+
+
+@measuring.on_core(0)
+def measure(arguments: argparse.Namespace) -> dict[str, Any]:
+    os.environ.update(MUJOCO_GL="egl", LP_NUM_THREADS="0")
+    torch.set_num_threads(1)
+    frames = {"stock": _stock_frames(), "stock_look": _our_frames("stock", 2), "plain_look": _our_frames("plain", 100)}
+    drawing = measuring.interleave(frames, arguments.rounds)
+    peers = {"stable_baselines3": _peers_updates()} if importlib.util.find_spec("stable_baselines3") else {}
+    updating = measuring.interleave({"mtsac": _our_updates()} | peers, arguments.rounds)
+    return {
+        "frame_milliseconds": measuring.medians(drawing, 1e3),
+        "frame_vs_stock": measuring.ratio(drawing, "stock", "plain_look"),
+        "update_milliseconds": measuring.medians(updating, 1e3),
+        "update_vs_stable_baselines3": measuring.ratio(updating, "stable_baselines3", "mtsac"),
+    }
+
+
+def _stock_frames() -> Contender:
+    from mtsac.suites.metaworld import lean
+
+    env = lean.build(TASK, False, render_mode="rgb_array", camera_name=CAMERA, width=SIDE, height=SIDE)
+    lean.reset_to(env, lean.goals((TASK,), TASK, 0, True)[0])
+    return lambda: len([env.render() for _ in range(2)])
+
+
+def _our_frames(look: str, count: int) -> Contender:
+    from mtsac.suites.metaworld import lean
+    from mtsac.suites.metaworld.cameras import stage
+
+    lean.reset_to(env := lean.build(TASK, True), lean.goals((TASK,), TASK, 0, True)[0])
+    drawn = stage(env.fullpath, look, SIDE, SIDE)
+    return lambda: len([drawn.frames(env, lean.goal_marks(env), [CAMERA]) for _ in range(count)])
+
+
+def _our_updates() -> Contender:
+    image, action = {"shape": [SIDE, SIDE, 3], "dtype": "uint8"}, {"shape": [4], "low": -1, "high": 1}
+    settings = {
+        "tasks": [{"name": "pixels", "external": {"observation": image, "action": action, "max_steps": 100}}],
+        "network": {"family": "mlp", "layer_norm": False, "hidden": HIDDEN, "critic_hidden": HIDDEN},
+        "train": {"compile": True, "device": "cpu", "threads": 1, "precision": "float32"},
+        "sac": {"batch_size": BATCH, "actor_every": 1, "replay_size": ROWS, "imitation": 0, "twin_value": "min"},
+    }
+    config, spaces, *_ = settle(mtsac.load_config(settings))
+    learner, rng = OffPolicy(config, spec := policy_spec(config, spaces)), np.random.default_rng(0)
+    features, actions, rewards = (rng.random((101, size), np.float32) for size in (spec.feature_size, 4, 1))
+    for _ in range(ROWS // 100):
+        learner.replay.add(
+            Trajectories.join([Trajectory(0, features, actions[1:], rewards[1:, 0], False)], spec.byte_size)
+        )
+    learner.schedule([1.0], 0.0)
+    learner.engine.await_build()
+    if learner.engine.name != "compiled":
+        raise RunError("the update did not compile, and this benchmark is of the compiled one.")
+    return lambda: sum(learner.learn(debt=1) for _ in range(UPDATES))
+
+
+class _Spaces(Env[Any, Any]):
+    observation_space, action_space = Box(0, 255, (3, SIDE, SIDE), np.uint8), Box(-1, 1, (4,))
+
+
+class _Encoder(nn.Sequential):
+    features_dim = CODES
+
+    def __init__(self, space: Box) -> None:
+        sizes = (3, 16, 4), (16, 32, 2), (32, 48, 2)
+        layers = [layer for a, b, side in sizes for layer in (nn.Conv2d(a, b, side, side), nn.ReLU())]
+        normalised = nn.LayerNorm(CODES, elementwise_affine=False), nn.Tanh()
+        super().__init__(*layers, nn.Flatten(), nn.Linear(48 * (SIDE // 16) ** 2, CODES), *normalised)
+
+
+def _peers_updates() -> Contender:
+    from stable_baselines3 import SAC
+    from stable_baselines3.common.logger import Logger
+
+    network = {"net_arch": HIDDEN, "features_extractor_class": _Encoder, "share_features_extractor": True}
+    model = SAC("CnnPolicy", _Spaces(), batch_size=BATCH, buffer_size=ROWS, policy_kwargs=network, device="cpu")
+    model.set_logger(Logger(None, []))
+    replay: Any = model.replay_buffer
+    for column in (replay.observations, replay.next_observations):
+        column[:] = np.random.default_rng(0).integers(256, size=column.shape, dtype=np.uint8)
+    replay.full = True
+
+    def train() -> int:
+        model.train(gradient_steps=UPDATES, batch_size=BATCH)
+        return UPDATES
+
+    return train
+
+
+if __name__ == "__main__":
+    measuring.main(measuring.parser("cameras", __doc__, rounds=7), measure)
