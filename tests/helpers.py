@@ -126,10 +126,13 @@ def stored_rows(replay, task):
     return torch.cat([numbers[:size], steps[:size], numbers[ahead[:size].long()]], 1).numpy()
 
 
+def unscaled(replay):
+    return replace(replay._spec, acting=replace(replay._spec.acting, normalize=False))
+
+
 def drawn(replay, sampler, task, uniform):
     replay.refresh([1] * len(replay.rings))
-    raw = replace(replay._spec, acting=replace(replay._spec.acting, normalize=False))
-    return sample(replay.tensors, sampler, torch.full_like(uniform, task).long(), 1, uniform, raw)
+    return sample(replay.tensors, sampler, torch.full_like(uniform, task).long(), 1, uniform, unscaled(replay))
 
 
 def work(tasks, seed=0, progress=None, most_steps=10**6):

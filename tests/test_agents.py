@@ -32,7 +32,7 @@ def test_td3s_target_is_the_lower_slow_critic_at_the_slow_actors_action_with_bou
     nets, ones = nets_of(learner, [0] * 50), torch.ones(50)
     nets.q = lambda features, action, target: torch.stack([action[:, 0], 9 * ones]) * target
     targets = learner.assembly.objective.target(
-        nets, Batch(nets.task, *[None] * 2, ones, 2 * ones, torch.ones(50, 2), *[None] * 4)
+        nets, Batch(nets.task, *[None] * 2, ones, 2 * ones, torch.ones(50, 2), *[None] * 5)
     )
     assert targets.quantile(torch.tensor([0, 0.2, 0.8, 1])).tolist() == pytest.approx([1.5, 1.5, 2.5, 2.5])
 
@@ -104,7 +104,8 @@ def test_nets_turn_a_raw_observation_into_the_features_that_the_policy_gets(tmp_
     policy, learner = train(tmp_path, settings | {"train.total_steps": 200, "eval.max_steps": 2})
     (before, now), observe, task = torch.rand(2, 1, 39), policy.spec.features(), torch.tensor([0])
     observe(before[0].numpy())
-    expected = policy.model.standardised(torch.tensor(observe(now[0].numpy()))[None], task)
+    mean, scale = (policy.tensors[f"task_{name}"] for name in ("mean", "scale"))
+    expected = torch.tensor((observe(now[0].numpy()) - mean) * scale).clamp(-8, 8)
     torch.testing.assert_close(nets_of(learner, [0]).features(now, task, before), expected, atol=1e-3, rtol=1e-3)
 
 

@@ -5,7 +5,7 @@ import pytest
 import torch
 
 import mtsac
-from helpers import assert_earns_its_score, learner_of, train
+from helpers import assert_earns_its_score, learner_of, toy, train
 from mtsac.engine import compiler, placement
 from mtsac.engine.engines import Eager
 from mtsac.engine.tracing import Traced
@@ -20,6 +20,8 @@ EVERYTHING_ELSE = {
     "network": {"family": "soft_modules", "module_width": 8, "router_hidden": [8], "layer_norm": False},
     "network.critic_family": "own_parts:Normed",
     "sac": {"actor_every": 1, "max_grad_norm": 1.0, "temperature_weights": True, "objective": "own_parts:Restless"},
+    "tasks": [toy(name, "Spot", size=12) for name in ("one", "other")],
+    "policy.sees": ["camera", "noise"],
     "sac.sampler": "prioritized",
     "sac.optimizer": "adamw",
     "algorithm": "own_parts:Shrinking",

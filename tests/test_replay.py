@@ -6,7 +6,7 @@ import pytest
 import torch
 from hypothesis import strategies
 
-from helpers import drawn, learner_of, stored_rows, toy, train
+from helpers import drawn, learner_of, stored_rows, toy, train, unscaled
 from mtsac.core.experience import Trajectories, Trajectory
 from mtsac.replay.batches import sample, tasks_by_share
 from mtsac.replay.buffer import Replay
@@ -89,7 +89,7 @@ def test_batches_follow_the_weights_and_hold_only_stored_rows(sampler):
     replay.refresh([3, 1])
     for draw in (0.0, 0.5, 1 - 2**-24):
         tasks = tasks_by_share(replay.tensors, torch.full((2,), draw), 32)
-        batch = sample(replay.tensors, learner.assembly.sampler, *tasks, torch.full((64,), draw), normalize=False)
+        batch = sample(replay.tensors, learner.assembly.sampler, *tasks, torch.full((64,), draw), unscaled(replay))
         assert batch.task.bincount().tolist() == pytest.approx([48, 16], abs=2)
         assert batch.reward.tolist() == pytest.approx([(1.0, 0.1)[task] for task in batch.task])
         assert batch.weight.tolist() == pytest.approx([1] * 64)

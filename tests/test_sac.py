@@ -19,7 +19,7 @@ def test_the_losses_by_hand(tmp_path, loss, pooling, losses, value):
     nets.q = lambda *_, **__: torch.tensor([[1.0, 1], [5, 5]])
     nets.act = lambda *_: (torch.zeros(2, 1), torch.tensor([-2.0, 4]))
     rewards, discounts, targets = torch.tensor([[1, 2], [0.5, 0], [1.5, 4]])
-    batch = Batch(torch.tensor([0, 1]), None, None, rewards, discounts, None, targets, None, None, None)
+    batch = Batch(torch.tensor([0, 1]), None, None, rewards, discounts, None, targets, *[None] * 4)
     assert objective.critic_loss(nets, batch).tolist() == pytest.approx(losses)
     assert objective.target(nets, batch).tolist() == pytest.approx([1 + 0.5 * (value + 0.2), 2])
     assert objective.actor_loss(nets, batch).tolist() == pytest.approx([-0.2 - value, 0.4 - value])
