@@ -124,7 +124,8 @@ def test_a_run_heals_after_a_partition_and_counts_nothing_twice(lab, hosts):
     trainer.finish(128 + signal.SIGTERM)
 
     with np.load(max((lab.run / "resume").glob("state-*"))) as state:
-        assert len(np.unique(state["replay.0"], axis=0)) == len(state["replay.0"]) == lab.latest("env_steps")
+        rows = np.column_stack([state["replay.0.numbers"], state["replay.0.steps"]])
+        assert len(np.unique(rows, axis=0)) == len(rows) == lab.latest("env_steps")
     rows = lab.evaluations()
     assert len({row["version"] for row in rows}) == len(rows)
     assert {(row["tasks"]["a"]["episodes"], row["return"]) for row in rows} == {(2, 55)}
