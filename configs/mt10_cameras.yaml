@@ -1,8 +1,8 @@
-# MT10 from cameras and the hand alone, in a quarter of an hour on two CPU cores, taught by a run of mt10.yaml.
+# MT10 from cameras and the hand alone, in ten minutes on two CPU cores, taught by a run of mt10.yaml.
 tasks: MT10
 metaworld: {cameras: [front, side, gripperPOV]}
 train:
   teacher: runs/mt10
-  max_minutes: 14
+  max_minutes: 10
 eval:
-  every_steps: 100_000
+  every_steps: 60_000

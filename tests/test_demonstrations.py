@@ -14,6 +14,7 @@ from mtsac.agents.learner import policy_spec
 from mtsac.config.settling import settle
 from mtsac.datasets.demonstrations import Demonstrations
 from mtsac.store.checkpoint import read_checkpoint
+from toys import Reach
 
 DATASETS = TESTS / "data" / "datasets"
 CORRIDOR = toy("corridor", "Corridor")
@@ -234,6 +235,23 @@ def test_what_record_wrote_is_matched_by_name_and_hindsight_applies_to_it(lab):
     chunk = shown.chunks[0][0]
     unpaid = saved(lab.folder / "unpaid", {"observations": chunk.numbers, "actions": chunk.actions})
     assert read([unpaid], {"tasks": settings["tasks"][:1]}).chunks[0][0].rewards.tolist() == chunk.rewards.tolist()
+
+
+def test_on_a_goal_task_demonstrations_and_their_hindsight_alone_are_favoured_and_imitated(lab):
+    env, episodes = Reach(), []
+    for seed in range(3):
+        seen, actions = [env.reset(seed=seed)[0]], []
+        for _ in range(10):
+            actions.append(np.clip(5 * (seen[-1]["desired_goal"] - seen[-1]["achieved_goal"]), -1, 1))
+            seen.append(env.step(actions[-1])[0])
+        episodes.append({f"observations/{key}": [one[key] for one in seen] for key in seen[0]} | {"actions": actions})
+    settings = {"tasks": [toy("reach", "Reach")], "demonstrations": [saved(lab.folder / "shown", *episodes)]}
+    learner = train(lab.folder, settings | {"train.total_steps": 400, "train.offline_updates": 0})[1]
+    ring = learner.replay.rings[0]
+    rows = ring.state()
+    assert learner.assembly.settings.imitation == 10
+    assert (rows["demonstration"] & rows["relabelled"]).sum() > 10
+    assert (ring.size > ring.kept + 400, rows["solved"][ring.kept :].any()) == (True, False)
 
 
 def test_meta_worlds_experts_succeed_and_the_flag_is_the_only_reward():

@@ -56,6 +56,7 @@ IMITATION = {
 _STEPS_A_TASK = 500_000
 _WANTED_UPDATES, _UPDATES_A_DECISION = 50_000, (0.1, 0.5)  # a small budget of steps gets more updates for each
 _GOAL_RECIPE = {"sac.n_step": 1, "sac.twin_value": "mean", "sac.target_entropy": 0.3, "train.noise_hold": 2.0}
+_GOALS_WITH_DEMONSTRATIONS = {"sac.imitation": 10.0, "sac.target_entropy": -0.5}
 _USUAL_HINDSIGHT = 4
 _HORIZONS_AN_EPISODE, _DISCOUNTS = 5, (0.95, 0.995)
 _PLAIN_OBSERVATIONS, _PLAIN_REWARDS = (0.001, 100.0), (0.0001, 100.0)  # the sizes that A3C takes as they come
@@ -88,6 +89,8 @@ def defaults_for(given: dict[str, Any], traits: Mapping[str, Traits]) -> dict[st
     helped = (
         WITH_DEMONSTRATIONS if given.get("demonstrations") else WITH_A_TEACHER if given.get("train.teacher") else {}
     )
+    if given.get("demonstrations") and traits and all(one.has_goals for one in traits.values()):
+        helped = helped | _GOALS_WITH_DEMONSTRATIONS
     defaults |= suites | (A3C if a3c else helped | (IMITATION if algorithm == "imitation" else own))
     return defaults | (_units(given["tasks"], traits, a3c) if traits else {})
 

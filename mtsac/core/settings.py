@@ -403,7 +403,7 @@ class Log(Section, frozen=True):
 # The defaults of these follow what the tasks turn out to be, so they stand in until a run has made its tasks.
 FOLLOW_THE_TASKS = frozenset((
     "policy.normalize", "train.episode_steps", "train.noise_hold", "sac.discount", "sac.n_step", "sac.target_entropy",
-    "sac.twin_value", "sac.hindsight", "a3c.reward_scale", "eval.max_steps",
+    "sac.twin_value", "sac.hindsight", "sac.imitation", "a3c.reward_scale", "eval.max_steps",
 ))  # fmt: skip
 
 

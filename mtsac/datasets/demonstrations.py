@@ -8,6 +8,7 @@ from contextlib import closing
 from pathlib import Path
 
 import numpy as np
+from msgspec.structs import replace
 
 from mtsac.core import parts
 from mtsac.core.experience import Trajectories, Trajectory
@@ -76,7 +77,9 @@ class Demonstrations:
     def _in_hindsight(self, task: int, episode: Episode, real: Trajectory) -> list[Trajectory]:
         recorded = self._recorded(task)
         with parts.blamed(f"hindsight fails on a demonstration of task '{self._config.task_names[task]}'"):
-            return recorded.relabel(episode, real.actions, self._config.sac.hindsight, self._rng) if recorded else []
+            found = recorded.relabel(episode, real.actions, self._config.sac.hindsight, self._rng) if recorded else []
+        # A step on the way to a goal that it went on to reach shows how to get there.
+        return [replace(one, demonstrated=np.full(1, one.solved and episode.shown.all())) for one in found]
 
     def _read(self, source: Source) -> Iterator[tuple[int, Episode]]:
         for task, dataset in self._matched(source):

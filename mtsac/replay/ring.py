@@ -58,10 +58,12 @@ class Ring:
         slots[rows.at], slots[ends], seen = index, -1 - free, np.concatenate([rows.at, ends])
         self._put(slots[seen], numbers=numbers[seen], pixels=pixels[seen])
         self._put(index, steps=rows.steps, ahead=slots[rows.ahead], demonstration=rows.demonstration)
-        self._ahead[index], self.solved[index] = slots[rows.ahead], rows.solved | rows.demonstration
+        # In hindsight successes are so many that they would crowd a task's demonstrations out of its batches.
+        solved = rows.solved & (not self._relabelled[: self.kept].any())
+        self._ahead[index], self.solved[index] = slots[rows.ahead], solved | rows.demonstration
         self._relabelled[index], self._episode[index] = rows.relabelled, rows.episode
         self.added += len(index)
-        for key in set(rows.episode[rows.solved & ~rows.relabelled].tolist()) - {0}:  # in its earlier pieces too
+        for key in set(rows.episode[solved & ~rows.relabelled].tolist()) - {0}:  # in its earlier pieces too
             self.solved[: self.size] |= self._episode[: self.size] == key
         return index
 
