@@ -211,3 +211,10 @@ def test_the_page_needs_no_other_file_and_names_stay_text(lab):
         rows = [(row["run"], row["task"], row["success"]) for row in csv.DictReader(file)]
     assert rows[:2] == [("'@<b>run", HOSTILE[0], "1.0"), ("'@<b>run", f"'{HOSTILE[1]}", "0.25")]
     assert "is not a run folder" in lab.call("mtsac.report", out).finish(2).output
+
+
+def test_a_task_that_some_runs_lack_is_one_difference_and_not_one_for_each_of_its_details(tmp_path):
+    both = [toy(name) for name in HOSTILE]
+    for seed, tasks in enumerate((both, [*both, toy("third")], [*both, toy("third")])):
+        made_up_run(tmp_path / str(seed), (1, 2), tasks=tasks, **{"sac.tau": 0.1 + seed / 10})
+    assert list(group_runs(read_runs([tmp_path]))[0].differences) == ["tasks", "sac.tau"]

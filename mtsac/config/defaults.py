@@ -86,13 +86,15 @@ def defaults_for(given: dict[str, Any], traits: Mapping[str, Traits]) -> dict[st
         defaults |= _limits(traits) | ({} if a3c else _horizon_and_goals(suites | given, traits))
     with parts.blamed(f"the defaults of the algorithm '{(algorithm := algorithm_of(given))}' cannot be used"):
         own = {key: keys.convert(key, value) for key, value in parts.declared(algorithm, "defaults", {}).items()}
-    helped = (
-        WITH_DEMONSTRATIONS if given.get("demonstrations") else WITH_A_TEACHER if given.get("train.teacher") else {}
-    )
-    if given.get("demonstrations") and traits and all(one.has_goals for one in traits.values()):
-        helped = helped | _GOALS_WITH_DEMONSTRATIONS
-    defaults |= suites | (A3C if a3c else helped | (IMITATION if algorithm == "imitation" else own))
+    defaults |= suites | (A3C if a3c else _with_help(given, traits) | (IMITATION if algorithm == "imitation" else own))
     return defaults | (_units(given["tasks"], traits, a3c) if traits else {})
+
+
+def _with_help(given: dict[str, Any], traits: Mapping[str, Traits]) -> dict[str, Any]:
+    if not given.get("demonstrations"):
+        return WITH_A_TEACHER if given.get("train.teacher") else {}
+    have_goals = traits and all(one.has_goals for one in traits.values())
+    return WITH_DEMONSTRATIONS | (_GOALS_WITH_DEMONSTRATIONS if have_goals else {})
 
 
 def _general_recipe(given: dict[str, Any]) -> dict[str, Any]:

@@ -155,14 +155,18 @@ def _settings(run: RunLog) -> Settings:
 
 def _differing(everyone: Sequence[Settings]) -> list[str]:
     keys = dict.fromkeys(key for settings in everyone for key in settings)
-    if len({settings.get("tasks") for settings in everyone}) > 1:  # then only a task that several have has its details
-        keys = {key: None for key in keys if not key.startswith("tasks.") or _is_shared(key, everyone)}
-    return [key for key in keys if any(other.get(key) != everyone[0].get(key) for other in everyone)]
+    same_tasks = len({settings.get("tasks") for settings in everyone}) == 1
+
+    def differs(key: str) -> bool:
+        """A task's detail, only among the runs that have that task."""
+        compared = [one for one in everyone if same_tasks or not key.startswith("tasks.") or _has_its_task(one, key)]
+        return any(other.get(key) != compared[0].get(key) for other in compared)
+
+    return list(filter(differs, keys))
 
 
-def _is_shared(key: str, everyone: Sequence[Settings]) -> bool:
-    suites = [one for settings in everyone for one in settings if one.endswith(".suite")]
-    return sum(key.startswith(one.removesuffix("suite")) for one in suites) > 1
+def _has_its_task(settings: Settings, key: str) -> bool:
+    return any(one.endswith(".suite") and key.startswith(one.removesuffix("suite")) for one in settings)
 
 
 def _telling(everyone: Sequence[Settings]) -> list[str]:

@@ -43,7 +43,8 @@ class Parent:
 class HiredTeacher:
     """A run keeps a copy, so that a resume has the same one, whatever has become of the file."""
 
-    def __init__(self, config: Config, spec: PolicySpec, folder: RunFolder, begins: bool, trusted: bool) -> None:
+    def __init__(self, config: Config, spec: PolicySpec, folder: RunFolder, trusted: bool) -> None:
+        begins = not folder.has_state()
         self._copy, self._begins = folder.resume / "teacher.safetensors", begins
         path = Path(str(config.train.teacher)).expanduser() if begins else self._copy
         if begins and not path.exists():

@@ -117,13 +117,10 @@ def _carry_on(opened: Run, copy: code.Copy, setup: Setup, stop: StopRequest, har
     spec = policy_spec(config, settled.spaces)
     if setup.make_workers is ProcessWorkers:
         _require_importable(config)
-    begins = not opened.folder.has_state() and opened.stage is not Stage.SCORE
+    trains = opened.stage is not Stage.SCORE
+    begins = trains and not opened.folder.has_state()
     parent = Parent(Path(config.train.init_from), config, spec) if begins and config.train.init_from else None
-    hired = (
-        HiredTeacher(config, spec, opened.folder, begins, setup.trusted)
-        if config.train.teacher and opened.stage is not Stage.SCORE
-        else None
-    )
+    hired = HiredTeacher(config, spec, opened.folder, setup.trusted) if trains and config.train.teacher else None
     shown = Demonstrations(config, spec, settled.traits, goal_rules) if begins and config.demonstrations else None
     is_default = opened.stage is Stage.NEW and "sac.replay_size" in opened.config.defaults
     config = fitted_replay(config, spec, is_default, max(shown.rows.values()) if shown else 0)
@@ -138,7 +135,7 @@ def _carry_on(opened: Run, copy: code.Copy, setup: Setup, stop: StopRequest, har
         loop = stack.enter_context(closing(Loop(opened, pool, clock, stop, view, sinks, setup.on_score, drivers)))
         for driver in drivers:
             driver.begin(opened.folder.path)
-        if opened.stage is not Stage.SCORE:
+        if trains:
             pool.hire(config.collector_role, config.workers.collectors)
         pool.hire("evaluate", config.workers.evaluators)
         if opened.stage is Stage.SCORE:
