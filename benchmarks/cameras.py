@@ -5,6 +5,7 @@ a batch of 64, the actor at every step, float32, sampling included. Only ours sh
 """
 
 import argparse
+import atexit
 import importlib.util
 import os
 from typing import Any
@@ -49,6 +50,8 @@ def _stock_frames() -> Contender:
 
     env = lean.build(TASK, False, render_mode="rgb_array", camera_name=CAMERA, width=SIDE, height=SIDE)
     lean.reset_to(env, lean.goals((TASK,), TASK, 0, True)[0])
+    env.render()
+    atexit.register(env.close)  # before the display that its first frame has opened is shut
     return lambda: len([env.render() for _ in range(2)])
 
 
