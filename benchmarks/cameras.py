@@ -19,11 +19,11 @@ from torch import nn
 import mtsac
 from benchmarks import measuring
 from benchmarks.measuring import Contender
+from benchmarks.update import compiled_updates
 from mtsac.agents.learner import policy_spec
 from mtsac.agents.off_policy import OffPolicy
 from mtsac.config.settling import settle
 from mtsac.core.experience import Trajectories, Trajectory
-from mtsac.errors import RunError
 
 SIDE, BATCH, HIDDEN, CODES, ROWS, UPDATES = 64, 64, [256, 256], 96, 10_000, 30
 TASK, CAMERA = "pick-place-v3", "corner2"
@@ -79,11 +79,7 @@ def _our_updates() -> Contender:
         learner.replay.add(
             Trajectories.join([Trajectory(0, features, actions[1:], rewards[1:, 0], False)], spec.byte_size)
         )
-    learner.schedule([1.0], 0.0)
-    learner.engine.await_build()
-    if learner.engine.name != "compiled":
-        raise RunError("the update did not compile, and this benchmark is of the compiled one.")
-    return lambda: sum(learner.learn(debt=1) for _ in range(UPDATES))
+    return compiled_updates(learner, UPDATES)
 
 
 class _Spaces(Env[Any, Any]):

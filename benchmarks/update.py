@@ -88,11 +88,16 @@ def _ours(settings: dict[str, Any], updates: int, base: Any = PLAIN) -> Contende
         chunk = Trajectories.join([Trajectory(task, features, actions[1:], rewards[1:, 0], False)] * 250)
         for _ in range(config.sac.replay_size // len(chunk.rewards)):
             learner.replay.add(chunk)
-    learner.schedule([1.0] * TASKS, 0.0)
+    return compiled_updates(learner, updates)
+
+
+def compiled_updates(learner: OffPolicy, rounds: int) -> Contender:
+    """Of a learner whose replay is filled."""
+    learner.schedule([1.0] * learner.assembly.tasks, 0.0)
     learner.engine.await_build()
     if learner.engine.name != "compiled":
         raise RunError("the update did not compile, and this benchmark is of the compiled one.")
-    return lambda: sum(learner.learn(debt=config.sac.actor_every) for _ in range(updates))
+    return lambda: sum(learner.learn(debt=learner.assembly.settings.actor_every) for _ in range(rounds))
 
 
 class _Spaces(gymnasium.Env[Any, Any]):

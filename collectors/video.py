@@ -15,7 +15,7 @@ import numpy as np
 from collectors.transfer import ChosenTasks
 from mtsac.core.scores import Outcome, Plan
 from mtsac.core.settings import Config
-from mtsac.errors import InputError, RunError, require_extra
+from mtsac.errors import OPENGL_ADVICE, InputError, RunError, require_extra
 from mtsac.store.outputs import write_outputs
 
 if TYPE_CHECKING:
@@ -53,10 +53,7 @@ def prepare(config: Config, folder: Path) -> None:
     from mtsac.suites.task_set import TaskSet
 
     if any(suite.needs_opengl for suite in TaskSet(config).suites):
-        raise RunError(
-            "cannot render: no headless OpenGL works here. On Debian or Ubuntu: apt install libegl1 libgl1-mesa-dri "
-            "(or libosmesa6). If MUJOCO_GL is set, it should be egl or osmesa."
-        )
+        raise RunError(f"cannot render: no headless OpenGL works here. {OPENGL_ADVICE}")
 
 
 def record(

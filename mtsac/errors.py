@@ -9,6 +9,11 @@ from collections.abc import Iterable
 # Leaving the debugger ends the command. It is no fault of the code that was being debugged.
 NOT_FAULTS = (bdb.BdbQuit,)
 
+OPENGL_ADVICE = (
+    "On Debian or Ubuntu: apt install libegl1 libgl1-mesa-dri (or libosmesa6). "
+    "If MUJOCO_GL is set, it should be egl or osmesa."
+)
+
 
 class MtsacError(Exception):
     exit_status = 1

@@ -1,7 +1,7 @@
 """Learning from labels alone: a teacher's on the policy's own episodes (DAgger; Ross et al., 2011), or demonstrations.
 
 Where parts of the observation are hidden from the policy, an estimator learns to tell them from what it sees. That
-trains the encoder to find the objects sooner than actions alone would, and it takes no part in acting.
+trains the encoder to find the objects, and it takes no part in acting.
 """
 
 import torch.nn.functional as F

@@ -19,7 +19,7 @@ if TYPE_CHECKING:
 def hand_out(assembly: "Assembly", state: State) -> State:
     """With the actor's copies in the critics' weights."""
     if not assembly.critic:
-        return dict(state)
+        return state
     own = assembly.actor.named(state["actor.weights"])
     common = {name: own[name] for name in _common(assembly)}
     return state | {"critics.weights": assembly.critic.replaced(state["critics.weights"], common)}

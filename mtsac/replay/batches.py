@@ -55,13 +55,10 @@ def sample(stored: State, sampler: Sampler, task: Tensor, weight: Tensor, unifor
     weight = weight * shaped(correction, task.shape, "draw", "an index and a weight for each row")
 
     def features(slot: Tensor) -> Tensor:
-        numbers, pixels = stored["numbers"][task, slot], []
-        if spec.byte_size:
-            pixels = [stored["pixels"][task, slot] / 255]
-        if not spec.sight.has_images and pixels:  # bytes that are no image are standardised like other numbers
-            numbers = pixels.pop()
+        is_all_bytes = spec.byte_size and not spec.sight.has_images  # which are standardised like other numbers
+        numbers = stored["pixels"][task, slot] / 255 if is_all_bytes else stored["numbers"][task, slot]
         numbers = standardised(stored, numbers, task) if spec.acting.normalize else numbers
-        return torch.cat([numbers, *pixels], 1) if pixels else numbers
+        return torch.cat([numbers, stored["pixels"][task, slot] / 255], 1) if spec.sight.has_images else numbers
 
     steps, ahead, shown = (stored[name][task, index] for name in ("steps", "ahead", "demonstration"))
     action, label = steps[:, : spec.action_size], steps[:, -2 - spec.action_size : -2]

@@ -10,9 +10,7 @@ from typing import Any
 
 import mujoco
 
-from mtsac.errors import InputError, first_line
-
-ADVICE = "On Debian or Ubuntu: apt install libegl1 libgl1-mesa-dri. If MUJOCO_GL is set, it should be egl or osmesa."
+from mtsac.errors import OPENGL_ADVICE, InputError, first_line
 
 
 @contextmanager
@@ -43,4 +41,6 @@ def _context() -> tuple[Any, Any]:
             egl.EGL.eglMakeCurrent(current[0], egl.EGL.EGL_NO_SURFACE, egl.EGL.EGL_NO_SURFACE, current[1])
         return context, egl.EGL
     except Exception as error:
-        raise InputError(f"cannot render: no headless OpenGL works here ({first_line(error)}). {ADVICE}") from None
+        raise InputError(
+            f"cannot render: no headless OpenGL works here ({first_line(error)}). {OPENGL_ADVICE}"
+        ) from None

@@ -10,9 +10,8 @@ import numpy as np
 from mtsac.suites.metaworld.names import OWN_CAMERAS
 from mtsac.suites.opengl import drawing
 
-Look = Literal[
-    "plain", "stock", "film"
-]  # the last is stock without shadows and reflections, which are most of its cost
+# The last is stock without shadows and reflections, which are most of its cost.
+Look = Literal["plain", "stock", "film"]
 
 _MOST_FACES = 3000  # of a mesh of the robot in the plain look: the gripper stays, and the arm goes
 _MOST_GEOMS = 1000
