@@ -243,18 +243,19 @@ def hardware(lab, **kwargs):
 
 
 def test_hardware_is_made_once_never_probed_and_never_left_in_mid_episode(lab):
-    trainer, diary = lab.train(hardware(lab) | {"train.total_steps": 10**6}), lab.folder / "diary"
+    settings, diary = hardware(lab, helped_every=1), lab.folder / "diary"
+    trainer = lab.train(settings | {"train.total_steps": 10**6})
     trainer.wait_until(lambda: lab.evaluations() and diary.read_text().endswith(" ss"))
     trainer.send_signal(signal.SIGKILL)
     steps = diary.read_text().count("s")
-    lab.train(hardware(lab) | {"train.total_steps": steps + 20}).finish()
+    lab.train(settings | {"train.total_steps": steps + 20}).finish()
     for life in diary.read_text().removesuffix(" C").split(" C"):
         assert set(life.removeprefix("M").split()) == {"sssss"}
     assert diary.read_text().count("M") == 2
     dataset = kept(lab)
     assert dataset.total_steps == diary.read_text().count("s")
     assert (dataset[0].actions[2].item(), dataset[0].infos["corrected"].tolist()) == (0.5, [0, 0, 0, 1, 0, 0])
-    assert all(row["tasks"]["arm"]["success"] <= 0.5 for row in lab.evaluations())
+    assert {(row["success"], row["tasks"]["arm"]["void"]) for row in lab.evaluations()} == {(0.0, 2)}
     assert json.loads((lab.run / "run.json").read_text())["finished"]
     assert read_checkpoint(lab.best).config.tasks[0].external.max_steps == 5
 

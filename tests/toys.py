@@ -256,12 +256,13 @@ gymnasium.register("Corridor-v0", "toys:Corridor", max_episode_steps=16)
 
 
 class Hardware(Target):
-    """Writes down all that is done to it. Somebody takes over at the third step of every other episode."""
+    """Writes down all that is done to it. Somebody takes over at the third step of every so many episodes."""
 
-    def __init__(self, diary, breaks_after=None):
+    def __init__(self, diary, breaks_after=None, helped_every=2):
         super().__init__(flag="success", length=5, delay=0.01, lean=0)
         self.diary, self.episodes, self.breaks_after = open(diary, "a", buffering=1), 0, breaks_after  # noqa: SIM115
         self.diary.write("M")
+        self.helped_every = helped_every
 
     def reset(self, seed=None, options=None):
         self.episodes += 1
@@ -270,7 +271,8 @@ class Hardware(Target):
         return super().reset(seed=seed)
 
     def step(self, action):
-        helped = {"intervene_action": np.float32([0.5])} if self.steps == 2 and self.episodes % 2 else {}
+        is_due = self.steps == 2 and (self.episodes - 1) % self.helped_every == 0
+        helped = {"intervene_action": np.float32([0.5])} if is_due else {}
         print("s", end="", file=self.diary, flush=True)
         *result, info = super().step(helped.get("intervene_action", action))
         return *result, info | helped

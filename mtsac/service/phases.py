@@ -76,10 +76,11 @@ class TrainingPhase:
                 scoring.offer(training.publish())
 
     def _first_look_is_due(self) -> bool:
-        """So that a slow start still shows a score soon. Not where points must repeat, or cost robot time."""
-        same_points = self._config.eval.score_all or self._config.train.deterministic or self._config.external
+        """So that a slow start still shows a score soon. Not where points must repeat, or cost robot time or frames."""
+        same_points = self._config.eval.score_all or self._config.train.deterministic
+        is_dear = self._config.external or self._training.spec.sight.has_images
         begun = self._training.learner.updates > 0 and self._training.pacing.steps > 0
-        return begun and self._loop.clock() > FIRST_LOOK_SECONDS and not same_points
+        return begun and self._loop.clock() > FIRST_LOOK_SECONDS and not (same_points or is_dear)
 
     def _keep_house(self) -> None:
         now, roster = self._loop.clock(), self._loop.roster

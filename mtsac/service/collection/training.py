@@ -39,7 +39,7 @@ class Training:
         ranges = {index: task.return_range for index, task in enumerate(config.tasks) if task.return_range}
         self.balance = Balance(len(config.tasks), config.train.balance == "success", ranges, config.simulated)
         self.monitor, self._relabelling = Monitor(config), Relabelling(config.task_names, goal_rules)
-        self._spec, self._versions = spec, versions
+        self.spec, self._versions = spec, versions
         self._tickets = self.recordings = 0  # the second counts those of the run's journal that replay has had
         self._updates_at: dict[int, int] = {}  # by version
         self.latest: Snapshot
@@ -75,7 +75,7 @@ class Training:
     def publish(self) -> Snapshot:
         self.check_finite()
         self.latest = take_snapshot(
-            self._versions.take(), self._spec, self.learner.tensors(), self.pacing.steps, round(self.seconds(), 3)
+            self._versions.take(), self.spec, self.learner.tensors(), self.pacing.steps, round(self.seconds(), 3)
         )
         self._updates_at[self.latest.version] = self.learner.updates
         if len(self._updates_at) > _REMEMBERED_VERSIONS:
@@ -118,7 +118,7 @@ class Training:
             ticket=0,
             spans=(Span(task, len(shown)),),
             outcomes=() if recording.purpose == "demonstration" else (recording.outcome(task),),
-            trajectories=Trajectories.join([trajectory_of(self._spec, task, episode)], self._spec.byte_size),
+            trajectories=Trajectories.join([trajectory_of(self.spec, task, episode)], self.spec.byte_size),
         )
         self.absorb(experience, counted=recording.purpose == "training")
 
