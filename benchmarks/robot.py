@@ -40,9 +40,10 @@ def _one_run(seed: int, arguments: argparse.Namespace) -> dict[str, Any]:
         )
 
     with tempfile.TemporaryDirectory() as scratch:
-        command = str(EXAMPLES / "robot.yaml"), Path(scratch, "run"), [f"seed={seed}", *arguments.set]
+        config = EXAMPLES / ("robot_cameras.yaml" if arguments.cameras else "robot.yaml")
+        command = str(config), Path(scratch, "run"), [f"seed={seed}", *arguments.set]
         with closing(TrainerProcess(*command)) as run:
-            robot.main(run.folder.path, arm := robot.Arm(), helps=helps)
+            robot.main(run.folder.path, arm := robot.Arm(cameras=arguments.cameras), helps=helps)
             run.finish()
             policy, updates = mtsac.load_policy(run.folder.final), run.latest("updates")
     np.random.seed(1000 + seed)
@@ -68,5 +69,6 @@ if __name__ == "__main__":
     parser = measuring.parser("robot", __doc__)
     parser.add_argument("--seeds", type=int, nargs="+", default=[0, 1, 2], metavar="SEED")
     parser.add_argument("--corrections", action="store_true", help="a script takes over in episodes that last long")
+    parser.add_argument("--cameras", action="store_true", help="the policy sees two cameras, and not the cube's place")
     parser.add_argument("--set", action="append", default=[], metavar="KEY=VALUE", help="override a setting")
     measuring.main(parser, measure)

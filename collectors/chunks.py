@@ -1,10 +1,12 @@
 """Collects a chunk: episodes side by side, on one version, with one forward pass for all."""
 
-from collections import defaultdict
+from collections import Counter, defaultdict
 from typing import Any, NamedTuple
 
 import numpy as np
+from msgspec.structs import replace
 
+from collectors.batch_rollout import BatchRollout
 from collectors.exploration import Explorer
 from collectors.rollout import Rollout
 from collectors.worker import TASK_ERRORS, Pulse, fault_of
@@ -27,10 +29,35 @@ class Collector:
         self._config, self._pool, self._pulse = config, pool, pulse
         self._turn_steps = None if config.train.deterministic else config.workers.turn_steps
         self._paused: dict[int, list[Episode]] = defaultdict(list)
+        self._batches: dict[int, BatchRollout] = {}
 
     def __call__(self, work: Act, policy: Policy) -> Transitions:
         """A task that raises loses only its own turn."""
-        rng = np.random.default_rng(work.seed)
+        rng, turns = np.random.default_rng(work.seed), Counter(work.tasks)
+        batched = [task for task in turns if self._config.tasks[task].vector]
+        chunk = self._singles(replace(work, tasks=tuple(t for t in work.tasks if t not in batched)), policy, rng)
+        for task in batched:
+            try:
+                chunk = self._with_batch(chunk, task, turns[task], work, policy, rng)
+            except TASK_ERRORS:
+                chunk = replace(chunk, faults=(*chunk.faults, fault_of(task)))
+                if broken := self._batches.pop(task, None):
+                    self._pool.discard(broken.simulator)
+        return chunk
+
+    def _with_batch(
+        self, chunk: Transitions, task: int, turns: int, work: Act, policy: Policy, rng: np.random.Generator
+    ) -> Transitions:
+        if task not in self._batches:
+            self._batches[task] = BatchRollout(task, self._pool, policy, self._turn_steps, self._pulse)
+        for _ in range(turns):
+            if allowed := work.most_steps - chunk.steps:
+                span, outcomes = self._batches[task].take_turn(work, rng, allowed)
+                chunk = replace(chunk, spans=(*chunk.spans, span), outcomes=(*chunk.outcomes, *outcomes))
+        parts = filter(None, (chunk.trajectories, self._batches[task].take_trajectories()))
+        return replace(chunk, trajectories=Trajectories.chain(list(parts)))
+
+    def _singles(self, work: Act, policy: Policy, rng: np.random.Generator) -> Transitions:
         episodes: list[Episode] = []
         faults: list[Fault] = []
         for task in work.tasks:

@@ -2,12 +2,13 @@
 
 import math
 import zlib
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Sequence
 from typing import Any, Protocol
 
 import numpy as np
 from msgspec.structs import replace
 
+from collectors.members import play_members
 from collectors.worker import TASK_ERRORS, Pulse, fault_of
 from mtsac.core.experience import Fault
 from mtsac.core.scores import Outcome, Plan, Start
@@ -54,36 +55,54 @@ def play_all(
     actor: Actor,
     plan: Plan,
     task: int,
-    episodes: Iterable[int],
+    episodes: Sequence[int],
     pulse: Pulse,
     acted_as: str | None = None,
 ) -> tuple[tuple[Outcome, ...], tuple[Fault, ...]]:
-    """An episode that raises gets a second try in a new environment, and is void if that raises too."""
-    entry = pool.config.tasks[task]
-    name, outcomes, faults = acted_as or entry.name, [], {}
+    """An episode that raises gets a second try in a new environment, and is void if that raises too.
 
-    def attempt(act: Callable[[Any], Any], start: Start) -> tuple[Outcome, Fault | None]:
+    A batched simulator plays them in rounds, one for each member, so that short ones are not favoured.
+    """
+    entry = pool.config.tasks[task]
+    name, outcomes, faults = acted_as or entry.name, list[Outcome](), list[Fault]()
+
+    def alone(start: Start, at_random: bool) -> tuple[list[Outcome], Fault | None]:
+        act = actor.at_random(name, seed=start.goal) if at_random else actor.episode(name)
         env = pool.take(task, new=bool(entry.keeps_state))
         try:
             outcome = play(env, act, plan, task, start, pulse, pool.config.policy.action_repeat)
         except TASK_ERRORS:
             pool.discard(env)
-            return Outcome(task, 0, 0.0, False if env.reports_success else None, void=True), fault_of(task)
+            return [Outcome(task, 0, 0.0, False if env.reports_success else None, void=True)], fault_of(task)
         pool.discard(env) if entry.keeps_state else pool.give_back(task, env)
-        return outcome, None
+        return [outcome], None
 
-    for episode in episodes:
-        start = plan.start(episode, pool.suite_of[task].fixed_goal)
-        for _ in range(2):
-            outcome, fault = attempt(actor.episode(name), start)
-            if fault is None:
-                break
-            faults[episode] = fault
-        if outcome.void and not entry.return_range:  # where rewards are costs, ending early would pay
-            chance, _ = attempt(actor.at_random(name, seed=start.goal), start)
-            outcome = replace(outcome, total_reward=min(outcome.total_reward, chance.total_reward))
-        outcomes.append(outcome)
-    return tuple(outcomes), tuple(faults.values())
+    def together(start: Start, at_random: bool) -> tuple[list[Outcome], Fault | None]:
+        assert isinstance(actor, Policy)
+        simulator, head = pool.simulator(task), actor.task_index(name)
+        count = min(simulator.members, len(episodes) - len(outcomes))
+        try:
+            return play_members(simulator, actor, head, plan, task, start, count, pulse, at_random), None
+        except TASK_ERRORS:
+            pool.discard(simulator)
+            return [Outcome(task, 0, 0.0, None, void=True)] * count, fault_of(task)
+
+    attempt = together if entry.vector else alone
+    while len(outcomes) < len(episodes):
+        start = plan.start(episodes[len(outcomes)], pool.suite_of[task].fixed_goal)
+        played, fault = attempt(start, False)
+        if fault:
+            played, again = attempt(start, False)
+            faults.append(again or fault)
+        if (
+            any(one.void for one in played) and not entry.return_range
+        ):  # where rewards are costs, ending early would pay
+            played = [
+                replace(one, total_reward=min(one.total_reward, chance.total_reward)) if one.void else one
+                for one, chance in zip(played, attempt(start, True)[0], strict=True)
+            ]
+        outcomes += played
+    return tuple(outcomes), tuple(faults)
 
 
 class Evaluator:

@@ -75,3 +75,32 @@ class Explorer:
             self._push = size * self._rng.standard_normal(len(self._push), np.float32)
             self._next_push = steps + self._rng.uniform(0.05, 0.2) * self._length
         return self._push
+
+
+class Explorers:
+    """As `Explorer`, for all the members of a batched simulator, and with no guides."""
+
+    def __init__(self, members: int, settings: TrainSettings, policy: Policy, seed: int) -> None:
+        self._settings, self._head, self._rng = settings, policy.head, np.random.default_rng(seed)
+        self._noise = self._head.noise(self._rng, members)
+        self._push, self._next_push = np.zeros_like(self._noise), np.full(members, math.inf)
+
+    def begin(self, which: np.ndarray, progress: TaskProgress) -> None:
+        """These members start an episode."""
+        pushed = progress.stuck & (self._rng.random(len(which)) < self._settings.pushed_share)
+        first = self._rng.uniform(0.2, 0.8, len(which)) * progress.episode_steps
+        self._push[which], self._next_push[which] = 0, np.where(pushed, first, math.inf)
+
+    def noise(self, deciding: np.ndarray) -> Floats:
+        fresh, hold = self._head.noise(self._rng, len(deciding)), self._settings.noise_hold
+        if hold > 1:
+            fresh = np.where((deciding & (self._rng.random(len(fresh)) < 1 / hold))[:, None], fresh, self._noise)
+        self._noise = fresh
+        return fresh
+
+    def push(self, steps: np.ndarray, progress: TaskProgress) -> Floats:
+        if count := np.count_nonzero(due := steps >= self._next_push):
+            sizes = self._rng.choice(_PUSH_SIZES, (count, 1))
+            self._push[due] = sizes * self._rng.standard_normal((count, self._head.size))
+            self._next_push[due] = steps[due] + self._rng.uniform(0.05, 0.2, count) * progress.episode_steps
+        return self._push

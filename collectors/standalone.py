@@ -82,14 +82,15 @@ def evaluate(checkpoint: Checkpoint, chosen: ChosenTasks, policy: "Policy", plan
                 outcomes[name], faults = play_all(
                     pool, policy, plan, task, range(plan.episodes), lambda: None, acted_as
                 )
-            if len(faults) == plan.episodes and all(outcome.void for outcome in outcomes[name]):
+            if faults and not any(outcome.steps for outcome in outcomes[name]):
                 raise RunError(f"task '{name}' failed in every episode:\n{faults[-1].traceback}")
             if faults:
                 log.warning(
                     f"task '{name}' failed in {tables.counted(len(faults), 'episode')}:\n{faults[-1].traceback}"
                 )
     ranges, protocol = chosen.config.return_ranges, chosen.config.protocol
-    return summarise(policy.version, policy.digest, snapshot.env_steps, snapshot.seconds, outcomes, ranges, protocol)
+    when = policy.version, policy.digest, snapshot.env_steps, snapshot.seconds
+    return summarise(*when, outcomes, ranges, protocol, chosen.held_out)
 
 
 def _plan(recorded: Plan, arguments: argparse.Namespace) -> Plan:
@@ -102,7 +103,7 @@ def _plan(recorded: Plan, arguments: argparse.Namespace) -> Plan:
 
 
 def _repeats(evaluation: Evaluation, recorded: Evaluation, rounding: float = 0.0) -> bool:
-    return all(task.same_as(recorded.tasks[name], rounding) for name, task in evaluation.tasks.items())
+    return all(task.same_as(recorded.all_tasks[name], rounding) for name, task in evaluation.all_tasks.items())
 
 
 def _recorded(checkpoint: Checkpoint, plan: Plan) -> Evaluation | None:

@@ -7,7 +7,6 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import msgspec
-from msgspec.structs import replace
 
 from mtsac.core import code, keys, parts, privacy
 from mtsac.core.settings import Config, Task
@@ -23,6 +22,10 @@ TASK_HELP = (
     "only this task; repeatable. A name; changes, as in '{name: heavy, kwargs: {g: 20}, wrappers: [...]}'; or a new "
     "task that is acted as a known one, as in '{name: push-wall-v3, as: push-v3}'"
 )
+_DROPPED = (
+    "If the policy that this run started from had that task, score it there: a run keeps the heads of only the tasks "
+    "that it lists, with 'collect: false' if need be."
+)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -33,6 +36,16 @@ class ChosenTasks:
 
     def name(self, task: int) -> str:
         return self.config.tasks[task].name
+
+    @property
+    def held_out(self) -> dict[str, str]:
+        """Of those that are played, with the heads that act in them."""
+        heads = {self.name(task): acted_as for task, acted_as in self.played.items()}
+        return {
+            name: head if heads[name] == name else heads[name]
+            for name, head in self.config.held_out.items()
+            if name in heads
+        }
 
     def checked(self, spec: PolicySpec) -> tuple["ChosenTasks", dict[int, "Traits"]]:
         """With what the entries of changed tasks leave open, and the traits of all that are played."""
@@ -47,7 +60,7 @@ class ChosenTasks:
                 task, traits[index] = completed(suite, task) if task.unwrap is None else (task, suite.traits(task))
             own = spec.spaces.of(spec.task_names.index(known))
             found = spaces_of(task, traits[index], encodes=bool(own.images))
-            if found != replace(own, tasks=(replace(own.tasks[0], name=task.name),)):
+            if not found.fit(own):
                 raise InputError(f"the spaces of task '{task.name}' are not those that the policy has for '{known}'.")
             tasks[index] = task
         return dataclasses.replace(self, config=keys.amended(self.config, {"tasks": tasks})), traits
@@ -75,7 +88,7 @@ def choose_tasks(checkpoint: Checkpoint, asked: Sequence[str]) -> ChosenTasks:
     if not (asked or played):
         raise InputError("this policy's tasks ran in a user's own loop, so only such a loop can play them.")
     for text in asked:
-        entry, acted_as = _entry(text, entries, known)
+        entry, acted_as = _entry(text, entries, known, config.train.init_from is not None)
         if entry["name"] in played:
             raise InputError(f"--task {text[:80]}: that name is given twice. Give it a new one, and 'as: {acted_as}'.")
         entries[entry["name"]], played[entry["name"]] = entry, acted_as
@@ -95,7 +108,7 @@ def _hinting_at_what_is_withheld(task: Task) -> Iterator[None]:
         raise InputError(f"{error}\nThe file withholds its '{key}'. Give it with {given}.") from None
 
 
-def _entry(text: str, entries: dict[str, Any], known: tuple[str, ...]) -> tuple[dict[str, Any], str]:
+def _entry(text: str, entries: dict[str, Any], known: tuple[str, ...], inherited: bool) -> tuple[dict[str, Any], str]:
     """One --task as a config's whole entry, and the policy's task that acts in it."""
     from mtsac.config.document import parse_document
     from mtsac.config.task_list import parse_tasks
@@ -105,13 +118,19 @@ def _entry(text: str, entries: dict[str, Any], known: tuple[str, ...]) -> tuple[
     if not isinstance(given, dict) or not isinstance(name := given.get("name", given.get("gym")), str):
         raise InputError(f"{where}: expected a name, or a mapping that has one.")
     if (acted_as := given.pop("as", name)) not in known:
+        hint = _DROPPED if inherited else ""
         raise InputError(
             f"{where}: the policy has no task '{acted_as}'.{suggest(str(acted_as), known)} "
-            f"For a new task, say which one acts in it, as in '{{name: NEW, as: {known[0]}}}'."
+            f"For a new task, say which one acts in it, as in '{{name: NEW, as: {known[0]}}}'. {hint}".strip()
         )
     # A new name for a Gymnasium task, with no id of its own, is a copy of the one that acts in it.
-    is_copy = entries[acted_as]["gym"] and not given.keys() & {"gym", "suite"}
+    is_copy = (entries[acted_as]["gym"] or entries[acted_as]["vector"]) and not given.keys() & {
+        "gym",
+        "vector",
+        "suite",
+    }
     base = entries.get(name, entries[acted_as] if is_copy else {})
+    base = base if name in entries else base | {"collect": True, "as": None}
     entry = base | given | {"kwargs": base.get("kwargs", {}) | (given.get("kwargs") or {})}
     if base.get("suite") == "dmc" and given.keys() & {"kwargs", "wrappers"}:  # its range follows those
         entry |= {"return_range": given.get("return_range"), "unwrap": None}

@@ -26,4 +26,4 @@ def main(run, arm, demonstrations=10, helps=lambda episode: False):
 
 
 if __name__ == "__main__":
-    main(sys.argv[1], Arm())
+    main(sys.argv[1], Arm(cameras="--cameras" in sys.argv))

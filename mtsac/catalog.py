@@ -4,7 +4,7 @@ from typing import Literal
 
 Kind = Literal[
     "suite", "features", "network", "encoder", "algorithm", "objective", "gradient rule", "optimizer", "sampler",
-    "sink", "wrapper",
+    "sink", "wrapper", "simulator",
 ]  # fmt: skip
 
 # Gymnasium's wrappers that need no trust: they write no file, and take no code.
@@ -21,6 +21,7 @@ BUILT_IN: dict[Kind, dict[str, str]] = {
         "external": "mtsac.suites.external:OwnLoop",
         "gymnasium": "mtsac.suites.gymnasium:Gymnasium",
         "metaworld": "mtsac.suites.metaworld.suite:MetaWorld",
+        "vector": "mtsac.suites.vector.suite:Vector",
     },
     "features": {
         "raw": "mtsac.core.features:Features",
@@ -55,9 +56,10 @@ BUILT_IN: dict[Kind, dict[str, str]] = {
     },
     "sink": {"tensorboard": "mtsac.store.tensorboard:TensorBoard", "wandb": "mtsac.store.wandb:WeightsAndBiases"},
     "wrapper": {f"gymnasium.wrappers:{name}": f"gymnasium.wrappers:{name}" for name in _PLAIN_WRAPPERS.split()},
+    "simulator": {},
 }
 
 # The suite of a task entry that names none: by the key that it has, by its name, or else the last.
-SUITE_BY_KEY = {"gym": "gymnasium", "dmc": "dmc", "external": "external"}
+SUITE_BY_KEY = {"gym": "gymnasium", "dmc": "dmc", "external": "external", "vector": "vector"}
 SUITE_BY_NAME = {"DMC10": "dmc"}
 SUITE_OF_BARE_NAMES = "metaworld"

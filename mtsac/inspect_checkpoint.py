@@ -147,7 +147,7 @@ def differences(a: Checkpoint, b: Checkpoint) -> dict[str, list[Any]]:
 def describe_pair(a: Checkpoint, b: Checkpoint, changes: dict[str, list[Any]]) -> str:
     rows = [["", "A", "B", "B - A"], ["version", str(a.snapshot.version), str(b.snapshot.version), ""]]
     rows.append(["digest", a.snapshot.digest[:12], b.snapshot.digest[:12], ""])
-    scores = [{**one.evaluation.tasks, "(mean)": one.evaluation} if one.evaluation else {} for one in (a, b)]
+    scores = [{**one.evaluation.all_tasks, "(mean)": one.evaluation} if one.evaluation else {} for one in (a, b)]
     by_success = any(one.evaluation and one.evaluation.success is not None for one in (a, b))
     form = ".1%" if by_success else ".2f"
     for name in [*dict.fromkeys(a.config.task_names + b.config.task_names), "(mean)"]:

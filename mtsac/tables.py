@@ -1,11 +1,12 @@
 """Scores as plain text."""
 
 from collections.abc import Sequence
+from itertools import starmap
 from typing import TYPE_CHECKING
 
 from tabulate import tabulate
 
-from mtsac.core.scores import Evaluation, Plan
+from mtsac.core.scores import Evaluation, Plan, TaskScore
 
 if TYPE_CHECKING:
     from mtsac.core.settings import Config
@@ -33,11 +34,17 @@ def percent(rate: float | None) -> str:
 
 
 def task_table(evaluation: Evaluation) -> str:
-    rows = [("task", "success", "return", "episodes")]
-    for name, task in evaluation.tasks.items():
+    def row(name: str, task: TaskScore) -> tuple[str, ...]:
         episodes = f"{task.episodes} ({task.void} void)" if task.void else str(task.episodes)
-        rows.append((name, percent(task.success), f"{task.mean_return:.2f}", episodes))
-    return table([*rows, ("mean", percent(evaluation.success), f"{evaluation.mean_return:.2f}", "")])
+        return name + describe_head(task), percent(task.success), f"{task.mean_return:.2f}", episodes
+
+    mean = "mean", percent(evaluation.success), f"{evaluation.mean_return:.2f}", ""
+    trained, held_out = (starmap(row, some.items()) for some in (evaluation.tasks, evaluation.held_out or {}))
+    return table([("task", "success", "return", "episodes"), *trained, mean, *held_out])
+
+
+def describe_head(task: TaskScore) -> str:
+    return f" (not trained; as {task.head})" if task.head else ""
 
 
 def score_lines(checkpoint: "Checkpoint") -> str:
@@ -47,6 +54,7 @@ def score_lines(checkpoint: "Checkpoint") -> str:
     fixed = {"selected": checkpoint.plan.fixed_goal}
     scores, protocol = checkpoint.scores, checkpoint.config.protocol
     lines = [_score_line(name, score, fixed.get(name, False), meanings[name]) for name, score in scores.items()]
+    lines += [f"held out {score.held_out_line()} ({name})" for name, score in scores.items() if score.held_out]
     if own := [task.name for task in checkpoint.config.tasks if task.is_external]:
         lines.append(f"starts   on {', '.join(own)} they were the user's own, so the file cannot replay that score")
     lines += [f"sees     {seen}" for seen in filter(None, [describe_sight(checkpoint.config)])]

@@ -1,3 +1,4 @@
+import functools
 import math
 
 import pytest
@@ -5,6 +6,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from msgspec.structs import replace
 
+from helpers import toy, toy_config
 from mtsac.core.scores import Outcome, Plan, summarise
 from mtsac.core.snapshot import Snapshot
 from mtsac.errors import BadMessage
@@ -13,6 +15,11 @@ from mtsac.wire.messages import Score
 
 TASKS = ("a", "b")
 PLAN = Plan(episodes=7, seed=0, max_steps=10, stop_at_success=False)
+
+
+@functools.cache
+def config_of(names):
+    return toy_config({"tasks": [toy(name) for name in names]})
 
 
 def candidate(version, check=None):
@@ -46,7 +53,7 @@ EVENTS = ["offer", "wait", "lose", "double", *["lease", "deliver"] * 5, *SPOILER
 
 class World:
     def __init__(self):
-        self.ledger, self.now, self.offered = Ledger(TASKS), 0.0, 0
+        self.ledger, self.now, self.offered = Ledger(config_of(TASKS)), 0.0, 0
         self.in_flight, self.scored, self.skipped = [], [], []
 
     def happen(self, event, choice):
@@ -101,7 +108,7 @@ def test_scores_stay_whole_under_any_faults_and_finish_once_they_stop(events):
 
 
 def test_a_job_is_offered_again_only_when_its_holder_has_gone_quiet():
-    ledger = Ledger(("a",))
+    ledger = Ledger(config_of("a"))
     ledger.offer(replace_plan(candidate(0), episodes=1))
     job = ledger.lease("slow", 0.0)
     ledger.renew("slow", 10.0)
@@ -114,7 +121,7 @@ def replace_plan(one, **changes):
 
 
 def test_a_further_score_never_becomes_the_best():
-    ledger = Ledger(TASKS, best=true_score(1))
+    ledger = Ledger(config_of(TASKS), best=true_score(1))
     assert true_score(4).success > true_score(1).success
     ledger.offer(candidate(4, check="official"))
     while job := ledger.lease("worker", 0.0):

@@ -77,9 +77,17 @@ def make_learner(config: Config, spec: PolicySpec, reserved_keys: frozenset[str]
 def policy_spec(config: Config, spaces: Spaces) -> PolicySpec:
     """Also refuses what the algorithm cannot do with these spaces."""
     head: Any = parts.declared(config.algorithm, "head", "tanh_gaussian") if config.off_policy else "gaussian"
+    names = config.task_names
+    stand_ins = {
+        task.name: task.acts_as for task in config.tasks if task.acts_as in names and task.acts_as != task.name
+    }
     spec = PolicySpec(
-        spaces, config.policy, config.network, head, not config.off_policy, critics_see=config.sac.critics_see
-    )
+        spaces, config.policy, config.network, head, not config.off_policy,
+        critics_see=config.sac.critics_see, stand_ins=stand_ins,
+    )  # fmt: skip
+    for name, other in stand_ins.items():
+        if not spaces.of(names.index(name)).fit(spaces.of(names.index(other))):
+            raise InputError(f"task '{name}' cannot act as '{other}': their observations or actions differ.")
     if not spec.sight.size:
         raise InputError("the tasks' observations are empty.")
     if not config.off_policy:

@@ -2,7 +2,7 @@
 
 import logging
 import math
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from typing import Any
 
@@ -16,12 +16,12 @@ from mtsac.core.experience import Trajectories, Transitions
 from mtsac.core.settings import Config
 from mtsac.core.snapshot import Tensors
 from mtsac.core.spec import PolicySpec
-from mtsac.engine.part import overrides, writing_to
+from mtsac.engine.part import State, overrides, writing_to
 from mtsac.engine.placement import start_engine
 from mtsac.errors import BadMessage, InputError, RunError
 from mtsac.networks.building import plain_torch
 from mtsac.networks.checks import within_memory
-from mtsac.policy.inheritance import inherit_vector
+from mtsac.policy.inheritance import grown, inherit_vector
 from mtsac.policy.teacher import Teacher
 
 log = logging.getLogger(__name__)
@@ -50,7 +50,9 @@ class OffPolicy:
 
     def take(self, experience: Transitions, lag: int) -> None:
         decisions = sum(experience.trajectories.lengths) if experience.trajectories else 0
-        if not decisions <= experience.steps <= decisions * self._config.policy.action_repeat:
+        # A batched simulator's steps may give no row, or give it only in the next chunk.
+        batched = sum(span.steps for span in experience.spans if self._config.tasks[span.task].vector)
+        if not decisions <= experience.steps <= decisions * self._config.policy.action_repeat + batched:
             raise BadMessage(f"a chunk claims {experience.steps} steps for {decisions} decisions")
         if experience.relabelled and sum(experience.relabelled.lengths) > decisions * self._config.sac.hindsight:
             raise BadMessage("a chunk has more relabelled steps than 'sac.hindsight' allows")
@@ -72,7 +74,7 @@ class OffPolicy:
 
     def schedule(self, task_weights: Sequence[float], progress: float) -> None:
         self._pending_schedule = task_weights, progress
-        self._has_data = bool(self.replay.sizes.any())
+        self._has_data = bool(np.dot(self.replay.sizes, task_weights))
 
     def can_learn(self, debt: float) -> bool:
         return self._has_data and debt >= self._config.sac.actor_every
@@ -154,13 +156,17 @@ class OffPolicy:
         return trained | random | self.replay.state() | {"updates": np.array(self.updates)}
 
     def restore(self, arrays: Mapping[str, np.ndarray]) -> None:
+        tasks = len(arrays["best_reward"])
         for name, tensor in self.engine.state.items():
-            if name not in arrays or arrays[name].shape != tensor.shape:
+            saved = arrays.get(name)
+            if saved is not None and tasks < self.assembly.tasks:
+                saved = grown(saved, tensor.cpu().numpy(), self._splitter(name), tasks)
+            if saved is None or saved.shape != tensor.shape:
                 raise InputError(
                     f"the saved state has no '{name}' of shape {list(tensor.shape)}, so a part's code or kwargs have "
                     "changed. Put them back, or start a new run with --init-from."
                 )
-            tensor.copy_(torch.from_numpy(arrays[name]))
+            tensor.copy_(torch.from_numpy(saved))
         if (name := f"generator.{self.engine.device.type}") in arrays:  # not after a move between CPU and GPU
             self._stream = torch.from_numpy(arrays[name])
         self.replay.restore(arrays)
@@ -168,6 +174,13 @@ class OffPolicy:
 
     def close(self) -> None:
         self.engine.close()
+
+    def _splitter(self, key: str) -> Callable[[np.ndarray], State] | None:
+        """For a part of the state that is laid out as a network's weights are."""
+        network = self.assembly.networks.get(key.partition(".")[0])
+        if network is None or self.engine.state[key].shape[-1:] != network.first.shape[-1:]:
+            return None
+        return lambda vector: network.flat.named(torch.from_numpy(vector))
 
     def _start_at(self, name: str, vectors: np.ndarray) -> None:
         weights = torch.tensor(vectors).view(self.engine.state[f"{name}.weights"].shape).float()

@@ -5,13 +5,14 @@ from collections.abc import Iterator
 
 from mtsac.core import parts
 from mtsac.core.keys import flatten
-from mtsac.core.settings import Config, SacSettings
+from mtsac.core.settings import Config, SacSettings, take_turns
 from mtsac.suites.task_set import TaskSet
 
 
 def conflicts(config: Config) -> Iterator[tuple[str, str]]:
     """Yield the key to blame and what is wrong with it."""
     yield from _with_tasks(config)
+    yield from _with_turns(config)
     yield from _with_parts(config)
     train = config.train
     if not re.fullmatch(r"auto|cpu|cuda(:\d+)?", train.device):
@@ -74,6 +75,24 @@ def _with_tasks(config: Config) -> Iterator[tuple[str, str]]:
             yield "policy.features", f"is '{features}', which task '{task.name}' does not offer. Use 'raw'."
     for suite in task_set.suites:
         yield from suite.conflicts()
+
+
+def _with_turns(config: Config) -> Iterator[tuple[str, str]]:
+    if not any(task.collect for task in config.tasks):
+        yield "tasks", "has none that is collected. To score a policy alone, use `mtsac evaluate --task`."
+    for name, head in config.held_out.items():
+        if head != name and config.held_out.get(head, head) != head and head in config.task_names:
+            yield "tasks", f"has '{name}' act as '{head}', which acts as another itself. Name that one."
+    if shown := {source.task for source in config.demonstrations} & config.held_out.keys():
+        yield "demonstrations", f"names '{shown.pop()}', which has 'collect: false', and so is never trained."
+    reached = 0
+    for turn in sorted((config.tasks[task].turn for task in config.simulated), key=lambda turn: turn.start):
+        reached = max(reached, turn.stop) if turn.start <= reached else reached
+    if take_turns(config.tasks) and reached < config.train.total_steps:
+        yield (
+            "tasks",
+            f"has none that is collected at step {reached:,}, of {config.train.total_steps:,}. Check 'collect'.",
+        )
 
 
 def _with_parts(config: Config) -> Iterator[tuple[str, str]]:

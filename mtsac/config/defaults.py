@@ -9,7 +9,18 @@ from typing import Any
 
 from mtsac import machine
 from mtsac.core import keys, parts
-from mtsac.core.settings import ENDLESS, MAX_EPISODE_STEPS, Eval, Network, Task, algorithm_of, is_off_policy
+from mtsac.core.settings import (
+    ENDLESS,
+    MAX_EPISODE_STEPS,
+    Eval,
+    Network,
+    Task,
+    algorithm_of,
+    count_collected,
+    is_off_policy,
+    take_turns,
+    turns_end,
+)
 from mtsac.suites.probe import Traits
 from mtsac.suites.task_set import builds_on_general_recipe, recipe_for
 
@@ -79,7 +90,9 @@ def defaults_for(given: dict[str, Any], traits: Mapping[str, Traits]) -> dict[st
         defaults |= {"sac.imitation": 1.0, "eval.final_scores": False}
     if given.get("workers.ray_address"):
         defaults["workers.bind"] = "0.0.0.0"  # that cluster's nodes have to reach the trainer
-    suites = recipe_for(given)
+    turns = {"train.total_steps": end} if (end := turns_end(given["tasks"])) else {}
+    turns |= {"eval.score_all": True} if take_turns(given["tasks"]) else {}
+    suites = recipe_for(given := turns | given)
     if not a3c and builds_on_general_recipe(given["tasks"]):
         defaults |= _general_recipe(suites | given)
     if traits:
@@ -87,7 +100,7 @@ def defaults_for(given: dict[str, Any], traits: Mapping[str, Traits]) -> dict[st
     with parts.blamed(f"the defaults of the algorithm '{(algorithm := algorithm_of(given))}' cannot be used"):
         own = {key: keys.convert(key, value) for key, value in parts.declared(algorithm, "defaults", {}).items()}
     defaults |= suites | (A3C if a3c else _with_help(given, traits) | (IMITATION if algorithm == "imitation" else own))
-    return defaults | (_units(given["tasks"], traits, a3c) if traits else {})
+    return defaults | turns | (_units(given["tasks"], traits, a3c) if traits else {})
 
 
 def _with_help(given: dict[str, Any], traits: Mapping[str, Traits]) -> dict[str, Any]:
@@ -98,7 +111,7 @@ def _with_help(given: dict[str, Any], traits: Mapping[str, Traits]) -> dict[str,
 
 
 def _general_recipe(given: dict[str, Any]) -> dict[str, Any]:
-    tasks, by_time = len(given["tasks"]), given.get("train.max_minutes") is not None
+    tasks, by_time = count_collected(given["tasks"]), given.get("train.max_minutes") is not None
     steps = given.get("train.total_steps", ENDLESS if by_time else _STEPS_A_TASK * tasks)
     fewest, most = (rate / given.get("policy.action_repeat", 1) for rate in _UPDATES_A_DECISION)
     rate = _within(_WANTED_UPDATES / steps, fewest, most)

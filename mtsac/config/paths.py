@@ -25,7 +25,7 @@ def set_inside(key: str, whole: Any, path: str, value: Any) -> Any:
         raise ValueError("there are no tasks yet to set that in.")
     entries, names = list(whole), [entry["name"] for entry in whole]
     chosen, inside = _chosen(names, path)
-    if inside.partition(".")[0] not in (fields := Task.__struct_fields__):
+    if inside.partition(".")[0] not in (fields := Task.__struct_encode_fields__):
         raise ValueError(f"a task's entry has no '{inside}'.{suggest(inside, fields)} It has {', '.join(fields)}.")
     for index in chosen:
         entries[index] = _set(entries[index], inside.split("."), value)
@@ -39,7 +39,7 @@ def _chosen(names: list[str], path: str) -> tuple[list[int], str]:
         return [names.index(name := max(named, key=len))], path.removeprefix(f"{name}.")
     if first.isdecimal() and int(first) < len(names):
         return [int(first)], rest
-    if first == "*" or first in Task.__struct_fields__:
+    if first == "*" or first in Task.__struct_encode_fields__:
         return list(range(len(names))), rest if first == "*" else path
     raise ValueError(f"there is no task '{first}'.{suggest(first, names)} Write it as tasks.{names[0]}.kwargs.NAME.")
 

@@ -1,9 +1,12 @@
 """The settings of a run that is started again: its stored ones are the base."""
 
+from collections.abc import Sequence
+from typing import Any
+
 from mtsac.config.conflicts import conflicts
 from mtsac.core import keys, privacy
-from mtsac.core.settings import Config, Task
-from mtsac.errors import InputError
+from mtsac.core.settings import Config, Task, turns_end
+from mtsac.errors import InputError, suggest
 
 
 def is_fixed(key: str) -> bool:
@@ -19,9 +22,15 @@ def resumed(stored: Config, asked: Config, where: str) -> Config:
     # Without the run's private file, only their marks are known of some values.
     old = keys.flatten(privacy.restore(stored, keys.build(new)))
     new = keys.flatten(keys.build(new))
+    if old["tasks"] != new["tasks"] and "train.total_steps" not in given:
+        new["train.total_steps"] = turns_end(asked.tasks) or old["train.total_steps"]
+    if _begins_with(new["tasks"], old["tasks"]):
+        old["tasks"] = new["tasks"]
     if changes := [key for key in old if is_fixed(key) and old[key] != new[key]]:
         named = (
-            "'tasks'" if key == "tasks" else f"'{key}' (was {privacy.scrub(old[key])}, is {privacy.scrub(new[key])})"
+            "'tasks' (new ones may follow the old)"
+            if key == "tasks"
+            else f"'{key}' (was {privacy.scrub(old[key])}, is {privacy.scrub(new[key])})"
             for key in changes
         )
         raise InputError(
@@ -31,7 +40,27 @@ def resumed(stored: Config, asked: Config, where: str) -> Config:
     config = keys.build(new)
     if conflict := next(conflicts(config), None):
         raise InputError("with the settings that {} began with, '{}' {}".format(where, *conflict))
+    # Only a run's first start takes heads from `init_from`.
+    own = [name for name in stored.task_names if stored.held_out.get(name, name) == name]
+    require_heads(config, own, [name for name, head in stored.held_out.items() if config.held_out.get(name) == head])
     return config
+
+
+def require_heads(config: Config, trained: Sequence[str], settled: Sequence[str] = ()) -> None:
+    """For each task that is not collected, other than the `settled` ones."""
+    heads = [*trained, *(task.name for task in config.tasks if task.collect)]
+    for name, head in config.held_out.items():
+        if head not in heads and name not in settled:
+            raise InputError(
+                f"task '{name}' is not collected, and there is no trained head '{head}' to act in it."
+                f"{suggest(head, heads) * (head != name)} Name one, as in 'as: {heads[0]}'."
+            )
+
+
+def _begins_with(entries: Sequence[dict[str, Any]], earlier: Sequence[dict[str, Any]]) -> bool:
+    """Each may be collected at other times."""
+    free = {"collect": None, "as": None}
+    return [entry | free for entry in entries[: len(earlier)]] == [entry | free for entry in earlier]
 
 
 def completed_like(stored: Config, asked: Config) -> tuple[Task, ...]:

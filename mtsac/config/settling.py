@@ -1,6 +1,7 @@
 """Makes a config's tasks, and then resolves its defaults for good."""
 
 import logging
+from collections.abc import Collection
 from typing import NamedTuple
 
 from msgspec.structs import replace
@@ -32,12 +33,12 @@ class Settled(NamedTuple):
         return {name: list(one.signature) for name, one in self.traits.items() if one.signature and one.repeatable}
 
 
-def settle(asked: Config, begun: bool = False, inline: bool = False) -> Settled:
-    """A run that has `begun` has settled everything already, and its tasks are only looked at."""
+def settle(asked: Config, begun: Collection[str] = (), inline: bool = False) -> Settled:
+    """A run that has `begun`, with these tasks, has settled its defaults already, and those are only looked at."""
     given, suites = keys.given(asked), TaskSet(asked).suite_of
     with undisturbed():
         pairs = [
-            (task, suite.traits(task)) if begun else completed(suite, task)
+            (task, suite.traits(task)) if task.name in begun else completed(suite, task)
             for suite, task in zip(suites, asked.tasks, strict=True)
         ]
         tasks, traits = tuple(task for task, _ in pairs), {task.name: found for task, found in pairs}
@@ -53,7 +54,7 @@ def settle(asked: Config, begun: bool = False, inline: bool = False) -> Settled:
         )
     usable = {asked.task_names[task] for task, rule in rules.items() if not rule.refusal}
     known = {name: one._replace(has_goals=name in usable) for name, one in traits.items()}
-    config = asked if begun else resolve(given | {"tasks": tasks}, known)
+    config = replace(asked, tasks=tasks) if begun else resolve(given | {"tasks": tasks}, known)
     before, after = keys.flatten(asked), keys.flatten(config)
     if changes := [
         f"'{key}' is {after[key]}" for key in after if key in FOLLOW_THE_TASKS and after[key] != before[key]

@@ -1,6 +1,7 @@
 """The settings that are lists, `tasks` and `demonstrations`, from any of their written forms."""
 
 from collections.abc import Callable
+from contextlib import suppress
 from typing import Any
 
 import msgspec
@@ -30,12 +31,15 @@ def parse_tasks(value: Any, place: Callable[[str], str]) -> tuple[Task, ...]:
 
 
 def _expand(entry: Any) -> list[Task]:
-    fields = Task.__struct_fields__
+    fields = Task.__struct_encode_fields__
     if not isinstance(entry, dict):
         raise ValueError(f"expected a name, or a mapping such as {{name, gym, kwargs}}, not {entry!r}.")
     if unknown := [key for key in entry if key not in fields]:
         raise ValueError(f"unknown key '{unknown[0]}'.{suggest(unknown[0], fields)} An entry has {', '.join(fields)}.")
     entry = {key: value for key, value in entry.items() if value is not None}
+    if isinstance(turn := entry.get("collect"), list | tuple):
+        with suppress(msgspec.ValidationError):  # 2e5 is a step too
+            entry["collect"] = msgspec.convert(turn, list[int | None], strict=False)
     by_name = SUITE_BY_NAME.get(str(entry.get("name")).upper(), SUITE_OF_BARE_NAMES)
     implied = next((suite for key, suite in SUITE_BY_KEY.items() if key in entry), by_name)
     try:
@@ -46,6 +50,14 @@ def _expand(entry: Any) -> list[Task]:
             raise ValueError("'return_range' must be a lower and then a higher return, as in [0, 4000].")
         if task.dmc and task.suite != "dmc":
             raise ValueError("an entry with 'dmc' has no 'gym' and no other 'suite'.")
+        if task.collect and not task.turn:
+            raise ValueError("'collect' must be false, or a first and then a later step, as in [0, 200_000].")
+        if task.acts_as and task.collect:
+            raise ValueError("'as' is for a task with 'collect: false'. One that is trained has its own head.")
+        if task.collect is not True and task.is_external:
+            raise ValueError("'collect' is not for a task in your own loop, which decides when it runs.")
+        if task.vector and task.suite != "vector":
+            raise ValueError("an entry with 'vector' has no 'gym', 'dmc', 'external' or other 'suite'.")
         for wrapper in task.wrappers:
             if problem := parts.misnaming("wrapper", wrapper.kind):
                 raise ValueError(f"the wrapper '{wrapper.kind}' {problem}")

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from typing import Annotated, Literal
 
 import numpy as np
-from msgspec import Meta, Struct, field
+from msgspec import Meta, Struct, field, structs
 
 from mtsac.core.features import packed
 from mtsac.core.goal_rule import GoalRule
@@ -55,6 +55,8 @@ class Trajectories(Struct, frozen=True):
     demonstrated: np.ndarray
     episodes: tuple[Count, ...]
     solved: tuple[bool, ...]
+    # Where the pieces are too short to show how large returns get: each episode's discounted sum before its piece.
+    earlier_returns: tuple[float, ...]
 
     @classmethod
     def join(cls, parts: Sequence[Trajectory], byte_size: int = 0) -> "Trajectories":
@@ -70,7 +72,15 @@ class Trajectories(Struct, frozen=True):
             ),
             tuple(part.episode for part in parts),
             tuple(part.solved for part in parts),
+            (0.0,) * len(parts),
         )
+
+    @classmethod
+    def chain(cls, parts: Sequence["Trajectories"]) -> "Trajectories | None":
+        if len(parts) < 2:
+            return parts[0] if parts else None
+        columns = zip(*map(structs.astuple, parts), strict=True)
+        return cls(*(sum(one, ()) if isinstance(one[0], tuple) else np.concatenate(one) for one in columns))  # type: ignore[arg-type]
 
 
 class Experience(Struct, frozen=True, tag=True, kw_only=True):

@@ -40,6 +40,8 @@ def misnaming(kind: Kind, name: str) -> str | None:
         return None
     if kind == "wrapper":
         return "must be 'module:Class', as in 'gymnasium.wrappers:TimeLimit'."
+    if kind == "simulator":
+        return "must be 'module:callable', as in 'envpool:make_gymnasium'."
     return f"must be one of {', '.join(BUILT_IN[kind])}, or 'module:Class'.{suggest(name, BUILT_IN[kind])}"
 
 
@@ -53,6 +55,7 @@ def resolve(kind: Kind, name: str, base: type = object) -> Any:
         raise InputError(f"cannot use the {kind} '{name}': {type(error).__name__}: {error}. {_ADVICE}") from None
     if base is not object and not (isinstance(found, type) and issubclass(found, base)):
         home = base.__module__.partition(".")[0].replace("torch", "torch.nn")
+        home += ".vector" * (".vector." in base.__module__)
         public = "TD3.losses" if base.__module__ == "mtsac.agents.td3" else base.__name__
         raise InputError(f"the {kind} '{name}' must be a subclass of {home}.{public}.")
     return found
@@ -110,8 +113,10 @@ def task_modules(config: Config) -> list[str]:
 
 def modules_of_task(task: Task) -> list[str]:
     wrappers: list[tuple[Kind, str]] = [("wrapper", one.kind) for one in task.wrappers]
-    registering = task.id.rpartition(":")[0] if task.suite == "gymnasium" else ""
-    return [*modules_of([("suite", task.suite), *wrappers]), *filter(None, [registering])]
+    named = [task.id] * (task.suite == "gymnasium" or bool(task.vector))
+    named += [str(task.kwargs.get("id"))] * bool(task.vector)  # which `gymnasium.make_vec` imports
+    registering = (name.rpartition(":")[0] for name in named)
+    return [*modules_of([("suite", task.suite), *wrappers]), *filter(None, registering)]
 
 
 def own_modules(config: Config) -> list[str]:

@@ -64,6 +64,7 @@ class TaskScore(Struct, frozen=True):
     repeated: int | UnsetType = UNSET  # episodes with the start, length and return of an earlier one
     normalised: float | UnsetType = UNSET  # the return, where the task has a range
     unflagged: int | UnsetType = UNSET  # whole episodes without a success flag, where others had one
+    head: str | UnsetType = UNSET  # of a task that was not trained: whose acted in it
 
     @property
     def value(self) -> float:
@@ -88,6 +89,11 @@ class Evaluation(Struct, frozen=True):
     tasks: dict[str, TaskScore]
     normalised: float | UnsetType = UNSET  # the mean of the tasks' values, where success alone does not count them all
     protocol: str | UnsetType = UNSET  # how the policy acts, where its suite has a word for that
+    held_out: dict[str, TaskScore] | UnsetType = UNSET  # the tasks that are not collected, which no mean counts
+
+    @property
+    def all_tasks(self) -> dict[str, TaskScore]:
+        return self.tasks | (self.held_out or {})
 
     @property
     def value(self) -> float:
@@ -135,6 +141,15 @@ class Evaluation(Struct, frozen=True):
         void, cut = self.void, sum(task.cut or 0 for task in self.tasks.values())
         return text + f" [void episodes: {void}]" * bool(void) + f" [cut by eval.max_steps: {cut}]" * bool(cut)
 
+    def held_out_line(self) -> str:
+        """Empty if there are none."""
+        return ", ".join(
+            (f"return {task.mean_return:.1f}" if task.success is None else f"{task.success:.1%}")
+            + f" on {name}"
+            + f" as {task.head}" * (task.head != name)
+            for name, task in (self.held_out or {}).items()
+        )
+
     def independent_episodes(self, fixed_goal: bool = False) -> int:
         """Episodes that repeat another count once. `fixed_goal` is the plan's: format 1 did not count repeats."""
         counted = self.tasks.values()
@@ -163,8 +178,11 @@ def summarise(
     outcomes: Mapping[str, Sequence[Outcome]],
     ranges: Mapping[str, Range] = {},
     protocol: str | None = None,
+    heads: Mapping[str, str] = {},
 ) -> Evaluation:
-    tasks = {name: _task_score(episodes, ranges.get(name)) for name, episodes in outcomes.items()}
+    """The tasks in `heads` are held out, unless there are no others."""
+    tasks = {name: _task_score(episodes, ranges.get(name), heads.get(name)) for name, episodes in outcomes.items()}
+    apart = {name: tasks.pop(name) for name in heads} if tasks.keys() - heads.keys() else {}
     scores = tasks.values()
     mean_return = _mean([task.mean_return for task in scores])
     # A task that shows no flag, where others do, has not succeeded: some tasks show theirs only on success.
@@ -173,7 +191,8 @@ def summarise(
     ranged = [task.normalised is not UNSET for task in scores]
     by_range = any(one and (task.success is None or task.unflagged) for one, task in zip(ranged, scores, strict=True))
     normalised = _mean([task.value for task in scores]) if by_range and (any(flagged) or all(ranged)) else UNSET
-    return Evaluation(version, digest, env_steps, seconds, success, mean_return, tasks, normalised, protocol or UNSET)
+    when = version, digest, env_steps, seconds
+    return Evaluation(*when, success, mean_return, tasks, normalised, protocol or UNSET, apart or UNSET)
 
 
 def within(value: float, bounds: Range) -> float:
@@ -181,7 +200,7 @@ def within(value: float, bounds: Range) -> float:
     return (value - bounds[0]) / (bounds[1] - bounds[0])
 
 
-def _task_score(episodes: Sequence[Outcome], bounds: Range | None) -> TaskScore:
+def _task_score(episodes: Sequence[Outcome], bounds: Range | None, head: str | None) -> TaskScore:
     reported = any(episode.success is not None for episode in episodes)
     success = _mean([bool(episode.success and not episode.void) for episode in episodes]) if reported else None
     whole = [episode for episode in episodes if not episode.void]
@@ -201,6 +220,7 @@ def _task_score(episodes: Sequence[Outcome], bounds: Range | None) -> TaskScore:
         repeated or UNSET,
         within(mean_return, bounds) if bounds else UNSET,
         unflagged or UNSET,
+        head or UNSET,
     )
 
 

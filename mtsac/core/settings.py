@@ -3,7 +3,7 @@
 A suite has the defaults that follow its tasks, and `config/defaults.py` those that follow the algorithm or the machine.
 """
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Annotated, Any, Literal
 
 from msgspec import Meta, Struct, convert, field, structs
@@ -73,10 +73,13 @@ class Task(Section, frozen=True):
     suite: str  # a part
     gym: str | None = None  # the id, in the Gymnasium suite
     dmc: str | None = None  # domain-task, in DeepMind Control
+    vector: str | None = None  # what makes a batched simulator, as module:callable
     kwargs: dict[str, Any] = field(default_factory=dict)
     wrappers: tuple[Wrapper, ...] = ()  # innermost first
     instances: Literal[1] | None = None  # hardware, which is made once and then served as an external task
     external: External | None = None
+    collect: bool | tuple[Count, Count | None] = True  # always, never, or from one step of the run up to another
+    acts_as: str | None = field(name="as", default=None)  # whose head plays a task that is never collected
     # A new run fills these in from the task as it is made, where its entry does not.
     return_range: tuple[float, float] | None = None  # what counts as 0 and as 1
     success_at: Literal["any", "last"] | None = None  # of an episode's steps
@@ -87,11 +90,17 @@ class Task(Section, frozen=True):
     @property
     def id(self) -> str:
         """What its suite makes it by."""
-        return self.gym or self.dmc or self.name
+        return self.gym or self.dmc or self.vector or self.name
 
     @property
     def is_external(self) -> bool:
         return bool(self.external or self.instances)
+
+    @property
+    def turn(self) -> range:
+        """The steps of the run during which it is collected."""
+        first, last = self.collect if isinstance(self.collect, tuple) else (0, None if self.collect else 0)
+        return range(first, 10**15 if last is None else last)
 
     @property
     def served_by(self) -> str:
@@ -103,6 +112,20 @@ class Task(Section, frozen=True):
 
 
 PROBED = "return_range", "success_at", "action_range", "unwrap", "keeps_state", "external"
+
+
+def turns_end(tasks: Sequence[Task]) -> int | None:
+    """The step after which none is collected, if there is one."""
+    end = max(task.turn.stop for task in tasks)
+    return end if end < ENDLESS else None
+
+
+def count_collected(tasks: Sequence[Task]) -> int:
+    return sum(bool(task.collect) for task in tasks) or 1
+
+
+def take_turns(tasks: Sequence[Task]) -> bool:
+    return any(isinstance(task.collect, tuple) for task in tasks)
 
 
 class Source(Section, frozen=True):
@@ -385,7 +408,9 @@ class Eval(Section, frozen=True):
         bool,
         doc("End a run by breaking ties, and with the official and unseen scores of the best and the last version."),
     ] = True
-    score_all: Annotated[bool, doc("Skip no due version: those that wait go to disk. Sweeps set it.")] = False
+    score_all: Annotated[bool, doc("Skip no due version: those that wait go to disk. Sweeps and sequences set it.")] = (
+        False
+    )
     keep_top: Annotated[int, Meta(ge=0, le=1000), doc("Also keep this many of the best checkpoints in `top/`.")] = 0
 
 
@@ -421,7 +446,7 @@ class Config(Section, frozen=True, omit_defaults=True):
 
     tasks: Annotated[
         tuple[Task, ...],
-        fixed("`MT10`, `MT25`, `MT50`, `DMC10`, or a list of entries, as described above."),
+        fixed("`MT10`, `MT25`, `MT50`, `DMC10`, or a list of entries, as described above. A resume may add some."),
     ]
     demonstrations: Annotated[
         tuple[Source, ...], fixed("[Datasets and scripted experts](demonstrations.md) to learn from.")
@@ -476,6 +501,12 @@ class Config(Section, frozen=True, omit_defaults=True):
     @property
     def simulated(self) -> list[int]:
         return [index for index, task in enumerate(self.tasks) if not task.is_external]
+
+    @property
+    def held_out(self) -> dict[str, str]:
+        """The tasks that are only scored, each with the head that acts in it."""
+        names = self.train.init_tasks
+        return {task.name: task.acts_as or names.get(task.name, task.name) for task in self.tasks if not task.collect}
 
     @property
     def return_ranges(self) -> dict[str, tuple[float, float]]:

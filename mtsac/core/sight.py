@@ -89,6 +89,26 @@ class Sight:
 
         return observe
 
+    def rows(self, task: int) -> Callable[[Any], Floats]:
+        """As `features`, for raw ones, from the observations of a whole batch."""
+        own, pictures = self._spaces.of(task), {slot.name: slot.picture for slot in self.slots}
+        places = [(own.leaves[name], pictures.get(name), at) for name, at in self.places(task).items()]
+
+        def observe(observations: Any) -> Floats:
+            found = [_taken(leaf, observations, is_flat=False) for leaf, _, _ in places]
+            rows = np.zeros((len(found[0]), self.size), np.float32)
+            for values, (leaf, picture, at) in zip(found, places, strict=True):
+                values = picture.seen(values) if picture else values.reshape(len(rows), -1)
+                if leaf.choices:
+                    ((counts, starts),) = leaf.choices.values()
+                    columns = values - np.ravel(starts) + np.cumsum(counts) - np.ravel(counts)
+                    np.put_along_axis(rows, at.start + columns, 1, axis=1)
+                else:
+                    rows[:, at.start : at.stop] = values / 255 if picture or own.observation_bytes else values
+            return rows
+
+        return observe
+
     def derivation(self, slot: Slot) -> Features:
         """Of a slot of numbers, for one episode."""
         features: Features = self._kind(slot.raw, False, math.prod(slot.raw), None)

@@ -47,6 +47,10 @@ class Spaces(Struct, frozen=True):
     def of(self, task: int) -> "Spaces":
         return self.own[task] if self.own else replace(self, tasks=(self.tasks[task],))
 
+    def fit(self, other: "Spaces") -> bool:
+        """Of one task each: whether they are the same but for its name."""
+        return self == replace(other, tasks=(replace(other.tasks[0], name=self.tasks[0].name),))
+
     @property
     def action_sizes(self) -> list[int]:
         return [self.choices or math.prod(self.of(task).action_shape) for task in range(len(self.tasks))]

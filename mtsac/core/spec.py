@@ -4,7 +4,7 @@ import functools
 from collections.abc import Callable
 from typing import Any, Literal
 
-from msgspec import Struct
+from msgspec import Struct, field
 
 from mtsac.core import parts
 from mtsac.core.features import Floats
@@ -24,10 +24,14 @@ class PolicySpec(Struct, frozen=True, forbid_unknown_fields=True, dict=True):
     value_head: bool = False  # the snapshot carries a state-value network too
     format: int = FORMAT
     critics_see: Names = None  # which decides what collectors send
+    stand_ins: dict[str, str] = field(default_factory=dict)  # for a task that was never trained, whose head acts in it
 
     @property
     def task_names(self) -> tuple[str, ...]:
         return tuple(task.name for task in self.spaces.tasks)
+
+    def head_index(self, task: str) -> int:
+        return self.task_names.index(self.stand_ins.get(task, task))
 
     @functools.cached_property
     def sight(self) -> Sight:

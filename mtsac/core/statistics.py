@@ -43,4 +43,5 @@ class FeatureStatistics:
 
     def restore(self, arrays: Mapping[str, np.ndarray]) -> None:
         for name, array in self.state().items():
-            array[:] = arrays.get(name, array)
+            saved = arrays.get(name, array)
+            array[: len(saved)] = saved

@@ -95,13 +95,18 @@ class Demonstrations:
             except (ValueError, OSError) as error:
                 raise InputError(f"{where}, for task '{entry.name}': {error}.") from None
 
+    def _wanted(self, source: Source) -> list[str]:
+        return [task.name for task in self._config.tasks if task.collect and source.task in (None, task.name)]
+
     def _matched(self, source: Source) -> list[tuple[int, Dataset]]:
         found, names = require_datasets(Path(str(source.path)).expanduser()), self._config.task_names
-        wanted = [source.task] if source.task else names
+        wanted = self._wanted(source)
         known = {spelling: names.index(name) for name in wanted for spelling in (file_name(name, dots=False), name)}
         if matched := [(known[one.name], one) for one in found if one.name in known]:
             if others := sorted({one.name for one in found} - known.keys()):
-                log.info(f"{source.path}: leaving out those of {', '.join(others)}, which match no task")
+                log.info(
+                    f"{source.path}: leaving out those of {', '.join(others)}, which match no task that is trained"
+                )
             return matched
         if len(wanted) == 1 and (len(found) == 1 or all(one.format != "Minari" for one in found)):
             return [(names.index(wanted[0]), one) for one in found]
@@ -112,7 +117,7 @@ class Demonstrations:
 
     def _scripted(self, source: Source) -> Iterator[tuple[int, Episode]]:
         """Only successes are kept. They start where training episodes do."""
-        tasks = [task for task, name in enumerate(self._config.task_names) if source.task in (None, name)]
+        tasks = list(map(self._config.task_names.index, self._wanted(source)))
         if not (tasks := [task for task in tasks if self._pool.suite_of[task].expert(self._config.tasks[task].id)]):
             raise InputError("'demonstrations' asks for scripted ones, and these tasks' suite has no experts.")
         for task in tasks:

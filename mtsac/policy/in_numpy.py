@@ -23,8 +23,8 @@ class Perceptron:
         *self._trunk, self._head = ((tensors[f"actor.{name}weight"], tensors[f"actor.{name}bias"]) for name in names)
         self._task_input, self._layer_norm = tensors["actor.task_input"], layer_norm
 
-    def __call__(self, features: np.ndarray, tasks: list[int]) -> np.ndarray:
-        if len(tasks) == 1:
+    def __call__(self, features: np.ndarray, tasks: list[int] | int) -> np.ndarray:
+        if not isinstance(tasks, int) and len(tasks) == 1:
             return self._one(features[0], tasks[0])[None]
         x = features
         for index, (weight, bias) in enumerate(self._trunk):
@@ -35,7 +35,7 @@ class Perceptron:
                 x *= (np.vecdot(x, x) / x.shape[1] + 1e-5)[:, None] ** -0.5
             np.maximum(x, 0, out=x)
         weight, bias = (part.take(tasks, 0) if self._head[0].ndim == 3 else part for part in self._head)
-        outputs: np.ndarray = np.matvec(weight, x) + bias
+        outputs: np.ndarray = (x @ weight.T if isinstance(tasks, int) else np.matvec(weight, x)) + bias
         return outputs
 
     def _one(self, x: np.ndarray, task: int) -> np.ndarray:

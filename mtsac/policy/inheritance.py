@@ -32,7 +32,7 @@ def matched_tasks(old: PolicySpec, new: PolicySpec, renamed: Mapping[str, str]) 
             f"'train.init_tasks': that policy has no task '{unknown[0]}'.{suggest(unknown[0], old.task_names)}"
         )
     sources = [renamed.get(name, name) for name in new.task_names]
-    return {row: old.task_names.index(name) for row, name in enumerate(sources) if name in old.task_names}
+    return {row: old.head_index(name) for row, name in enumerate(sources) if name in old.task_names}
 
 
 def is_by_task(name: str) -> bool:
@@ -76,3 +76,18 @@ def inherit_vector(parent: np.ndarray, fresh: Mapping[str, Any], tasks: int, mat
     pieces = zip(shapes.items(), np.split(parent, ends[:-1]), strict=True)
     old = {name: piece.reshape(shape) for (name, shape), piece in pieces}
     return np.concatenate(list(inherit(old, own, matched).values()), axis=None)
+
+
+def grown(saved: np.ndarray, fresh: np.ndarray, named: Any, tasks: int) -> np.ndarray:
+    """Of a run that has since got more than its `tasks`: `saved`, with what `fresh` has for the new ones.
+
+    `named` splits a network's vector into its tensors. Without it, the first axis is the one by task.
+    """
+    if saved.shape == fresh.shape:
+        return saved
+    if named is None:
+        fits = saved.shape == (tasks, *fresh.shape[1:])
+        return np.concatenate([saved, fresh[tasks:]]) if fits else fresh
+    pairs = zip(saved.reshape(-1, saved.shape[-1]), fresh.reshape(-1, fresh.shape[-1]), strict=True)
+    same = {task: task for task in range(tasks)}
+    return np.stack([inherit_vector(old, named(own), tasks, same) for old, own in pairs]).reshape(fresh.shape)

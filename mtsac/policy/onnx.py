@@ -24,6 +24,7 @@ class _Deployed(nn.Module):
         self.features, self.head = features_of(self.spec, self.spec.sight.actor), policy.head
         self.names = list(_example(self.spec))
         own = [self.spec.spaces.of(task) for task in range(len(self.spec.task_names))]
+        self.heads = torch.tensor(list(map(self.spec.head_index, self.spec.task_names)))
         self.low = pad_sequence([torch.tensor(spaces.tasks[0].low) for spaces in own], batch_first=True)
         self.high = pad_sequence([torch.tensor(spaces.tasks[0].high) for spaces in own], batch_first=True)
 
@@ -34,7 +35,7 @@ class _Deployed(nn.Module):
             previous: Any = {name.removeprefix("previous/"): one for name, one in given.items()}
         else:
             observation, previous = given["observation"], given.get("previous")
-        task = given["task"]
+        task = self.heads[given["task"]]
         decision = self.head.greedy(self.model(self.features(observation, previous, task), task))
         if self.spec.spaces.choices:
             return self.low[task].long() + decision.argmax(1, keepdim=True)

@@ -134,7 +134,7 @@ class Policy:
         if task not in self.tasks:
             known = ", ".join(self.tasks)
             raise InputError(f"this policy has no task '{task}'.{suggest(task, self.tasks)} It has: {known}.")
-        return self.tasks.index(task)
+        return self.spec.head_index(task)
 
     def decide(self, features: Floats, tasks: list[int], rng: np.random.Generator | None = None) -> Any:
         """Decisions for a batch: sampled with `rng`, and deterministic without."""
@@ -149,9 +149,18 @@ class Policy:
         action = np.minimum(np.maximum(centre + radius * decision[: len(low)], low), high)
         return action.astype(self.spec.spaces.tasks[task].dtype).reshape(self._action_shapes[task])
 
-    def outputs(self, features: Floats, tasks: list[int]) -> np.ndarray:
+    def to_members(self, task: int, decisions: np.ndarray) -> np.ndarray:
+        """As `to_env`, for rows. What is not finite gives some valid action."""
+        low, high, centre, radius = self._ranges[task]
+        if self.spec.spaces.choices:
+            return np.asarray(int(low[0]) + decisions.argmax(1))
+        actions: np.ndarray = np.fmin(np.fmax(centre + radius * decisions[:, : len(low)], low), high)
+        return actions.astype(self.spec.spaces.tasks[task].dtype).reshape(-1, *self._action_shapes[task])
+
+    def outputs(self, features: Floats, tasks: list[int] | int) -> np.ndarray:
+        """`tasks` are those of the rows, or one for all."""
         if self._in_numpy is None:
-            return self.model.in_numpy(features, tasks)
+            return self.model.in_numpy(features, [tasks] * len(features) if isinstance(tasks, int) else tasks)
         features = features[:, : self.spec.sight.actor_number_size]
         if self.spec.acting.normalize:
             features = standardise(features, *(self.tensors[name].take(tasks, 0) for name in _STATISTICS))

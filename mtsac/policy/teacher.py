@@ -1,6 +1,6 @@
 """A saved policy that says what it would do in a student's place, from the parts of the observation that it knows."""
 
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 
 import numpy as np
 
@@ -14,29 +14,31 @@ from mtsac.policy.policy import Policy
 class Teacher:
     """A ValueError says why it cannot teach this student."""
 
-    def __init__(self, policy: Policy, student: PolicySpec) -> None:
+    def __init__(self, policy: Policy, student: PolicySpec, held_out: Collection[str] = ()) -> None:
         self._policy, spec = policy, policy.spec
         for key in ("action_repeat", "features"):
             if (theirs := getattr(spec.acting, key)) != getattr(student.acting, key):
                 raise ValueError(f"it has 'policy.{key}: {theirs}'. Set that here too")
-        if unknown := [name for name in student.task_names if name not in policy.tasks]:
+        taught = [name for name in student.task_names if name not in held_out]
+        if unknown := [name for name in taught if name not in policy.tasks]:
             raise ValueError(f"it has no task '{unknown[0]}', only {', '.join(policy.tasks)}")
-        self._tasks, self._actions = list(map(policy.tasks.index, student.task_names)), student.action_size
-        self._columns = [list(_matched(spec, own, student, task)) for task, own in enumerate(self._tasks)]
+        self._tasks = {student.task_names.index(name): policy.task_index(name) for name in taught}
+        self._columns = {task: list(_matched(spec, own, student, task)) for task, own in self._tasks.items()}
+        self._actions = student.action_size
 
     def labels(self, chunk: Trajectories) -> Floats:
         """A decision for each of the chunk's observations."""
-        spec, counts = self._policy.spec, np.add(chunk.lengths, 1)
-        features, width = np.zeros((len(chunk.numbers), spec.feature_size), np.float32), chunk.numbers.shape[1]
-        for task, end, count in zip(chunk.tasks, np.cumsum(counts), counts, strict=True):
-            rows = slice(end - count, end)
+        owners, width = np.repeat(chunk.tasks, np.add(chunk.lengths, 1)), chunk.numbers.shape[1]
+        features, heads = np.zeros((len(owners), self._policy.spec.feature_size), np.float32), np.zeros_like(owners)
+        for task in set(chunk.tasks):
+            heads[rows := owners == task] = self._tasks[task]
             for own, theirs in self._columns[task]:
                 features[rows, own.start : own.stop] = (
                     chunk.numbers[rows, theirs.start : theirs.stop]
                     if theirs.start < width
                     else chunk.pixels[rows, theirs.start - width : theirs.stop - width] / np.float32(255)
                 )
-        decisions = self._policy.decide(features, np.repeat(np.take(self._tasks, chunk.tasks), counts).tolist())
+        decisions = self._policy.decide(features, heads.tolist())
         labels: Floats = decisions[:, : self._actions].clip(-1, 1)
         return labels
 

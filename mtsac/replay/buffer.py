@@ -12,6 +12,7 @@ from mtsac.core.settings import SacSettings
 from mtsac.core.spec import PolicySpec
 from mtsac.core.statistics import FeatureStatistics, moments_of
 from mtsac.engine.part import copied, state_of, writing_to
+from mtsac.policy.inheritance import grown
 from mtsac.policy.teacher import Teacher
 from mtsac.replay.ring import Ring, empty_columns
 from mtsac.replay.rows import Rows, checked_rows
@@ -45,12 +46,12 @@ class Replay:
         if relabelled:
             self._write(relabelled, checked_rows(relabelled, self._spec, self._settings, relabelled=True))
         self._write(chunk, rows)
-        rewards = np.split(chunk.rewards, np.cumsum(lengths)[:-1])
         numbers = chunk.numbers if self._spec.sight.has_images else unpacked(chunk.numbers, chunk.pixels)
-        features = np.split(numbers, np.cumsum(lengths + 1)[:-1])
-        for task, paid, seen in zip(chunk.tasks, rewards, features, strict=True):
-            self.rewards.see(task, paid)
-            self.statistics.add(task, moments_of(seen))
+        for task in dict.fromkeys(chunk.tasks):
+            own = np.equal(chunk.tasks, task)
+            paid, earlier = chunk.rewards[own.repeat(lengths)], np.array(chunk.earlier_returns)[own]
+            self.rewards.see(task, paid, lengths[own], earlier)
+            self.statistics.add(task, moments_of(numbers[own.repeat(lengths + 1)]))
 
     def forget(self, task: int, only_relabelled: bool = False) -> None:
         self.rings[task].forget(only_relabelled)
@@ -84,14 +85,18 @@ class Replay:
         return state | self.statistics.state() | self.rewards.state()
 
     def restore(self, arrays: Mapping[str, np.ndarray]) -> None:
+        """Of as many tasks, or of the first so many."""
+        tasks = len(arrays["best_reward"])
         for name, array in (self.statistics.state() | self.rewards.state()).items():
-            array[:] = arrays[name]
-        for task, ring in enumerate(self.rings):
+            array[:tasks] = arrays[name]
+        for task, ring in enumerate(self.rings[:tasks]):
             ring.restore({name: arrays[f"replay.{task}.{name}"] for name in ring.state()})
         names = state_of(self._sampler, "sampler").keys()
         saved = names <= arrays.keys()  # or another sampler has taken over
         for name in names if saved else ():
-            self.tensors[name].copy_(torch.from_numpy(arrays[name]))
+            self.tensors[name].copy_(
+                torch.from_numpy(grown(arrays[name], self.tensors[name].cpu().numpy(), None, tasks))
+            )
         self._new = {task: [np.arange(0 if saved else ring.size)] for task, ring in enumerate(self.rings)}
 
     def _write(self, chunk: Trajectories, rows: Rows) -> None:
@@ -112,12 +117,16 @@ class RewardScales:
         self._settings, self._largest_return = settings, np.zeros(tasks)
         self._best_reward = np.full(tasks, MIN_BEST_REWARD)
 
-    def see(self, task: int, rewards: np.ndarray) -> None:
-        settings = self._settings
-        self._best_reward[task] = max(self._best_reward[task], rewards.mean(dtype=float))
-        if not settings.normalize_rewards:
-            returns = itertools.accumulate(rewards.tolist(), lambda total, reward: settings.discount * total + reward)
-            self._largest_return[task] = max(self._largest_return[task], *map(abs, returns))
+    def see(self, task: int, rewards: np.ndarray, lengths: np.ndarray, earlier_returns: np.ndarray) -> None:
+        """Pieces of episodes, end to end."""
+        discount, rewards, starts = self._settings.discount, rewards.astype(float), np.cumsum(lengths) - lengths
+        self._best_reward[task] = max(self._best_reward[task], (np.add.reduceat(rewards, starts) / lengths).max())
+        if not self._settings.normalize_rewards:
+            sums = np.array([0.0, *itertools.accumulate(rewards.tolist(), lambda total, paid: discount * total + paid)])
+            ages = np.arange(1, len(rewards) + 1) - starts.repeat(lengths)
+            # A piece starts from its own episode's sum, and not from that of the piece before it.
+            returns = sums[1:] + discount**ages * (earlier_returns - sums[starts]).repeat(lengths)
+            self._largest_return[task] = max(self._largest_return[task], np.abs(returns).max())
 
     def factors(self) -> np.ndarray:
         """What each task's rewards are multiplied by."""

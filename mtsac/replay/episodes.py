@@ -13,7 +13,7 @@ from mtsac.core.features import Floats
 from mtsac.core.spec import PolicySpec
 from mtsac.errors import Unstable
 
-_LARGEST_REWARD = 1e30  # so that sums of them stay finite in float32
+LARGEST_REWARD = 1e30  # so that sums of them stay finite in float32
 
 
 class Episode(NamedTuple):
@@ -38,7 +38,7 @@ class Recorder:
 
     def add(self, decision: Floats, reward: float, observation: Any, demonstrated: bool = False) -> None:
         """One that holds a number that is not finite is not added."""
-        if not math.fabs(reward) < _LARGEST_REWARD:
+        if not math.fabs(reward) < LARGEST_REWARD:
             raise Unstable(f"the reward is {reward}")
         if demonstrated and not np.isfinite(decision).all():
             raise Unstable("a correction is not finite")

@@ -63,8 +63,8 @@ class Ring:
         self._ahead[index], self.solved[index] = slots[rows.ahead], solved | rows.demonstration
         self._relabelled[index], self._episode[index] = rows.relabelled, rows.episode
         self.added += len(index)
-        for key in set(rows.episode[solved & ~rows.relabelled].tolist()) - {0}:  # in its earlier pieces too
-            self.solved[: self.size] |= self._episode[: self.size] == key
+        if keys := set(rows.episode[solved & ~rows.relabelled].tolist()) - {0}:  # in their earlier pieces too
+            self.solved[: self.size] |= np.isin(self._episode[: self.size], np.fromiter(keys, np.int32))
         return index
 
     def keep(self) -> None:

@@ -51,7 +51,8 @@ def checked_rows(chunk: Trajectories, spec: PolicySpec, settings: SacSettings, r
     arrays = chunk.numbers, chunk.pixels, chunk.actions, chunk.rewards, chunk.demonstrated
     shapes = (n + pieces, spec.feature_size - bytes_), (n + pieces, bytes_), (n, spec.action_size), (n,), (n,)
     if (
-        not 0 < pieces == len(chunk.tasks) == len(chunk.terminated) == len(chunk.episodes) == len(chunk.solved)
+        {*map(len, (chunk.tasks, chunk.terminated, chunk.episodes, chunk.solved, chunk.earlier_returns))} != {pieces}
+        or not pieces
         or tuple(array.shape for array in arrays) != shapes
         or "".join(array.dtype.char for array in arrays) != "fBff?"
     ):
@@ -60,7 +61,8 @@ def checked_rows(chunk: Trajectories, spec: PolicySpec, settings: SacSettings, r
         raise BadMessage("a trajectory is of an unknown task")
     with np.errstate(all="ignore"):
         rows = n_step_rows(chunk, settings.n_step, settings.discount, relabelled)
-    if not (np.isfinite(rows.steps).all() and np.isfinite(chunk.numbers).all()) or np.abs(chunk.actions).max() > 1:
+    numbers = rows.steps, chunk.numbers, chunk.earlier_returns
+    if not all(np.isfinite(some).all() for some in numbers) or np.abs(chunk.actions).max() > 1:
         raise BadMessage("a trajectory has a non-finite number, or an action out of range")
     return rows
 

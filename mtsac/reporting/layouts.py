@@ -42,6 +42,8 @@ def summary(groups: Sequence[Group]) -> Rows:
 
 def tasks_by_method(groups: Sequence[Group]) -> Rows:
     rows = list(sheets.methods(groups))
+    for row in rows:
+        row["task"] += f" (not trained; as {row['held_out_as']})" * bool(row["held_out_as"])
     cells = {
         (row["task"], row["group"]): _number(row["measure"], row["mean"], row["mean_low"], row["mean_high"])
         for row in rows
@@ -49,6 +51,16 @@ def tasks_by_method(groups: Sequence[Group]) -> Rows:
     yield [f"task ({rows[0]['score']})" if rows else "task", *(group.title for group in groups)]
     for task in dict.fromkeys(row["task"] for row in rows):
         yield [task, *(cells.get((task, group.name), "-") for group in groups)]
+
+
+def sequences(groups: Sequence[Group]) -> Rows:
+    """Nothing, where no tasks take turns."""
+    if rows := list(sheets.sequences(groups)):
+        yield ["method", "task", "after its turn", "final", "forgetting"]
+    for row in rows:
+        keys = "after_turn", "final", "forgetting"
+        cells = [_number(row["measure"], row[key], row[f"{key}_low"], row[f"{key}_high"]) for key in keys]
+        yield [row["group"], row["task"] or "mean", *cells]
 
 
 def runs(groups: Sequence[Group]) -> Rows:

@@ -22,6 +22,10 @@ figure { margin: 1.5rem 0; } img { max-width: 100%; width: 46rem; } figcaption {
 .caution { background: #fff4d6; border-left: 4px solid #e0a100; padding: .5rem .8rem; }
 </style>
 <h1>mtsac report</h1>"""
+_SEQUENCES = (
+    "<h2>The sequence</h2><p>By selection scores. Forgetting is a task's score at the end of its own turn, less that "
+    "at the end of the run. Replay keeps the rows of earlier tasks.</p>"
+)
 
 
 def page(groups: Sequence[Group], cautions: Sequence[str], pictures: Sequence[Picture]) -> str:
@@ -43,6 +47,7 @@ def page(groups: Sequence[Group], cautions: Sequence[str], pictures: Sequence[Pi
         f"<h2>Tasks</h2><p>The mean over runs; version: {shown}.</p>",
         _table(layouts.tasks_by_method(groups)),
         *figures("tasks"),
+        *([_SEQUENCES, _table(turns)] if (turns := list(layouts.sequences(groups))) else []),
         *(["<h2>The learner</h2>", *figures("learner")] if figures("learner") else []),
         *(["<h2>Settings that differ</h2>", _table(layouts.differences(groups))] if groups[0].differences else []),
         "<h2>Runs</h2><p>Brackets are 95% binomial intervals over episodes.</p>",

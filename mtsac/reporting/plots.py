@@ -16,6 +16,7 @@ from matplotlib.figure import Figure
 from matplotlib.lines import Line2D
 from matplotlib.ticker import EngFormatter, MaxNLocator, PercentFormatter
 
+from mtsac.core.settings import take_turns
 from mtsac.reporting.groups import Group
 from mtsac.reporting.runs import RunLog
 from mtsac.reporting.statistics import POINTS, Curve, curve, mean_and_band
@@ -73,7 +74,8 @@ class _Painter:
             for axis, (_, _, label) in _AXES.items():
                 caption = f"Selection {measure} against {label}. {_BANDS} Unfinished runs are dashed."
                 yield "curves", f"{measure}_by_{axis}", caption, self._scores(alike, axis)
-            yield "tasks", f"task_{measure}_by_steps", f"Each task's {measure}. {_BANDS}", self._tasks(alike)
+            turns = " Its turn is shaded." * any(take_turns(group.runs[0].config.tasks) for group in alike)
+            yield "tasks", f"task_{measure}_by_steps", f"Each task's {measure}.{turns} {_BANDS}", self._tasks(alike)
         for number, group in enumerate(scored, 1):
             stem = "tasks_by_time" + (f"_{number}" if len(scored) > 1 else "")
             yield (
@@ -111,8 +113,18 @@ class _Painter:
         for name, axes in zip(names, panels, strict=True):
             for group in groups:
                 self._draw(axes, group, partial(_score_curve, group, "steps", name), hold=True)
+                self._mark_turn(axes, group, name)
             _as_score(axes, groups[0].measure)
         return self._with_legend(figure, groups)
+
+    def _mark_turn(self, axes: Axes, group: Group, name: str) -> None:
+        config = group.runs[0].config
+        if name in config.held_out:
+            axes.set_title(f"{_short(name, 26)}\nnot trained; as {_short(config.held_out[name], 20)}")
+        for task in config.tasks:
+            if task.name == name and isinstance(task.collect, tuple):
+                end = min(task.turn.stop, max(row.env_steps for run in group.runs for row in run.evaluations))
+                axes.axvspan(min(task.turn.start, end), end, color=self._colours[group.name], alpha=0.1, linewidth=0)
 
     def _learner(self, keys: Sequence[str]) -> Figure:
         figure, panels = _panels(["Q" if key == "q" else key.replace("_", " ") for key in keys])
@@ -163,10 +175,10 @@ class _Painter:
 
 def _score_curve(group: Group, axis: str, task: str | None, run: RunLog) -> Curve:
     key, unit, _ = _AXES[axis]
-    rows = [row for row in run.evaluations if task is None or task in row.tasks]
+    rows = [row for row in run.evaluations if task is None or task in row.all_tasks]
     return curve(
         [getattr(row, key) / unit for row in rows],
-        [group.value(row if task is None else row.tasks[task]) for row in rows],
+        [group.value(row if task is None else row.all_tasks[task]) for row in rows],
     )
 
 
@@ -187,7 +199,7 @@ def _heat_map(group: Group) -> Figure:
     grid = np.linspace(0, end, POINTS)
     layers = []
     for run in runs:
-        values = [[group.value(row.tasks[name]) for name in names] for row in run.evaluations]
+        values = [[group.value(row.all_tasks[name]) for name in names] for row in run.evaluations]
         latest = np.searchsorted([row.seconds for row in run.evaluations], grid, side="right")
         layers.append(np.array([[None] * len(names), *values], float)[latest].T)
     figure = Figure((7, 1.6 + 0.22 * len(names)))

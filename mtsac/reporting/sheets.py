@@ -6,9 +6,10 @@ from collections.abc import Callable, Iterator, Sequence
 
 import numpy as np
 
+from mtsac.core.settings import Task
 from mtsac.reporting import statistics
 from mtsac.reporting.groups import Group
-from mtsac.reporting.runs import Scores
+from mtsac.reporting.runs import RunLog, Scores
 from mtsac.store.logs import Row
 
 SCORES = ("selected", "official", "unseen")
@@ -46,11 +47,43 @@ def methods(groups: Sequence[Group]) -> Iterator[Row]:
     complete = [run for group in groups for run in group.complete]
     score = "official" if complete and all("official" in run.last for run in complete) else "selected"
     for group in groups:
-        matrix = _matrix(group, [run.last for run in group.complete], score)
-        for index, task in enumerate(group.runs[0].config.task_names):
-            mean, low, high = _estimate(group, statistics.mean, None if matrix is None else matrix[:, [index]])
+        config, versions = group.runs[0].config, [run.last for run in group.complete]
+        for task in sorted(config.task_names, key=config.held_out.__contains__):
+            mean, low, high = _estimate(group, statistics.mean, _matrix(group, versions, score, task))
             place = {"task": task, "group": group.name, "score": score, "measure": group.measure}
-            yield place | {"mean": mean, "mean_low": low, "mean_high": high, "left_out": group.missing}
+            figures = {"mean": mean, "mean_low": low, "mean_high": high}
+            yield place | figures | {"left_out": group.missing, "held_out_as": config.held_out.get(task)}
+
+
+def sequences(groups: Sequence[Group]) -> Iterator[Row]:
+    """As Continual World has them: for each task that has a turn, and then for their mean, which has no name."""
+    for group in groups:
+        config, runs = group.runs[0].config, group.complete
+        if not (tasks := [task for task in config.tasks if isinstance(task.collect, tuple)]):
+            continue
+        after, final = (
+            np.reshape([[value(group, run, task) for task in tasks] for run in runs], (-1, len(tasks)))
+            for value in (_after_turn, _at_the_end)
+        )
+        for name, columns in [*((task.name, [index]) for index, task in enumerate(tasks)), (None, slice(None))]:
+            row: Row = {"group": group.name, "task": name, "measure": group.measure}
+            for key, matrix in (("after_turn", after), ("final", final), ("forgetting", after - final)):
+                known = len(runs) and not np.isnan(matrix[:, columns]).any()
+                bounds = (-np.inf, np.inf) if key == "forgetting" else group.bounds
+                figures = statistics.mean(matrix[:, columns]).within(*bounds) if known else (None,) * 3
+                row |= dict(zip((key, f"{key}_low", f"{key}_high"), figures, strict=True))
+            yield row
+
+
+def _after_turn(group: Group, run: RunLog, task: Task) -> float:
+    """NaN if no version was scored then."""
+    end = min(task.turn.stop, run.config.train.total_steps)
+    rows = [row for row in run.evaluations if end <= row.env_steps < end + run.config.eval.every_steps]
+    return group.value(rows[0].tasks[task.name]) if rows else np.nan
+
+
+def _at_the_end(group: Group, run: RunLog, task: Task) -> float:
+    return group.value(run.last["selected"].tasks[task.name]) if run.last else np.nan
 
 
 def runs(groups: Sequence[Group]) -> Iterator[Row]:
@@ -64,14 +97,14 @@ def tasks(groups: Sequence[Group]) -> Iterator[Row]:
     for group in groups:
         for run in group.runs:
             for score, evaluation in run.best.items():
-                for name, task in evaluation.tasks.items():
+                for name, task in evaluation.all_tasks.items():
                     place = {"group": group.name, "run": run.name, "seed": run.config.seed, "finished": run.finished}
                     result = {"success": task.success, "return": task.mean_return, "episodes": task.episodes}
                     yield (
                         place
                         | {"score": score, "version": evaluation.version, "task": name}
                         | result
-                        | {"status": run.status}
+                        | {"status": run.status, "held_out_as": task.head or None}
                     )
 
 
@@ -94,6 +127,7 @@ def policy_lag(groups: Sequence[Group]) -> Iterator[Row]:
 SHEETS = {
     "summary": summary,
     "methods": methods,
+    "sequences": sequences,
     "runs": runs,
     "tasks": tasks,
     "curves": curves,
@@ -114,11 +148,12 @@ def _estimate(
     return (None,) * 3 if matrix is None else statistic(matrix).within(*group.bounds)
 
 
-def _matrix(group: Group, versions: Sequence[Scores], score: str) -> np.ndarray | None:
-    """[runs, tasks]. None unless every run has that score."""
+def _matrix(group: Group, versions: Sequence[Scores], score: str, task: str | None = None) -> np.ndarray | None:
+    """[runs, tasks], of one task or of all that are trained. None unless every run has that score."""
     if not versions or not all(score in scores for scores in versions):
         return None
-    return np.array([list(map(group.value, scores[score].tasks.values())) for scores in versions], float)
+    rows = ([scores[score].all_tasks[task]] if task else scores[score].tasks.values() for scores in versions)
+    return np.array([list(map(group.value, row)) for row in rows], float)
 
 
 def _as_text(cell: object) -> object:

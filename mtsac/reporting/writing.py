@@ -26,8 +26,13 @@ def write_report(paths: Sequence[Path], out: Path, at_steps: int | None = None, 
         "methods.tex": tabular(list(layouts.tasks_by_method(groups))),
         "report.html": page.page(groups, warnings, pictures),
     }
+    if turns := list(layouts.sequences(groups)):
+        texts["sequences.tex"] = tabular(turns, keys=2)
+    else:
+        del texts["sequences.csv"]
     files = {name: text.encode(errors="replace") for name, text in texts.items()}
     for picture in pictures:
         files |= {f"{picture.stem}.png": picture.png, f"{picture.stem}.pdf": picture.pdf}
     written = write_outputs(out, files, "report", whole=True)
-    return f"{tables.table(summary)}\n\nwrote {written['report.html']}, with PNG, PDF, CSV and LaTeX files beside it"
+    shown = "\n\n".join(tables.table(rows) for rows in (summary, turns) if rows)
+    return f"{shown}\n\nwrote {written['report.html']}, with PNG, PDF, CSV and LaTeX files beside it"

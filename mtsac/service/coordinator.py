@@ -133,8 +133,7 @@ class Coordinator:
         if isinstance(body, m.Visit if member.role == "loop" else m.Poll):
             return
         if isinstance(body, m.Score) and member.role == "evaluate":
-            whole = len(body.faults) < len(body.outcomes)  # a job has one task, and an episode at most one fault
-            self._note(member, {outcome.task for outcome in body.outcomes if whole or not outcome.void}, body.faults)
+            self._note(member, {one.task for one in body.outcomes if one.steps or not body.faults}, body.faults)
             try:
                 self._scoring.record(body)
             except WrongWeights as error:

@@ -25,7 +25,13 @@ class Parent:
         self._snapshot, self._config = checkpoint.snapshot, checkpoint.config
         self.given = checkpoint.origin.given
         check_inheritable(self._snapshot.spec, spec, str(path))
-        self._matched = matched_tasks(self._snapshot.spec, spec, config.train.init_tasks)
+        borrowed = {name: head for name, head in config.held_out.items() if name not in spec.stand_ins}
+        if unknown := [name for name, head in borrowed.items() if head not in self._snapshot.spec.task_names]:
+            raise InputError(
+                f"task '{unknown[0]}' is not collected, and {path} has no head '{borrowed[unknown[0]]}' for it. "
+                f"Give it one of {', '.join(self._snapshot.spec.task_names)} with 'as'."
+            )
+        self._matched = matched_tasks(self._snapshot.spec, spec, config.train.init_tasks | borrowed)
         self._folder = RunFolder(path) if config.train.init_critics else None
         if self._folder and not self._folder.has_state():
             raise InputError(f"'train.init_critics' needs a run folder with its resume/, and {path} is none.")
@@ -33,6 +39,12 @@ class Parent:
     def hand_to(self, learner: Learner) -> None:
         new = ", ".join(name for task, name in enumerate(self._names) if task not in self._matched)
         log.info(f"starting from a saved policy: tasks matched by name: {len(self._matched)}; new: {new or 'none'}")
+        old, kept = self._snapshot.spec, set(self._matched.values())
+        if dropped := [name for name in old.task_names if old.head_index(name) not in kept]:
+            log.warning(
+                f"this run drops the heads of {', '.join(dropped)}. To keep one, and see what becomes of it, "
+                f"list its task, as in {{name: {dropped[0]}, collect: false}}."
+            )
         learner.start_from(inherit(self._snapshot.tensors, learner.tensors(), self._matched))
         if self._folder:
             ResumeStates(self._folder.resume).restore(
@@ -53,7 +65,7 @@ class HiredTeacher:
         snapshot = self._checkpoint.snapshot
         trusted = trusted or set(snapshot.spec.imports) <= set(parts.own_modules(config))
         try:
-            self._teacher = Teacher(policy_of(self._checkpoint, path, trusted), spec)
+            self._teacher = Teacher(policy_of(self._checkpoint, path, trusted), spec, config.held_out)
         except ValueError as error:
             raise InputError(f"{path} cannot be this run's teacher: {error}.") from None
         self.given = (*self._checkpoint.origin.given, Given("teacher", 0, snapshot.env_steps, snapshot.digest))

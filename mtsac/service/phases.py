@@ -42,7 +42,7 @@ class TrainingPhase:
 
     def carry_out(self) -> None:
         training, loop = self._training, self._loop
-        if self._run.record.outdated or not self._run.folder.has_state():
+        if self._run.record.outdated or self._run.tasks_changed or not self._run.folder.has_state():
             self._save()  # so that a folder without a state is always one that has lost it
         try:
             self._train()
@@ -65,14 +65,16 @@ class TrainingPhase:
     def _train(self) -> None:
         training, scoring, every = self._training, self._loop.scoring, self._config.eval.every_steps
         offered_at = max(training.pacing.steps, scoring.saver.latest.env_steps if scoring.saver.latest else 0)
-        if self._config.train.init_from and scoring.saver.best is None:
+        if (self._config.train.init_from or self._run.tasks_changed) and scoring.saver.best is None:
             scoring.offer(training.latest)
         while not (training.over or scoring.stop_cause):
             if self._loop.turn(training.learn(spare=not self._in_rounds), self._status) and not training.over:
                 self._keep_house()
-            due = training.pacing.steps // every > offered_at // every or (not offered_at and self._first_look_is_due())
+            steps = training.pacing.steps
+            due = steps // every > offered_at // every or (not offered_at and self._first_look_is_due())
+            due = due or any(offered_at < change <= steps for change in training.turns.changes)
             if due and not (training.pacing.collected_all or scoring.stop_cause):
-                offered_at = training.pacing.steps
+                offered_at = steps
                 scoring.offer(training.publish())
 
     def _first_look_is_due(self) -> bool:
@@ -133,7 +135,8 @@ class TrainingPhase:
     def _apply_state(self, values: dict[str, Any], arrays: Arrays) -> None:
         training = self._training
         training.restore(values["training"], arrays, self._run.record.outdated)
-        self._schedule.round = msgspec.convert(values["round"], list[Act])
+        work = msgspec.convert(values["round"], list[Act])
+        self._schedule.round = [one for one in work if len(one.progress) == len(self._config.tasks)]
         log.info(f"resuming from {training.pacing.steps:,} steps and {training.learner.updates:,} updates")
 
 

@@ -53,6 +53,9 @@ class Run:
         bound = record and (folder.has_state() or record.trained or not self.history.is_empty)
         self.config = resumed(record.config, asked, str(folder.shown)) if record and bound else asked
         provenance.require_own(folder, self.config, asked, trusted)
+        self.known_tasks = record.config.task_names if record and bound else ()
+        # Scores over other tasks, or with other heads, do not compare.
+        self.tasks_changed = bool(record and bound and _scored_tasks(record.config) != _scored_tasks(self.config))
         self.stage = self._stage_of(record) if record and bound else Stage.NEW
         if self.stage is Stage.RESUME:
             _say_what_is_kept(asked, self.config)
@@ -74,7 +77,7 @@ class Run:
         if self.stage is Stage.NEW:
             self._write_settings()
         else:
-            self._retire_scores_of_other_code()
+            self._retire_scores()
 
     @property
     def record(self) -> Record:
@@ -121,6 +124,13 @@ class Run:
     def _stage_of(self, record: Record) -> Stage:
         spent, history, where = record.is_over_under(self.config), self.history, self.folder.shown
         history.require_best()
+        if self.tasks_changed and (ended := record.trained):
+            if self.config.train.progress(ended.env_steps, ended.seconds) >= 1:
+                raise InputError(
+                    f"{where} has spent its budget, so it cannot go on with other tasks. "
+                    "Raise 'train.total_steps' or 'train.max_minutes' too."
+                )
+            spent = False
         if spent and history.final:
             checks, due = history.best.checks if history.best else {}, TaskSet(self.config).final_plans().keys()
             never_due = not migration.had_final_scores(record.format, is_benchmark="official" in due)
@@ -147,24 +157,27 @@ class Run:
                     "Choose another --run-dir; --init-from starts from a checkpoint."
                 )
 
-    def _retire_scores_of_other_code(self) -> None:
-        """They go to earlier/, and the best version is scored again."""
+    def _retire_scores(self) -> None:
+        """Those of other code or other tasks go to earlier/. Where the tasks are the same, the best is scored again."""
         folder, record, best, last = self.folder, self.record, self.history.best, self.history.final
         changed = provenance.changed_tasks(record, self.tasks, self._next.signatures)
         counted_otherwise = (
             not migration.counted_voids_as_today(record.format) and best and best.evaluation and best.evaluation.void
         )
-        if not (changed or provenance.network_has_changed(record) or counted_otherwise):
+        if not (self.tasks_changed or changed or provenance.network_has_changed(record) or counted_otherwise):
             return
         names = ", ".join(f"'{self.config.task_names[task]}'" for task in changed)
+        why = "other tasks, so" if self.tasks_changed else "other code, so its best version is scored again, and"
         log.info(
-            "the run goes on with other code, so its best version is scored again, and no earlier score competes"
+            f"the run goes on with {why} no earlier score competes"
             + f". Replay starts afresh for {names}." * bool(changed)
         )
         scored = [folder.best, folder.final, folder.evaluations, *folder.top.glob("version-*.safetensors")]
+        if self.tasks_changed:  # those that wait for a score have no head for a new task
+            scored += [path for name in ("waiting", "tied") for path in Pending(folder, name).files]
         states = sorted(folder.resume.glob("state-*.npz"))[-1:] if changed else []
-        self._put_aside("other-code", *scored, *states)
-        if best:
+        self._put_aside("other-tasks" if self.tasks_changed else "other-code", *scored, *states)
+        if best and not self.tasks_changed:
             Pending(folder, "waiting").put(replace(best, evaluation=None, checks={}))
         if last and self.stage is Stage.SCORE:
             write_checkpoint(folder.final, replace(last, evaluation=None, checks={}, origin=self.tasks.origin))
@@ -217,6 +230,10 @@ class Run:
         old, new = (one.train.learning_rate_share(one.train.progress(steps, seconds)) for one in (before, self.config))
         if new > 1.01 * old:
             log.info(f"schedules follow the new budget: learning rates go from {old:.0%} to {new:.0%} of their first")
+
+
+def _scored_tasks(config: Config) -> object:
+    return config.task_names, config.held_out
 
 
 def _say_what_is_kept(asked: Config, config: Config) -> None:

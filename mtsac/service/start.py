@@ -11,11 +11,13 @@ from pathlib import Path
 
 from mtsac.agents.learner import fitted_replay, make_learner, policy_spec
 from mtsac.config.loading import load_config
+from mtsac.config.resuming import require_heads
 from mtsac.config.settling import settle
 from mtsac.core import code, keys, parts, privacy
 from mtsac.core.code import SCRIPT
 from mtsac.core.scores import Evaluation
 from mtsac.core.settings import Config
+from mtsac.core.spec import PolicySpec
 from mtsac.datasets.demonstrations import Demonstrations
 from mtsac.errors import InputError, MtsacError, RunError, first_line
 from mtsac.service.clocks import Now, RunClock
@@ -32,6 +34,7 @@ from mtsac.service.signals import StopRequest
 from mtsac.service.sinks import Sinks
 from mtsac.store.checkpoint import BEST, FINAL, read_checkpoint
 from mtsac.store.logs import METRIC_KEYS
+from mtsac.store.resume import ResumeStates
 from mtsac.store.run_folder import RunFolder
 from mtsac.suites.checks import undisturbed
 from mtsac.suites.task_set import TaskSet
@@ -112,18 +115,22 @@ def _carry_on(opened: Run, copy: code.Copy, setup: Setup, stop: StopRequest, har
     if opened.config.external and setup.make_workers is inline_workers:
         raise InputError("external tasks reach the trainer through its socket, which an inline run does not have.")
     config, drivers = start_hardware(opened.config, hardware)
-    settled = settle(config, opened.stage is not Stage.NEW, setup.make_workers is inline_workers)
+    settled = settle(config, opened.known_tasks, setup.make_workers is inline_workers)
     config, goal_rules = settled.config, settled.goal_rules
     spec = policy_spec(config, settled.spaces)
     if setup.make_workers is ProcessWorkers:
         _require_importable(config)
     trains = opened.stage is not Stage.SCORE
     begins = trains and not opened.folder.has_state()
+    if begins and not config.train.init_from:
+        require_heads(config, ())
     parent = Parent(Path(config.train.init_from), config, spec) if begins and config.train.init_from else None
     hired = HiredTeacher(config, spec, opened.folder, setup.trusted) if trains and config.train.teacher else None
     shown = Demonstrations(config, spec, settled.traits, goal_rules) if begins and config.demonstrations else None
     is_default = opened.stage is Stage.NEW and "sac.replay_size" in opened.config.defaults
     config = fitted_replay(config, spec, is_default, max(shown.rows.values()) if shown else 0)
+    if opened.known_tasks and opened.known_tasks != config.task_names:
+        _require_room(opened, config, spec)
     sinks = Sinks(config, opened.folder)  # now, so that a bad one is refused before anything is written
     given = dict.fromkeys(one for source in (parent, hired, shown) if source for one in source.given)
     opened.claim(config, copy, settled.signatures, tuple(given))
@@ -183,6 +190,19 @@ def _require_importable(config: Config) -> None:
     for suite in TaskSet(config).suites:
         if refusal := next(suite.unknown_to_workers(), None):
             raise InputError(refusal)
+
+
+def _require_room(opened: Run, config: Config, spec: PolicySpec) -> None:
+    """Try the saved state in a learner that has the added tasks, while nothing has been changed."""
+    with closing(make_learner(keys.amended(config, {"train.compile": False}), spec)) as learner:
+        try:
+            ResumeStates(opened.folder.resume).restore(lambda _, arrays: learner.restore(arrays), config, tidy=False)
+        except (InputError, ValueError):
+            raise InputError(
+                f"{opened.folder.shown} cannot take these tasks: they have larger observations or actions than its "
+                "own, or its networks keep tasks' weights under names that do not start with 'task_'. Nothing was "
+                "changed. Start a new run with all the tasks."
+            ) from None
 
 
 def _introduce(opened: Run) -> None:

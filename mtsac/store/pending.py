@@ -20,6 +20,10 @@ class Pending:
     def versions(self) -> list[int]:
         return sorted(int(path.stem) for path in self._folder.glob("[0-9]*.safetensors"))
 
+    @property
+    def files(self) -> list[Path]:
+        return list(map(self._file, self.versions))
+
     def put(self, checkpoint: Checkpoint) -> None:
         with explained(self._folder):
             self._folder.mkdir(exist_ok=True)

@@ -23,6 +23,7 @@ from mtsac.suites.normalizers import find_normalizers
 from mtsac.suites.probe import Traits
 from mtsac.suites.spaces import spaces_of
 from mtsac.suites.suite import Suite
+from mtsac.suites.vector.suite import FirstMember
 
 log = logging.getLogger(__name__)
 
@@ -32,7 +33,7 @@ def completed(suite: Suite, task: Task) -> tuple[Task, Traits]:
     traits = suite.traits(task)
     if task.unwrap is None and not suite.is_stock(task):
         with parts.blamed(f"task '{task.name}': cannot make it"), closing(suite.build(task)) as env:
-            task = replace(task, unwrap=find_normalizers(env))
+            task = replace(task, unwrap=find_normalizers(env.simulator.env if isinstance(env, FirstMember) else env))
         if task.unwrap:
             traits = suite.traits(task)
             log.info(f"task '{task.name}' runs without {' and '.join(task.unwrap)}: give its policy raw observations")
@@ -62,6 +63,8 @@ def completed(suite: Suite, task: Task) -> tuple[Task, Traits]:
 
 
 def goal_rule(suite: Suite, task: Task, traits: Traits) -> GoalRule:
+    if task.vector:
+        return GoalRule().refused("it is a batched simulator, whose steps cannot be checked against other goals")
     if traits.shares_state:
         return GoalRule().refused("its instances share state, and hindsight needs one that is not running")
     (bounds,) = spaces_of(task, traits).tasks

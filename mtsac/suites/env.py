@@ -15,9 +15,9 @@ FLAGS, CORRECTION = ("success", "is_success"), "intervene_action"  # keys of `in
 Environment = gymnasium.Env[Any, Any]
 
 
-def layers(env: Environment) -> Iterator[Any]:
+def layers(env: Any) -> Iterator[Any]:
     """Its wrappers from the outside in, and then the task itself."""
-    while isinstance(env, gymnasium.Wrapper):
+    while isinstance(env, gymnasium.Wrapper | gymnasium.vector.VectorWrapper):
         yield env
         env = env.env
     yield env

@@ -16,9 +16,10 @@ from gymnasium.spaces import Box
 from mtsac.suites.env import Environment, layers
 
 
-def find_normalizers(env: Environment) -> tuple[str, ...]:
+def find_normalizers(env: Any) -> tuple[str, ...]:
     """The names of their classes. It spoils `env`."""
-    stock = gymnasium.wrappers.NormalizeObservation, gymnasium.wrappers.NormalizeReward
+    libraries = gymnasium.wrappers, gymnasium.wrappers.vector
+    stock = tuple(kind for one in libraries for kind in (one.NormalizeObservation, one.NormalizeReward))
     return tuple(type(layer).__name__ for layer in layers(env) if isinstance(layer, stock) or _adapts(layer))
 
 
@@ -48,6 +49,8 @@ def _adapts(layer: Any) -> bool:
 
 
 def _only_clips(layer: Any) -> bool:
+    if isinstance(layer, gymnasium.wrappers.vector.ClipReward):
+        return True
     with suppress(Exception):  # it does more than that
         if isinstance(layer, gymnasium.RewardWrapper):
             return layer.reward(0.5) == 0.5 and float(layer.reward(1e9)) < 1e9

@@ -6,6 +6,8 @@ from mtsac.core.settings import Config
 from mtsac.suites.env import Camera, Env, close_quietly
 from mtsac.suites.judge import Judge
 from mtsac.suites.task_set import TaskSet
+from mtsac.suites.vector.simulator import Simulator
+from mtsac.suites.vector.suite import Vector
 
 
 class EnvPool:
@@ -13,8 +15,9 @@ class EnvPool:
         self.config, self.suite_of = config, TaskSet(config).suite_of
         self._camera = camera
         self._idle: dict[int, list[Env]] = defaultdict(list)
-        self._open: list[Env | Judge] = []
+        self._open: list[Env | Judge | Simulator] = []
         self._judges: dict[int, Judge] = {}
+        self._simulators: dict[int, Simulator] = {}
 
     def take(self, task: int, new: bool = False) -> Env:
         """An environment for the caller alone, to give back or, if it has raised, to discard."""
@@ -29,10 +32,19 @@ class EnvPool:
             self._open.append(self._judges[task])
         return self._judges[task]
 
+    def simulator(self, task: int) -> Simulator:
+        """The whole batch of a `vector` task. There is one, until it is discarded."""
+        if self._simulators.get(task) not in self._open:
+            suite = self.suite_of[task]
+            assert isinstance(suite, Vector)
+            self._simulators[task] = suite.simulator(self.config.tasks[task])
+            self._open.append(self._simulators[task])
+        return self._simulators[task]
+
     def give_back(self, task: int, env: Env) -> None:
         self._idle[task].append(env)
 
-    def discard(self, env: Env) -> None:
+    def discard(self, env: Env | Simulator) -> None:
         self._open.remove(env)
         close_quietly(env)
 

@@ -58,7 +58,7 @@ def probe(name: str, make: Callable[[], Environment]) -> Traits:
                 env.action_space,
                 time_limits(env),
                 has_goals=goal_layer(env) is not None,
-                scored_at_the_end=any(kind.__module__ == _SCORED_AT_THE_END for kind in type(env.unwrapped).__mro__),
+                scored_at_the_end=is_scored_at_the_end(env),
             )
         try:
             return _tried(traits, env, instance)
@@ -98,6 +98,10 @@ def time_limits(env: Environment) -> tuple[int, ...]:
     wrapped = [layer._max_episode_steps for layer in layers(env) if isinstance(layer, gymnasium.wrappers.TimeLimit)]
     spec = env.unwrapped.spec  # `gymnasium.make` moves its limit to a wrapper
     return (*wrapped, *filter(None, [spec.max_episode_steps if spec else None]))
+
+
+def is_scored_at_the_end(env: Environment) -> bool:
+    return any(kind.__module__ == _SCORED_AT_THE_END for kind in type(env.unwrapped).__mro__)
 
 
 def _tried(traits: Traits, env: Environment, instance: Callable[[], Environment]) -> Traits:

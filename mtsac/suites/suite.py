@@ -3,6 +3,7 @@
 import copy
 import sys
 from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
 from typing import Any, ClassVar
 
 import gymnasium
@@ -11,7 +12,7 @@ from msgspec.structs import replace
 
 from mtsac.core.scores import SEED_STRIDE
 from mtsac.core.settings import Config, Task
-from mtsac.errors import suggest
+from mtsac.errors import InputError, suggest
 from mtsac.suites.env import Camera, Env
 from mtsac.suites.gym_env import GymEnv
 from mtsac.suites.probe import Traits, probe
@@ -100,11 +101,24 @@ class Suite:
         return self.config.eval.max_steps
 
     def build(self, task: Task, **more: Any) -> gymnasium.Env[Any, Any]:
-        """The task gets its own copy of its settings, and none of our command line."""
-        arguments, sys.argv = sys.argv, sys.argv[:1]
-        try:
-            return wrapped(self.make(task.id, **copy.deepcopy(task.kwargs) | more), task)
-        except SystemExit as request:
-            raise RuntimeError(f"it called sys.exit({request.code!r})") from request
-        finally:
-            sys.argv = arguments
+        """The task gets its own copy of its settings."""
+        with own_command_line():
+            env = self.make(task.id, **copy.deepcopy(task.kwargs) | more)
+            if hasattr(env, "single_action_space"):
+                raise InputError(
+                    f"task '{task.name}' is a batch of environments. Name what makes it, as in "
+                    f"{{name: {task.name}, vector: 'gymnasium:make_vec', kwargs: {{id: Pendulum-v1, num_envs: 8}}}}."
+                )
+            return wrapped(env, task)
+
+
+@contextmanager
+def own_command_line() -> Iterator[None]:
+    """A task that is made inside sees none of ours, and cannot end the process."""
+    arguments, sys.argv = sys.argv, sys.argv[:1]
+    try:
+        yield
+    except SystemExit as request:
+        raise RuntimeError(f"it called sys.exit({request.code!r})") from request
+    finally:
+        sys.argv = arguments

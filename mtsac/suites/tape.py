@@ -13,11 +13,14 @@ from mtsac.suites.env import Environment, Step, layers
 ACHIEVED, DESIRED = "achieved_goal", "desired_goal"
 
 
+def has_goal_parts(space: object) -> bool:
+    return isinstance(space, Dict) and {ACHIEVED, DESIRED} <= space.keys()
+
+
 def goal_layer(env: Environment) -> Any:
     """The outermost of its layers that has both goals and `compute_reward`, or None."""
     for layer in layers(env):
-        space = layer.observation_space
-        has_goals = isinstance(space, Dict) and {ACHIEVED, DESIRED} <= space.keys()
+        has_goals = has_goal_parts(layer.observation_space)
         if has_goals and ("compute_reward" in vars(layer) or hasattr(type(layer), "compute_reward")):
             return layer
     return None

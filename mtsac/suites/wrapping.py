@@ -16,8 +16,9 @@ from mtsac.suites.probe import Traits
 
 
 def wrapped(env: Environment, task: Task) -> Environment:
+    base = gymnasium.vector.VectorWrapper if task.vector else gymnasium.Wrapper
     for wrapper in task.wrappers:
-        env = parts.resolve("wrapper", wrapper.kind, gymnasium.Wrapper)(env, **copy.deepcopy(wrapper.kwargs))
+        env = parts.resolve("wrapper", wrapper.kind, base)(env, **copy.deepcopy(wrapper.kwargs))
     return without(task.unwrap, env) if task.unwrap else env
 
 

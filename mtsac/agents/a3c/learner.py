@@ -16,6 +16,7 @@ from mtsac.core.statistics import FeatureStatistics
 from mtsac.errors import BadMessage
 from mtsac.networks.building import prepare
 from mtsac.networks.checks import check_network, check_size, within_memory
+from mtsac.policy.inheritance import grown, inherit
 from mtsac.policy.model import Model, layouts
 
 log = logging.getLogger(__name__)
@@ -131,13 +132,23 @@ class A3c:
         return {"pending": self._pending.numpy(), "counts": counts, **model, **moments, **self._statistics.state()}
 
     def restore(self, arrays: Mapping[str, np.ndarray]) -> None:
-        self._model.load({name: arrays[f"model.{name}"] for name in self._tensors})
+        saved = {name: arrays[f"model.{name}"] for name in self._tensors}
+        tasks, names = len(saved["task_mean"]), [name for name in arrays if name.startswith("optimizer.")]
+        self._model.load(inherit(saved, self._tensors, {task: task for task in range(tasks)}))
         self._statistics.restore(arrays)
-        self._pending = torch.tensor(arrays["pending"])
         self.updates, self._pending_count, *pushes = arrays["counts"].tolist()
         self.pushes = dict(zip(_COUNTS, pushes, strict=True))
-        names = [name for name in arrays if name.startswith("optimizer.")]
-        self._optimizer.state[self._weights] = {name.partition(".")[2]: torch.tensor(arrays[name]) for name in names}
+        named = {name: self._tensors[name] for name, one in sorted(self._model.named_parameters()) if one.requires_grad}
+        zeros = {name: np.zeros_like(array) for name, array in named.items()}
+
+        def like_weights(name: str) -> torch.Tensor:
+            array = arrays[name]
+            return torch.tensor(
+                grown(array, self._pending.numpy() * 0, lambda _: zeros, tasks) if array.ndim else array
+            )
+
+        self._optimizer.state[self._weights] = {name.partition(".")[2]: like_weights(name) for name in names}
+        self._pending = like_weights("pending")
 
     def close(self) -> None:
         pass

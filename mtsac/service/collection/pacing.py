@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 from mtsac.core.experience import Span
 from mtsac.core.scores import Outcome, Range, within
-from mtsac.core.settings import TrainSettings
+from mtsac.core.settings import Config, TrainSettings
 from mtsac.wire.messages import TaskProgress
 
 # A task is stuck while it has had this many training episodes, and its recent ones succeed less often than this.
@@ -47,6 +47,32 @@ class Pacing:
         self.spare = min(self.spare, self.settings.max_debt) + self.settings.spare_updates_per_step * paying
 
 
+class Turns:
+    """Which tasks are collected at which of the run's steps."""
+
+    def __init__(self, config: Config) -> None:
+        self._turns, self._simulated = [task.turn for task in config.tasks], config.simulated
+        self._total = config.train.total_steps
+        self.changes = sorted(
+            {step for turn in self._turns for step in (turn.start, turn.stop) if 0 < step < self._total}
+        )
+
+    def collected(self, steps: int) -> list[int]:
+        return [task for task in self._simulated if steps in self._turns[task]]
+
+    def begun(self, steps: int) -> list[bool]:
+        return [bool(turn) and turn.start <= steps for turn in self._turns]
+
+    def room(self, steps: int) -> int:
+        """The steps before that changes, or the run ends."""
+        return max(next((change for change in self.changes if change > steps), self._total) - steps, 0)
+
+    def progress(self, steps: int) -> float | None:
+        """Through the turn that has the most ahead of it. None where tasks take no turns."""
+        turns = [turn for turn in self._turns if min(steps, self._total - 1) in turn] if self.changes else []
+        return min(((steps - turn.start) / (min(turn.stop, self._total) - turn.start) for turn in turns), default=None)
+
+
 @dataclass
 class TaskTally:
     """`success`, `mean_return`, `episode_steps` and `length`, the steps that one turn takes, are running means."""
@@ -68,23 +94,29 @@ class Balance:
 
     RATE = 0.05
 
-    def __init__(
-        self, tasks: int, by_success: bool, ranges: Mapping[int, Range] = {}, simulated: Sequence[int] = ()
-    ) -> None:
-        self._simulated = simulated or range(tasks)
+    def __init__(self, tasks: int, by_success: bool, ranges: Mapping[int, Range] = {}) -> None:
         self.tallies = [TaskTally() for _ in range(tasks)]
         self._by_success, self._ranges = by_success, ranges
 
     def weights(self) -> list[float]:
         return [1.25 - self._skill(task) if self._by_success else 1.0 for task in range(len(self.tallies))]
 
-    def draw(self, episodes: int) -> tuple[int, ...]:
-        weights, drawn = self.weights(), []
+    def draw(self, episodes: int, among: Sequence[int] = ()) -> tuple[int, ...]:
+        """A task that is not `among` them is owed nothing for that later."""
+        weights, drawn, among = self.weights(), [], among or range(len(self.tallies))
         for _ in range(episodes):
-            tally = self.tallies[task := min(self._simulated, key=lambda task: self.tallies[task].served)]
+            tally = self.tallies[task := min(among, key=lambda task: self.tallies[task].served)]
             tally.served += tally.length / weights[task]
             drawn.append(task)
+        level = min(self.tallies[task].served for task in among)
+        for task in set(range(len(self.tallies))).difference(among):
+            self.tallies[task].served = level
         return tuple(drawn)
+
+    def restore(self, tallies: list[TaskTally]) -> None:
+        """Tasks that have been added since start level with the others."""
+        level = min(tally.served for tally in tallies)
+        self.tallies = tallies + [TaskTally(served=level) for _ in self.tallies[len(tallies) :]]
 
     def progress(self) -> tuple[TaskProgress, ...]:
         return tuple(

@@ -37,12 +37,10 @@ class FreeRunning:
         return training.new_work(ahead=off_policy), snapshot
 
     def deliver(self, experience: Experience) -> None:
-        training = self.training
-        # Others may have used up what a chunk was allowed. A gradient may be from a user's loop, which knows no limit.
-        if training.pacing.steps_left < (experience.steps if training.config.off_policy else 1):
-            training.monitor.dropped_steps += experience.steps
+        if self.training.admits(experience):
+            self.training.absorb(experience)
         else:
-            training.absorb(experience)
+            self.training.monitor.dropped_steps += experience.steps
 
 
 class LockStep(FreeRunning):
@@ -66,7 +64,7 @@ class LockStep(FreeRunning):
                 return None
             self._seats[free[0]] = worker
         if len(self.round) != len(self._seats):
-            left, seats = self.training.pacing.steps_left, len(self._seats)
+            left, seats = self.training.room, len(self._seats)
             self.round = [self.training.new_work(False, (left + seat) // seats) for seat in range(seats)]
         self._snapshot = self._snapshot or self.training.publish()
         work = self.round[self._seats.index(worker)]

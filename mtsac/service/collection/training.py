@@ -15,7 +15,7 @@ from mtsac.core.spec import PolicySpec
 from mtsac.errors import BadMessage, RunError
 from mtsac.replay.episodes import Episode, trajectory_of
 from mtsac.service.collection.monitor import Monitor
-from mtsac.service.collection.pacing import Balance, Pacing, TaskTally
+from mtsac.service.collection.pacing import Balance, Pacing, TaskTally, Turns
 from mtsac.service.collection.relabelling import Relabelling
 from mtsac.store.logs import Row
 from mtsac.store.resume import Arrays, VersionNumbers
@@ -37,7 +37,8 @@ class Training:
         self.config, self.learner, self.seconds = config, learner, seconds
         self.pacing = Pacing(config.train, debt=config.train.offline_updates)
         ranges = {index: task.return_range for index, task in enumerate(config.tasks) if task.return_range}
-        self.balance = Balance(len(config.tasks), config.train.balance == "success", ranges, config.simulated)
+        self.balance = Balance(len(config.tasks), config.train.balance == "success", ranges)
+        self.turns = Turns(config)
         self.monitor, self._relabelling = Monitor(config), Relabelling(config.task_names, goal_rules)
         self.spec, self._versions = spec, versions
         self._tickets = self.recordings = 0  # the second counts those of the run's journal that replay has had
@@ -49,6 +50,15 @@ class Training:
         minutes = self.config.train.max_minutes
         out_of_time = minutes is not None and self.seconds() >= 60 * minutes
         return out_of_time or (self.pacing.collected_all and not self.learner.can_learn(self.pacing.debt))
+
+    @property
+    def room(self) -> int:
+        return self.turns.room(self.pacing.steps)
+
+    def admits(self, experience: Experience) -> bool:
+        """Others may have used up what it was allowed. A gradient may be from a user's loop, which knows no limit."""
+        in_turn = {span.task for span in experience.spans} <= set(self.turns.collected(self.pacing.steps))
+        return in_turn and self.room >= (experience.steps if self.config.off_policy else 1)
 
     def begin(self) -> None:
         self._relabelling.announce()
@@ -89,13 +99,13 @@ class Training:
 
     def new_work(self, ahead: bool, most_steps: int | None = None) -> Act:
         self._tickets += 1
-        tasks = self.balance.draw(self.config.workers.chunk_episodes)
+        tasks = self.balance.draw(self.config.workers.chunk_episodes, self.turns.collected(self.pacing.steps))
         return Act(
             ticket=self._tickets,
             tasks=tasks,
             seed=int(np.random.SeedSequence([self.config.seed, self._tickets]).generate_state(1)[0]),
             progress=self.balance.progress(),
-            most_steps=self.pacing.steps_left if most_steps is None else most_steps,
+            most_steps=self.room if most_steps is None else most_steps,
             random=self.pacing.warming_up and self.config.train.init_from is None,
             ahead=ahead,
             goal_rules=self._relabelling.rules_for(tasks),
@@ -172,9 +182,11 @@ class Training:
         self._relabelling.restore(values["goal_rules"], except_for=changed)
         self.pacing.steps, self.pacing.debt, self._tickets = values["steps"], values["debt"], values["tickets"]
         self.recordings = values["recordings"]
-        self.balance.tallies = msgspec.convert(values["tallies"], list[TaskTally])
+        self.balance.restore(msgspec.convert(values["tallies"], list[TaskTally]))
 
     def _schedule_learner(self) -> None:
-        train = self.config.train
-        progress = train.progress(self.pacing.steps, 0.0 if train.deterministic else self.seconds())
-        self.learner.schedule(self.balance.weights(), progress)
+        """Each turn has the whole of the schedules, so that a late task learns as an early one does."""
+        train, steps = self.config.train, self.pacing.steps
+        if (progress := self.turns.progress(steps)) is None:
+            progress = train.progress(steps, 0.0 if train.deterministic else self.seconds())
+        self.learner.schedule(np.multiply(self.balance.weights(), self.turns.begun(steps)).tolist(), min(progress, 1.0))

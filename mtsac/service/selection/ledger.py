@@ -1,10 +1,11 @@
 """Which version earned which score. No torch, socket, file or clock."""
 
 import math
-from collections.abc import Collection, Mapping
+from collections.abc import Collection
 from dataclasses import dataclass, field
 
-from mtsac.core.scores import Evaluation, Outcome, Plan, Range, summarise
+from mtsac.core.scores import Evaluation, Outcome, Plan, summarise
+from mtsac.core.settings import Config
 from mtsac.core.snapshot import Snapshot
 from mtsac.errors import BadMessage
 from mtsac.wire.messages import Evaluate, Score
@@ -41,19 +42,12 @@ class _Job:
 class Ledger:
     """Holds the open candidate and at most one waiting. A newer one replaces only the waiting one."""
 
-    def __init__(
-        self,
-        task_names: tuple[str, ...],
-        best: Evaluation | None = None,
-        ranges: Mapping[str, Range] = {},
-        protocol: str | None = None,
-        external: frozenset[int] = frozenset(),
-    ) -> None:
-        self._external = external  # whose episodes are handed out one at a time, and only to loops
+    def __init__(self, config: Config, best: Evaluation | None = None) -> None:
         self.best = best
         self.open: Candidate | None = None
         self.waiting: Candidate | None = None
-        self._task_names, self._ranges, self._protocol = task_names, ranges, protocol
+        self._config, self._task_names = config, config.task_names
+        self._external = config.external  # whose episodes are handed out one at a time, and only to loops
         self._jobs: dict[int, _Job] = {}
         self._job_count = 0
 
@@ -130,7 +124,7 @@ class Ledger:
     def _open(self, candidate: Candidate) -> None:
         self.open, plan = candidate, candidate.plan
         for task in range(len(self._task_names)):
-            size = 1 if task in self._external else JOB_EPISODES
+            size = 1 if task in self._external else plan.episodes if self._config.tasks[task].vector else JOB_EPISODES
             for first in range(0, plan.episodes, size):
                 count = min(size, plan.episodes - first)
                 self._jobs[self._job_count] = _Job(
@@ -149,8 +143,9 @@ class Ledger:
             snapshot.env_steps,
             snapshot.seconds,
             outcomes,
-            self._ranges,
-            self._protocol,
+            self._config.return_ranges,
+            self._config.protocol,
+            self._config.held_out,
         )
         if candidate.check is None and (self.best is None or evaluation.rank(plan) > self.best.rank(plan)):
             self.best = evaluation

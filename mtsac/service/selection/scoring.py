@@ -34,9 +34,7 @@ class Scoring:
         self.final_plans = {name: self._plans[name] for name in tasks.final_plans()}
         self.saver = Saver(self._config, self._plan, origin, folder, history)
         best = history.best.evaluation if history.best else None
-        self.ledger = Ledger(
-            self._config.task_names, best, self._config.return_ranges, self._config.protocol, self._config.external
-        )
+        self.ledger = Ledger(self._config, best)
         self._waiting, self._ties = Pending(folder, "waiting"), Ties(Pending(folder, "tied"), history.best)
         self.stop_cause: StopCause | None = None
         self._skipped, self._concluding = 0, False
@@ -94,6 +92,8 @@ class Scoring:
         log.info(
             f"version {evaluation.version} ({evaluation.env_steps:,} steps, {evaluation.seconds:.0f} s): "
             f"{evaluation.headline()}{', the new best' if is_best else ''}"
+            + f"; not trained: {evaluation.held_out_line()}"
+            * bool(evaluation.held_out)
         )
         if self._on_score(evaluation):
             self.stop_cause = self.stop_cause or "on_score"

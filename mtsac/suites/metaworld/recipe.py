@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from mtsac import machine
-from mtsac.core.settings import ENDLESS, Acting, is_off_policy
+from mtsac.core.settings import ENDLESS, Acting, count_collected, is_off_policy
 from mtsac.suites.metaworld.names import HORIZON
 
 ANY_ALGORITHM = {
@@ -72,7 +72,7 @@ def recipe(given: Mapping[str, Any]) -> dict[str, Any]:
         defaults["policy.sees"] = [*cameras, "hand"]
         defaults["policy.image_size"] = max(given.get("metaworld.image_size", 0), Acting().image_size)
     if is_off_policy(given.get("algorithm")):
-        tasks = len(given["tasks"])
+        tasks = count_collected(given["tasks"])
         defaults |= FAST_SAC | (STANDARD_SAC if given.get("metaworld.protocol") == "standard" else {})
         if given.get("metaworld.reward_version") == "sparse":
             defaults["sac.initial_temperature"] = 0.03  # or entropy would pay more than a far success

@@ -1,0 +1,163 @@
+"""Training in a batched simulator. Its members' episodes go on from one turn to the next."""
+
+import math
+import secrets
+from contextlib import suppress
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from collectors.exploration import Explorers
+from collectors.members import Episodes
+from collectors.worker import Pulse
+from mtsac.core.experience import Span, Trajectories
+from mtsac.core.features import Floats, packed
+from mtsac.core.scores import Outcome, Start
+from mtsac.errors import Unstable
+from mtsac.policy.policy import Policy
+from mtsac.replay.episodes import decisions_of
+from mtsac.suites.pool import EnvPool
+from mtsac.suites.vector.simulator import Mask, Steps, as_array
+from mtsac.wire.messages import Act
+
+
+class Decisions(NamedTuple):
+    """An entry for each member. Those that are `complete` become rows."""
+
+    complete: Mask
+    episode: np.ndarray
+    features: Floats
+    actions: Floats
+    rewards: np.ndarray
+    earlier_return: np.ndarray
+    reached: Floats
+    terminated: Mask
+    shown: Mask
+
+
+class BatchRollout:
+    """Where no turn may pause an episode, each member plays one whole episode a turn."""
+
+    def __init__(self, task: int, pool: EnvPool, policy: Policy, turn_steps: int | None, pulse: Pulse) -> None:
+        self._task, self._pool, self._config, self._policy, self._pulse = task, pool, pool.config, policy, pulse
+        self.simulator, self._observe = pool.simulator(task), policy.spec.sight.rows(task)
+        # Long enough that few n-step sums are cut short.
+        least = 2 * self._config.sac.n_step * self._config.policy.action_repeat
+        self._turn = turn_steps and max(math.ceil(turn_steps / self.simulator.members), least)
+        self._log: list[Decisions] = []
+        self._solved: list[int] = []
+        self._is_running = False
+
+    def take_turn(self, work: Act, rng: np.random.Generator, most_steps: int) -> tuple[Span, list[Outcome]]:
+        self._progress, self._outcomes = work.progress[self._task], list[Outcome]()
+        taken, info = 0, {key: list[float]() for key in self._config.log.info}
+        if not (self._is_running and self._turn):
+            self._reset(rng)
+        for _ in range(self._turn or self._config.train.episode_steps):
+            if taken == most_steps or not self._playing.any():
+                break
+            steps = self.simulator.step(self._decide(work.random))
+            taken += self._record(steps, most_steps - taken)
+            for key, values in info.items():
+                with suppress(KeyError, TypeError, ValueError):  # not in this step, or not a number
+                    given = as_array(steps.info[key])[steps.real & steps.info.get(f"_{key}", True)]
+                    values += [mean] if given.size and math.isfinite(mean := float(given.mean())) else []
+            self._pulse()
+            if not self._is_running and self._turn:
+                self._reset(rng)
+        means = {key: math.fsum(values) / len(values) for key, values in info.items() if values}
+        return Span(self._task, taken, means), self._outcomes
+
+    def take_trajectories(self) -> Trajectories | None:
+        """A piece for each run of rows that are of one episode."""
+        log, solved, self._log, self._solved = self._log, self._solved, [], []
+        if not (log and (complete := np.stack([one.complete for one in log], 1)).any()):
+            return None
+        rows = Decisions(*(np.stack(column, 1)[complete] for column in zip(*log, strict=True)))
+        lasts = np.flatnonzero(np.diff(rows.episode, append=0))
+        lengths, episodes = np.diff(lasts, prepend=-1), rows.episode[lasts]
+        features = np.insert(rows.features, lasts + 1, rows.reached[lasts], axis=0)
+        return Trajectories(
+            (self._task,) * len(lasts),
+            tuple(lengths.tolist()),
+            tuple(rows.terminated[lasts].tolist()),
+            *packed(features, self._policy.spec.byte_size),
+            rows.actions.astype(np.float32),
+            rows.rewards.astype(np.float32),
+            rows.shown,
+            tuple(episodes.tolist()),
+            tuple(np.isin(episodes, solved).tolist()),
+            tuple(rows.earlier_return[lasts + 1 - lengths].tolist()),
+        )
+
+    def _reset(self, rng: np.random.Generator) -> None:
+        start = Start(self._config.start_seed, self._pool.suite_of[self._task].training_goal(rng))
+        self._features = self._observe(self.simulator.reset(start.reset_seed))
+        members, self._is_running = self.simulator.members, True
+        self._episodes, self._playing = Episodes(self._task, members), np.ones(members, bool)
+        self._explorers = Explorers(members, self._config.train, self._policy, int(rng.integers(2**63)))
+        self._explorers.begin(np.arange(members), self._progress)
+        self._keys = 1 + secrets.randbelow(10**15) + np.arange(members)
+        self._discounted = np.zeros(members)
+
+    def _decide(self, random: bool) -> np.ndarray:
+        """Those that hold an action keep it, with what it was decided on and what it has earned."""
+        head, steps = self._policy.head, self._episodes.steps
+        due = steps % self._config.policy.action_repeat == 0
+        noise = self._explorers.noise(due)
+        with np.errstate(all="ignore"):  # a member that has broken goes on until its episode ends
+            if random:
+                decisions = head.at_random(noise)
+            else:
+                outputs = self._policy.outputs(self._features, self._task)
+                outputs[:, : head.size] += self._explorers.push(steps, self._progress)
+                decisions = head.explore(outputs, noise)
+        fresh = self._features, decisions, np.zeros(len(due)), np.zeros(len(due), bool)
+        if not due.all():
+            fresh = tuple(np.where(due, new.T, old.T).T for new, old in zip(fresh, self._held, strict=True))
+        self._held: tuple[Any, ...] = fresh
+        return self._policy.to_members(self._task, self._held[1])
+
+    def _record(self, steps: Steps, most_steps: int) -> int:
+        """Return how many members' steps count."""
+        (features, actions, rewards, shown), episodes = self._held, self._episodes
+        self._features = reached = self._observe(steps.observations)
+        if steps.last is not None or steps.blind:
+            # Nothing is bootstrapped from a terminal step, so its row stands without a last observation.
+            reached = reached.copy()
+            reached[steps.ended] = features[steps.ended] if steps.blind else self._observe(steps.last)
+        if steps.correction:
+            helped, executed = steps.correction
+            actions = actions.copy()
+            actions[helped], shown = decisions_of(self._policy.spec, self._task, executed), shown | helped
+        counts = episodes.add(steps, steps.real & self._playing, features, actions, reached)
+        if episodes.void.all():
+            raise Unstable("every member has met a number that is not finite")
+        repeat = self._config.policy.action_repeat
+        rewards = rewards + np.where(counts, steps.rewards, 0) / repeat
+        self._held = features, actions, rewards, shown
+        cut = ~steps.ended & (episodes.steps >= self._config.train.episode_steps)
+        complete = counts & (steps.ended | cut | (episodes.steps % repeat == 0))
+        earlier = self._discounted
+        self._discounted = np.where(complete, self._config.sac.discount * earlier + rewards, earlier)
+        if (count := np.count_nonzero(counts)) > most_steps:
+            complete &= np.cumsum(counts) <= most_steps
+        if steps.blind:
+            complete &= steps.terminated | ~steps.ended
+        self._log.append(
+            Decisions(complete, self._keys, features, actions, rewards, earlier, reached, steps.terminated, shown)
+        )
+        if len(over := np.flatnonzero((steps.ended | cut) & self._playing)):
+            self._end(over, cut)
+        return min(int(count), most_steps)
+
+    def _end(self, over: np.ndarray, cut: Mask) -> None:
+        episodes = self._episodes
+        self._outcomes += episodes.outcomes(over, cut)
+        self._solved += self._keys[over[(episodes.success[over] > 0) & ~episodes.void[over]]].tolist()
+        episodes.restart(over)
+        self._explorers.begin(over, self._progress)
+        self._keys = self._keys.copy()
+        self._keys[over], self._discounted[over] = self._keys.max() + 1 + np.arange(len(over)), 0
+        self._playing[over] = bool(self._turn)
+        self._is_running = not cut.any()  # only the whole batch can be reset

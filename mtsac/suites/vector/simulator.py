@@ -1,0 +1,150 @@
+"""A batched simulator, as rollouts step it: in numpy's arrays, and alike under every autoreset mode."""
+
+import warnings
+from collections.abc import Callable, Mapping
+from typing import Any, NamedTuple
+
+import numpy as np
+from gymnasium.vector import AutoresetMode
+from numpy.typing import NDArray
+
+from mtsac.core.settings import Task
+from mtsac.suites.env import CORRECTION, FLAGS
+from mtsac.suites.gym_env import seed_globals
+
+Mask = NDArray[np.bool_]
+NO_FLAG = -1
+
+
+class Steps(NamedTuple):
+    """An entry for each member."""
+
+    observations: Any  # to act on next
+    rewards: NDArray[np.float64]
+    terminated: Mask
+    ended: Mask
+    real: Mask  # one that was only reset has taken no step
+    success: NDArray[np.int8]  # 1, 0 or NO_FLAG
+    info: Mapping[str, Any]
+    last: Any = None  # of only those that have ended, where `observations` are of their next episodes
+    blind: bool = False  # those that have ended have no last observation
+    correction: tuple[Mask, Any] | None = None  # where somebody took over, and the actions that were executed there
+
+
+class Simulator:
+    """One that `keeps_state` is made anew, from the seed, whenever it is reset."""
+
+    def __init__(self, make: Callable[[int], Any], task: Task) -> None:
+        self._make, self._task = make, task
+        self._adopt(make(0))
+
+    def reset(self, seed: int | None) -> Any:
+        if seed is not None:
+            seed_globals(seed)
+            if self._task.keeps_state:
+                self.env.close()
+                self._adopt(self._make(seed))
+        with warnings.catch_warnings():
+            warnings.filterwarnings("ignore", ".*seed")  # that it takes one only when it is made
+            given = self.env.reset(seed=seed)[0]
+        self._device = next((leaf.device for leaf in _leaves(given) if hasattr(leaf, "detach")), None)
+        self._have_ended, observations = np.zeros(self.members, bool), _each(as_array, given)
+        if (rows := len(_leaves(observations)[0])) != self.members:
+            raise ValueError(f"it has {self.members} members, and gives {rows} observations. All must step together.")
+        return observations
+
+    def step(self, actions: NDArray[Any]) -> Steps:
+        observations, rewards, terminated, truncated, info = self.env.step(self._native(actions))
+        rewards, terminated = self._column(rewards, np.float64), self._column(terminated, bool)
+        ended = terminated | self._column(truncated, bool)
+        real, observations = self._real(rewards, ended), _each(as_array, observations)
+        terminated, ended = terminated & real, ended & real
+        success, final = self._flags(info), info.get("final_info")
+        if isinstance(final, Mapping):
+            success = np.where(ended, self._flags(final), success)
+        if self._task.success_at == "last":
+            success = np.where(ended, success, np.minimum(success, 0))
+        steps = Steps(observations, rewards, terminated, ended, real, success, info)
+        if CORRECTION in info or CORRECTION in (final or ()):
+            steps = steps._replace(correction=self._correction(info, final, ended, actions))
+        self._have_ended = ended
+        return self._with_last(steps) if self._mode is not AutoresetMode.NEXT_STEP and ended.any() else steps
+
+    def close(self) -> None:
+        self.env.close()
+
+    def _adopt(self, env: Any) -> None:
+        self.env, self.members = env, int(env.num_envs)
+        mode = env.metadata.get("autoreset_mode")
+        self._mode = AutoresetMode(mode) if mode else None
+
+    def _real(self, rewards: NDArray[Any], ended: Mask) -> Mask:
+        """Where no mode is stated, a step that could have been only a reset is taken for one."""
+        if self._mode is None and (self._have_ended & (ended | (rewards != 0))).any():
+            self._mode = AutoresetMode.SAME_STEP
+        return ~self._have_ended if self._mode in (None, AutoresetMode.NEXT_STEP) else np.ones(self.members, bool)
+
+    def _with_last(self, steps: Steps) -> Steps:
+        ended = steps.ended
+        if self._mode is AutoresetMode.DISABLED:
+            last = _each(lambda part: part[ended], steps.observations)
+            fresh = self.env.reset(options={"reset_mask": self._native(ended)})[0]
+            return steps._replace(observations=_each(as_array, fresh), last=last)
+        if (final := steps.info.get("final_obs", steps.info.get("final_observation"))) is None:
+            return steps._replace(blind=True)
+        self._mode = AutoresetMode.SAME_STEP
+        if isinstance(final, np.ndarray) and final.dtype == object:  # one for each member, and not a batch
+            return steps._replace(last=_each(lambda *parts: np.stack(list(map(as_array, parts))), *final[ended]))
+        return steps._replace(last=_each(lambda part: as_array(part)[ended], final))
+
+    def _flags(self, info: Mapping[str, Any]) -> NDArray[np.int8]:
+        flags = np.full(self.members, NO_FLAG, np.int8)
+        for key in reversed(FLAGS):
+            if key in info:
+                np.copyto(flags, self._column(info[key], float) > 0, where=self._given(info, key))
+        return flags
+
+    def _correction(self, info: Mapping[str, Any], final: Any, ended: Mask, actions: Any) -> tuple[Mask, Any] | None:
+        helped, executed = np.zeros(self.members, bool), actions.copy()
+        for source, among in ((info, ~ended), (final, ended)) if final else ((info, True),):
+            if CORRECTION in source:
+                here = self._given(source, CORRECTION) & among
+                executed[here], helped = as_array(source[CORRECTION])[here], helped | here
+        return (helped, executed[helped]) if helped.any() else None
+
+    def _given(self, info: Mapping[str, Any], key: str) -> Mask:
+        """Gymnasium fills in zeros for the members that did not give a key."""
+        return self._column(info.get(f"_{key}", np.ones(self.members)), bool)
+
+    def _column(self, values: Any, kind: type) -> NDArray[Any]:
+        return as_array(values).astype(kind).reshape(self.members)  # a copy, since a simulator may use its buffer again
+
+    def _native(self, array: NDArray[Any]) -> Any:
+        if self._device is None:
+            return array.copy()
+        import torch
+
+        return torch.tensor(array, device=self._device)
+
+
+def first_of(observations: Any) -> Any:
+    return _each(lambda part: part[0].copy(), observations)
+
+
+def as_array(values: Any) -> NDArray[Any]:
+    return np.asarray(values.detach().cpu() if hasattr(values, "detach") else values)
+
+
+def _each(change: Callable[..., Any], *observations: Any) -> Any:
+    """Part by part, over observations of one structure."""
+    if isinstance(first := observations[0], Mapping):
+        return {key: _each(change, *(one[key] for one in observations)) for key in first}
+    if isinstance(first, tuple):
+        return tuple(_each(change, *parts) for parts in zip(*observations, strict=True))
+    return change(*observations)
+
+
+def _leaves(observations: Any) -> list[Any]:
+    found: list[Any] = []
+    _each(found.append, observations)
+    return found

@@ -1,0 +1,122 @@
+"""Whatever a callable gives that steps like Gymnasium's `VectorEnv`."""
+
+import copy
+import inspect
+import operator
+from collections.abc import Iterator, Mapping
+from contextlib import closing, suppress
+from typing import Any
+
+import gymnasium
+import numpy as np
+
+from mtsac.core import parts
+from mtsac.core.settings import Task
+from mtsac.errors import InputError
+from mtsac.suites.env import close_quietly
+from mtsac.suites.normalizers import find_normalizers
+from mtsac.suites.probe import Traits, is_scored_at_the_end, time_limits
+from mtsac.suites.suite import Suite, own_command_line
+from mtsac.suites.tape import has_goal_parts
+from mtsac.suites.vector.simulator import NO_FLAG, Simulator, as_array, first_of
+from mtsac.suites.wrapping import wrapped
+
+# Where Gymnasium, EnvPool and Isaac Lab keep it.
+_TIME_LIMITS = "max_episode_steps", "spec.max_episode_steps", "spec.config.max_episode_steps", "max_episode_length"
+_NEEDED = "num_envs", "single_observation_space", "single_action_space", "metadata", "unwrapped"
+
+
+class Vector(Suite):
+    packages = ("gymnasium",)
+
+    @classmethod
+    def defaults(cls, given: Mapping[str, Any]) -> dict[str, Any]:
+        return {"workers.collectors": 1, "workers.evaluators": 1}  # each holds a whole batch, which has its own threads
+
+    @classmethod
+    def expand(cls, task: Task) -> list[Task]:
+        if not (task.name and task.vector) or task.gym or task.instances or task.external:
+            raise ValueError("a batched task has a `name` and `vector`, and no `gym`, `instances` or `external`.")
+        if problem := parts.misnaming("simulator", task.vector):
+            raise ValueError(f"'vector' {problem}")
+        return [task]
+
+    def conflicts(self) -> Iterator[tuple[str, str]]:
+        if not self.config.off_policy:
+            yield "algorithm", "is a3c, whose workers step one episode at a time, and cannot take a batched simulator."
+        if self.config.train.guided_share:
+            yield "train.guided_share", "has no effect on a batched simulator. Remove it."
+
+    def traits(self, task: Task) -> Traits:
+        traits = super().traits(task)
+        with parts.blamed(f"task '{task.name}' failed"), closing(self.simulator(task)) as simulator:
+            simulator.reset(0)
+            batch = simulator.env.unwrapped
+            traits = traits._replace(time_limits=_time_limits(batch), has_goals=has_goal_parts(traits.observations))
+            for make in getattr(batch, "env_fns", ())[:1]:  # Gymnasium's own batches are made of single environments
+                with closing(make()) as member:
+                    if scalers := find_normalizers(member):
+                        raise InputError(
+                            f"the members of task '{task.name}' have {' and '.join(scalers)}, whose statistics no "
+                            "checkpoint would hold. Leave that out: the policy and the learner do its job."
+                        )
+                    traits = traits._replace(
+                        time_limits=time_limits(member), scored_at_the_end=is_scored_at_the_end(member)
+                    )
+        return traits
+
+    def simulator(self, task: Task, **more: Any) -> Simulator:
+        return Simulator(lambda seed: self._make(task, seed, copy.deepcopy(task.kwargs) | more), task)
+
+    def build(self, task: Task, **more: Any) -> "FirstMember":
+        return FirstMember(self.simulator(task, **more))
+
+    def _make(self, task: Task, seed: int, kwargs: dict[str, Any]) -> Any:
+        make, env = parts.resolve("simulator", task.id), None
+        with own_command_line():
+            if task.keeps_state or ("seed" in inspect.signature(make).parameters.keys() - kwargs.keys()):
+                with suppress(TypeError):  # it takes none
+                    env = make(**kwargs | {"seed": seed})
+            env = make(**kwargs) if env is None else env
+            if missing := [name for name in _NEEDED if not hasattr(env, name)]:
+                close_quietly(env)
+                raise InputError(
+                    f"task '{task.name}': {task.vector} gives no VectorEnv, since it has no '{missing[0]}'. "
+                    "A single environment goes under 'gym'."
+                )
+            return wrapped(env, task)
+
+
+def _time_limits(batch: Any) -> tuple[int, ...]:
+    for place in _TIME_LIMITS:
+        with suppress(AttributeError, TypeError):
+            if 0 < (limit := int(operator.attrgetter(place)(batch))) < 2**31 - 1:
+                return (limit,)
+    return ()
+
+
+class FirstMember(gymnasium.Env[Any, Any]):
+    """For whatever needs one environment: probes, videos and datasets. The other members take the same actions."""
+
+    def __init__(self, simulator: Simulator) -> None:
+        self.simulator = simulator
+        self.observation_space = simulator.env.single_observation_space
+        self.action_space = simulator.env.single_action_space
+
+    def reset(self, *, seed: int | None = None, options: Any = None) -> tuple[Any, dict[str, Any]]:
+        self._observation = first_of(self.simulator.reset(seed))
+        return self._observation, {}
+
+    def step(self, action: Any) -> tuple[Any, float, bool, bool, dict[str, Any]]:
+        steps = self.simulator.step(np.repeat(np.asarray(action)[None], self.simulator.members, 0))
+        ended, terminated = bool(steps.ended[0]), bool(steps.terminated[0])
+        if not (ended and steps.blind):
+            self._observation = first_of(steps.last if ended and steps.last is not None else steps.observations)
+        info = {} if steps.success[0] == NO_FLAG else {"success": bool(steps.success[0])}
+        return self._observation, float(steps.rewards[0]), terminated, ended and not terminated, info
+
+    def render(self) -> Any:
+        return as_array(self.simulator.env.render()[0])
+
+    def close(self) -> None:
+        self.simulator.close()
