@@ -112,7 +112,7 @@ class BatchRollout:
                 outputs = self._policy.outputs(self._features, self._task)
                 outputs[:, : head.size] += self._explorers.push(steps, self._progress)
                 decisions = head.explore(outputs, noise)
-        fresh = self._features, decisions, np.zeros(len(due)), np.zeros(len(due), bool)
+        fresh: tuple[Any, ...] = self._features, decisions, np.zeros(len(due)), np.zeros(len(due), bool)
         if not due.all():
             fresh = tuple(np.where(due, new.T, old.T).T for new, old in zip(fresh, self._held, strict=True))
         self._held: tuple[Any, ...] = fresh

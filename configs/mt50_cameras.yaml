@@ -1,8 +1,8 @@
-# MT50 from cameras and the hand alone, in 25 minutes on two CPU cores, taught by a run of mt50.yaml.
+# MT50 from cameras and the hand alone, in under an hour on a CPU, taught by a run of mt50.yaml or mt50_sparse.yaml.
 tasks: MT50
 metaworld: {cameras: [front, side, gripperPOV]}
 train:
   teacher: runs/mt50
-  max_minutes: 25
+  total_steps: 600_000
 eval:
-  every_steps: 250_000
+  every_steps: 300_000

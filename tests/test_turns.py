@@ -7,7 +7,10 @@ import onnxruntime
 import pytest
 
 import mtsac
-from helpers import assert_earns_its_score, contents, toy, toy_config, toy_settings
+from helpers import assert_earns_its_score, contents, learner_of, toy, toy_config, toy_settings
+from mtsac.core.experience import Trajectories, Trajectory
+from mtsac.core.snapshot import take_snapshot
+from mtsac.policy.policy import Policy
 from mtsac.service.collection.pacing import Balance
 from mtsac.store.checkpoint import read_checkpoint
 from mtsac.store.logs import write_rows
@@ -78,6 +81,28 @@ def test_tasks_are_collected_in_their_turns_only_and_the_report_has_what_was_for
     assert (float(left["after_turn"]), float(left["final"])) == (scores[705], scores[1500])
     assert (float(right["forgetting"]), float(mean["forgetting"])) == (0, (scores[705] - scores[1500]) / 2)
     assert float(mean["final"]) == lab.evaluations()[-1]["success"]
+
+
+def test_after_its_turn_the_actor_is_held_to_what_it_did_then_whatever_the_critics_say():
+    learner = learner_of({"tasks": [LEFT | {"collect": [0, 9]}, RIGHT], "sac.critic_learning_rate": 0.01})
+    rng, features = np.random.default_rng(0), np.ones((501, 2), "f")
+    actions = rng.uniform(-1, 1, (500, 1)).astype("f")
+    learner.replay.add(
+        Trajectories.join([Trajectory(task, features, actions, actions[:, 0], False) for task in (0, 1)])
+    )
+
+    def decisions():
+        return Policy(take_snapshot(0, learner.assembly.spec, learner.tensors())).decide(features[:2], [0, 1])[:, 0]
+
+    before = decisions()
+    learner.retain([True, False])
+    learner.schedule([1, 1], 0.0)
+    for _ in range(400):
+        learner.learn(2)
+    held, free = decisions() - before
+    assert abs(held) < 0.15 < 0.4 < free
+    (again := learner_of({"tasks": [LEFT, RIGHT]})).restore(learner.state())
+    assert (again.replay.tensors["steps"][0, :500, 0].numpy() == actions[:, 0]).all()
 
 
 def test_forgetting_is_the_score_after_a_turn_less_the_last(lab):

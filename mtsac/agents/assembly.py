@@ -15,7 +15,7 @@ from mtsac.agents.sac import Objective
 from mtsac.catalog import Kind
 from mtsac.core import parts
 from mtsac.core.hooks import check_hooks
-from mtsac.core.settings import Config
+from mtsac.core.settings import Config, take_turns
 from mtsac.core.spec import PolicySpec
 from mtsac.engine.flat import FlatNetwork, vector_of
 from mtsac.engine.part import overrides
@@ -49,6 +49,7 @@ class Assembly:
             features_of(spec, spec.sight.slots),
         )
         self.has_teacher = config.train.teacher is not None
+        self.retains = take_turns(config.tasks) and not self.has_teacher  # what a task has learned in its turn
         self.views = {"actor": views(spec)[0], "critics": View.of(spec, 1, critic=True)}
         sac, sizes = config.sac, {"features": spec.feature_size, "actions": spec.action_size}
         with torch.random.fork_rng(devices=[]):

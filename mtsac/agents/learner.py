@@ -38,6 +38,9 @@ class Learner(Protocol):
     def forget(self, tasks: Sequence[int], only_relabelled: bool = False) -> None:
         """Drop what these tasks have given so far."""
 
+    def retain(self, are_over: Sequence[bool]) -> None:
+        """Keep what has been learned of each task whose turn is over."""
+
     def schedule(self, task_weights: Sequence[float], progress: float) -> None:
         """Called at the start, and after each `take`. `progress` is the share of the budget that is spent."""
 

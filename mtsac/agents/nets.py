@@ -106,9 +106,12 @@ class Nets:
 
     def imitation(self, batch: Batch) -> Tensor:
         """How far the policy is from each row's label. Without a teacher, only demonstrations have one."""
+        return self.label_error(batch) * (batch.demonstration | self.assembly.has_teacher)
+
+    def label_error(self, batch: Batch) -> Tensor:
         known = [outputs for features, outputs, _ in self.draws if features is batch.features and outputs.requires_grad]
         errors = self.assembly.head.imitation_loss(known[-1] if known else self._actor(batch.features), batch.label)
-        return self._live(errors, batch.task).sum(1) * (batch.demonstration | self.assembly.has_teacher)
+        return self._live(errors, batch.task).sum(1)
 
     def critics(
         self, features: Tensor, action: Tensor, task: Tensor | None = None, target: bool = False, **mode: bool

@@ -14,7 +14,7 @@ from mtsac.agents.update import Report, Update, Weights, fresh_state
 from mtsac.core import parts
 from mtsac.core.experience import Trajectories, Transitions
 from mtsac.core.settings import Config
-from mtsac.core.snapshot import Tensors
+from mtsac.core.snapshot import Tensors, take_snapshot
 from mtsac.core.spec import PolicySpec
 from mtsac.engine.part import State, overrides, writing_to
 from mtsac.engine.placement import start_engine
@@ -22,6 +22,7 @@ from mtsac.errors import BadMessage, InputError, RunError
 from mtsac.networks.building import plain_torch
 from mtsac.networks.checks import within_memory
 from mtsac.policy.inheritance import grown, inherit_vector
+from mtsac.policy.policy import Policy
 from mtsac.policy.teacher import Teacher
 
 log = logging.getLogger(__name__)
@@ -71,6 +72,13 @@ class OffPolicy:
     def forget(self, tasks: Sequence[int], only_relabelled: bool = False) -> None:
         for task in tasks:
             self.replay.forget(task, only_relabelled)
+
+    def retain(self, are_over: Sequence[bool]) -> None:
+        self.replay.retained &= are_over
+        if self.assembly.retains and (tasks := np.flatnonzero(are_over & ~self.replay.retained).tolist()):
+            policy = Policy(take_snapshot(0, self._spec, self.tensors()), self._config.network)
+            for task in tasks:
+                self.replay.retain(task, policy)
 
     def schedule(self, task_weights: Sequence[float], progress: float) -> None:
         self._pending_schedule = task_weights, progress

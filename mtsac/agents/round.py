@@ -16,6 +16,9 @@ from mtsac.replay.batches import Batch
 
 Loss = Callable[[Nets, Batch], Tensor]
 
+# With no new steps to correct them, critics lead the actor astray. So it is also held to what it did at its turn's end.
+RETENTION = 10.0
+
 
 @dataclass
 class Round(Nets):
@@ -84,6 +87,8 @@ class Round(Nets):
         losses = shaped(loss(nets, batch), batch.task.shape, loss.__name__, "one value for each row")
         if nets.trained == "actor" and self.assembly.settings.imitation:
             losses = losses + self.inputs["imitation"] * nets.imitation(batch)
+        if nets.trained == "actor" and self.assembly.retains:
+            losses = losses + RETENTION * self.inputs["retained"][batch.task] * nets.label_error(batch)
         if own := nets.auxiliary_losses:
             auxiliary = sum(one if one.shape == losses.shape else one.mean() for one in own) / len(own)
             recording.log(f"{singular(str(nets.trained))}_auxiliary_loss", auxiliary)

@@ -56,7 +56,9 @@ class Update:
         shapes = {f"{name}.rate": () for name in assembly.networks} | {"tau": (), "progress": (), "imitation": ()}
         draws = {"uniform": (self.settings.actor_every, self._batch_size + 1), "normal": (self.normals_used,)}
         with device:
-            self.replay = Replay(assembly.spec, self.settings, assembly.sampler, assembly.has_teacher)
+            self.replay = Replay(
+                assembly.spec, self.settings, assembly.sampler, assembly.has_teacher or assembly.retains
+            )
             own = {name: torch.zeros(shape) for name, shape in (shapes | draws).items()}
             self.inputs = self.replay.tensors | own | {"target_entropy": torch.zeros(assembly.tasks)}
         return {name: tensor.to(device, copy=True) for name, tensor in state.items()}, self.inputs

@@ -22,7 +22,7 @@ class Batch(NamedTuple):
     demonstration: Tensor  # [rows]: true for those of a demonstration or a correction
     weight: Tensor  # [rows], by which `nets.step` multiplies their losses
     place: Tensor  # [rows], in their task's replay
-    label: Tensor  # like `action`: the one to imitate, which is a teacher's on rows that are no demonstration's
+    label: Tensor  # like `action`: the one to imitate, which may be a teacher's on rows that are no demonstration's
 
     def split(self, count: int) -> list["Batch"]:
         return [Batch(*columns) for columns in zip(*(column.chunk(count) for column in self), strict=True)]

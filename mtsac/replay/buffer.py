@@ -13,10 +13,13 @@ from mtsac.core.spec import PolicySpec
 from mtsac.core.statistics import FeatureStatistics, moments_of
 from mtsac.engine.part import copied, state_of, writing_to
 from mtsac.policy.inheritance import grown
+from mtsac.policy.policy import Policy
 from mtsac.policy.teacher import Teacher
 from mtsac.replay.ring import Ring, empty_columns
 from mtsac.replay.rows import Rows, checked_rows
 from mtsac.replay.samplers import Sampler
+
+_ROWS_AT_ONCE = 1024
 
 
 class Replay:
@@ -24,8 +27,9 @@ class Replay:
 
     def __init__(self, spec: PolicySpec, settings: SacSettings, sampler: Sampler, labelled: bool = False) -> None:
         tasks, features = len(spec.task_names), spec.sight.number_size
-        self.teacher: Teacher | None = None  # which one that is `labelled` needs before its first row
-        self._spec, self._settings, self._sampler = spec, settings, sampler
+        self.teacher: Teacher | None = None  # without one, a row's label is its action until it is retained
+        self._spec, self._settings, self._sampler, self._labelled = spec, settings, sampler, labelled
+        self.retained = np.zeros(tasks, bool)
         self.rewards = RewardScales(tasks, settings)
         self.statistics = FeatureStatistics(tasks, spec.sight.deviation_floor(), settings.rescale_extremes)
         columns = empty_columns(spec, settings.replay_size, labelled)
@@ -33,7 +37,7 @@ class Replay:
         self.tensors = columns | copied(state_of(sampler, "sampler"))
         self.tensors |= {"sizes": torch.zeros(tasks, dtype=torch.long), "mean": torch.zeros(tasks, features)}
         self.tensors |= {"scale": torch.ones(tasks, features)}
-        self.tensors |= {name: torch.ones(tasks) for name in ("cumulative_shares", "reward_scale")}
+        self.tensors |= {name: torch.ones(tasks) for name in ("cumulative_shares", "reward_scale", "retained")}
         self._new: dict[int, list[np.ndarray]] = {}  # by task: the rows that the sampler has not heard of
 
     @property
@@ -57,10 +61,22 @@ class Replay:
         self.rings[task].forget(only_relabelled)
         self._new[task] = [np.arange(self.rings[task].size)]
 
+    def retain(self, task: int, policy: Policy) -> None:
+        """Label the task's rows with what this policy does there. What was demonstrated stands."""
+        size, columns = self._spec.action_size, self.rings[task].columns
+        rows = (~columns["demonstration"][: self.rings[task].size]).nonzero()[:, 0]
+        for first in range(0, len(rows), _ROWS_AT_ONCE):
+            index = rows[first : first + _ROWS_AT_ONCE]
+            features = unpacked(*(columns[name][index].cpu().numpy() for name in ("numbers", "pixels")))
+            decisions = policy.head.greedy(policy.outputs(features, task))
+            columns["steps"][index, size : 2 * size] = torch.tensor(decisions).to(columns["steps"])
+        self.retained[task] = True
+
     def refresh(self, task_weights: Sequence[float]) -> None:
         (mean, scale), sizes = self.statistics.mean_and_scale(), self.sizes
         shares = np.cumsum(np.where(sizes > 0, task_weights, 0.0))
         arrays = {"sizes": sizes, "mean": mean, "scale": scale, "reward_scale": self.rewards.factors()}
+        arrays["retained"] = self.retained
         for name, array in (arrays | {"cumulative_shares": shares / (shares[-1] or 1.0)}).items():
             self.tensors[name].copy_(torch.from_numpy(array))
         while self._new:
@@ -82,7 +98,7 @@ class Replay:
         state = {name: self.tensors[name].cpu().numpy() for name in state_of(self._sampler, "sampler")}
         for task, ring in enumerate(self.rings):
             state |= {f"replay.{task}.{name}": array for name, array in ring.state().items()}
-        return state | self.statistics.state() | self.rewards.state()
+        return state | self.statistics.state() | self.rewards.state() | {"retained": self.retained}
 
     def restore(self, arrays: Mapping[str, np.ndarray]) -> None:
         """Of as many tasks, or of the first so many."""
@@ -90,7 +106,9 @@ class Replay:
         for name, array in (self.statistics.state() | self.rewards.state()).items():
             array[:tasks] = arrays[name]
         for task, ring in enumerate(self.rings[:tasks]):
-            ring.restore({name: arrays[f"replay.{task}.{name}"] for name in ring.state()})
+            saved_ring = {name: arrays[f"replay.{task}.{name}"] for name in ring.state()}
+            ring.restore(saved_ring | {"steps": self._with_labels(saved_ring["steps"])})
+        self.retained[:tasks] = self._labelled & arrays.get("retained", False)
         names = state_of(self._sampler, "sampler").keys()
         saved = names <= arrays.keys()  # or another sampler has taken over
         for name in names if saved else ():
@@ -99,10 +117,16 @@ class Replay:
             )
         self._new = {task: [np.arange(0 if saved else ring.size)] for task, ring in enumerate(self.rings)}
 
+    def _with_labels(self, steps: np.ndarray) -> np.ndarray:
+        """Or without, as this replay has them."""
+        actions, labels = steps[:, : self._spec.action_size], steps[:, -2 - self._spec.action_size : -2]
+        return np.column_stack([actions, *[labels] * self._labelled, steps[:, -2:]])
+
     def _write(self, chunk: Trajectories, rows: Rows) -> None:
         owners = np.repeat(chunk.tasks, chunk.lengths)
         if self.teacher:
             rows = rows.labelled(self.teacher.labels(chunk))
+        rows = rows._replace(steps=self._with_labels(rows.steps))
         for task in dict.fromkeys(chunk.tasks):
             index = self.rings[task].write(rows.only(owners == task), chunk.numbers, chunk.pixels)
             self._new.setdefault(task, []).append(index)

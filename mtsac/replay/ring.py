@@ -34,7 +34,7 @@ class Ring:
     """
 
     def __init__(self, columns: Mapping[str, Tensor]) -> None:
-        self._columns, self.capacity = columns, len(columns["steps"])
+        self.columns, self.capacity = columns, len(columns["steps"])
         self.kept = self.added = self._ends = 0
         self._ahead = columns["ahead"].cpu().numpy()
         self._taken, self.solved, self._relabelled = np.zeros((3, self.capacity), bool)
@@ -83,16 +83,16 @@ class Ring:
 
     def state(self) -> dict[str, np.ndarray]:
         """On a CPU these are views, so saving copies nothing."""
-        columns = {name: column[: self.size].cpu().numpy() for name, column in self._columns.items()}
+        columns = {name: column[: self.size].cpu().numpy() for name, column in self.columns.items()}
         ends = {
-            f"last_{name}": self._columns[name][2 * self.capacity - self._ends :].cpu().numpy() for name in _OBSERVED
+            f"last_{name}": self.columns[name][2 * self.capacity - self._ends :].cpu().numpy() for name in _OBSERVED
         }
         flags = {"solved": self.solved[: self.size], "relabelled": self._relabelled[: self.size]}
         return columns | ends | flags | {"counts": np.array([self.kept, self.added])}
 
     def restore(self, saved: Mapping[str, np.ndarray]) -> None:
         (self.kept, self.added), self._ends = saved["counts"].tolist(), len(saved["last_numbers"])
-        index, width = np.arange(self.size), self._columns["pixels"].shape[1]
+        index, width = np.arange(self.size), self.columns["pixels"].shape[1]
         for prefix, slots in (("", index), ("last_", np.arange(-self._ends, 0))):
             numbers, pixels = (saved[prefix + name] for name in _OBSERVED)
             if pixels.shape[1] != width:
@@ -110,7 +110,7 @@ class Ring:
 
     def _put(self, index: np.ndarray, **arrays: np.ndarray) -> None:
         for name, array in arrays.items():
-            if (column := self._columns[name]).is_cpu:
+            if (column := self.columns[name]).is_cpu:
                 column.numpy()[index] = array  # which has less overhead
             else:
                 column[torch.from_numpy(index)] = torch.tensor(array, device=column.device)

@@ -65,7 +65,7 @@ def sequences(groups: Sequence[Group]) -> Iterator[Row]:
             np.reshape([[value(group, run, task) for task in tasks] for run in runs], (-1, len(tasks)))
             for value in (_after_turn, _at_the_end)
         )
-        for name, columns in [*((task.name, [index]) for index, task in enumerate(tasks)), (None, slice(None))]:
+        for name, columns in [*((task.name, [at]) for at, task in enumerate(tasks)), (None, list(range(len(tasks))))]:
             row: Row = {"group": group.name, "task": name, "measure": group.measure}
             for key, matrix in (("after_turn", after), ("final", final), ("forgetting", after - final)):
                 known = len(runs) and not np.isnan(matrix[:, columns]).any()

@@ -81,6 +81,9 @@ class A3c:
     def forget(self, tasks: Sequence[int], only_relabelled: bool = False) -> None:
         """It keeps no experience."""
 
+    def retain(self, are_over: Sequence[bool]) -> None:
+        """It has nothing to keep it with."""
+
     def _take_moments(self, experience: Gradients) -> None:
         if (moments := experience.feature_moments) is None:
             return

@@ -10,6 +10,7 @@ from mtsac.wire.messages import TaskProgress
 
 # A task is stuck while it has had this many training episodes, and its recent ones succeed less often than this.
 STUCK_EPISODES, STUCK_SUCCESS = 100, 0.3
+_EARLIER_TASKS = 0.5  # their rows in a batch, over those of the tasks that are being collected
 
 
 @dataclass
@@ -60,8 +61,15 @@ class Turns:
     def collected(self, steps: int) -> list[int]:
         return [task for task in self._simulated if steps in self._turns[task]]
 
-    def begun(self, steps: int) -> list[bool]:
-        return [bool(turn) and turn.start <= steps for turn in self._turns]
+    def are_over(self, steps: int) -> list[bool]:
+        return [bool(turn) and turn.stop <= steps for turn in self._turns]
+
+    def shares(self, steps: int, weights: Sequence[float]) -> list[float]:
+        """Of a batch. A task has none before its turn, and those that have had theirs share a part alike."""
+        current = [weight * (steps in turn) for weight, turn in zip(weights, self._turns, strict=True)]
+        over = self.are_over(steps)
+        each = _EARLIER_TASKS * (sum(current) or 1) / max(sum(over), 1)
+        return [each if is_over else weight for weight, is_over in zip(current, over, strict=True)]
 
     def room(self, steps: int) -> int:
         """The steps before that changes, or the run ends."""

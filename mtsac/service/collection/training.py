@@ -189,4 +189,5 @@ class Training:
         train, steps = self.config.train, self.pacing.steps
         if (progress := self.turns.progress(steps)) is None:
             progress = train.progress(steps, 0.0 if train.deterministic else self.seconds())
-        self.learner.schedule(np.multiply(self.balance.weights(), self.turns.begun(steps)).tolist(), min(progress, 1.0))
+        self.learner.retain(self.turns.are_over(steps))
+        self.learner.schedule(self.turns.shares(steps, self.balance.weights()), min(progress, 1.0))
