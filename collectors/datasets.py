@@ -26,7 +26,7 @@ from mtsac.errors import InputError, RunError
 from mtsac.policy.policy import Policy
 from mtsac.policy_files import policy_of
 from mtsac.store.checkpoint import Checkpoint
-from mtsac.suites.env import Env, Step
+from mtsac.suites.env import UNOBSERVED, Env, Step
 from mtsac.suites.pool import EnvPool
 from mtsac.suites.probe import Traits
 
@@ -95,6 +95,8 @@ class _Recorder:
         return self.steps[-1]
 
     def episode(self, space: Space[Any]) -> EpisodeBuffer:
+        if UNOBSERVED in self.steps[-1].info and self.steps[-1].truncated and len(self.steps) > 1:
+            del self.steps[-1], self.actions[-1], self.observations[-1]
         observations: Any = np.array(self.observations)
         if not isinstance(space, Box) and not _is_flattened(space):
             parts = [unflatten(space, one) for one in observations]

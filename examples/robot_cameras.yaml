@@ -9,5 +9,6 @@ tasks:
         wrist: {shape: [64, 64, 3], dtype: uint8}
       action: {shape: [4], low: -1, high: 1}
       max_steps: 100
+algorithm: imitation  # of the demonstrations and corrections
 train:
-  total_steps: 8000
+  total_steps: 7500

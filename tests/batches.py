@@ -6,6 +6,7 @@ import torch
 from gymnasium.spaces import Box, Dict, Discrete, MultiDiscrete
 from gymnasium.vector import SyncVectorEnv, VectorWrapper
 
+import mtsac
 from toys import Target
 
 
@@ -14,8 +15,9 @@ class Counter(gymnasium.Env):
 
     action_space = Box(-1, 1, (1,))
 
-    def __init__(self, member, by_parts=False, breaks=False):
+    def __init__(self, member, by_parts=False, breaks=False, helped=False):
         self.member, self.episode, self.by_parts, self.breaks = member, -1, by_parts, breaks
+        self.helped = helped and member < 2
         whole = Box(-np.inf, np.inf, (3,))
         self.observation_space = Dict(a=Box(-np.inf, np.inf, (2,)), b=Box(-np.inf, np.inf, (1,))) if by_parts else whole
 
@@ -31,7 +33,14 @@ class Counter(gymnasium.Env):
         self.steps += 1
         over, falls = self.steps == 2 + self.member, self.episode % 2 == 0
         reward = np.nan if self.breaks and (self.member, self.steps) == (1, 2) else 100.0 + self.steps
-        return self.observe(), reward, over and falls, over and not falls, {"success": over and falls, "age": 1.0}
+        info = {"intervene_action": np.float32([0.25])} if self.helped and self.steps == 2 else {}
+        return (
+            self.observe(),
+            reward,
+            over and falls,
+            over and not falls,
+            info | {"success": over and falls, "age": 1.0},
+        )
 
 
 class Secretive(VectorWrapper):
@@ -49,8 +58,8 @@ class Secretive(VectorWrapper):
 class InTorch(VectorWrapper):
     """As ManiSkill: tensors only, and the last observations as a whole batch."""
 
-    def reset(self, **kwargs):
-        observations, info = self.env.reset(**kwargs)
+    def reset(self, seed=None, options=None):
+        observations, info = self.env.reset(seed=seed, options=options)
         return torch.tensor(observations), info
 
     def step(self, actions):
@@ -67,9 +76,10 @@ def counters(mode="NextStep", members=3, last="given", in_torch=False, **kwargs)
     return InTorch(env) if in_torch else env if last == "given" else Secretive(env, last == "hidden")
 
 
-def targets(members=4, scaled=False):
+def targets(scaled=False, hides_last=False):
     wrap = gymnasium.wrappers.NormalizeObservation if scaled else lambda env: env
-    return SyncVectorEnv([lambda: wrap(gymnasium.wrappers.TimeLimit(Target(flag="success"), 10))] * members)
+    makers = [lambda: wrap(gymnasium.wrappers.TimeLimit(Target(flag="success"), 10))] * 4
+    return Secretive(SyncVectorEnv(makers, autoreset_mode="SameStep"), True) if hides_last else SyncVectorEnv(makers)
 
 
 class SeededOnce(VectorWrapper):
@@ -107,6 +117,11 @@ class Mixed(gymnasium.Env):
     def step(self, action):
         assert action in self.action_space
         return self.observation_space.sample(), 1.0, False, True, {}
+
+
+class Batches(mtsac.Suite):
+    def make(self, name):
+        return counters()
 
 
 def mixed():

@@ -3,17 +3,19 @@
 from contextlib import closing
 
 import gymnasium
+import minari
 import numpy as np
 import pytest
 
 import mtsac
 from collectors.chunks import Collector
 from collectors.episodes import play_all
-from helpers import fresh_snapshot, stored_rows, toy, toy_config, work
+from helpers import fresh_snapshot, stored_rows, toy, toy_config, work, write_toy_checkpoint
 from mtsac.agents.learner import make_learner
 from mtsac.config.settling import settle
 from mtsac.core.scores import Plan
 from mtsac.core.structure import members
+from mtsac.datasets.readers import require_datasets
 from mtsac.policy.policy import Policy
 from mtsac.store.checkpoint import read_checkpoint
 from mtsac.suites.pool import EnvPool
@@ -66,8 +68,6 @@ def without_action(rows):
 @pytest.mark.parametrize("mode", MODES)
 @pytest.mark.parametrize("kwargs", [{}, {"by_parts": True}, {"in_torch": True}], ids=["plain", "dict", "torch"])
 def test_replay_holds_each_real_step_once_and_nothing_else(mode, kwargs):
-    if kwargs.get("in_torch") and mode == "Disabled":
-        kwargs = {}  # Gymnasium's own batch takes its mask only as an array
     chunks, rows, learner = collected(batch(mode=mode, **kwargs), {"log.info": ["age"]})
     expected = sorted(real_rows(24, mode))
     assert without_action(rows) == expected
@@ -115,6 +115,15 @@ def test_a_chunk_takes_no_more_than_is_left_and_long_episodes_are_cut():
     chunks, rows, _ = collected(batch(), {"train.episode_steps": 3})
     assert rows[:, -1].max() == 3
     assert {one.steps for chunk in chunks for one in chunk.outcomes if one.cut} == {3}
+
+
+@pytest.mark.parametrize("mode", MODES)
+def test_a_correction_is_what_replay_holds_and_is_never_the_policys_success(mode):
+    chunks, rows, learner = collected(batch(mode=mode, helped=True))
+    shown = learner.replay.tensors["demonstration"][0, : len(rows)].numpy()
+    assert (shown == ((rows[:, 0] < 2) & (rows[:, -1] == 2))).all()
+    assert set(rows[shown, 3]) == {0.25}
+    assert {one.steps for chunk in chunks for one in chunk.outcomes if one.success} == {4}
 
 
 def test_a_member_that_breaks_loses_only_the_rest_of_its_episode():
@@ -180,6 +189,15 @@ def test_a_deterministic_run_on_a_batch_repeats(lab):
     assert len({read_checkpoint(run / "final.safetensors").snapshot.digest for run in runs}) == 1
 
 
+def test_a_recorded_dataset_has_no_step_whose_observation_was_not_given(lab):
+    file = write_toy_checkpoint(lab.folder / "policy", prepared(batch("targets", hides_last=True))[0])
+    lab.call(
+        "collectors.record", "--checkpoint", file, "--out", lab.folder / "data", "--episodes", 1, "--trust-imports"
+    ).finish()
+    (dataset,) = require_datasets(lab.folder / "data")
+    assert len(minari.MinariDataset(dataset.path / "data")[0].actions) == 9
+
+
 def test_gymnasiums_own_batches_give_their_limit_and_lose_their_normalizers():
     task = {"name": "swing", "vector": "gymnasium:make_vec", "kwargs": {"id": "Pendulum-v1", "num_envs": 2}}
     scaled = task | {"wrappers": [{"class": "gymnasium.wrappers.vector:NormalizeObservation"}]}
@@ -196,6 +214,7 @@ def test_gymnasiums_own_batches_give_their_limit_and_lose_their_normalizers():
         ({"name": "a", "vector": "toys:Target"}, {}, "gives no VectorEnv"),
         ({"name": "a", "vector": "envpool"}, {}, "must be 'module:callable'"),
         ({"name": "a", "vector": "batches:targets", "gym": "Pendulum-v1"}, {}, "has no 'gym'"),
+        ({"name": "a", "suite": "batches:Batches"}, {}, "is a batch of environments"),
         (batch(), {"algorithm": "a3c"}, "cannot take a batched simulator"),
     ],
 )

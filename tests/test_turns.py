@@ -11,7 +11,7 @@ from helpers import assert_earns_its_score, contents, learner_of, toy, toy_confi
 from mtsac.core.experience import Trajectories, Trajectory
 from mtsac.core.snapshot import take_snapshot
 from mtsac.policy.policy import Policy
-from mtsac.service.collection.pacing import Balance
+from mtsac.service.collection.pacing import Balance, Turns
 from mtsac.store.checkpoint import read_checkpoint
 from mtsac.store.logs import write_rows
 from mtsac.store.run_folder import RunFolder
@@ -114,6 +114,13 @@ def test_forgetting_is_the_score_after_a_turn_less_the_last(lab):
     lab.call("mtsac.report", lab.run).finish()
     with (lab.run / "report/sequences.csv").open() as sheet:
         assert [float(row["forgetting"]) for row in csv.DictReader(sheet)] == [3.0, 0.0, 1.5]
+
+
+def test_each_turn_has_the_whole_schedule_and_earlier_tasks_a_third_of_a_batch():
+    ends = [0, 100], [100, 500], [500, 1500]
+    turns = Turns(toy_config({"tasks": [toy(str(turn)) | {"collect": turn} for turn in ends]}))
+    assert [turns.progress(steps) for steps in (50, 100, 400, 750, 1500)] == [0.5, 0.0, 0.75, 0.25, 1.0]
+    assert [turns.shares(steps, [1, 1, 2]) for steps in (0, 100, 500)] == [[1, 0, 0], [0.5, 1, 0], [0.5, 0.5, 2]]
 
 
 def test_a_task_whose_turn_begins_is_owed_nothing_for_the_time_before():

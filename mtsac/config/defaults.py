@@ -19,7 +19,6 @@ from mtsac.core.settings import (
     count_collected,
     is_off_policy,
     take_turns,
-    turns_end,
 )
 from mtsac.suites.probe import Traits
 from mtsac.suites.task_set import builds_on_general_recipe, recipe_for
@@ -90,8 +89,7 @@ def defaults_for(given: dict[str, Any], traits: Mapping[str, Traits]) -> dict[st
         defaults |= {"sac.imitation": 1.0, "eval.final_scores": False}
     if given.get("workers.ray_address"):
         defaults["workers.bind"] = "0.0.0.0"  # that cluster's nodes have to reach the trainer
-    turns = {"train.total_steps": end} if (end := turns_end(given["tasks"])) else {}
-    turns |= {"eval.score_all": True} if take_turns(given["tasks"]) else {}
+    turns = following_turns(given["tasks"])
     suites = recipe_for(given := turns | given)
     if not a3c and builds_on_general_recipe(given["tasks"]):
         defaults |= _general_recipe(suites | given)
@@ -101,6 +99,14 @@ def defaults_for(given: dict[str, Any], traits: Mapping[str, Traits]) -> dict[st
         own = {key: keys.convert(key, value) for key, value in parts.declared(algorithm, "defaults", {}).items()}
     defaults |= suites | (A3C if a3c else _with_help(given, traits) | (IMITATION if algorithm == "imitation" else own))
     return defaults | turns | (_units(given["tasks"], traits, a3c) if traits else {})
+
+
+def following_turns(tasks: Sequence[Task]) -> dict[str, Any]:
+    """A sequence ends with its last turn, and forgetting is measured by the score at the end of each."""
+    end = max(task.turn.stop for task in tasks)
+    return ({"eval.score_all": True} if take_turns(tasks) else {}) | (
+        {"train.total_steps": end} if 0 < end < ENDLESS else {}
+    )
 
 
 def _with_help(given: dict[str, Any], traits: Mapping[str, Traits]) -> dict[str, Any]:

@@ -4,8 +4,9 @@ from collections.abc import Sequence
 from typing import Any
 
 from mtsac.config.conflicts import conflicts
+from mtsac.config.defaults import following_turns
 from mtsac.core import keys, privacy
-from mtsac.core.settings import Config, Task, turns_end
+from mtsac.core.settings import Config, Task
 from mtsac.errors import InputError, suggest
 
 
@@ -22,8 +23,8 @@ def resumed(stored: Config, asked: Config, where: str) -> Config:
     # Without the run's private file, only their marks are known of some values.
     old = keys.flatten(privacy.restore(stored, keys.build(new)))
     new = keys.flatten(keys.build(new))
-    if old["tasks"] != new["tasks"] and "train.total_steps" not in given:
-        new["train.total_steps"] = turns_end(asked.tasks) or old["train.total_steps"]
+    if old["tasks"] != new["tasks"]:
+        new |= {key: value for key, value in following_turns(asked.tasks).items() if key not in given}
     if _begins_with(new["tasks"], old["tasks"]):
         old["tasks"] = new["tasks"]
     if changes := [key for key in old if is_fixed(key) and old[key] != new[key]]:

@@ -114,12 +114,6 @@ class Task(Section, frozen=True):
 PROBED = "return_range", "success_at", "action_range", "unwrap", "keeps_state", "external"
 
 
-def turns_end(tasks: Sequence[Task]) -> int | None:
-    """The step after which none is collected, if there is one."""
-    end = max(task.turn.stop for task in tasks)
-    return end if end < ENDLESS else None
-
-
 def count_collected(tasks: Sequence[Task]) -> int:
     return sum(bool(task.collect) for task in tasks) or 1
 

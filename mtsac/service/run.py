@@ -15,7 +15,7 @@ from mtsac.config.resuming import resumed
 from mtsac.core import code, keys, migration, privacy
 from mtsac.core.migration import FORMAT
 from mtsac.core.origin import Given
-from mtsac.core.settings import FOLLOW_THE_TASKS, Config
+from mtsac.core.settings import FOLLOW_THE_TASKS, Config, take_turns
 from mtsac.errors import InputError
 from mtsac.service import provenance
 from mtsac.service.history import History
@@ -228,7 +228,7 @@ class Run:
 
     def _say_how_rates_move(self, before: Config, steps: int, seconds: float) -> None:
         old, new = (one.train.learning_rate_share(one.train.progress(steps, seconds)) for one in (before, self.config))
-        if new > 1.01 * old:
+        if new > 1.01 * old and not take_turns(self.config.tasks):
             log.info(f"schedules follow the new budget: learning rates go from {old:.0%} to {new:.0%} of their first")
 
 

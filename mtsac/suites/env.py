@@ -11,6 +11,7 @@ from numpy.typing import NDArray
 from mtsac.core.scores import Start
 
 FLAGS, CORRECTION = ("success", "is_success"), "intervene_action"  # keys of `info`
+UNOBSERVED = "mtsac/unobserved"  # another, of a step whose observation only repeats the one before
 
 Environment = gymnasium.Env[Any, Any]
 

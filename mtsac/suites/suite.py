@@ -103,8 +103,11 @@ class Suite:
     def build(self, task: Task, **more: Any) -> gymnasium.Env[Any, Any]:
         """The task gets its own copy of its settings."""
         with own_command_line():
-            env = self.make(task.id, **copy.deepcopy(task.kwargs) | more)
-            if hasattr(env, "single_action_space"):
+            env: Any = self.make(task.id, **copy.deepcopy(task.kwargs) | more)
+            if (
+                isinstance(env, gymnasium.vector.VectorEnv)
+                or getattr(getattr(env, "unwrapped", env), "num_envs", 1) > 1
+            ):
                 raise InputError(
                     f"task '{task.name}' is a batch of environments. Name what makes it, as in "
                     f"{{name: {task.name}, vector: 'gymnasium:make_vec', kwargs: {{id: Pendulum-v1, num_envs: 8}}}}."

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 from mtsac.core.experience import Span
 from mtsac.core.scores import Outcome, Range, within
-from mtsac.core.settings import Config, TrainSettings
+from mtsac.core.settings import ENDLESS, Config, TrainSettings
 from mtsac.wire.messages import TaskProgress
 
 # A task is stuck while it has had this many training episodes, and its recent ones succeed less often than this.
@@ -41,10 +41,10 @@ class Pacing:
     def wants_data(self) -> bool:
         return self.debt <= self.settings.max_debt and not self.collected_all
 
-    def add_steps(self, steps: int, counted: bool = True) -> None:
+    def add_steps(self, steps: int, counted: bool = True, need: float = 1.0) -> None:
         self.steps += steps * counted
         paying = min(steps, max(self.steps - self.settings.warmup_steps, 0)) if counted else steps
-        self.debt += self.settings.updates_per_step * paying
+        self.debt += need * self.settings.updates_per_step * paying
         self.spare = min(self.spare, self.settings.max_debt) + self.settings.spare_updates_per_step * paying
 
 
@@ -76,8 +76,10 @@ class Turns:
         return max(next((change for change in self.changes if change > steps), self._total) - steps, 0)
 
     def progress(self, steps: int) -> float | None:
-        """Through the turn that has the most ahead of it. None where tasks take no turns."""
-        turns = [turn for turn in self._turns if min(steps, self._total - 1) in turn] if self.changes else []
+        """Through the turn that has the most ahead of it. None where tasks take no turns, or the last has no end."""
+        if not self.changes or self._total >= ENDLESS:
+            return None
+        turns = [turn for turn in self._turns if min(steps, self._total - 1) in turn]
         return min(((steps - turn.start) / (min(turn.stop, self._total) - turn.start) for turn in turns), default=None)
 
 

@@ -15,7 +15,7 @@ from mtsac.core.spec import PolicySpec
 from mtsac.errors import BadMessage, RunError
 from mtsac.replay.episodes import Episode, trajectory_of
 from mtsac.service.collection.monitor import Monitor
-from mtsac.service.collection.pacing import Balance, Pacing, TaskTally, Turns
+from mtsac.service.collection.pacing import STUCK_SUCCESS, Balance, Pacing, TaskTally, Turns
 from mtsac.service.collection.relabelling import Relabelling
 from mtsac.store.logs import Row
 from mtsac.store.resume import Arrays, VersionNumbers
@@ -140,7 +140,7 @@ class Training:
             experience, refused = self._relabelling.take(experience)
             self.learner.forget(refused, only_relabelled=True)
         self.learner.take(experience, lag)
-        self.pacing.add_steps(experience.steps, counted)
+        self.pacing.add_steps(experience.steps, counted, self._need())
         self.balance.record(experience.spans, experience.outcomes, self.seconds())
         self.monitor.see(experience, self.latest.version - experience.version, lag)
         self._schedule_learner()
@@ -184,10 +184,18 @@ class Training:
         self.recordings = values["recordings"]
         self.balance.restore(msgspec.convert(values["tallies"], list[TaskTally]))
 
+    def _need(self) -> float:
+        """In a sequence a solved task cannot leave its share to others, so it gets fewer updates instead."""
+        weights, tasks = self.balance.weights(), self.turns.collected(self.pacing.steps) if self.turns.changes else []
+        return max((weights[task] for task in tasks), default=1.0)
+
     def _schedule_learner(self) -> None:
         """Each turn has the whole of the schedules, so that a late task learns as an early one does."""
         train, steps = self.config.train, self.pacing.steps
         if (progress := self.turns.progress(steps)) is None:
             progress = train.progress(steps, 0.0 if train.deterministic else self.seconds())
+        else:  # a task that still fails has nothing to settle into
+            rates = (self.balance.tallies[task].success for task in self.turns.collected(steps))
+            progress *= max(min((rate for rate in rates if rate is not None), default=1.0), STUCK_SUCCESS)
         self.learner.retain(self.turns.are_over(steps))
         self.learner.schedule(self.turns.shares(steps, self.balance.weights()), min(progress, 1.0))

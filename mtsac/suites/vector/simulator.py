@@ -88,7 +88,7 @@ class Simulator:
         ended = steps.ended
         if self._mode is AutoresetMode.DISABLED:
             last = _each(lambda part: part[ended], steps.observations)
-            fresh = self.env.reset(options={"reset_mask": self._native(ended)})[0]
+            fresh = self.env.reset(options={"reset_mask": ended.copy()})[0]
             return steps._replace(observations=_each(as_array, fresh), last=last)
         if (final := steps.info.get("final_obs", steps.info.get("final_observation"))) is None:
             return steps._replace(blind=True)

@@ -13,7 +13,7 @@ import numpy as np
 from mtsac.core import parts
 from mtsac.core.settings import Task
 from mtsac.errors import InputError
-from mtsac.suites.env import close_quietly
+from mtsac.suites.env import UNOBSERVED, close_quietly
 from mtsac.suites.normalizers import find_normalizers
 from mtsac.suites.probe import Traits, is_scored_at_the_end, time_limits
 from mtsac.suites.suite import Suite, own_command_line
@@ -113,6 +113,7 @@ class FirstMember(gymnasium.Env[Any, Any]):
         if not (ended and steps.blind):
             self._observation = first_of(steps.last if ended and steps.last is not None else steps.observations)
         info = {} if steps.success[0] == NO_FLAG else {"success": bool(steps.success[0])}
+        info |= {UNOBSERVED: True} if ended and steps.blind else {}
         return self._observation, float(steps.rewards[0]), terminated, ended and not terminated, info
 
     def render(self) -> Any:
