@@ -20,6 +20,10 @@ from mtsac.suites.pool import EnvPool
 from mtsac.suites.vector.simulator import Mask, Steps, as_array
 from mtsac.wire.messages import Act
 
+# A member that has fallen over stays so while thousands of updates go by. So no episode may last for more than this
+# share of the batch's steps so far, unless it is short anyway.
+_EARLY_SHARE, _SHORT_EPISODE = 0.2, 100
+
 
 class Decisions(NamedTuple):
     """An entry for each member. Those that are `complete` become rows."""
@@ -46,7 +50,7 @@ class BatchRollout:
         self._turn = turn_steps and max(math.ceil(turn_steps / self.simulator.members), least)
         self._log: list[Decisions] = []
         self._solved: list[int] = []
-        self._is_running = False
+        self._is_running, self._age = False, 0
 
     def take_turn(self, work: Act, rng: np.random.Generator, most_steps: int) -> tuple[Span, list[Outcome]]:
         self._progress, self._outcomes = work.progress[self._task], list[Outcome]()
@@ -63,7 +67,9 @@ class BatchRollout:
                     given = as_array(steps.info[key])[steps.real & steps.info.get(f"_{key}", True)]
                     values += [mean] if given.size and math.isfinite(mean := float(given.mean())) else []
             self._pulse()
-            if not self._is_running and self._turn:
+            self._age += 1
+            is_early = self._episodes.steps.max() > max(_EARLY_SHARE * self._age, _SHORT_EPISODE)
+            if self._turn and (is_early or not self._is_running):
                 self._reset(rng)
         means = {key: math.fsum(values) / len(values) for key, values in info.items() if values}
         return Span(self._task, taken, means), self._outcomes
@@ -92,7 +98,7 @@ class BatchRollout:
 
     def _reset(self, rng: np.random.Generator) -> None:
         start = Start(self._config.start_seed, self._pool.suite_of[self._task].training_goal(rng))
-        self._features = self._observe(self.simulator.reset(start.reset_seed))
+        self._features = self._observe(self.simulator.reset(None if self._age and self._turn else start.reset_seed))
         members, self._is_running = self.simulator.members, True
         self._episodes, self._playing = Episodes(self._task, members), np.ones(members, bool)
         self._explorers = Explorers(members, self._config.train, self._policy, int(rng.integers(2**63)))

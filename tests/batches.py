@@ -70,8 +70,8 @@ class InTorch(VectorWrapper):
         return *map(torch.tensor, arrays), info | {"success": torch.tensor(info["success"])}
 
 
-def counters(mode="NextStep", members=3, last="given", in_torch=False, **kwargs):
-    makers = [lambda member=member: Counter(member, **kwargs) for member in range(members)]
+def counters(mode="NextStep", members=3, last="given", in_torch=False, first=0, **kwargs):
+    makers = [lambda member=member: Counter(member, **kwargs) for member in range(first, first + members)]
     env = SyncVectorEnv(makers, copy=False, autoreset_mode=mode)
     return InTorch(env) if in_torch else env if last == "given" else Secretive(env, last == "hidden")
 

@@ -1,5 +1,6 @@
 """A VectorEnv as a task."""
 
+import itertools
 from contextlib import closing
 
 import gymnasium
@@ -124,6 +125,14 @@ def test_a_correction_is_what_replay_holds_and_is_never_the_policys_success(mode
     assert (shown == ((rows[:, 0] < 2) & (rows[:, -1] == 2))).all()
     assert set(rows[shown, 3]) == {0.25}
     assert {one.steps for chunk in chunks for one in chunk.outcomes if one.success} == {4}
+
+
+def test_early_in_a_run_long_episodes_are_started_afresh_and_not_reported():
+    chunks, rows, _ = collected(batch(members=1, first=298), {"workers.turn_steps": 1000}, chunks=1)
+    lengths = [int(row[-1]) for row, after in itertools.pairwise(rows) if after[2] == 0]
+    assert lengths[:4] == [101] * 4
+    assert lengths == sorted(lengths)
+    assert {one.steps for one in chunks[0].outcomes} == {lengths[-1]} == {300}
 
 
 def test_a_member_that_breaks_loses_only_the_rest_of_its_episode():
