@@ -63,7 +63,7 @@ def _one(task: str, members: int, rounds: int) -> dict[str, Any]:
 
 
 if __name__ == "__main__":
-    parser = measuring.parser("batched", __doc__, rounds=5)
-    parser.add_argument("--tasks", nargs="+", default=["HalfCheetah-v4", "Ant-v4"], metavar="ID")
+    parser = measuring.parser("batched", __doc__, rounds=15)
+    parser.add_argument("--tasks", nargs="+", default=["HalfCheetah-v4"], metavar="ID")
     parser.add_argument("--members", type=cli.positive_int, nargs="+", default=[64, 1024], metavar="N")
     measuring.main(parser, measure)

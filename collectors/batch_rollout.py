@@ -77,9 +77,9 @@ class BatchRollout:
     def take_trajectories(self) -> Trajectories | None:
         """A piece for each run of rows that are of one episode."""
         log, solved, self._log, self._solved = self._log, self._solved, [], []
-        if not (log and (complete := np.stack([one.complete for one in log], 1)).any()):
+        if not (log and (complete := np.transpose([one.complete for one in log])).any()):
             return None
-        rows = Decisions(*(np.stack(column, 1)[complete] for column in zip(*log, strict=True)))
+        rows = Decisions(*(np.swapaxes(column, 0, 1)[complete] for column in zip(*log, strict=True)))
         lasts = np.flatnonzero(np.diff(rows.episode, append=0))
         lengths, episodes = np.diff(lasts, prepend=-1), rows.episode[lasts]
         features = np.insert(rows.features, lasts + 1, rows.reached[lasts], axis=0)
