@@ -204,7 +204,7 @@ def test_a_recorded_dataset_has_no_step_whose_observation_was_not_given(lab):
         "collectors.record", "--checkpoint", file, "--out", lab.folder / "data", "--episodes", 1, "--trust-imports"
     ).finish()
     (dataset,) = require_datasets(lab.folder / "data")
-    assert len(minari.MinariDataset(dataset.path / "data")[0].actions) == 9
+    assert len(minari.MinariDataset(dataset.path)[0].actions) == 9
 
 
 def test_gymnasiums_own_batches_give_their_limit_and_lose_their_normalizers():
