@@ -124,11 +124,7 @@ def _entry(text: str, entries: dict[str, Any], known: tuple[str, ...], inherited
             f"For a new task, say which one acts in it, as in '{{name: NEW, as: {known[0]}}}'. {hint}".strip()
         )
     # A new name for a Gymnasium task, with no id of its own, is a copy of the one that acts in it.
-    is_copy = (entries[acted_as]["gym"] or entries[acted_as]["vector"]) and not given.keys() & {
-        "gym",
-        "vector",
-        "suite",
-    }
+    is_copy = any(map(entries[acted_as].get, ("gym", "vector"))) and not given.keys() & {"gym", "vector", "suite"}
     base = entries.get(name, entries[acted_as] if is_copy else {})
     base = base if name in entries else base | {"collect": True, "as": None}
     entry = base | given | {"kwargs": base.get("kwargs", {}) | (given.get("kwargs") or {})}

@@ -7,7 +7,7 @@ import onnxruntime
 import pytest
 
 import mtsac
-from helpers import assert_earns_its_score, contents, learner_of, toy, toy_config, toy_settings
+from helpers import assert_earns_its_score, contents, learner_of, toy, toy_config, toy_settings, write_toy_checkpoint
 from mtsac.core.experience import Trajectories, Trajectory
 from mtsac.core.snapshot import take_snapshot
 from mtsac.policy.policy import Policy
@@ -48,6 +48,14 @@ def test_a_held_out_task_is_scored_apart_by_its_stand_in_and_never_trained(lab):
     assert "far (not trained; as right)" in (lab.run / "report/report.html").read_text()
     with (lab.run / "report/summary.csv").open() as file:
         assert float(next(csv.DictReader(file))["mean"]) == 1.0
+
+
+def test_a_held_out_tasks_episodes_are_never_taken_for_demonstrations_of_another(lab):
+    file, data = write_toy_checkpoint(lab.folder / "policy"), lab.folder / "data"
+    options = "--episodes", 1, "--task", "right", "--trust-imports"
+    lab.call("collectors.record", "--checkpoint", file, "--out", data, *options).finish()
+    settings = {"tasks": [LEFT, RIGHT | {"collect": False, "as": "left"}], "demonstrations": [str(data)]}
+    assert "holds episodes of right, which is none of left" in lab.inline(settings).finish(2).output
 
 
 def test_init_from_keeps_the_head_of_a_listed_task_and_names_those_that_it_drops(lab):

@@ -108,7 +108,13 @@ class Demonstrations:
                     f"{source.path}: leaving out those of {', '.join(others)}, which match no task that is trained"
                 )
             return matched
-        if len(wanted) == 1 and (len(found) == 1 or all(one.format != "Minari" for one in found)):
+        held_out = {spelling for name in self._config.held_out for spelling in (file_name(name, dots=False), name)}
+        is_for_another = not source.task and any(one.name in held_out for one in found)
+        if (
+            len(wanted) == 1
+            and not is_for_another
+            and (len(found) == 1 or all(one.format != "Minari" for one in found))
+        ):
             return [(names.index(wanted[0]), one) for one in found]
         raise InputError(
             f"{source.path} holds episodes of {', '.join(sorted({one.name for one in found}))}, which is none of "
