@@ -94,9 +94,8 @@ def play_all(
         if fault:
             played, again = attempt(start, False)
             faults.append(again or fault)
-        if (
-            any(one.void for one in played) and not entry.return_range
-        ):  # where rewards are costs, ending early would pay
+        # Where rewards are costs, ending early would pay.
+        if any(one.void for one in played) and not entry.return_range:
             played = [
                 replace(one, total_reward=min(one.total_reward, chance.total_reward)) if one.void else one
                 for one, chance in zip(played, attempt(start, True)[0], strict=True)

@@ -51,10 +51,10 @@ class Replay:
             self._write(relabelled, checked_rows(relabelled, self._spec, self._settings, relabelled=True))
         self._write(chunk, rows)
         numbers = chunk.numbers if self._spec.sight.has_images else unpacked(chunk.numbers, chunk.pixels)
+        owners, earlier = np.array(chunk.tasks), np.array(chunk.earlier_returns)
         for task in dict.fromkeys(chunk.tasks):
-            own = np.equal(chunk.tasks, task)
-            paid, earlier = chunk.rewards[own.repeat(lengths)], np.array(chunk.earlier_returns)[own]
-            self.rewards.see(task, paid, lengths[own], earlier)
+            own = owners == task
+            self.rewards.see(task, chunk.rewards[own.repeat(lengths)], lengths[own], earlier[own])
             self.statistics.add(task, moments_of(numbers[own.repeat(lengths + 1)]))
 
     def forget(self, task: int, only_relabelled: bool = False) -> None:
@@ -119,8 +119,10 @@ class Replay:
 
     def _with_labels(self, steps: np.ndarray) -> np.ndarray:
         """Or without, as this replay has them."""
-        actions, labels = steps[:, : self._spec.action_size], steps[:, -2 - self._spec.action_size : -2]
-        return np.column_stack([actions, *[labels] * self._labelled, steps[:, -2:]])
+        if steps.shape[1] == self.tensors["steps"].shape[2]:
+            return steps
+        actions = steps[:, : self._spec.action_size]
+        return np.column_stack([actions, *[actions] * self._labelled, steps[:, -2:]])
 
     def _write(self, chunk: Trajectories, rows: Rows) -> None:
         owners = np.repeat(chunk.tasks, chunk.lengths)
