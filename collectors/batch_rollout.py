@@ -51,6 +51,8 @@ class BatchRollout:
         self._log: list[Decisions] = []
         self._solved: list[int] = []
         self._is_running, self._age = False, 0
+        # It outlasts a reset of the whole batch: rewards are scaled by these sums, as they are in whole episodes.
+        self._discounted = np.zeros(self.simulator.members)
 
     def take_turn(self, work: Act, rng: np.random.Generator, most_steps: int) -> tuple[Span, list[Outcome]]:
         self._progress, self._outcomes = work.progress[self._task], list[Outcome]()
@@ -104,7 +106,6 @@ class BatchRollout:
         self._explorers = Explorers(members, self._config.train, self._policy, int(rng.integers(2**63)))
         self._explorers.begin(np.arange(members), self._progress)
         self._keys = 1 + secrets.randbelow(10**15) + np.arange(members)
-        self._discounted = np.zeros(members)
 
     def _decide(self, random: bool) -> np.ndarray:
         """Those that hold an action keep it, with what it was decided on and what it has earned."""
