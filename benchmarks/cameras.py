@@ -16,17 +16,19 @@ from gymnasium import Env
 from gymnasium.spaces import Box
 from torch import nn
 
-import mtsac
 from benchmarks import measuring
 from benchmarks.measuring import Contender
 from benchmarks.update import compiled_updates
-from mtsac.agents.learner import policy_spec
-from mtsac.agents.off_policy import OffPolicy
-from mtsac.config.settling import settle
-from mtsac.core.experience import Trajectories, Trajectory
 
 SIDE, BATCH, HIDDEN, CODES, ROWS, UPDATES = 64, 64, [256, 256], 96, 10_000, 30
 TASK, CAMERA = "pick-place-v3", "corner2"
+_IMAGE, _ACTION = {"shape": [SIDE, SIDE, 3], "dtype": "uint8"}, {"shape": [4], "low": -1, "high": 1}
+FROM_PIXELS = {
+    "tasks": [{"name": "pixels", "external": {"observation": _IMAGE, "action": _ACTION, "max_steps": 100}}],
+    "network": {"family": "mlp", "layer_norm": False, "hidden": HIDDEN, "critic_hidden": HIDDEN},
+    "train": {"precision": "float32"},
+    "sac": {"batch_size": BATCH, "actor_every": 1, "replay_size": ROWS, "imitation": 0, "twin_value": "min"},
+}
 
 
 @measuring.on_core(0)
@@ -36,7 +38,7 @@ def measure(arguments: argparse.Namespace) -> dict[str, Any]:
     frames = {"stock": _stock_frames(), "stock_look": _our_frames("stock", 2), "plain_look": _our_frames("plain", 100)}
     drawing = measuring.interleave(frames, arguments.rounds)
     peers = {"stable_baselines3": _peers_updates()} if importlib.util.find_spec("stable_baselines3") else {}
-    updating = measuring.interleave({"mtsac": _our_updates()} | peers, arguments.rounds)
+    updating = measuring.interleave({"mtsac": compiled_updates(FROM_PIXELS, {}, UPDATES)} | peers, arguments.rounds)
     return {
         "frame_milliseconds": measuring.medians(drawing, 1e3),
         "frame_vs_stock": measuring.ratio(drawing, "stock", "plain_look"),
@@ -62,24 +64,6 @@ def _our_frames(look: str, count: int) -> Contender:
     lean.reset_to(env := lean.build(TASK, True), lean.goals((TASK,), TASK, 0, True)[0])
     drawn = stage(env.fullpath, look, SIDE, SIDE)
     return lambda: len([drawn.frames(env, lean.goal_marks(env), [CAMERA]) for _ in range(count)])
-
-
-def _our_updates() -> Contender:
-    image, action = {"shape": [SIDE, SIDE, 3], "dtype": "uint8"}, {"shape": [4], "low": -1, "high": 1}
-    settings = {
-        "tasks": [{"name": "pixels", "external": {"observation": image, "action": action, "max_steps": 100}}],
-        "network": {"family": "mlp", "layer_norm": False, "hidden": HIDDEN, "critic_hidden": HIDDEN},
-        "train": {"compile": True, "device": "cpu", "threads": 1, "precision": "float32"},
-        "sac": {"batch_size": BATCH, "actor_every": 1, "replay_size": ROWS, "imitation": 0, "twin_value": "min"},
-    }
-    config, spaces, *_ = settle(mtsac.load_config(settings))
-    learner, rng = OffPolicy(config, spec := policy_spec(config, spaces)), np.random.default_rng(0)
-    features, actions, rewards = (rng.random((101, size), np.float32) for size in (spec.feature_size, 4, 1))
-    for _ in range(ROWS // 100):
-        learner.replay.add(
-            Trajectories.join([Trajectory(0, features, actions[1:], rewards[1:, 0], False)], spec.byte_size)
-        )
-    return compiled_updates(learner, UPDATES)
 
 
 class _Spaces(Env[Any, Any]):

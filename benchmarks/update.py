@@ -50,12 +50,19 @@ def measure(arguments: argparse.Namespace) -> dict[str, Any]:
         measuring.tell(f"measuring {shape}")
         hidden, batch, updates = SHAPES[shape]
         settings = {"network.hidden": hidden, "sac.batch_size": batch}
-        contenders = {"mtsac": _ours(settings, updates), "products": _products(hidden, batch, updates)}
+        contenders = {
+            "mtsac": compiled_updates(PLAIN, settings, updates),
+            "products": _products(hidden, batch, updates),
+        }
         contenders |= {name: _peer(module, hidden, batch, updates) for name, module in peers.items()}
         if shape == "2x128":
-            contenders["mtsac_default_precision"] = _ours(settings | {"train.precision": "auto"}, updates)
-            contenders["mtsac_replay_x10"] = _ours(settings | {"sac.replay_size": 10 * REPLAY}, updates)
-            contenders["mtsac_run_length_x10"] = aged = _ours(settings, updates)
+            contenders["mtsac_default_precision"] = compiled_updates(
+                PLAIN, settings | {"train.precision": "auto"}, updates
+            )
+            contenders["mtsac_replay_x10"] = compiled_updates(
+                PLAIN, settings | {"sac.replay_size": 10 * REPLAY}, updates
+            )
+            contenders["mtsac_run_length_x10"] = aged = compiled_updates(PLAIN, settings, updates)
             for _ in range(10 * arguments.rounds):
                 aged()
         times = measuring.interleave(contenders, arguments.rounds)
@@ -74,30 +81,26 @@ def _methods(names: list[str], rounds: int) -> dict[str, Any]:
         raise InputError(f"there is no method '{min(unknown)}'. There are {', '.join(variants)}.")
     for name in dict.fromkeys([plain, *(names or variants)]):
         measuring.tell(f"compiling {name}")
-        contenders[name] = _ours(variants[name] | {"sac.replay_size": REPLAY}, 50, "mt10_standard.yaml")
+        contenders[name] = compiled_updates("mt10_standard.yaml", variants[name] | {"sac.replay_size": REPLAY}, 50)
     times = measuring.interleave(contenders, rounds)
     costs = {name: measuring.ratio(times, name, plain) for name in times}
     return {"over_plain": costs, "milliseconds": measuring.medians(times, 1e3)}
 
 
-def _ours(settings: dict[str, Any], updates: int, base: Any = PLAIN) -> Contender:
-    config = mtsac.load_config(base, settings | ONE_CORE)
-    learner, rng = OffPolicy(config, spec := policy_spec(*settle(config)[:2])), np.random.default_rng(0)
-    features, actions, rewards = (rng.random((41, size), np.float32) for size in (spec.feature_size, ACTIONS, 1))
-    for task in range(TASKS):
-        chunk = Trajectories.join([Trajectory(task, features, actions[1:], rewards[1:, 0], False)] * 250)
+def compiled_updates(base: Any, settings: dict[str, Any], rounds: int) -> Contender:
+    """Of that config's learner, on one thread unless `settings` say otherwise, with its replay full of noise."""
+    config, spaces, *_ = settle(mtsac.load_config(base, ONE_CORE | settings))
+    learner, rng = OffPolicy(config, spec := policy_spec(config, spaces)), np.random.default_rng(0)
+    features, actions, rewards = (rng.random((1001, n), np.float32) for n in (spec.feature_size, spec.action_size, 1))
+    for task in range(len(config.tasks)):
+        chunk = Trajectories.join([Trajectory(task, features, actions[1:], rewards[1:, 0], False)], spec.byte_size)
         for _ in range(config.sac.replay_size // len(chunk.rewards)):
             learner.replay.add(chunk)
-    return compiled_updates(learner, updates)
-
-
-def compiled_updates(learner: OffPolicy, rounds: int) -> Contender:
-    """Of a learner whose replay is filled."""
-    learner.schedule([1.0] * learner.assembly.tasks, 0.0)
+    learner.schedule([1.0] * len(config.tasks), 0.0)
     learner.engine.await_build()
     if learner.engine.name != "compiled":
         raise RunError("the update did not compile, and this benchmark is of the compiled one.")
-    return lambda: sum(learner.learn(debt=learner.assembly.settings.actor_every) for _ in range(rounds))
+    return lambda: sum(learner.learn(debt=config.sac.actor_every) for _ in range(rounds))
 
 
 class _Spaces(gymnasium.Env[Any, Any]):

@@ -12,6 +12,7 @@ from mtsac.engine.tracing import trace
 
 SCRIPT = """
 import ctypes, itertools, pathlib, subprocess, sys, torch
+from unittest import mock
 from mtsac.engine import compiler, product
 
 folder = pathlib.Path(sys.argv[1])
@@ -41,7 +42,14 @@ for rows, depth, columns in itertools.product((1, 6, 71), (1, 7, 16, 801), (1, 1
         found = product_of(pair)
         torch.testing.assert_close(found, pair[0] @ pair[1], atol=1e-3, rtol=1e-4)
         assert all(torch.equal(found, product_of(pair)) for _ in range(2))  # the kernels take turns
+        alone = [one[:1] for one in pair]  # which threads share in another way
+        torch.testing.assert_close(product_of(alone), found[:1], atol=1e-3, rtol=1e-4)
         count += 1
+for shape, axis in (((5,), 0), ((5, 3, 16), 0), ((2, 5, 64), 1)):  # the gradients of lookups
+    sums, index = torch.randn(shape), [None] * axis + [torch.randint(-5, 5, (40,))]
+    arguments = sums, index, torch.randn(*shape[:axis], 40, *shape[axis + 1 :]), True
+    with mock.patch.object(product, "_bmm", lambda *pair: product_of(pair)):
+        torch.testing.assert_close(product._index_put(*arguments), torch.ops.aten.index_put(*arguments))
 print(count, "products agree")
 """
 

@@ -20,8 +20,7 @@ import torch
 from torch import Tensor
 
 from mtsac import processes
-from mtsac.engine import product
-from mtsac.engine.narrowing import narrow_concatenations, narrow_products
+from mtsac.engine import narrowing, product
 from mtsac.engine.tracing import Source, trace
 
 Library = Callable[[list[Tensor]], Sequence[Tensor]]
@@ -100,9 +99,8 @@ def _fingerprint(source: Source, threads: int, options: dict[str, object]) -> st
     abilities = sorted(key for key, value in torch.cpu.get_capabilities().items() if value is True)
     abilities.append(str(torch.cpu.get_capabilities().get("cpu_name")))  # the build may use more than torch lists
     machine = str(torch.__version__), platform.machine(), platform.libc_ver(), abilities
-    return hashlib.sha256(
-        repr((source.digest(), threads, options, machine, product.SOURCE.read_text())).encode()
-    ).hexdigest()[:24]
+    rewrites = [Path(file).read_text() for file in (product.SOURCE, product.__file__, narrowing.__file__)]
+    return hashlib.sha256(repr((source.digest(), threads, options, machine, rewrites)).encode()).hexdigest()[:24]
 
 
 def _compile(folder: Path) -> None:
@@ -114,8 +112,8 @@ def _compile(folder: Path) -> None:
     options["aot_inductor.output_path"] = str(folder / "work" / "update.so")
     decompositions, linking = product.build(compiler_name(), folder, threads)
     graph = trace(source.function(), example, decompositions)
-    narrow_products(graph, torch.ops.mtsac.product.default)
-    narrow_concatenations(graph)
+    narrowing.narrow_products(graph, torch.ops.mtsac.product.default)
+    narrowing.narrow_concatenations(graph)
     built = Path(str(aot_compile(graph, example, options=options | linking)))
     (folder / "built").mkdir()
     for suffix in (".so", ".json"):  # the second lists the operations that the library calls torch for

@@ -6,6 +6,7 @@
 #include <chrono>
 #include <cstring>
 #include <map>
+#include <memory>
 #include <vector>
 #if defined(__AVX__)
 #include <immintrin.h>
@@ -267,6 +268,32 @@ struct Stack {  // of matrices: a tensor with three dimensions
   Matrix operator[](int64_t index) const { return {data + index * strides[0], strides[1], strides[2]}; }
 };
 
+// Each thread takes a run of the stack's rows, as in Inductor's loops: so a critic's numbers stay in one core's cache.
+void share_rows(Stack a, Stack b, Stack c, int64_t count, int64_t rows, int64_t depth, int64_t columns) {
+#pragma omp parallel for num_threads(THREADS) if (THREADS > 1)
+  for (int thread = 0; thread < THREADS; thread++)
+    for (int64_t at = count * rows * thread / THREADS, end = count * rows * (thread + 1) / THREADS; at < end;) {
+      int64_t index = at / rows, top = at % rows, band = std::min(rows - top, end - at);
+      multiply_fastest(a[index].from(top, 0), b[index], c[index].from(top, 0), band, depth, columns);
+      at += band;
+    }
+}
+
+// With few rows, as in a convolution's gradient, each thread would spend its time packing all of `b`.
+void share_depth(Matrix a, Matrix b, Matrix c, int64_t rows, int64_t depth, int64_t columns) {
+  int64_t size = rows * columns;
+  std::unique_ptr<float[]> others(new float[(THREADS - 1) * size]);
+#pragma omp parallel for num_threads(THREADS)
+  for (int thread = 0; thread < THREADS; thread++) {
+    int64_t start = depth * thread / THREADS, deep = depth * (thread + 1) / THREADS - start;
+    Matrix part = thread ? Matrix{&others[(thread - 1) * size], columns, 1} : c;
+    multiply_fastest(a.from(0, start), b.from(start, 0), part, rows, deep, columns);
+  }
+  for (int thread = 1; thread < THREADS; thread++)
+#pragma omp simd
+    for (int64_t i = 0; i < size; i++) c.data[i] += others[(thread - 1) * size + i];
+}
+
 }  // namespace
 
 extern "C" AOTITorchError aoti_torch_cpu_product(AtenTensorHandle left, AtenTensorHandle right, AtenTensorHandle* result) {
@@ -276,12 +303,10 @@ extern "C" AOTITorchError aoti_torch_cpu_product(AtenTensorHandle left, AtenTens
   if (auto error = aoti_torch_empty_strided(3, sizes, strides, aoti_torch_dtype_float32(), aoti_torch_device_type_cpu(), 0, result))
     return error;
   Stack c(*result);
-  // Each thread takes a band of rows, so the result does not depend on how many there are.
-  int64_t band = (rows + THREADS - 1) / THREADS;
-#pragma omp parallel for num_threads(THREADS) if (THREADS > 1)
-  for (int64_t top = 0; top < rows; top += band)
-    for (int64_t index = 0; index < count; index++)
-      multiply_fastest(a[index].from(top, 0), b[index], c[index].from(top, 0), std::min(band, rows - top), depth, columns);
+  if (THREADS > 1 && count == 1 && depth >= 4 * std::max<int64_t>(rows, THREADS))
+    share_depth(a[0], b[0], c[0], rows, depth, columns);
+  else
+    share_rows(a, b, c, count, rows, depth, columns);
   return AOTI_TORCH_SUCCESS;
 }
 
@@ -291,13 +316,19 @@ extern "C" AOTITorchError aoti_torch_cpu_windows(AtenTensorHandle source, AtenTe
   int64_t count = chosen.sizes[0], width = from.sizes[1], sizes[] = {count, width}, strides[] = {width, 1};
   if (auto error = aoti_torch_empty_strided(2, sizes, strides, aoti_torch_dtype_float32(), aoti_torch_device_type_cpu(), 0, result))
     return error;
-  float* to = Stack(*result).data;
-  for (int64_t i = 0; i < count; i++, to += width) {
+  float* first = Stack(*result).data;
+  bool outside = false;
+#pragma omp parallel for num_threads(THREADS) if (THREADS > 1) reduction(| : outside)
+  for (int64_t i = 0; i < count; i++) {
     int64_t row = reinterpret_cast<const int64_t*>(chosen.data)[i * chosen.strides[0]], j = 0;
-    if (row < -from.sizes[0] || row >= from.sizes[0]) return AOTI_TORCH_FAILURE;
+    if (row < -from.sizes[0] || row >= from.sizes[0]) {
+      outside = true;
+      continue;
+    }
     const float* window = from.data + (row < 0 ? row + from.sizes[0] : row) * from.strides[0];
+    float* to = first + i * width;
     for (; j + 4 <= width; j += 4) std::memcpy(to + j, window + j, 4 * sizeof(float));
     for (; j < width; j++) to[j] = window[j];
   }
-  return AOTI_TORCH_SUCCESS;
+  return outside ? AOTI_TORCH_FAILURE : AOTI_TORCH_SUCCESS;
 }

@@ -16,6 +16,7 @@ from torch import Tensor
 
 SOURCE = Path(__file__).with_name("product.cpp")
 
+_MOST_LOOKED_UP = 256
 _DECLARATION = "AOTITorchError aoti_torch_cpu_{}(AtenTensorHandle, AtenTensorHandle, AtenTensorHandle*)"
 
 
@@ -42,7 +43,7 @@ def build(compiler: str, folder: Path, threads: int) -> tuple[dict[Any, Any], di
     torch.library.register_fake("mtsac::windows", lambda source, index: source.new_empty(len(index), source.shape[1]))
     aten = torch.ops.aten
     decompositions: dict[Any, Any] = {aten.bmm.default: _bmm, aten.mm.default: _mm, aten.addmm.default: _addmm}
-    decompositions |= {aten.index.Tensor: _index}
+    decompositions |= {aten.index.Tensor: _index, aten.index_put.default: _index_put}
     shims = {getattr(torch.ops.mtsac, name).default: [_DECLARATION.format(name)] for name in ("product", "windows")}
     return decompositions, {"aot_inductor.custom_ops_to_c_shims": shims, "aot_inductor.custom_op_libs": ["product"]}
 
@@ -70,3 +71,16 @@ def _index(source: Tensor, indices: list[Tensor | None]) -> Any:
     if others or index is None or not overlaps or (source.dtype, index.dtype) != (torch.float32, torch.int64):
         return NotImplemented
     return torch.ops.mtsac.windows(source, index.flatten()).view(*index.shape, -1)
+
+
+def _index_put(sums: Tensor, indices: list[Tensor | None], values: Tensor, accumulate: bool = False) -> Any:
+    """The gradient of a lookup by task. Inductor would add number by number, and on threads atomically."""
+    *skipped, index = indices
+    axis = len(skipped)
+    if not accumulate or index is None or index.dtype != torch.int64 or any(one is not None for one in skipped):
+        return NotImplemented
+    before, size, after = sums.shape[:axis], sums.shape[axis], sums.shape[axis + 1 :]
+    if size > _MOST_LOOKED_UP or values.shape != before + index.shape + after or not _suits(sums, values):
+        return NotImplemented
+    members = (index.flatten() % size == torch.arange(size)[:, None]).float().expand(before.numel(), -1, -1)
+    return sums + _bmm(members, values.reshape(before.numel(), index.numel(), -1)).view(sums.shape)
