@@ -44,7 +44,7 @@ BUILT_IN: dict[Kind, dict[str, str]] = {
         "a3c": "mtsac.agents.a3c.learner:A3c",
         "imitation": "mtsac.agents.imitation:Imitation",
     },
-    "objective": {"sac": "mtsac.agents.sac:Objective"},
+    "objective": {"sac": "mtsac.agents.sac:Objective", "categorical": "mtsac.agents.categorical:CategoricalObjective"},
     "gradient rule": {
         "mean": "mtsac.agents.gradient_rules:GradientRule",
         **{name.lower(): f"mtsac.agents.gradient_rules:{name}" for name in ("PCGrad", "CAGrad", "FAMO")},

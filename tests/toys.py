@@ -130,9 +130,9 @@ class Faulty(Target):
 class Wide(Target):
     """Has further action dimensions, which should all be `-goal`."""
 
-    def __init__(self, **kwargs):
+    def __init__(self, joints=3, **kwargs):
         super().__init__(**kwargs)
-        self.action_space = Box(-1, 1, (3,), np.float32)
+        self.action_space = Box(-1, 1, (joints,), np.float32)
 
     def miss(self, action):
         return (super().miss(action) + float(np.abs(action[1:] + self.goal).mean()) / 2) / 2

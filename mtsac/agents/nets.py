@@ -47,6 +47,7 @@ class Nets:
     trained: str | None = None
     copies: Tensor | None = None  # of its weights, one for each task, so that one backward pass gives each gradient
     auxiliary_losses: list[Tensor] = field(default_factory=list)  # of each call of it
+    valued: list[tuple[Tensor, Tensor, Tensor]] = field(default_factory=list)  # features, actions, critics' outputs
 
     @property
     def progress(self) -> Tensor:
@@ -117,11 +118,20 @@ class Nets:
         self, features: Tensor, action: Tensor, task: Tensor | None = None, target: bool = False, **mode: bool
     ) -> Tensor:
         """The outputs of the critics, or of their slow copies: [critics, rows, critic_outputs]."""
-        features = self.seen_by("critics", features, task)
+        seen = self.seen_by("critics", features, task)
         if self.assembly.spec.spaces.choices:
-            by_action = torch.unflatten(self.call("critics", features, task, target, **mode), 2, (action.shape[1], -1))
-            return (action[..., None] * by_action).sum(2)
-        return self.call("critics", torch.cat([features, self._live(action, task)], 1), task, target, **mode)
+            by_action = torch.unflatten(self.call("critics", seen, task, target, **mode), 2, (action.shape[1], -1))
+            outputs = (action[..., None] * by_action).sum(2)
+        else:
+            outputs = self.call("critics", torch.cat([seen, self._live(action, task)], 1), task, target, **mode)
+        self.valued += [] if target else [(features, action, outputs.detach())]
+        return outputs
+
+    def stored_value(self, batch: Batch) -> Tensor:
+        """The critics' mean for each row's own action, from a pass that has been made, if any."""
+        known = [one for features, action, one in self.valued if features is batch.features and action is batch.action]
+        outputs = known[0] if known else self.critics(batch.features, batch.action)
+        return self.assembly.objective.q_value(outputs).mean(0)
 
     def q(
         self, features: Tensor, action: Tensor, task: Tensor | None = None, target: bool = False, **mode: bool

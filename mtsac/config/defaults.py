@@ -68,6 +68,7 @@ _WANTED_UPDATES, _UPDATES_A_DECISION = 50_000, (0.1, 0.5)  # a small budget of s
 _GOAL_RECIPE = {"sac.n_step": 1, "sac.twin_value": "mean", "sac.target_entropy": 0.3, "train.noise_hold": 2.0}
 _GOALS_WITH_DEMONSTRATIONS = {"sac.imitation": 10.0, "sac.target_entropy": -0.5}
 _USUAL_HINDSIGHT = 4
+_MANY_JOINTS = 7
 _HORIZONS_AN_EPISODE, _DISCOUNTS = 5, (0.95, 0.995)
 _PLAIN_OBSERVATIONS, _PLAIN_REWARDS = (0.001, 100.0), (0.0001, 100.0)  # the sizes that A3C takes as they come
 
@@ -98,6 +99,7 @@ def defaults_for(given: dict[str, Any], traits: Mapping[str, Traits]) -> dict[st
     with parts.blamed(f"the defaults of the algorithm '{(algorithm := algorithm_of(given))}' cannot be used"):
         own = {key: keys.convert(key, value) for key, value in parts.declared(algorithm, "defaults", {}).items()}
     defaults |= suites | (A3C if a3c else _with_help(given, traits) | (IMITATION if algorithm == "imitation" else own))
+    defaults |= _for_hard_bodies(defaults | given, traits)
     return defaults | turns | (_units(given["tasks"], traits, a3c) if traits else {})
 
 
@@ -152,6 +154,24 @@ def _horizon_and_goals(given: dict[str, Any], traits: Mapping[str, Traits]) -> d
     if any(goals):
         recipe["sac.hindsight"] = _USUAL_HINDSIGHT
     return recipe | (_GOAL_RECIPE if all(goals) else {})
+
+
+def _for_hard_bodies(settings: dict[str, Any], traits: Mapping[str, Traits]) -> dict[str, Any]:
+    """Categorical critics, for SAC from rewards alone."""
+    joints = max((math.prod(one.actions.shape or ()) for one in traits.values()), default=0)
+    is_plain = settings["algorithm"] == "sac" and settings.get("sac.critic_loss", "mse") == "mse"
+    has_help = settings.get("sac.imitation") or settings.get("sac.hindsight")
+    suits = joints >= _MANY_JOINTS and is_plain and not has_help and _values_are_bounded(settings, traits)
+    return {"sac.objective": "categorical"} if suits else {}
+
+
+def _values_are_bounded(settings: dict[str, Any], traits: Mapping[str, Traits]) -> bool:
+    """By the largest return so far. Not if episodes end within the horizon, or grow as slowly as a batch's do."""
+    steps = min(settings["train.episode_steps"], *(one.time_limit or 0 for one in traits.values()))
+    beyond_the_end = settings.get("sac.discount", 1) ** (steps / settings.get("policy.action_repeat", 1))
+    is_rescaled = settings.get("sac.normalize_rewards") or settings.get("sac.reward_scale", 1) != 1
+    is_normalised = settings.get("sac.normalize_returns", False) and not is_rescaled
+    return is_normalised and beyond_the_end < 0.1 and not any(task.vector for task in settings["tasks"])
 
 
 def _units(tasks: Sequence[Task], traits: Mapping[str, Traits], a3c: bool) -> dict[str, Any]:

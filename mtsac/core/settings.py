@@ -340,7 +340,8 @@ class SacSettings(Section, frozen=True):
     critics: Annotated[Few, fixed("How many critics are trained.")] = 2
     critics_see: Annotated[Parts | None, fixed("The parts that they get. null: those that the policy sees.")] = None
     objective: Annotated[
-        str, fixed("The losses: `sac` for the algorithm's, or your own `mtsac.Objective` as `module:Class`.")
+        str,
+        fixed("The losses: `sac` for the algorithm's, `categorical`, or your own `mtsac.Objective` as `module:Class`."),
     ] = "sac"
     objective_kwargs: Annotated[dict[str, Any], doc("Its keyword arguments.")] = field(default_factory=dict)
     optimizer: Annotated[str, fixed("`adam`, `adamw`, or your own `mtsac.Optimizer` as `module:Class`.")] = "adam"
@@ -422,7 +423,7 @@ class Log(Section, frozen=True):
 # The defaults of these follow what the tasks turn out to be, so they stand in until a run has made its tasks.
 FOLLOW_THE_TASKS = frozenset((
     "policy.normalize", "train.episode_steps", "train.noise_hold", "sac.discount", "sac.n_step", "sac.target_entropy",
-    "sac.twin_value", "sac.hindsight", "sac.imitation", "a3c.reward_scale", "eval.max_steps",
+    "sac.twin_value", "sac.objective", "sac.hindsight", "sac.imitation", "a3c.reward_scale", "eval.max_steps",
 ))  # fmt: skip
 
 

@@ -91,8 +91,7 @@ class Head(nn.Module):
         self.bias = uniform(outputs, bound=HEAD_SCALE)
 
     def forward(self, x: Tensor, task: Tensor) -> Tensor:
-        many = isinstance(x.shape[0], int) and len(x) >= _MANY_ROWS  # an export's batch has no fixed size
-        if not many or len(self.weight) == 1:  # as when acting, whose rounding stored scores rest on
+        if not _has_many_rows(x) or len(self.weight) == 1:
             return (self.weight * x[:, None]).sum(-1) + self.bias
         with torch.autocast(x.device.type, enabled=False):
             return x @ self.weight.T + self.bias
@@ -107,4 +106,16 @@ class TaskHeads(nn.Module):
         self.task_bias = uniform(tasks, outputs, bound=HEAD_SCALE)
 
     def forward(self, x: Tensor, task: Tensor) -> Tensor:
-        return (self.task_weight[task] * x[..., None, :]).sum(-1) + self.task_bias[task]
+        tasks, outputs, _ = self.task_weight.shape
+        if not _has_many_rows(x) or tasks >= outputs:
+            return (self.task_weight[task] * x[..., None, :]).sum(-1) + self.task_bias[task]
+        with torch.autocast(x.device.type, enabled=False):
+            if x.ndim == 3 and task.shape == (len(x), 1):  # rows by task
+                return x @ self.task_weight[task[:, 0]].mT + self.task_bias[task]
+            of_all = torch.unflatten(x @ self.task_weight.flatten(0, 1).T, -1, (tasks, outputs)) + self.task_bias
+        return torch.where((task[..., None] == torch.arange(tasks, device=x.device))[..., None], of_all, 0).sum(-2)
+
+
+def _has_many_rows(x: Tensor) -> bool:
+    """Then a matrix product pays. Not when acting, whose rounding stored scores rest on, nor in an export."""
+    return all(isinstance(size, int) for size in x.shape) and x[..., 0].numel() >= _MANY_ROWS

@@ -1,0 +1,73 @@
+"""Critics that learn the distribution of the return, and when they are the default."""
+
+import pytest
+import torch
+
+import mtsac
+from helpers import learner_of, nets_of, toy, train
+from mtsac.config.settling import settle
+from mtsac.networks.layers import TaskHeads
+from mtsac.replay.batches import Batch
+
+CATEGORICAL = {"sac.objective": "categorical"}
+
+
+@pytest.mark.parametrize(
+    ("twin_value", "reward", "discount", "expected"),
+    [
+        ("min", 0.25, 0.5, [0, 0.25, 0.75, 0, 0]),
+        ("mean", 0.25, 0.5, [0, 0.125, 0.375, 0.375, 0.125]),
+        ("min", 1.0, 0.0, [0, 0, 0, 1, 0]),
+        ("mean", 7.0, 0.5, [0, 0, 0, 0, 1]),
+        ("mean", -7.0, 0.5, [1, 0, 0, 0, 0]),
+    ],
+)
+def test_the_target_is_the_pooled_distribution_moved_onto_the_atoms(twin_value, reward, discount, expected):
+    settings = {"sac.objective_kwargs": {"atoms": 5, "limit": 2.0}, "sac.twin_value": twin_value}
+    learner = learner_of(CATEGORICAL | settings | {"sac.initial_temperature": 1e-12})
+    nets = nets_of(learner, [0])
+    nets.critics = lambda features, action, target: 99 * target * torch.eye(5)[[4, 1], None]  # sure of 2, and of -1
+    batch = Batch(nets.task, None, None, *torch.tensor([[reward], [discount]]), torch.ones(1, 2), *[None] * 5)
+    assert learner.assembly.objective.target(nets, batch)[0].tolist() == pytest.approx(expected, abs=1e-6)
+
+
+def test_values_are_learned_and_reported(tmp_path):
+    tasks = [toy("cut", "Steady", terminal=False, length=4), toy("ends", "Steady", terminal=True, length=1)]
+    settings = {"tasks": tasks, "train.total_steps": 700, "sac.discount": 0.8, "sac.tau": 0.5}
+    settings |= {"sac.initial_temperature": 1e-9, "sac.temperature_learning_rate": 0}
+    settings |= {"sac.critic_learning_rate": 2e-2, "train.updates_per_step": 1.0}
+    learner = train(tmp_path, CATEGORICAL | settings)[1]
+    q = nets_of(learner, [0, 1]).q(torch.zeros(2, 2), torch.zeros(2, 1))
+    assert q.mean(0).tolist() == pytest.approx([1 / (1 - 0.8), 1], abs=0.25)
+    assert [task["q"] for task in learner.metrics()["tasks"].values()] == pytest.approx([5, 1], abs=0.25)
+
+
+@pytest.mark.parametrize(
+    ("task", "settings", "objective"),
+    [
+        ({}, {}, "categorical"),
+        ({}, {"train.max_minutes": 10}, "categorical"),
+        ({}, {"sac.objective": "sac"}, "sac"),
+        ({"joints": 6}, {}, "sac"),
+        ({}, {"algorithm": "td3"}, "sac"),
+        ({}, {"sac.critic_loss": "huber"}, "sac"),
+        # Under these, values could lie beyond the atoms.
+        ({"max_episode_steps": None}, {}, "sac"),
+        ({"max_episode_steps": 20}, {}, "sac"),
+        ({}, {"train.episode_steps": 150}, "sac"),
+        ({}, {"sac.discount": 0.9999}, "sac"),
+        ({}, {"sac.normalize_returns": False}, "sac"),
+        ({}, {"sac.normalize_rewards": True}, "sac"),
+        ({}, {"sac.normalize_returns": True, "sac.reward_scale": 5}, "sac"),
+    ],
+)
+def test_they_are_the_default_for_many_joints_where_values_are_bounded(task, settings, objective):
+    tasks = [toy("body", "Wide", **{"joints": 8, "max_episode_steps": 1000} | task)]
+    assert settle(mtsac.load_config({"tasks": tasks} | settings))[0].sac.objective == objective
+
+
+@pytest.mark.parametrize("task", [torch.arange(90) % 3, torch.tensor([[2], [0], [1]])], ids=["mixed", "by task"])
+def test_wide_heads_give_many_rows_what_they_give_each_alone(task):
+    heads, rows = TaskHeads(7, 5, 3), torch.randn((90, 7) if task.ndim == 1 else (3, 30, 7))
+    each = zip(rows.view(90, 1, 7), task.expand(rows.shape[:-1]).reshape(90, 1), strict=True)
+    torch.testing.assert_close(heads(rows, task).view(90, 5), torch.cat([heads(*pair) for pair in each]))
