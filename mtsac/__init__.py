@@ -4,7 +4,6 @@ The names below are the public Python interface. They load on first use, so that
 """
 
 import importlib
-import os
 import sys
 from typing import TYPE_CHECKING, Any
 
@@ -12,9 +11,6 @@ from mtsac.errors import InputError, Interrupted, MtsacError, RunError
 
 if sys.platform == "win32":
     raise ImportError("mtsac runs on Linux and macOS. On Windows, use WSL.")
-
-# Read when torch loads. A learner's thread that waits for another on a busy core would otherwise spin for milliseconds.
-os.environ.setdefault("GOMP_SPINCOUNT", "10000")
 
 if TYPE_CHECKING:
     from mtsac.agents.agent import Agent, Trained

@@ -145,9 +145,10 @@ def test_defaults_follow_the_tasks_and_the_cpus(monkeypatch):
     arm, pendulum = (mtsac.load_config({"tasks": tasks}) for tasks in ("reach-v3", [{"gym": "Pendulum-v1"}]))
     assert (arm.policy.action_repeat, arm.policy.features, arm.policy.normalize) == (4, "motion", False)
     assert (pendulum.policy.action_repeat, pendulum.policy.features, pendulum.policy.normalize) == (1, "raw", True)
-    for cpus, collectors in ((1, 1), (2, 2), (16, 8)):
+    for cpus, collectors, threads in ((1, 1, 1), (2, 2, 1), (4, 2, 2), (16, 8, 4)):
         monkeypatch.setattr(machine, "usable_cpus", lambda cpus=cpus: cpus)
-        assert mtsac.load_config({"tasks": "MT10"}).workers.collectors == collectors
+        config = mtsac.load_config({"tasks": "MT10"})
+        assert (config.workers.collectors, config.train.threads) == (collectors, threads)
 
 
 @pytest.mark.parametrize(

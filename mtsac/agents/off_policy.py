@@ -18,6 +18,7 @@ from mtsac.core.snapshot import Tensors, take_snapshot
 from mtsac.core.spec import PolicySpec
 from mtsac.engine.part import State, overrides, writing_to
 from mtsac.engine.placement import start_engine
+from mtsac.engine.threads import Threads
 from mtsac.errors import BadMessage, InputError, RunError
 from mtsac.networks.building import plain_torch
 from mtsac.networks.checks import within_memory
@@ -46,6 +47,7 @@ class OffPolicy:
         self.update, self.assembly, self.replay = update, update.assembly, update.replay
         self._stream = torch.Generator(self.engine.device).manual_seed(config.seed).get_state()
         self._frozen_until = _actor_freeze(config)
+        self._threads = Threads(config.train.threads, fixed=config.train.deterministic)
         self._has_data = False
         self._pending_schedule: tuple[Sequence[float], float] | None = None
 
@@ -91,7 +93,7 @@ class OffPolicy:
         if not (self.engine.ready() and self.can_learn(debt)):
             return 0
         engine, agent = self.engine, self.assembly.agent
-        with plain_torch(self._config.train.threads), self._own_stream():
+        with self._threads.round() as threads, plain_torch(threads), self._own_stream():
             self._apply_schedule()
             engine.inputs["uniform"].uniform_()
             engine.inputs["normal"].normal_()

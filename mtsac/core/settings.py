@@ -248,7 +248,9 @@ class TrainSettings(Section, frozen=True):
         Literal["auto", "float32", "bfloat16"],
         doc("Of the compiled update's matrix products. `auto` is `bfloat16` on CPUs that have it in hardware."),
     ] = "auto"
-    threads: Annotated[int, Meta(ge=1, le=1024), doc("The learner's CPU threads. Default: follows the CPUs.")] = 1
+    threads: Annotated[
+        int, Meta(ge=1, le=1024), doc("The most that the learner uses. Default: half of the CPUs, up to 4.")
+    ] = 1
     deterministic: Annotated[bool, doc("Lock-step schedule: one seed and worker count, one final digest.")] = False
     publish_every: Annotated[Size, doc("Collectors get a new version after at least this many updates.")] = 20
     max_debt: Annotated[Size, doc("Collectors wait while the learner owes more updates than this.")] = 200

@@ -55,7 +55,7 @@ class Build:
         self.library: Library | None = None
         self._scratch = tempfile.TemporaryDirectory(prefix="mtsac-build-", ignore_cleanup_errors=True)
         self._folder, self._process = Path(self._scratch.name), None
-        options = _OPTIONS | {"assert_indirect_indexing": check_indices}
+        options = _OPTIONS | {"assert_indirect_indexing": check_indices, "cpp.dynamic_threads": threads > 1}
         self._archive = cache_folder() / f"update-{_fingerprint(source, threads, options)}.zip"
         with suppress(Exception):  # missing, damaged, or from a node with other system libraries
             shutil.unpack_archive(self._archive, self._folder / "cached")

@@ -268,9 +268,10 @@ struct Stack {  // of matrices: a tensor with three dimensions
   Matrix operator[](int64_t index) const { return {data + index * strides[0], strides[1], strides[2]}; }
 };
 
+// There are THREADS pieces of work, however many threads torch allows at the moment.
 // Each thread takes a run of the stack's rows, as in Inductor's loops: so a critic's numbers stay in one core's cache.
 void share_rows(Stack a, Stack b, Stack c, int64_t count, int64_t rows, int64_t depth, int64_t columns) {
-#pragma omp parallel for num_threads(THREADS) if (THREADS > 1)
+#pragma omp parallel for if (THREADS > 1)
   for (int thread = 0; thread < THREADS; thread++)
     for (int64_t at = count * rows * thread / THREADS, end = count * rows * (thread + 1) / THREADS; at < end;) {
       int64_t index = at / rows, top = at % rows, band = std::min(rows - top, end - at);
@@ -283,7 +284,7 @@ void share_rows(Stack a, Stack b, Stack c, int64_t count, int64_t rows, int64_t 
 void share_depth(Matrix a, Matrix b, Matrix c, int64_t rows, int64_t depth, int64_t columns) {
   int64_t size = rows * columns;
   std::unique_ptr<float[]> others(new float[(THREADS - 1) * size]);
-#pragma omp parallel for num_threads(THREADS)
+#pragma omp parallel for
   for (int thread = 0; thread < THREADS; thread++) {
     int64_t start = depth * thread / THREADS, deep = depth * (thread + 1) / THREADS - start;
     Matrix part = thread ? Matrix{&others[(thread - 1) * size], columns, 1} : c;
@@ -318,7 +319,7 @@ extern "C" AOTITorchError aoti_torch_cpu_windows(AtenTensorHandle source, AtenTe
     return error;
   float* first = Stack(*result).data;
   bool outside = false;
-#pragma omp parallel for num_threads(THREADS) if (THREADS > 1) reduction(| : outside)
+#pragma omp parallel for if (THREADS > 1) reduction(| : outside)
   for (int64_t i = 0; i < count; i++) {
     int64_t row = reinterpret_cast<const int64_t*>(chosen.data)[i * chosen.strides[0]], j = 0;
     if (row < -from.sizes[0] || row >= from.sizes[0]) {
