@@ -17,6 +17,7 @@ from mtsac.policy.policy import Policy
 from mtsac.wire.messages import TaskProgress
 
 _PUSH_SIZES = (0.0, 0.5, 1.0, 2.0)  # deviations, before the tanh
+_FIRST_PUSH, _PUSH_LASTS = (0.2, 0.8), (0.05, 0.2)  # shares of an episode
 
 
 class Guide(NamedTuple):
@@ -52,7 +53,7 @@ class Explorer:
         self._guide = draw_guide(task, progress, settings.guided_share, self._rng)
         self._push = np.zeros(policy.head.size, np.float32)
         pushed = progress[task].stuck and self._rng.random() < settings.pushed_share
-        self._next_push = self._rng.uniform(0.2, 0.8) * self._length if pushed else math.inf
+        self._next_push = self._rng.uniform(*_FIRST_PUSH) * self._length if pushed else math.inf
 
     def policy_input(self, features: Floats, background: list[int], steps: int) -> tuple[Floats, int]:
         """The features and the task that the policy is asked about."""
@@ -73,7 +74,7 @@ class Explorer:
         if steps >= self._next_push:
             size = _PUSH_SIZES[self._rng.integers(len(_PUSH_SIZES))]
             self._push = size * self._rng.standard_normal(len(self._push), np.float32)
-            self._next_push = steps + self._rng.uniform(0.05, 0.2) * self._length
+            self._next_push = steps + self._rng.uniform(*_PUSH_LASTS) * self._length
         return self._push
 
 
@@ -88,7 +89,7 @@ class Explorers:
     def begin(self, which: np.ndarray, progress: TaskProgress) -> None:
         """These members start an episode."""
         pushed = progress.stuck & (self._rng.random(len(which)) < self._settings.pushed_share)
-        first = self._rng.uniform(0.2, 0.8, len(which)) * progress.episode_steps
+        first = self._rng.uniform(*_FIRST_PUSH, len(which)) * progress.episode_steps
         self._push[which], self._next_push[which] = 0, np.where(pushed, first, math.inf)
 
     def noise(self, deciding: np.ndarray) -> Floats:
@@ -102,5 +103,5 @@ class Explorers:
         if count := np.count_nonzero(due := steps >= self._next_push):
             sizes = self._rng.choice(_PUSH_SIZES, (count, 1))
             self._push[due] = sizes * self._rng.standard_normal((count, self._head.size))
-            self._next_push[due] = steps[due] + self._rng.uniform(0.05, 0.2, count) * progress.episode_steps
+            self._next_push[due] = steps[due] + self._rng.uniform(*_PUSH_LASTS, count) * progress.episode_steps
         return self._push

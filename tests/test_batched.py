@@ -132,6 +132,7 @@ def test_early_in_a_run_long_episodes_are_started_afresh_and_not_reported():
     lengths = [int(row[-1]) for row, after in itertools.pairwise(rows) if after[2] == 0]
     assert lengths[:4] == [101] * 4
     assert lengths == sorted(lengths)
+    assert chunks[0].trajectories.earlier_returns[1] == pytest.approx(400)  # rewards are scaled as in whole episodes
     assert {one.steps for one in chunks[0].outcomes} == {lengths[-1]} == {300}
 
 

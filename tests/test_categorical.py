@@ -66,6 +66,14 @@ def test_they_are_the_default_for_many_joints_where_values_are_bounded(task, set
     assert settle(mtsac.load_config({"tasks": tasks} | settings))[0].sac.objective == objective
 
 
+def test_they_are_not_the_default_for_a_batch_whose_episodes_grow_slowly():
+    kwargs = {"id": "toys:Wide-v0", "num_envs": 2, "joints": 8, "max_episode_steps": 1000}
+    config = settle(
+        mtsac.load_config({"tasks": [{"name": "batch", "vector": "gymnasium:make_vec", "kwargs": kwargs}]})
+    )[0]
+    assert (config.sac.discount, config.sac.objective) == (0.995, "sac")
+
+
 @pytest.mark.parametrize("task", [torch.arange(90) % 3, torch.tensor([[2], [0], [1]])], ids=["mixed", "by task"])
 def test_wide_heads_give_many_rows_what_they_give_each_alone(task):
     heads, rows = TaskHeads(7, 5, 3), torch.randn((90, 7) if task.ndim == 1 else (3, 30, 7))

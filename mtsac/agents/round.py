@@ -66,7 +66,7 @@ class Round(Nets):
             logged |= reviewed
         for topic, value in logged.items():
             recording.log(f"{singular(name)}_{topic}", value)
-        self._note(name, loss, batch, rows.detach(), gradient, replace(self._view(batch), valued=nets.valued))
+        self._note(name, loss, batch, rows.detach(), gradient, nets)
         return rows.detach()
 
     def follow(self, name: str) -> None:
@@ -111,13 +111,14 @@ class Round(Nets):
         self.state[f"{name}.weights"] = network.flat.replaced(stepped, network.flat.untrained(weights))
         self.state |= {prefix + key: tensor for key, tensor in new.items()}
 
-    def _note(self, name: str, loss: Loss, batch: Batch, rows: Tensor, gradient: Tensor, after: Nets) -> None:
+    def _note(self, name: str, loss: Loss, batch: Batch, rows: Tensor, gradient: Tensor, nets: Nets) -> None:
         self.checked += [(_name_of(loss), rows.sum()), (f"the gradient of {_name_of(loss)}", gradient.sum())]
         if not self.assembly.networks[name].plan.plain:
             self.reported[f"{singular(name)}_loss"] = rows, batch.task
         if name == "critics":
             self.judged.append((batch.task, batch.place, rows))
             has_target = batch.target.ndim == 1 and "critics.target" in self.state
+            after = replace(self._view(batch), valued=nets.valued)
             self.reported["q"] = batch.target if has_target else after.stored_value(batch), batch.task
 
 

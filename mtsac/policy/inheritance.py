@@ -72,7 +72,9 @@ def inherit_vector(parent: np.ndarray, fresh: Mapping[str, Any], tasks: int, mat
     shapes = {name: (tasks, *array.shape[1:]) if is_by_task(name) else array.shape for name, array in own.items()}
     ends = np.cumsum([math.prod(shape) for shape in shapes.values()])
     if len(parent) != ends[-1]:
-        raise InputError("'train.init_critics': that run has other critics. Use the settings that it was trained with.")
+        raise InputError(
+            "'train.init_critics': that run has other critics. Use its 'network' settings and its 'sac.objective'."
+        )
     pieces = zip(shapes.items(), np.split(parent, ends[:-1]), strict=True)
     old = {name: piece.reshape(shape) for (name, shape), piece in pieces}
     return np.concatenate(list(inherit(old, own, matched).values()), axis=None)
