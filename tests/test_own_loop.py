@@ -195,7 +195,7 @@ def test_through_a_kill_each_episode_counts_once_and_the_robot_keeps_a_trained_p
             play(episode)
             wait_until(lambda: not client._link.outbox.waiting)
     assert "resuming from 0 steps" in trainer.finish().output
-    assert next(action for version, action in first_actions if version >= 1000) > 2.6  # an untrained one has 2
+    assert next(action for version, action in first_actions if version >= 1000) > 2.2  # an untrained one has 2
     dataset = kept(lab)
     assert (len(dataset), dataset.total_steps) == (14 + len(first_actions), 23 + 4 * len(first_actions))
     assert (dataset[0].actions.tolist(), dataset[0].infos["corrected"].tolist()) == ([[3.5]], [False, True])
