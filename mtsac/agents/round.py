@@ -118,8 +118,8 @@ class Round(Nets):
         if name == "critics":
             self.judged.append((batch.task, batch.place, rows))
             has_target = batch.target.ndim == 1 and "critics.target" in self.state
-            after = replace(self._view(batch), valued=nets.valued)
-            self.reported["q"] = batch.target if has_target else after.stored_value(batch), batch.task
+            q = batch.target if has_target else replace(self._view(batch), valued=nets.valued).stored_value(batch)
+            self.reported["q"] = q, batch.task
 
 
 def membership(task: Tensor, tasks: int) -> Tensor:

@@ -82,9 +82,9 @@ def defaults_for(given: dict[str, Any], traits: Mapping[str, Traits]) -> dict[st
         "algorithm_kwargs": {},
         "demonstrations": [],
         "metaworld.goal_seed": given.get("seed", 0),
-        "workers.collectors": min(max(cpus // 2, 1), 8),
-        "workers.evaluators": min(max(cpus // 4, 1), 4),
-        "train.threads": min(max(cpus // 2, 1), 4),
+        "workers.collectors": _within(cpus // 2, 1, 8),
+        "workers.evaluators": _within(cpus // 4, 1, 4),
+        "train.threads": _within(cpus // 2, 1, 4),
     }
     if any(task.is_external for task in given["tasks"]):
         defaults |= {"sac.imitation": 1.0, "eval.final_scores": False}
