@@ -3,3 +3,5 @@ tasks: MT10
 train:
   max_minutes: 14
   stop_at: 0.99
+eval:
+  step_share: 0.125

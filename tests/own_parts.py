@@ -5,6 +5,7 @@ import json
 import random
 from typing import ClassVar
 
+import gymnasium
 import numpy as np
 import torch
 from torch import nn
@@ -319,3 +320,14 @@ class ByName(nn.Module):
     def forward(self, parts, task):
         assert {name: tuple(part.shape[1:]) for name, part in parts.items()} == self.parts
         return sum(self.maps[name](part.mean((1, 2)) if part.ndim == 4 else part) for name, part in parts.items())
+
+
+class PlainBodies(mtsac.Suite):
+    tasks = ("wide",)
+
+    def make(self, name):
+        return gymnasium.make("toys:Wide-v0", joints=8, max_episode_steps=1000)
+
+    @classmethod
+    def defaults(cls, given):
+        return {"sac.objective": "sac"}

@@ -66,6 +66,15 @@ def test_they_are_the_default_for_many_joints_where_values_are_bounded(task, set
     assert settle(mtsac.load_config({"tasks": tasks} | settings))[0].sac.objective == objective
 
 
+def test_they_give_way_to_the_objective_that_a_suite_declares(monkeypatch):
+    def objective():
+        return settle(mtsac.load_config({"tasks": [{"suite": "own_parts:PlainBodies"}]}))[0].sac.objective
+
+    assert objective() == "sac"
+    monkeypatch.delattr("own_parts.PlainBodies.defaults")
+    assert objective() == "categorical"
+
+
 def test_they_are_not_the_default_for_a_batch_whose_episodes_grow_slowly():
     kwargs = {"id": "toys:Wide-v0", "num_envs": 2, "joints": 8, "max_episode_steps": 1000}
     config = settle(

@@ -1,5 +1,6 @@
 import functools
 import math
+from dataclasses import replace as replace_fields
 
 import pytest
 from hypothesis import given, settings
@@ -155,3 +156,37 @@ def test_the_interval_is_wilsons(successes):
 
     evaluation = summarise(0, "", 0, 0.0, {"a": [Outcome(0, 1, 0.0, i < successes) for i in range(100)]})
     assert evaluation.interval() == pytest.approx(binomtest(successes, 100).proportion_ci(method="wilson"), abs=1e-6)
+
+
+def play(ledger, fails):
+    """Until there is a verdict. Return it, and the tasks of the jobs that it took."""
+    tasks, scored = [], None
+    while scored is None:
+        job = ledger.lease("worker", 0.0)
+        episodes = range(job.first, job.first + job.count)
+        outcomes = tuple(Outcome(job.task, 3, 0.0, (job.task, episode) not in fails) for episode in episodes)
+        scored = ledger.record(Score(job.job, 1, "digest 1", outcomes))
+        tasks.append(job.task)
+    return scored, tasks
+
+
+@pytest.mark.parametrize(("failures", "tasks"), [(2, [1, 1, 0, 0]), (3, [1])])
+def test_a_check_starts_with_the_weak_tasks_and_is_given_up_once_its_value_is_out_of_reach(failures, tasks):
+    ledger, fails = Ledger(config_of(TASKS)), {(1, episode) for episode in range(failures)}
+    ledger.offer(candidate(1))
+    selected, order = play(ledger, fails)
+    assert (order, selected.steps) == ([0, 0, 1, 1], 42)
+    ledger.offer(replace_fields(candidate(1, "official"), needs=12 / 14 - 1e-9))
+    scored, order = play(ledger, fails)
+    assert (order, scored.evaluation is None, ledger.open, ledger.best) == (
+        tasks,
+        failures > 2,
+        None,
+        selected.evaluation,
+    )
+
+
+def test_the_failures_of_a_task_that_is_not_trained_give_no_check_up():
+    ledger = Ledger(toy_config({"tasks": [toy("a") | {"collect": False, "as": "b"}, toy("b")]}))
+    ledger.offer(replace_fields(candidate(1, "official"), needs=1.0))
+    assert play(ledger, {(0, episode) for episode in range(7)})[0].evaluation.success == 1

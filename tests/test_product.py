@@ -7,7 +7,7 @@ import pytest
 import torch
 from test_engines import needs_compiler
 
-from mtsac.engine.narrowing import narrow_products
+from mtsac.engine.narrowing import narrow_products, narrow_windows
 from mtsac.engine.tracing import trace
 
 SCRIPT = """
@@ -20,7 +20,7 @@ product.build(compiler.compiler_name(), folder, threads=int(sys.argv[2]))
 torch_libraries = pathlib.Path(torch.__file__).with_name("lib")
 link = ["-shared", "-fopenmp", folder / "product.o", f"-L{torch_libraries}", "-ltorch_cpu", "-o", folder / "product.so"]
 subprocess.run([compiler.compiler_name(), *link], check=True)
-multiply = ctypes.CDLL(folder / "product.so").aoti_torch_cpu_product
+library = ctypes.CDLL(folder / "product.so")
 pointer, capsule = ctypes.pythonapi.PyCapsule_GetPointer, ctypes.pythonapi.PyCapsule_New
 pointer.restype, capsule.restype = ctypes.c_void_p, ctypes.py_object
 
@@ -30,10 +30,10 @@ def layouts(rows, columns, least=-9):
     yield draw(2, columns, rows).mT
     yield draw(1, 2 * rows, 3 * columns)[:, ::2, 1::3].expand(2, -1, -1)
 
-def product_of(pair):
+def product_of(pair, kernel=library.aoti_torch_cpu_product):
     capsules = torch._C._aoti.unsafe_alloc_void_ptrs_from_tensors(pair)
     handles = [ctypes.c_void_p(pointer(ctypes.py_object(one), None)) for one in capsules]
-    assert multiply(*handles, ctypes.byref(result := ctypes.c_void_p())) == 0
+    assert kernel(*handles, ctypes.byref(result := ctypes.c_void_p())) == 0
     return torch._C._aoti.alloc_tensor_by_stealing_from_void_ptr(capsule(result, None, None))
 
 count = 0
@@ -50,6 +50,11 @@ for shape, axis in (((5,), 0), ((5, 3, 16), 0), ((2, 5, 64), 1)):  # the gradien
     arguments = sums, index, torch.randn(*shape[:axis], 40, *shape[axis + 1 :]), True
     with mock.patch.object(product, "_bmm", lambda *pair: product_of(pair)):
         torch.testing.assert_close(product._index_put(*arguments), torch.ops.aten.index_put(*arguments))
+for width in (1, 4, 13):
+    pixels, table, index = torch.randint(256, (99,)).byte(), torch.randn(256), torch.randint(-20, 20, (5, 7))
+    lines = [one.as_strided((20, width), (3, 1)) for one in (pixels, table[pixels.long()])]
+    for operands in ([lines[0], index, table], [lines[1], index, table[:0]]):
+        assert torch.equal(product_of(operands, library.aoti_torch_cpu_windows), lines[1][index.flatten()])
 print(count, "products agree")
 """
 
@@ -81,3 +86,25 @@ def test_a_product_loses_only_the_columns_that_nothing_reads(read, columns):
     torch.testing.assert_close(graph(*operands), read(bmm(*operands)))
     (node,) = trace(graph, operands).graph.find_nodes(op="call_function", target=bmm)
     assert node.meta["val"].shape[-1] == columns
+
+
+@torch.library.custom_op("tests::windows", mutates_args=())
+def windows(source: torch.Tensor, index: torch.Tensor, table: torch.Tensor) -> torch.Tensor:
+    return table[source[index].long()] if len(table) else source[index]
+
+
+windows.register_fake(lambda source, index, table: table.new_empty(len(index), source.shape[1]))
+
+
+@pytest.mark.parametrize(("start", "in_bytes"), [(0, True), (12, True), (12, False)])
+def test_windows_are_cut_from_the_bytes_where_the_floats_are_only_scaled_bytes(start, in_bytes):
+    def patches(pixels, index):
+        images = (pixels / 255 if in_bytes else (pixels / 255).square())[:, start:] - 0.5
+        return windows(images.as_strided((images.numel() - 5, 6), (1, 1)), index, torch.empty(0))
+
+    operands = torch.randint(256, (3, 48), dtype=torch.uint8), torch.tensor([0, 33, 70, 102])
+    graph, cut = trace(patches, operands), torch.ops.tests.windows.default
+    narrow_windows(graph, cut)
+    assert torch.equal(graph(*operands), patches(*operands))
+    (node,) = trace(graph, operands).graph.find_nodes(op="call_function", target=cut)
+    assert node.args[0].meta["val"].dtype == (torch.uint8 if in_bytes else torch.float32)

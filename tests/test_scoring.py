@@ -10,7 +10,7 @@ from helpers import TESTS, toy, toy_config
 from mtsac.service.phases import FIRST_LOOK_SECONDS
 from mtsac.store.checkpoint import read_checkpoint
 from mtsac.wire.messages import Evaluate
-from simulation import simulate
+from simulation import Simulation, simulate
 
 QUICK = {"sac.actor_learning_rate": 1e-2, "sac.critic_learning_rate": 1e-2, "train.updates_per_step": 0.25}
 QUICK |= {"sac.discount": 0.0, "eval.every_steps": 100, "train.total_steps": 5000}
@@ -32,10 +32,42 @@ def test_stop_at_ends_the_run_on_the_version_that_the_official_plan_confirmed(la
     assert read_checkpoint(lab.final).snapshot.env_steps == steps
 
 
-def test_a_selection_score_that_the_official_plan_does_not_confirm_ends_nothing(lab):
-    settings = SHORT | {"tasks": [{"suite": "own_parts:EasyFirst"}], "train.stop_at": 0.9}
-    assert "under the official plan: 28.6% success" in lab.inline(settings).finish().output
+@pytest.mark.parametrize(("goal", "verdict"), [(0.5, "under the official plan: 28.6% success"), (0.9, "cannot reach")])
+def test_a_selection_score_that_the_official_plan_does_not_confirm_ends_nothing(lab, goal, verdict):
+    settings = SHORT | {"tasks": [{"suite": "own_parts:EasyFirst"}], "train.stop_at": goal, "eval.final_scores": True}
+    assert verdict in lab.inline(settings).finish().output
     assert (lab.evaluations()[0]["success"], lab.latest("env_steps")) == (1, 300)
+    assert read_checkpoint(lab.best).scores["official"].tasks["only"].episodes == 7
+
+
+@pytest.mark.parametrize("is_crowded", [True, False])
+def test_collectors_leave_shared_cores_to_a_score_that_may_end_the_run(lab, monkeypatch, is_crowded):
+    def script(world):
+        def is_official():
+            return isinstance(work := world.work_of("evaluate-0"), Evaluate) and work.plan.episodes == 7
+
+        yield is_official
+        world.frozen |= {"evaluate-0", "evaluate-1"}
+        yield world.after(2)
+        steps = lab.latest("env_steps")
+        yield world.after(2)
+        assert (lab.latest("env_steps") == steps, "evaluate-1" in world.workers) == (is_crowded, is_crowded)
+        world.frozen.clear()
+        steps = lab.latest("env_steps")
+        yield lambda: lab.latest("env_steps") > steps
+        world.stop()
+
+    monkeypatch.setattr(Simulation, "is_crowded", is_crowded)
+    monkeypatch.setattr("mtsac.service.loop.usable_cpus", lambda: 3)
+    settings = {"tasks": [{"suite": "own_parts:EasyFirst"}], "train.stop_at": 0.9, "train.total_steps": 10**6}
+    simulate(lab, settings | {"eval.every_steps": 100, "log.every_seconds": 0.5}, script)
+
+
+@pytest.mark.parametrize(("score_all", "steps"), [(False, [100, 500, 900, 1000]), (True, list(range(100, 1001, 100)))])
+def test_a_version_waits_until_training_has_outweighed_the_last_score(lab, score_all, steps):
+    settings = {"train.total_steps": 1000, "eval.every_steps": 100, "eval.score_all": score_all}
+    lab.inline(settings | {"eval.step_share": 0.1, "eval.episodes": 4, "tasks": [toy("a")]}).finish()
+    assert [row["env_steps"] for row in lab.evaluations()] == steps  # each plays 40 steps
 
 
 def test_without_an_official_plan_or_a_success_flag_the_return_ends_the_run(lab):

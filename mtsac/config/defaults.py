@@ -99,7 +99,7 @@ def defaults_for(given: dict[str, Any], traits: Mapping[str, Traits]) -> dict[st
     with parts.blamed(f"the defaults of the algorithm '{(algorithm := algorithm_of(given))}' cannot be used"):
         own = {key: keys.convert(key, value) for key, value in parts.declared(algorithm, "defaults", {}).items()}
     defaults |= suites | (A3C if a3c else _with_help(given, traits) | (IMITATION if algorithm == "imitation" else own))
-    defaults |= _for_hard_bodies(defaults | given, traits)
+    defaults = _for_hard_bodies(defaults | given, traits) | defaults  # what a suite declares comes first
     return defaults | turns | (_units(given["tasks"], traits, a3c) if traits else {})
 
 

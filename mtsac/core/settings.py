@@ -395,6 +395,10 @@ class Workers(Section, frozen=True):
 
 class Eval(Section, frozen=True):
     every_steps: Annotated[Size, doc("How often a version is offered for scoring.")] = 5000
+    step_share: Annotated[
+        Positive | None,
+        doc("After the first, offer a version whenever the last score's steps are this share of those trained since."),
+    ] = None
     episodes: Annotated[int, Meta(ge=0, le=100_000), fixed("Episodes for each task. 0 scores nothing.")] = 10
     max_steps: Annotated[
         EpisodeSteps,
@@ -498,6 +502,14 @@ class Config(Section, frozen=True, omit_defaults=True):
     @property
     def simulated(self) -> list[int]:
         return [index for index, task in enumerate(self.tasks) if not task.is_external]
+
+    @property
+    def scores_same_points(self) -> bool:
+        return self.eval.score_all or self.train.deterministic
+
+    @property
+    def paces_scores(self) -> bool:
+        return bool(self.eval.step_share and self.eval.episodes) and not self.scores_same_points
 
     @property
     def held_out(self) -> dict[str, str]:

@@ -13,6 +13,7 @@ import shutil
 import sys
 import tempfile
 from collections.abc import Callable, Sequence
+from concurrent.futures import Executor, Future, ThreadPoolExecutor
 from contextlib import suppress
 from pathlib import Path
 
@@ -103,6 +104,24 @@ def _fingerprint(source: Source, threads: int, options: dict[str, object]) -> st
     return hashlib.sha256(repr((source.digest(), threads, options, machine, rewrites)).encode()).hexdigest()[:24]
 
 
+def _defer_the_wrapper(pool: Executor, *others: Future[None]) -> None:
+    """Inductor would compile its wrapper and its kernels one after the other. Only linking needs both, and `others`."""
+    from torch._inductor.cpp_builder import CppBuilder
+
+    build, pending = CppBuilder.build, list(others)
+
+    def build_soon(builder: CppBuilder) -> None:
+        target = builder.get_target_file_path()
+        if target.endswith(".wrapper.o"):
+            pending.append(pool.submit(build, builder))
+            return
+        for job in pending if target.endswith(".so") else ():
+            job.result()
+        build(builder)
+
+    CppBuilder.build = build_soon  # type: ignore[method-assign,assignment]
+
+
 def _compile(folder: Path) -> None:
     from torch._inductor import aot_compile
 
@@ -110,11 +129,14 @@ def _compile(folder: Path) -> None:
     torch.set_num_threads(threads)
     example = tuple(torch.empty(shape, dtype=dtype) for shape, dtype in source.inputs)
     options["aot_inductor.output_path"] = str(folder / "work" / "update.so")
-    decompositions, linking = product.build(compiler_name(), folder, threads)
-    graph = trace(source.function(), example, decompositions)
-    narrowing.narrow_products(graph, torch.ops.mtsac.product.default)
-    narrowing.narrow_concatenations(graph)
-    built = Path(str(aot_compile(graph, example, options=options | linking)))
+    with ThreadPoolExecutor() as pool:
+        _defer_the_wrapper(pool, pool.submit(product.build, compiler_name(), folder, threads))
+        decompositions, linking = product.register(folder)
+        graph = trace(source.function(), example, decompositions)
+        narrowing.narrow_products(graph, torch.ops.mtsac.product.default)
+        narrowing.narrow_concatenations(graph)
+        narrowing.narrow_windows(graph, torch.ops.mtsac.windows.default)
+        built = Path(str(aot_compile(graph, example, options=options | linking)))
     (folder / "built").mkdir()
     for suffix in (".so", ".json"):  # the second lists the operations that the library calls torch for
         with suppress(FileNotFoundError):

@@ -1,4 +1,4 @@
-"""Leaves out the columns that nothing reads, of a matrix product or of a concatenation.
+"""Leaves out the columns that nothing reads, of a matrix product or of a concatenation, and floats that are only moved.
 
 The actor's loss needs the critics' gradient by the action, but autograd works out that by the features too. And a
 batch joins its images to its numbers, in floats, only for the networks to take them apart again.
@@ -11,6 +11,12 @@ import torch
 from torch.fx import GraphModule, Node
 
 aten = torch.ops.aten
+
+_SCALINGS = aten.div.Tensor, aten.sub.Tensor
+_MOVES = (
+    *(aten.view.default, aten.permute.default, aten.as_strided.default, aten.clone.default, aten.alias.default),
+    *(aten.slice.Tensor, aten.split.Tensor, aten.split_with_sizes.default, operator.getitem),
+)
 
 
 def narrow_products(module: GraphModule, product: Callable[..., object]) -> None:
@@ -55,6 +61,34 @@ def narrow_concatenations(module: GraphModule) -> None:
             start, stop = start - _shape(piece)[1], stop - _shape(piece)[1]
     graph.eliminate_dead_code()
     module.recompile()
+
+
+def narrow_windows(module: GraphModule, windows: Callable[..., object]) -> None:
+    """Where `windows(source, index, table)` is cut from scaled bytes, cut it from the bytes, and scale the table."""
+    graph = module.graph
+    for cut in graph.find_nodes(op="call_function", target=windows):
+        path, source = list[Node](), cut.args[0]
+        while source.target in (*_MOVES, *_SCALINGS) and len(source.all_input_nodes) == 1 and not _is_bytes(source):
+            path.insert(0, source)
+            source = source.args[0]
+        if not _is_bytes(source):
+            continue
+        with graph.inserting_before(cut):
+            table = graph.call_function(aten.arange.default, (256,), {"dtype": torch.uint8})
+            for step in path:
+                if step.target in _SCALINGS:
+                    table = graph.call_function(step.target, (table, *step.args[1:]), step.kwargs)
+                    # A copy is laid out as the scaled numbers were, and `as_strided` relies on that.
+                    source = graph.call_function(aten.clone.default, (source,))
+                else:
+                    source = graph.call_function(step.target, (source, *step.args[1:]), step.kwargs)
+        cut.args = source, cut.args[1], table
+    graph.eliminate_dead_code()
+    module.recompile()
+
+
+def _is_bytes(node: Node) -> bool:
+    return getattr(node.meta.get("val"), "dtype", None) == torch.uint8
 
 
 def _keeps_columns(node: Node, source: Node) -> bool:

@@ -295,6 +295,16 @@ void share_depth(Matrix a, Matrix b, Matrix c, int64_t rows, int64_t depth, int6
     for (int64_t i = 0; i < size; i++) c.data[i] += others[(thread - 1) * size + i];
 }
 
+template <typename Read>
+inline void copy_window(float* to, int64_t width, Read read) {
+  int64_t j = 0;
+  for (; j + 4 <= width; j += 4) {
+    const float four[] = {read(j), read(j + 1), read(j + 2), read(j + 3)};
+    std::memcpy(to + j, four, sizeof(four));
+  }
+  for (; j < width; j++) to[j] = read(j);
+}
+
 }  // namespace
 
 extern "C" AOTITorchError aoti_torch_cpu_product(AtenTensorHandle left, AtenTensorHandle right, AtenTensorHandle* result) {
@@ -311,25 +321,30 @@ extern "C" AOTITorchError aoti_torch_cpu_product(AtenTensorHandle left, AtenTens
   return AOTI_TORCH_SUCCESS;
 }
 
-// source[index], where the rows of the source are short and overlap.
-extern "C" AOTITorchError aoti_torch_cpu_windows(AtenTensorHandle source, AtenTensorHandle index, AtenTensorHandle* result) {
-  Stack from(source), chosen(index);
-  int64_t count = chosen.sizes[0], width = from.sizes[1], sizes[] = {count, width}, strides[] = {width, 1};
+// source[index], where the rows of the source are short and overlap, and `index` is contiguous.
+// Given a table, the source is of bytes, and each stands for its entry there.
+extern "C" AOTITorchError aoti_torch_cpu_windows(AtenTensorHandle source, AtenTensorHandle index, AtenTensorHandle table, AtenTensorHandle* result) {
+  Stack from(source), values(table);
+  int64_t count;
+  aoti_torch_get_numel(index, &count);
+  const int64_t rows = from.sizes[0], width = from.sizes[1], pitch = from.strides[0], sizes[] = {count, width}, strides[] = {width, 1};
   if (auto error = aoti_torch_empty_strided(2, sizes, strides, aoti_torch_dtype_float32(), aoti_torch_device_type_cpu(), 0, result))
     return error;
+  const int64_t* wanted = reinterpret_cast<const int64_t*>(Stack(index).data);
+  const uint8_t* bytes = values.sizes[0] ? reinterpret_cast<const uint8_t*>(from.data) : nullptr;
   float* first = Stack(*result).data;
   bool outside = false;
 #pragma omp parallel for if (THREADS > 1) reduction(| : outside)
   for (int64_t i = 0; i < count; i++) {
-    int64_t row = reinterpret_cast<const int64_t*>(chosen.data)[i * chosen.strides[0]], j = 0;
-    if (row < -from.sizes[0] || row >= from.sizes[0]) {
+    if (wanted[i] < -rows || wanted[i] >= rows) {
       outside = true;
       continue;
     }
-    const float* window = from.data + (row < 0 ? row + from.sizes[0] : row) * from.strides[0];
-    float* to = first + i * width;
-    for (; j + 4 <= width; j += 4) std::memcpy(to + j, window + j, 4 * sizeof(float));
-    for (; j < width; j++) to[j] = window[j];
+    int64_t start = (wanted[i] < 0 ? wanted[i] + rows : wanted[i]) * pitch;
+    if (bytes)
+      copy_window(first + i * width, width, [&](int64_t j) { return values.data[bytes[start + j]]; });
+    else
+      copy_window(first + i * width, width, [&](int64_t j) { return from.data[start + j]; });
   }
   return outside ? AOTI_TORCH_FAILURE : AOTI_TORCH_SUCCESS;
 }

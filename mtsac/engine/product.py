@@ -17,11 +17,11 @@ from torch import Tensor
 SOURCE = Path(__file__).with_name("product.cpp")
 
 _MOST_LOOKED_UP = 256
-_DECLARATION = "AOTITorchError aoti_torch_cpu_{}(AtenTensorHandle, AtenTensorHandle, AtenTensorHandle*)"
+_DECLARATION = "AOTITorchError aoti_torch_cpu_{}({}AtenTensorHandle*)"
 
 
-def build(compiler: str, folder: Path, threads: int) -> tuple[dict[Any, Any], dict[str, Any]]:
-    """Compile the kernel into `folder`. Return the decompositions that lead to it, and Inductor's options."""
+def build(compiler: str, folder: Path, threads: int) -> None:
+    """Compile the kernels into a library in `folder`."""
     native = "-mcpu=native" if platform.machine() in ("arm64", "aarch64") else "-march=native"
     flags = [
         "-std=c++17",
@@ -35,16 +35,24 @@ def build(compiler: str, folder: Path, threads: int) -> tuple[dict[Any, Any], di
     headers = Path(torch.__file__).with_name("include")
     subprocess.run([compiler, *flags, f"-I{headers}", "-c", SOURCE, "-o", folder / "product.o"], check=True)
     subprocess.run(["ar", "rcs", folder / "libproduct.a", folder / "product.o"], check=True)
-    os.environ["LIBRARY_PATH"] = os.pathsep.join(filter(None, [str(folder), os.environ.get("LIBRARY_PATH")]))
 
+
+def register(folder: Path) -> tuple[dict[Any, Any], dict[str, Any]]:
+    """Return the decompositions that lead to the kernels, and Inductor's options to link them from `folder`."""
+    os.environ["LIBRARY_PATH"] = os.pathsep.join(filter(None, [str(folder), os.environ.get("LIBRARY_PATH")]))
     torch.library.define("mtsac::product", "(Tensor left, Tensor right) -> Tensor")
     torch.library.register_fake("mtsac::product", lambda left, right: left.new_empty(*left.shape[:2], right.shape[2]))
-    torch.library.define("mtsac::windows", "(Tensor source, Tensor index) -> Tensor")
-    torch.library.register_fake("mtsac::windows", lambda source, index: source.new_empty(len(index), source.shape[1]))
+    torch.library.define("mtsac::windows", "(Tensor source, Tensor index, Tensor table) -> Tensor")
+    torch.library.register_fake(
+        "mtsac::windows", lambda rows, index, table: table.new_empty(index.numel(), rows.shape[1])
+    )
     aten = torch.ops.aten
     decompositions: dict[Any, Any] = {aten.bmm.default: _bmm, aten.mm.default: _mm, aten.addmm.default: _addmm}
     decompositions |= {aten.index.Tensor: _index, aten.index_put.default: _index_put}
-    shims = {getattr(torch.ops.mtsac, name).default: [_DECLARATION.format(name)] for name in ("product", "windows")}
+    shims = {
+        getattr(torch.ops.mtsac, name).default: [_DECLARATION.format(name, "AtenTensorHandle, " * operands)]
+        for name, operands in (("product", 2), ("windows", 3))
+    }
     return decompositions, {"aot_inductor.custom_ops_to_c_shims": shims, "aot_inductor.custom_op_libs": ["product"]}
 
 
@@ -70,7 +78,7 @@ def _index(source: Tensor, indices: list[Tensor | None]) -> Any:
     index, *others = indices
     if others or index is None or not overlaps or (source.dtype, index.dtype) != (torch.float32, torch.int64):
         return NotImplemented
-    return torch.ops.mtsac.windows(source, index.flatten()).view(*index.shape, -1)
+    return torch.ops.mtsac.windows(source, index.contiguous(), torch.empty(0)).view(*index.shape, -1)
 
 
 def _index_put(sums: Tensor, indices: list[Tensor | None], values: Tensor, accumulate: bool = False) -> Any:

@@ -66,11 +66,11 @@ class _Tower(nn.Module):
         down, across = (torch.arange(blocks * 2**halvings, device=image.device) for blocks in self._blocks)
         y = (patch * down[:, None] + torch.arange(patch, device=image.device)).view(-1, 1, *[2, 1] * halvings, patch)
         x = (patch * across).view(1, -1, *[1, 2] * halvings, 1)
-        y, x = (one.reshape(1, -1) for one in torch.broadcast_tensors(y, x))  # type: ignore[no-untyped-call]
+        row = torch.arange(rows, device=image.device).view(-1, *[1] * y.ndim)
         if self.training and self._reach:
-            moves = torch.randint(-self._reach, self._reach + 1, (2, rows, 1), device=image.device)
+            moves = torch.randint(-self._reach, self._reach + 1, (2, *row.shape), device=image.device)
             y, x = y + moves[0], x + moves[1]
-        starts = y.clamp(0, height - 1) * width + x.clamp(0, width - patch)
+        starts = (row * height + y.clamp(0, height - 1)) * width + x.clamp(0, width - patch)
         pixels = (image.permute(0, 2, 3, 1) - 0.5).contiguous()
         lines = pixels.as_strided((rows * height * width - patch + 1, patch * colours), (colours, 1))  # all there are
-        return lines[starts + height * width * torch.arange(rows, device=image.device)[:, None]]
+        return lines[starts]

@@ -58,7 +58,10 @@ def sample(stored: State, sampler: Sampler, task: Tensor, weight: Tensor, unifor
         is_all_bytes = spec.byte_size and not spec.sight.has_images  # which are standardised like other numbers
         numbers = stored["pixels"][task, slot] / 255 if is_all_bytes else stored["numbers"][task, slot]
         numbers = standardised(stored, numbers, task) if spec.acting.normalize else numbers
-        return torch.cat([numbers, stored["pixels"][task, slot] / 255], 1) if spec.sight.has_images else numbers
+        if not spec.sight.has_images:
+            return numbers
+        pixels = stored["pixels"][task, slot] / 255
+        return torch.cat([numbers, pixels], 1) if numbers.numel() else pixels
 
     steps, ahead, shown = (stored[name][task, index] for name in ("steps", "ahead", "demonstration"))
     action, label = steps[:, : spec.action_size], steps[:, -2 - spec.action_size : -2]

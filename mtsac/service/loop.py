@@ -7,6 +7,7 @@ import msgspec
 from mtsac.core.experience import Role
 from mtsac.core.scores import Evaluation
 from mtsac.errors import Interrupted
+from mtsac.machine import usable_cpus
 from mtsac.service.clocks import RunClock
 from mtsac.service.collection.loops import Loops
 from mtsac.service.coordinator import HOLD_SECONDS, Coordinator
@@ -50,6 +51,7 @@ class Loop:
         self.coordinator = Coordinator(pool.transport, self.roster, self.scoring, config, origin, loops)
         self._housekeeping_seconds = min(_HOUSEKEEPING_SECONDS, config.log.every_seconds)
         self._served = self._kept_house = clock()
+        self._is_reinforced = False
 
     def turn(self, busy: bool, status: Callable[[], Status]) -> bool:
         """`busy`: the learner has more to do. Return whether it was time for housekeeping."""
@@ -69,6 +71,14 @@ class Loop:
         self.roster.forget_the_long_silent()
         self._view.show(status())
         return True
+
+    def reinforce_scoring(self) -> None:
+        """Once, with evaluators for the cores that training has left."""
+        workers = self._run.config.workers
+        if workers.evaluators and not self._is_reinforced:
+            free = usable_cpus() - workers.evaluators if self.pool.is_crowded else workers.collectors
+            self.pool.hire("evaluate", max(free, 0))
+        self._is_reinforced = True
 
     def dismiss(self, role: Role) -> None:
         self.coordinator.dismiss(role)

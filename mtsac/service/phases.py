@@ -63,26 +63,33 @@ class TrainingPhase:
             log.warning("the budget ended before the first update, so the last version is untrained")
 
     def _train(self) -> None:
-        training, scoring, every = self._training, self._loop.scoring, self._config.eval.every_steps
+        training, scoring = self._training, self._loop.scoring
         offered_at = max(training.pacing.steps, scoring.saver.latest.env_steps if scoring.saver.latest else 0)
         if (self._config.train.init_from or self._run.tasks_changed) and scoring.saver.best is None:
             scoring.offer(training.latest)
         while not (training.over or scoring.stop_cause):
+            self._schedule.paused = scoring.is_urgent and self._loop.pool.is_crowded
+            if self._schedule.paused:  # on shared cores, training that goes on would only make the score late
+                self._loop.reinforce_scoring()
             if self._loop.turn(training.learn(spare=not self._in_rounds), self._status) and not training.over:
                 self._keep_house()
-            steps = training.pacing.steps
-            due = steps // every > offered_at // every or (not offered_at and self._first_look_is_due())
-            due = due or any(offered_at < change <= steps for change in training.turns.changes)
-            if due and not (training.pacing.collected_all or scoring.stop_cause):
-                offered_at = steps
+            if self._score_is_due(offered_at) and not (training.pacing.collected_all or scoring.stop_cause):
+                offered_at = training.pacing.steps
                 scoring.offer(training.publish())
+
+    def _score_is_due(self, offered_at: int) -> bool:
+        steps, every = self._training.pacing.steps, self._config.eval.every_steps
+        if any(offered_at < change <= steps for change in self._training.turns.changes):
+            return True
+        if self._config.paces_scores:
+            return steps >= every and steps > offered_at and self._loop.scoring.is_paid_for(steps)
+        return steps // every > offered_at // every or (not offered_at and self._first_look_is_due())
 
     def _first_look_is_due(self) -> bool:
         """So that a slow start still shows a score soon. Not where points must repeat, or cost robot time or frames."""
-        same_points = self._config.eval.score_all or self._config.train.deterministic
         is_dear = self._config.external or self._training.spec.sight.has_images
         begun = self._training.learner.updates > 0 and self._training.pacing.steps > 0
-        return begun and self._loop.clock() > FIRST_LOOK_SECONDS and not (same_points or is_dear)
+        return begun and self._loop.clock() > FIRST_LOOK_SECONDS and not (self._config.scores_same_points or is_dear)
 
     def _keep_house(self) -> None:
         now, roster = self._loop.clock(), self._loop.roster
@@ -108,6 +115,8 @@ class TrainingPhase:
             training.pacing.debt
         )
         activity = "training" if busy else "waiting for a collector"
+        if self._schedule.paused:
+            activity = f"waiting for a score ({scoring.ledger.progress:.0%})"
         return Status(
             activity,
             train.progress(steps, seconds),
@@ -142,10 +151,10 @@ class TrainingPhase:
 
 def score_to_the_end(run: Run, loop: Loop) -> None:
     """If the evaluators stay away, the run is left at this stage, and the same command takes it up again."""
-    scoring, workers = loop.scoring, run.config.workers
+    scoring = loop.scoring
     loop.dismiss(loop.coordinator.collector_role)
-    if scoring.final_plans and workers.evaluators:
-        loop.pool.hire("evaluate", workers.collectors)  # on the cores that collectors have left
+    if scoring.final_plans:
+        loop.reinforce_scoring()
     scoring.conclude()
     if _await_scores(run, loop):
         best, last = scoring.saver.best, scoring.saver.last

@@ -1,6 +1,7 @@
 """Which version earned which score. No torch, socket, file or clock."""
 
 import math
+from collections import Counter
 from collections.abc import Collection
 from dataclasses import dataclass, field
 
@@ -23,12 +24,14 @@ class Candidate:
     snapshot: Snapshot
     plan: Plan
     check: str | None = None  # the name of a further score, which cannot become the best
+    needs: float | None = None  # the value that it is played for; it is given up once that is out of reach
 
 
 @dataclass(frozen=True)
 class Scored:
     candidate: Candidate
-    evaluation: Evaluation
+    evaluation: Evaluation | None  # None: it was given up
+    steps: int  # that its episodes took
 
 
 @dataclass
@@ -50,6 +53,7 @@ class Ledger:
         self._external = config.external  # whose episodes are handed out one at a time, and only to loops
         self._jobs: dict[int, _Job] = {}
         self._job_count = 0
+        self._failures = Counter[int]()  # by task, in all scores so far
 
     @property
     def progress(self) -> float:
@@ -98,7 +102,7 @@ class Ledger:
         self._set_due(worker, -math.inf)
 
     def record(self, score: Score) -> Scored | None:
-        """Take the first valid answer to a job. Return the candidate's score once all are in."""
+        """Take the first valid answer to a job. Return the verdict on the candidate once there is one."""
         job = self._jobs.get(score.job)
         if self.open is None or job is None or job.outcomes:
             return None  # late, or doubled
@@ -113,7 +117,18 @@ class Ledger:
         if not all(abs(outcome.total_reward) < 1e300 for outcome in score.outcomes):
             raise BadMessage("a score is not finite")
         job.outcomes = score.outcomes
-        return self._close(self.open) if all(job.outcomes for job in self._jobs.values()) else None
+        self._failures[job.work.task] += sum(outcome.success is False for outcome in job.outcomes)
+        if all(job.outcomes for job in self._jobs.values()):
+            return self._close(self.open, self._evaluation(self.open))
+        return self._close(self.open, None) if self._is_out_of_reach(self.open) else None
+
+    def _is_out_of_reach(self, candidate: Candidate) -> bool:
+        """Even if all further episodes succeed. Where a task has a range, returns may make up for failures."""
+        if candidate.needs is None or self._config.return_ranges:
+            return False
+        counted = [job for job in self._jobs.values() if self._task_names[job.work.task] not in self._config.held_out]
+        failures = sum(outcome.success is False for job in counted for outcome in job.outcomes)
+        return failures > 0 and 1 - failures / sum(job.work.count for job in counted) < candidate.needs
 
     def _set_due(self, worker: str, due: float) -> None:
         for job in self._jobs.values():
@@ -123,7 +138,8 @@ class Ledger:
 
     def _open(self, candidate: Candidate) -> None:
         self.open, plan = candidate, candidate.plan
-        for task in range(len(self._task_names)):
+        # Weak tasks go first: their jobs are the longest, and they decide soonest whether a value is in reach.
+        for task in sorted(range(len(self._task_names)), key=lambda task: -self._failures[task]):
             size = 1 if task in self._external else plan.episodes if self._config.tasks[task].vector else JOB_EPISODES
             for first in range(0, plan.episodes, size):
                 count = min(size, plan.episodes - first)
@@ -132,12 +148,12 @@ class Ledger:
                 )
                 self._job_count += 1
 
-    def _close(self, candidate: Candidate) -> Scored:
+    def _evaluation(self, candidate: Candidate) -> Evaluation:
         outcomes: dict[str, list[Outcome]] = {name: [] for name in self._task_names}
         for job in self._jobs.values():
             outcomes[self._task_names[job.work.task]].extend(job.outcomes)
-        snapshot, plan = candidate.snapshot, candidate.plan
-        evaluation = summarise(
+        snapshot = candidate.snapshot
+        return summarise(
             snapshot.version,
             snapshot.digest,
             snapshot.env_steps,
@@ -147,10 +163,14 @@ class Ledger:
             self._config.protocol,
             self._config.held_out,
         )
-        if candidate.check is None and (self.best is None or evaluation.rank(plan) > self.best.rank(plan)):
+
+    def _close(self, candidate: Candidate, evaluation: Evaluation | None) -> Scored:
+        plan, competes = candidate.plan, candidate.check is None
+        if evaluation and competes and (self.best is None or evaluation.rank(plan) > self.best.rank(plan)):
             self.best = evaluation
+        steps = sum(outcome.steps for job in self._jobs.values() for outcome in job.outcomes)
         following = self.waiting
         self.clear()
         if following:
             self._open(following)
-        return Scored(candidate, evaluation)
+        return Scored(candidate, evaluation, steps)

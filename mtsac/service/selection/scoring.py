@@ -20,6 +20,8 @@ from mtsac.wire.messages import Score
 
 log = logging.getLogger(__name__)
 
+_ROUNDING = 1e-9
+
 OnScore = Callable[[Evaluation], object]
 
 
@@ -28,6 +30,7 @@ class Scoring:
 
     def __init__(self, tasks: TaskSet, origin: Origin, folder: RunFolder, history: History, on_score: OnScore) -> None:
         self._config, self._on_score = tasks.config, on_score
+        self._goal = None if (goal := self._config.train.stop_at) is None else goal - _ROUNDING
         earlier = history.best or history.final
         self._plan = earlier.plan if earlier else tasks.selection_plan()  # so that all of a run's scores compare
         self._plans = {name: replace(plan, seed_bits=self._plan.seed_bits) for name, plan in tasks.plans().items()}
@@ -38,8 +41,18 @@ class Scoring:
         self._waiting, self._ties = Pending(folder, "waiting"), Ties(Pending(folder, "tied"), history.best)
         self.stop_cause: StopCause | None = None
         self._skipped, self._concluding = 0, False
+        self._paid_at = 0.0  # the step of training at which the scores so far are within `eval.step_share`
         self._waiting.remove([row.version for row in history.evaluations])
         self._open_next()
+
+    @property
+    def is_urgent(self) -> bool:
+        """Training may wait for the open score: it is about to end the run, or its cost is bounded."""
+        return bool(self.ledger.open and (self.ledger.open.needs is not None or self._config.paces_scores))
+
+    def is_paid_for(self, steps: int) -> bool:
+        """What an open score costs is not known yet."""
+        return self.ledger.open is None and steps >= self._paid_at
 
     def metrics(self) -> logs.Row:
         in_memory = {one.snapshot.version for one in (self.ledger.open, self.ledger.waiting) if one}
@@ -72,7 +85,11 @@ class Scoring:
         if (scored := self.ledger.record(score)) is None:
             return
         candidate, evaluation = scored.candidate, scored.evaluation
-        if candidate.check == TIEBREAK:
+        if share := self._config.eval.step_share:
+            self._paid_at = max(self._paid_at, candidate.snapshot.env_steps) + scored.steps / share
+        if evaluation is None:
+            log.info(f"version {candidate.snapshot.version} cannot reach 'train.stop_at' under the official plan")
+        elif candidate.check == TIEBREAK:
             self._ties.record(Check(candidate.plan, evaluation))
         elif candidate.check:
             self.saver.keep_check(candidate.check, Check(candidate.plan, evaluation))
@@ -99,13 +116,12 @@ class Scoring:
             self.stop_cause = self.stop_cause or "on_score"
         if is_best and self._reaches(evaluation) and not (self._concluding or self.stop_cause):
             if official := self._plans.get("official"):
-                self.ledger.put_first(Candidate(snapshot, official, "official"))
+                self.ledger.put_first(Candidate(snapshot, official, "official", self._goal))
             else:
                 self._stop_if_reached(evaluation)
 
     def _reaches(self, evaluation: Evaluation) -> bool:
-        goal = self._config.train.stop_at
-        return goal is not None and not evaluation.unmeasured and evaluation.value >= goal - 1e-9
+        return self._goal is not None and not evaluation.unmeasured and evaluation.value >= self._goal
 
     def _stop_if_reached(self, evaluation: Evaluation) -> None:
         if self._reaches(evaluation):

@@ -51,14 +51,12 @@ class MetaWorldEnv:
 
     def step(self, action: Any, repeat: int = 1, look: bool = True) -> Step:
         repeat = min(repeat, HORIZON - self._env.curr_path_length)
-        for _ in range(repeat - 1):
-            if self._lean:
-                self._env.coast(action)
-            else:
-                self._env.step(action)
-        observation, reward, _, truncated, info = self._env.step(action)
+        if self._lean:
+            observation, reward, _, truncated, info = self._env.step(action, repeat)
+        else:
+            *_, (observation, reward, _, truncated, info) = (self._env.step(action) for _ in range(repeat))
         # After a warning MuJoCo resets its data, and that alone closes drawers and windows.
-        if self._warnings.any():
+        if any(self._warnings.tolist()):
             raise Unstable("MuJoCo warned of an unstable simulation")
         success = bool(info["success"])
         observation = self._with_frames(observation, look)

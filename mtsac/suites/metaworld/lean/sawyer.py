@@ -64,19 +64,30 @@ class LeanSawyer(SawyerXYZEnv):  # type: ignore[misc]
         self._site = functools.cache(lambda name: data.site(name).xpos)
         return model, data
 
-    def coast(self, action: NDArray[np.float32]) -> None:
-        """A step's physics, without its observation, reward or success flag."""
-        if self.curr_path_length >= self.max_path_length:
-            raise ValueError("The episode is over. Reset the environment.")
-        move = np.minimum(np.maximum(action[:3], -1), 1) * self.action_scale
-        np.minimum(np.maximum(self._mocap + move, self.mocap_low), self.mocap_high, out=self._mocap)
-        self._ctrl[0] = action[3]
-        self._ctrl[1] = -action[3]
-        mujoco.mj_step(self.model, self.data, self.frame_skip)
-        self.curr_path_length += 1
+    def coast(self, action: NDArray[np.floating], steps: int = 1) -> None:
+        """The physics of so many steps, without an observation, a reward or a success flag.
 
-    def step(self, action: NDArray[np.float32]) -> tuple[Array, float, bool, bool, dict[str, Any]]:
-        self.coast(action)
+        In plain floats: after the physics has emptied the caches, each call of numpy takes microseconds.
+        """
+        if self.curr_path_length + steps > self.max_path_length:
+            raise ValueError("The episode is over. Reset the environment.")
+        mocap, ctrl, bounds = self._mocap.data, self._ctrl.data, self._mocap_bounds
+        *moves, grip = action.tolist()
+        rounded = action.dtype.type  # stock scales an action in its own precision
+        moves = [float(rounded(min(max(move, -1), 1)) * self.action_scale) for move in moves]
+        ctrl[0], ctrl[1] = grip, -grip
+        for _ in range(steps):
+            for axis, (low, high) in enumerate(bounds):
+                mocap[axis] = min(max(mocap[axis] + moves[axis], low), high)
+            mujoco.mj_step(self.model, self.data, self.frame_skip)
+        self.curr_path_length += steps
+
+    @functools.cached_property
+    def _mocap_bounds(self) -> list[tuple[float, float]]:
+        return list(zip(self.mocap_low.tolist(), self.mocap_high.tolist(), strict=True))
+
+    def step(self, action: NDArray[np.floating], repeat: int = 1) -> tuple[Array, float, bool, bool, dict[str, Any]]:
+        self.coast(action, repeat)
         # Stock moves the goal's sites first, and this call moves them back.
         mujoco.mj_forward(self.model, self.data)
         space = self.sawyer_observation_space
@@ -136,15 +147,11 @@ class LeanSawyer(SawyerXYZEnv):  # type: ignore[misc]
         return self._site(site_name).copy()  # type: ignore[no-any-return]
 
     def _get_curr_obs_combined_no_goal(self) -> Array:
-        frame = np.zeros(18)
-        frame[:3] = self._hand
         gap = self._right_claw - self._left_claw
-        frame[3] = min(math.sqrt(gap.dot(gap)) / 0.1, 1.0)
-        positions, orientations = self._get_pos_objects(), self._get_quat_objects()
-        frame[4:7], frame[7:11] = positions[:3], orientations[:4]
-        if len(positions) > 3:
-            frame[11:14], frame[14:18] = positions[3:], orientations[4:]
-        return frame
+        positions, orientations = self._get_pos_objects().tolist(), self._get_quat_objects().tolist()
+        first = positions[:3] + orientations[:4]
+        second = positions[3:] + orientations[4:] if len(positions) > 3 else [0.0] * 7
+        return np.array([*self._hand.tolist(), min(math.sqrt(gap.dot(gap)) / 0.1, 1.0), *first, *second])
 
     def _get_obs(self) -> Array:
         frame = self._get_curr_obs_combined_no_goal()
