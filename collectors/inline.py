@@ -42,7 +42,7 @@ def inline_worker(name: str, role: Role) -> Worker:
 class InlineWorkers:
     """It is its own transport: the trainer's wait for a request is one worker's turn. Scoring goes first."""
 
-    takes_turns, is_crowded = True, False
+    takes_turns = True
     replaced = 0
 
     def __init__(self, config: Config) -> None:

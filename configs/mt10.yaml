@@ -3,5 +3,7 @@ tasks: MT10
 train:
   max_minutes: 14
   stop_at: 0.99
+  episode_steps: 120  # enough for these ten tasks; others may need the default, 160
 eval:
   step_share: 0.125
+  averaged_updates: 200

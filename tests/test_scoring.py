@@ -3,14 +3,16 @@
 import json
 import sys
 
+import numpy as np
 import pytest
 
 import mtsac
 from helpers import TESTS, toy, toy_config
+from mtsac.service.collection.averaging import Average
 from mtsac.service.phases import FIRST_LOOK_SECONDS
 from mtsac.store.checkpoint import read_checkpoint
 from mtsac.wire.messages import Evaluate
-from simulation import Simulation, simulate
+from simulation import simulate
 
 QUICK = {"sac.actor_learning_rate": 1e-2, "sac.critic_learning_rate": 1e-2, "train.updates_per_step": 0.25}
 QUICK |= {"sac.discount": 0.0, "eval.every_steps": 100, "train.total_steps": 5000}
@@ -40,27 +42,38 @@ def test_a_selection_score_that_the_official_plan_does_not_confirm_ends_nothing(
     assert read_checkpoint(lab.best).scores["official"].tasks["only"].episodes == 7
 
 
-@pytest.mark.parametrize("is_crowded", [True, False])
-def test_collectors_leave_shared_cores_to_a_score_that_may_end_the_run(lab, monkeypatch, is_crowded):
+def test_a_score_that_may_end_the_run_gets_more_evaluators_and_training_does_not_wait_for_it(lab, monkeypatch):
     def script(world):
-        def is_official():
-            return isinstance(work := world.work_of("evaluate-0"), Evaluate) and work.plan.episodes == 7
-
-        yield is_official
+        yield lambda: isinstance(work := world.work_of("evaluate-0"), Evaluate) and work.plan.episodes == 7
         world.frozen |= {"evaluate-0", "evaluate-1"}
-        yield world.after(2)
+        yield world.after(1)
         steps = lab.latest("env_steps")
         yield world.after(2)
-        assert (lab.latest("env_steps") == steps, "evaluate-1" in world.workers) == (is_crowded, is_crowded)
-        world.frozen.clear()
-        steps = lab.latest("env_steps")
-        yield lambda: lab.latest("env_steps") > steps
+        assert (lab.latest("env_steps") > steps, "evaluate-1" in world.workers) == (True, True)
         world.stop()
 
-    monkeypatch.setattr(Simulation, "is_crowded", is_crowded)
     monkeypatch.setattr("mtsac.service.loop.usable_cpus", lambda: 3)
     settings = {"tasks": [{"suite": "own_parts:EasyFirst"}], "train.stop_at": 0.9, "train.total_steps": 10**6}
-    simulate(lab, settings | {"eval.every_steps": 100, "log.every_seconds": 0.5}, script)
+    simulate(lab, settings | {"eval.every_steps": 100, "log.every_seconds": 0.5, "workers.collectors": 2}, script)
+
+
+def test_the_average_weighs_each_version_by_the_updates_that_led_to_it():
+    average = Average(span=100)
+    for updates, weight in ((500, 8.0), (600, 4.0), (600, 99.0), (800, 0.0)):
+        average.add({"weight": np.array(weight, np.float32), "count": np.array(updates)}, updates)
+    assert average.tensors == {"weight": pytest.approx((4 + 4 / np.e) / np.e**2), "count": 800}
+
+
+def test_averaging_changes_what_is_scored_and_not_what_is_trained_and_its_score_repeats(lab):
+    digests = []
+    for span in (0, 50):
+        settings = SHORT | {"train.deterministic": True, "eval.averaged_updates": span, "eval.keep_top": 3}
+        mtsac.run(toy_config(settings | {"eval.score_all": True}), lab.folder / str(span), inline=True)
+        kept = sorted(map(read_checkpoint, lab.folder.glob(f"{span}/top/*")), key=lambda one: one.snapshot.version)
+        digests.append([one.snapshot.digest for one in kept])
+    assert [plain == averaged for plain, averaged in zip(*digests, strict=True)][-2:] == [False, True]
+    averaged = lab.folder / "50" / "top" / f"version-{kept[-2].snapshot.version}.safetensors"
+    lab.call("collectors.evaluate", "--checkpoint", averaged, "--strict", "--trust-imports").finish()
 
 
 @pytest.mark.parametrize(("score_all", "steps"), [(False, [100, 500, 900, 1000]), (True, list(range(100, 1001, 100)))])

@@ -31,6 +31,16 @@ def test_workers_that_die_or_hang_are_replaced_at_the_same_priority(lab):
     assert trainer.output.count("made no progress") >= 2
 
 
+def test_collectors_yield_to_scores_whose_cost_is_bounded(lab):
+    trainer = lab.train(ENDLESS | {"workers.collectors": 2, "eval.step_share": 0.1}, SLURM_CPUS_PER_TASK="2")
+    trainer.wait_until(lambda: lab.latest("collectors") == 2 and lab.latest("evaluators"))
+    nice = [
+        sorted(one.nice() - psutil.Process().nice() for one in trainer.workers(role))
+        for role in ("collect", "evaluate")
+    ]
+    assert nice == [[8, 16], [2]]
+
+
 def test_a_paused_worker_costs_no_memory_and_wakes_to_the_newest_version(lab):
     big = {"network.hidden": [512, 512], "network.critic_hidden": [8], "sac.batch_size": 4, "train.publish_every": 1}
     quiet = {"workers.evaluators": 0, "eval.every_steps": 10**9, "train.max_debt": 2, "tasks": [toy("a", length=20)]}

@@ -399,6 +399,9 @@ class Eval(Section, frozen=True):
         Positive | None,
         doc("After the first, offer a version whenever the last score's steps are this share of those trained since."),
     ] = None
+    averaged_updates: Annotated[
+        Count, doc("Those offered during training have the mean weights of about so many updates. 0: the latest.")
+    ] = 0
     episodes: Annotated[int, Meta(ge=0, le=100_000), fixed("Episodes for each task. 0 scores nothing.")] = 10
     max_steps: Annotated[
         EpisodeSteps,

@@ -161,7 +161,7 @@ class Coordinator:
 
     def _answer_held(self) -> None:
         now, ledger = self._roster.now, self._scoring.ledger
-        schedule = self.schedule if self.schedule and self.schedule.has_work() and not self.schedule.paused else None
+        schedule = self.schedule if self.schedule and self.schedule.has_work() else None
         for member in list(self._held.values()):
             if member.role == "loop" and self.loops:
                 if turn := self.loops.answer(member, now, run_is_over="evaluate" in self._dismissed):

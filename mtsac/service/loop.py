@@ -73,11 +73,11 @@ class Loop:
         return True
 
     def reinforce_scoring(self) -> None:
-        """Once, with evaluators for the cores that training has left."""
+        """Once, with evaluators for the collectors' cores."""
         workers = self._run.config.workers
         if workers.evaluators and not self._is_reinforced:
-            free = usable_cpus() - workers.evaluators if self.pool.is_crowded else workers.collectors
-            self.pool.hire("evaluate", max(free, 0))
+            room = usable_cpus() - workers.evaluators if workers.launcher == "local" else workers.collectors
+            self.pool.hire("evaluate", min(workers.collectors, room))
         self._is_reinforced = True
 
     def dismiss(self, role: Role) -> None:

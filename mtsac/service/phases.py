@@ -68,14 +68,13 @@ class TrainingPhase:
         if (self._config.train.init_from or self._run.tasks_changed) and scoring.saver.best is None:
             scoring.offer(training.latest)
         while not (training.over or scoring.stop_cause):
-            self._schedule.paused = scoring.is_urgent and self._loop.pool.is_crowded
-            if self._schedule.paused:  # on shared cores, training that goes on would only make the score late
+            if scoring.is_confirming and self._config.workers.launcher == "local":  # elsewhere they would get no CPU
                 self._loop.reinforce_scoring()
             if self._loop.turn(training.learn(spare=not self._in_rounds), self._status) and not training.over:
                 self._keep_house()
             if self._score_is_due(offered_at) and not (training.pacing.collected_all or scoring.stop_cause):
                 offered_at = training.pacing.steps
-                scoring.offer(training.publish())
+                scoring.offer(training.candidate())
 
     def _score_is_due(self, offered_at: int) -> bool:
         steps, every = self._training.pacing.steps, self._config.eval.every_steps
@@ -115,8 +114,6 @@ class TrainingPhase:
             training.pacing.debt
         )
         activity = "training" if busy else "waiting for a collector"
-        if self._schedule.paused:
-            activity = f"waiting for a score ({scoring.ledger.progress:.0%})"
         return Status(
             activity,
             train.progress(steps, seconds),

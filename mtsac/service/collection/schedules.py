@@ -18,7 +18,6 @@ class FreeRunning:
     def __init__(self, training: Training) -> None:
         self.training = training
         self.round: list[Act] = []  # work that a resumed run has to hand out again
-        self.paused = False
         self._version, self._since = -1, 0.0
         self._holders: set[str] = set()
 

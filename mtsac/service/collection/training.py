@@ -14,6 +14,7 @@ from mtsac.core.snapshot import Snapshot, take_snapshot
 from mtsac.core.spec import PolicySpec
 from mtsac.errors import BadMessage, RunError
 from mtsac.replay.episodes import Episode, trajectory_of
+from mtsac.service.collection.averaging import Average
 from mtsac.service.collection.monitor import Monitor
 from mtsac.service.collection.pacing import STUCK_SUCCESS, Balance, Pacing, TaskTally, Turns
 from mtsac.service.collection.relabelling import Relabelling
@@ -43,6 +44,7 @@ class Training:
         self.spec, self._versions = spec, versions
         self._tickets = self.recordings = 0  # the second counts those of the run's journal that replay has had
         self._updates_at: dict[int, int] = {}  # by version
+        self._average = Average(span) if (span := config.eval.averaged_updates) else None
         self.latest: Snapshot
 
     @property
@@ -90,7 +92,16 @@ class Training:
         self._updates_at[self.latest.version] = self.learner.updates
         if len(self._updates_at) > _REMEMBERED_VERSIONS:
             del self._updates_at[next(iter(self._updates_at))]
+        if self._average:
+            self._average.add(self.latest.tensors, self.learner.updates)
         return self.latest
+
+    def candidate(self) -> Snapshot:
+        """A new version to score. An averaged one has a number of its own, and never goes to collectors."""
+        latest = self.publish()
+        if self._average is None:
+            return latest
+        return take_snapshot(self._versions.take(), self.spec, self._average.tensors, latest.env_steps, latest.seconds)
 
     def recent(self) -> Snapshot:
         """The latest version, published anew if the learner has moved far enough."""

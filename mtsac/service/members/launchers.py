@@ -19,6 +19,7 @@ log = logging.getLogger(__name__)
 
 # Against training at 0, a spare collector gets about a seventh of a busy core, and an evaluator two fifths.
 SPARE_NICENESS, EVALUATOR_NICENESS = 8, 2
+YIELDING_NICENESS = 8  # of all collectors, where what scores may cost is bounded: then they had better come soon
 
 
 class Exit(NamedTuple):
@@ -47,7 +48,8 @@ class Launcher(Protocol):
 def make_launcher(config: Config, connection_file: Path) -> Launcher:
     settings = config.workers
     if settings.launcher == "local":
-        return LocalLauncher(connection_file, free_cpus=max(usable_cpus() - config.train.threads, 1))
+        free_cpus = max(usable_cpus() - config.train.threads, 1)
+        return LocalLauncher(connection_file, free_cpus, YIELDING_NICENESS * config.paces_scores)
     require_extra("'workers.launcher: ray'", "ray", "ray")
     launcher: Launcher = pkgutil.resolve_name("mtsac.service.members.ray_launcher:RayLauncher")(
         settings, connection_file
@@ -56,10 +58,10 @@ def make_launcher(config: Config, connection_file: Path) -> Launcher:
 
 
 def start_worker(
-    role: Role, name: str, connection_file: Path, spare: bool = False, **environment: str
+    role: Role, name: str, connection_file: Path, niceness: int = 0, **environment: str
 ) -> processes.Child:
-    """The very command that a user types on another machine."""
-    nice = EVALUATOR_NICENESS if role == "evaluate" else SPARE_NICENESS if spare else 0
+    """The very command that a user types on another machine. `niceness` is a collector's."""
+    nice = EVALUATOR_NICENESS if role == "evaluate" else niceness
     arguments = [
         "--connect",
         str(connection_file.absolute()),
@@ -95,14 +97,15 @@ def exit_of(status: int) -> Exit:
 class LocalLauncher:
     """Collectors beyond the free CPUs are spares: they use the learner's idle time, and take little else."""
 
-    def __init__(self, connection_file: Path, free_cpus: int) -> None:
-        self._connection_file, self._free_cpus = connection_file, free_cpus
+    def __init__(self, connection_file: Path, free_cpus: int, niceness: int) -> None:
+        self._connection_file, self._free_cpus, self._niceness = connection_file, free_cpus, niceness
         self._on_own_cpu: list[Handle] = []
 
     def start(self, role: Role, name: str) -> Handle:
         self._on_own_cpu = [worker for worker in self._on_own_cpu if worker.poll() is None]
         spare = role == "collect" and len(self._on_own_cpu) >= self._free_cpus
-        worker = _LocalWorker(start_worker(role, name, self._connection_file, spare), name)
+        niceness = self._niceness + SPARE_NICENESS * spare
+        worker = _LocalWorker(start_worker(role, name, self._connection_file, niceness), name)
         if role == "collect" and not spare:
             self._on_own_cpu.append(worker)
         return worker

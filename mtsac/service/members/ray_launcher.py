@@ -106,7 +106,7 @@ class _Host:
             Path(self._code.name, file).parent.mkdir(parents=True, exist_ok=True)
             Path(self._code.name, file).write_bytes(source)
         keys = Path(f"/proc/{os.getpid()}/fd/{self._keys.fileno()}")
-        self._process = start_worker(role, name, keys, False, **{CODE_VARIABLE: self._code.name})
+        self._process = start_worker(role, name, keys, 0, **{CODE_VARIABLE: self._code.name})
         self._lines: queue.SimpleQueue[str] = queue.SimpleQueue()
         self._lines.put(f"runs on {ray.util.get_node_ip_address()}")
         self._relay = relay(self._process, self._lines.put)

@@ -7,7 +7,6 @@ from typing import Protocol
 
 from mtsac.core.experience import Role
 from mtsac.core.settings import Config
-from mtsac.machine import usable_cpus
 from mtsac.service.members import listening
 from mtsac.service.members.launchers import make_launcher
 from mtsac.service.members.roster import Roster
@@ -22,7 +21,6 @@ log = logging.getLogger(__name__)
 class WorkerPool(Protocol):
     transport: Transport
     takes_turns: bool
-    is_crowded: bool  # its evaluators share their cores with training
     seats: int  # collectors in a lock-step round
 
     @property
@@ -46,8 +44,6 @@ class ProcessWorkers:
     def __init__(self, config: Config, folder: RunFolder) -> None:
         workers, self._folder = config.workers, folder
         self.seats = workers.collectors
-        busy = config.train.threads + workers.collectors + workers.evaluators
-        self.is_crowded = workers.launcher == "local" and workers.evaluators > 0 and busy > usable_cpus()
         with ExitStack() as stack:
             self.transport: Transport = stack.enter_context(listening.listening(workers, folder))
             self._supervisor = Supervisor(make_launcher(config, folder.path / FILE_NAME), workers.timeout_seconds)

@@ -46,9 +46,9 @@ class Scoring:
         self._open_next()
 
     @property
-    def is_urgent(self) -> bool:
-        """Training may wait for the open score: it is about to end the run, or its cost is bounded."""
-        return bool(self.ledger.open and (self.ledger.open.needs is not None or self._config.paces_scores))
+    def is_confirming(self) -> bool:
+        """The open score may end the run."""
+        return bool(self.ledger.open and self.ledger.open.needs is not None)
 
     def is_paid_for(self, steps: int) -> bool:
         """What an open score costs is not known yet."""
