@@ -83,6 +83,7 @@ def test_all_methods_have_one_budget(tmp_path, common, budget):
     assert {
         (one.config.train.total_steps, one.config.train.max_minutes, one.config.train.stop_at) for one in trials
     } == {(*budget, None)}
+    assert {(one.config.eval.averaged_updates, one.config.paces_scores) for one in trials} == {(0, False)}
 
 
 @pytest.mark.parametrize(

@@ -22,6 +22,7 @@ Choice = tuple[str, tuple[str, ...]]  # a name, and its KEY=VALUE overrides
 
 
 _STEPS, _MINUTES, _STOP_AT = BUDGET
+_NOT_A_RACE = {_STOP_AT: "null", "eval.averaged_updates": 0}  # a curve's last point is never an average
 
 
 @dataclass(frozen=True)
@@ -76,7 +77,7 @@ def _one_budget(source: str, common: Sequence[str], first: Sequence[str]) -> lis
         f"the budget of a run is {f'{train.max_minutes:g} minutes' if by_time else f'{train.total_steps:,} steps'}"
     )
     budget = [f"{_STEPS}={ENDLESS}"] if by_time else [f"{_STEPS}={train.total_steps}", f"{_MINUTES}=null"]
-    return budget + [f"{_STOP_AT}=null"] * (_STOP_AT not in given)
+    return budget + [f"{key}={value}" for key, value in _NOT_A_RACE.items() if key not in given]
 
 
 def _values(text: str) -> Iterator[Choice]:

@@ -41,7 +41,7 @@ class Scoring:
         self._waiting, self._ties = Pending(folder, "waiting"), Ties(Pending(folder, "tied"), history.best)
         self.stop_cause: StopCause | None = None
         self._skipped, self._concluding = 0, False
-        self._paid_at = 0.0  # the step of training at which the scores so far are within `eval.step_share`
+        self._paid_at = 0.0  # the step of training at which the last score is within `eval.step_share`
         self._waiting.remove([row.version for row in history.evaluations])
         self._open_next()
 
@@ -85,8 +85,6 @@ class Scoring:
         if (scored := self.ledger.record(score)) is None:
             return
         candidate, evaluation = scored.candidate, scored.evaluation
-        if share := self._config.eval.step_share:
-            self._paid_at = max(self._paid_at, candidate.snapshot.env_steps) + scored.steps / share
         if evaluation is None:
             log.info(f"version {candidate.snapshot.version} cannot reach 'train.stop_at' under the official plan")
         elif candidate.check == TIEBREAK:
@@ -97,6 +95,8 @@ class Scoring:
                 log.info(f"version {evaluation.version} under the official plan: {evaluation.headline()}")
                 self._stop_if_reached(evaluation)
         else:
+            if share := self._config.eval.step_share:  # checks are free, or a near miss would put the end off
+                self._paid_at = evaluation.env_steps + scored.steps / share
             self._select(candidate.snapshot, evaluation)
         self._open_next()
 
