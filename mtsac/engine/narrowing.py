@@ -81,7 +81,7 @@ def narrow_windows(module: GraphModule, windows: Callable[..., object]) -> None:
                     # A copy is laid out as the scaled numbers were, and `as_strided` relies on that.
                     source = graph.call_function(aten.clone.default, (source,))
                 else:
-                    source = graph.call_function(step.target, (source, *step.args[1:]), step.kwargs)
+                    source = graph.create_node(step.op, step.target, (source, *step.args[1:]), step.kwargs)
         cut.args = source, cut.args[1], table
     graph.eliminate_dead_code()
     module.recompile()
