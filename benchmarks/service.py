@@ -1,6 +1,6 @@
 """The real mt10.yaml run, beside the same run without evaluation and with --inline.
 
-Rates, and the evaluator's share of the core time, are over the steps from the first evaluation on. Caches are warm.
+Rates are over the steps from the first evaluation on. Caches are warm.
 """
 
 import argparse
@@ -26,7 +26,7 @@ NO_EVALUATION = {"workers.evaluators": 0, "eval.every_steps": 10**15}
 def measure(arguments: argparse.Namespace) -> dict[str, Any]:
     first = mtsac.load_config("mt10.yaml").eval.every_steps
     last = first + arguments.steps
-    rates, starts, peaks, shares = defaultdict(list), [], [], []
+    rates, starts, peaks = defaultdict(list), [], []
     with tempfile.TemporaryDirectory() as name:
         scratch = Path(name)
         replay = _warm_the_cache("mt10.yaml")
@@ -36,8 +36,6 @@ def measure(arguments: argparse.Namespace) -> dict[str, Any]:
                 with closing(TrainerProcess("mt10.yaml", scratch / f"{kind}-{index}", assignments(settings))) as run:
                     run.wait_until(lambda: run.latest("updates"), every=0.1)
                     starts.append(run.age)
-                    if kind == "service":
-                        shares.append(_evaluators_share(run, first, last))
                     rates[kind].append(_rate(run, first, last))
                     peaks.append(_gigabytes_when_full(run, replay))
             alone = assignments(WATCHED | NO_EVALUATION)
@@ -48,7 +46,6 @@ def measure(arguments: argparse.Namespace) -> dict[str, Any]:
         "steps_per_second": measuring.medians(rates),
         "vs_inline": measuring.ratio(rates, "service", "inline"),
         "with_evaluation": measuring.ratio(rates, "service", "no_evaluation"),
-        **measuring.medians({"evaluators_percent_of_core_time": shares}, 100),
         **measuring.medians({"seconds_to_first_update": starts}),
         "peak_gigabytes_with_full_replay": {"mt10": max(peaks), "mt50": mt50},
     }
@@ -65,14 +62,6 @@ def _warm_the_cache(name: str) -> tuple[int, int]:
 def _gigabytes_when_full(run: TrainerProcess, replay: tuple[int, int]) -> float:
     """Replay takes memory only as it fills, so the rest is added to the measured peak."""
     return round((run.peak_bytes + (replay[0] - int(run.latest("replay"))) * replay[1]) / 1e9, 2)
-
-
-def _evaluators_share(run: TrainerProcess, first: int, last: int) -> float:
-    """Its core time counts from its start, since it has nothing to do before `first`."""
-    run.wait_until(lambda: run.latest("env_steps") >= first)
-    before = run.core_seconds()
-    run.wait_until(lambda: run.latest("env_steps") >= last)
-    return run.core_seconds("collectors.evaluate") / (run.core_seconds() - before)
 
 
 def _rate(run: TrainerProcess, first: int, last: int) -> float:

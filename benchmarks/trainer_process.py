@@ -47,11 +47,6 @@ class TrainerProcess:
     def latest(self, key: str) -> Any:
         return rows[-1][key] if (rows := self.rows()) else 0
 
-    def core_seconds(self, module: str = "") -> float:
-        """So far, of its processes that run that module, or of all."""
-        family = [self.process, *self.process.children(recursive=True)]
-        return float(sum(sum(one.cpu_times()[:2]) for one in family if not module or module in one.cmdline()))
-
     def wait_until(self, condition: Callable[[], object], every: float = 0.5, patience: float = 3600) -> None:
         deadline = time.monotonic() + patience
         while True:
