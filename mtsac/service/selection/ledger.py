@@ -126,7 +126,7 @@ class Ledger:
         """Even if all further episodes succeed. Where a task has a range, returns may make up for failures."""
         if candidate.needs is None or self._config.return_ranges:
             return False
-        counted = [job for job in self._jobs.values() if self._task_names[job.work.task] not in self._config.held_out]
+        counted = [job for job in self._jobs.values() if self._config.tasks[job.work.task].collect]
         failures = sum(outcome.success is False for job in counted for outcome in job.outcomes)
         return failures > 0 and 1 - failures / sum(job.work.count for job in counted) < candidate.needs
 

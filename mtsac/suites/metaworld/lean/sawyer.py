@@ -64,7 +64,7 @@ class LeanSawyer(SawyerXYZEnv):  # type: ignore[misc]
         self._site = functools.cache(lambda name: data.site(name).xpos)
         return model, data
 
-    def coast(self, action: NDArray[np.floating], steps: int = 1) -> None:
+    def _coast(self, action: NDArray[np.floating], steps: int) -> None:
         """The physics of so many steps, without an observation, a reward or a success flag.
 
         In plain floats: after the physics has emptied the caches, each call of numpy takes microseconds.
@@ -87,7 +87,7 @@ class LeanSawyer(SawyerXYZEnv):  # type: ignore[misc]
         return list(zip(self.mocap_low.tolist(), self.mocap_high.tolist(), strict=True))
 
     def step(self, action: NDArray[np.floating], repeat: int = 1) -> tuple[Array, float, bool, bool, dict[str, Any]]:
-        self.coast(action, repeat)
+        self._coast(action, repeat)
         # Stock moves the goal's sites first, and this call moves them back.
         mujoco.mj_forward(self.model, self.data)
         space = self.sawyer_observation_space
