@@ -135,3 +135,12 @@ def test_a_setting_or_an_untested_version_gives_stock(monkeypatch, caplog):
     np.testing.assert_array_equal(
         env.reset(Start(0, 4)), MetaWorldEnv("reach-v3", ("reach-v3",), MetaWorldSettings()).reset(Start(0, 4))
     )
+
+
+@pytest.mark.parametrize("is_lean", [True, False])
+def test_a_step_past_the_end_of_an_episode_is_refused(is_lean):
+    env, action = MetaWorldEnv("reach-v3", ("reach-v3",), MetaWorldSettings(lean=is_lean)), np.zeros(4, np.float32)
+    env.reset(Start(0, 0))
+    assert env.step(action, repeat=500).truncated
+    with pytest.raises(ValueError, match=r"(?i)reset the env"):
+        env.step(action)

@@ -50,7 +50,7 @@ class MetaWorldEnv:
         return self._with_frames(lean.reset_to(self._env, vector), look=True)
 
     def step(self, action: Any, repeat: int = 1, look: bool = True) -> Step:
-        repeat = min(repeat, HORIZON - self._env.curr_path_length)
+        repeat = min(repeat, HORIZON - self._env.curr_path_length) or 1  # a step past the end is refused below
         if self._lean:
             observation, reward, _, truncated, info = self._env.step(action, repeat)
         else:
