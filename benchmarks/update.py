@@ -91,11 +91,12 @@ def compiled_updates(base: Any, settings: dict[str, Any], rounds: int) -> Conten
     """Of that config's learner, on one thread unless `settings` say otherwise, with its replay full of noise."""
     config, spaces, *_ = settle(mtsac.load_config(base, ONE_CORE | settings))
     learner, rng = OffPolicy(config, spec := policy_spec(config, spaces)), np.random.default_rng(0)
-    features, actions, rewards = (rng.random((1001, n), np.float32) for n in (spec.feature_size, spec.action_size, 1))
-    for task in range(len(config.tasks)):
-        chunk = Trajectories.join([Trajectory(task, features, actions[1:], rewards[1:, 0], False)], spec.byte_size)
-        for _ in range(config.sac.replay_size // len(chunk.rewards)):
-            learner.replay.add(chunk)
+    sizes = spec.feature_size, spec.action_size, 1
+    for task, _ in itertools.product(range(len(config.tasks)), range(config.sac.replay_size // 1000)):
+        # No row repeats, as in the peers' replay. Critics that learn rows by heart keep more of their ReLUs alive.
+        features, actions, rewards = (rng.random((1001, size), np.float32) for size in sizes)
+        episode = Trajectory(task, features, actions[1:], rewards[1:, 0], False)
+        learner.replay.add(Trajectories.join([episode], spec.byte_size))
     learner.schedule([1.0] * len(config.tasks), 0.0)
     learner.engine.await_build()
     if learner.engine.name != "compiled":

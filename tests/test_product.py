@@ -7,11 +7,11 @@ import pytest
 import torch
 from test_engines import needs_compiler
 
-from mtsac.engine.narrowing import narrow_products, narrow_windows
+from mtsac.engine.narrowing import narrow_products, narrow_windows, transpose_products
 from mtsac.engine.tracing import trace
 
 SCRIPT = """
-import ctypes, itertools, pathlib, subprocess, sys, torch
+import ctypes, itertools, pathlib, subprocess, sys, pytest, torch
 from unittest import mock
 from mtsac.engine import compiler, product
 
@@ -45,6 +45,9 @@ for rows, depth, columns in itertools.product((1, 6, 71), (1, 7, 16, 801), (1, 1
         alone = [one[:1] for one in pair]  # which threads share in another way
         torch.testing.assert_close(product_of(alone), found[:1], atol=1e-3, rtol=1e-4)
         count += 1
+for least in ((-9, 0.5), (0.5, -9)):  # the gradient by a layer's weights, with the zeros on either side
+    pair = [torch.threshold(torch.randn(2, 90, size), at, 0) for size, at in zip((64, 128), least)]
+    torch.testing.assert_close(product_of([pair[0].mT, pair[1]]), pair[0].mT @ pair[1], atol=1e-3, rtol=1e-4)
 for shape, axis in (((5,), 0), ((5, 3, 16), 0), ((2, 5, 64), 1)):  # the gradients of lookups
     sums, index = torch.randn(shape), [None] * axis + [torch.randint(-5, 5, (40,))]
     arguments = sums, index, torch.randn(*shape[:axis], 40, *shape[axis + 1 :]), True
@@ -55,6 +58,13 @@ for width in (1, 4, 13):
     lines = [one.as_strided((20, width), (3, 1)) for one in (pixels, table[pixels.long()])]
     for operands in ([lines[0], index, table], [lines[1], index, table[:0]]):
         assert torch.equal(product_of(operands, library.aoti_torch_cpu_windows), lines[1][index.flatten()])
+replay, task, slot = torch.randn(3, 40_000, 9), torch.randint(-3, 3, (50,)), torch.randint(-40_000, 40_000, (50,))
+windows = lambda *operands: product_of(operands, library.aoti_torch_cpu_windows)
+with mock.patch.object(torch.ops.mtsac, "windows", windows, create=True):
+    assert torch.equal(product._index(replay, [task, slot]), replay[task, slot])
+    for outside in ((3, 0), (-4, 0), (0, 40_000), (1, -40_001)):
+        with pytest.raises(AssertionError):
+            product._index(replay, list(torch.tensor(outside)[:, None]))
 print(count, "products agree")
 """
 
@@ -86,6 +96,24 @@ def test_a_product_loses_only_the_columns_that_nothing_reads(read, columns):
     torch.testing.assert_close(graph(*operands), read(bmm(*operands)))
     (node,) = trace(graph, operands).graph.find_nodes(op="call_function", target=bmm)
     assert node.meta["val"].shape[-1] == columns
+
+
+@pytest.mark.parametrize(
+    ("read", "swapped"),
+    [
+        (lambda c: c.view(2, 4, 6).permute(0, 2, 1).flatten(1), True),
+        (lambda c: c.view(2, 6, 4).permute(0, 2, 1).flatten(1), False),
+        (lambda c: c.permute(1, 0, 2).flatten(1), False),
+        (lambda c: c.permute(0, 2, 1).flatten(1) + c.flatten(1), False),
+    ],
+)
+def test_a_product_that_is_only_read_transposed_is_computed_so(read, swapped):
+    operands, bmm = (torch.randn(2, 4, 5), torch.randn(2, 5, 6)), torch.ops.aten.bmm.default
+    graph = trace(lambda left, right: read(bmm(left, right)), operands)
+    transpose_products(graph, bmm)
+    torch.testing.assert_close(graph(*operands), read(bmm(*operands)))
+    (node,) = trace(graph, operands).graph.find_nodes(op="call_function", target=bmm)
+    assert node.meta["val"].shape == ((2, 6, 4) if swapped else (2, 4, 6))
 
 
 @torch.library.custom_op("tests::windows", mutates_args=())

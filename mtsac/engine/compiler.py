@@ -134,6 +134,7 @@ def _compile(folder: Path) -> None:
         decompositions, linking = product.register(folder)
         graph = trace(source.function(), example, decompositions)
         narrowing.narrow_products(graph, torch.ops.mtsac.product.default)
+        narrowing.transpose_products(graph, torch.ops.mtsac.product.default)
         narrowing.narrow_concatenations(graph)
         narrowing.narrow_windows(graph, torch.ops.mtsac.windows.default)
         built = Path(str(aot_compile(graph, example, options=options | linking)))

@@ -1,4 +1,4 @@
-"""Leaves out the columns that nothing reads, of a matrix product or of a concatenation, and floats that are only moved.
+"""Leaves out the columns that nothing reads, of a matrix product or of a concatenation, and moves that nothing needs.
 
 The actor's loss needs the critics' gradient by the action, but autograd works out that by the features too. And a
 batch joins its images to its numbers, in floats, only for the networks to take them apart again.
@@ -37,6 +37,24 @@ def narrow_products(module: GraphModule, product: Callable[..., object]) -> None
                 step.update_arg(1, [*_shape(step)[:-1], _shape(cut)[-1]])
         cut.replace_all_uses_with(path[-1])
         graph.erase_node(cut)
+    module.recompile()
+
+
+def transpose_products(module: GraphModule, product: Callable[..., object]) -> None:
+    """Where `product(left, right)` is only copied in transposed order, as an ensemble's gradients are, swap the two."""
+    graph = module.graph
+    for copy in graph.find_nodes(op="call_function", target=aten.clone.default):
+        turned = copy.args[0]
+        if turned.target is not aten.permute.default or list(turned.args[1]) != [0, 2, 1]:
+            continue
+        node = turned.args[0]
+        while node.target is aten.view.default and _shape(node) == _shape(node.args[0]) and len(node.users) == 1:
+            node = node.args[0]
+        if node.target is product and len(node.users) == len(turned.users) == 1 and copy.meta["val"].is_contiguous():
+            with graph.inserting_before(copy):
+                operands = [graph.call_function(aten.permute.default, (one, [0, 2, 1])) for one in node.args[::-1]]
+                copy.update_arg(0, graph.call_function(product, tuple(operands)))
+    graph.eliminate_dead_code()
     module.recompile()
 
 

@@ -35,6 +35,7 @@ struct Matrix {
 
   float& operator()(int64_t row, int64_t column) const { return data[row * row_stride + column * column_stride]; }
   Matrix from(int64_t row, int64_t column) const { return {&(*this)(row, column), row_stride, column_stride}; }
+  Matrix transposed() const { return {data, column_stride, row_stride}; }
 };
 
 // Four by four, in a form that compilers turn into shuffles.
@@ -242,8 +243,20 @@ struct Trial {
   std::array<std::chrono::nanoseconds, KERNELS.size()> shortest;
 };
 
+// Of those that a kernel could skip.
+int64_t eighths_to_multiply(Matrix a, int64_t rows, int64_t depth, int64_t columns) {
+  return columns >= 4 * LANES && columns % LANES == 0 ? eighths_filled(a, rows, depth) : 8;
+}
+
 void multiply_fastest(Matrix a, Matrix b, Matrix c, int64_t rows, int64_t depth, int64_t columns) {
-  int64_t filled = columns >= 4 * LANES && columns % LANES == 0 ? eighths_filled(a, rows, depth) : 8;
+  int64_t filled = eighths_to_multiply(a, rows, depth, columns);
+  // In a gradient by the weights, either side may have the zeros.
+  if (a.row_stride == 1 && eighths_to_multiply(b.transposed(), columns, depth, rows) < std::min<int64_t>(filled - 1, 6)) {
+    std::unique_ptr<float[]> numbers(new float[rows * columns]);
+    Matrix turned{numbers.get(), rows, 1};
+    multiply_fastest(b.transposed(), a.transposed(), turned, columns, depth, rows);
+    return pack(turned.transposed(), rows, columns, c.data, c.row_stride);
+  }
   if (filled == 8) return multiply(a, b, c, rows, depth, columns);
   thread_local std::map<std::array<int64_t, 6>, Trial> trials;
   auto& [calls, shortest] = trials[{rows, depth, columns, a.column_stride, b.column_stride, filled}];
@@ -295,6 +308,8 @@ void share_depth(Matrix a, Matrix b, Matrix c, int64_t rows, int64_t depth, int6
     for (int64_t i = 0; i < size; i++) c.data[i] += others[(thread - 1) * size + i];
 }
 
+constexpr int64_t ROWS_AHEAD = 12;
+
 template <typename Read>
 inline void copy_window(float* to, int64_t width, Read read) {
   int64_t j = 0;
@@ -321,7 +336,7 @@ extern "C" AOTITorchError aoti_torch_cpu_product(AtenTensorHandle left, AtenTens
   return AOTI_TORCH_SUCCESS;
 }
 
-// source[index], where the rows of the source are short and overlap, and `index` is contiguous.
+// source[index], where the rows of the source are short, and may overlap, and `index` is contiguous.
 // Given a table, the source is of bytes, and each stands for its entry there.
 extern "C" AOTITorchError aoti_torch_cpu_windows(AtenTensorHandle source, AtenTensorHandle index, AtenTensorHandle table, AtenTensorHandle* result) {
   Stack from(source), values(table);
@@ -333,6 +348,7 @@ extern "C" AOTITorchError aoti_torch_cpu_windows(AtenTensorHandle source, AtenTe
   const int64_t* wanted = reinterpret_cast<const int64_t*>(Stack(index).data);
   const uint8_t* bytes = values.sizes[0] ? reinterpret_cast<const uint8_t*>(from.data) : nullptr;
   float* first = Stack(*result).data;
+  auto start_of = [&](int64_t i) { return (wanted[i] < 0 ? wanted[i] + rows : wanted[i]) * pitch; };
   bool outside = false;
 #pragma omp parallel for if (THREADS > 1) reduction(| : outside)
   for (int64_t i = 0; i < count; i++) {
@@ -340,7 +356,9 @@ extern "C" AOTITorchError aoti_torch_cpu_windows(AtenTensorHandle source, AtenTe
       outside = true;
       continue;
     }
-    int64_t start = (wanted[i] < 0 ? wanted[i] + rows : wanted[i]) * pitch;
+    if (pitch >= width && i + ROWS_AHEAD < count)  // of replay, which is in no cache
+      for (int64_t j = 0; j < width + LINE; j += LINE) __builtin_prefetch(from.data + start_of(i + ROWS_AHEAD) + std::min(j, width - 1));
+    int64_t start = start_of(i);
     if (bytes)
       copy_window(first + i * width, width, [&](int64_t j) { return values.data[bytes[start + j]]; });
     else

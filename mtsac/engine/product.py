@@ -1,4 +1,4 @@
-"""Puts our own kernels in the place of a graph's float32 matrix products, and of the cutting of images into patches.
+"""Puts our own kernels in the place of a graph's float32 matrix products, patches of images and reads of replay.
 
 On an update's small and narrow matrices, MKL, oneDNN and OpenBLAS fall short of a core's peak by up to half, and which
 is ahead depends on the shape and the CPU. A plain register tile, compiled for the machine, stays close to the peak.
@@ -16,7 +16,7 @@ from torch import Tensor
 
 SOURCE = Path(__file__).with_name("product.cpp")
 
-_MOST_LOOKED_UP = 256
+_MOST_LOOKED_UP, _MOST_IN_CACHE = 256, 2**20
 _DECLARATION = "AOTITorchError aoti_torch_cpu_{}({}AtenTensorHandle*)"
 
 
@@ -73,12 +73,19 @@ def _addmm(bias: Tensor, left: Tensor, right: Tensor, beta: float = 1, alpha: fl
 
 
 def _index(source: Tensor, indices: list[Tensor | None]) -> Any:
-    """Inductor would work out the index again for each number of a window."""
-    overlaps = source.ndim == 2 and source.stride(1) == 1 and 0 < source.stride(0) < source.shape[1]
-    index, *others = indices
-    if others or index is None or not overlaps or (source.dtype, index.dtype) != (torch.float32, torch.int64):
+    """Inductor would work out the index again for each number of a window, and wait for each row of replay in turn."""
+    given = [index for index in indices if index is not None and index.dtype == torch.int64]
+    if source.dtype != torch.float32 or not source.ndim - 1 == len(given) == len(indices):
         return NotImplemented
-    return torch.ops.mtsac.windows(source, index.contiguous(), torch.empty(0)).view(*index.shape, -1)
+    if source.ndim == 2 and source.stride(1) == 1 and 0 < source.stride(0) < source.shape[1]:
+        rows, index = source, given[0]
+    elif source.ndim == 3 and source.is_contiguous() and source.numel() > _MOST_IN_CACHE:
+        (task, slot), (tasks, slots, _) = given, source.shape
+        inside = (-slots <= slot) & (slot < slots)
+        rows, index = source.flatten(0, 1), slots * torch.where(inside, task, tasks) + slot % slots
+    else:
+        return NotImplemented
+    return torch.ops.mtsac.windows(rows, index.contiguous(), torch.empty(0)).view(*index.shape, rows.shape[1])
 
 
 def _index_put(sums: Tensor, indices: list[Tensor | None], values: Tensor, accumulate: bool = False) -> Any:
