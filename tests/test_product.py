@@ -54,10 +54,11 @@ for shape, axis in (((5,), 0), ((5, 3, 16), 0), ((2, 5, 64), 1)):  # the gradien
     with mock.patch.object(product, "_bmm", lambda *pair: product_of(pair)):
         torch.testing.assert_close(product._index_put(*arguments), torch.ops.aten.index_put(*arguments))
 for width in (1, 4, 13):
-    pixels, table, index = torch.randint(256, (99,)).byte(), torch.randn(256), torch.randint(-20, 20, (5, 7))
-    lines = [one.as_strided((20, width), (3, 1)) for one in (pixels, table[pixels.long()])]
-    for operands in ([lines[0], index, table], [lines[1], index, table[:0]]):
-        assert torch.equal(product_of(operands, library.aoti_torch_cpu_windows), lines[1][index.flatten()])
+    pixels, ends, index = torch.randint(256, (99,)).byte(), torch.tensor([-0.5, 0.5]), torch.randint(-20, 20, (5, 7))
+    whole, scaled = (one.as_strided((20, width), (3, 1)) for one in (pixels, pixels / 255 - 0.5))
+    for source, given, wanted in ((whole, ends, scaled), (whole, ends[:0], whole), (scaled, ends[:0], scaled)):
+        found = product_of([source, index, given], library.aoti_torch_cpu_windows)
+        torch.testing.assert_close(found, wanted[index.flatten()], atol=2e-7, rtol=0)
 replay, task, slot = torch.randn(3, 40_000, 9), torch.randint(-3, 3, (50,)), torch.randint(-40_000, 40_000, (50,))
 windows = lambda *operands: product_of(operands, library.aoti_torch_cpu_windows)
 with mock.patch.object(torch.ops.mtsac, "windows", windows, create=True):
@@ -117,11 +118,11 @@ def test_a_product_that_is_only_read_transposed_is_computed_so(read, swapped):
 
 
 @torch.library.custom_op("tests::windows", mutates_args=())
-def windows(source: torch.Tensor, index: torch.Tensor, table: torch.Tensor) -> torch.Tensor:
-    return table[source[index].long()] if len(table) else source[index]
+def windows(source: torch.Tensor, index: torch.Tensor, ends: torch.Tensor) -> torch.Tensor:
+    return ends[0].lerp(ends[1], source[index] / 255) if len(ends) else source[index]
 
 
-windows.register_fake(lambda source, index, table: table.new_empty(len(index), source.shape[1]))
+windows.register_fake(lambda source, index, ends: ends.new_empty(len(index), source.shape[1]))
 
 
 @pytest.mark.parametrize(("start", "in_bytes"), [(0, True), (12, True), (12, False)])
@@ -133,6 +134,6 @@ def test_windows_are_cut_from_the_bytes_where_the_floats_are_only_scaled_bytes(s
     operands = torch.randint(256, (3, 48), dtype=torch.uint8), torch.tensor([0, 33, 70, 102])
     graph, cut = trace(patches, operands), torch.ops.tests.windows.default
     narrow_windows(graph, cut)
-    assert torch.equal(graph(*operands), patches(*operands))
+    torch.testing.assert_close(graph(*operands), patches(*operands), atol=2e-7, rtol=0)
     (node,) = trace(graph, operands).graph.find_nodes(op="call_function", target=cut)
     assert node.args[0].meta["val"].dtype == (torch.uint8 if in_bytes else torch.float32)

@@ -82,25 +82,25 @@ def narrow_concatenations(module: GraphModule) -> None:
 
 
 def narrow_windows(module: GraphModule, windows: Callable[..., object]) -> None:
-    """Where `windows(source, index, table)` is cut from scaled bytes, cut it from the bytes, and scale the table."""
+    """Where `windows(source, index, ends)` is cut from scaled bytes, cut it from the bytes, and scale their ends."""
     graph = module.graph
     for cut in graph.find_nodes(op="call_function", target=windows):
         path, source = list[Node](), cut.args[0]
         while source.target in (*_MOVES, *_SCALINGS) and len(source.all_input_nodes) == 1 and not _is_bytes(source):
             path.insert(0, source)
             source = source.args[0]
-        if not _is_bytes(source):
+        if not (path and _is_bytes(source)):
             continue
         with graph.inserting_before(cut):
-            table = graph.call_function(aten.arange.default, (256,), {"dtype": torch.uint8})
+            ends = graph.call_function(aten.arange.start_step, (0, 256, 255))
             for step in path:
                 if step.target in _SCALINGS:
-                    table = graph.call_function(step.target, (table, *step.args[1:]), step.kwargs)
+                    ends = graph.call_function(step.target, (ends, *step.args[1:]), step.kwargs)
                     # A copy is laid out as the scaled numbers were, and `as_strided` relies on that.
                     source = graph.call_function(aten.clone.default, (source,))
                 else:
                     source = graph.create_node(step.op, step.target, (source, *step.args[1:]), step.kwargs)
-        cut.args = source, cut.args[1], table
+        cut.args = source, cut.args[1], ends
     graph.eliminate_dead_code()
     module.recompile()
 

@@ -308,16 +308,33 @@ void share_depth(Matrix a, Matrix b, Matrix c, int64_t rows, int64_t depth, int6
     for (int64_t i = 0; i < size; i++) c.data[i] += others[(thread - 1) * size + i];
 }
 
-constexpr int64_t ROWS_AHEAD = 12;
+struct Rows {  // which may overlap
+  const uint8_t* data;
+  int64_t count, bytes, pitch;
 
-template <typename Read>
-inline void copy_window(float* to, int64_t width, Read read) {
-  int64_t j = 0;
-  for (; j + 4 <= width; j += 4) {
-    const float four[] = {read(j), read(j + 1), read(j + 2), read(j + 3)};
-    std::memcpy(to + j, four, sizeof(four));
+  bool has(int64_t index) const { return -count <= index && index < count; }
+  const uint8_t* operator[](int64_t index) const { return data + (index < 0 ? index + count : index) * pitch; }
+};
+
+// Replay is in no cache, so a short row is asked for long before its turn.
+void copy_rows(Rows from, const int64_t* wanted, int64_t count, uint8_t* to) {
+  constexpr int64_t AHEAD = 12, SHORT = 512;
+  for (int64_t i = 0; i < count; i++) {
+    if (i + AHEAD < count && from.bytes <= SHORT)
+      for (int64_t j = 0; j < from.bytes + 63; j += 64) __builtin_prefetch(from[wanted[i + AHEAD]] + std::min(j, from.bytes - 1));
+    std::memcpy(to + i * from.bytes, from[wanted[i]], from.bytes);
   }
-  for (; j < width; j++) to[j] = read(j);
+}
+
+void scale_rows(Rows from, const int64_t* wanted, int64_t count, float first, float step, float* to) {
+  for (int64_t i = 0; i < count; i++, to += from.bytes) {
+    const uint8_t* row = from[wanted[i]];
+    int64_t j = 0;
+#if defined(__AVX2__)  // compilers would widen the bytes one by one
+    for (; j + 4 <= from.bytes; j += 4) _mm_storeu_ps(to + j, first + step * _mm_cvtepi32_ps(_mm_cvtepu8_epi32(_mm_loadu_si32(row + j))));
+#endif
+    for (; j < from.bytes; j++) to[j] = first + step * row[j];
+  }
 }
 
 }  // namespace
@@ -336,33 +353,30 @@ extern "C" AOTITorchError aoti_torch_cpu_product(AtenTensorHandle left, AtenTens
   return AOTI_TORCH_SUCCESS;
 }
 
-// source[index], where the rows of the source are short, and may overlap, and `index` is contiguous.
-// Given a table, the source is of bytes, and each stands for its entry there.
-extern "C" AOTITorchError aoti_torch_cpu_windows(AtenTensorHandle source, AtenTensorHandle index, AtenTensorHandle table, AtenTensorHandle* result) {
-  Stack from(source), values(table);
+// source[index], of floats or bytes, where `index` is contiguous.
+// Given `ends`, the source is of bytes, and they become floats: 0 the first of the two, and 255 the second.
+extern "C" AOTITorchError aoti_torch_cpu_windows(AtenTensorHandle source, AtenTensorHandle index, AtenTensorHandle ends, AtenTensorHandle* result) {
+  Stack given(source), range(ends);
   int64_t count;
+  int32_t type;
   aoti_torch_get_numel(index, &count);
-  const int64_t rows = from.sizes[0], width = from.sizes[1], pitch = from.strides[0], sizes[] = {count, width}, strides[] = {width, 1};
-  if (auto error = aoti_torch_empty_strided(2, sizes, strides, aoti_torch_dtype_float32(), aoti_torch_device_type_cpu(), 0, result))
+  aoti_torch_get_dtype(source, &type);
+  const int64_t width = given.sizes[1], size = aoti_torch_dtype_element_size(type), sizes[] = {count, width}, strides[] = {width, 1};
+  if (auto error = aoti_torch_empty_strided(2, sizes, strides, range.sizes[0] ? aoti_torch_dtype_float32() : type, aoti_torch_device_type_cpu(), 0, result))
     return error;
+  const Rows from{reinterpret_cast<const uint8_t*>(given.data), given.sizes[0], width * size, given.strides[0] * size};
   const int64_t* wanted = reinterpret_cast<const int64_t*>(Stack(index).data);
-  const uint8_t* bytes = values.sizes[0] ? reinterpret_cast<const uint8_t*>(from.data) : nullptr;
-  float* first = Stack(*result).data;
-  auto start_of = [&](int64_t i) { return (wanted[i] < 0 ? wanted[i] + rows : wanted[i]) * pitch; };
+  float* to = Stack(*result).data;
   bool outside = false;
 #pragma omp parallel for if (THREADS > 1) reduction(| : outside)
-  for (int64_t i = 0; i < count; i++) {
-    if (wanted[i] < -rows || wanted[i] >= rows) {
+  for (int thread = 0; thread < THREADS; thread++) {
+    int64_t start = count * thread / THREADS, share = count * (thread + 1) / THREADS - start;
+    if (!std::all_of(wanted + start, wanted + start + share, [from](int64_t row) { return from.has(row); }))
       outside = true;
-      continue;
-    }
-    if (pitch >= width && i + ROWS_AHEAD < count)  // of replay, which is in no cache
-      for (int64_t j = 0; j < width + LINE; j += LINE) __builtin_prefetch(from.data + start_of(i + ROWS_AHEAD) + std::min(j, width - 1));
-    int64_t start = start_of(i);
-    if (bytes)
-      copy_window(first + i * width, width, [&](int64_t j) { return values.data[bytes[start + j]]; });
+    else if (range.sizes[0])
+      scale_rows(from, wanted + start, share, range.data[0], (range.data[1] - range.data[0]) / 255, to + start * width);
     else
-      copy_window(first + i * width, width, [&](int64_t j) { return from.data[start + j]; });
+      copy_rows(from, wanted + start, share, reinterpret_cast<uint8_t*>(to) + start * from.bytes);
   }
   return outside ? AOTI_TORCH_FAILURE : AOTI_TORCH_SUCCESS;
 }

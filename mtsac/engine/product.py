@@ -42,9 +42,10 @@ def register(folder: Path) -> tuple[dict[Any, Any], dict[str, Any]]:
     os.environ["LIBRARY_PATH"] = os.pathsep.join(filter(None, [str(folder), os.environ.get("LIBRARY_PATH")]))
     torch.library.define("mtsac::product", "(Tensor left, Tensor right) -> Tensor")
     torch.library.register_fake("mtsac::product", lambda left, right: left.new_empty(*left.shape[:2], right.shape[2]))
-    torch.library.define("mtsac::windows", "(Tensor source, Tensor index, Tensor table) -> Tensor")
+    torch.library.define("mtsac::windows", "(Tensor source, Tensor index, Tensor ends) -> Tensor")
     torch.library.register_fake(
-        "mtsac::windows", lambda rows, index, table: table.new_empty(index.numel(), rows.shape[1])
+        "mtsac::windows",
+        lambda rows, index, ends: (ends if len(ends) else rows).new_empty(index.numel(), rows.shape[1]),
     )
     aten = torch.ops.aten
     decompositions: dict[Any, Any] = {aten.bmm.default: _bmm, aten.mm.default: _mm, aten.addmm.default: _addmm}
@@ -75,7 +76,7 @@ def _addmm(bias: Tensor, left: Tensor, right: Tensor, beta: float = 1, alpha: fl
 def _index(source: Tensor, indices: list[Tensor | None]) -> Any:
     """Inductor would work out the index again for each number of a window, and wait for each row of replay in turn."""
     given = [index for index in indices if index is not None and index.dtype == torch.int64]
-    if source.dtype != torch.float32 or not source.ndim - 1 == len(given) == len(indices):
+    if source.dtype not in (torch.float32, torch.uint8) or not source.ndim - 1 == len(given) == len(indices):
         return NotImplemented
     if source.ndim == 2 and source.stride(1) == 1 and 0 < source.stride(0) < source.shape[1]:
         rows, index = source, given[0]

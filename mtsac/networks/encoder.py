@@ -41,14 +41,14 @@ class _Tower(nn.Module):
     def __init__(self, shape: Shape, outputs: int, channels: Sequence[int], shift: float) -> None:
         super().__init__()
         colours, height, width = shape
-        self._patch = next(patch for side, patch in _PATCHES if min(height, width) >= side)
-        self._halvings = max(math.ceil(math.log2(max(height, width) / self._patch / _LAST_SIDE)), 0)
+        self._patch = patch = next(patch for side, patch in _PATCHES if min(height, width) >= side)
+        halvings = max(math.ceil(math.log2(max(height, width) / patch / _LAST_SIDE)), 0)
         self._reach = int(shift * min(height, width))
-        block = self._patch * 2**self._halvings
-        self._blocks = math.ceil(height / block), math.ceil(width / block)
-        widths = [channels[min(layer, len(channels) - 1)] for layer in range(self._halvings + 1)]
-        sizes = [(self._patch**2 * colours, widths[0]), *((4 * a, b) for a, b in itertools.pairwise(widths))]
-        sizes.append((math.prod(self._blocks) * widths[-1], outputs))
+        blocks = [math.ceil(side / patch / 2**halvings) for side in (height, width)]
+        self.register_buffer("_starts", _line_starts(blocks, patch, halvings), persistent=False)
+        widths = [channels[min(layer, len(channels) - 1)] for layer in range(halvings + 1)]
+        sizes = [(patch**2 * colours, widths[0]), *((4 * a, b) for a, b in itertools.pairwise(widths))]
+        sizes.append((math.prod(blocks) * widths[-1], outputs))
         self._inputs = [a for a, _ in sizes]
         self.layers = nn.ModuleList(Dense(a, b, bound=math.sqrt(6 / a)) for a, b in sizes)
         for layer in self.layers:
@@ -61,12 +61,8 @@ class _Tower(nn.Module):
         return torch.layer_norm(x, x.shape[1:]).tanh()
 
     def _patches(self, image: Tensor) -> Tensor:
-        """Lines of a patch's width, so that those of a patch, and four neighbours at each scale, lie together."""
-        (rows, colours, height, width), patch, halvings = image.shape, self._patch, self._halvings
-        down, across = (torch.arange(blocks * 2**halvings, device=image.device) for blocks in self._blocks)
-        y = (patch * down[:, None] + torch.arange(patch, device=image.device)).view(-1, 1, *[2, 1] * halvings, patch)
-        x = (patch * across).view(1, -1, *[1, 2] * halvings, 1)
-        row = torch.arange(rows, device=image.device).view(-1, *[1] * y.ndim)
+        (rows, colours, height, width), patch = image.shape, self._patch
+        (y, x), row = self.get_buffer("_starts"), torch.arange(rows, device=image.device)[:, None]
         if self.training and self._reach:
             moves = torch.randint(-self._reach, self._reach + 1, (2, *row.shape), device=image.device)
             y, x = y + moves[0], x + moves[1]
@@ -74,3 +70,11 @@ class _Tower(nn.Module):
         pixels = (image.permute(0, 2, 3, 1) - 0.5).contiguous()
         lines = pixels.as_strided((rows * height * width - patch + 1, patch * colours), (colours, 1))  # all there are
         return lines[starts]
+
+
+def _line_starts(blocks: Sequence[int], patch: int, halvings: int) -> Tensor:
+    """[2, lines]: the y and x of each line of each patch. Four neighbouring patches at each scale lie together."""
+    down, across = (patch * torch.arange(count * 2**halvings) for count in blocks)
+    y = (down[:, None] + torch.arange(patch)).view(-1, 1, *[2, 1] * halvings, patch)
+    x = across.view(1, -1, *[1, 2] * halvings, 1)
+    return torch.stack([one.flatten() for one in torch.broadcast_tensors(y, x)])  # type: ignore[no-untyped-call]
