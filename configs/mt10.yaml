@@ -4,8 +4,6 @@ train:
   max_minutes: 14
   stop_at: 0.99
   episode_steps: 120  # enough for these ten tasks; others may need the default, 160
-sac:
-  discount: 0.87  # they are short, and their rewards lead the way: a near horizon is learned sooner than the default's
 eval:
   every_steps: 200_000
   step_share: 0.16

@@ -11,6 +11,7 @@ from msgspec.structs import replace
 import mtsac
 from goal_tasks import goal_task
 from helpers import toy, train
+from mtsac.config.resuming import resumed
 from mtsac.config.settling import settle
 from mtsac.core import keys
 from odd_tasks import odd
@@ -89,6 +90,25 @@ def test_each_recipe_learns_a_toy_with_its_own_rates_networks_and_losses(tmp_pat
     small |= {"train.warmup_steps": min(real["train.warmup_steps"], 400), "metaworld.protocol": "fast"}
     small |= {"eval.episodes": 2, "log.tensorboard": False, "train.compile": False, "sac.replay_size": 10_000}
     assert mtsac.run(mtsac.load_config(real | small), tmp_path, inline=True).best.mean_return > 7.5
+
+
+@pytest.mark.parametrize(
+    ("setting", "discount"),
+    [
+        ({}, 0.87),
+        ({"train.episode_steps": 160}, 0.96),
+        ({"metaworld.reward_version": "sparse"}, 0.96),
+        ({"metaworld.protocol": "standard"}, 0.99),
+    ],
+    ids=str,
+)
+def test_only_short_episodes_with_dense_rewards_get_the_near_horizon(setting, discount):
+    assert mtsac.load_config("mt10.yaml", setting).sac.discount == discount
+
+
+def test_a_run_that_began_with_a_farther_horizon_resumes_under_mt10_yaml():
+    stored = mtsac.load_config({"tasks": "MT10"})
+    assert resumed(stored, mtsac.load_config("mt10.yaml"), "run").sac.discount == 0.96
 
 
 def test_normalised_returns_make_learning_blind_to_the_rewards_scale(tmp_path):

@@ -61,6 +61,7 @@ WITH_CAMERAS = {
     "workers.chunk_episodes": 2,
 }
 
+_FEW_DECISIONS = 30  # in a training episode
 _STEPS_A_TASK = {"train.total_steps": 300_000, "train.warmup_steps": 1000, "eval.every_steps": 10_000}
 
 
@@ -76,6 +77,8 @@ def recipe(given: Mapping[str, Any]) -> dict[str, Any]:
         defaults |= FAST_SAC | (STANDARD_SAC if given.get("metaworld.protocol") == "standard" else {})
         if given.get("metaworld.reward_version") == "sparse":
             defaults["sac.initial_temperature"] = 0.03  # or entropy would pay more than a far success
+        elif _decisions(defaults | dict(given)) <= _FEW_DECISIONS:
+            defaults["sac.discount"] = 0.87  # dense rewards lead the way, and a near horizon is learned sooner
         defaults |= {key: steps * tasks for key, steps in _STEPS_A_TASK.items()}
         if given.get("train.max_minutes") is not None:
             defaults["train.total_steps"] = ENDLESS
@@ -86,3 +89,7 @@ def recipe(given: Mapping[str, Any]) -> dict[str, Any]:
             defaults["workers.collectors"] = 1 if cameras else 2
         defaults |= WITH_CAMERAS if cameras else {}
     return defaults
+
+
+def _decisions(settings: Mapping[str, Any]) -> float:
+    return float(settings["train.episode_steps"] / settings["policy.action_repeat"])
