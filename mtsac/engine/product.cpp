@@ -331,7 +331,10 @@ void scale_rows(Rows from, const int64_t* wanted, int64_t count, float first, fl
     const uint8_t* row = from[wanted[i]];
     int64_t j = 0;
 #if defined(__AVX2__)  // compilers would widen the bytes one by one
-    for (; j + 4 <= from.bytes; j += 4) _mm_storeu_ps(to + j, first + step * _mm_cvtepi32_ps(_mm_cvtepu8_epi32(_mm_loadu_si32(row + j))));
+    for (int32_t four; j + 4 <= from.bytes; j += 4) {
+      std::memcpy(&four, row + j, sizeof(four));  // GCC before 11.3 has no working _mm_loadu_si32
+      _mm_storeu_ps(to + j, first + step * _mm_cvtepi32_ps(_mm_cvtepu8_epi32(_mm_cvtsi32_si128(four))));
+    }
 #endif
     for (; j < from.bytes; j++) to[j] = first + step * row[j];
   }
