@@ -5,6 +5,6 @@ train:
   stop_at: 0.99
   episode_steps: 120  # enough for these ten tasks; others may need the default, 160
 eval:
-  every_steps: 200_000
-  step_share: 0.16
+  every_steps: 250_000  # an earlier score would be mostly failures, which cost the most
+  step_share: 0.1
   averaged_updates: 200

@@ -95,7 +95,7 @@ def test_each_recipe_learns_a_toy_with_its_own_rates_networks_and_losses(tmp_pat
 @pytest.mark.parametrize(
     ("setting", "discount"),
     [
-        ({}, 0.87),
+        ({}, 0.9),
         ({"train.episode_steps": 160}, 0.96),
         ({"metaworld.reward_version": "sparse"}, 0.96),
         ({"metaworld.protocol": "standard"}, 0.99),

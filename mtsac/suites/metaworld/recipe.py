@@ -78,7 +78,7 @@ def recipe(given: Mapping[str, Any]) -> dict[str, Any]:
         if given.get("metaworld.reward_version") == "sparse":
             defaults["sac.initial_temperature"] = 0.03  # or entropy would pay more than a far success
         elif _decisions(defaults | dict(given)) <= _FEW_DECISIONS:
-            defaults["sac.discount"] = 0.87  # dense rewards lead the way, and a near horizon is learned sooner
+            defaults["sac.discount"] = 0.9  # dense rewards lead the way, and a near horizon is learned sooner
         defaults |= {key: steps * tasks for key, steps in _STEPS_A_TASK.items()}
         if given.get("train.max_minutes") is not None:
             defaults["train.total_steps"] = ENDLESS
