@@ -58,7 +58,7 @@ for width in (1, 4, 13):
     whole, scaled = (one.as_strided((20, width), (3, 1)) for one in (pixels, pixels / 255 - 0.5))
     for source, given, wanted in ((whole, ends, scaled), (whole, ends[:0], whole), (scaled, ends[:0], scaled)):
         found = product_of([source, index, given], library.aoti_torch_cpu_windows)
-        torch.testing.assert_close(found, wanted[index.flatten()], atol=2e-7, rtol=0)
+        torch.testing.assert_close(found, wanted[index.flatten()], atol=2e-7 if len(given) else 0, rtol=0)
 replay, task, slot = torch.randn(3, 40_000, 9), torch.randint(-3, 3, (50,)), torch.randint(-40_000, 40_000, (50,))
 windows = lambda *operands: product_of(operands, library.aoti_torch_cpu_windows)
 with mock.patch.object(torch.ops.mtsac, "windows", windows, create=True):
@@ -78,6 +78,16 @@ def test_the_product_is_torchs_and_the_same_bits_from_each_kernel(tmp_path, thre
     assert done.stdout == "1296 products agree\n", done.stderr
 
 
+def shape_of_product_after(rewrite, read):
+    """The rewrite must leave what is read of it as it was."""
+    operands, bmm = (torch.randn(2, 4, 5), torch.randn(2, 5, 6)), torch.ops.aten.bmm.default
+    graph = trace(lambda left, right: read(bmm(left, right)), operands)
+    rewrite(graph, bmm)
+    torch.testing.assert_close(graph(*operands), read(bmm(*operands)))
+    (node,) = trace(graph, operands).graph.find_nodes(op="call_function", target=bmm)
+    return node.meta["val"].shape
+
+
 @pytest.mark.parametrize(
     ("read", "columns"),
     [
@@ -91,12 +101,7 @@ def test_the_product_is_torchs_and_the_same_bits_from_each_kernel(tmp_path, thre
     ],
 )
 def test_a_product_loses_only_the_columns_that_nothing_reads(read, columns):
-    operands, bmm = (torch.randn(2, 4, 5), torch.randn(2, 5, 6)), torch.ops.aten.bmm.default
-    graph = trace(lambda left, right: read(bmm(left, right)), operands)
-    narrow_products(graph, bmm)
-    torch.testing.assert_close(graph(*operands), read(bmm(*operands)))
-    (node,) = trace(graph, operands).graph.find_nodes(op="call_function", target=bmm)
-    assert node.meta["val"].shape[-1] == columns
+    assert shape_of_product_after(narrow_products, read)[-1] == columns
 
 
 @pytest.mark.parametrize(
@@ -109,12 +114,7 @@ def test_a_product_loses_only_the_columns_that_nothing_reads(read, columns):
     ],
 )
 def test_a_product_that_is_only_read_transposed_is_computed_so(read, swapped):
-    operands, bmm = (torch.randn(2, 4, 5), torch.randn(2, 5, 6)), torch.ops.aten.bmm.default
-    graph = trace(lambda left, right: read(bmm(left, right)), operands)
-    transpose_products(graph, bmm)
-    torch.testing.assert_close(graph(*operands), read(bmm(*operands)))
-    (node,) = trace(graph, operands).graph.find_nodes(op="call_function", target=bmm)
-    assert node.meta["val"].shape == ((2, 6, 4) if swapped else (2, 4, 6))
+    assert shape_of_product_after(transpose_products, read) == ((2, 6, 4) if swapped else (2, 4, 6))
 
 
 @torch.library.custom_op("tests::windows", mutates_args=())
