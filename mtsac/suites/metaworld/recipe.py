@@ -1,5 +1,6 @@
 """The defaults of a run whose tasks are all Meta-World's."""
 
+from collections import ChainMap
 from collections.abc import Mapping
 from typing import Any
 
@@ -67,6 +68,7 @@ _STEPS_A_TASK = {"train.total_steps": 300_000, "train.warmup_steps": 1000, "eval
 
 def recipe(given: Mapping[str, Any]) -> dict[str, Any]:
     defaults: dict[str, Any] = dict(ANY_ALGORITHM)
+    settled = ChainMap(dict(given), defaults)  # a view, which follows the defaults as they are added
     if given.get("metaworld.goals") == "fixed":
         defaults["eval.episodes"] = 1  # further ones would repeat it exactly
     if cameras := given.get("metaworld.cameras"):
@@ -77,19 +79,13 @@ def recipe(given: Mapping[str, Any]) -> dict[str, Any]:
         defaults |= FAST_SAC | (STANDARD_SAC if given.get("metaworld.protocol") == "standard" else {})
         if given.get("metaworld.reward_version") == "sparse":
             defaults["sac.initial_temperature"] = 0.03  # or entropy would pay more than a far success
-        elif _decisions(defaults | dict(given)) <= _FEW_DECISIONS:
+        elif settled["train.episode_steps"] / settled["policy.action_repeat"] <= _FEW_DECISIONS:
             defaults["sac.discount"] = 0.9  # dense rewards lead the way, and a near horizon is learned sooner
         defaults |= {key: steps * tasks for key, steps in _STEPS_A_TASK.items()}
         if given.get("train.max_minutes") is not None:
             defaults["train.total_steps"] = ENDLESS
-        defaults["train.warmup_steps"] = min(
-            defaults["train.warmup_steps"], {**defaults, **given}["train.total_steps"] // 2
-        )
+        defaults["train.warmup_steps"] = min(defaults["train.warmup_steps"], settled["train.total_steps"] // 2)
         if machine.usable_cpus() in (2, 3):  # one collector leaves the learner idle for a third of its time
             defaults["workers.collectors"] = 1 if cameras else 2
         defaults |= WITH_CAMERAS if cameras else {}
     return defaults
-
-
-def _decisions(settings: Mapping[str, Any]) -> float:
-    return float(settings["train.episode_steps"] / settings["policy.action_repeat"])
