@@ -1,0 +1,75 @@
+"""Rank the methods of benchmarks/methods.yaml on MT10, by the official score of each run's last version.
+
+Each seed is one sweep, whose scores go into one file. A seed that has its file is not run again, so seeds can be
+run apart. A method is ahead of another where their 95% intervals over the seeds do not overlap.
+"""
+
+import argparse
+import json
+import subprocess
+import sys
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from benchmarks import measuring
+from mtsac.errors import RunError
+from mtsac.reporting import statistics
+from mtsac.reporting.runs import RunLog, read_runs
+from mtsac.store.files import write_file
+
+VARIANTS = Path(__file__).with_suffix(".yaml")
+SWEEP = ["--config=mt10_standard.yaml", "--set=train.total_steps=1e6", f"--variants={VARIANTS}"]
+
+
+def measure(arguments: argparse.Namespace) -> dict[str, Any]:
+    seeds = [_kept_sweep(seed, arguments) for seed in arguments.seeds]
+    return ranking({method: [seed[method] for seed in seeds] for method in seeds[0]})
+
+
+def ranking(runs: dict[str, list[dict[str, Any]]]) -> dict[str, Any]:
+    scores = {method: np.array([list(run["tasks"].values()) for run in some]) for method, some in runs.items()}
+    means = {method: statistics.mean(100 * matrix).within(0, 100) for method, matrix in scores.items()}
+    order = sorted(means, key=lambda method: -means[method].value)
+    return {
+        method: {
+            "official": round(means[method].value, 1),
+            "interval": [end and round(end, 1) for end in means[method][1:]],
+            "ahead_of": [other for other in order if _is_ahead(means[method], means[other])],
+            "seeds": (100 * scores[method].mean(1)).round(1).tolist(),
+            "minutes": round(float(np.mean([run["minutes"] for run in runs[method]])), 1),
+        }
+        for method in order
+    }
+
+
+def _is_ahead(one: statistics.Estimate, other: statistics.Estimate) -> bool:
+    return one.low is not None and other.high is not None and one.low > other.high
+
+
+def _kept_sweep(seed: int, arguments: argparse.Namespace) -> Any:
+    if not (file := arguments.curves / f"methods-seed-{seed}.json").exists():
+        out = arguments.runs / f"seed-{seed}"
+        command = [sys.executable, "-m", "mtsac.sweep", *SWEEP, f"--seeds={seed}", f"--out={out}"]
+        if subprocess.run(command, stdout=sys.stderr).returncode:
+            raise RunError(f"the sweep in {out} failed. The cause is above.")
+        file.parent.mkdir(parents=True, exist_ok=True)
+        write_file(file, f"{json.dumps({run.label: _figures(run) for run in read_runs([out])})}\n".encode())
+    return json.loads(file.read_text())
+
+
+def _figures(run: RunLog) -> dict[str, Any]:
+    return {
+        "tasks": {task: score.success for task, score in run.last["official"].tasks.items()},
+        "minutes": round(run.last["selected"].seconds / 60, 2),
+        "curve": [[row.env_steps, round(row.seconds), row.success] for row in run.evaluations],
+    }
+
+
+if __name__ == "__main__":
+    parser = measuring.parser("methods", __doc__)
+    parser.add_argument("--seeds", type=int, nargs="+", default=[1, 2, 3, 4, 5], metavar="SEED")
+    parser.add_argument("--runs", type=Path, default=Path("runs/methods"), metavar="DIR", help="for its run folders")
+    parser.add_argument("--curves", type=Path, default=Path("runs/methods"), metavar="DIR", help="for each seed's file")
+    measuring.main(parser, measure)
