@@ -1,6 +1,7 @@
-"""What the benchmarks share: taking turns, medians, and printing."""
+"""What the benchmarks share: taking turns, medians, keeping results, and printing."""
 
 import argparse
+import json
 import os
 import platform
 import re
@@ -14,6 +15,7 @@ from typing import Any
 
 from mtsac import cli
 from mtsac.machine import package_versions, usable_cpus
+from mtsac.store.files import write_file
 
 Contender = Callable[[], int]  # does some work, and returns how many units
 
@@ -44,6 +46,14 @@ def main(parser: argparse.ArgumentParser, measure: Callable[[argparse.Namespace]
 
 def tell(text: str) -> None:
     print(text, file=sys.stderr, flush=True)
+
+
+def kept(file: Path, measure: Callable[..., Any], *arguments: Any) -> Any:
+    """What `file` holds. It is measured and written first if there is none, so a long benchmark resumes."""
+    if not file.exists():
+        file.parent.mkdir(parents=True, exist_ok=True)
+        write_file(file, f"{json.dumps(measure(*arguments))}\n".encode())
+    return json.loads(file.read_text())
 
 
 @contextmanager

@@ -5,7 +5,6 @@ run apart. A method is ahead of another where their 95% intervals over the seeds
 """
 
 import argparse
-import json
 import subprocess
 import sys
 from pathlib import Path
@@ -17,14 +16,16 @@ from benchmarks import measuring
 from mtsac.errors import RunError
 from mtsac.reporting import statistics
 from mtsac.reporting.runs import RunLog, read_runs
-from mtsac.store.files import write_file
 
 VARIANTS = Path(__file__).with_suffix(".yaml")
 SWEEP = ["--config=mt10_standard.yaml", "--set=train.total_steps=1e6", f"--variants={VARIANTS}"]
 
 
 def measure(arguments: argparse.Namespace) -> dict[str, Any]:
-    seeds = [_kept_sweep(seed, arguments) for seed in arguments.seeds]
+    seeds = [
+        measuring.kept(arguments.curves / f"methods-seed-{seed}.json", _sweep, seed, arguments.runs / f"seed-{seed}")
+        for seed in arguments.seeds
+    ]
     return ranking({method: [seed[method] for seed in seeds] for method in seeds[0]})
 
 
@@ -48,15 +49,11 @@ def _is_ahead(one: statistics.Estimate, other: statistics.Estimate) -> bool:
     return one.low is not None and other.high is not None and one.low > other.high
 
 
-def _kept_sweep(seed: int, arguments: argparse.Namespace) -> Any:
-    if not (file := arguments.curves / f"methods-seed-{seed}.json").exists():
-        out = arguments.runs / f"seed-{seed}"
-        command = [sys.executable, "-m", "mtsac.sweep", *SWEEP, f"--seeds={seed}", f"--out={out}"]
-        if subprocess.run(command, stdout=sys.stderr).returncode:
-            raise RunError(f"the sweep in {out} failed. The cause is above.")
-        file.parent.mkdir(parents=True, exist_ok=True)
-        write_file(file, f"{json.dumps({run.label: _figures(run) for run in read_runs([out])})}\n".encode())
-    return json.loads(file.read_text())
+def _sweep(seed: int, out: Path) -> dict[str | None, Any]:
+    command = [sys.executable, "-m", "mtsac.sweep", *SWEEP, f"--seeds={seed}", f"--out={out}"]
+    if subprocess.run(command, stdout=sys.stderr).returncode:
+        raise RunError(f"the sweep in {out} failed. The cause is above.")
+    return {run.label: _figures(run) for run in read_runs([out])}
 
 
 def _figures(run: RunLog) -> dict[str, Any]:

@@ -38,22 +38,18 @@ def measure(arguments: argparse.Namespace) -> dict[str, Any]:
             runs = {}
             for seed in arguments.seeds[: 1 if agent in PEERS else None]:
                 path = arguments.runs / f"{file_name(task)}-{arguments.minutes:g}-minutes" / f"{agent}-seed-{seed}"
-                runs[f"seed {seed}"] = _kept_run(agent, task, seed, arguments.minutes, path)
+                file = path.with_suffix(".json")
+                runs[f"seed {seed}"] = measuring.kept(file, _run, agent, task, seed, arguments.minutes, path)
             figures[task][agent] = {"mean": round(statistics.mean(run["return"] for run in runs.values()), 1)} | runs
     return figures
 
 
-def _kept_run(agent: str, task: str, seed: int, minutes: float, path: Path) -> Any:
-    if not (file := path.with_suffix(".json")).exists():
-        measuring.tell(f"training {path}")
-        path.parent.mkdir(parents=True, exist_ok=True)
-        if agent in PEERS:
-            with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as process:
-                figures = process.submit(_peer, PEERS[agent], task, seed, minutes).result()
-        else:
-            figures = _ours(task, seed, minutes, path)
-        file.write_text(json.dumps(figures))
-    return json.loads(file.read_text())
+def _run(agent: str, task: str, seed: int, minutes: float, path: Path) -> dict[str, float]:
+    measuring.tell(f"training {path}")
+    if agent not in PEERS:
+        return _ours(task, seed, minutes, path)
+    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as process:
+        return process.submit(_peer, PEERS[agent], task, seed, minutes).result()
 
 
 def _ours(task: str, seed: int, minutes: float, folder: Path) -> dict[str, float]:
