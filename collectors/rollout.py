@@ -6,6 +6,7 @@ from contextlib import suppress
 from typing import Any
 
 import numpy as np
+from msgspec.structs import replace
 
 from mtsac.core.experience import Span, Trajectory
 from mtsac.core.goal_rule import GoalRule
@@ -30,7 +31,8 @@ class Rollout:
         self.terminated = self.done = False
         self._pool, self._policy, self._limit = pool, policy, config.train.episode_steps
         self._ends_at_success = config.only_imitates and config.eval.stop_at_success  # nothing later would count
-        self._total_reward = 0.0
+        self._total_reward = self._earlier_return = 0.0
+        self._discount = config.sac.discount
         self._success: bool | None = None
         self._void = self._cut = self._corrected = False
         self._info: dict[str, list[float]] = {key: [] for key in config.log.info}
@@ -81,7 +83,11 @@ class Rollout:
         return span
 
     def take_trajectory(self) -> Trajectory:
-        return self.recorder.take(self.terminated, solved=self.done and bool(self._success) and not self._void)
+        piece = self.recorder.take(self.terminated, solved=self.done and bool(self._success) and not self._void)
+        piece = replace(piece, earlier_return=self._earlier_return)
+        for reward in piece.rewards.tolist():
+            self._earlier_return = self._discount * self._earlier_return + reward
+        return piece
 
     def in_hindsight(self, rule: GoalRule, rng: np.random.Generator) -> tuple[list[Trajectory], GoalRule]:
         """The recorded steps towards other goals, and the rule with what they have shown."""

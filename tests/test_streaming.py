@@ -25,6 +25,17 @@ def test_a_long_episode_reaches_replay_piece_by_piece_with_no_step_lost_or_doubl
     assert chunks[3].outcomes[0].total_reward == 5050
 
 
+@pytest.mark.parametrize("turn_steps", [7, 30, None])
+def test_rewards_are_scaled_by_the_whole_episodes_return_however_it_is_cut(turn_steps):
+    settings = LONG | {"workers.turn_steps": turn_steps, "sac.normalize_returns": True, "sac.discount": 0.99}
+    config, learner = toy_config(settings), learner_of(settings)
+    collect, policy = Collector(config, EnvPool(config), lambda: None), Policy(fresh_snapshot(config))
+    for _ in range(20):  # into a later episode, which starts from nothing
+        learner.take(collect(work((0,)), policy), lag=0)
+    largest = sum(0.99 ** (100 - step) * step for step in range(1, 101))
+    assert learner.replay.rewards.factors() == pytest.approx([10 / largest])
+
+
 def test_a_deterministic_run_keeps_no_episode_in_its_workers():
     config = toy_config(LONG | {"train.deterministic": True})
     assert Collector(config, EnvPool(config), lambda: None)(work((0,)), Policy(fresh_snapshot(config))).steps == 100

@@ -40,6 +40,7 @@ class Trajectory(Struct, frozen=True):
     episode: Count = 0  # a key that all pieces of the episode share
     solved: bool = False  # the episode ends here, and was a success
     demonstrated: np.ndarray | None = None  # for each decision: whether it was shown, and not the policy's
+    earlier_return: float = 0.0  # the episode's discounted sum before this piece, which alone would understate returns
 
 
 class Trajectories(Struct, frozen=True):
@@ -55,7 +56,6 @@ class Trajectories(Struct, frozen=True):
     demonstrated: np.ndarray
     episodes: tuple[Count, ...]
     solved: tuple[bool, ...]
-    # Where the pieces are too short to show how large returns get: each episode's discounted sum before its piece.
     earlier_returns: tuple[float, ...]
 
     @classmethod
@@ -72,7 +72,7 @@ class Trajectories(Struct, frozen=True):
             ),
             tuple(part.episode for part in parts),
             tuple(part.solved for part in parts),
-            (0.0,) * len(parts),
+            tuple(part.earlier_return for part in parts),
         )
 
     @classmethod
