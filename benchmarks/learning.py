@@ -48,10 +48,6 @@ def measure(arguments: argparse.Namespace) -> dict[str, Any]:
         }
         if arguments.curves:
             tasks = {task: [_value(scores[kind]["tasks"][task]) for kind in scores] for task in rows[0].tasks}
-            curve = [
-                [row.env_steps, round(row.seconds), round(row.mean_return if row.success is None else row.success, 4)]
-                for row in rows
-            ]
             record = {
                 "config": arguments.config,
                 "set": overrides,
@@ -59,7 +55,7 @@ def measure(arguments: argparse.Namespace) -> dict[str, Any]:
                 "inline": arguments.inline,
                 **figures,
                 "tasks": tasks,
-                "curve": curve,
+                "curve": measuring.curve(rows),
             }
             arguments.curves.mkdir(parents=True, exist_ok=True)
             write_file(arguments.curves / f"{name}-seed-{seed}.json", f"{json.dumps(record)}\n".encode())

@@ -8,12 +8,13 @@ import re
 import statistics
 import sys
 import time
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
 from mtsac import cli
+from mtsac.core.scores import Evaluation
 from mtsac.machine import package_versions, usable_cpus
 from mtsac.store.files import write_file
 
@@ -54,6 +55,14 @@ def kept(file: Path, measure: Callable[..., Any], *arguments: Any) -> Any:
         file.parent.mkdir(parents=True, exist_ok=True)
         write_file(file, f"{json.dumps(measure(*arguments))}\n".encode())
     return json.loads(file.read_text())
+
+
+def curve(evaluations: Sequence[Evaluation]) -> list[list[float]]:
+    """Steps, seconds, and the selection's success or else its return."""
+    return [
+        [row.env_steps, round(row.seconds), round(row.mean_return if row.success is None else row.success, 4)]
+        for row in evaluations
+    ]
 
 
 @contextmanager

@@ -60,7 +60,7 @@ def _figures(run: RunLog) -> dict[str, Any]:
     return {
         "tasks": {task: score.success for task, score in run.last["official"].tasks.items()},
         "minutes": round(run.last["selected"].seconds / 60, 2),
-        "curve": [[row.env_steps, round(row.seconds), row.success] for row in run.evaluations],
+        "curve": measuring.curve(run.evaluations),
     }
 
 
