@@ -99,9 +99,16 @@ def compiled_updates(base: Any, settings: dict[str, Any], rounds: int) -> Conten
         learner.replay.add(Trajectories.join([episode], spec.byte_size))
     learner.schedule([1.0] * len(config.tasks), 0.0)
     learner.engine.await_build()
-    if learner.engine.name != "compiled":
-        raise RunError("the update did not compile, and this benchmark is of the compiled one.")
-    return lambda: sum(learner.learn(debt=config.sac.actor_every) for _ in range(rounds))
+    if learner.engine.device.type != config.train.device or (config.train.compile and learner.engine.name == "eager"):
+        raise RunError(f"the update does not run on {config.train.device} as this benchmark asks. The cause is above.")
+
+    def learn() -> int:
+        updates = sum(learner.learn(debt=config.sac.actor_every) for _ in range(rounds))
+        if culprit := learner.not_finite():  # asking also awaits a GPU's work
+            raise RunError(f"{culprit} is not finite.")
+        return updates
+
+    return learn
 
 
 class _Spaces(gymnasium.Env[Any, Any]):

@@ -1,5 +1,7 @@
 """Batched simulators whose every step can be told from its numbers."""
 
+import functools
+
 import gymnasium
 import numpy as np
 import torch
@@ -58,22 +60,27 @@ class Secretive(VectorWrapper):
 class InTorch(VectorWrapper):
     """As ManiSkill: tensors only, and the last observations as a whole batch."""
 
+    def __init__(self, env, device):
+        super().__init__(env)
+        self.tensor = functools.partial(torch.tensor, device=device)
+
     def reset(self, seed=None, options=None):
         observations, info = self.env.reset(seed=seed, options=options)
-        return torch.tensor(observations), info
+        return self.tensor(observations), info
 
     def step(self, actions):
-        *arrays, info = self.env.step(actions.numpy())
+        assert actions.device == self.tensor(0).device
+        *arrays, info = self.env.step(actions.cpu().numpy())
         if "final_obs" in info:
             last = [np.zeros(3, "f") if one is None else one for one in info.pop("final_obs")]
-            info["final_observation"] = torch.tensor(np.array(last))
-        return *map(torch.tensor, arrays), info | {"success": torch.tensor(info["success"])}
+            info["final_observation"] = self.tensor(np.array(last))
+        return *map(self.tensor, arrays), info | {"success": self.tensor(info["success"])}
 
 
-def counters(mode="NextStep", members=3, last="given", in_torch=False, first=0, **kwargs):
+def counters(mode="NextStep", members=3, last="given", device=None, first=0, **kwargs):
     makers = [lambda member=member: Counter(member, **kwargs) for member in range(first, first + members)]
     env = SyncVectorEnv(makers, copy=False, autoreset_mode=mode)
-    return InTorch(env) if in_torch else env if last == "given" else Secretive(env, last == "hidden")
+    return InTorch(env, device) if device else env if last == "given" else Secretive(env, last == "hidden")
 
 
 def targets(scaled=False, hides_last=False):

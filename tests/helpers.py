@@ -17,6 +17,7 @@ from unittest import mock
 
 import gymnasium
 import psutil
+import pytest
 import torch
 from msgspec.structs import replace
 
@@ -39,6 +40,7 @@ TESTS = Path(__file__).parent
 ROOT = TESTS.parent
 PATIENCE = 180  # seconds. It ends a test that is stuck, and measures nothing.
 
+needs_cuda = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA device")
 
 SMALL_FILES = "sh", "-c", 'ulimit -f 8; exec "$@"', "sh"  # before a command, whose files then end at 4 kB
 

@@ -11,7 +11,7 @@ import pytest
 import mtsac
 from collectors.chunks import Collector
 from collectors.episodes import play_all
-from helpers import fresh_snapshot, stored_rows, toy, toy_config, work, write_toy_checkpoint
+from helpers import fresh_snapshot, needs_cuda, stored_rows, toy, toy_config, work, write_toy_checkpoint
 from mtsac.agents.learner import make_learner
 from mtsac.config.settling import settle
 from mtsac.core.scores import Plan
@@ -67,7 +67,11 @@ def without_action(rows):
 
 
 @pytest.mark.parametrize("mode", MODES)
-@pytest.mark.parametrize("kwargs", [{}, {"by_parts": True}, {"in_torch": True}], ids=["plain", "dict", "torch"])
+@pytest.mark.parametrize(
+    "kwargs",
+    [{}, {"by_parts": True}, {"device": "cpu"}, pytest.param({"device": "cuda"}, marks=needs_cuda)],
+    ids=["plain", "dict", "torch", "cuda"],
+)
 def test_replay_holds_each_real_step_once_and_nothing_else(mode, kwargs):
     chunks, rows, learner = collected(batch(mode=mode, **kwargs), {"log.info": ["age"]})
     expected = sorted(real_rows(24, mode))

@@ -11,7 +11,6 @@ from mtsac.engine.engines import Eager
 from mtsac.engine.tracing import Traced
 
 needs_compiler = pytest.mark.skipif(not shutil.which(compiler.compiler_name()), reason="needs a C++ compiler")
-needs_cuda = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA device")
 
 SHORT = {"train.total_steps": 500, "train.precision": "float32", "train.deterministic": True}
 RECIPE = {"network.hidden": [16, 16], "sac.twin_value": "mean", "sac.critic_loss": "huber"}
@@ -133,7 +132,7 @@ def test_an_engine_that_fails_or_differs_is_stepped_down_from(tmp_path, caplog, 
     kinds = Crashing, Overflowing, Drifting, Eager
     trials = [(kind.__name__, lambda kind=kind: kind(update(), placement.CPU), 0.01) for kind in kinds]
     engine = placement.first_that_agrees(update(), trials)
-    assert type(engine) is passes
+    assert (type(engine), engine.report()) == (passes, None)  # the trial's numbers are not the run's
     torch.testing.assert_close(engine.state, update().start(placement.CPU)[0], atol=0, rtol=0)
     assert caplog.messages[0] == "not using Crashing: RuntimeError: no kernel image is available"
     assert all("differs from the CPU's" in line for line in caplog.messages[1:])
@@ -151,24 +150,6 @@ def test_a_gpu_that_torch_sees_and_cannot_use_costs_the_run_nothing(lab, monkeyp
 
     monkeypatch.setattr(torch.cuda, "mem_get_info", lambda device: (10**5, 10**5))
     assert "'sac.replay_size' needs" in lab.inline({"train.device": "cuda"}, run=lab.folder / "large").finish(2).output
-
-
-@needs_cuda
-def test_the_cuda_graph_agrees_with_eager_cuda_and_never_waits_for_the_host(tmp_path, caplog):
-    graph = trained({"train.device": "cuda", "train.compile": True}, tmp_path)
-    assert (graph.name, graph.inputs["numbers"].is_cuda) == ("cuda graph", True)
-    eager = trained({"train.device": "cuda", "train.compile": False}, tmp_path)
-    assert "not using" not in caplog.text
-    assert_agree(graph, eager)
-    torch.cuda.set_sync_debug_mode("error")
-    try:
-        graph.step()
-    finally:
-        torch.cuda.set_sync_debug_mode("default")
-
-
-@needs_cuda
-def test_a_cuda_run_earns_its_score_on_the_cpu(lab):
-    assert "not using" not in lab.train({"train.device": "auto", "train.compile": True}).finish(seconds=600).output
-    assert lab.latest("engine") == "cuda graph"
-    assert_earns_its_score(lab.best)
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: True)
+    output = lab.inline({"train.device": "auto", "train.total_steps": 300}, run=lab.folder / "auto").finish().output
+    assert "not using cuda:0, eagerly: InputError: 'sac.replay_size' needs" in output

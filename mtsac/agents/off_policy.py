@@ -193,7 +193,7 @@ class OffPolicy:
         return lambda vector: network.flat.named(torch.from_numpy(vector))
 
     def _start_at(self, name: str, vectors: np.ndarray) -> None:
-        weights = torch.tensor(vectors).view(self.engine.state[f"{name}.weights"].shape).float()
+        weights = torch.tensor(vectors).view_as(like := self.engine.state[f"{name}.weights"]).to(like)
         for key, tensor in fresh_state(self.assembly, name, weights).items():
             self.engine.state[key].copy_(tensor)
 

@@ -4,7 +4,7 @@ The state's names are those in a resume state: `NETWORK.weights`, `.target` and 
 """
 
 from collections.abc import Iterator
-from contextlib import contextmanager, nullcontext
+from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -18,7 +18,7 @@ from mtsac.agents.nets import Noise
 from mtsac.agents.round import Round, membership
 from mtsac.core import recording
 from mtsac.engine.flat import means, vector_of
-from mtsac.engine.part import State, copied, holding, overrides, state_of
+from mtsac.engine.part import State, beside, copied, holding, overrides, state_of
 from mtsac.errors import InputError
 from mtsac.networks.building import prepare
 from mtsac.replay.batches import sample, tasks_by_share, tasks_in_groups
@@ -52,7 +52,7 @@ class Update:
         assembly.to(device)
         state = state_of(assembly.parts) | {"diverged": torch.zeros((), dtype=torch.long)}
         for name, network in assembly.networks.items():
-            state |= fresh_state(assembly, name, network.first)
+            state |= fresh_state(assembly, name, network.first.to(device))
         shapes = {f"{name}.rate": () for name in assembly.networks} | {"tau": (), "progress": (), "imitation": ()}
         draws = {"uniform": (self.settings.actor_every, self._batch_size + 1), "normal": (self.normals_used,)}
         with device:
@@ -64,13 +64,11 @@ class Update:
         return {name: tensor.to(device, copy=True) for name, tensor in state.items()}, self.inputs
 
     def __call__(self, state: State, inputs: State, low_precision: bool = False) -> tuple[State, Report]:
-        assembly, device = self.assembly, inputs["tau"].device
+        assembly = self.assembly
         for network in assembly.networks.values():
             network.flat.low_precision = low_precision
         own = copied({name: state[name] for name in state_of(assembly.parts)})  # which parts may change in place
-        # On a GPU, that is where the tensors go that parts make without naming a device.
-        placed = nullcontext() if device.type == "cpu" else device
-        with recording.recording() as logged, holding(assembly.parts, own), placed:
+        with recording.recording() as logged, holding(assembly.parts, own), beside(inputs["tau"]):
             nets = self._round(state, inputs)
             overall = {key: values.mean() for key, (values, _) in nets.reported.items()}
             by_task = {
@@ -149,7 +147,8 @@ class Weights:
 
 def fresh_state(assembly: Assembly, name: str, weights: Tensor) -> State:
     network = assembly.networks[name]
-    state = {f"{name}.optimizer.{key}": tensor for key, tensor in network.optimizer.init(weights).items()}
+    with beside(weights):
+        state = {f"{name}.optimizer.{key}": tensor for key, tensor in network.optimizer.init(weights).items()}
     return {f"{name}.weights": weights} | state | ({f"{name}.target": weights} if network.plan.target else {})
 
 

@@ -2,13 +2,14 @@
 
 import logging
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from mtsac.engine.compiler import Build, Library
+from mtsac.engine.part import State
 from mtsac.engine.tracing import Program, Traced
 from mtsac.errors import NOT_FAULTS, first_line
 
@@ -37,6 +38,12 @@ class Eager:
 
     def report(self) -> Any:
         return self._report
+
+    def rewind(self, state: State) -> None:
+        """To a state from before any round."""
+        self._report = None
+        for name, tensor in state.items():
+            self.state[name].copy_(tensor)
 
     def close(self) -> None:
         pass
@@ -108,21 +115,23 @@ class CudaGraph(Eager):
         with torch.cuda.device(self.device):
             self._graph = self._graph or self._capture()
             self._graph.replay()
+        self._report = self._captured_report
 
     def _capture(self) -> torch.cuda.CUDAGraph:
         log.info("compiling the update for CUDA")
         traced = Traced(self.update, self.state, self.inputs, self._low_precision)
-        function: Callable[..., Sequence[Tensor]] = torch.compile(traced.graph, fullgraph=True, dynamic=False)
+        # Kept, since the graph has only the addresses of its kernels and constants.
+        self._function = torch.compile(traced.graph, fullgraph=True, dynamic=False)
         torch.cuda.synchronize()
         with torch.cuda.stream(torch.cuda.Stream()):  # type: ignore[no-untyped-call]
-            function(*traced.example)  # the warm-up that capturing needs; being pure, it changes nothing
+            self._function(*traced.example)  # the warm-up that capturing needs; being pure, it changes nothing
         torch.cuda.synchronize()
         graph = torch.cuda.CUDAGraph()
         with torch.cuda.graph(graph):
-            outputs = function(*traced.example)
+            outputs = self._function(*traced.example)
             for name, new in traced.state_in(outputs).items():
                 self.state[name].copy_(new)
-        self._report = traced.report_in(outputs)
+        self._captured_report = traced.report_in(outputs)
         return graph
 
 

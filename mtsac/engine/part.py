@@ -2,7 +2,7 @@
 
 import copy
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from typing import Any, ClassVar, Self, TypeVar
 
 from torch import Tensor, nn
@@ -68,6 +68,11 @@ def state_of(parts: nn.Module, prefix: str = "") -> State:
     return {name: tensor.detach() for name, tensor in parts.named_buffers(prefix, remove_duplicate=False)}
 
 
+def beside(tensor: Tensor) -> AbstractContextManager[object]:
+    """Inside, tensors that are made without naming a device go where this one is."""
+    return nullcontext() if tensor.is_cpu else tensor.device
+
+
 def copied(state: Mapping[str, Tensor]) -> State:
     return {name: tensor.clone() for name, tensor in state.items()}
 
@@ -92,7 +97,7 @@ def holding(parts: nn.Module, state: Mapping[str, Tensor], prefix: str = "") -> 
 @contextmanager
 def writing_to(parts: nn.Module, state: Mapping[str, Tensor], prefix: str = "") -> Iterator[None]:
     """As `holding`, and what the parts assign is copied into `state`, whose tensors keep their addresses."""
-    with holding(parts, state, prefix):
+    with holding(parts, state, prefix), beside(next(iter(state.values()))):
         yield
         for name, tensor in state_of(parts, prefix).items():
             state[name].copy_(tensor)

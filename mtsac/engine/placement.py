@@ -29,7 +29,8 @@ Trial = tuple[str, Callable[[], Eager], float]  # a description, its engine, and
 def start_engine(make: Callable[[], Program], train: TrainSettings, own_parts: bool) -> Eager:
     """Each trial makes its own program, since a GPU that has failed may not give tensors back."""
     device, update = choose_device(train), make()
-    if device != CPU and (engine := first_that_agrees(update, _gpu_trials(make, train, device))):
+    trials = _gpu_trials(make, train, device) if device != CPU else []
+    if trials and (engine := first_that_agrees(update, trials, asked_for=train.device != "auto")):
         return engine
     log.info("the learner runs on the CPU")
     keep_freed_memory()
@@ -50,8 +51,12 @@ def choose_device(train: TrainSettings) -> torch.device:
     return torch.device("cuda", index)
 
 
-def first_that_agrees(update: Program, trials: Sequence[Trial]) -> Eager | None:
-    """Run one round on each engine in turn, and step down from any that fails or differs."""
+def first_that_agrees(update: Program, trials: Sequence[Trial], asked_for: bool = False) -> Eager | None:
+    """Run one round on each engine in turn, and step down from any that fails or differs.
+
+    Settings that do not fit a device are an error only where it was `asked_for`.
+    """
+    fatal = (InputError, *NOT_FAULTS) if asked_for else NOT_FAULTS
     expected, again = (_try(Eager(update, CPU), seed) for seed in range(2))
     # What parts draw for themselves differs between devices, so where that shows, only finiteness can be checked.
     comparable = all(map(torch.equal, expected, again))
@@ -61,7 +66,7 @@ def first_that_agrees(update: Program, trials: Sequence[Trial]) -> Eager | None:
             difference = max(map(_difference, _try(engine := make(), seed=0), expected))
             if not difference <= (tolerance if comparable else 1e30):
                 raise ArithmeticError(f"its round differs from the CPU's by {difference:.1%}")
-        except (InputError, *NOT_FAULTS):
+        except fatal:
             raise
         except Exception as error:
             log.warning(f"not using {description}: {first_line(error)}")
@@ -86,8 +91,7 @@ def _try(engine: Eager, seed: int) -> list[Tensor]:
         torch.default_generator.manual_seed(seed)
         engine.step()
     found = [tensor.cpu().clone() for tensor in engine.update.witnesses(engine.state, engine.report())]
-    for name, tensor in first.items():
-        engine.state[name].copy_(tensor)
+    engine.rewind(first)
     return found
 
 

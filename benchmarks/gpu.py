@@ -1,0 +1,43 @@
+"""The update on a CUDA device, beside the compiled one on this machine's CPU with its default threads."""
+
+import argparse
+from typing import Any
+
+import torch
+
+import mtsac
+from benchmarks import measuring, threads
+from benchmarks.update import compiled_updates
+from mtsac.errors import InputError
+
+SIZES = {name: (f"{name}.yaml", {"sac.replay_size": 20_000}) for name in ("mt10", "mt10_mtsac")} | threads.SIZES
+ON_CUDA: dict[str, dict[str, Any]] = {
+    "eager": {"train.compile": False},
+    "graph": {},
+    "graph_bfloat16": {"train.precision": "bfloat16"},
+}
+ROUNDS_A_TURN = 30
+
+
+def measure(arguments: argparse.Namespace) -> dict[str, Any]:
+    if not torch.cuda.is_available():
+        raise InputError("torch sees no CUDA device.")
+    usual = mtsac.load_config("mt10.yaml").train.threads
+    placements = {"cpu": {"train.threads": usual}} | {
+        key: one | {"train.device": "cuda"} for key, one in ON_CUDA.items()
+    }
+    figures: dict[str, Any] = {"gpu": torch.cuda.get_device_name(), "cpu_threads": usual}
+    for name in arguments.sizes:
+        measuring.tell(f"measuring {name}")
+        base, settings = SIZES[name]
+        contenders = {key: compiled_updates(base, settings | one, ROUNDS_A_TURN) for key, one in placements.items()}
+        times = measuring.interleave(contenders, arguments.rounds)
+        gains = {key: measuring.ratio(times, "cpu", key) for key in ON_CUDA}
+        figures[name] = {"milliseconds": measuring.medians(times, 1e3), "gain": gains}
+    return figures
+
+
+if __name__ == "__main__":
+    parser = measuring.parser("gpu", __doc__, rounds=5)
+    parser.add_argument("--sizes", nargs="+", choices=SIZES, default=list(SIZES))
+    measuring.main(parser, measure)

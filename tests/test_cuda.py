@@ -1,0 +1,107 @@
+"""What only a real GPU can show."""
+
+import gc
+
+import numpy as np
+import pytest
+import torch
+
+import mtsac
+from helpers import assert_earns_its_score, learner_of, needs_cuda, toy, train
+
+pytestmark = needs_cuda
+
+GRAPH = {"train.device": "cuda", "train.compile": True}
+EAGER = {"train.device": "cuda", "train.compile": False}
+SMALL = {"sac.actor_every": 2, "sac.batch_size": 30}
+CAMERA = {"tasks": [toy(name, "Spot", size=16) for name in ("one", "other")], "policy.sees": ["camera", "noise"]}
+
+# Between them they have every built-in part. None draws numbers of its own, so devices can be compared.
+RECIPES = {
+    "plain": {"sac.twin_value": "mean", "sac.critic_loss": "huber", "sac.sampler": "success", "sac.imitation": 1.0},
+    "categorical": {"sac.objective": "categorical", "network.critic_family": "separate"},
+    "td3": {"algorithm": "td3", "network.family": "multihead", "sac.optimizer": "adamw", "sac.max_grad_norm": 1.0},
+    "discrete": {"tasks": [toy("a", "Pick"), toy("b", "Pick")], "network.family": "film"},
+    "unlike": {"tasks": [toy("a"), toy("b", "Wide")], "network.family": "moore", "sac.sampler": "prioritized"},
+    "cagrad": {"sac.gradient_rule": "cagrad", "network.family": "care"},
+    "famo": {"sac.gradient_rule": "famo", "network.family": "soft_modules", "sac.temperature_weights": True},
+    "paco": {"network.family": "paco"},
+    "camera": CAMERA | {"network.encoder_kwargs": {"shift": 0.0}},
+    "own network": {"algorithm": "own_parts:WithModel", "network.critic_family": "own_parts:Normed"},
+}
+# These make tensors without naming a device, in a round and between rounds, and draw random numbers.
+RESTLESS = CAMERA | {
+    "algorithm": "own_parts:Shrinking",
+    "sac": {"objective": "own_parts:Restless", "sampler": "own_parts:Latest", "gradient_rule": "pcgrad"},
+}
+
+
+def after_rounds(learner, rounds=3):
+    engine = learner.engine
+    with learner.update.made_up():
+        for _ in range(rounds):
+            engine.step()
+    return [tensor.cpu() for tensor in learner.update.witnesses(engine.state, engine.report())]
+
+
+@pytest.mark.parametrize("name", RECIPES)
+def test_both_cuda_engines_make_the_rounds_that_the_cpu_makes(name):
+    settings = SMALL | RECIPES[name]
+    expected = after_rounds(learner_of(settings | {"train.compile": False}))
+    for engine, placed in (("cuda graph", GRAPH), ("eager", EAGER)):
+        learner = learner_of(settings | placed)
+        assert (learner.engine.name, learner.engine.device.type) == (engine, "cuda")
+        for found, wanted in zip(after_rounds(learner), expected, strict=True):
+            assert (found - wanted).norm() <= 1e-3 * wanted.norm() + 1e-9
+
+
+def test_a_graph_learns_what_eager_cuda_learns_and_never_waits_for_the_host(tmp_path):
+    graph, eager = (train(tmp_path, {"train.total_steps": 500} | placed)[1].engine for placed in (GRAPH, EAGER))
+    assert graph.name == "cuda graph"
+    torch.testing.assert_close((graph.state, graph.report()), (eager.state, eager.report()), atol=2e-4, rtol=1e-3)
+    torch.cuda.set_sync_debug_mode("error")
+    try:
+        graph.step()
+    finally:
+        torch.cuda.set_sync_debug_mode("default")
+
+
+def test_own_parts_need_not_know_of_the_device_and_draw_anew_in_each_round(tmp_path):
+    learner = train(tmp_path, SMALL | RESTLESS | GRAPH | {"train.total_steps": 500})[1]
+    engine, losses = learner.engine, set()
+    assert (engine.name, engine.state["agent.resets"].item()) == ("cuda graph", 2)
+    state = {name: tensor.clone() for name, tensor in engine.state.items()}
+    gc.collect()
+    torch.cuda.empty_cache()
+    for _ in range(3):
+        engine.rewind(state)
+        engine.step()
+        losses.add(round(engine.report().overall["critic_loss"].item(), 6))
+    assert len(losses) == 3
+
+
+def test_replay_is_the_same_on_either_device_after_it_has_wrapped(tmp_path):
+    random = {"train.total_steps": 600, "train.warmup_steps": 600, "sac.replay_size": 70}
+    here, there = (train(tmp_path, CAMERA | random | placed)[1].replay.state() for placed in ({}, EAGER))
+    for state in (here, there):
+        assert state["replay.0.counts"][1] > 70
+    np.testing.assert_equal(there, here)
+
+
+def test_a_run_moves_between_the_cpu_and_a_gpu(lab):
+    for stage, placed in enumerate(({"train.device": "cpu"}, EAGER, {"train.device": "cpu"}), 1):
+        output = lab.inline(placed | {"train.total_steps": 500 * stage, "sac.actor_every": 1}).finish().output
+        assert f"the learner runs on {'cuda:0' if placed is EAGER else 'the CPU'}" in output
+        assert (lab.latest("updates"), lab.latest("replay")) == (25 * stage - 5, 500 * stage)
+    assert_earns_its_score(lab.best)
+
+    start = {"train.init_from": str(lab.run), "train.init_critics": True, "train.warmup_steps": 1500}
+    policy, _ = train(lab.folder, start | EAGER)
+    parent, seen = mtsac.load_policy(lab.best), np.full(2, 0.1, "f")
+    assert policy.episode("left")(seen) == parent.episode("left")(seen)
+
+
+def test_a_cuda_run_earns_its_score_on_the_cpu(lab):
+    assert "warning" not in lab.train(GRAPH | {"train.device": "auto"}).finish(seconds=600).output.lower()
+    assert lab.latest("engine") == "cuda graph"
+    assert_earns_its_score(lab.best)
