@@ -74,6 +74,15 @@ class Restless(mtsac.Objective):
         return loss * torch.rand(len(loss))[torch.randperm(len(loss))] / (1 + self.mean_loss.detach())
 
 
+class Anchored(mtsac.Objective):
+    """Knows a raw observation, and logs a plain number."""
+
+    def actor_loss(self, nets, batch):
+        self.log("anchors", 1.0)
+        anchor = nets.features(torch.tensor([0.5, 1.5]).expand(len(batch.task), 2), batch.task)
+        return super().actor_loss(nets, batch) + nets.policy(anchor)[0].square().sum(1)
+
+
 class Distributional(mtsac.Objective):
     """Quantile critics, whose target is a row of numbers."""
 

@@ -28,6 +28,7 @@ RECIPES = {
     "paco": {"network.family": "paco"},
     "camera": CAMERA | {"network.encoder_kwargs": {"shift": 0.0}},
     "own network": {"algorithm": "own_parts:WithModel", "network.critic_family": "own_parts:Normed"},
+    "own objective": {"sac.objective": "own_parts:Anchored"},
 }
 # These make tensors without naming a device, in a round and between rounds, and draw random numbers.
 RESTLESS = CAMERA | {

@@ -44,13 +44,17 @@ def _reader(spec: PolicySpec, slot: Slot) -> Callable[[Tensor, Any, Tensor], Ten
     if not spec.sight.derivation(slot).uses_previous:
         own = map(spec.spaces.of, range(len(spec.task_names)))
         in_bytes = [one.observation_bytes and not one.images and slot.name == WHOLE for one in own]
-        divisor = torch.where(torch.tensor(in_bytes), 255.0, 1.0)[:, None]
-        return lambda observation, previous, task: observation.flatten(1) / divisor.to(task.device)[task]
+        divisor = [[255.0 if one else 1.0] for one in in_bytes]
+        return lambda observation, previous, task: observation.flatten(1) / _constant(divisor, task)[task]
     rows = []  # they are linear in the two
     for unit in np.eye(2 * math.prod(slot.raw)):
         current, before = (part.reshape(slot.raw) for part in np.split(unit, 2))
         features = spec.sight.derivation(slot)
         features(before)
-        rows.append(features(current))
-    matrix = torch.from_numpy(np.array(rows))
-    return lambda observation, previous, task: torch.cat([observation, previous], 1) @ matrix.to(task.device)
+        rows.append(features(current).tolist())
+    return lambda observation, previous, task: torch.cat([observation, previous], 1) @ _constant(rows, task)
+
+
+def _constant(rows: list[list[float]], beside: Tensor) -> Tensor:
+    """From an array or a tensor it would be copied to the device in each round, which a CUDA graph cannot do."""
+    return torch.tensor(rows, dtype=torch.float32, device=beside.device)
