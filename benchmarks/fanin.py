@@ -38,6 +38,7 @@ CONFIG = "mt50.yaml"
 ALONE = {
     "workers": {"collectors": 0, "evaluators": 0},
     "train": {"total_steps": 10**15, "max_minutes": None, "warmup_steps": 0, "max_debt": 10**15, "compile": True},
+    "train.device": "cpu",
     "train.save_every_seconds": 10**6,
     "eval.every_steps": 10**15,
     "log": {"every_seconds": 1, "tensorboard": False},

@@ -11,7 +11,7 @@ from benchmarks import measuring
 from benchmarks.trainer_process import TrainerProcess, assignments
 from mtsac import cli
 
-WATCHED = {"log.every_seconds": 1, "train.stop_at": None}
+WATCHED = {"log.every_seconds": 1, "train.stop_at": None, "train.device": "cpu"}
 
 
 def measure(arguments: argparse.Namespace) -> dict[str, Any]:

@@ -1,6 +1,7 @@
-"""What only a real GPU can show."""
+"""The learner on a device other than the CPU. All but the first test need a real GPU."""
 
 import gc
+from contextlib import nullcontext
 
 import numpy as np
 import pytest
@@ -8,8 +9,7 @@ import torch
 
 import mtsac
 from helpers import assert_earns_its_score, learner_of, needs_cuda, toy, train
-
-pytestmark = needs_cuda
+from mtsac.engine.tracing import Traced
 
 GRAPH = {"train.device": "cuda", "train.compile": True}
 EAGER = {"train.device": "cuda", "train.compile": False}
@@ -37,6 +37,21 @@ RESTLESS = CAMERA | {
 }
 
 
+@pytest.mark.parametrize("settings", [*RECIPES.values(), RESTLESS], ids=[*RECIPES, "restless"])
+def test_a_round_on_another_device_leaves_nothing_on_the_host(monkeypatch, settings):
+    """A CUDA graph could not capture that. Torch's `meta` device, which has shapes and no numbers, stands in."""
+    learner, meta = learner_of(SMALL | settings), torch.device("meta")
+    monkeypatch.setattr(torch, "autocast", lambda *given, **options: nullcontext())  # which refuses that device
+    learner.assembly.to(meta)
+    for tensors in (learner.engine.state, learner.engine.inputs, learner.replay.tensors):
+        tensors |= {name: tensor.to(meta) for name, tensor in tensors.items()}
+    nodes = Traced(learner.update, learner.engine.state, learner.engine.inputs, False).graph.graph.nodes
+    assert {node.meta["val"].device for node in nodes if torch.is_tensor(node.meta.get("val"))} == {meta}
+    if settings is RESTLESS:
+        learner.replay.announce(0, np.arange(3), np.zeros(3, bool))
+        assert learner.replay.tensors["sampler.latest"].device == meta
+
+
 def after_rounds(learner, rounds=3):
     engine = learner.engine
     with learner.update.made_up():
@@ -45,6 +60,7 @@ def after_rounds(learner, rounds=3):
     return [tensor.cpu() for tensor in learner.update.witnesses(engine.state, engine.report())]
 
 
+@needs_cuda
 @pytest.mark.parametrize("name", RECIPES)
 def test_both_cuda_engines_make_the_rounds_that_the_cpu_makes(name):
     settings = SMALL | RECIPES[name]
@@ -56,6 +72,7 @@ def test_both_cuda_engines_make_the_rounds_that_the_cpu_makes(name):
             assert (found - wanted).norm() <= 1e-3 * wanted.norm() + 1e-9
 
 
+@needs_cuda
 def test_a_graph_learns_what_eager_cuda_learns_and_never_waits_for_the_host(tmp_path):
     graph, eager = (train(tmp_path, {"train.total_steps": 500} | placed)[1].engine for placed in (GRAPH, EAGER))
     assert graph.name == "cuda graph"
@@ -67,6 +84,7 @@ def test_a_graph_learns_what_eager_cuda_learns_and_never_waits_for_the_host(tmp_
         torch.cuda.set_sync_debug_mode("default")
 
 
+@needs_cuda
 def test_own_parts_need_not_know_of_the_device_and_draw_anew_in_each_round(tmp_path):
     learner = train(tmp_path, SMALL | RESTLESS | GRAPH | {"train.total_steps": 500})[1]
     engine, losses = learner.engine, set()
@@ -81,6 +99,7 @@ def test_own_parts_need_not_know_of_the_device_and_draw_anew_in_each_round(tmp_p
     assert len(losses) == 3
 
 
+@needs_cuda
 def test_replay_is_the_same_on_either_device_after_it_has_wrapped(tmp_path):
     random = {"train.total_steps": 600, "train.warmup_steps": 600, "sac.replay_size": 70}
     here, there = (train(tmp_path, CAMERA | random | placed)[1].replay.state() for placed in ({}, EAGER))
@@ -89,6 +108,7 @@ def test_replay_is_the_same_on_either_device_after_it_has_wrapped(tmp_path):
     np.testing.assert_equal(there, here)
 
 
+@needs_cuda
 def test_a_run_moves_between_the_cpu_and_a_gpu(lab):
     for stage, placed in enumerate(({"train.device": "cpu"}, EAGER, {"train.device": "cpu"}), 1):
         output = lab.inline(placed | {"train.total_steps": 500 * stage, "sac.actor_every": 1}).finish().output
@@ -102,6 +122,7 @@ def test_a_run_moves_between_the_cpu_and_a_gpu(lab):
     assert policy.episode("left")(seen) == parent.episode("left")(seen)
 
 
+@needs_cuda
 def test_a_cuda_run_earns_its_score_on_the_cpu(lab):
     assert "warning" not in lab.train(GRAPH | {"train.device": "auto"}).finish(seconds=600).output.lower()
     assert lab.latest("engine") == "cuda graph"
