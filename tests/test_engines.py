@@ -77,6 +77,13 @@ def test_the_cache_key_follows_whatever_changes_the_update_even_a_patch(tmp_path
     assert len(keys) == 3
 
 
+def test_tracing_leaves_the_parts_their_real_tensors(tmp_path):
+    engine = engine_of({"sac.sampler": "success", "sac.objective": "own_parts:Restless"}, tmp_path)
+    Traced(engine.update, engine.state, engine.inputs, low_precision=False)
+    for part in (engine.update.assembly.sampler, engine.update.assembly.parts):
+        assert {type(tensor) for tensor in part.buffers()} == {torch.Tensor}
+
+
 @pytest.mark.parametrize(
     ("how", "words"), [("item", ".item()"), ("if", "branches on"), ("numpy", "cannot be compiled")]
 )

@@ -78,15 +78,16 @@ def copied(state: Mapping[str, Tensor]) -> State:
 
 
 def load_state(parts: nn.Module, state: Mapping[str, Tensor], prefix: str = "") -> None:
-    for name, prefixed in zip(state_of(parts), state_of(parts, prefix), strict=True):
+    for name, _ in list(parts.named_buffers(remove_duplicate=False)):
         owner, _, attribute = name.rpartition(".")
-        setattr(parts.get_submodule(owner), attribute, state[prefixed])
+        setattr(parts.get_submodule(owner), attribute, state[f"{prefix}.{name}" if prefix else name])
 
 
 @contextmanager
 def holding(parts: nn.Module, state: Mapping[str, Tensor], prefix: str = "") -> Iterator[None]:
     """Inside, these tensors are the parts' state. Afterwards the earlier ones are again."""
-    earlier = state_of(parts)
+    # Not `state_of`: in a trace, detaching gives fake tensors, which are slow at every later use.
+    earlier = dict(parts.named_buffers(remove_duplicate=False))
     load_state(parts, state, prefix)
     try:
         yield
