@@ -6,17 +6,18 @@ from typing import Any
 import torch
 
 import mtsac
-from benchmarks import measuring, threads
+from benchmarks import measuring
+from benchmarks.threads import ROUNDS_A_TURN
+from benchmarks.threads import SIZES as LARGE
 from benchmarks.update import compiled_updates
 from mtsac.errors import InputError
 
-SIZES = {name: (f"{name}.yaml", {"sac.replay_size": 20_000}) for name in ("mt10", "mt10_mtsac")} | threads.SIZES
+SIZES = {name: (f"{name}.yaml", {"sac.replay_size": 20_000}) for name in ("mt10", "mt10_mtsac")} | LARGE
 ON_CUDA: dict[str, dict[str, Any]] = {
     "eager": {"train.compile": False},
     "graph": {},
     "graph_bfloat16": {"train.precision": "bfloat16"},
 }
-ROUNDS_A_TURN = 30
 
 
 def measure(arguments: argparse.Namespace) -> dict[str, Any]:

@@ -9,6 +9,7 @@ import torch
 
 import mtsac
 from helpers import assert_earns_its_score, learner_of, needs_cuda, toy, train
+from mtsac.engine.part import copied
 from mtsac.engine.tracing import Traced
 
 GRAPH = {"train.device": "cuda", "train.compile": True}
@@ -16,7 +17,7 @@ EAGER = {"train.device": "cuda", "train.compile": False}
 SMALL = {"sac.actor_every": 2, "sac.batch_size": 30}
 CAMERA = {"tasks": [toy(name, "Spot", size=16) for name in ("one", "other")], "policy.sees": ["camera", "noise"]}
 
-# Between them they have every built-in part. None draws numbers of its own, so devices can be compared.
+# Between them they have most built-in parts. None draws numbers of its own, so devices can be compared.
 RECIPES = {
     "plain": {"sac.twin_value": "mean", "sac.critic_loss": "huber", "sac.sampler": "success", "sac.imitation": 1.0},
     "categorical": {"sac.objective": "categorical", "network.critic_family": "separate"},
@@ -73,9 +74,12 @@ def test_both_cuda_engines_make_the_rounds_that_the_cpu_makes(name):
 
 
 @needs_cuda
-def test_a_graph_learns_what_eager_cuda_learns_and_never_waits_for_the_host(tmp_path):
-    graph, eager = (train(tmp_path, {"train.total_steps": 500} | placed)[1].engine for placed in (GRAPH, EAGER))
-    assert graph.name == "cuda graph"
+def test_a_graph_learns_what_eager_cuda_learns_and_never_waits_for_the_host(tmp_path, caplog):
+    learners = [train(tmp_path, {"train.total_steps": 500} | placed)[1] for placed in (GRAPH, EAGER)]
+    assert [learner.updates for learner in learners] == [20, 20]
+    graph, eager = (learner.engine for learner in learners)
+    assert (graph.name, graph.inputs["numbers"].is_cuda) == ("cuda graph", True)
+    assert "not using" not in caplog.text
     torch.testing.assert_close((graph.state, graph.report()), (eager.state, eager.report()), atol=2e-4, rtol=1e-3)
     torch.cuda.set_sync_debug_mode("error")
     try:
@@ -89,7 +93,7 @@ def test_own_parts_need_not_know_of_the_device_and_draw_anew_in_each_round(tmp_p
     learner = train(tmp_path, SMALL | RESTLESS | GRAPH | {"train.total_steps": 500})[1]
     engine, losses = learner.engine, set()
     assert (engine.name, engine.state["agent.resets"].item()) == ("cuda graph", 2)
-    state = {name: tensor.clone() for name, tensor in engine.state.items()}
+    state = copied(engine.state)
     gc.collect()
     torch.cuda.empty_cache()
     for _ in range(3):
