@@ -5,6 +5,9 @@ network:
   critic_family: separate
 train:
   max_minutes: 59
-  updates_per_step: 0.02
+  balance: success  # by normalised return
+  updates_per_step: 0.01  # the learner is the limit, so each update gets many fresh steps
+  spare_updates_per_step: 0.015
 sac:
   batch_size: 640  # 64 rows for each task's critics
+  objective: categorical
