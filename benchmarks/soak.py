@@ -114,14 +114,25 @@ class Soak:
         while any(map(_is_alive, workers)):
             _require(time.monotonic() < deadline, "a worker outlived its trainer")
             time.sleep(0.1)
-        rows = old.folder.read_evaluations()
-        used = max(old.latest("version"), rows[-1].version)
+        self._resume()
 
+    def _resume(self) -> None:
+        scores, metrics = self.run.folder.read_evaluations(), self.run.rows()
+        used = max(scores[-1].version, self.run.latest("version"))
         self.run = run = self._start()
-        self._wait(lambda: len(run.folder.read_evaluations()) > len(rows) + 1)  # the first may be rebuilt from its file
+
+        def logged() -> list[int]:
+            """By the new trainer, which may have scores before its first row of metrics."""
+            return [row["version"] for row in run.rows() if row not in metrics]
+
+        def scored() -> list[int]:
+            """The first new score may be an old one, rebuilt from its file."""
+            return [row.version for row in run.folder.read_evaluations()[len(scores) + 1 :]]
+
+        self._wait(lambda: scored() and logged())
         _require("damaged" not in run.output and "resuming from" in run.output, f"a failed resume:\n{run.output}")
-        new = run.folder.read_evaluations()[len(rows) + 1 :]
-        _require(min(run.latest("version"), *(row.version for row in new)) > used, "a version number was used again")
+        first = min(*logged(), *scored())
+        _require(first > used, f"a version number was used again: {first}, after {used}")
 
 
 def _is_alive(process: psutil.Process) -> bool:
