@@ -1,29 +1,35 @@
-"""The soak's second half: a user's own loop, behind a link with delay and loss. Run as a module, this is that loop."""
+"""The soak's second half: a user's own loop, behind a bad link. Run as a module, this is that loop."""
 
-import json
+import math
 import random
+import resource
 import signal
-import socket
 import subprocess
 import sys
 import threading
 import time
 import uuid
-from collections.abc import Callable
-from contextlib import suppress
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from functools import partial
 from pathlib import Path
 
 import minari
+import numpy as np
 
+from benchmarks.bad_link import BadLink
 from benchmarks.trainer_process import TrainerProcess, assignments
 from collectors.client import CollectorClient
 from mtsac.errors import RunError
 
 STEPS, PATIENCE = 5, 180
-TASK = {"observation": {"shape": [2], "dtype": "float64"}, "action": {"shape": [1], "low": -1, "high": 1}}
+NOISE = 2000  # 16-bit numbers in each observation, which make an episode 24 kB that cannot be compressed
+OBSERVATION = {"state": {"shape": [2], "dtype": "float64"}, "noise": {"shape": [NOISE], "dtype": "uint16"}}
+TASK = {"observation": OBSERVATION, "action": {"shape": [1], "low": -1, "high": 1}, "max_steps": STEPS}
 SETTINGS = {
-    "tasks": [{"name": "loop", "external": TASK | {"max_steps": STEPS}}],
+    "tasks": [{"name": "loop", "external": TASK}],
+    "policy.sees": ["state"],
+    "sac.replay_size": 2000,
     "train": {"total_steps": 10**12, "updates_per_step": 0.2, "spare_updates_per_step": 0, "compile": False},
     "train.save_every_seconds": 2,
     "workers": {"collectors": 0, "evaluators": 0},
@@ -32,85 +38,74 @@ SETTINGS = {
 }
 
 
-class BadLink:
-    """A relay on loopback. It delays what it carries, and loses some of it, with the connection."""
-
-    def __init__(self, port: int, rng: random.Random) -> None:
-        self.cut, self._target, self._rng = False, port, rng
-        self.listener = socket.create_server(("127.0.0.1", 0))
-        threading.Thread(target=self._accept, daemon=True).start()
-
-    def _accept(self) -> None:
-        while self.listener.fileno() >= 0:
-            with suppress(OSError):
-                ends = self.listener.accept()[0], socket.create_connection(("127.0.0.1", self._target))
-                for pair in (ends, ends[::-1]):
-                    threading.Thread(target=self._carry, args=pair, daemon=True).start()
-
-    def _carry(self, source: socket.socket, sink: socket.socket) -> None:
-        with source, suppress(OSError):
-            while (data := source.recv(2**20)) and self._rng.random() > 0.01:
-                time.sleep(self._rng.uniform(0.005, 0.04))
-                sink.sendall(b"" if self.cut else data)
-            sink.shutdown(socket.SHUT_RDWR)
+@contextmanager
+def full_disk(process_id: int) -> Iterator[None]:
+    """Make each write of a process fail, once its file has a kilobyte."""
+    usual = resource.prlimit(process_id, resource.RLIMIT_FSIZE)
+    resource.prlimit(process_id, resource.RLIMIT_FSIZE, (1000, usual[1]))
+    yield
+    if Path(f"/proc/{process_id}").exists():
+        resource.prlimit(process_id, resource.RLIMIT_FSIZE, usual)
 
 
 class LoopSoak:
     def __init__(self, run_dir: Path, rng: random.Random) -> None:
-        self._rng, self._ended = rng, run_dir.with_name("ended.jsonl")
         self._start = partial(TrainerProcess, "smoke.yaml", run_dir, assignments(SETTINGS))
-        self.run, self._copy = self._start(), run_dir.with_name("connection.json")
+        self.run = self._start()
         self.run.wait_until((file := run_dir / "connection.json").exists, patience=PATIENCE)
-        connection = json.loads(file.read_text())
-        self._link = BadLink(int(connection["address"].rpartition(":")[2]), rng)
-        self._copy.write_text(
-            json.dumps(connection | {"address": f"tcp://127.0.0.1:{self._link.listener.getsockname()[1]}"})
-        )
-        self._ended.touch()
+        self._link = BadLink(file, run_dir.with_name("connection.json"), rng)
+        self._ended: list[int] = []  # the number of each episode that the loop has ended
         self._loop = self._start_loop()
         self.faults: dict[str, Callable[[], None]] = {
             "a loop's trainer killed": self._kill_trainer,
             "loop killed with episodes unsent": self._kill_loop,
             "a loop's link cut": self._cut_link,
+            "a loop's link slow": partial(self._deliver_through, "bytes_a_second", 6000),
+            "a loop's link flapping": partial(self._deliver_through, "bytes_a_connection", 12_000),
+            "a loop's disk full": self._fill_loops_disk,
+            "a loop's trainer's disk full": self._fill_trainers_disk,
         }
 
     def check(self) -> None:
         """Each episode that the loop has ended arrives once, on disk and in the trainer's count, and scores go on."""
-        run, (ended, scored) = self.run, (len(self._ends()), len(self.run.folder.read_evaluations()))
-        run.wait_until(lambda: len(self._ends()) > ended and len(run.folder.read_evaluations()) > scored, 0.1, PATIENCE)
-        wanted = {number for number, _ in self._ends()}
+        run, (ended, scored) = self.run, (len(self._ended), len(self.run.folder.read_evaluations()))
+        run.wait_until(lambda: len(self._ended) > ended and len(run.folder.read_evaluations()) > scored, 0.1, PATIENCE)
+        wanted = set(self._ended)
         run.wait_until(lambda: wanted <= dict(self._kept()).keys(), 0.5, PATIENCE)
         least, rows = self._training_steps(), len(run.rows())
         run.wait_until(lambda: len(run.rows()) > rows + 1, 0.1, PATIENCE)
-        counted, kept = run.latest("env_steps"), self._kept()
+        counted, rows = run.latest("env_steps"), len(run.rows())
+        run.wait_until(lambda: len(run.rows()) > rows + 1, 0.1, PATIENCE)  # by when the dataset lists all of those
+        kept = self._kept()
         if len(dict(kept)) != len(kept) or not least <= counted <= self._training_steps():
             raise RunError(f"an episode was lost or counted twice: {counted} steps, where the disk had {least}")
 
     def close(self) -> None:
         self._loop.kill()
         self._loop.wait()
-        self._link.listener.close()
+        self._link.close()
         self.run.close()
 
     def _start_loop(self) -> subprocess.Popen[bytes]:
-        return subprocess.Popen([sys.executable, "-m", __name__, str(self._copy), str(self._ended)])
-
-    def _ends(self) -> list[list[int]]:
-        return [json.loads(line) for line in self._ended.read_text().split("\n")[:-1]]
+        loop = subprocess.Popen([sys.executable, "-m", __name__, str(self._link.file)], stdout=subprocess.PIPE)
+        threading.Thread(target=self._ended.extend, args=[map(int, loop.stdout or ())], daemon=True).start()
+        return loop
 
     def _kept(self) -> list[tuple[int, str]]:
         if not (data := self.run.folder.episodes / "loop" / "mtsac-v0" / "data").joinpath("metadata.json").exists():
             return []
         dataset = minari.MinariDataset(data)
         facts = dataset.storage.get_episode_metadata(dataset.episode_indices)
-        return [(int(one.observations[0, 0]), fact["purpose"]) for one, fact in zip(dataset, facts, strict=False)]
+        return [
+            (int(one.observations["state"][0, 0]), fact["purpose"]) for one, fact in zip(dataset, facts, strict=False)
+        ]
 
     def _training_steps(self) -> int:
         return STEPS * sum(purpose == "training" for _, purpose in self._kept())
 
     def _while_the_loop_goes_on(self) -> None:
-        ended, deadline = len(self._ends()), time.monotonic() + PATIENCE
-        while len(self._ends()) < ended + 5:
+        ended, deadline = len(self._ended), time.monotonic() + PATIENCE
+        while len(self._ended) < ended + 5:
             if time.monotonic() > deadline:
                 raise RunError("the loop was held up")
             time.sleep(0.1)
@@ -122,24 +117,51 @@ class LoopSoak:
         self.run = self._start()
 
     def _cut_link(self, then: Callable[[], object] = lambda: None) -> None:
-        self._link.cut = True
+        self._link.is_down = True
         self._while_the_loop_goes_on()
         then()
-        self._link.cut = False
+        self._link.is_down = False
 
     def _kill_loop(self) -> None:
         self._cut_link(then=self._loop.kill)
         self._loop.wait()
         self._loop = self._start_loop()
 
+    def _deliver_through(self, limit: str, value: float) -> None:
+        """Hold the link to a limit under which no episode crosses in one go, until two have arrived."""
+        setattr(self._link, limit, value)
+        self._await_episodes(2)
+        setattr(self._link, limit, math.inf)
+
+    def _fill_loops_disk(self) -> None:
+        """Episodes must arrive from memory. With the trainer away too, the loop must wait, and hold one."""
+        with full_disk(self._loop.pid):
+            self._await_episodes(5)
+            self._link.is_down, ended = True, len(self._ended)
+            time.sleep(6)
+            if len(self._ended) > ended + 2:  # one may have arrived just before, and one been running
+                raise RunError("the loop went on with episodes that it could neither store nor send")
+        self._link.is_down = False
+
+    def _fill_trainers_disk(self) -> None:
+        with full_disk(self.run.process.pid):
+            self.run.process.wait(PATIENCE)
+        self._while_the_loop_goes_on()
+        self.run = self._start()
+
+    def _await_episodes(self, count: int) -> None:
+        wanted = len(self._kept()) + count
+        self.run.wait_until(lambda: len(self._kept()) >= wanted, 0.5, PATIENCE)
+
 
 if __name__ == "__main__":
-    with CollectorClient(sys.argv[1]) as client, open(sys.argv[2], "a", buffering=1) as ends:
+    rng = np.random.default_rng()
+    with CollectorClient(sys.argv[1]) as client:
         for episode in client.episodes():
             number = uuid.uuid4().int % 2**40
             for step in range(STEPS):
-                action = episode.act([number, step])
+                action = episode.act({"state": [number, step], "noise": rng.integers(2**16, size=NOISE)})
                 episode.reward(action[0])
                 time.sleep(0.06)
-            episode.end([number, STEPS])
-            print(json.dumps([number, episode.version]), file=ends)
+            episode.end({"state": [number, STEPS], "noise": np.zeros(NOISE)})
+            print(number, flush=True)

@@ -5,7 +5,6 @@ user's own loop that is lost or counted twice.
 """
 
 import argparse
-import math
 import random
 import signal
 import tempfile
@@ -149,9 +148,9 @@ def _require(condition: object, failure: str) -> None:
 def measure(arguments: argparse.Namespace) -> dict[str, Any]:
     rng, done = random.Random(arguments.seed), Counter[str]()
     reached = {}
-    for kind, count in ((Soak, arguments.faults), (LoopSoak, math.ceil(arguments.faults / 3))):
+    for kind in (Soak, LoopSoak):
         with tempfile.TemporaryDirectory() as scratch, closing(kind(Path(scratch, "run"), rng)) as soak:
-            reached[kind.__name__] = _survive(soak, count, rng, done)
+            reached[kind.__name__] = _survive(soak, arguments.faults, rng, done)
     return {"faults_survived": done.total(), "kinds": dict(sorted(done.items())), **reached}
 
 
@@ -170,6 +169,6 @@ def _survive(soak: Any, faults: int, rng: random.Random, done: Counter[str]) -> 
 
 if __name__ == "__main__":
     parser = measuring.parser("soak", __doc__)
-    parser.add_argument("--faults", type=cli.positive_int, default=100, help="default: %(default)s")
+    parser.add_argument("--faults", type=cli.positive_int, default=100, help="of each half (default: %(default)s)")
     parser.add_argument("--seed", type=int, default=0, help="of the faults' order and timing")
     measuring.main(parser, measure)

@@ -16,8 +16,9 @@ from mtsac.core.scores import Outcome, Start
 from mtsac.errors import Unstable
 from mtsac.policy.policy import Policy
 from mtsac.replay.episodes import decisions_of
+from mtsac.suites.info_keys import Mask
 from mtsac.suites.pool import EnvPool
-from mtsac.suites.vector.simulator import Mask, Steps, as_array
+from mtsac.suites.vector.simulator import Steps, as_array
 from mtsac.wire.messages import Act
 
 # A member that has fallen over stays so while thousands of updates go by. So no episode may last for more than this

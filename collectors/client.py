@@ -1,10 +1,10 @@
 """For people who write their own loop: around a robot, a game or a plant, or around A3C's gradient."""
 
+import atexit
 import itertools
 import logging
 import os
 from collections.abc import Iterator, Sequence
-from contextlib import suppress
 from pathlib import Path
 from typing import Literal
 
@@ -19,8 +19,6 @@ from mtsac.wire.messages import Act, Poll, Rejoin, Stop, Wait, Work
 
 log = logging.getLogger(__name__)
 
-_DELIVERY_SECONDS = 5.0
-
 
 class CollectorClient:
     """`run` is a run folder or its connection.json. `tasks` limits it to some of the run's external tasks."""
@@ -29,35 +27,38 @@ class CollectorClient:
         self, run: str | os.PathLike[str], tasks: Sequence[str] | None = None, *, trust_imports: bool = False
     ) -> None:
         self._link = Link(Path(run), [tasks] if isinstance(tasks, str) else tasks, trust_imports)
-        self._open: list[Episode] = []
         self._link.start()
+        atexit.register(self.close)
 
     def episodes(self, demonstrations: int = 0) -> Iterator[Episode]:
-        """Until the run is over. The first so many are `demonstrations`, which wait for no policy."""
+        """Yield episodes until the run is over. The first so many are `demonstrations`, which wait for no policy."""
+        dispatcher = self._link.dispatcher
         for count in itertools.count():
-            if (assignment := self._link.assign(demonstration=count < demonstrations)) is None:
+            if (assignment := dispatcher.assign(demonstration=count < demonstrations)) is None:
                 return
-            self._open = [episode for episode in self._open if not episode.over]
-            self._open.append(Episode(self._link.config, assignment, self._link.hand_in))
-            yield self._open[-1]
+            given = [Episode(self._link.config, assignment, dispatcher.outbox.folder, dispatcher.hand_in)]
+            del assignment  # only the loop holds on to an episode, so one that it drops is known never to end
+            yield given.pop()
 
     def leave(self) -> None:
-        """From any thread: `episodes` gives no further one."""
-        self._link.leave()
+        """Make `episodes` end. Any thread may call this."""
+        self._link.dispatcher.leave()
 
     def close(self) -> None:
-        """Episodes that have not ended are discarded."""
-        for episode in self._open:
-            with suppress(RuntimeError):
-                episode.discard()
-        if left := self._link.close(_DELIVERY_SECONDS):
-            log.warning(f"{left} episodes wait in {self._link.outbox.folder}, and are sent at this client's next start")
+        """Deliver the episodes that have ended, for as long as the link makes progress."""
+        self._close(hurry=False)
 
     def __enter__(self) -> "CollectorClient":
         return self
 
-    def __exit__(self, *_: object) -> None:
-        self.close()
+    def __exit__(self, kind: type[BaseException] | None, *_: object) -> None:
+        self._close(hurry=kind is KeyboardInterrupt)
+
+    def _close(self, hurry: bool) -> None:
+        atexit.unregister(self.close)
+        if left := self._link.close(hurry):
+            folder = self._link.dispatcher.outbox.folder
+            log.warning(f"{left} episodes wait in {folder}, and are sent when a client next joins their run")
 
 
 class GradientClient:

@@ -51,7 +51,7 @@ def _record(checkpoint: Checkpoint, arguments: argparse.Namespace) -> None:
         for task, name in ids.items():
             seen = traits[task].observations
             facts = {"task": chosen.name(task), "policy_digest": policy.digest, "policy_version": policy.version}
-            facts |= {"action_noise": arguments.noise, "start_seed": plan.seed}
+            facts |= {"action_noise": arguments.noise, "start_seed": plan.unscored_start(0).seed}
             spaces = flatten_space(seen) if _is_flattened(seen) else seen, traits[task].actions
             header = Header(name, *spaces, _env_spec(chosen, task, flat=not _is_flattened(seen)), facts)
             steps = write_dataset(out, header, _episodes(pool, chosen, policy, plan, task, traits[task], arguments))
@@ -129,7 +129,7 @@ def _episodes(
         recorder = _Recorder(pool.take(task))
         for episode in range(arguments.episodes):
             act = _noisy(policy.episode(chosen.played[task]), traits, arguments.noise, rng)
-            start = plan.start(episode, pool.suite_of[task].fixed_goal)
+            start = plan.unscored_start(episode)
             if play(recorder, act, plan, task, start, lambda: None).void:
                 log.warning(f"episode {episode} of task '{name}' is void, and is left out")
             else:

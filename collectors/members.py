@@ -10,7 +10,8 @@ from mtsac.core.features import Floats
 from mtsac.core.scores import Outcome, Plan, Start
 from mtsac.policy.policy import Policy
 from mtsac.replay.episodes import LARGEST_REWARD
-from mtsac.suites.vector.simulator import NO_FLAG, Mask, Simulator, Steps
+from mtsac.suites.info_keys import NO_FLAG, Mask
+from mtsac.suites.vector.simulator import Simulator, Steps
 
 
 class Episodes:

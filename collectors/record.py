@@ -18,7 +18,7 @@ def main() -> None:
     add("--episodes", type=cli.positive_int, required=True, metavar="N", help="for each task")
     add("--out", type=Path, required=True, metavar="DIR", help="the root of the datasets")
     add("--noise", type=float, default=0.0, metavar="SIGMA", help="Gaussian, on actions scaled to run from -1 to 1")
-    add("--seed", type=int, help="of the start states and the noise (default: the recorded plan's)")
+    add("--seed", type=int, help="of the noise and the starts, which no score uses (default: the run's)")
     add("--task", action="append", default=[], metavar="TASK", help=transfer.TASK_HELP)
     add("--trust-imports", action="store_true", help="import the modules that the file names")
     arguments = parser.parse_args()

@@ -13,6 +13,7 @@ import msgspec
 from mtsac import cli, tables
 from mtsac.core import privacy
 from mtsac.core.keys import flatten
+from mtsac.core.origin import describe_given
 from mtsac.core.scores import outranked
 from mtsac.datasets.readers import Dataset, find_datasets
 from mtsac.errors import InputError, RunError
@@ -75,9 +76,9 @@ def _read(path: Path) -> tuple[Checkpoint, str | None]:
         raise RunError(
             f"{folder.best} holds version {best.version}, but {folder.evaluations} ranks {leader.version} higher."
         )
-    if [row for row in rows if row.version == best.version] == [best]:
+    if [row for row in rows if (row.version, row.stage) == (best.version, best.stage)] == [best]:
         return checkpoint, f"agrees: this is the best of its {len(rows)} rows"
-    if record and not record.finished and all(row.version < best.version for row in rows):
+    if record and not record.finished and all(row.version < best.version or row.stage != best.stage for row in rows):
         return checkpoint, "does not have this newest score yet"
     raise RunError(f"{folder.best} and {folder.evaluations} disagree on the score of version {best.version}.")
 
@@ -139,6 +140,7 @@ def differences(a: Checkpoint, b: Checkpoint) -> dict[str, list[Any]]:
         flatten(one.config)
         | {f"packages.{name}": version for name, version in one.packages.items()}
         | {f"code.{name}": digest for name, digest in one.origin.code.items()}
+        | {"given": describe_given(one.origin.given)}
         for one in (a, b)
     )
     return {key: [first.get(key), second.get(key)] for key in first | second if first.get(key) != second.get(key)}

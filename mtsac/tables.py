@@ -51,6 +51,8 @@ def score_lines(checkpoint: "Checkpoint") -> str:
     meanings = dict(MEANINGS)
     if checkpoint.config.train.stop_at is not None:
         meanings["official"] += "; it took part in stopping the run"
+    if checkpoint.plan.seed in checkpoint.origin.demonstrated_seeds:
+        meanings |= {name: f"{meanings[name]}; demonstrations had such starts" for name in ("selected", "official")}
     fixed = {"selected": checkpoint.plan.fixed_goal}
     scores, protocol = checkpoint.scores, checkpoint.config.protocol
     lines = [_score_line(name, score, fixed.get(name, False), meanings[name]) for name, score in scores.items()]

@@ -64,9 +64,10 @@ def toy_settings(settings=None):
     # Plain SAC, whose values can be worked out.
     sac |= {"sac.normalize_returns": False, "sac.n_step": 1, "sac.target_entropy": -1.0, "sac.entropy_decline": 0.0}
     sac |= {"train.final_learning_rate": 1.0, "train.noise_hold": 1}
+    takes_no_widths = settings.get("network.family") in ("own_parts:Net", "own_parts:Normed", "own_parts:ByName")
     return {
         "tasks": [toy("left", goal=-0.5), toy("right", goal=0.5)],
-        "network.hidden": [16],
+        **({} if takes_no_widths else {"network.hidden": [16]}),
         "train.total_steps": 1500,
         "train.device": "cpu",
         "train.threads": 1,

@@ -15,7 +15,8 @@ QUICK |= {"train.total_steps": 600, "sac.discount": 0.0, "sac.initial_temperatur
 
 
 def test_td3_learns_and_its_checkpoint_earns_its_score(lab):
-    lab.inline(QUICK | {"algorithm": "td3", "sac.actor_learning_rate": 2e-3}).finish()
+    settings = {key: value for key, value in QUICK.items() if "temperature" not in key}
+    lab.inline(settings | {"algorithm": "td3", "sac.actor_learning_rate": 2e-3}).finish()
     policy = mtsac.load_policy(lab.final)
     assert [policy.episode(task)(np.ones(2))[0] for task in policy.tasks] == pytest.approx([-0.5, 0.5], abs=0.2)
     assert_earns_its_score(lab.best)
@@ -32,7 +33,7 @@ def test_td3s_target_is_the_lower_slow_critic_at_the_slow_actors_action_with_bou
     nets, ones = nets_of(learner, [0] * 50), torch.ones(50)
     nets.q = lambda features, action, target: torch.stack([action[:, 0], 9 * ones]) * target
     targets = learner.assembly.objective.target(
-        nets, Batch(nets.task, *[None] * 2, ones, 2 * ones, torch.ones(50, 2), *[None] * 5)
+        nets, Batch(nets.task, *[None] * 2, ones, 2 * ones, torch.ones(50, 2), *[None] * 6)
     )
     assert targets.quantile(torch.tensor([0, 0.2, 0.8, 1])).tolist() == pytest.approx([1.5, 1.5, 2.5, 2.5])
 

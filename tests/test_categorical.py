@@ -27,7 +27,7 @@ def test_the_target_is_the_pooled_distribution_moved_onto_the_atoms(twin_value, 
     learner = learner_of(CATEGORICAL | settings | {"sac.initial_temperature": 1e-12})
     nets = nets_of(learner, [0])
     nets.critics = lambda features, action, target: 99 * target * torch.eye(5)[[4, 1], None]  # sure of 2, and of -1
-    batch = Batch(nets.task, None, None, *torch.tensor([[reward], [discount]]), torch.ones(1, 2), *[None] * 5)
+    batch = Batch(nets.task, None, None, *torch.tensor([[reward], [discount]]), torch.ones(1, 2), *[None] * 6)
     assert learner.assembly.objective.target(nets, batch)[0].tolist() == pytest.approx(expected, abs=1e-6)
 
 

@@ -26,6 +26,7 @@ from helpers import (
 )
 from mtsac.catalog import BUILT_IN
 from mtsac.core import keys
+from mtsac.core.scores import SEED_STRIDE
 from mtsac.core.snapshot import take_snapshot
 from mtsac.policy.policy import Policy
 from mtsac.store.checkpoint import read_checkpoint, write_checkpoint
@@ -143,7 +144,8 @@ def test_minari_loads_what_was_recorded(lab, monkeypatch):
         assert [(one.storage.metadata["task"], one.total_steps) for one in datasets] == [("a", 50), ("b / c", 20)]
         assert datasets[0].storage.metadata["policy_digest"] == policy.digest
         episodes, env = list(datasets[0].iterate_episodes()), datasets[0].recover_environment()
-        assert env.reset(seed=0)[0].tolist() == episodes[0].observations[0].tolist()
+        seed = datasets[0].storage.metadata["start_seed"] * SEED_STRIDE % 2**31
+        assert env.reset(seed=seed)[0].tolist() == episodes[0].observations[0].tolist()
         assert episodes[0].truncations.tolist() == [False] * 9 + [True]
         gaps = [
             action - policy.episode("a")(seen)

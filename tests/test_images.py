@@ -197,6 +197,7 @@ def test_batches_and_onnx_take_large_frames_as_they_are_and_only_the_parts_that_
 @pytest.mark.parametrize("family", ["multihead", "own_parts:ByName"])
 def test_each_algorithm_takes_images_and_an_own_network_gets_them_by_name(tmp_path, algorithm, family):
     settings = SPOT | {"algorithm": algorithm, "network.family": family, "train.total_steps": 200}
+    settings = {key: value for key, value in settings.items() if family == "multihead" or "hidden" not in key}
     result = mtsac.run(toy_config(settings), tmp_path, inline=True)
     assert_earns_its_score(result.best_file)
     model = mtsac.load_policy(result.best_file, trust_imports=True).model

@@ -239,7 +239,7 @@ def test_each_learns_two_tasks_that_want_opposite_actions(tmp_path, method):
 )
 def test_one_backward_pass_gives_the_gradients_that_one_for_each_task_does(tmp_path, family, objective):
     settings = {"network.family": family, "sac.gradient_rule": "own_parts:Spy", "sac.objective": objective}
-    one_round(learner := learner_of(settings | {"network.module_width": 8}))
+    one_round(learner := learner_of(settings | ({"network.module_width": 8} if family == "soft_modules" else {})))
     quick = list(own_parts.Spy.seen)[-3:]
     learner.assembly.actor.vectorisable = learner.assembly.critic.vectorisable = False
     one_round(learner)

@@ -6,47 +6,44 @@ import sys
 import threading
 import time
 import uuid
+import zlib
 
-import minari
+import msgspec
 import numpy as np
 import pytest
 from msgspec.structs import replace
 
 import mtsac
 from collectors.client import CollectorClient
+from collectors.external.dispatcher import Assignment
 from collectors.external.episode import Episode
-from collectors.external.link import Assignment
 from helpers import fresh_snapshot, stored_rows, toy, toy_config, train, wait_until
+from loops import ARM, OWN, SEEN, SPACES, count_kept, kept, outbox_of, play
 from mtsac.core.experience import Gradients
+from mtsac.core.scores import Plan
+from mtsac.machine import state_folder
 from mtsac.policy.policy import Policy
 from mtsac.store.checkpoint import read_checkpoint
+from mtsac.wire import episode_file
 from mtsac.wire.client import Client
-from mtsac.wire.messages import Claim, Turn, Visit
+from mtsac.wire.messages import Claim, Evaluate, Piece, Turn, Visit
 
-SPACES = {"observation": {"joints": {"shape": [2]}, "force": {"shape": [], "dtype": "uint8"}}, "max_steps": 4}
-SPACES |= {"action": {"shape": [1], "low": 0, "high": 4}}
-ARM = {"name": "arm", "external": SPACES}
-SEEN = {"force": 3, "joints": [0.5, 1]}
-OWN = {"tasks": [ARM], "workers.collectors": 0, "workers.evaluators": 0, "train.warmup_steps": 0}
-OWN |= {"train.updates_per_step": 0.5, "train.spare_updates_per_step": 0, "train.compile": False}
+
+class Handed(list):
+    """The recording and the claim of each episode that has ended, and the file of the last."""
+
+    def take(self, assignment, spool):
+        self.content = spool.read(0, spool.size)
+        self.append(episode_file.decode(memoryview(self.content)))
 
 
 def episode_of(settings=OWN, claim=None, weights=None):
-    config, handed = toy_config(settings), []
+    config, handed = toy_config(settings), Handed()
     policy = Policy(fresh_snapshot(config, version=3))
     if weights is not None:
         policy.tensors["actor.head.task_bias"][:] = weights
-    return Episode(config, Assignment(0, policy, claim), handed.append), handed
-
-
-def play(episode, success=lambda actions: True, **ending):
-    actions = [episode.act(SEEN) for _ in range(4)]
-    episode.end(SEEN, success=success(actions), **ending)
-    return actions
-
-
-def kept(lab, name="arm"):
-    return minari.MinariDataset(lab.run / "episodes" / name / "mtsac-v0" / "data")
+    job = claim and Evaluate(claim.job, Plan(1, 0, 4, False), 0, 0, 1)
+    return Episode(config, Assignment(0, policy, job, claim), state_folder() / "scratch", handed.take), handed
 
 
 def test_an_episode_holds_what_was_executed_with_rewards_where_they_were_put():
@@ -60,7 +57,7 @@ def test_an_episode_holds_what_was_executed_with_rewards_where_they_were_put():
     episode.reward(2, step=0)
     episode.reward(0.5)
     threading.Thread(target=episode.end, args=[SEEN], kwargs={"success": True}).start()
-    recording = wait_until(lambda: handed)[0].recording
+    recording = wait_until(lambda: handed)[0][0]
     assert (recording.actions[:, 0].tolist(), recording.corrected.tolist()) == ([*own[:2], 4], [False, False, True])
     assert recording.observations["joints"].tolist() == [[1, 2], [2, 3], [3, 4], [0.5, 1]]
     assert (recording.rewards.tolist(), recording.version, recording.outcome(0).success) == ([2, 0, 1.5], 3, False)
@@ -80,6 +77,11 @@ def test_an_episode_holds_what_was_executed_with_rewards_where_they_were_put():
         (lambda one: one.reward(np.nan), "must be finite"),
         (lambda one: one.reward(1, step=1), "there is no step 1"),
         (lambda one: one.end(SEEN), "needs `success` or rewards"),
+        *(
+            (lambda one, flag=flag: one.end(SEEN, success=flag), "`success` must be True, False, 0, 1 or None")
+            for flag in ("n", "1", 0.2, 2, -1, np.nan, [True], np.array([1]), b"")
+        ),
+        (lambda one: one.end(SEEN, terminated="no", success=True), "`terminated` must be"),
         (lambda one: one.end(None, success=True), "'joints' is missing"),
     ],
 )
@@ -93,7 +95,14 @@ def test_a_wrong_call_raises_at_once_and_changes_nothing(call, words):
     with pytest.raises(ValueError, match="max_steps: 4"):
         episode.act(SEEN)
     episode.end(SEEN, success=True)
-    assert handed[0].recording.rewards.tolist() == [0, 0, 0, 1]
+    assert handed[0][0].rewards.tolist() == [0, 0, 0, 1]
+
+
+@pytest.mark.parametrize("flag", [True, False, 1, 0, np.True_, np.False_, np.int64(1), 1.0])
+def test_success_is_a_boolean_of_any_type(flag):
+    episode, handed = episode_of()
+    play(episode, success=lambda actions: flag)
+    assert handed[0][0].success is bool(flag)
 
 
 @pytest.mark.parametrize(("weights", "action"), [(np.nan, 0), (1e30, 4)])
@@ -108,8 +117,8 @@ def test_a_scored_episode_has_no_noise_and_help_or_a_discard_makes_it_void():
         assert episode.act(SEEN) == episode._policy.episode("arm")(SEEN)
         spoil(episode)
         episode.over or episode.end(SEEN, success=True)
-        outcomes.append(handed[0].recording.outcome(0))
-        assert handed[0].claim.digest == episode._policy.digest
+        outcomes.append(handed[0][0].outcome(0))
+        assert handed[0][1].digest == episode._policy.digest
     assert [(bool(one.success), one.void) for one in outcomes] == [(True, False), (False, True), (False, True)]
 
 
@@ -161,7 +170,11 @@ def test_two_loops_and_a_simulator_train_one_policy_whose_score_is_of_one_versio
     trainer.finish()
     light.finish()
     rows = lab.evaluations()
-    assert {row["version"]: [row["tasks"]["other"]["success"]] * 3 for row in rows} == scored
+    # A best version that is beaten by none plays again, to show that the tasks have not changed.
+    assert {row["version"]: {row["tasks"]["other"]["success"]} for row in rows} == {
+        k: set(v) for k, v in scored.items()
+    }
+    assert all(len(successes) % 3 == 0 for successes in scored.values())
     assert rows[-1]["tasks"]["other"]["success"] == 1
     assert all(task["episodes"] > 0 for task in lab.latest("tasks").values())
     assert "on game, other they were the user's own" in lab.call("mtsac.inspect_checkpoint", lab.run).finish().output
@@ -182,21 +195,22 @@ def test_through_a_kill_each_episode_counts_once_and_the_robot_keeps_a_trained_p
         trainer.wait_until(lambda: lab.latest("updates") == 40)
         late = next(episodes)
         late.act(SEEN)
-        wait_until(lambda: client._link._policy.episode("arm")(SEEN) > 3)
+        wait_until(lambda: client._link.dispatcher._policy.episode("arm")(SEEN) > 3)
+        wait_until(lambda: count_kept(lab.run) == 10)
         trainer.send_signal(signal.SIGKILL)
         trainer.wait()
         for _ in range(3):
             play(next(episodes))
-        assert len(kept(lab)) == 10
+        assert len(kept(lab.run)) == 10
         trainer = lab.train(settings)
         late.end(SEEN, success=False)
         for episode in episodes:
             first_actions.append((episode.version, episode._policy.episode("arm")(SEEN).item()))
             play(episode)
-            wait_until(lambda: not client._link.outbox.waiting)
+            wait_until(lambda: not outbox_of(client).waiting)
     assert "resuming from 0 steps" in trainer.finish().output
     assert next(action for version, action in first_actions if version >= 1000) > 2.2  # an untrained one has 2
-    dataset = kept(lab)
+    dataset = kept(lab.run)
     assert (len(dataset), dataset.total_steps) == (14 + len(first_actions), 23 + 4 * len(first_actions))
     assert (dataset[0].actions.tolist(), dataset[0].infos["corrected"].tolist()) == ([[3.5]], [False, True])
     assert lab.latest("replay") == lab.latest("env_steps") + 10
@@ -214,24 +228,34 @@ def test_a_loop_can_send_only_its_own_kind_of_message_and_a_resent_episode_count
     trainer = lab.train(OWN | {"train.total_steps": 10**6, "eval.every_steps": 4})
     episode, handed = episode_of()
     play(episode)
-    good = handed[0].recording
+    length = int.from_bytes(handed.content[-20:-12], "little")
+    rows, good = handed.content[: -20 - length], handed.content[-20 - length : -20]
+    good = msgspec.msgpack.decode(good, type=episode_file.Trailer)
     (client := Client(lab.run, "loop")).join()
     assert client.config.log.sinks == {}
 
-    def refusal(recording, claim=None):
-        return client.ask(Visit((0,), recording=replace(recording, id=uuid.uuid4().hex), claim=claim)).refusal
+    def send(trailer, rows=rows):
+        content = rows + episode_file.encode_end(trailer, zlib.crc32(rows))
+        return client.ask(Visit((0,), piece=Piece(trailer.id, len(content), 0, content))).receipt
 
-    assert [client.ask(Visit((0,), recording=good)).refusal for _ in range(2)] == [None, None]
-    assert "no external task" in refusal(replace(good, task="other"))
-    assert "not finite" in refusal(replace(good, rewards=good.rewards * np.nan))
-    assert "not those that its task declares" in refusal(replace(good, observations={}))
-    assert "max_steps is 4" in refusal(replace(good, rewards=np.zeros(5)))
+    def refusal(rows=rows, **changes):
+        return send(replace(good, id=uuid.uuid4().hex, **changes), rows).refusal
+
+    assert [send(good).is_stored for _ in range(2)] == [True, True]
+    assert "no external task" in refusal(task="other")
+    assert "not finite" in refusal(rewards=np.full(4, np.nan).tobytes())
+    assert "not those that its task declares" in refusal(columns=(("joints", "int32", (2,)), good.columns[1]))
+    assert "max_steps is 4" in refusal(rewards=np.zeros(5).tobytes())
+    assert (
+        "more than any of the run's tasks" in client.ask(Visit((0,), piece=Piece("ab", 10**9, 0, b"x"))).receipt.refusal
+    )
     assert isinstance(client.ask(Gradients(version=0, ticket=0, spans=(), gradient=None)), Turn)
-    job = wait_until(lambda: client.ask(Visit((0,), wants_job=True)).job)
-    forged = replace(good, purpose="score", version=client.snapshot.version)
-    assert "it scored version" in refusal(forged, Claim(client.start, job.job, "another digest"))
+    turn = wait_until(lambda: (turn := client.ask(Visit((0,), wants_job=True))).job and turn)
+    claim = Claim(client.start, turn.job.job, "another digest")
+    with pytest.raises(mtsac.InputError, match="it scored version"):
+        refusal(purpose="score", version=turn.snapshot.version, claim=claim)
     client.close()
-    trainer.wait_until(lambda: lab.latest("bad_messages") == 6)
+    trainer.wait_until(lambda: lab.latest("bad_messages") == 7)
     assert (lab.latest("env_steps"), lab.evaluations()) == (4, [])
     with pytest.raises(mtsac.InputError, match="takes only CollectorClients"):
         Client(lab.run, "evaluate").join()
@@ -252,7 +276,7 @@ def test_hardware_is_made_once_never_probed_and_never_left_in_mid_episode(lab):
     for life in diary.read_text().removesuffix(" C").split(" C"):
         assert set(life.removeprefix("M").split()) == {"sssss"}
     assert diary.read_text().count("M") == 2
-    dataset = kept(lab)
+    dataset = kept(lab.run)
     assert dataset.total_steps == diary.read_text().count("s")
     assert (dataset[0].actions[2].item(), dataset[0].infos["corrected"].tolist()) == (0.5, [0, 0, 0, 1, 0, 0])
     assert {(row["success"], row["tasks"]["arm"]["void"]) for row in lab.evaluations()} == {(0.0, 2)}

@@ -146,7 +146,7 @@ def network(how):
         ({"sac.objective": "own_parts:Spy"}, "must be a subclass of mtsac.Objective"),
         ({"sac.objective": "nowhere:Loss"}, "No module named 'nowhere'"),
         ({"sac.gradient_rule": "own_parts:Unreduced"}, "combine must return one number for each weight"),
-        ({"sac.gradient_rule": "own_parts:Spy", "algorithm": "a3c"}, "is for SAC"),
+        ({"sac.gradient_rule": "own_parts:Spy", "algorithm": "a3c"}, "has no effect, since this run trains a3c"),
         ({"tasks": [{"suite": "own_parts:Net"}]}, "must be a subclass of mtsac.Suite"),
         ({"tasks": [{"suite": "own_parts:Targets", "name": "upp"}]}, "Did you mean 'up'"),
         (network("wide"), "must return shape (rows, 2)"),

@@ -88,7 +88,8 @@ def test_each_recipe_learns_a_toy_with_its_own_rates_networks_and_losses(tmp_pat
     real = keys.flatten(mtsac.load_config(recipe, budget))
     small = {"tasks": tasks, "policy.features": "raw", "eval.every_steps": 10**9, "eval.final_scores": False}
     small |= {"train.warmup_steps": min(real["train.warmup_steps"], 400), "metaworld.protocol": "fast"}
-    small |= {"eval.episodes": 2, "log.tensorboard": False, "train.compile": False, "sac.replay_size": 10_000}
+    small |= {"eval.episodes": 2, "log.tensorboard": False, "train.compile": False}
+    small |= {} if real["algorithm"] == "a3c" else {"sac.replay_size": 10_000}
     assert mtsac.run(mtsac.load_config(real | small), tmp_path, inline=True).best.mean_return > 7.5
 
 

@@ -135,7 +135,7 @@ def test_seeds_are_grouped_and_unfinished_or_unlike_runs_are_set_apart(tmp_path)
     for seed, successes in enumerate([(4, 0), (4, 2), (4, 1)]):
         made_up_run(tmp_path / f"seed-{seed}", successes, seed=seed)
     made_up_run(tmp_path / "seed-3", (0, 0), finished=False, seed=3)
-    made_up_run(tmp_path / "v1", (0, 0), **{"metaworld.reward_version": "v1"})
+    made_up_run(tmp_path / "v1", (0, 0), **{"eval.max_steps": 5})
     groups = group_runs(read_runs([tmp_path, tmp_path / "seed-0"]))
 
     seeds, alone = sheets.summary(groups)
@@ -143,7 +143,7 @@ def test_seeds_are_grouped_and_unfinished_or_unlike_runs_are_set_apart(tmp_path)
     assert seeds["mean_low"] < seeds["mean"] < seeds["mean_high"]
     assert (alone["runs"], alone["mean_low"]) == (1, None)
     protocol, unfinished = cautions(groups)
-    assert "metaworld.reward_version" in protocol
+    assert "eval.max_steps" in protocol
     assert unfinished.endswith("aggregates: seed-3.")
 
 

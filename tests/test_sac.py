@@ -19,7 +19,7 @@ def test_the_losses_by_hand(tmp_path, loss, pooling, losses, value):
     nets.q = lambda *_, **__: torch.tensor([[1.0, 1], [5, 5]])
     nets.act = lambda *_: (torch.zeros(2, 1), torch.tensor([-2.0, 4]))
     rewards, discounts, targets = torch.tensor([[1, 2], [0.5, 0], [1.5, 4]])
-    batch = Batch(torch.tensor([0, 1]), None, None, rewards, discounts, None, targets, *[None] * 4)
+    batch = Batch(torch.tensor([0, 1]), None, None, rewards, discounts, None, targets, *[None] * 5)
     assert objective.critic_loss(nets, batch).tolist() == pytest.approx(losses)
     assert objective.target(nets, batch).tolist() == pytest.approx([1 + 0.5 * (value + 0.2), 2])
     assert objective.actor_loss(nets, batch).tolist() == pytest.approx([-0.2 - value, 0.4 - value])
@@ -28,7 +28,8 @@ def test_the_losses_by_hand(tmp_path, loss, pooling, losses, value):
 @pytest.mark.parametrize("family", ["mlp", "multihead", "soft_modules"])
 def test_tasks_that_answer_their_observations_in_opposite_ways_are_both_learned(tmp_path, family):
     tasks = [toy("down", goal=-0.3, lean=0.2), toy("up", goal=8.0, low=1.0, high=11.0, lean=-0.2)]
-    network = {"network.family": family, "network.module_width": 16, "network.router_hidden": [16]}
+    network = {"network.family": family}
+    network |= {"network.module_width": 16, "network.router_hidden": [16]} if family == "soft_modules" else {}
     settings = {"tasks": tasks, "train.total_steps": 1000, "sac.discount": 0.0, "sac.initial_temperature": 0.02}
     policy = train(tmp_path, QUICK | network | settings)[0]
     for seen in (-0.7, 0.7):

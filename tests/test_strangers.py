@@ -44,7 +44,7 @@ def test_only_holders_of_the_keys_get_in_and_the_keys_stay_in_their_files(lab):
     for changes, words in [
         ({"worker_secret": new_secret()}, "are not those of the run"),
         ({"trainer_key": public_key(new_secret())}, "are not those of the run"),
-        ({"protocol": 1}, "speaks protocol 1"),
+        ({"protocol": 5}, "speaks protocol 5"),
         ({"address": "nonsense"}, "not a connection file"),
     ]:
         assert words in lab.call("collectors.collect", "--connect", with_connection(lab, **changes)).finish(2).output
@@ -83,7 +83,7 @@ def test_a_worker_with_other_versions_code_or_protocol_is_told_so(lab, monkeypat
         other = lambda name, package=package: "0.0" if name == package else package_version(name)  # noqa: E731
         assert f"{package} is 0.0 on the worker" in refusal("mtsac.core.origin.package_version", other)
     assert "the code of 'own_parts' differs" in refusal("mtsac.core.origin.code_hash", lambda name, like: "edited")
-    assert "speaks protocol 3" in refusal("mtsac.wire.codec.PROTOCOL", 4)
+    assert "speaks protocol 4" in refusal("mtsac.wire.codec.PROTOCOL", 5)
     trainer.wait_for("refused worker")
     with closing(Client(lab.run, "collect")) as client:
         assert client.join()

@@ -10,42 +10,61 @@ import sys
 import threading
 import traceback
 from contextlib import closing, suppress
-from typing import IO, Any
+from typing import IO
 
 import numpy as np
 from gymnasium.spaces import Box
 from msgspec import convert
+from msgspec.structs import replace
 
 from collectors.client import CollectorClient
 from collectors.external.episode import Episode
 from mtsac import cli
+from mtsac.core import code
+from mtsac.core.scores import Start
 from mtsac.core.settings import Config, External, Task
 from mtsac.machine import state_folder
 from mtsac.suites import external
-from mtsac.suites.env import CORRECTION, Environment, flag_in
-from mtsac.suites.probe import time_limits
+from mtsac.suites.env import Environment
+from mtsac.suites.gym_env import seed_globals
+from mtsac.suites.info_keys import read_correction, read_success
+from mtsac.suites.normalizers import find_normalizers, without
+from mtsac.suites.probe import is_scored_at_the_end, time_limits
+from mtsac.suites.suite import Suite
 from mtsac.suites.task_set import suite_class
 
 log = logging.getLogger("collectors.driver")
 
 
-def play(env: Environment, episode: Episode, task: Task) -> None:
-    (observation, _), success = env.reset(), None
-    for _ in range(episode.max_steps):
+def play(env: Environment, episode: Episode, task: Task, suite: Suite) -> None:
+    """Run one episode. A scored one has the start, the limits and the rule for success that any evaluator has."""
+    if job := episode.assignment.job:
+        start, limit, stops_at_success = job.plan.start(job.first), job.plan.max_steps, job.plan.stop_at_success
+    else:
+        start = Start(suite.config.start_seed, suite.training_goal(np.random.default_rng()))
+        limit, stops_at_success = suite.config.train.episode_steps, False
+    seed_globals(start.reset_seed)
+    (observation, _), success = env.reset(seed=start.reset_seed), None
+    for _ in range(min(limit, episode.max_steps)):
         observation, reward, terminated, truncated, info = env.step(episode.act(observation))
-        if info.get(CORRECTION) is not None:
-            episode.correct(info[CORRECTION])
+        if (correction := read_correction(info)) is not None:
+            episode.correct(correction)
         episode.reward(np.asarray(reward, float).item())
-        if (flag := flag_in(info)) is not None:
-            success = flag or bool(success and task.success_at != "last")
-        if terminated or truncated:
-            break
-    episode.end(observation, terminated, success)
+        flag = read_success(info, may_count=bool(terminated or truncated) or task.success_at != "last")
+        success = success or (success if flag is None else flag)
+        if terminated or truncated or (success and stops_at_success):
+            episode.end(observation, bool(terminated), success)
+            return
+    episode.cut(observation, success)
 
 
 def drive(config: Config, task: Task, answers: IO[bytes]) -> None:
-    with _exclusively(task), closing(suite_class(task.suite)(config).build(task)) as env:
-        answers.write(pickle.dumps(_declared(env, task, config)))
+    suite = suite_class(task.suite)(config)
+    with _exclusively(task), closing(suite.build(task)) as env:
+        if task.unwrap is None:
+            task = replace(task, unwrap=find_normalizers(env))
+            env = without(task.unwrap or (), env)
+        answers.write(pickle.dumps(task := _completed(env, task, config)))
         answers.flush()
         try:
             folder = pickle.load(sys.stdin.buffer)  # from our own parent
@@ -60,17 +79,22 @@ def drive(config: Config, task: Task, answers: IO[bytes]) -> None:
             threading.Thread(target=leave_with_the_trainer, daemon=True).start()
             signal.signal(signal.SIGTERM, lambda *_: client.leave())
             for episode in client.episodes():
-                play(env, episode, task)
+                play(env, episode, task, suite)
 
 
-def _declared(env: Environment, task: Task, config: Config) -> dict[str, Any]:
+def _completed(env: Environment, task: Task, config: Config) -> Task:
+    """Fill in the task's entry from all that can be known without a step."""
     actions = env.action_space
     if task.action_range and isinstance(actions, Box):
         low, high = (np.clip(end, actions.low.ravel(), actions.high.ravel()) for end in task.action_range)
         actions = Box(low.reshape(actions.shape), high.reshape(actions.shape), dtype=np.float64)
     limit = min(time_limits(env), default=config.train.episode_steps)
-    external.spaces_of(convert(found := external.declared(env.observation_space, actions, limit), External))
-    return found
+    external.spaces_of(declared := convert(external.declared(env.observation_space, actions, limit), External))
+    return replace(
+        task,
+        external=declared,
+        success_at=task.success_at or ("last" if is_scored_at_the_end(env) else "any"),
+    )
 
 
 def _exclusively(task: Task) -> IO[bytes]:
@@ -86,9 +110,9 @@ def _exclusively(task: Task) -> IO[bytes]:
 
 
 def main() -> None:
-    config, index = pickle.load(sys.stdin.buffer)  # from our own parent
+    config, index, copy = pickle.load(sys.stdin.buffer)  # from our own parent
     cli.set_quiet()
-    with open(int(sys.argv[1]), "wb", buffering=0) as answers:
+    with open(int(sys.argv[1]), "wb", buffering=0) as answers, code.pinned(copy):
         try:
             drive(config, config.tasks[index], answers)
         except Exception:

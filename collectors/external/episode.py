@@ -3,20 +3,26 @@
 import functools
 import math
 import threading
+import time
 import uuid
 from collections.abc import Callable, Mapping
+from pathlib import Path
 from typing import Any
 
 import numpy as np
 from msgspec.structs import replace
 
 from collectors.exploration import Explorer
-from collectors.external.link import Assignment
-from mtsac.core.experience import Recording
+from collectors.external.dispatcher import Assignment
+from collectors.external.spool import Spool
 from mtsac.core.settings import Config
-from mtsac.wire.messages import TaskProgress, Visit
+from mtsac.suites.external import LARGEST_NUMBER, is_finite
+from mtsac.wire import episode_file
+from mtsac.wire.messages import TaskProgress
 
-_LARGEST = 1e30
+_LARGEST_REWARD = LARGEST_NUMBER / 1e6  # so that an episode's sum is finite too
+
+HandIn = Callable[[Assignment, Spool | None], None]
 
 
 def _while_open(method: Callable[..., Any]) -> Callable[..., Any]:
@@ -36,16 +42,20 @@ class Episode:
     A call that raises a ValueError has changed nothing.
     """
 
-    def __init__(self, config: Config, assignment: Assignment, hand_in: Callable[[Visit | None], None]) -> None:
-        (index, self._policy, self._claim), self._hand_in = assignment, hand_in
-        task, policy = config.tasks[index], self._policy
+    def __init__(self, config: Config, assignment: Assignment, outbox: Path, hand_in: HandIn) -> None:
+        self.assignment, self._hand_in = assignment, hand_in
+        index, policy = self._index, self._policy = assignment.task, assignment.policy
+        task = config.tasks[index]
         assert task.external
         self.task, self.max_steps, self.version = task.name, task.external.max_steps, policy.version if policy else None
-        self.scored, self.over = self._claim is not None, False
-        self._index, self._parts, self._space = index, task.external.parts, task.external.action
+        self.scored, self.over = assignment.job is not None, False
+        self._columns, self._space = episode_file.columns_of(task.external), task.external.action
+        self._names = [name for name, _, _ in self._columns]
         self._lock, self._repeat = threading.Lock(), config.policy.action_repeat
-        self._seen, self._actions, self._corrected = list[list[np.ndarray]](), list[Any](), list[bool]()
-        self._rewards: dict[int, float] = {}
+        self._spool, self._steps = Spool(outbox), 0
+        # The latest step's observation, its action, and whether that is a correction. Earlier steps are in the spool.
+        self._latest: tuple[list[np.ndarray], Any, bool] | None = None
+        self._rewards: np.ndarray | None = None
         self._held = self._within_bounds(np.zeros(self._space.shape))
         if policy:
             unguided = [TaskProgress(0.0, self.max_steps, stuck=False)] * len(config.tasks)
@@ -54,27 +64,28 @@ class Episode:
 
     @_while_open
     def act(self, observation: Any) -> Any:
-        """The action for this observation: finite, and within the bounds. In a demonstration, the one nearest zero."""
-        if len(self._actions) == self.max_steps:
+        """Return the action for this observation: finite, and within the bounds. In a demonstration it is zero."""
+        if self._steps == self.max_steps:
             raise ValueError(f"task '{self.task}' has max_steps: {self.max_steps}, so this episode has to end")
         parts, policy = self._checked(observation), self._policy
-        if policy and len(self._actions) % self._repeat == 0:
-            whole = dict(zip(self._parts, parts, strict=True)) if policy.spec.sight.by_parts else None
-            features = self._observe(parts[0] if "" in self._parts else whole or np.concatenate(parts, axis=None))
+        if policy and self._steps % self._repeat == 0:
+            whole = dict(zip(self._names, parts, strict=True)) if policy.spec.sight.by_parts else None
+            features = self._observe(parts[0] if "" in self._names else whole or np.concatenate(parts, axis=None))
             outputs, head = policy.outputs(features[None], [self._index])[0], policy.head
             decision = head.greedy(outputs) if self.scored else head.explore(outputs, self._explorer.noise())
             is_sound = np.isfinite(decision).all()
             self._held = policy.to_env(self._index, decision) if is_sound else self._within_bounds(0 * self._held)
-        self._seen.append(parts)
-        self._actions.append(self._held)
-        self._corrected.append(policy is None)
+        if self._latest:
+            self._spool.append(*episode_file.encode_row(*self._latest))
+        self._latest, self._steps = (parts, self._held, policy is None), self._steps + 1
+        self.assignment.steps, self.assignment.used_at = self._steps, time.monotonic()
         return self._held if self._space.choices else self._held.copy()
 
     @_while_open
     def correct(self, action: Any) -> Any:
         """Say what is executed instead of the latest action. Return it, within the bounds."""
         values, choices = np.asarray(action, float), self._space.choices
-        if not self._actions:
+        if self._latest is None:
             raise ValueError("correct() replaces the latest action, so call act() first")
         if (
             values.shape != self._space.shape
@@ -83,77 +94,93 @@ class Episode:
         ):
             wanted = f"a whole number below {choices}" if choices else f"finite, and of shape {self._space.shape}"
             raise ValueError(f"a correction must be {wanted}, not {action!r}")
-        self._actions[-1], self._corrected[-1] = self._within_bounds(values), True
+        self._latest = self._latest[0], self._within_bounds(values), True
         return self._within_bounds(values)
 
     @_while_open
     def reward(self, reward: float, step: int = -1) -> None:
         """Add to the reward of a step, counted from 0, or by default of the latest."""
-        if not math.fabs(reward) < _LARGEST / 1e6:
+        if not -self._steps <= step < self._steps:
+            raise ValueError(f"there is no step {step}: the episode has {self._steps} so far")
+        rewards, step = np.zeros(self.max_steps) if self._rewards is None else self._rewards, step % self._steps
+        if not math.fabs(reward) + abs(rewards[step]) < _LARGEST_REWARD:
             raise ValueError(f"a reward must be finite, not {reward}")
-        if not -len(self._actions) <= step < len(self._actions):
-            raise ValueError(f"there is no step {step}: the episode has {len(self._actions)} so far")
-        step %= len(self._actions)
-        self._rewards[step] = self._rewards.get(step, 0.0) + float(reward)
+        rewards[step] += float(reward)
+        self._rewards = rewards
 
     @_while_open
     def end(self, observation: Any, terminated: bool = False, success: bool | None = None) -> None:
-        """`observation` is what the last action has led to. Once this returns, the episode is on disk."""
-        if not self._actions:
-            raise ValueError("an episode without a step cannot end: discard() it")
-        if success is None and not self._rewards:
-            raise ValueError("an episode needs `success` or rewards, or nothing can be learned from it")
-        paid = self._rewards or {len(self._actions) - 1: float(bool(success))}
-        rewards = [paid.get(step, 0.0) for step in range(len(self._actions))]
-        self._close([*self._seen, self._checked(observation)], rewards, terminated, success)
+        """End the episode, and store it. `observation` is what the last action has led to."""
+        self._end(observation, bool(_checked_flag("terminated", terminated)), _checked_flag("success", success))
+
+    @_while_open
+    def cut(self, observation: Any, success: bool | None) -> None:
+        """End the episode at one of the run's limits on its steps, before its task has ended it."""
+        self._end(observation, False, success, cut=True)
 
     @_while_open
     def discard(self) -> None:
-        """Nothing is learned from it. A scored one counts as a failure."""
-        self._close([], [], False, None)
+        """End the episode so that nothing is learned from it. A scored one counts as a failure."""
+        self._spool.delete()
+        self._spool, self.assignment.steps = Spool(self._spool.path.parent), 0
+        if self.scored:
+            self._close(np.zeros(0), False, None, False)
+        else:
+            self.over = True
+            self._hand_in(self.assignment, None)
 
-    def _close(
-        self, seen: list[list[np.ndarray]], rewards: list[float], terminated: bool, success: bool | None
-    ) -> None:
-        steps, policy = len(rewards), self._policy
-        recording = Recording(
-            id=uuid.uuid4().hex,
+    def _end(self, observation: Any, terminated: bool, success: bool | None, cut: bool = False) -> None:
+        if self._latest is None:
+            raise ValueError("an episode without a step cannot end: discard() it")
+        if success is None and self._rewards is None:
+            raise ValueError("an episode needs `success` or rewards, or nothing can be learned from it")
+        last = self._checked(observation)
+        if (rewards := self._rewards) is None:
+            rewards = np.append(np.zeros(self._steps - 1), float(bool(success)))
+        self._spool.append(*episode_file.encode_row(*self._latest))
+        self._spool.append(*episode_file.encode_row(last, np.zeros(self._space.shape), False))
+        self._close(rewards[: self._steps], terminated, success, cut)
+
+    def _close(self, rewards: np.ndarray, terminated: bool, success: bool | None, cut: bool) -> None:
+        policy, claim = self._policy, self.assignment.claim
+        trailer = episode_file.Trailer(
+            id=self._spool.id,
             task=self.task,
             purpose="score" if self.scored else "training" if policy else "demonstration",
             version=self.version,
-            observations={
-                name: np.array([row[place] for row in seen], part.dtype).reshape(len(seen), *part.shape)
-                for place, (name, part) in enumerate(self._parts.items())
-            },
-            actions=np.array(self._actions[:steps], float).reshape(steps, *self._space.shape),
-            rewards=np.array(rewards, float),
-            corrected=np.array(self._corrected[:steps], bool),
-            terminated=bool(terminated),
-            success=None if success is None else bool(success),
+            columns=self._columns,
+            action_shape=self._space.shape,
+            rewards=rewards.tobytes(),
+            terminated=terminated,
+            success=success,
+            cut=cut,
+            # Hashed now, from the weights that acted. An echo of the trainer's digest would prove nothing.
+            claim=replace(claim, digest=policy.digest) if claim and policy else None,
         )
-        # Hashed now, from the weights that acted. An echo of the trainer's digest would prove nothing.
-        claim = replace(self._claim, digest=policy.digest) if self._claim and policy else None
-        self._hand_in(Visit((), recording=recording, claim=claim) if steps or claim else None)
-        self.over = True
+        self._spool.append(episode_file.encode_end(trailer, self._spool.checksum))
+        self.over, self._latest = True, None
+        try:
+            self._spool.save()
+        finally:  # also if Ctrl-C comes while the disk is busy
+            self._hand_in(self.assignment, self._spool)
 
     def _checked(self, observation: Any) -> list[np.ndarray]:
-        given, arrays = {"": observation} if "" in self._parts else observation, []
-        for name, part in self._parts.items():
+        given, arrays = {"": observation} if "" in self._names else observation, []
+        for name, dtype, shape in self._columns:
             what = f"the observation's part '{name}'" if name else "the observation"
             if not isinstance(given, Mapping) or name not in given:
-                raise ValueError(f"{what} is missing. Task '{self.task}' has {', '.join(self._parts)}")
+                raise ValueError(f"{what} is missing. Task '{self.task}' has {', '.join(self._names)}")
             try:
                 array = np.asarray(given[name])
                 with np.errstate(all="ignore"):
-                    arrays.append(stored := array.astype(part.dtype))
+                    arrays.append(stored := array.astype(dtype))
             except (TypeError, ValueError) as error:
                 raise ValueError(f"{what} is no array of numbers: {error}") from None
-            if array.shape != part.shape:
-                raise ValueError(f"{what} has shape {array.shape}, and task '{self.task}' declares {part.shape}")
-            if not (
-                float(np.abs(stored).max()) < _LARGEST if stored.dtype.kind == "f" else np.array_equal(stored, array)
-            ):
-                raise ValueError(f"{what} has a value that is not finite, or that {part.dtype} cannot hold")
+            if array.shape != shape:
+                raise ValueError(f"{what} has shape {array.shape}, and task '{self.task}' declares {shape}")
+            is_exact = stored.dtype.kind == "f" or array.dtype == stored.dtype or np.array_equal(stored, array)
+            if not (is_exact and is_finite(stored)):
+                raise ValueError(f"{what} has a value that is not finite, or that {dtype} cannot hold")
         return arrays
 
     def _within_bounds(self, action: Any) -> Any:
@@ -161,3 +188,13 @@ class Episode:
         if space.choices:
             return int(action)
         return np.clip(np.ravel(action), space.low, space.high).astype(space.dtype).reshape(space.shape)
+
+
+def _checked_flag(name: str, value: Any) -> bool | None:
+    """Refuse what only looks like a boolean, such as the "n" of `input()` or a classifier's probability."""
+    if value is None:
+        return None
+    is_number = isinstance(value, int | float | np.generic | np.ndarray) and np.ndim(value) == 0
+    if not (is_number and np.asarray(value).dtype.kind in "biuf" and value in (0, 1)):
+        raise ValueError(f"`{name}` must be True, False, 0, 1 or None, not {value!r}")
+    return bool(value)

@@ -1,138 +1,158 @@
-"""The thread behind a `CollectorClient`: all that waits for the network, or loads weights."""
+"""The thread behind a `CollectorClient`. It sends episodes and fetches weights, a piece of each at a time."""
 
-import itertools
 import math
 import threading
+import time
 from collections.abc import Sequence
 from contextlib import closing
+from dataclasses import dataclass, field
 from pathlib import Path
-from typing import NamedTuple
 
+import safetensors.numpy
 from msgspec.structs import replace
 
-from collectors.external.outbox import Outbox
+from collectors.external.dispatcher import Dispatcher
+from collectors.external.piece_size import PieceSize
 from mtsac.core.settings import Config
+from mtsac.core.snapshot import Snapshot
 from mtsac.errors import InputError, suggest
 from mtsac.policy.policy import Policy
 from mtsac.wire.client import Client
-from mtsac.wire.messages import Claim, Rejoin, Turn, Visit
+from mtsac.wire.messages import Evaluate, Rejoin, Turn, Visit, weights_id
+
+_IDLE_VISIT_SECONDS, _EAGER_VISIT_SECONDS = 0.25, 0.03  # between visits with nothing to send or fetch
+_CLOSE_SECONDS, _CLOSE_SECONDS_IF_CONNECTED = 5.0, 60.0  # without progress, after which `close` gives up
 
 
-class Assignment(NamedTuple):
-    task: int
-    policy: Policy | None  # None in a demonstration
-    claim: Claim | None = None  # in a scored episode
+@dataclass
+class Download:
+    """Weights that are on their way."""
+
+    snapshot: Snapshot  # without its tensors
+    job: Evaluate | None
+    content: bytearray = field(default_factory=bytearray)
 
 
 class Link(threading.Thread):
     config: Config
-    outbox: Outbox
 
     def __init__(self, path: Path, names: Sequence[str] | None, trusted: bool) -> None:
         super().__init__(name="mtsac link", daemon=True)
         self._client, self._names = Client(path, "loop", patience=math.inf, trusted=trusted), names
-        self._changed = threading.Condition()
-        self._tasks: list[int] = []
-        self._turns = itertools.count()
-        self._policy: Policy | None = None
-        self._scored: Assignment | None = None  # the next episode, if the trainer has asked for one
-        self._claims: set[Claim] = set()
-        self._trains = self._over = self._leaving = False
-        self._running = 0
-        self._error: BaseException | None = None
+        self.dispatcher = Dispatcher(self._client.seconds_unreachable)
+        self._piece_size = PieceSize()
+        self._download: Download | None = None
+        self._policies: dict[bool, tuple[str, Policy]] = {}  # the latest for training and for a score, with ids
+        self._progressed_at = 0.0
+        self._is_closing = self._is_abandoned = False
 
-    def assign(self, demonstration: bool) -> Assignment | None:
-        """Wait until there is an episode to run. None once the run is over."""
-
-        def can_begin() -> object:
-            return self._tasks if demonstration else self._scored or (self._trains and self._policy)
-
-        with self._changed:
-            self._changed.wait_for(lambda: self._over or self._leaving or can_begin())
-            if self._error:
-                raise self._error
-            if self._over or self._leaving:
-                return None
-            self._running += 1
-            if self._scored and not demonstration:
-                scored, self._scored = self._scored, None
-                return scored
-            return Assignment(
-                self._tasks[next(self._turns) % len(self._tasks)], None if demonstration else self._policy
-            )
-
-    def hand_in(self, visit: Visit | None) -> None:
-        """Once for each assignment."""
-        if visit:
-            self.outbox.put(visit)
-        with self._changed:
-            self._running -= 1
-
-    def leave(self) -> None:
-        """Begin no further episode."""
-        with self._changed:
-            self._leaving = True
-            self._changed.notify_all()
-
-    def close(self, seconds: float) -> int:
-        """Give what is waiting so long to arrive. Return how many episodes have not."""
-        self.leave()
-        self.join(seconds if self._tasks else 0)
-        self._client.patience = 0
-        return len(self.outbox.waiting) if self._tasks else 0
+    def close(self, hurry: bool) -> int:
+        """Deliver what waits, for as long as the link makes progress. Return how many episodes are left on disk."""
+        dispatcher, began = self.dispatcher, time.monotonic()
+        self._is_closing = True
+        dispatcher.leave()
+        with dispatcher.changed:
+            while dispatcher.holds_unsaved() or self._is_delivering(began, hurry):
+                dispatcher.changed.wait(0.05)
+            self._is_abandoned, self._client.patience = True, 0
+            return len(dispatcher.outbox.waiting) if dispatcher.tasks else 0
 
     def run(self) -> None:
+        error = None
         try:
             with closing(self._client):
-                while self._client.join() and self._joined() and self._exchange():
+                while self._client.join() and self._serve_one_start():
                     pass
-        except BaseException as error:
-            self._error = error
-        with self._changed:
-            self._over = True
-            self._changed.notify_all()
+        except BaseException as raised:
+            error = raised
+        self.dispatcher.finish(error)
 
-    def _joined(self) -> bool:
-        config, connection = self._client.config, self._client.connection
-        assert config and connection
+    def _is_delivering(self, since: float, hurry: bool) -> bool:
+        if not (self.is_alive() and self.dispatcher.tasks and self.dispatcher.outbox.waiting):
+            return False
+        is_patient = not (hurry or self.dispatcher.trainer_is_away())
+        waited = time.monotonic() - (since if hurry else max(since, self._progressed_at))
+        return waited < (_CLOSE_SECONDS_IF_CONNECTED if is_patient else _CLOSE_SECONDS)
+
+    def _serve_one_start(self) -> bool:
+        """Visit the trainer until it stops or restarts. Return whether to join again."""
+        self._join()
+        while not self._is_abandoned:
+            visit = self.dispatcher.describe()
+            if self.dispatcher.is_leaving and not visit.busy:
+                return False
+            answer = self._visit(visit)
+            if not isinstance(answer, Turn | None):
+                return isinstance(answer, Rejoin)
+            self._rest()
+        return False
+
+    def _join(self) -> None:
+        config = self._client.config
+        assert config
         external = [config.task_names[task] for task in sorted(config.external)]
         if unknown := [name for name in self._names or () if name not in external]:
             raise InputError(f"the run has no external task '{unknown[0]}'.{suggest(unknown[0], external)}")
-        with self._changed:
-            self._claims -= {self._scored and self._scored.claim}
-            self.config, self._scored = config, None
-            self.outbox = self.outbox if self._tasks else Outbox(connection.trainer_key)
-            self._claims = {claim for claim in self._claims if claim.start == self._client.start}
-            self._tasks = [config.task_names.index(name) for name in self._names or external]
-            self._changed.notify_all()
-        return True
+        self.config, self._download = config, None
+        tasks = [config.task_names.index(name) for name in self._names or external]
+        self.dispatcher.join(self._client.start, self._client.run_ids, tasks)
 
-    def _exchange(self) -> bool:
-        """Return whether to join again."""
-        while True:
-            with self._changed:
-                running, wants_job = self._running, not (self._scored or self._leaving)  # first, so that none slips by
-            sent = self.outbox.oldest()
-            if self._leaving and not (sent or running):
-                return False
-            jobs, busy = tuple(claim.job for claim in self._claims), bool(running or len(self.outbox.waiting) > 1)
-            visit = replace(sent or Visit(()), tasks=tuple(self._tasks), jobs=jobs, wants_job=wants_job, busy=busy)
-            if not isinstance(turn := self._client.ask(visit), Turn):
-                return isinstance(turn, Rejoin)
-            if sent:
-                self.outbox.settle(turn.refusal)
-                self._claims -= {sent.claim and replace(sent.claim, digest="")}
-            self._follow(turn)
+    def _visit(self, visit: Visit) -> object:
+        """Send a piece of the oldest episode, and ask for a piece of the weights. Return None if no answer comes."""
+        dispatcher, size, download = self.dispatcher, self._piece_size, self._download
+        with dispatcher.changed:
+            episode = next(iter(dispatcher.outbox.waiting), None)
+        plain = episode.next_piece(size.bytes) if episode else None
+        piece = plain.compressed() if plain and size.compresses else plain
+        visit = replace(
+            visit,
+            jobs=(*visit.jobs, download.job.job) if download and download.job else visit.jobs,
+            piece=piece,
+            holds=tuple(name for name, _ in self._policies.values()),
+            download=(weights_id(download.snapshot), len(download.content)) if download else None,
+            piece_bytes=0 if self._is_closing else size.bytes,
+        )
+        began = time.monotonic()
+        turn = self._client.ask_once(visit)
+        if turn is None and self._client.was_connected:
+            size.note_loss()
+        if not isinstance(turn, Turn):
+            return turn
+        lengths = [len(one.data) for one in (plain, turn.weights) if one]
+        size.note_answer(time.monotonic() - began, size.bytes in lengths, len(piece.data) if piece else 0)
+        with dispatcher.changed:  # together, or an episode's steps would be missing from both counts for a moment
+            if episode and turn.receipt:
+                dispatcher.outbox.settle(episode, turn.receipt)
+                self._progressed_at = time.monotonic()
+            dispatcher.follow(turn)
+        self._take_weights(turn)
+        return turn
 
-    def _follow(self, turn: Turn) -> None:
-        snapshot, policy = self._client.snapshot, self._policy
-        if snapshot and turn.has_weights and not (policy and policy.version == snapshot.version):
-            policy = Policy(snapshot, self.config.network)  # a new one, since running episodes keep theirs
-        with self._changed:
-            self._trains = turn.trains
-            if turn.job:
-                self._claims.add(claim := Claim(self._client.start, turn.job.job, ""))
-                self._scored = Assignment(turn.job.task, policy, claim)
-            else:
-                self._policy = policy
-            self._changed.notify_all()
+    def _take_weights(self, turn: Turn) -> None:
+        if turn.snapshot:
+            self._client.require_trust(turn.snapshot.spec.imports)
+            self._download = Download(turn.snapshot, turn.job)
+        if turn.weights and (download := self._download):
+            download.content += turn.weights.data
+            if len(download.content) == turn.weights.size:
+                snapshot = replace(download.snapshot, tensors=safetensors.numpy.load(bytes(download.content)))
+                # A new policy, since running episodes keep theirs.
+                self._use(weights_id(snapshot), Policy(snapshot, self.config.network), download.job)
+            return
+        self._download = None
+        if turn.weights_id and (policy := dict(self._policies.values()).get(turn.weights_id)):
+            self._use(turn.weights_id, policy, turn.job)
+
+    def _use(self, name: str, policy: Policy, job: Evaluate | None) -> None:
+        self._policies[job is not None], self._download = (name, policy), None
+        self.dispatcher.use(policy, job)
+
+    def _rest(self) -> None:
+        """Wait for something to send, or until it is time to ask for news."""
+        dispatcher, began = self.dispatcher, time.monotonic()
+        with dispatcher.changed:
+            while not (dispatcher.outbox.waiting or self._download or self._is_abandoned):
+                pause = _EAGER_VISIT_SECONDS if dispatcher.is_asking else _IDLE_VISIT_SECONDS
+                if time.monotonic() - began >= pause:
+                    return
+                dispatcher.changed.wait(_EAGER_VISIT_SECONDS)

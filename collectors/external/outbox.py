@@ -1,57 +1,97 @@
-"""Episodes that have ended, on this computer's disk until the trainer has them on its own."""
+"""Episodes that have ended, on this computer until the trainer has them on its disk."""
 
-import hashlib
 import logging
-import time
+import re
 from collections import deque
-from pathlib import Path
+from collections.abc import Sequence
+from contextlib import suppress
+from dataclasses import dataclass
 
-import msgpack
-
-from mtsac.errors import BadMessage
+from collectors.external.spool import ENDED, Spool, remove_abandoned
 from mtsac.machine import state_folder
-from mtsac.store.files import OWNER_ONLY, explained, write_file
-from mtsac.wire import codec
-from mtsac.wire.messages import Request, Visit
+from mtsac.wire.messages import Claim, Piece, Receipt
 
 log = logging.getLogger(__name__)
 
 
+@dataclass(eq=False)
+class Waiting:
+    """An episode in the outbox."""
+
+    spool: Spool
+    training_steps: int = 0  # that it will count against the run's budget
+    claim: Claim | None = None
+    sent: int = 0  # bytes that the trainer has confirmed
+    was_resent: bool = False
+    read_error: OSError | None = None
+
+    def next_piece(self, length: int) -> Piece:
+        """Read what the trainer lacks. If the file is gone, an empty piece asks whether another client has sent it."""
+        data = b""
+        try:
+            data = self.spool.read(self.sent, length)
+        except OSError as error:
+            self.read_error = error
+        return Piece(self.spool.id, self.spool.size, self.sent, data)
+
+
 class Outbox:
-    """A run's clients on one computer share the folder. If two send the same episode, the trainer takes it once."""
+    """A run's clients on one computer share the folder. If two send the same episode, the trainer takes it once.
 
-    def __init__(self, trainer_key: str) -> None:
-        self.folder = state_folder() / "outbox" / hashlib.sha256(trainer_key.encode()).hexdigest()[:16]
-        with explained(self.folder):
-            self.folder.mkdir(mode=0o700, parents=True, exist_ok=True)
-        self.waiting = deque(sorted(self.folder.glob("*.episode")))
+    It is not thread-safe.
+    """
 
-    def put(self, visit: Visit) -> None:
-        assert visit.recording
-        file = self.folder / f"{time.time_ns()}-{visit.recording.id}.episode"
-        write_file(file, msgpack.packb(codec.encode(Request("", "", 0, None, visit))), OWNER_ONLY)
-        self.waiting.append(file)
+    def __init__(self, run_ids: Sequence[str]) -> None:
+        """`run_ids` are those whose episodes the trainer takes, its own first."""
+        self.folder, *_ = folders = [state_folder() / "outbox" / run_id for run_id in run_ids]
+        files = [file for folder in folders for file in sorted(folder.glob(f"*{ENDED}"))]
+        self.waiting = deque(Waiting(Spool.of_file(file)) for file in files if _is_episode_name(file.stem))
+        self.training_steps = 0
+        self.scored: set[Waiting] = set()
+        self._unsaved: list[Waiting] = []
+        remove_abandoned(self.folder)
 
-    def oldest(self) -> Visit | None:
-        while self.waiting:
-            try:
-                if isinstance(
-                    visit := codec.decode(msgpack.unpackb(self.waiting[0].read_bytes()), Request).body, Visit
-                ):
-                    return visit
-                raise BadMessage("it holds no episode")
-            except FileNotFoundError:
-                self.waiting.popleft()
-            except (BadMessage, ValueError, TypeError, AttributeError) as error:
-                self.settle(f"it is damaged ({error})")
-        return None
+    def put(self, episode: Waiting) -> None:
+        """Queue an episode. One that is only in memory goes first."""
+        if episode.spool.is_saved:
+            self.waiting.append(episode)
+        else:
+            self.waiting.appendleft(episode)
+            self._unsaved.append(episode)
+        self.training_steps += episode.training_steps
+        if episode.claim:
+            self.scored.add(episode)
 
-    def settle(self, refusal: str | None) -> None:
-        """The oldest has been answered."""
-        file: Path = self.waiting[0]
-        if refusal and file.exists():
-            log.warning(
-                f"an episode was refused, and is kept as {file.replace(file.with_suffix('.refused'))}: {refusal}"
-            )
-        file.unlink(missing_ok=True)
-        self.waiting.popleft()
+    def unsaved(self) -> list[Spool]:
+        """List the waiting episodes that the disk has not taken."""
+        self._unsaved = [episode for episode in self._unsaved if not episode.spool.is_saved]
+        return [episode.spool for episode in self._unsaved]
+
+    def settle(self, episode: Waiting, receipt: Receipt) -> None:
+        """Act on the trainer's answer to a piece of `episode`."""
+        spool, episode.sent = episode.spool, receipt.received
+        if receipt.is_stored:
+            spool.delete()
+        elif episode.read_error:
+            self._set_aside(spool, f"it cannot be read ({episode.read_error.strerror or episode.read_error})")
+        elif receipt.is_damaged and not episode.was_resent:  # the damage may be in the trainer's half-received copy
+            episode.was_resent = True
+            return
+        elif receipt.refusal:
+            self._set_aside(spool, receipt.refusal)
+        else:
+            return
+        self.waiting.remove(episode)
+        self.scored.discard(episode)
+        self._unsaved = [other for other in self._unsaved if other is not episode]
+        self.training_steps -= episode.training_steps
+
+    def _set_aside(self, spool: Spool, reason: str) -> None:
+        kept = ""
+        with suppress(OSError):
+            kept = f" It is kept as {spool.path.replace(spool.path.with_suffix('.refused')).name}."
+        log.warning(f"the episode {spool.path} does not reach the run: {reason}.{kept}")
+
+
+def _is_episode_name(stem: str) -> bool:
+    return bool(re.fullmatch(r"\d+-[0-9a-f]{32}", stem))

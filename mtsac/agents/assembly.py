@@ -49,6 +49,7 @@ class Assembly:
             features_of(spec, spec.sight.slots),
         )
         self.has_teacher = config.train.teacher is not None
+        self.has_demonstrations = bool(config.demonstrations)
         self.retains = take_turns(config.tasks) and not self.has_teacher  # what a task has learned in its turn
         self.views = {"actor": views(spec)[0], "critics": View.of(spec, 1, critic=True)}
         sac, sizes = config.sac, {"features": spec.feature_size, "actions": spec.action_size}

@@ -28,7 +28,11 @@ class CategoricalObjective(Objective):
     def target(self, nets: Nets, batch: Batch) -> Tensor:
         """[rows, atoms]: the chances of r + γ (Z̄(s', a') - α log π(a' | s'))."""
         action, log_prob = nets.act(batch.next_features)
-        chances = self._pooled(nets.critics(batch.next_features, action, target=True))
+        if nets.is_discrete:  # the mixture of the actions' distributions, each as likely as its action
+            outputs = nets.critics_by_action(batch.next_features, target=True)
+            chances = (action[..., None] * self._pooled(outputs.flatten(1, 2)).view(outputs.shape[1:])).sum(1)
+        else:
+            chances = self._pooled(nets.critics(batch.next_features, action, target=True))
         ahead = self._returns() - (nets.temperature[batch.task] * log_prob)[:, None]
         return self._on_atoms(batch.reward[:, None] + batch.discount[:, None] * ahead, chances)
 

@@ -30,7 +30,7 @@ class Learner(Protocol):
         """Use experience from the weights of `lag` updates ago, or raise `BadMessage` and change nothing."""
 
     def demonstrate(self, chunks: list[tuple[Trajectories, Trajectories | None]]) -> None:
-        """Before any other experience. They are kept for good, and the list is emptied."""
+        """Put these in the place of all that their tasks have in replay. They are kept for good. Empty the list."""
 
     def learn_from(self, teacher: Teacher) -> None:
         """Before any experience."""
@@ -57,8 +57,10 @@ class Learner(Protocol):
 
     def start_from(self, tensors: Tensors) -> None: ...
 
-    def take_critics(self, state: Mapping[str, np.ndarray], matched: Mapping[int, int]) -> None:
-        """From another run's `state`. `matched` maps our tasks to its."""
+    def take_critics(
+        self, state: Mapping[str, np.ndarray], matched: Mapping[int, int], same_rewards: Mapping[int, int]
+    ) -> None:
+        """From another run's `state`. `matched` maps our tasks to its, and `same_rewards` those that are unchanged."""
 
     def metrics(self) -> dict[str, Any]:
         """Those of each task are under "tasks", by its name."""

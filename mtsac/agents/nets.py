@@ -65,6 +65,10 @@ class Nets:
         """[tasks]"""
         return self.inputs["target_entropy"]
 
+    @property
+    def is_discrete(self) -> bool:
+        return bool(self.assembly.spec.spaces.choices)
+
     def features(self, observation: Observed, task: Tensor, previous: Observed | None = None) -> Tensor:
         """From raw observations to what a batch has. `previous` are those of the decision before."""
         features = self.assembly.features(observation, observation if previous is None else previous, task)
@@ -118,14 +122,25 @@ class Nets:
         self, features: Tensor, action: Tensor, task: Tensor | None = None, target: bool = False, **mode: bool
     ) -> Tensor:
         """The outputs of the critics, or of their slow copies: [critics, rows, critic_outputs]."""
-        seen = self.seen_by("critics", features, task)
-        if self.assembly.spec.spaces.choices:
-            by_action = torch.unflatten(self.call("critics", seen, task, target, **mode), 2, (action.shape[1], -1))
-            outputs = (action[..., None] * by_action).sum(2)
+        if self.is_discrete:
+            outputs = (action[..., None] * self.critics_by_action(features, task, target, **mode)).sum(2)
         else:
+            seen = self.seen_by("critics", features, task)
             outputs = self.call("critics", torch.cat([seen, self._live(action, task)], 1), task, target, **mode)
         self.valued += [] if target else [(features, action, outputs.detach())]
         return outputs
+
+    def critics_by_action(
+        self, features: Tensor, task: Tensor | None = None, target: bool = False, **mode: bool
+    ) -> Tensor:
+        """Return the critics' outputs for each Discrete action: [critics, rows, actions, critic_outputs]."""
+        outputs = self.call("critics", self.seen_by("critics", features, task), task, target, **mode)
+        return torch.unflatten(outputs, 2, (self.assembly.spec.action_size, -1))
+
+    def q_by_action(self, features: Tensor, task: Tensor | None = None, target: bool = False, **mode: bool) -> Tensor:
+        """Return the critics' value of each Discrete action: [critics, rows, actions]."""
+        outputs = self.critics_by_action(features, task, target, **mode)
+        return self.assembly.objective.q_value(outputs.flatten(1, 2)).view(outputs.shape[:3])
 
     def stored_value(self, batch: Batch) -> Tensor:
         """The critics' mean for each row's own action, from a pass that has been made, if any."""
@@ -136,7 +151,9 @@ class Nets:
     def q(
         self, features: Tensor, action: Tensor, task: Tensor | None = None, target: bool = False, **mode: bool
     ) -> Tensor:
-        """[critics, rows]"""
+        """Return the critics' values, [critics, rows]. For Discrete actions, that is the expectation over `action`."""
+        if self.is_discrete:  # over values, since `q_value` need not be linear in the outputs
+            return (action * self.q_by_action(features, task, target, **mode)).sum(2)
         return self.assembly.objective.q_value(self.critics(features, action, task, target, **mode))
 
     def call(

@@ -63,9 +63,12 @@ class OffPolicy:
             self.replay.add(experience.trajectories, experience.relabelled)
 
     def demonstrate(self, chunks: list[tuple[Trajectories, Trajectories | None]]) -> None:
+        rings = [self.replay.rings[task] for task in {task for real, _ in chunks for task in real.tasks}]
+        for ring in rings:
+            ring.clear()
         while chunks:
             self.replay.add(*chunks.pop())
-        for ring in self.replay.rings:
+        for ring in rings:
             ring.keep()
 
     def learn_from(self, teacher: Teacher) -> None:
@@ -132,8 +135,10 @@ class OffPolicy:
                 "('train.actor_freeze_updates')"
             )
 
-    def take_critics(self, state: Mapping[str, np.ndarray], matched: Mapping[int, int]) -> None:
-        """All networks but the policy's. Their optimisers start afresh."""
+    def take_critics(
+        self, state: Mapping[str, np.ndarray], matched: Mapping[int, int], same_rewards: Mapping[int, int]
+    ) -> None:
+        """Take all networks but the policy's. Their optimisers start afresh."""
         for name in self.assembly.networks.keys() - self.assembly.published:
             ours, theirs = self.engine.state[f"{name}.weights"].cpu(), state.get(f"{name}.weights", np.empty(0))
             named = self.assembly.networks[name].flat.named
@@ -143,7 +148,7 @@ class OffPolicy:
             tasks = len(state["best_reward"])
             self._start_at(name, np.stack([inherit_vector(old, named(own), tasks, matched) for own, old in pairs]))
         for name, array in self.replay.rewards.state().items():  # those critics know their rewards in these units
-            array[list(matched)] = state[name][list(matched.values())]
+            array[list(same_rewards)] = state[name][list(same_rewards.values())]
 
     def metrics(self) -> dict[str, Any]:
         report, names = self.engine.report() or Report({}, {}, {}, []), self._config.task_names

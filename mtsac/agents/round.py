@@ -85,6 +85,8 @@ class Round(Nets):
 
     def _row_losses(self, nets: Nets, loss: Loss, batch: Batch) -> Tensor:
         losses = shaped(loss(nets, batch), batch.task.shape, loss.__name__, "one value for each row")
+        if nets.trained == "critics" and self.assembly.has_demonstrations:
+            losses = losses * batch.has_reward
         if nets.trained == "actor" and self.assembly.settings.imitation:
             losses = losses + self.inputs["imitation"] * nets.imitation(batch)
         if nets.trained == "actor" and self.assembly.retains:

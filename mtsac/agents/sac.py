@@ -28,7 +28,7 @@ class Objective(Part):
     def target(self, nets: Nets, batch: Batch) -> Tensor:
         """y = r + γ (Q̄(s', a') - α log π(a' | s')), with a' from the policy, and Q̄ the critics' slow copies."""
         action, log_prob = nets.act(batch.next_features)
-        value = self.pool(nets.q(batch.next_features, action, target=True))
+        value = self.pooled_q(nets, batch.next_features, action, target=True)
         return batch.reward + batch.discount * (value - nets.temperature[batch.task] * log_prob)
 
     def critic_loss(self, nets: Nets, batch: Batch) -> Tensor:
@@ -41,7 +41,7 @@ class Objective(Part):
     def actor_loss(self, nets: Nets, batch: Batch) -> Tensor:
         """α log π(a | s) - Q(s, a), with a from the policy."""
         action, log_prob = nets.act(batch.features)
-        return nets.temperature[batch.task] * log_prob - self.pool(nets.q(batch.features, action))
+        return nets.temperature[batch.task] * log_prob - self.pooled_q(nets, batch.features, action)
 
     def q_value(self, outputs: Tensor) -> Tensor:
         """From the critics' outputs, [critics, rows, critic_outputs], to their values, [critics, rows]."""
@@ -50,6 +50,13 @@ class Objective(Part):
     def pool(self, q: Tensor) -> Tensor:
         """From the critics' values to one for each row."""
         return q.mean(0) if self.settings.twin_value == "mean" else functools.reduce(torch.minimum, q.unbind())
+
+    def pooled_q(self, nets: Nets, features: Tensor, action: Tensor, target: bool = False) -> Tensor:
+        """Return one value for each row. Discrete actions are each pooled before the expectation over them."""
+        if not nets.is_discrete:
+            return self.pool(nets.q(features, action, target=target))
+        q = nets.q_by_action(features, target=target)
+        return (action * self.pool(q.flatten(1)).view_as(action)).sum(1)
 
 
 class SAC(Agent):

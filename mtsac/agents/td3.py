@@ -1,5 +1,7 @@
 """TD3 (Fujimoto et al., 2018): a deterministic actor, twin critics, and targets that are smoothed by noise."""
 
+from typing import Any, ClassVar
+
 import torch
 from torch import Tensor
 
@@ -26,6 +28,7 @@ class SmoothedObjective(Objective):
 
 class TD3(Agent):
     losses, head = SmoothedObjective, "deterministic"
+    defaults: ClassVar[dict[str, Any]] = {"sac.twin_value": "min"}  # which defines it, whatever the tasks' recipe has
 
     def networks(self) -> dict[str, Trained]:
         settings = self.settings

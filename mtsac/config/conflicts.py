@@ -5,7 +5,7 @@ from collections.abc import Iterator
 
 from mtsac.core import parts
 from mtsac.core.keys import flatten
-from mtsac.core.settings import Config, SacSettings, take_turns
+from mtsac.core.settings import Config, take_turns
 from mtsac.suites.task_set import TaskSet
 
 
@@ -99,8 +99,6 @@ def _with_parts(config: Config) -> Iterator[tuple[str, str]]:
     for key, kind, name in parts.named_parts(config):
         if problem := parts.misnaming(kind, name):
             yield key, problem
-        if not config.off_policy and key.startswith("sac.") and name != getattr(SacSettings(), key[4:]):
-            yield key, f"is for SAC, and this run trains {config.algorithm}. Remove it."
     for name in config.log.sinks:
         if problem := parts.misnaming("sink", name):
             yield "log.sinks", f"has a name that {problem}"

@@ -14,6 +14,7 @@ from ruamel.yaml import YAML
 from mtsac.config.conflicts import conflicts
 from mtsac.config.defaults import defaults_for
 from mtsac.config.document import Document, parse_document, read_document
+from mtsac.config.idle import idle_settings, undecided_rules
 from mtsac.config.paths import set_inside, split_key
 from mtsac.config.task_list import parse_sources, parse_tasks
 from mtsac.core import keys, privacy
@@ -39,20 +40,30 @@ def load_config(source: ConfigSource, overrides: Mapping[str, Any] | Iterable[st
             source = msgspec.convert(source, Config)
     if isinstance(source, Mapping | Config):
         base = _from_python("config", keys.given(source) if isinstance(source, Config) else source)
+        is_ours = False
     else:
         base = read_document(path := _locate(Path(source)))
         base.value = restore_settings(base.value, path.parent)
+        is_runs = path.name == "config.yaml" and path.with_name("run.json").exists()
+        is_ours = is_runs or path in shipped_configs().values()
     layers = (
         [_from_python("overrides", overrides)] if isinstance(overrides, Mapping) else map(_parse_override, overrides)
     )
     given: dict[str, Any] = {}
     places: dict[str, str] = {}
+    chosen: set[str] = set()  # by the user, in this call. A shipped config or a run's may hold settings that are idle.
     for document in (base, *layers):
         for key in _apply(document, given):
             places[key] = document.place(key)
+            if document is not base or not (is_ours or isinstance(source, Config)):
+                chosen.add(key)
     if "tasks" not in given:
         raise InputError(f"{base.name}: 'tasks' is missing. Add a line such as 'tasks: MT10'.")
-    return resolve(given, place=lambda key: places.get(key, base.name))
+    config = resolve(given, place=lambda key: places.get(key, base.name))
+    if idle := idle_settings(config, chosen):
+        raise InputError(f"{places[key := min(idle)]}: '{key}' {idle[key]}")
+    undecided = {key for rule, _ in undecided_rules(config) for key in rule if key in given.keys() - chosen}
+    return resolve({key: given[key] for key in given if key not in undecided}) if is_ours and undecided else config
 
 
 def resolve(

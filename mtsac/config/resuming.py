@@ -1,13 +1,14 @@
 """The settings of a run that is started again: its stored ones are the base."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 from mtsac.config.conflicts import conflicts
-from mtsac.config.defaults import following_turns
+from mtsac.config.defaults import defaults_for, following_turns
 from mtsac.core import keys, privacy
-from mtsac.core.settings import Config, Task
+from mtsac.core.settings import A3cSettings, Config, Task
 from mtsac.errors import InputError, suggest
+from mtsac.suites.probe import Traits
 
 
 def is_fixed(key: str) -> bool:
@@ -45,6 +46,15 @@ def resumed(stored: Config, asked: Config, where: str) -> Config:
     own = [name for name in stored.task_names if stored.held_out.get(name, name) == name]
     require_heads(config, own, [name for name, head in stored.held_out.items() if config.held_out.get(name) == head])
     return config
+
+
+def with_new_reward_scale(config: Config, as_asked: Config, traits: Mapping[str, Traits]) -> Config:
+    """Derive A3C's reward scale again from tasks that have changed, unless the user has set it."""
+    key = "a3c.reward_scale"
+    if config.off_policy or key not in as_asked.defaults:
+        return config
+    scale = defaults_for(keys.given(as_asked) | {"tasks": config.tasks}, traits).get(key, A3cSettings().reward_scale)
+    return keys.amended(config, {key: scale})
 
 
 def require_heads(config: Config, trained: Sequence[str], settled: Sequence[str] = ()) -> None:

@@ -6,6 +6,7 @@ from typing import NamedTuple
 
 from msgspec.structs import replace
 
+from mtsac.config.idle import idle_settings_for_tasks
 from mtsac.config.loading import ConfigSource, load_config, resolve
 from mtsac.core import keys
 from mtsac.core.goal_rule import GoalRule
@@ -55,6 +56,8 @@ def settle(asked: Config, begun: Collection[str] = (), inline: bool = False) -> 
     usable = {asked.task_names[task] for task, rule in rules.items() if not rule.refusal}
     known = {name: one._replace(has_goals=name in usable) for name, one in traits.items()}
     config = replace(asked, tasks=tasks) if begun else resolve(given | {"tasks": tasks}, known)
+    if not begun and (idle := idle_settings_for_tasks(config, known, spaces)):
+        raise InputError("'{}' {}".format(*idle.popitem()))
     before, after = keys.flatten(asked), keys.flatten(config)
     if changes := [
         f"'{key}' is {after[key]}" for key in after if key in FOLLOW_THE_TASKS and after[key] != before[key]

@@ -4,6 +4,7 @@ They are found by reading, never by importing.
 """
 
 import ast
+import functools
 import hashlib
 import importlib.util
 import io
@@ -56,6 +57,11 @@ def take_copy(modules: Iterable[str]) -> Copy:
     }
 
 
+def module_of(file: str) -> str:
+    """Return the name of the module that has this path in a copy."""
+    return file.removesuffix(".py").removesuffix("/__init__").replace("/", ".")
+
+
 def read_copy(folder: Path) -> Copy:
     return {path.relative_to(folder).as_posix(): path.read_bytes() for path in sorted(folder.rglob("*.py"))}
 
@@ -73,6 +79,7 @@ def pinned(copy: Copy) -> Iterator[None]:
 class _Pinned:
     def __init__(self, copy: Copy) -> None:
         self._copy = copy
+        self._files = {name: _file_of(name) for name in map(module_of, copy)}  # that the copy stands in for
 
     def source(self, name: str) -> _Source | None:
         for suffix in ("/__init__.py", ".py"):
@@ -88,6 +95,8 @@ class _Pinned:
         usual = next(filter(None, others), None)
         if source is None:  # a package without an __init__.py
             return usual or ModuleSpec(name, None, is_package=True)
+        if usual and usual.origin and self._files.get(name) not in (None, Path(usual.origin)):
+            return None  # the search path has changed, and this is another module of that name, as inside OpenCV
         # It keeps its own __file__, by which modules find their models and other data.
         file = (usual and usual.origin) or (f"{folder}__init__.py" if source.is_package else f"{folder[:-1]}.py")
         return importlib.util.spec_from_file_location(name, file, loader=_Loader(name, file, source.text))
@@ -125,7 +134,7 @@ def _walk(root: str) -> tuple[dict[str, _Source], set[str]]:
         if (source := next(filter(None, (pin.source(name) for pin in pins)), None)) is None:
             if (file := _file_of(name)) is None:
                 continue
-            if installed := bool({"site-packages", "dist-packages"} & set(file.parts)):
+            if installed := _is_installed(name, file):
                 libraries.add(top)
                 if top != root.partition(".")[0]:
                     continue
@@ -134,6 +143,20 @@ def _walk(root: str) -> tuple[dict[str, _Source], set[str]]:
         package = name if source.is_package else name.rpartition(".")[0]
         pending += [name.rpartition(".")[0] or name, *_imports(source.text, package)]
     return sources, libraries
+
+
+def _is_installed(name: str, file: Path) -> bool:
+    """Return whether an installer has put this module here, be it in site-packages or with `pip install --target`."""
+    if {"site-packages", "dist-packages"} & set(file.parts):
+        return True
+    depth = min(name.count(".") + (file.stem == "__init__"), len(file.parents) - 1)
+    return file.relative_to(file.parents[depth]).parts[0] in _installed_in(file.parents[depth])
+
+
+@functools.cache
+def _installed_in(folder: Path) -> set[str]:
+    records = (record.read_text(errors="replace") for record in folder.glob("*.dist-info/RECORD"))
+    return {re.split("[/,]", line)[0] for record in records for line in record.splitlines()}
 
 
 def _file_of(name: str) -> Path | None:

@@ -1,5 +1,6 @@
 """What acting on a version gives, as collectors make it and learners take it."""
 
+import zlib
 from collections.abc import Sequence
 from typing import Annotated, Literal
 
@@ -121,9 +122,16 @@ class Recording(Struct, frozen=True, kw_only=True):
     corrected: np.ndarray
     terminated: bool
     success: bool | None
+    cut: bool = False  # by a limit of the run's, and not by the task
 
     def outcome(self, task: int) -> Outcome:
-        """As the policy's own: it gets no credit for an episode in which it was helped, or that was thrown away."""
-        spoilt = bool(self.corrected.any()) or not len(self.actions)
+        """Judge it as the policy's own work: an episode in which it was helped, or that was discarded, fails."""
+        steps, start = len(self.actions), 0
+        spoilt = bool(self.corrected.any()) or not steps
         success = None if self.success is None else self.success and not spoilt
-        return Outcome(task, len(self.actions), float(self.rewards.sum()), success, spoilt and self.purpose == "score")
+        for rows in self.observations.values():
+            start = zlib.crc32(rows[:1].tobytes(), start)
+        is_void = spoilt and self.purpose == "score"
+        return Outcome(
+            task, steps, sum(self.rewards.tolist(), 0.0), success, is_void, self.cut, start if steps else None
+        )

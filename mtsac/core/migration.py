@@ -8,9 +8,10 @@ from typing import Any
 
 import numpy as np
 
+from mtsac.core.scores import SEED_STRIDE
 from mtsac.core.settings import Config
 
-FORMAT = 3  # of checkpoints, run folders and resume states
+FORMAT = 4  # of checkpoints, run folders and resume states
 Plain = dict[str, Any]
 
 
@@ -60,12 +61,23 @@ def migrate_checkpoint(checkpoint: Plain, found: int) -> None:
         suites = {task["suite"] for task in checkpoint["config"]["tasks"]}
         used = {"mtsac"} | (suites & {"gymnasium"}) | ({"metaworld", "mujoco"} if "metaworld" in suites else set())
         checkpoint["origin"] = {"packages": {k: v for k, v in checkpoint["packages"].items() if k in used}}
+    if found < 4:
+        _suspect_unseen_seed(checkpoint)
 
 
 def migrate_record(record: Plain, found: int) -> None:
     migrate_config(record["config"], found)
     if found < 2:
         record["trained"] = record["finished"]
+    if found < 4:
+        _suspect_unseen_seed(record)
+
+
+def _suspect_unseen_seed(record: Plain) -> None:
+    """Format 3 did not keep the starts of demonstrations, and its `record` could play those of the unseen score."""
+    if any(given["kind"] == "files" for given in record.get("origin", {}).get("given", ())):
+        seed = record["config"]["metaworld"]["goal_seed"]
+        record["origin"]["demonstrated_seeds"] = [(seed + SEED_STRIDE) % 2**32]
 
 
 def had_final_scores(found: int, is_benchmark: bool) -> bool:
@@ -86,8 +98,12 @@ def listed_its_defaults(found: int) -> bool:
 
 def migrate_state(values: Plain, arrays: Mapping[str, Any], found: int, config: Config) -> Mapping[str, Any]:
     """Change `values`, and return the arrays."""
-    if found == FORMAT:
-        return arrays
+    if found < 4:
+        values["training"]["first_versions"] = {}
+    return arrays if found > 2 else _migrate_state_to_3(values, arrays, config)
+
+
+def _migrate_state_to_3(values: Plain, arrays: Mapping[str, Any], config: Config) -> Mapping[str, Any]:
     values["round"] = []  # work that was out is drawn anew
     values["training"] |= {"goal_rules": [], "recordings": 0}
     old = dict(arrays)

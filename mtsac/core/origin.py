@@ -5,34 +5,65 @@ from importlib import metadata
 from typing import Literal
 
 from msgspec import Struct, field
+from msgspec.structs import replace
 
 from mtsac.core.code import MISSING, SCRIPT, code_hash, imported_libraries
 from mtsac.machine import package_version
 
+GivenKind = Literal["files", "scripted", "loop", "corrections", "teacher", "policy"]
 
-class Given(Struct, frozen=True):
-    """Help that a run has had besides rewards."""
 
-    kind: Literal["files", "scripted", "teacher"]
+class Given(Struct, frozen=True, omit_defaults=True):
+    """Help that a run has had besides rewards.
+
+    Demonstrations come from `files`, from `scripted` experts or from a user's `loop`. A `policy` is one to start from.
+    """
+
+    kind: GivenKind
     episodes: int
-    steps: int  # for a teacher, those that it was trained for
-    digest: str  # of the rows that they gave, or of the teacher's weights
+    steps: int  # for a teacher or a policy, those that it was trained for
+    digest: str  # of the rows or the weights. For a loop's help, the id of the first such episode.
+    # Only of files, and since format 4:
+    labels: str | None = None  # a checksum of how each episode ended, and whether it succeeded
+    starts: str | None = None  # the fingerprint of each first observation, with spaces between
 
     def describe(self) -> str:
-        if self.kind == "teacher":
-            return f"a teacher of {self.steps:,} steps"
+        if self.kind in ("teacher", "policy"):
+            return f"a {'teacher' if self.kind == 'teacher' else 'starting policy'} of {self.steps:,} steps"
+        plural = "s" * (self.episodes != 1)
+        if self.kind == "corrections":
+            return f"{self.steps:,} corrected steps in {self.episodes:,} episode{plural}"
         kind = "scripted demonstration" if self.kind == "scripted" else "demonstration"
-        return f"{self.episodes:,} {kind}{'s' * (self.episodes != 1)} of {self.steps:,} steps in all"
+        source = " from its loop" if self.kind == "loop" else ""
+        return f"{self.episodes:,} {kind}{plural}{source} of {self.steps:,} steps in all"
+
+
+def describe_given(given: Iterable[Given]) -> str:
+    """Describe all help in words that are the same for two runs if they differ only in their seed."""
+
+    def describe(one: Given) -> str:
+        if one.kind == "corrections":
+            return "corrections"
+        if one.kind in ("scripted", "loop"):  # whose steps follow the seed
+            return one.describe().rpartition(" of ")[0]
+        return f"{one.describe()} ({one.digest[:8]}{(one.labels or '')[:4]})"
+
+    return "; ".join(map(describe, given)) or "nothing but rewards"
 
 
 class Origin(Struct, frozen=True):
     packages: dict[str, str] = field(default_factory=dict)  # the versions of mtsac and of the suites' packages
     code: dict[str, str] = field(default_factory=dict)  # the hash of each of the user's modules
     given: tuple[Given, ...] = ()
+    demonstrated_seeds: tuple[int, ...] = ()  # of the evaluation plans that have a start which was among the given
 
     @classmethod
     def of(cls, packages: Iterable[str], modules: Iterable[str]) -> "Origin":
         return cls({name: package_version(name) for name in packages}, {name: code_hash(name) for name in modules})
+
+    def with_given(self, given: Iterable[Given]) -> "Origin":
+        """Add help, or bring the counts of help that is listed already up to date."""
+        return replace(self, given=tuple({(one.kind, one.digest): one for one in (*self.given, *given)}.values()))
 
     def here(self) -> "Origin":
         """The same packages and modules, as this process finds them."""

@@ -106,6 +106,12 @@ def named_parts(config: Config) -> Iterator[tuple[str, Kind, str]]:
     yield "sac.gradient_rule", "gradient rule", config.sac.gradient_rule
 
 
+def acting_modules(config: Config) -> list[str]:
+    """List the user's modules that the policy acts with."""
+    acting = "network.family", "network.encoder"
+    return modules_of((kind, name) for key, kind, name in named_parts(config) if key in acting)
+
+
 def task_modules(config: Config) -> list[str]:
     """The user's modules that making the tasks imports."""
     return sorted({module for task in config.tasks for module in modules_of_task(task)})

@@ -15,6 +15,7 @@ TIEBREAK = "tiebreak"  # the name of the score that chooses between versions tha
 
 # Between seeds that are derived from one another; large, so that nearby seeds share no goals.
 SEED_STRIDE = 1_000_003
+_RECORDING_STRIDES = 557  # scores take the seeds that are 0 to 2 strides, or that and some thousands, from the run's
 
 
 class Start(NamedTuple):
@@ -41,6 +42,10 @@ class Plan(Struct, frozen=True):
 
     def start(self, episode: int, has_fixed_goals: bool = False) -> Start:
         return Start(self.seed, 0 if self.fixed_goal and has_fixed_goals else episode, self.seed_bits)
+
+    def unscored_start(self, episode: int) -> Start:
+        """Return a start for an episode that may become a demonstration. It is far from those of any score."""
+        return Start((self.seed + _RECORDING_STRIDES * SEED_STRIDE) % 2**32, episode, self.seed_bits)
 
 
 class Outcome(Struct, frozen=True, array_like=True):
@@ -90,6 +95,7 @@ class Evaluation(Struct, frozen=True):
     normalised: float | UnsetType = UNSET  # the mean of the tasks' values, where success alone does not count them all
     protocol: str | UnsetType = UNSET  # how the policy acts, where its suite has a word for that
     held_out: dict[str, TaskScore] | UnsetType = UNSET  # the tasks that are not collected, which no mean counts
+    stage: int | UnsetType = UNSET  # how often the tasks have been found to change during the run, if ever
 
     @property
     def all_tasks(self) -> dict[str, TaskScore]:
@@ -121,7 +127,7 @@ class Evaluation(Struct, frozen=True):
         # Returns that were cut short at a success would punish the faster policy.
         cut_short = plan.stop_at_success and bool(self.success)
         returns = math.fsum(task.mean_return for task in tasks if not cut_short or task.success is None)
-        return lead, -self.unmeasured, returns, -self.void, self.version
+        return self.stage or 0, lead, -self.unmeasured, returns, -self.void, self.version
 
     def ties_with(self, other: "Evaluation", plan: Plan) -> bool:
         """In all but its age."""

@@ -389,7 +389,9 @@ class Workers(Section, frozen=True):
     bind: Annotated[str, doc("The IPv4 address that the trainer listens on. With `ray_address`: `0.0.0.0`.")] = (
         "127.0.0.1"
     )
-    port: Annotated[int, Meta(ge=0, le=65535), doc("0 picks a free one, and keeps it over resumes.")] = 0
+    port: Annotated[
+        int, Meta(ge=0, le=65535), doc("0 picks a free one by the run's folder, and keeps it over resumes.")
+    ] = 0
     advertise: Annotated[str | None, doc("The host that workers dial. Default: from `bind`.")] = None
 
 

@@ -8,12 +8,13 @@ import numpy as np
 
 from mtsac.core.spaces import WHOLE_IMAGE, Shape, Spaces
 from mtsac.datasets.readers import Columns
+from mtsac.suites.info_keys import OPERATOR_SUCCESS_KEY, SUCCESS_KEYS
 
 USUAL_KEYS = {
     "actions": ("actions", "action"),
     "rewards": ("rewards", "reward", "next.reward"),
     "terminated": ("terminated", "terminations"),  # `dones` and `next.done` are true at a time limit too
-    "success": ("success", "is_success", "next.success", "infos/success", "infos/is_success"),
+    "success": (*SUCCESS_KEYS, OPERATOR_SUCCESS_KEY, *(f"infos/{key}" for key in SUCCESS_KEYS)),
 }
 _WHOLE = "observations", "observation", "obs"
 _PREFIXES = "observations/", "obs/", "observation.images.", "observation."

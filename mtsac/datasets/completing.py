@@ -44,11 +44,20 @@ def whole_episode(reading: Reading, target: Target) -> Episode:
     if lacks_last and steps == len(actions) > 1 and not (terminated or stops_at_success):
         steps -= 1  # rather than a step that leads nowhere
     success = None if flags is None else bool(flags[-1] if target.task.success_at == "last" else flags.any())
-    start = _idle_steps(actions[:steps], observations[: steps + 1], target)
-    shown = np.full(steps - start, success is not False)
-    return Episode(
-        observations[start : steps + 1], actions[start:steps], rewards[start:steps], terminated, success, shown
-    )
+    shown = np.full(steps, success is not False)
+    return Episode(observations[: steps + 1], actions[:steps], rewards[:steps], terminated, success, shown)
+
+
+def without_idle_start(episode: Episode, target: Target) -> Episode:
+    """Cut the steps before anybody has begun to act."""
+    start = _idle_steps(episode.actions, list(episode.observations), target)
+    columns = "observations", "actions", "rewards", "shown"
+    return episode._replace(**{name: getattr(episode, name)[start:] for name in columns})
+
+
+def takes_rewards_from_file(reading: Reading, target: Target) -> bool:
+    """Return whether the rewards are the file's own, and not worked out from the task as it is now."""
+    return bool(reading.key_of("rewards")) and not target.traits.pays_the_flag
 
 
 def check_units(largest: np.ndarray) -> None:

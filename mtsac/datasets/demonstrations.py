@@ -2,8 +2,9 @@
 
 import hashlib
 import logging
+import zlib
 from collections import Counter
-from collections.abc import Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from contextlib import closing
 from pathlib import Path
 
@@ -18,7 +19,7 @@ from mtsac.core.scores import Start
 from mtsac.core.settings import Config, Source
 from mtsac.core.spec import PolicySpec
 from mtsac.datasets.columns import Reading
-from mtsac.datasets.completing import Target, check_units, whole_episode
+from mtsac.datasets.completing import Target, check_units, takes_rewards_from_file, whole_episode, without_idle_start
 from mtsac.datasets.readers import Dataset, require_datasets
 from mtsac.errors import InputError, Unstable
 from mtsac.replay.episodes import Episode, trajectory_of
@@ -27,6 +28,7 @@ from mtsac.store.files import file_name
 from mtsac.suites.env import Step
 from mtsac.suites.pool import EnvPool
 from mtsac.suites.probe import Traits
+from mtsac.suites.starts import fingerprint
 
 log = logging.getLogger(__name__)
 
@@ -42,6 +44,7 @@ class Demonstrations:
         self.chunks: list[tuple[Trajectories, Trajectories | None]] = []
         self.given: list[Given] = []
         self.rows: Counter[int] = Counter()  # by task
+        self.with_own_rewards: dict[str, set[int]] = {}  # by a source's digest: the tasks whose files hold rewards
         self._config, self._spec, self._traits = config, spec, traits
         self._rules = {task: rule for task, rule in rules.items() if not rule.refusal and config.sac.hindsight}
         self._rng = np.random.default_rng(config.seed)
@@ -49,9 +52,15 @@ class Demonstrations:
             for source in config.demonstrations:
                 self._take(source)
 
+    def keep_only(self, tasks: Collection[int]) -> None:
+        self.chunks = [chunk for chunk in self.chunks if chunk[0].tasks[0] in tasks]
+        self.rows = Counter({task: self.rows[task] for task in tasks})
+
     def _take(self, source: Source) -> None:
-        digest, episodes, steps, failed = hashlib.sha256(), 0, 0, 0
+        digest, episodes, steps, failed, labels = hashlib.sha256(), 0, 0, 0, 0
+        self._starts, self._paid_by_file = set[str](), set[int]()  # which `_read` fills
         for task, episode in self._scripted(source) if source.scripted else self._read(source):
+            labels = zlib.crc32(repr((episode.terminated, episode.success)).encode(), labels)
             real = trajectory_of(self._spec, task, episode, self._pool.suite_of[task].pays_at_decisions)
             imagined = self._in_hindsight(task, episode, real)
             self.chunks.append((self._joined([real]), self._joined(imagined) if imagined else None))
@@ -61,8 +70,14 @@ class Demonstrations:
                 digest.update(array.tobytes())
             episodes, steps, failed = episodes + 1, steps + len(episode.actions), failed + (episode.success is False)
         if not episodes:
-            raise InputError(f"{source.path} has no episodes.")
-        self.given.append(Given("scripted" if source.scripted else "files", episodes, steps, digest.hexdigest()))
+            raise InputError(
+                f"{source.path} has no episodes." if source.path else "the scripted experts never succeed."
+            )
+        given = Given("scripted", episodes, steps, digest.hexdigest())
+        if not source.scripted:
+            given = replace(given, kind="files", labels=f"{labels:08x}", starts=" ".join(sorted(self._starts)))
+        self.given.append(given)
+        self.with_own_rewards[given.digest] = self._paid_by_file
         log.info(
             f"{source.path or 'experts'}: {self.given[-1].describe()}" + f", of which {failed} fail" * bool(failed)
         )
@@ -88,7 +103,11 @@ class Demonstrations:
             where = str(dataset.path)
             try:
                 for where, columns in dataset.episodes():  # noqa: B007
-                    yield task, whole_episode(Reading(columns, source.keys), target)
+                    episode = whole_episode(reading := Reading(columns, source.keys), target)
+                    self._starts.add(fingerprint(self._spec.features(task)(episode.observations[0])))
+                    if takes_rewards_from_file(reading, target):
+                        self._paid_by_file.add(task)
+                    yield task, without_idle_start(episode, target)
                     largest = np.maximum(largest, np.abs(self.chunks[-1][0].actions).max(0))
                 where = str(dataset.path)
                 check_units(largest)
@@ -161,3 +180,33 @@ class Demonstrations:
             return None
         rewards, shown = np.array([one.reward for one in steps]), np.ones(len(steps), bool)
         return Episode(observations, np.array(actions), rewards, step.terminated, bool(first) or None, shown)
+
+
+def read_again(
+    config: Config,
+    spec: PolicySpec,
+    traits: Mapping[str, Traits],
+    rules: Mapping[int, GoalRule],
+    changed: Collection[int],
+    earlier: Sequence[Given],
+) -> Demonstrations | None:
+    """Read the demonstrations of tasks that have changed, to take the place of those that replay has.
+
+    A file that is as it was still holds the old task's rewards. Such a task keeps its rows, only to be imitated.
+    """
+    if not config.demonstrations:
+        return None
+    try:
+        shown = Demonstrations(config, spec, traits, rules)
+    except InputError as error:
+        log.warning(f"the changed tasks' demonstrations are only imitated from now on, without their rewards: {error}")
+        return None
+    outdated = {task for given in earlier for task in shown.with_own_rewards.get(given.digest, ())}
+    outdated |= {task for task, rows in shown.rows.items() if 2 * rows > config.sac.replay_size}
+    for task in sorted(outdated.intersection(changed)):
+        log.info(
+            f"the demonstrations of '{config.task_names[task]}' are only imitated from now on, "
+            "since the rewards in their files are from before the task changed"
+        )
+    shown.keep_only(set(changed) - outdated)
+    return shown

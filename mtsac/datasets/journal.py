@@ -1,108 +1,104 @@
-"""A run's external episodes on disk: for each task, a Minari dataset that a kill at any instant leaves whole.
+"""A run's external episodes on disk: for each task, a Minari dataset that a kill at any instant leaves whole."""
 
-Each episode is a file of its own, which is never changed. Minari's main file only links to those.
-"""
-
-import io
-import json
+import logging
+from collections import Counter
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import suppress
 from pathlib import Path
-from typing import Any
-
-import h5py
-import minari
-import numpy as np
-from minari.serialization import serialize_space
 
 from mtsac.core.experience import Recording
+from mtsac.core.origin import Given, GivenKind
 from mtsac.core.settings import Config
+from mtsac.datasets import journal_files
+from mtsac.datasets.journal_files import DamagedFile, Entry
+from mtsac.datasets.journal_index import Index
 from mtsac.datasets.minari import dataset_id
-from mtsac.store.files import explained, write_file
+from mtsac.errors import BadMessage
+from mtsac.store.files import explained
 from mtsac.store.run_folder import RunFolder
-from mtsac.suites.external import spaces_of
+from mtsac.suites.external import check_recording
+
+log = logging.getLogger(__name__)
 
 
 class Journal:
+    """`count` is the number of the next episode. A damaged or deleted file is named, and costs only its episode."""
+
     def __init__(self, folder: RunFolder, config: Config) -> None:
         self._run, self._tasks = folder, {task.name: task.external for task in config.tasks if task.external}
-        # A file's name is its place among all of them, its steps, and its id.
-        self._files = {
-            name: sorted(path.name for path in self._folder(name).glob("*-*-*.hdf5")) for name in self._tasks
-        }
-        self._ids = {_fields(file)[2] for files in self._files.values() for file in files}
-        self.count = max((int(_fields(files[-1])[0]) + 1 for files in self._files.values() if files), default=0)
-        for name in filter(self._files.get, self._tasks):
-            self._write_index(name)
+        self._indices = {name: Index(name, external) for name, external in self._tasks.items()}
+        self._entries: dict[str, list[Entry]] = {name: [] for name in self._tasks}
+        self._steps: Counter[str] = Counter()
+        self._ids: set[str] = set()
+        self._given: dict[GivenKind, Given] = {}
+        self.count = 0
+        found = [(entry, name) for name in self._tasks for entry in journal_files.list_episodes(self._folder(name))]
+        for entry, name in sorted(found):
+            try:
+                self._enter(name, entry, *journal_files.read_help(self._path(name, entry)))
+            except DamagedFile as error:
+                self._set_aside(name, entry, error)
+        self.publish()
+
+    def __contains__(self, episode_id: str) -> bool:
+        return episode_id in self._ids
+
+    @property
+    def given(self) -> list[Given]:
+        """The demonstrations and the corrections among the episodes."""
+        return list(self._given.values())
 
     def add(self, recording: Recording) -> bool:
-        """False if it is there already."""
+        """Store an episode durably. Return False if it is there already. Minari sees it after `publish`."""
         if recording.id in self._ids:
             return False
-        name, steps, last = recording.task, len(recording.actions), np.arange(len(recording.actions))[::-1] == 0
+        name, entry = recording.task, Entry(self.count, len(recording.actions), recording.id)
         with explained(self._folder(name)):
             self._folder(name).mkdir(parents=True, exist_ok=True)
-        with _writing(self._folder(name) / (file := f"{self.count:09d}-{steps}-{recording.id}.hdf5")) as episode:
-            for part, array in recording.observations.items():
-                episode[f"observations/{part}".rstrip("/")] = array
-            episode.update(actions=recording.actions, rewards=recording.rewards)
-            episode.update(terminations=last & recording.terminated, truncations=last & (not recording.terminated))
-            episode["infos/corrected"] = np.append(False, recording.corrected)
-            if recording.success is not None:
-                episode["infos/success"] = np.append(False, last & recording.success)
-            episode.attrs.update(id=len(self._files[name]), total_steps=steps, purpose=recording.purpose)
-            episode.attrs["version"] = -1 if recording.version is None else recording.version
-        self._files[name].append(file)
-        self._ids.add(recording.id)
-        self.count += 1
-        self._write_index(name)
+        journal_files.write_episode(self._path(name, entry), recording, len(self._entries[name]))
+        self._enter(name, entry, recording.purpose, int(recording.corrected.sum()))
         return True
 
+    def publish(self) -> None:
+        """Bring the Minari datasets up to date with the stored episodes."""
+        for name, entries in self._entries.items():
+            if self._folder(name).exists():
+                self._indices[name].publish(self._folder(name), entries, self._steps[name])
+
     def since(self, count: int) -> Iterator[Recording]:
-        """Those after the first so many, in the order in which they came."""
-        for file, name in sorted((file, name) for name, files in self._files.items() for file in files):
-            if int(_fields(file)[0]) >= count:
-                with explained(path := self._folder(name) / file), h5py.File(path, "r") as episode:
-                    seen, infos, version = episode["observations"], episode["infos"], int(episode.attrs["version"])
-                    yield Recording(
-                        id=_fields(file)[2],
-                        task=name,
-                        purpose=episode.attrs["purpose"],
-                        version=None if version < 0 else version,
-                        observations={part: (seen[part] if part else seen)[:] for part in self._tasks[name].parts},
-                        actions=episode["actions"][:],
-                        rewards=episode["rewards"][:],
-                        corrected=infos["corrected"][1:],
-                        terminated=bool(episode["terminations"][-1]),
-                        success=bool(infos["success"][-1]) if "success" in infos else None,
-                    )
+        """Yield the episodes from number `count` on, in the order in which they came."""
+        self.count = max(self.count, count)  # the newest files may have been deleted
+        later = [(entry, name) for name, entries in self._entries.items() for entry in entries if entry.number >= count]
+        for entry, name in sorted(later):
+            try:
+                recording = journal_files.read_recording(self._path(name, entry), entry, name)
+                check_recording(recording, self._tasks[name])
+            except (DamagedFile, BadMessage, KeyError) as error:
+                self._entries[name].remove(entry)
+                self._steps[name] -= entry.steps
+                self._set_aside(name, entry, error)
+            else:
+                yield recording
+
+    def _enter(self, name: str, entry: Entry, purpose: str, corrected_steps: int) -> None:
+        self._entries[name].append(entry)
+        self._steps[name] += entry.steps
+        self._ids.add(entry.id)
+        self.count = entry.number + 1
+        if corrected_steps and purpose != "score":  # help in a scored episode makes it void
+            kind: GivenKind = "loop" if purpose == "demonstration" else "corrections"
+            before = self._given.get(kind, Given(kind, 0, 0, digest=entry.id))
+            self._given[kind] = Given(kind, before.episodes + 1, before.steps + corrected_steps, before.digest)
+
+    def _set_aside(self, name: str, entry: Entry, error: Exception) -> None:
+        path = self._path(name, entry)
+        with explained(path), suppress(FileNotFoundError):
+            path.replace(path.with_suffix(".damaged"))
+        log.warning(f"the episode {path} is damaged ({error}). It is set aside as .damaged, and the others are used.")
+        self._indices[name].forget()
 
     def _folder(self, name: str) -> Path:
         return self._run.episodes / dataset_id(name) / "data"
 
-    def _write_index(self, name: str) -> None:
-        files, (observations, actions) = self._files[name], map(serialize_space, spaces_of(self._tasks[name]))
-        with _writing(self._folder(name) / "main_data.hdf5") as index:
-            for number, file in enumerate(files):
-                index[f"episode_{number}"] = h5py.ExternalLink(file, "/")
-        facts = {"dataset_id": dataset_id(name), "task": name, "minari_version": minari.__version__}
-        facts |= {
-            "data_format": "hdf5",
-            "jpeg_encoding": False,
-            "observation_space": observations,
-            "action_space": actions,
-        }
-        facts |= {"total_episodes": len(files), "total_steps": sum(int(_fields(file)[1]) for file in files)}
-        write_file(self._folder(name) / "metadata.json", json.dumps(facts).encode())
-
-
-@contextmanager
-def _writing(path: Path) -> Iterator[Any]:
-    """In memory first: HDF5 crashes on a full disk."""
-    with h5py.File(content := io.BytesIO(), "w") as file:
-        yield file
-    write_file(path, content.getvalue())
-
-
-def _fields(file: str) -> list[str]:
-    return file.removesuffix(".hdf5").split("-")
+    def _path(self, name: str, entry: Entry) -> Path:
+        return self._folder(name) / entry.file_name

@@ -1,6 +1,7 @@
 """One reader for each format. Each gives an episode's columns under its file's names, and unpickles nothing."""
 
 import json
+import logging
 import re
 from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
@@ -9,6 +10,8 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from mtsac.errors import InputError, MtsacError, first_line, require_extra
+
+log = logging.getLogger(__name__)
 
 Columns = dict[str, Any]  # arrays, or what `np.asarray` reads them from
 Episodes = Iterator[tuple[str, Columns]]
@@ -37,7 +40,8 @@ def find_datasets(path: Path, depth: int = _DEPTH) -> list[Dataset]:
     if (path / "data" / "metadata.json").is_file():
         return find_datasets(path / "data")
     if (path / "metadata.json").is_file() and "data_format" in (facts := _json(path / "metadata.json")):
-        return [Dataset(path, "Minari", facts.get("task") or path.absolute().parents[1].name, _minari)]
+        reader = _journal if any(path.glob("[0-9]*-*-*.hdf5")) else _minari
+        return [Dataset(path, "Minari", facts.get("task") or path.absolute().parents[1].name, reader)]
     if (path / "meta" / "info.json").is_file():
         return [Dataset(path, "LeRobot", path.name, _lerobot)]
     if (path / "run.json").exists():
@@ -81,6 +85,19 @@ def _minari(path: Path) -> Episodes:
     storage = MinariStorage.read(path)
     for episode in storage.get_episodes(range(storage.total_episodes)):
         yield f"episode {episode.pop('id')}", dict(_leaves(episode))
+
+
+def _journal(path: Path) -> Episodes:
+    """Read a run's own episodes file by file, so that a damaged or deleted one costs no other."""
+    from mtsac.datasets.journal_files import DamagedFile, list_episodes, read_arrays
+
+    for number, entry in enumerate(list_episodes(path)):
+        try:
+            columns, _ = read_arrays(path / entry.file_name)
+        except DamagedFile as error:
+            log.warning(f"the episode {path / entry.file_name} is damaged ({error}). The others are used.")
+        else:
+            yield f"episode {number}", columns
 
 
 def _robomimic(path: Path) -> Episodes:

@@ -30,7 +30,7 @@ class Policy:
         self.spec = spec = snapshot.spec
         if network:
             self.spec = replace(spec, network=privacy.restore(spec.network, network))
-        self.head, self.version, self._spec_json = head_of(spec), snapshot.version, snapshot.spec_json
+        self.head, self.version, self.spec_json = head_of(spec), snapshot.version, snapshot.spec_json
         bounds = [(np.array(task.low), np.array(task.high or task.low)) for task in self.spec.spaces.tasks]
         self._ranges = [(low, high, (high + low) / 2, (high - low) / 2) for low, high in bounds]
         self._action_shapes = [self.spec.spaces.of(task).action_shape for task in range(len(bounds))]
@@ -53,7 +53,7 @@ class Policy:
 
     def __reduce__(self) -> tuple[Any, ...]:
         """So that a copy, or a pickle, has views of its own weights."""
-        return Policy, (Snapshot(self.version, self.digest, self._spec_json, self.tensors), self.spec.network)
+        return Policy, (Snapshot(self.version, self.digest, self.spec_json, self.tensors), self.spec.network)
 
     @property
     def tasks(self) -> tuple[str, ...]:
@@ -62,7 +62,7 @@ class Policy:
     @property
     def digest(self) -> str:
         """Of the weights that are loaded now, not of those that were sent."""
-        return digest_of(self._spec_json, self.tensors)
+        return digest_of(self.spec_json, self.tensors)
 
     def load(self, snapshot: Snapshot) -> None:
         """Move to another version from the same run."""
@@ -170,7 +170,7 @@ class Policy:
 def load(policy: Policy | None, snapshot: Snapshot | None, config: Config) -> Policy:
     """A worker's policy, at the version that its work is for."""
     assert snapshot is not None, "work comes with weights, unless the worker holds them"
-    if policy is None:
+    if policy is None or policy.spec_json != snapshot.spec_json:  # as between a release's version and today's
         return Policy(snapshot, config.network)
     if policy.version != snapshot.version:
         policy.load(snapshot)

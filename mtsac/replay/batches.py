@@ -8,6 +8,7 @@ from torch import Tensor
 from mtsac.core.spec import PolicySpec
 from mtsac.engine.part import State, holding, shaped
 from mtsac.policy import in_torch
+from mtsac.replay.rows import REWARD_UNKNOWN
 from mtsac.replay.samplers import Sampler
 
 
@@ -23,6 +24,7 @@ class Batch(NamedTuple):
     weight: Tensor  # [rows], by which `nets.step` multiplies their losses
     place: Tensor  # [rows], in their task's replay
     label: Tensor  # like `action`: the one to imitate, which may be a teacher's on rows that are no demonstration's
+    has_reward: Tensor  # [rows]: false for a demonstration from before its task changed. Critics pass over those.
 
     def split(self, count: int) -> list["Batch"]:
         return [Batch(*columns) for columns in zip(*(column.chunk(count) for column in self), strict=True)]
@@ -65,6 +67,8 @@ def sample(stored: State, sampler: Sampler, task: Tensor, weight: Tensor, unifor
 
     steps, ahead, shown = (stored[name][task, index] for name in ("steps", "ahead", "demonstration"))
     action, label = steps[:, : spec.action_size], steps[:, -2 - spec.action_size : -2]
-    reward, discount = steps[:, -2] * stored["reward_scale"][task], steps[:, -1]
+    reward, discount = steps[:, -2] * stored["reward_scale"][task], steps[:, -1].clamp(min=0)
+    has_reward = steps[:, -1] != REWARD_UNKNOWN
     now, later = features(index), features(ahead.long())
-    return Batch(task, now, action, reward, discount, later, torch.zeros_like(reward), shown, weight, index, label)
+    target = torch.zeros_like(reward)
+    return Batch(task, now, action, reward, discount, later, target, shown, weight, index, label, has_reward)

@@ -58,7 +58,11 @@ class Replay:
             self.statistics.add(task, moments_of(numbers[own.repeat(lengths + 1)]))
 
     def forget(self, task: int, only_relabelled: bool = False) -> None:
+        """Drop a task's rows, but for its demonstrations. Unless only hindsight's go, so do all of its rewards."""
         self.rings[task].forget(only_relabelled)
+        if not only_relabelled:
+            self.rings[task].forget_kept_rewards()
+            self.rewards.forget(task)
         self._new[task] = [np.arange(self.rings[task].size)]
 
     def retain(self, task: int, policy: Policy) -> None:
@@ -81,7 +85,8 @@ class Replay:
             self.tensors[name].copy_(torch.from_numpy(array))
         while self._new:
             task, index = self._new.popitem()
-            self.announce(task, np.concatenate(index), self.rings[task].solved[: sizes[task]])
+            rows = np.concatenate(index)
+            self.announce(task, rows[rows < sizes[task]], self.rings[task].solved[: sizes[task]])
 
     def announce(self, task: int, index: np.ndarray, solved: np.ndarray) -> None:
         with writing_to(self._sampler, self.tensors, "sampler"):
@@ -153,6 +158,9 @@ class RewardScales:
             # A piece starts from its own episode's sum, and not from that of the piece before it.
             returns = sums[1:] + discount**ages * (earlier_returns - sums[starts]).repeat(lengths)
             self._largest_return[task] = max(self._largest_return[task], np.abs(returns).max())
+
+    def forget(self, task: int) -> None:
+        self._best_reward[task], self._largest_return[task] = MIN_BEST_REWARD, 0.0
 
     def factors(self) -> np.ndarray:
         """What each task's rewards are multiplied by."""

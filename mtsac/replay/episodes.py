@@ -2,7 +2,7 @@
 
 import math
 import secrets
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -14,6 +14,7 @@ from mtsac.core.spec import PolicySpec
 from mtsac.errors import Unstable
 
 LARGEST_REWARD = 1e30  # so that sums of them stay finite in float32
+_SLICE_FEATURES = 2**24  # of a long episode's, that are in memory at once
 
 
 class Episode(NamedTuple):
@@ -71,6 +72,23 @@ def trajectory_of(spec: PolicySpec, task: int, episode: Episode, pays_at_decisio
         reward = episode.rewards[end - 1] if pays_at_decisions else episode.rewards[held].sum() / repeat
         recorder.add(decisions[held].mean(0), reward, episode.observations[end], bool(episode.shown[held].any()))
     return replace(recorder.take(episode.terminated, solved=bool(episode.success)), episode=0)  # it has no other pieces
+
+
+def trajectories_in_slices(
+    spec: PolicySpec, task: int, episode: Episode, discount: float
+) -> Iterator[tuple[int, Trajectory]]:
+    """Yield an episode of any length as trajectories of a bounded size, each with its number of steps."""
+    length, earlier_return = max(_SLICE_FEATURES // spec.feature_size, 16) * spec.acting.action_repeat, 0.0
+    for first in range(0, len(episode.actions), length):
+        steps, is_last = slice(first, first + length), first + length >= len(episode.actions)
+        observations, terminated = episode.observations[first : first + length + 1], episode.terminated and is_last
+        actions, rewards, shown = episode.actions[steps], episode.rewards[steps], episode.shown[steps]
+        trajectory = trajectory_of(
+            spec, task, Episode(observations, actions, rewards, terminated, episode.success, shown)
+        )
+        yield len(actions), replace(trajectory, earlier_return=earlier_return)
+        for reward in trajectory.rewards.tolist():
+            earlier_return = discount * earlier_return + reward
 
 
 def decisions_of(spec: PolicySpec, task: int, actions: np.ndarray) -> Floats:

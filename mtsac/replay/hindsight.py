@@ -12,7 +12,8 @@ from mtsac.core.goal_rule import Fact, GoalRule
 from mtsac.core.spec import PolicySpec
 from mtsac.core.structure import describe
 from mtsac.replay.episodes import Episode
-from mtsac.suites.env import FLAGS, Step
+from mtsac.suites.env import Step
+from mtsac.suites.info_keys import SUCCESS_KEYS
 from mtsac.suites.judge import Judge
 from mtsac.suites.tape import DESIRED, Tape, Tick
 
@@ -88,7 +89,7 @@ class Recorded:
         for step, (tick, reward) in enumerate(zip(ticks[1:], episode.rewards, strict=True), 1):
             flag = self._judge.value(tick, tick.observation[DESIRED]) >= min(rule.flagged, rule.near)
             ended, cut = step == last and episode.terminated, step == last and not episode.terminated
-            tape.ticks.append(Tick(tick.observation, float(reward), ended, cut, dict.fromkeys(FLAGS, flag)))
+            tape.ticks.append(Tick(tick.observation, float(reward), ended, cut, dict.fromkeys(SUCCESS_KEYS, flag)))
             if step % repeat == 0 or step == last:
                 first = (step - 1) // repeat * repeat
                 tape.note(

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from mtsac.core.features import packed, unpacked
 from mtsac.core.spec import PolicySpec
-from mtsac.replay.rows import Rows
+from mtsac.replay.rows import REWARD_UNKNOWN, Rows
 
 _OBSERVED = "numbers", "pixels"
 
@@ -71,6 +71,16 @@ class Ring:
         """What has been written so far stays for good."""
         self.kept, self.added = self.size, 0
 
+    def clear(self) -> None:
+        """Drop all rows, also those that were kept."""
+        self._mark_ends(np.arange(self.size), taken=False)
+        self.kept = self.added = 0
+
+    def forget_kept_rewards(self) -> None:
+        """Leave the kept rows only to be imitated."""
+        steps = self.columns["steps"]
+        steps[: self.kept, -2], steps[: self.kept, -1] = 0.0, REWARD_UNKNOWN
+
     def forget(self, only_relabelled: bool) -> None:
         stays = np.roll(np.arange(self.kept, self.size), -self.added)
         stays = stays[~self._relabelled[stays] & only_relabelled]
@@ -113,4 +123,4 @@ class Ring:
             if (column := self.columns[name]).is_cpu:
                 column.numpy()[index] = array  # which has less overhead
             else:
-                column[torch.from_numpy(index)] = torch.tensor(array, device=column.device)
+                column[torch.from_numpy(index)] = torch.tensor(np.ascontiguousarray(array), device=column.device)

@@ -9,6 +9,8 @@ from mtsac.core.settings import SacSettings
 from mtsac.core.spec import PolicySpec
 from mtsac.errors import BadMessage
 
+REWARD_UNKNOWN = -1.0  # in the place of a row's discount
+
 
 class Rows(NamedTuple):
     """One for each decision. `at` and `ahead` are indices into observations that are kept beside them."""

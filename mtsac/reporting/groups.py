@@ -2,6 +2,7 @@
 
 import json
 import os
+import zlib
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
@@ -12,6 +13,7 @@ from msgspec import UNSET
 
 from mtsac.core.code import SCRIPT
 from mtsac.core.experiment import BUDGET, essentials
+from mtsac.core.origin import describe_given
 from mtsac.core.scores import Evaluation, TaskScore
 from mtsac.core.settings import PROBED
 from mtsac.reporting.runs import RunLog
@@ -24,6 +26,8 @@ _SCORING = (
     "eval.max_steps",
     "eval.stop_at_success",
 )
+
+_GIVEN, _FIRST_STEPS = "given", "tasks' first steps"  # what a run finds out only once it begins
 
 Settings = dict[str, Any]
 
@@ -52,6 +56,10 @@ class Group:
     @property
     def title(self) -> str:
         return f"{self.name} ({self.missing})" if self.missing else self.name
+
+    @property
+    def given(self) -> str:
+        return describe_given(self.runs[0].origin.given)
 
     @property
     def protocol(self) -> str | None:
@@ -107,6 +115,8 @@ def cautions(groups: Sequence[Group]) -> Iterator[str]:
     for run in runs:
         if run.status == "failed":
             yield f"{run.name} failed, and is left out of the aggregates: {run.failure}"
+        elif any(score.stage for score in run.best.values()):
+            yield f"The tasks of {run.name} changed while it trained, so the points of its curve are not comparable."
         elif void := sum(score.void for score in run.last.values()):
             yield f"{run.name} has {void} void episodes behind its figures."
     if unfinished := [run.name for run in runs if run.status == "unfinished"]:
@@ -129,7 +139,9 @@ def _repeats(run: RunLog, other: RunLog) -> bool:
     own, others = _settings(run), _settings(other)
     keys = own.keys() | others.keys()
     if not run.metrics:  # it may not have made its tasks, and settled its defaults
-        keys = {key for key in keys - run.config.defaults.keys() if key in own or not key.endswith(PROBED)}
+        keys = {
+            key for key in keys - {*run.config.defaults, _GIVEN, _FIRST_STEPS} if key in own or not key.endswith(PROBED)
+        }
     return run.label == other.label and all(own.get(key) == others.get(key) for key in keys)
 
 
@@ -150,7 +162,15 @@ def _settings(run: RunLog) -> Settings:
         )
         found |= {f"tasks.{name}.{key}": value for key, value in entry.items() if value is not None}
     code = {f"code.{name}": digest[:8] for name, digest in run.origin.code.items() if name != SCRIPT}
-    return found | settings | code | {f"packages.{name}": version for name, version in run.origin.packages.items()}
+    packages = {f"packages.{name}": version for name, version in run.origin.packages.items()}
+    return found | settings | {_GIVEN: describe_given(run.origin.given)} | code | packages | _first_steps(run)
+
+
+def _first_steps(run: RunLog) -> Settings:
+    """Hash what the tasks gave from one seed. That shows a change in a file that they read, such as a model."""
+    own = [run.signatures.get(task.name, ()) for task in run.config.tasks if task.gym or task.vector]
+    text = " ".join(f"{round(number, 6) + 0:.4g}" for signature in own for number in signature)
+    return {_FIRST_STEPS: f"{zlib.crc32(text.encode()):08x}"} if text else {}
 
 
 def _differing(everyone: Sequence[Settings]) -> list[str]:

@@ -43,6 +43,8 @@ def page(groups: Sequence[Group], cautions: Sequence[str], pictures: Sequence[Pi
         f"<p>Compare methods by the columns marked “{shown}”: no score chose those versions. The best of many versions "
         "is biased upward. Brackets, and the plots' bands, are Student's 95% intervals over whole runs."
         f"</p><p>{meanings}</p>",
+        "<h2>What the runs were given</h2>",
+        _table([("Group", "Given"), *((group.name, group.given) for group in groups)]),
         *figures("curves"),
         f"<h2>Tasks</h2><p>The mean over runs; version: {shown}.</p>",
         _table(layouts.tasks_by_method(groups)),

@@ -6,7 +6,7 @@ import textwrap
 import warnings
 from collections.abc import Callable, Iterator, Sequence
 from functools import partial
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import matplotlib
 import numpy as np
@@ -186,10 +186,14 @@ def _metric_curve(axis: str, metric: str, task: str | None, run: RunLog) -> Curv
     key, unit, _ = _AXES[axis]
     rows = [row for row in run.metrics if row.get("updates", 1)]  # before the first update there are no losses
     values = [row.get(metric) for row in rows]
-    numbers = [
-        (one.get(task) if task else np.mean(list(one.values()))) if isinstance(one, dict) else one for one in values
-    ]
-    return curve([row[key] / unit for row in rows], numbers)
+
+    def number(value: Any) -> Any:
+        """A diverged run logs null, which becomes NaN."""
+        if not isinstance(value, dict):
+            return value
+        return value.get(task) if task else np.array(list(value.values()), float).mean()
+
+    return curve([row[key] / unit for row in rows], list(map(number, values)))
 
 
 def _heat_map(group: Group) -> Figure:

@@ -32,6 +32,7 @@ class RunLog:
     at_steps: int | None
     origin: Origin
     failure: str | None
+    signatures: dict[str, list[float]]
 
     @property
     def status(self) -> str:
@@ -56,7 +57,10 @@ def read_runs(paths: Sequence[Path], at_steps: int | None = None, labels: Mappin
 def _read_run(folder: RunFolder, name: str, label: str | None, at_steps: int | None) -> RunLog:
     record = folder.record()
     assert record is not None
-    evaluations = folder.read_evaluations()
+    first_scores: dict[int, Evaluation] = {}  # a version that is scored again, after its task has changed, has two
+    for row in folder.read_evaluations():
+        first_scores.setdefault(row.version, row)
+    evaluations = list(first_scores.values())
     config = replace(privacy.shareable(record.config), defaults=record.as_asked.defaults)
     best = read_checkpoint(folder.best).scores if folder.best.exists() else {}
     last = read_checkpoint(folder.final).scores if record.finished and folder.final.exists() else {}
@@ -79,4 +83,5 @@ def _read_run(folder: RunFolder, name: str, label: str | None, at_steps: int | N
         at_steps,
         record.origin,
         record.failure,
+        record.signatures,
     )

@@ -39,6 +39,7 @@ def summary(groups: Sequence[Group]) -> Iterator[Row]:
                 "protocol": group.protocol,
                 "last_steps": steps,
                 "left_out": group.missing,
+                "given": group.given,
             }
 
 

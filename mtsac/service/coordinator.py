@@ -36,7 +36,9 @@ class Coordinator:
         config: Config,
         origin: Origin,
         loops: Loops | None = None,
+        run_ids: tuple[str, ...] = (),
     ) -> None:
+        self._run_ids = run_ids
         self.loops, self._external = loops, config.external
         self.schedule: FreeRunning | None = None  # of collection, while there is any
         self.collector_role, self._experience = config.collector_role, Transitions if config.off_policy else Gradients
@@ -90,8 +92,6 @@ class Coordinator:
                 work = m.Stop() if "evaluate" in self._dismissed else m.Rejoin()
                 self._transport.send(route, m.Answer(request.sequence, work))
             return
-        if member.role == "loop" and request.sequence > member.sequence and member.name in self._held:
-            raise BadMessage("a loop asks again before it has been answered")
         self._roster.hear(member)
         if isinstance(body, m.Alive):
             self._scoring.ledger.renew(member.name, member.heard)
@@ -99,7 +99,12 @@ class Coordinator:
             member.route, member.sequence, member.holds = route, request.sequence, request.holds
             member.answer = None
             self._held[member.name] = member
-            self._apply(member, body)
+            try:
+                self._apply(member, body)
+            except WrongWeights as error:
+                self._send(member, m.Refused(f"{error}. Its network must not change while it acts."))
+                self._roster.forget(member.name)
+                raise
         elif request.sequence == member.sequence:
             member.route = route
             if member.answer:
@@ -113,9 +118,9 @@ class Coordinator:
             return m.Refused("all of this run's tasks are external, so it takes only CollectorClients.")
         if hello.role not in ("loop", "evaluate", self.collector_role):
             return m.Refused(f"this run trains {config.algorithm}. Start collectors.{self.collector_role} instead.")
-        if hello.role == "loop":  # it needs no task's packages or settings, and no code but the network's
-            modules = parts.modules_of([("network", config.network.family)])
-            origin = Origin({}, {module: origin.code[module] for module in modules})
+        if hello.role == "loop":  # it needs no task's packages or settings, and only the code that acts
+            modules = parts.acting_modules(config)
+            origin = Origin({"mtsac": origin.packages["mtsac"]}, {module: origin.code[module] for module in modules})
             config = msgspec.structs.replace(privacy.shareable(config), network=config.network)
         elif hello.role in self._dismissed:
             return m.Stop()
@@ -125,7 +130,7 @@ class Coordinator:
             log.warning(f"refused worker {name}: {differences[0]}")
             return m.Refused(f"{'; '.join(differences)}. Give both the same.")
         self._roster.admit(name, hello.role)
-        return m.Welcome(self._start, config)
+        return m.Welcome(self._start, config, self._run_ids)
 
     def _apply(self, member: Member, body: m.Ask) -> None:
         if member.role == "loop" and self.loops:
@@ -134,12 +139,7 @@ class Coordinator:
             return
         if isinstance(body, m.Score) and member.role == "evaluate":
             self._note(member, {one.task for one in body.outcomes if one.steps or not body.faults}, body.faults)
-            try:
-                self._scoring.record(body)
-            except WrongWeights as error:
-                self._send(member, m.Refused(f"{error}. Its network must not change while it acts."))
-                self._roster.forget(member.name)
-                raise
+            self._scoring.record(body)
         elif isinstance(body, m.Failed) and member.role == "evaluate":
             self._note(member, set(), (body.fault,))
         elif isinstance(body, self._experience) and member.role == self.collector_role:
@@ -164,10 +164,9 @@ class Coordinator:
         schedule = self.schedule if self.schedule and self.schedule.has_work() else None
         for member in list(self._held.values()):
             if member.role == "loop" and self.loops:
-                if turn := self.loops.answer(member, now, run_is_over="evaluate" in self._dismissed):
-                    self._send(member, *turn)
-                    if isinstance(turn[0], m.Stop):
-                        self._roster.forget(member.name)
+                self._send(member, turn := self.loops.answer(member, now, run_is_over="evaluate" in self._dismissed))
+                if isinstance(turn, m.Stop):
+                    self._roster.forget(member.name)
             elif member.role in self._dismissed:
                 self._send(member, m.Stop())
                 self._roster.forget(member.name)

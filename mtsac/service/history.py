@@ -23,9 +23,9 @@ class History:
         self.evaluations = folder.read_evaluations()
         # A row can be rebuilt from its file: the run was killed between the two, or the log was lost.
         in_files = [*(one.evaluation for one in (self.best, self.final) if one), *self.top.values()]
-        logged = {row.version for row in self.evaluations}
-        rebuilt = {row.version: row for row in in_files if row and row.version not in logged}
-        self.evaluations = sorted([*self.evaluations, *rebuilt.values()], key=lambda row: row.version)
+        logged = {(row.version, row.stage) for row in self.evaluations}
+        rebuilt = {(row.version, row.stage): row for row in in_files if row and (row.version, row.stage) not in logged}
+        self.evaluations = sorted([*self.evaluations, *rebuilt.values()], key=lambda row: (row.version, row.stage or 0))
 
     @property
     def is_empty(self) -> bool:

@@ -1,12 +1,14 @@
 """The trainer's one thread, between updates: answer workers, heed signals, and now and then keep house."""
 
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 
 import msgspec
 
+from mtsac.core import identity
 from mtsac.core.experience import Role
 from mtsac.core.scores import Evaluation
-from mtsac.errors import Interrupted
+from mtsac.errors import Interrupted, MtsacError
 from mtsac.machine import usable_cpus
 from mtsac.service.clocks import RunClock
 from mtsac.service.collection.loops import Loops
@@ -46,9 +48,10 @@ class Loop:
         # Workers that take turns with the trainer cannot be late, however long a breakpoint holds them.
         self.roster = Roster(config.workers.timeout_seconds, (lambda: 0.0) if pool.takes_turns else clock.now)
         self.sinks, self._on_score = sinks, on_score
-        self.scoring = Scoring(run.tasks, origin, run.folder, run.history, self._announce)
+        self.scoring = Scoring(run.tasks, run.repeatable_tasks, run.folder, run.history, self._announce)
         loops = Loops(config, run.folder, self.scoring) if config.external else None
-        self.coordinator = Coordinator(pool.transport, self.roster, self.scoring, config, origin, loops)
+        run_ids = identity.ids_served_by(run.folder.path)
+        self.coordinator = Coordinator(pool.transport, self.roster, self.scoring, config, origin, loops, run_ids)
         self._housekeeping_seconds = min(_HOUSEKEEPING_SECONDS, config.log.every_seconds)
         self._served = self._kept_house = clock()
         self._is_reinforced = False
@@ -69,6 +72,7 @@ class Loop:
         for driver in self._hardware:
             driver.check()
         self.roster.forget_the_long_silent()
+        self._publish_episodes()
         self._view.show(status())
         return True
 
@@ -87,9 +91,12 @@ class Loop:
     def say_goodbye(self) -> None:
         """Give outside workers a moment to ask, and be told to stop, and loops the time to end their episodes."""
         self.dismiss("evaluate")
-        began = self.roster.now
-        while self.roster.present("loop") and self.roster.now < began + _LAST_EPISODE_SECONDS and not self._stop.number:
+        began, loops = self.roster.now, self.coordinator.loops
+        while loops and self.roster.present("loop") and not self._stop.number:
+            if self.roster.now > max(began, loops.last_piece_at) + _LAST_EPISODE_SECONDS:
+                break
             self.coordinator.serve(_IDLE_SECONDS)
+            self._publish_episodes()
         self.pool.mark_finished()
         while self.roster.present() and self.roster.now < began + 3 * HOLD_SECONDS:
             self.coordinator.serve(_IDLE_SECONDS)
@@ -98,7 +105,14 @@ class Loop:
         return self.coordinator.metrics() | self.scoring.metrics() | {"replaced_workers": self.pool.replaced}
 
     def close(self) -> None:
+        with suppress(MtsacError):  # the episodes themselves are stored, and the next start lists them
+            self._publish_episodes()
         self.sinks.close()
+
+    def _publish_episodes(self) -> None:
+        if loops := self.coordinator.loops:
+            loops.journal.publish()
+            self._run.add_given(loops.given)
 
     def _announce(self, evaluation: Evaluation) -> object:
         self.sinks.add("eval", msgspec.to_builtins(evaluation))

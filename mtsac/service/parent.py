@@ -4,7 +4,7 @@ import logging
 from pathlib import Path
 
 from mtsac.agents.learner import Learner
-from mtsac.core import parts
+from mtsac.core import parts, privacy
 from mtsac.core.origin import Given
 from mtsac.core.settings import Config
 from mtsac.core.spec import PolicySpec
@@ -12,7 +12,7 @@ from mtsac.errors import InputError
 from mtsac.policy.inheritance import check_inheritable, inherit, matched_tasks
 from mtsac.policy.teacher import Teacher
 from mtsac.policy_files import policy_of
-from mtsac.store.checkpoint import read_checkpoint, with_private_settings, write_checkpoint
+from mtsac.store.checkpoint import Checkpoint, read_checkpoint, with_private_settings, write_checkpoint
 from mtsac.store.resume import ResumeStates
 from mtsac.store.run_folder import RunFolder
 
@@ -23,7 +23,9 @@ class Parent:
     def __init__(self, path: Path, config: Config, spec: PolicySpec) -> None:
         checkpoint, self._names = read_checkpoint(path), spec.task_names
         self._snapshot, self._config = checkpoint.snapshot, checkpoint.config
-        self.given = checkpoint.origin.given
+        self.origin = checkpoint.origin.with_given(
+            [Given("policy", 0, self._snapshot.env_steps, self._snapshot.digest)]
+        )
         check_inheritable(self._snapshot.spec, spec, str(path))
         borrowed = {name: head for name, head in config.held_out.items() if name not in spec.stand_ins}
         if unknown := [name for name, head in borrowed.items() if head not in self._snapshot.spec.task_names]:
@@ -32,6 +34,9 @@ class Parent:
                 f"Give it one of {', '.join(self._snapshot.spec.task_names)} with 'as'."
             )
         self._matched = matched_tasks(self._snapshot.spec, spec, config.train.init_tasks | borrowed)
+        self._same_rewards = {
+            ours: theirs for ours, theirs in self._matched.items() if _is_same_task(checkpoint, theirs, config, ours)
+        }
         self._folder = RunFolder(path) if config.train.init_critics else None
         if self._folder and not self._folder.has_state():
             raise InputError(f"'train.init_critics' needs a run folder with its resume/, and {path} is none.")
@@ -48,8 +53,19 @@ class Parent:
         learner.start_from(inherit(self._snapshot.tensors, learner.tensors(), self._matched))
         if self._folder:
             ResumeStates(self._folder.resume).restore(
-                lambda _, arrays: learner.take_critics(arrays, self._matched), self._config, tidy=False
+                lambda _, arrays: learner.take_critics(arrays, self._matched, self._same_rewards),
+                self._config,
+                tidy=False,
             )
+
+
+def _is_same_task(parent: Checkpoint, theirs: int, config: Config, ours: int) -> bool:
+    """Return whether a task is made by the same code and settings as in the parent, and so pays the same."""
+    old, new = parent.config.tasks[theirs], privacy.shareable(config).tasks[ours]
+    same_entry = (old.suite, old.id, old.kwargs, old.wrappers) == (new.suite, new.id, new.kwargs, new.wrappers)
+    then, now = parent.origin.code, parent.origin.here().code
+    same_code = all(then.get(module) == now.get(module) for module in parts.modules_of_task(new))
+    return same_entry and same_code and parent.config.metaworld.reward_version == config.metaworld.reward_version
 
 
 class HiredTeacher:
@@ -68,7 +84,7 @@ class HiredTeacher:
             self._teacher = Teacher(policy_of(self._checkpoint, path, trusted), spec, config.held_out)
         except ValueError as error:
             raise InputError(f"{path} cannot be this run's teacher: {error}.") from None
-        self.given = (*self._checkpoint.origin.given, Given("teacher", 0, snapshot.env_steps, snapshot.digest))
+        self.origin = self._checkpoint.origin.with_given([Given("teacher", 0, snapshot.env_steps, snapshot.digest)])
 
     def hand_to(self, learner: Learner) -> None:
         if self._begins:

@@ -7,6 +7,7 @@ from typing import Any
 import msgspec
 
 from mtsac.core.experience import Role
+from mtsac.datasets.demonstrations import Demonstrations
 from mtsac.errors import MtsacError
 from mtsac.service.collection.schedules import FreeRunning, LockStep
 from mtsac.service.collection.training import Training
@@ -25,7 +26,7 @@ FIRST_LOOK_SECONDS = 15.0
 
 
 class TrainingPhase:
-    def __init__(self, run: Run, loop: Loop, training: Training) -> None:
+    def __init__(self, run: Run, loop: Loop, training: Training, shown: Demonstrations | None) -> None:
         self._run, self._loop, self._training = run, loop, training
         self._config, self._role = run.config, run.config.collector_role
         self._in_rounds = run.config.train.deterministic or loop.pool.takes_turns
@@ -33,6 +34,8 @@ class TrainingPhase:
         self._row: Row | None = None
         self._missed: set[Role] = set()
         loop.clock.earlier = run.restore(self._apply_state)
+        if shown:
+            training.learner.demonstrate(shown.chunks)
         loop.sinks.open(resumed_at=training.pacing.steps)
         loop.coordinator.schedule = self._schedule
         training.begin()
@@ -110,12 +113,8 @@ class TrainingPhase:
         if self._row and self._row["steps_per_second"]:
             estimates.append((train.total_steps - steps) / self._row["steps_per_second"])
         left = max(min(estimates), 0) if estimates else None
-        busy = any(map(self._loop.roster.present, (self._role, "loop"))) or training.learner.can_learn(
-            training.pacing.debt
-        )
-        activity = "training" if busy else "waiting for a collector"
         return Status(
-            activity,
+            self._activity(),
             train.progress(steps, seconds),
             seconds,
             left,
@@ -124,6 +123,22 @@ class TrainingPhase:
             scoring.saver.latest,
             scoring.ledger.best,
         )
+
+    def _activity(self) -> str:
+        """Say what the run is waiting for, or "training" if it is taking steps."""
+        training, roster, loops = self._training, self._loop.roster, self._loop.coordinator.loops
+        pacing, takes_steps = training.pacing, bool(self._row and self._row["steps_per_second"])
+        if loops and (transfer := loops.describe_transfer(roster.now)):
+            return transfer
+        if training.learner.can_learn(pacing.debt) and (pacing.collected_all or not takes_steps):
+            return f"waiting for the learner: {pacing.debt:,.0f} updates to go"
+        if not (roster.present(self._role) or roster.present("loop")):
+            return "waiting for a collector" if self._config.simulated else "waiting for a loop to join"
+        if takes_steps or self._config.simulated:
+            return "training"
+        if (ledger := self._loop.scoring.ledger).open:
+            return f"waiting for the loop's scored episodes ({ledger.progress:.0%})"
+        return "waiting for the loop's next episode"
 
     def _log_metrics(self) -> None:
         self._logged, self._row = self._loop.clock(), self._training.metrics() | self._loop.metrics()

@@ -49,8 +49,7 @@ def changed_tasks(record: Record, tasks: TaskSet, signatures: Mapping[str, list[
 
 
 def network_has_changed(record: Record) -> bool:
-    acting = (part[1:] for part in parts.named_parts(record.config) if part[0] in ("network.family", "network.encoder"))
-    return bool(_changed(record) & {*parts.modules_of(acting)})
+    return bool(_changed(record) & {*parts.acting_modules(record.config)})
 
 
 def _changed(record: Record) -> set[str]:

@@ -2,9 +2,11 @@
 
 import enum
 import itertools
+import json
 import logging
+import secrets
 import shutil
-from collections.abc import Callable
+from collections.abc import Callable, Collection, Iterable
 from pathlib import Path
 from typing import Any
 
@@ -12,13 +14,15 @@ from msgspec.structs import replace
 
 from mtsac.config.loading import resolved_yaml
 from mtsac.config.resuming import resumed
-from mtsac.core import code, keys, migration, privacy
+from mtsac.core import code, identity, keys, migration, privacy
 from mtsac.core.migration import FORMAT
-from mtsac.core.origin import Given
+from mtsac.core.origin import Given, Origin
 from mtsac.core.settings import FOLLOW_THE_TASKS, Config, take_turns
+from mtsac.datasets.inputs import InputHashes
 from mtsac.errors import InputError
 from mtsac.service import provenance
 from mtsac.service.history import History
+from mtsac.service.members import listening
 from mtsac.store import logs
 from mtsac.store.checkpoint import write_checkpoint
 from mtsac.store.files import explained, replacing, write_file
@@ -60,24 +64,47 @@ class Run:
         if self.stage is Stage.RESUME:
             _say_what_is_kept(asked, self.config)
 
-    def claim(
-        self, config: Config, copy: code.Copy, signatures: dict[str, list[float]], given: tuple[Given, ...]
-    ) -> None:
-        """Take the folder, to go on under `config` and with this copy of the user's modules."""
+    def require_same_inputs(self) -> None:
+        """Refuse to begin a sweep's run with other demonstrations, or another teacher, than the sweep began with."""
+        if self._record and (path := InputHashes().find_changed(self.config, self._record.inputs)):
+            raise InputError(f"{path} has changed since the sweep that {self.folder.shown} is part of began.")
+
+    def changed_tasks(self, config: Config, signatures: dict[str, list[float]]) -> list[int]:
+        """List the tasks that have changed since the run's saved state was made."""
+        if self.stage is Stage.NEW:
+            return []
+        return sorted({*self.record.outdated, *provenance.changed_tasks(self.record, TaskSet(config), signatures)})
+
+    @property
+    def earlier_help(self) -> Origin:
+        """The origin that says what the run has been given before this start."""
+        return Origin() if self.stage is Stage.NEW else self.record.origin
+
+    @property
+    def repeatable_tasks(self) -> Collection[str]:
+        """The names of the tasks in which a seed decides everything."""
+        return self._next.signatures.keys()
+
+    def claim(self, config: Config, copy: code.Copy, signatures: dict[str, list[float]], helped: Origin) -> None:
+        """Take the folder, to go on under `config`, with this copy of the user's modules, and with this help."""
         self.folder.hold()
         if self.folder.record() != self._record:
             raise InputError(f"another trainer has just used {self.folder.shown}. Run the command again.")
         defaulted = tuple(self.config.defaults) if self.stage is Stage.NEW else self.record.defaulted
         self.config, self.tasks, self._copy = config, TaskSet(config), copy
-        self.tasks.origin = replace(
-            self.tasks.origin, given=given if self.stage is Stage.NEW else self.record.origin.given
-        )
-        self._next = Record(config, origin=self.tasks.origin, defaulted=defaulted, signatures=signatures)
+        self.tasks.origin = replace(self.tasks.origin, given=helped.given, demonstrated_seeds=helped.demonstrated_seeds)
         self.folder.remove_partial_files()
+        run_id = self._take_id()
+        inputs = self._record.inputs if self._record else {}
+        self._next = Record(
+            config, origin=self.tasks.origin, defaulted=defaulted, signatures=signatures, id=run_id, inputs=inputs
+        )
         if self.stage is Stage.NEW:
             self._write_settings()
         else:
             self._retire_scores()
+            if config.external:  # whose loops need the id as soon as they join
+                self._update_record(id=run_id)
 
     @property
     def record(self) -> Record:
@@ -100,6 +127,11 @@ class Run:
         ResumeStates(self.folder.resume).save(values, arrays)
         if self.record.outdated:
             self._update_record(outdated=())
+
+    def add_given(self, given: Iterable[Given]) -> None:
+        """Record help that has come in while the run trains."""
+        if (origin := self.record.origin.with_given(given)) != self.record.origin:
+            self._update_record(origin=origin)
 
     def log_metrics(self, row: logs.Row) -> None:
         logs.append_row(self.folder.metrics, row)
@@ -132,7 +164,8 @@ class Run:
                 )
             spent = False
         if spent and history.final:
-            checks, due = history.best.checks if history.best else {}, TaskSet(self.config).final_plans().keys()
+            checks = history.best.checks if history.best else {}
+            due = TaskSet(self.config).final_plans(record.origin.demonstrated_seeds).keys()
             never_due = not migration.had_final_scores(record.format, is_benchmark="official" in due)
             scored = history.final.evaluation or not self.config.eval.episodes
             complete = scored and (never_due or due <= checks.keys())
@@ -146,6 +179,21 @@ class Run:
             f"{where} has no {lost}, so it cannot go on. Nothing was changed. To start from its policy, "
             f"use a new --run-dir with --init-from {where}."
         )
+
+    def _take_id(self) -> str:
+        """Return the run's id, and make this folder its home. A copy gets a new id, new keys and a new port."""
+        folder, homes = self.folder, identity.read_homes(self.folder.path)
+        run_id = self._record.id if self._record else ""
+        if not run_id and (key := listening.earlier_trainer_key(folder)):
+            run_id = identity.id_from_key(key)
+        if run_id and (original := identity.find_original(folder.path, run_id)):
+            log.info(f"{folder.shown} is a copy of {original}, so it goes on as a run of its own")
+            listening.forget_keys(folder)
+            homes[run_id], run_id = str(original), ""
+        run_id = run_id or secrets.token_hex(8)
+        write_file(folder.path / identity.HOMES, json.dumps(homes | {run_id: str(folder.path.resolve())}).encode())
+        identity.remember_home(run_id, folder.path)
+        return run_id
 
     def _require_empty(self) -> None:
         folder = self.folder

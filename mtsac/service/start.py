@@ -9,16 +9,19 @@ from contextlib import ExitStack, closing, contextmanager, suppress
 from dataclasses import dataclass, field
 from pathlib import Path
 
+from msgspec.structs import replace
+
 from mtsac.agents.learner import fitted_replay, make_learner, policy_spec
 from mtsac.config.loading import load_config
-from mtsac.config.resuming import require_heads
+from mtsac.config.resuming import require_heads, with_new_reward_scale
 from mtsac.config.settling import settle
 from mtsac.core import code, keys, parts, privacy
 from mtsac.core.code import SCRIPT
+from mtsac.core.origin import Origin
 from mtsac.core.scores import Evaluation
 from mtsac.core.settings import Config
 from mtsac.core.spec import PolicySpec
-from mtsac.datasets.demonstrations import Demonstrations
+from mtsac.datasets.demonstrations import Demonstrations, read_again
 from mtsac.errors import InputError, MtsacError, RunError, first_line
 from mtsac.service.clocks import Now, RunClock
 from mtsac.service.collection.training import Training
@@ -37,6 +40,7 @@ from mtsac.store.logs import METRIC_KEYS
 from mtsac.store.resume import ResumeStates
 from mtsac.store.run_folder import RunFolder
 from mtsac.suites.checks import undisturbed
+from mtsac.suites.starts import find_demonstrated_seeds
 from mtsac.suites.task_set import TaskSet
 from mtsac.tables import counted
 
@@ -114,7 +118,7 @@ def _carry_on(opened: Run, copy: code.Copy, setup: Setup, stop: StopRequest, har
     _require_whole(opened)
     if opened.config.external and setup.make_workers is inline_workers:
         raise InputError("external tasks reach the trainer through its socket, which an inline run does not have.")
-    config, drivers = start_hardware(opened.config, hardware)
+    config, drivers = start_hardware(opened.config, copy, hardware)
     settled = settle(config, opened.known_tasks, setup.make_workers is inline_workers)
     config, goal_rules = settled.config, settled.goal_rules
     spec = policy_spec(config, settled.spaces)
@@ -122,18 +126,28 @@ def _carry_on(opened: Run, copy: code.Copy, setup: Setup, stop: StopRequest, har
         _require_importable(config)
     trains = opened.stage is not Stage.SCORE
     begins = trains and not opened.folder.has_state()
+    if begins:
+        opened.require_same_inputs()
     if begins and not config.train.init_from:
         require_heads(config, ())
     parent = Parent(Path(config.train.init_from), config, spec) if begins and config.train.init_from else None
     hired = HiredTeacher(config, spec, opened.folder, setup.trusted) if trains and config.train.teacher else None
-    shown = Demonstrations(config, spec, settled.traits, goal_rules) if begins and config.demonstrations else None
+    changed = opened.changed_tasks(config, settled.signatures)
+    shown = None
+    if begins and config.demonstrations:
+        shown = Demonstrations(config, spec, settled.traits, goal_rules)
+    elif trains and changed:
+        shown = read_again(config, spec, settled.traits, goal_rules, changed, opened.earlier_help.given)
+        config = with_new_reward_scale(config, opened.record.as_asked, settled.traits)
     is_default = opened.stage is Stage.NEW and "sac.replay_size" in opened.config.defaults
-    config = fitted_replay(config, spec, is_default, max(shown.rows.values()) if shown else 0)
+    config = fitted_replay(config, spec, is_default, max(shown.rows.values(), default=0) if shown else 0)
     if opened.known_tasks and opened.known_tasks != config.task_names:
         _require_room(opened, config, spec)
     sinks = Sinks(config, opened.folder)  # now, so that a bad one is refused before anything is written
-    given = dict.fromkeys(one for source in (parent, hired, shown) if source for one in source.given)
-    opened.claim(config, copy, settled.signatures, tuple(given))
+    helped = _add_help(opened.earlier_help, parent, hired, shown)
+    if begins or changed or opened.tasks_changed:
+        helped = replace(helped, demonstrated_seeds=find_demonstrated_seeds(TaskSet(config), spec, helped))
+    opened.claim(config, copy, settled.signatures, helped)
     _introduce(opened)
 
     with _noting_failure(opened.folder), ExitStack() as stack:
@@ -155,11 +169,20 @@ def _carry_on(opened: Run, copy: code.Copy, setup: Setup, stop: StopRequest, har
                 parent.hand_to(learner)
             if hired:
                 hired.hand_to(learner)
-            if shown:
-                learner.demonstrate(shown.chunks)
             versions = stack.enter_context(closing(opened.version_numbers()))
-            TrainingPhase(opened, loop, Training(config, spec, learner, versions, clock, goal_rules)).carry_out()
+            training = Training(config, spec, learner, versions, clock, goal_rules)
+            TrainingPhase(opened, loop, training, shown).carry_out()
         score_to_the_end(opened, loop)
+
+
+def _add_help(
+    origin: Origin, parent: Parent | None, hired: HiredTeacher | None, shown: Demonstrations | None
+) -> Origin:
+    """Add what this start is given. A parent or a teacher passes on all that it was given itself."""
+    seeds = set(origin.demonstrated_seeds)
+    for earlier in (source.origin for source in (parent, hired) if source):
+        origin, seeds = origin.with_given(earlier.given), seeds | set(earlier.demonstrated_seeds)
+    return replace(origin.with_given(shown.given if shown else ()), demonstrated_seeds=tuple(sorted(seeds)))
 
 
 @contextmanager

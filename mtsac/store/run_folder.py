@@ -8,10 +8,10 @@ import os
 from collections.abc import Iterator
 from contextlib import chdir, suppress
 from pathlib import Path
-from typing import BinaryIO, Literal
+from typing import Annotated, BinaryIO, Literal
 
 import msgspec
-from msgspec import Struct, field
+from msgspec import Meta, Struct, field
 from msgspec.structs import replace
 
 from mtsac.core import code, keys, privacy, private
@@ -52,6 +52,8 @@ class Record(Struct, frozen=True):
     signatures: dict[str, list[float]] = field(default_factory=dict)  # a few numbers that each task gave
     outdated: tuple[int, ...] = ()  # the tasks whose code has changed since the last save
     failure: str | None = None  # of the latest start
+    id: Annotated[str, Meta(pattern="^[0-9a-f]*$")] = ""  # tells the run from a copy of its folder
+    inputs: dict[str, str] = field(default_factory=dict)  # in a sweep: the hash of each file that the config names
 
     @property
     def as_asked(self) -> Config:
@@ -117,6 +119,10 @@ class RunFolder:
     @property
     def resume(self) -> Path:
         return self.path / "resume"
+
+    @property
+    def incoming(self) -> Path:
+        return self.resume / "incoming"
 
     @property
     def next_version(self) -> Path:

@@ -17,6 +17,7 @@ from msgspec.structs import replace
 from mtsac.core import parts
 from mtsac.core.goal_rule import GoalRule
 from mtsac.core.settings import Task
+from mtsac.errors import InputError
 from mtsac.suites.action_range import useful_range
 from mtsac.suites.goal_trials import find_goal_rule
 from mtsac.suites.normalizers import find_normalizers
@@ -37,7 +38,13 @@ def completed(suite: Suite, task: Task) -> tuple[Task, Traits]:
         if task.unwrap:
             traits = suite.traits(task)
             log.info(f"task '{task.name}' runs without {' and '.join(task.unwrap)}: give its policy raw observations")
-    spaces_of(task, traits)  # which refuses those that are not supported
+    spaces = spaces_of(task, traits)  # which refuses those that are not supported
+    is_loop = task.external and not task.instances
+    if task.action_range and (spaces.choices or is_loop):
+        why = "its actions are Discrete" if spaces.choices else "'external' states its bounds"
+        raise InputError(f"task '{task.name}': 'action_range' has no effect, since {why}. Remove it.")
+    if task.success_at == "last" and is_loop:
+        raise InputError(f"task '{task.name}': 'success_at' has no effect, since your loop says what succeeds.")
     if not (task.action_range or task.is_external) and (
         found := useful_range(task.name, traits, partial(suite.build, task))
     ):

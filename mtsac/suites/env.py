@@ -10,8 +10,7 @@ from numpy.typing import NDArray
 
 from mtsac.core.scores import Start
 
-FLAGS, CORRECTION = ("success", "is_success"), "intervene_action"  # keys of `info`
-UNOBSERVED = "mtsac/unobserved"  # another, of a step whose observation only repeats the one before
+UNOBSERVED = "mtsac/unobserved"  # a key of `info`, in a step whose observation only repeats the one before
 
 Environment = gymnasium.Env[Any, Any]
 
@@ -22,11 +21,6 @@ def layers(env: Any) -> Iterator[Any]:
         yield env
         env = env.env
     yield env
-
-
-def flag_in(info: Mapping[str, Any]) -> bool | None:
-    flag = info.get(FLAGS[0], info.get(FLAGS[1]))
-    return None if flag is None else bool(flag > 0)
 
 
 def close_quietly(env: Any) -> None:

@@ -13,7 +13,8 @@ from numpy.typing import NDArray
 
 from mtsac.core.scores import Start
 from mtsac.core.structure import describe, rebuild
-from mtsac.suites.env import CORRECTION, Environment, Step, flag_in
+from mtsac.suites.env import Environment, Step
+from mtsac.suites.info_keys import read_correction, read_success
 from mtsac.suites.tape import Tape, goal_layer
 
 
@@ -41,6 +42,7 @@ class GymEnv:
         self.tape: Tape | None = None
         self._only_last_success, self._stack = only_last_success, ExitStack()
         self._env, self._as_array = env, array_maker(env.observation_space)
+        self.simulator = env.unwrapped
         self._renderer = getattr(env.unwrapped, "mujoco_renderer", None)
 
     def record(self) -> Tape:
@@ -69,10 +71,10 @@ class GymEnv:
             observation, reward, terminated, truncated, info = self._env.step(copy.copy(action))  # it may write to it
             total += np.asarray(reward, dtype=float).item()
             steps += 1
-            if info.get(CORRECTION) is not None:
-                corrections.append(np.array(info[CORRECTION]))
-            if (flag := flag_in(info)) is not None:
-                success = success or bool(flag and (terminated or truncated or not self._only_last_success))
+            if (correction := read_correction(info)) is not None:
+                corrections.append(correction)
+            if (flag := read_success(info, bool(terminated or truncated) or not self._only_last_success)) is not None:
+                success = success or flag
         # Over `repeat`, not `steps`: a reward at a terminal step then keeps its weight beside the others.
         step = Step(
             self._as_array(observation), total / repeat, bool(terminated), bool(truncated), success, steps, info

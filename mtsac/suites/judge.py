@@ -10,8 +10,9 @@ import numpy as np
 from gymnasium.spaces import flatten
 
 from mtsac.core.goal_rule import Fact, GoalRule, difference
-from mtsac.suites.env import FLAGS, Environment, Step, flag_in
+from mtsac.suites.env import Environment, Step
 from mtsac.suites.gym_env import GymEnv
+from mtsac.suites.info_keys import SUCCESS_KEYS, read_success
 from mtsac.suites.tape import ACHIEVED, DESIRED, Tape, Tick, copied, copy_of, goal_layer
 
 Replayed = tuple[np.ndarray, Step]  # the observation before a decision, and what the decision gave
@@ -42,7 +43,7 @@ class Judge:
         value, redrawn = self.value(tick, old), not self.same_goal(old, new)
         if redrawn and difference(tick.reward, value) and not difference(tick.reward, self.value(tick, new)):
             value = self.value(tick, new)  # the new goal came before the step, and not after it
-        return Fact(value, difference(tick.reward, value), tick.terminated, redrawn, flag_in(tick.info))
+        return Fact(value, difference(tick.reward, value), tick.terminated, redrawn, read_success(tick.info))
 
     def same_goal(self, one: Any, other: Any) -> bool:
         return np.array_equal(np.asarray(flatten(self._goals, one)), np.asarray(flatten(self._goals, other)))
@@ -70,7 +71,7 @@ class Judge:
                 return None
             # The episode's own goal is as good a draw as any.
             observation = tick.observation if fact.redrawn else tick.observation | {DESIRED: goal}
-            flags = {key: fact.flag for key in FLAGS if key in tick.info}
+            flags = {key: fact.flag for key in SUCCESS_KEYS if key in tick.info}
             ticks.append(Tick(observation, fact.value + fact.extra, fact.ended, False, tick.info | flags))
             if fact.ended or fact.redrawn:
                 break

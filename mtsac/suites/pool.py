@@ -3,7 +3,9 @@
 from collections import defaultdict
 
 from mtsac.core.settings import Config
+from mtsac.errors import InputError
 from mtsac.suites.env import Camera, Env, close_quietly
+from mtsac.suites.gym_env import GymEnv
 from mtsac.suites.judge import Judge
 from mtsac.suites.task_set import TaskSet
 from mtsac.suites.vector.simulator import Simulator
@@ -23,7 +25,16 @@ class EnvPool:
         """An environment for the caller alone, to give back or, if it has raised, to discard."""
         if self._idle[task] and not new:
             return self._idle[task].pop()
-        self._open.append(env := self.suite_of[task].open(self.config.tasks[task], self._camera))
+        env = self.suite_of[task].open(self.config.tasks[task], self._camera)
+        idle = [one for some in self._idle.values() for one in some]
+        if isinstance(env, GymEnv) and any(
+            isinstance(other, GymEnv) and other.simulator is env.simulator and other not in idle for other in self._open
+        ):
+            raise InputError(
+                f"task '{self.config.task_names[task]}' was made as the same object as an environment that is in "
+                "mid-episode. Make a new object at each call, or give its entry 'instances: 1'."
+            )
+        self._open.append(env)
         return env
 
     def judge(self, task: int, batched: bool) -> Judge:

@@ -1,5 +1,6 @@
 """Tries a Gymnasium environment out for a few steps, to learn what its spaces do not say."""
 
+import itertools
 import re
 from collections.abc import Callable, Sequence
 from contextlib import ExitStack
@@ -19,7 +20,12 @@ _NAMING = "Your own task is 'module:Id-v0', with the module on PYTHONPATH."
 _OLD_INTERFACE = (
     r"expected 5, got 4|reset\(\) got an unexpected keyword|values to unpack \(expected 2|reset gave no pair"
 )
-_SCORED_AT_THE_END = "gymnasium_robotics.envs.robot_env"  # Fetch and the Shadow Hand (Plappert et al., 2018)
+# Fetch and the Shadow Hand (Plappert et al., 2018): Gymnasium-Robotics' module, and EnvPool's classes.
+_SCORED_AT_THE_END = {
+    "gymnasium_robotics.envs.robot_env",
+    "_GymnasiumRoboticsFetchEnvPool",
+    "_GymnasiumRoboticsHandEnvPool",
+}
 
 
 class Traits(NamedTuple):
@@ -81,12 +87,11 @@ def play(
     start = env.reset(seed=0)
     if not (isinstance(start, tuple) and len(start) == 2):
         raise TypeError("reset gave no pair")
-    as_array, space = array_maker(env.observation_space), env.action_space
+    as_array = array_maker(env.observation_space)
     seen = [as_array(start[0]).astype(float)]
     meanwhile()
     seed_globals(0)
-    usual = np.clip(np.full_like(space.low, 0.5), space.low, space.high) if hasattr(space, "low") else space.start  # type: ignore[attr-defined]
-    for action in actions or [usual] * _STEPS:
+    for action in actions or [_usual_action(env)] * _STEPS:
         observation, reward, terminated, truncated, _ = env.step(action.copy())
         seen.append(np.append(as_array(observation), np.asarray(reward)))
         if terminated or truncated:
@@ -101,7 +106,18 @@ def time_limits(env: Environment) -> tuple[int, ...]:
 
 
 def is_scored_at_the_end(env: Environment) -> bool:
-    return any(kind.__module__ == _SCORED_AT_THE_END for kind in type(env.unwrapped).__mro__)
+    return any({kind.__module__, kind.__name__} & _SCORED_AT_THE_END for kind in type(env.unwrapped).__mro__)
+
+
+def share_a_simulator(one: Environment, other: Environment) -> bool:
+    """Return whether two environments are one object, or hold one object that is stepped."""
+
+    def stepped(env: Environment) -> set[int]:
+        held = [env.unwrapped, *getattr(env.unwrapped, "__dict__", {}).values()]
+        is_stepped = (callable(getattr(type(part), "step", None)) or type(part).__name__ == "MjData" for part in held)
+        return set(map(id, itertools.compress(held, is_stepped)))
+
+    return bool(stepped(one) & stepped(other))
 
 
 def _tried(traits: Traits, env: Environment, instance: Callable[[], Environment]) -> Traits:
@@ -121,8 +137,19 @@ def _tried(traits: Traits, env: Environment, instance: Callable[[], Environment]
     before = _class_state(env)
     keeps_state = same(first, play(other)) and not repeatable
     takes_over = any(before.get(key, value) is not value for key, value in _class_state(env).items())
-    shares_state = takes_over or (repeatable and not same(first, play(env, meanwhile=lambda: other.reset(seed=1))))
+
+    def run_the_other() -> None:
+        other.reset(seed=1)
+        other.step(_usual_action(other).copy())  # a task that always starts from one pose shows nothing at a reset
+
+    shares_state = takes_over or share_a_simulator(env, other)
+    shares_state = shares_state or (repeatable and not same(first, play(env, meanwhile=run_the_other)))
     return traits._replace(repeatable=repeatable or keeps_state, keeps_state=keeps_state, shares_state=shares_state)
+
+
+def _usual_action(env: Environment) -> Any:
+    space: Any = env.action_space
+    return np.clip(np.full_like(space.low, 0.5), space.low, space.high) if hasattr(space, "low") else space.start
 
 
 def _class_state(env: Environment) -> dict[str, Any]:

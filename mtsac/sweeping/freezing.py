@@ -10,6 +10,7 @@ from mtsac.config.resuming import completed_like
 from mtsac.core import code, keys, migration, parts
 from mtsac.core.experiment import BUDGET, essentials
 from mtsac.core.settings import FOLLOW_THE_TASKS, Config
+from mtsac.datasets.inputs import InputHashes
 from mtsac.errors import InputError
 from mtsac.service import provenance
 from mtsac.store.files import OWNER_ONLY, explained, write_file
@@ -25,8 +26,9 @@ _PLACED = "workers.", "train.threads", "sac.replay_size"
 def freeze(trials: Sequence[Trial], out: Path) -> None:
     """Refuse to add to runs of another experiment. Then give each new run its folder."""
     earlier = {path: record for path in find_run_folders(out) if (record := _begun(RunFolder(path)))}
+    hashes = InputHashes()
     for path, record in earlier.items():
-        if difference := next(_differences(path, record, trials), None):
+        if difference := next(_differences(path, record, trials, hashes), None):
             raise InputError(
                 f"{path} is a run of another experiment: {difference}. Nothing was changed. Put that back, or choose "
                 f"another --out, or move {path.parent} out of this one."
@@ -35,7 +37,7 @@ def freeze(trials: Sequence[Trial], out: Path) -> None:
         if trial.folder in earlier:
             provenance.require_own(RunFolder(trial.folder), earlier[trial.folder].config, trial.config, trusted=False)
     for trial in trials:
-        _prepare(trial, is_new=trial.folder not in earlier)
+        _prepare(trial, hashes, is_new=trial.folder not in earlier)
 
 
 def _begun(folder: RunFolder) -> Record | None:
@@ -44,7 +46,9 @@ def _begun(folder: RunFolder) -> Record | None:
     return record if record and (folder.has_state() or record.trained or folder.evaluations.exists()) else None
 
 
-def _differences(path: Path, record: Record, trials: Sequence[Trial]) -> Iterator[str]:
+def _differences(path: Path, record: Record, trials: Sequence[Trial], hashes: InputHashes) -> Iterator[str]:
+    if changed := hashes.find_changed(record.config, record.inputs):
+        yield f"it was given {changed}, which has changed since"
     yield from (change for change in record.origin.changes() if "is not found" not in change)
     stored = keys.flatten(record.config)
     if same_method := [trial for trial in trials if trial.folder.parent == path.parent]:
@@ -71,7 +75,7 @@ def _other_settings(record: Record, config: Config) -> Iterator[str]:
             yield f"it was given '{key}'"
 
 
-def _prepare(trial: Trial, is_new: bool) -> None:
+def _prepare(trial: Trial, hashes: InputHashes, is_new: bool) -> None:
     config = trial.config
     with closing(RunFolder(trial.folder)) as folder:
         if is_new and folder.record() is None and any(folder.path.glob("*")):
@@ -80,6 +84,7 @@ def _prepare(trial: Trial, is_new: bool) -> None:
             folder.resume.mkdir(parents=True, exist_ok=True)
         if is_new:
             folder.hold()
-            folder.write_record(Record(config, origin=TaskSet(config).origin, defaulted=tuple(config.defaults)))
+            origin, inputs = TaskSet(config).origin, hashes.of(config)
+            folder.write_record(Record(config, origin=origin, defaulted=tuple(config.defaults), inputs=inputs))
             folder.write_code(code.take_copy(parts.own_modules(config)))
         write_file(folder.path / SETTINGS, msgspec.json.encode(keys.given(config)), OWNER_ONLY)

@@ -1,9 +1,11 @@
 """A worker's socket: one request at a time, sent again until it is answered."""
 
 import logging
+import math
 import os
 import secrets
 import socket
+import sys
 import time
 from collections.abc import Iterable
 from contextlib import ExitStack, suppress
@@ -12,7 +14,7 @@ from pathlib import Path
 import zmq
 from zmq.utils.monitor import recv_monitor_message
 
-from mtsac.core import code, consent, parts
+from mtsac.core import code, consent, identity, parts
 from mtsac.core.experience import Role
 from mtsac.core.origin import Origin
 from mtsac.core.settings import Config
@@ -26,12 +28,14 @@ log = logging.getLogger(__name__)
 
 PATIENCE_SECONDS = 900.0
 CODE_VARIABLE = "MTSAC_RUN_CODE"  # by which a launcher on another host says where it has put the run's modules
-_FIRST_RESEND_SECONDS, _LAST_RESEND_SECONDS = 3.0, 12.0
+_SHORTEST_TIMEOUT, _LONGEST_TIMEOUT_IF_UNREACHABLE = 3.0, 12.0  # seconds
 _ALIVE_SECONDS = 0.5
-# One failed handshake may be a trainer that was killed in the middle of it.
-_HANDSHAKES_TO_TRY = 3
-_HANDSHAKE_EVENTS = (
-    zmq.EVENT_HANDSHAKE_SUCCEEDED
+# A handshake also fails where a link is cut in the middle of it. A client that has joined knows its keys were right.
+_HANDSHAKES_TO_TRY, _HANDSHAKES_TO_TRY_AGAIN = 8, 80
+_NEW_KEYS_SECONDS = 0.5  # between a trainer's listening and its writing the connection file
+_LINE_EVENTS = (
+    zmq.EVENT_DISCONNECTED
+    | zmq.EVENT_HANDSHAKE_SUCCEEDED
     | zmq.EVENT_HANDSHAKE_FAILED_AUTH
     | zmq.EVENT_HANDSHAKE_FAILED_PROTOCOL
     | zmq.EVENT_HANDSHAKE_FAILED_NO_DETAIL
@@ -51,6 +55,10 @@ class Client:
         self.snapshot: Snapshot | None = None
         self._path, self._role, self.patience = path.absolute(), role, patience
         self.start = ""
+        self.run_ids: tuple[str, ...] = ()
+        self.was_connected = False  # when the latest request went unanswered
+        self._timeout = _SHORTEST_TIMEOUT
+        self._unreachable_since: float | None = time.monotonic()
         self._sequence = 0
         self._frames: list[bytes] = []
         self._last_sent = 0.0
@@ -64,7 +72,7 @@ class Client:
         self.snapshot = None
         answer = self.ask(Hello(self._role))
         if isinstance(answer, Identify):
-            self._require_trust(answer.origin.code)
+            self.require_trust(answer.origin.code)
             self._pin(answer.origin)
             answer = self.ask(Hello(self._role, answer.origin.here()))
         return isinstance(answer, Welcome)
@@ -79,13 +87,10 @@ class Client:
         self._transmit(self._frames)
 
     def receive(self) -> Work:
-        """The answer to the last `send`. After `Rejoin`, the caller has to `join` again."""
-        began, timeout, warned = time.monotonic(), _FIRST_RESEND_SECONDS, False
-        while (answer := self._await_answer(timeout)) is None:
+        """Wait for the answer to the last `send`. After `Rejoin`, the caller has to `join` again."""
+        began, warned = time.monotonic(), False
+        while (work := self._receive_once()) is None:
             waited = time.monotonic() - began
-            self._reconnect()
-            if self.connection and self.connection.finished:
-                return Stop()
             where = f"the trainer at {self.connection.address}" if self.connection else f"{self._path} to appear"
             if waited > self.patience:
                 raise RunError(
@@ -95,19 +100,17 @@ class Client:
                 log.info(f"waiting for {where}")
                 warned = True
             self._transmit(self._frames)
-            timeout = min(max(waited / 4, _FIRST_RESEND_SECONDS), _LAST_RESEND_SECONDS)
-        match answer.work:
-            case Refused(reason=reason):
-                raise InputError(f"the trainer refused this worker: {reason}")
-            case Welcome():
-                self._require_trust(() if self._role == "loop" else parts.own_modules(answer.work.config))
-                self.start, self.config = answer.work.start, answer.work.config
-            case Rejoin():
-                self.start = ""
-        if answer.snapshot and answer.snapshot.spec_json != (self.snapshot and self.snapshot.spec_json):
-            self._require_trust(answer.snapshot.spec.imports)
-        self.snapshot = answer.snapshot or self.snapshot
-        return answer.work
+        return work
+
+    def ask_once(self, body: Ask) -> Work | None:
+        """Send a request one time. Return None if the link is cut, or too slow for it."""
+        self.send(body)
+        return self._receive_once()
+
+    def seconds_unreachable(self) -> float:
+        """Return for how long there has been no connection to the trainer. Any thread may call this."""
+        since = self._unreachable_since
+        return 0.0 if since is None else time.monotonic() - since
 
     def pulse(self) -> None:
         """Call this whenever work makes progress. It tells a slow worker from a hung one."""
@@ -118,23 +121,56 @@ class Client:
         self._hang_up()
         self._pins.close()
 
-    def _require_trust(self, modules: Iterable[str]) -> None:
+    def require_trust(self, modules: Iterable[str]) -> None:
         own = self.connection is not None and consent.is_remembered(self.connection.trainer_key)
         parts.require_trust(f"the run of {self._path}", modules, self._trusted or own)
 
+    @property
+    def _folder(self) -> Path:
+        return self._path if self._path.is_dir() else self._path.parent
+
+    def _receive_once(self) -> Work | None:
+        began = time.monotonic()
+        if (answer := self._await_answer(self._timeout)) is None:
+            # A trainer that can be reached and has not answered may be behind a slow link, which needs more time.
+            if self._line and time.monotonic() - began >= self._timeout:
+                longer = 2 * self._timeout
+                self._timeout = longer if self._line.is_up else min(longer, _LONGEST_TIMEOUT_IF_UNREACHABLE)
+            self._reconnect()
+            return Stop() if self.connection and self.connection.finished else None
+        self._timeout = max(_SHORTEST_TIMEOUT, 4 * (time.monotonic() - began))
+        match answer.work:
+            case Refused(reason=reason):
+                raise InputError(f"the trainer refused this worker: {reason}")
+            case Welcome():
+                self.require_trust(() if self._role == "loop" else parts.own_modules(answer.work.config))
+                self.start, self.config, self.run_ids = answer.work.start, answer.work.config, answer.work.run_ids
+            case Rejoin():
+                self.start = ""
+        if answer.snapshot and answer.snapshot.spec_json != (self.snapshot and self.snapshot.spec_json):
+            self.require_trust(answer.snapshot.spec.imports)
+        self.snapshot = answer.snapshot or self.snapshot
+        return answer.work
+
     def _pin(self, origin: Origin) -> None:
-        """The run's copy of its modules, where that is at hand. Once, since what is imported stays as it is."""
+        """Import the run's own copy of its modules from now on, where that copy is at hand.
+
+        A module that this process has imported already stays as it is, so the trainer is told the hash of its file.
+        """
         if origin.code and not self._pinned:
-            folder = (self._path if self._path.is_dir() else self._path.parent) / code.FOLDER
-            folder = Path(os.environ.get(CODE_VARIABLE, folder))
+            folder = Path(os.environ.get(CODE_VARIABLE, self._folder / code.FOLDER))
             is_runs = CODE_VARIABLE in os.environ or folder.with_name("run.json").exists()
-            self._pins.enter_context(code.pinned((is_runs and code.read_copy(folder)) or code.take_copy(origin.code)))
+            copy = code.take_copy(origin.code)
+            if is_runs and (of_the_run := code.read_copy(folder)):
+                copy = of_the_run | {file: text for file, text in copy.items() if code.module_of(file) in sys.modules}
+            self._pins.enter_context(code.pinned(copy))
             self._pinned = True
 
     def _hang_up(self) -> None:
         if self._line:
             self._line.close()
             self._line = None
+        self._unreachable_since = self._unreachable_since or time.monotonic()
 
     def _encode(self, body: Ask) -> list[bytes]:
         holds = self.snapshot.version if self.snapshot else None
@@ -149,24 +185,41 @@ class Client:
                 self._line.socket.send_multipart(frames, zmq.NOBLOCK, copy=False)
 
     def _reconnect(self) -> None:
-        """Start afresh: a socket may stay dead after a fault, and a restarted trainer may have moved."""
+        """Dial afresh: a socket may stay dead after a fault, and a restarted trainer may have moved."""
+        self.was_connected = bool(self._line and self._line.is_up)
         self._hang_up()
-        found, joined = read_connection(self._path), self.connection if self.config else None
-        if found and (joined is None or found.trainer_key == joined.trainer_key):  # not another run, in its old place
+        found = self._read_connection()
+        if found and not self._is_of_another_run(found):
             self.connection = found
+        elif found and not self.was_connected:  # otherwise our run may live on in another folder, at its old address
+            raise RunError(
+                f"{self._path} now belongs to another run than the one that this client has joined. "
+                "Start the client again to join the new run."
+            )
         if self.connection:
             self._line = _Line(self.connection)
 
+    def _read_connection(self) -> Connection | None:
+        """Read the connection file. That of a copied folder leads to the original, until the copy's trainer starts."""
+        return None if identity.find_original(self._folder) else read_connection(self._path)
+
+    def _is_of_another_run(self, found: Connection) -> bool:
+        if not (self.run_ids and self.connection) or found.trainer_key == self.connection.trainer_key:
+            return False
+        return self.run_ids[0] not in found.run_ids
+
     def _await_answer(self, seconds: float) -> Answer | None:
+        """Return None after so many seconds, or as soon as the connection is lost."""
         if self._line is None:
             time.sleep(0.2)
             return None
         deadline = time.monotonic() + seconds
-        while ready := dict(self._line.poller.poll(max(0, int((deadline - time.monotonic()) * 1000)))):
+        while ready := dict(self._line.poller.poll(max(0, math.ceil((deadline - time.monotonic()) * 1000)))):
+            if self._line.monitor in ready and not self._follow_event(self._line, self._line.socket in ready):
+                return None
             if self._line.socket not in ready:
                 if time.monotonic() > deadline:
                     break
-                self._note_handshake(recv_monitor_message(self._line.monitor)["event"])
                 continue
             try:
                 answer = codec.decode(self._line.socket.recv_multipart(), Answer)
@@ -179,15 +232,28 @@ class Client:
                 return answer
         return None
 
-    def _note_handshake(self, event: int) -> None:
-        # A wrong trainer key closes the line without a word, and so does a port forward with nothing behind it.
-        refused = event != zmq.EVENT_HANDSHAKE_SUCCEEDED and self.connection and _speaks_zmq(self.connection)
+    def _follow_event(self, line: "_Line", has_answer: bool) -> bool:
+        """Take in what has happened to the connection. Return whether to go on waiting on this line."""
+        event = recv_monitor_message(line.monitor)["event"]
+        if event == zmq.EVENT_HANDSHAKE_SUCCEEDED:
+            line.is_up, self._unreachable_since, self._failed_handshakes = True, None, 0
+            return True
+        if event == zmq.EVENT_DISCONNECTED:
+            return has_answer or not line.is_up
+        # A wrong trainer key closes the line without a word, and so does a link that is cut in mid-handshake.
+        refused = self.connection and _speaks_zmq(self.connection)
         self._failed_handshakes = self._failed_handshakes + 1 if refused else 0
-        if event == zmq.EVENT_HANDSHAKE_FAILED_AUTH or self._failed_handshakes >= _HANDSHAKES_TO_TRY:
-            raise InputError(
-                f"the keys in {self._path} are not those of the run at that address. "
-                "Check that it is the live run's own connection.json."
-            )
+        tries = _HANDSHAKES_TO_TRY_AGAIN if self.run_ids else _HANDSHAKES_TO_TRY
+        if event != zmq.EVENT_HANDSHAKE_FAILED_AUTH and self._failed_handshakes < tries:
+            return True
+        time.sleep(_NEW_KEYS_SECONDS)
+        if self._read_connection() not in (None, self.connection):
+            self._failed_handshakes = 0
+            return False
+        raise InputError(
+            f"the keys in {self._path} are not those of the run at that address: the run has been replaced, or has "
+            "new keys. Use the live run's own connection.json."
+        )
 
 
 def _speaks_zmq(connection: Connection) -> bool:
@@ -205,10 +271,11 @@ def _context() -> zmq.SyncContext:
 
 class _Line:
     def __init__(self, connection: Connection) -> None:
+        self.is_up = False  # a handshake has succeeded
         self.socket: zmq.SyncSocket = _context().socket(zmq.DEALER)
         self.socket.linger = 0
         self.socket.sndhwm = self.socket.rcvhwm = 8
-        self.monitor = self.socket.get_monitor_socket(_HANDSHAKE_EVENTS, f"inproc://monitor-{secrets.token_hex(8)}")
+        self.monitor = self.socket.get_monitor_socket(_LINE_EVENTS, f"inproc://monitor-{secrets.token_hex(8)}")
         self.poller = zmq.Poller()
         self.poller.register(self.socket, zmq.POLLIN)
         self.poller.register(self.monitor, zmq.POLLIN)

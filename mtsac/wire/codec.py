@@ -10,7 +10,7 @@ import numpy as np
 from mtsac.errors import BadMessage
 from mtsac.wire.messages import PROTOCOL, Answer, Request
 
-MAX_HEADER_BYTES = 4 * 2**20
+MAX_HEADER_BYTES = 8 * 2**20  # room for the largest piece
 MAX_MESSAGE_BYTES = 2**30
 MAX_FRAMES = 4096
 
@@ -19,6 +19,7 @@ _DTYPES = frozenset(("bool", "uint8", "int8", "int16", "int32", "int64", "float1
 _NAMES = {np.dtype(name): name for name in _DTYPES}
 
 M = TypeVar("M", Request, Answer)
+T = TypeVar("T")
 
 
 class OtherProtocol(BadMessage):
@@ -32,7 +33,7 @@ def encode(message: Request | Answer) -> list[bytes]:
         arrays.append(array.tobytes())
         return [len(arrays) - 1, _NAMES[array.dtype], array.shape]
 
-    header = msgpack.packb(msgspec.to_builtins(message, enc_hook=describe))
+    header = msgpack.packb(msgspec.to_builtins(message, enc_hook=describe, builtin_types=(bytes,)))
     return [b"%s%d" % (_MAGIC, PROTOCOL), header, *arrays]
 
 
@@ -45,7 +46,15 @@ def decode(frames: Sequence[bytes], kind: type[M]) -> M:
         raise OtherProtocol(f"the other side speaks protocol {theirs}, and this one {PROTOCOL}")
     if len(frames[1]) > MAX_HEADER_BYTES or sum(map(len, frames)) > MAX_MESSAGE_BYTES:
         raise BadMessage("too large")
-    unused = dict(enumerate(frames[2:]))
+    try:
+        return with_arrays(msgpack.unpackb(frames[1]), frames[2:], kind)
+    except (ValueError, TypeError, LookupError, OverflowError, RecursionError, msgpack.UnpackException) as error:
+        raise BadMessage(f"malformed: {str(error)[:200]}") from None
+
+
+def with_arrays(header: object, frames: Sequence[bytes], kind: type[T]) -> T:
+    """Build a `kind` from plain values, in which each array is the index of its frame, a dtype and a shape."""
+    unused = dict(enumerate(frames))
 
     def rebuild(_: type, description: Any) -> np.ndarray:
         index, dtype, shape = description
@@ -53,7 +62,4 @@ def decode(frames: Sequence[bytes], kind: type[M]) -> M:
             raise ValueError("unsupported array")
         return np.frombuffer(unused.pop(index), dtype).reshape(shape)
 
-    try:
-        return msgspec.convert(msgpack.unpackb(frames[1]), kind, dec_hook=rebuild)
-    except (ValueError, TypeError, LookupError, OverflowError, RecursionError, msgpack.UnpackException) as error:
-        raise BadMessage(f"malformed: {str(error)[:200]}") from None
+    return msgspec.convert(header, kind, dec_hook=rebuild)

@@ -8,7 +8,7 @@ import zmq
 from msgspec import Meta, Struct
 
 from mtsac.errors import InputError
-from mtsac.wire.messages import PROTOCOL
+from mtsac.wire.messages import PROTOCOL, Id
 
 FILE_NAME = "connection.json"
 EVERY_INTERFACE = ("0.0.0.0", "*")
@@ -22,6 +22,7 @@ class Connection(Struct, frozen=True, kw_only=True):
     trainer_key: Key
     worker_secret: Key
     finished: bool = False  # tells workers that missed the end of the run
+    run_ids: tuple[Id, ...] = ()  # as in `Welcome`
 
     def __repr__(self) -> str:
         return f"Connection({self.address})"  # keeps the keys out of logs and tracebacks
@@ -49,7 +50,8 @@ def read_connection(path: Path) -> Connection | None:
     try:
         with file.open("rb") as stream:
             fields = msgspec.json.decode(stream.read(65536), type=dict)
-        if (protocol := fields.get("protocol", PROTOCOL)) != PROTOCOL:
+        # An older file still has the keys and the address of a run that has been upgraded since.
+        if (protocol := fields.get("protocol", PROTOCOL)) not in range(PROTOCOL + 1):
             raise InputError(
                 f"{file}: the run speaks protocol {protocol}, and this mtsac {PROTOCOL}. Install the same release."
             )

@@ -1,19 +1,23 @@
 """What workers ask and the trainer answers. docs/formats.md describes the exchange."""
 
+import zlib
 from typing import Annotated, Protocol
 
 from msgspec import Meta, Struct
 
-from mtsac.core.experience import Fault, Gradients, Recording, Role, Transitions
+from mtsac.core.experience import Fault, Gradients, Role, Transitions
 from mtsac.core.goal_rule import GoalRule
 from mtsac.core.origin import Origin
 from mtsac.core.scores import Outcome, Plan
 from mtsac.core.settings import Config, Count
 from mtsac.core.snapshot import Snapshot
+from mtsac.errors import BadMessage
 
-PROTOCOL = 3
+PROTOCOL = 4
+LARGEST_PIECE = 4 * 2**20  # bytes
 
 Name = Annotated[str, Meta(max_length=200)]
+Id = Annotated[str, Meta(pattern=r"^[0-9a-f]{1,64}\Z")]  # safe as the name of a file
 
 
 class Message(Struct, frozen=True, tag=True):
@@ -56,15 +60,43 @@ class Claim(Struct, frozen=True):
     digest: Name
 
 
+def weights_id(snapshot: Snapshot) -> str:
+    """Name a snapshot. Two versions may have one digest, and a restored run may use a version number again."""
+    return f"{snapshot.digest[:48]}{snapshot.version:016x}"
+
+
+class Piece(Struct, frozen=True):
+    """Some bytes of an episode's file or of a version's weights."""
+
+    name: Id  # the episode's id, or the `weights_id`
+    size: Count  # of the whole
+    offset: Count
+    data: bytes
+    is_compressed: bool = False
+
+    def compressed(self) -> "Piece":
+        data = zlib.compress(self.data, level=1)
+        return Piece(self.name, self.size, self.offset, data, True) if len(data) < len(self.data) else self
+
+    def plain_data(self) -> bytes:
+        try:
+            return zlib.decompressobj().decompress(self.data, LARGEST_PIECE) if self.is_compressed else self.data
+        except zlib.error as error:
+            raise BadMessage(f"a piece of it is malformed ({error})") from None
+
+
 class Visit(Message, frozen=True):
     """All that a user's own loop ever sends, once it has joined."""
 
     tasks: tuple[Count, ...]  # that it can run
     jobs: tuple[Count, ...] = ()  # that it holds
     wants_job: bool = False
-    busy: bool = False  # it has further episodes that are running, or not delivered
-    recording: Recording | None = None
-    claim: Claim | None = None
+    busy: bool = False  # it has episodes that are running, or not delivered
+    training_steps: Count = 0  # in those episodes
+    piece: Piece | None = None  # of its oldest episode
+    holds: tuple[Id, ...] = ()  # the id of each set of weights that it has
+    download: tuple[Id, Count] | None = None  # the id of the weights that it is fetching, and the bytes so far
+    piece_bytes: Annotated[int, Meta(ge=0, le=LARGEST_PIECE)] = LARGEST_PIECE  # of weights that it wants in the answer
 
 
 Ask = Visit | Hello | Poll | Alive | Transitions | Gradients | Score | Failed
@@ -87,6 +119,7 @@ class Identify(Message, frozen=True):
 class Welcome(Message, frozen=True):
     start: Name
     config: Config
+    run_ids: tuple[Id, ...] = ()  # whose waiting episodes the trainer takes, its own first
 
 
 class TaskProgress(Struct, frozen=True, array_like=True):
@@ -116,13 +149,27 @@ class Evaluate(Message, frozen=True):
     count: Count
 
 
+class Receipt(Struct, frozen=True):
+    """What has become of the episode that a visit brought a piece of."""
+
+    received: Count = 0  # bytes, of an episode that is not whole yet
+    is_stored: bool = False  # the trainer has it on disk
+    refusal: str | None = None
+    is_damaged: bool = False  # which is the reason for the refusal
+
+
 class Turn(Message, frozen=True):
-    """The answer to a visit, whose recording is now on the trainer's disk, unless it is refused."""
+    """The answer to a visit."""
 
     trains: bool  # the run wants training episodes
-    job: Evaluate | None = None  # of one episode, on the weights that come with it
-    has_weights: bool = False
-    refusal: str | None = None
+    steps_left: Count = 0  # of the budget, less those that other loops have under way
+    is_behind: bool = False  # the learner owes so many updates that training episodes should wait
+    receipt: Receipt | None = None
+    open_jobs: tuple[Count, ...] = ()  # those of the visit's jobs that still lack an answer
+    job: Evaluate | None = None  # of one episode
+    weights_id: Id | None = None  # for that job, or else for training
+    snapshot: Snapshot | None = None  # without its tensors, if the loop has to fetch them
+    weights: Piece | None = None  # of those tensors, as a safetensors file
 
 
 class Wait(Message, frozen=True):

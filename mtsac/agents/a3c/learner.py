@@ -121,7 +121,9 @@ class A3c:
         self._model.load(tensors)
         self._statistics.inherit(tensors["task_mean"], tensors["task_scale"])
 
-    def take_critics(self, state: Mapping[str, np.ndarray], matched: Mapping[int, int]) -> None:
+    def take_critics(
+        self, state: Mapping[str, np.ndarray], matched: Mapping[int, int], same_rewards: Mapping[int, int]
+    ) -> None:
         """Its snapshots have brought the critic already."""
 
     def metrics(self) -> dict[str, Any]:

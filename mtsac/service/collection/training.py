@@ -13,7 +13,7 @@ from mtsac.core.settings import Config
 from mtsac.core.snapshot import Snapshot, take_snapshot
 from mtsac.core.spec import PolicySpec
 from mtsac.errors import BadMessage, RunError
-from mtsac.replay.episodes import Episode, trajectory_of
+from mtsac.replay.episodes import Episode, trajectories_in_slices
 from mtsac.service.collection.averaging import Average
 from mtsac.service.collection.monitor import Monitor
 from mtsac.service.collection.pacing import STUCK_SUCCESS, Balance, Pacing, TaskTally, Turns
@@ -44,6 +44,8 @@ class Training:
         self.spec, self._versions = spec, versions
         self._tickets = self.recordings = 0  # the second counts those of the run's journal that replay has had
         self._updates_at: dict[int, int] = {}  # by version
+        self._changed: Sequence[int] = ()  # the tasks that have changed since the saved state
+        self._first_versions: dict[str, int] = {}  # by task: the first that was published after its latest change
         self._average = Average(span) if (span := config.eval.averaged_updates) else None
         self.latest: Snapshot
 
@@ -66,7 +68,8 @@ class Training:
         self._relabelling.announce()
         self.monitor.rates(self.pacing.steps, self.learner.updates, self.seconds())
         self._schedule_learner()
-        self.publish()
+        first = self.publish().version
+        self._first_versions |= {self.config.task_names[task]: first for task in self._changed}
 
     def learn(self, spare: bool = False) -> bool:
         """`spare`: it may go on when nothing is owed."""
@@ -123,25 +126,24 @@ class Training:
         )
 
     def absorb_recording(self, recording: Recording) -> None:
-        """Only training episodes count against the budget, and demonstrations not in a task's tally."""
+        """Learn from a loop's episode. Only training episodes count against the budget."""
         task, parts = self.config.task_names.index(recording.task), recording.observations
-        seen = (
-            parts[""]
-            if "" in parts
-            else [dict(zip(parts, row, strict=True)) for row in zip(*parts.values(), strict=True)]
-        )
+        if recording.version is not None and recording.version < self._first_versions.get(recording.task, 0):
+            return  # it has waited in an outbox since before its task changed
+        seen = parts.get("", [dict(zip(parts, row, strict=True)) for row in zip(*parts.values(), strict=True)])
         shown = recording.corrected & (recording.purpose != "demonstration" or recording.success is not False)
         episode = Episode(
             list(seen), recording.actions, recording.rewards, recording.terminated, recording.success, shown
         )
-        experience = Transitions(
-            version=recording.version if recording.version in self._updates_at else self.latest.version,
-            ticket=0,
-            spans=(Span(task, len(shown)),),
-            outcomes=() if recording.purpose == "demonstration" else (recording.outcome(task),),
-            trajectories=Trajectories.join([trajectory_of(self.spec, task, episode)], self.spec.byte_size),
-        )
-        self.absorb(experience, counted=recording.purpose == "training")
+        version = recording.version if recording.version in self._updates_at else self.latest.version
+        outcomes = () if recording.purpose == "demonstration" else (recording.outcome(task),)
+        for steps, trajectory in trajectories_in_slices(self.spec, task, episode, self.config.sac.discount):
+            trajectories = Trajectories.join([trajectory], self.spec.byte_size)
+            experience = Transitions(
+                version=version, ticket=0, spans=(Span(task, steps),), outcomes=outcomes, trajectories=trajectories
+            )
+            self.absorb(experience, counted=recording.purpose == "training")
+            outcomes = ()
 
     def absorb(self, experience: Experience, counted: bool = True) -> None:
         if experience.version > self.latest.version:
@@ -183,6 +185,7 @@ class Training:
             "debt": self.pacing.debt,
             "tickets": self._tickets,
             "recordings": self.recordings,
+            "first_versions": self._first_versions,
         }
         return counts | {"tallies": msgspec.to_builtins(self.balance.tallies), "goal_rules": self._relabelling.state()}
 
@@ -192,7 +195,7 @@ class Training:
         self.learner.forget(changed)
         self._relabelling.restore(values["goal_rules"], except_for=changed)
         self.pacing.steps, self.pacing.debt, self._tickets = values["steps"], values["debt"], values["tickets"]
-        self.recordings = values["recordings"]
+        self.recordings, self._first_versions, self._changed = values["recordings"], values["first_versions"], changed
         self.balance.restore(msgspec.convert(values["tallies"], list[TaskTally]))
 
     def _need(self) -> float:

@@ -7,12 +7,11 @@ import subprocess
 from contextlib import ExitStack, closing, suppress
 from pathlib import Path
 
-from msgspec import convert, json
-from msgspec.structs import replace
+from msgspec import json
 
 from mtsac import processes
-from mtsac.core import keys
-from mtsac.core.settings import Config, External
+from mtsac.core import code, keys
+from mtsac.core.settings import Config, Task
 from mtsac.errors import InputError, RunError
 
 log = logging.getLogger(__name__)
@@ -21,7 +20,7 @@ log = logging.getLogger(__name__)
 class Driver:
     """It is never killed or replaced. However the trainer ends, it finishes its episode, and then leaves."""
 
-    def __init__(self, config: Config, task: int) -> None:
+    def __init__(self, config: Config, task: int, copy: code.Copy) -> None:
         self._name, (ours, theirs) = config.task_names[task], os.pipe()
         command, environment = processes.python("-m", "collectors.external.driver", str(theirs))
         self._process = subprocess.Popen(
@@ -29,12 +28,13 @@ class Driver:
         )
         os.close(theirs)
         self._answers = open(ours, "rb")  # noqa: SIM115
-        self._tell((config, task))
+        self._tell((config, task, copy))
 
-    def declared(self) -> External:
-        if isinstance(answer := self._answer(), str):
+    def completed_task(self) -> Task:
+        """Wait until the task is made, and return its entry with what it has turned out to be."""
+        if not isinstance(answer := self._answer(), Task):
             raise InputError(f"task '{self._name}': cannot make it: {answer}")
-        return convert(answer, External)
+        return answer
 
     def begin(self, folder: Path) -> None:
         self._tell(folder)
@@ -66,14 +66,16 @@ class Driver:
         return f"its process ended with status {self._process.wait()}"
 
 
-def start_hardware(config: Config, stack: ExitStack) -> tuple[Config, list[Driver]]:
+def start_hardware(config: Config, copy: code.Copy, stack: ExitStack) -> tuple[Config, list[Driver]]:
     """The config, with what each such task has turned out to be."""
     tasks, drivers = list(config.tasks), []
     for index, task in enumerate(config.tasks):
         if task.instances:
-            drivers.append(driver := stack.enter_context(closing(Driver(config, index))))
-            tasks[index] = replace(task, external=driver.declared())
-            if task.external and json.encode(task) != json.encode(tasks[index]):
+            drivers.append(driver := stack.enter_context(closing(Driver(config, index, copy))))
+            tasks[index] = driver.completed_task()
+            if task.unwrap is None and (names := tasks[index].unwrap):
+                log.info(f"task '{task.name}' runs without {' and '.join(names)}: give its policy raw observations")
+            if task.external and json.encode(task.external) != json.encode(tasks[index].external):
                 raise InputError(
                     f"task '{task.name}' has other spaces, or another time limit, than when this run began."
                 )

@@ -2,8 +2,11 @@
 
 import math
 from collections import Counter
-from collections.abc import Collection
+from collections.abc import Collection, Mapping
 from dataclasses import dataclass, field
+
+from msgspec import UNSET
+from msgspec.structs import replace
 
 from mtsac.core.scores import Evaluation, Outcome, Plan, summarise
 from mtsac.core.settings import Config
@@ -25,13 +28,18 @@ class Candidate:
     plan: Plan
     check: str | None = None  # the name of a further score, which cannot become the best
     needs: float | None = None  # the value that it is played for; it is given up once that is out of reach
+    sample: Mapping[int, range] | None = None  # by task, the only episodes to play. They make no score.
 
 
 @dataclass(frozen=True)
 class Scored:
     candidate: Candidate
-    evaluation: Evaluation | None  # None: it was given up
-    steps: int  # that its episodes took
+    evaluation: Evaluation | None  # None: it was given up, or is a sample
+    outcomes: Mapping[int, list[Outcome]]  # by task
+
+    @property
+    def steps(self) -> int:
+        return sum(outcome.steps for some in self.outcomes.values() for outcome in some)
 
 
 @dataclass
@@ -89,6 +97,10 @@ class Ledger:
                 return job.work
         return None
 
+    def is_open(self, job: int) -> bool:
+        """Return whether an answer to this job would still count."""
+        return job in self._jobs and not self._jobs[job].outcomes
+
     def renew(self, worker: str, now: float) -> None:
         self._set_due(worker, now + LEASE_SECONDS)
 
@@ -119,7 +131,7 @@ class Ledger:
         job.outcomes = score.outcomes
         self._failures[job.work.task] += sum(outcome.success is False for outcome in job.outcomes)
         if all(job.outcomes for job in self._jobs.values()):
-            return self._close(self.open, self._evaluation(self.open))
+            return self._close(self.open, None if self.open.sample else self._evaluation(self.open))
         return self._close(self.open, None) if self._is_out_of_reach(self.open) else None
 
     def _is_out_of_reach(self, candidate: Candidate) -> bool:
@@ -141,36 +153,40 @@ class Ledger:
         # Weak tasks go first: their jobs are the longest, and they decide soonest whether a value is in reach.
         for task in sorted(range(len(self._task_names)), key=lambda task: -self._failures[task]):
             size = 1 if task in self._external else plan.episodes if self._config.tasks[task].vector else JOB_EPISODES
-            for first in range(0, plan.episodes, size):
-                count = min(size, plan.episodes - first)
+            episodes = candidate.sample.get(task, range(0)) if candidate.sample else range(plan.episodes)
+            for first in episodes[::size]:
+                count = min(size, episodes.stop - first)
                 self._jobs[self._job_count] = _Job(
                     Evaluate(job=self._job_count, plan=plan, task=task, first=first, count=count)
                 )
                 self._job_count += 1
 
-    def _evaluation(self, candidate: Candidate) -> Evaluation:
-        outcomes: dict[str, list[Outcome]] = {name: [] for name in self._task_names}
+    def _outcomes(self) -> dict[int, list[Outcome]]:
+        outcomes: dict[int, list[Outcome]] = {task: [] for task in range(len(self._task_names))}
         for job in self._jobs.values():
-            outcomes[self._task_names[job.work.task]].extend(job.outcomes)
+            outcomes[job.work.task].extend(job.outcomes)
+        return outcomes
+
+    def _evaluation(self, candidate: Candidate) -> Evaluation:
         snapshot = candidate.snapshot
-        return summarise(
+        evaluation = summarise(
             snapshot.version,
             snapshot.digest,
             snapshot.env_steps,
             snapshot.seconds,
-            outcomes,
+            {self._task_names[task]: some for task, some in self._outcomes().items()},
             self._config.return_ranges,
             self._config.protocol,
             self._config.held_out,
         )
+        return replace(evaluation, stage=self.best.stage if self.best else UNSET)
 
     def _close(self, candidate: Candidate, evaluation: Evaluation | None) -> Scored:
         plan, competes = candidate.plan, candidate.check is None
         if evaluation and competes and (self.best is None or evaluation.rank(plan) > self.best.rank(plan)):
             self.best = evaluation
-        steps = sum(outcome.steps for job in self._jobs.values() for outcome in job.outcomes)
-        following = self.waiting
+        outcomes, following = self._outcomes(), self.waiting
         self.clear()
         if following:
             self._open(following)
-        return Scored(candidate, evaluation, steps)
+        return Scored(candidate, evaluation, outcomes)

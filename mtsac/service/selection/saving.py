@@ -1,8 +1,10 @@
 """Turns the ledger's verdicts into files. It is handed snapshots, and cannot reach the learner."""
 
+from collections.abc import Iterable
+
 from msgspec.structs import replace
 
-from mtsac.core.origin import Origin
+from mtsac.core.origin import Given, Origin
 from mtsac.core.scores import TIEBREAK, Evaluation, Plan
 from mtsac.core.settings import Config
 from mtsac.core.snapshot import Snapshot
@@ -21,6 +23,10 @@ class Saver:
         self.best, self.last, self.latest = history.best, history.final, history.latest
         self._top = dict(history.top)
 
+    def add_given(self, given: Iterable[Given]) -> None:
+        """Name this help in each checkpoint from now on."""
+        self._origin = self._origin.with_given(given)
+
     def checkpoint(self, snapshot: Snapshot, evaluation: Evaluation | None = None) -> Checkpoint:
         return Checkpoint(snapshot, evaluation, self._plan, self._config, self._packages, origin=self._origin)
 
@@ -37,7 +43,8 @@ class Saver:
         if self.last and self.last.snapshot.version == snapshot.version:
             self.keep_last(checkpoint)
         self._keep_if_top(checkpoint, evaluation)
-        self.latest = evaluation
+        if self.latest is None or evaluation.version >= self.latest.version:  # and not the best, scored again
+            self.latest = evaluation
 
     def keep_check(self, name: str, check: Check) -> None:
         """In the best and the last, where they are that version."""

@@ -1,15 +1,15 @@
 """What is scored next, and whether a score ends training."""
 
 import logging
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 
 from msgspec.structs import replace
 
-from mtsac.core.origin import Origin
 from mtsac.core.scores import TIEBREAK, Evaluation
 from mtsac.core.snapshot import Snapshot
 from mtsac.service.history import History
-from mtsac.service.selection.ledger import Candidate, Ledger
+from mtsac.service.selection.ledger import Candidate, Ledger, Scored
+from mtsac.service.selection.rechecking import Outcomes, Rechecks
 from mtsac.service.selection.saving import Saver, Ties
 from mtsac.store import logs
 from mtsac.store.checkpoint import Check
@@ -21,6 +21,7 @@ from mtsac.wire.messages import Score
 log = logging.getLogger(__name__)
 
 _ROUNDING = 1e-9
+_RECHECK = "repeated"  # the best version plays its own plan again, to show whether the tasks have changed
 
 OnScore = Callable[[Evaluation], object]
 
@@ -28,13 +29,17 @@ OnScore = Callable[[Evaluation], object]
 class Scoring:
     """`stop_cause` is set once a score has asked for training to end."""
 
-    def __init__(self, tasks: TaskSet, origin: Origin, folder: RunFolder, history: History, on_score: OnScore) -> None:
-        self._config, self._on_score = tasks.config, on_score
+    def __init__(
+        self, tasks: TaskSet, repeatable: Collection[str], folder: RunFolder, history: History, on_score: OnScore
+    ) -> None:
+        """`repeatable` names the tasks in which a seed decides everything."""
+        self._config, self._on_score, origin = tasks.config, on_score, tasks.origin
         self._goal = None if (goal := self._config.train.stop_at) is None else goal - _ROUNDING
-        earlier = history.best or history.final
-        self._plan = earlier.plan if earlier else tasks.selection_plan()  # so that all of a run's scores compare
-        self._plans = {name: replace(plan, seed_bits=self._plan.seed_bits) for name, plan in tasks.plans().items()}
-        self.final_plans = {name: self._plans[name] for name in tasks.final_plans()}
+        earlier = history.best or history.final  # whose plan stays, so that all of a run's scores compare
+        self._plan = earlier.plan if earlier else tasks.selection_plan(origin.demonstrated_seeds)
+        plans = tasks.plans(origin.demonstrated_seeds)
+        self._plans = {name: replace(plan, seed_bits=self._plan.seed_bits) for name, plan in plans.items()}
+        self.final_plans = {name: self._plans[name] for name in tasks.final_plans(origin.demonstrated_seeds)}
         self.saver = Saver(self._config, self._plan, origin, folder, history)
         best = history.best.evaluation if history.best else None
         self.ledger = Ledger(self._config, best)
@@ -42,6 +47,9 @@ class Scoring:
         self.stop_cause: StopCause | None = None
         self._skipped, self._concluding = 0, False
         self._paid_at = 0.0  # the step of training at which the last score is within `eval.step_share`
+        self._rechecks = Rechecks(self._config, tasks.changeable(), repeatable)
+        self._best_outcomes: Outcomes | None = None  # not known of a best that an earlier start has scored
+        self._best_is_current = False  # it has played since training ended
         self._waiting.remove([row.version for row in history.evaluations])
         self._open_next()
 
@@ -85,7 +93,9 @@ class Scoring:
         if (scored := self.ledger.record(score)) is None:
             return
         candidate, evaluation = scored.candidate, scored.evaluation
-        if evaluation is None:
+        if candidate.check == _RECHECK:
+            self._judge_recheck(scored)
+        elif evaluation is None:
             log.info(f"version {candidate.snapshot.version} cannot reach 'train.stop_at' under the official plan")
         elif candidate.check == TIEBREAK:
             self._ties.record(Check(candidate.plan, evaluation))
@@ -98,6 +108,7 @@ class Scoring:
             if share := self._config.eval.step_share:  # checks are free, or a near miss would put the end off
                 self._paid_at = evaluation.env_steps + scored.steps / share
             self._select(candidate.snapshot, evaluation)
+            self._consider_recheck(evaluation, scored.outcomes)
         self._open_next()
 
     def _select(self, snapshot: Snapshot, evaluation: Evaluation) -> None:
@@ -120,6 +131,40 @@ class Scoring:
             else:
                 self._stop_if_reached(evaluation)
 
+    def _consider_recheck(self, challenger: Evaluation, outcomes: Outcomes) -> None:
+        """A challenger may have lost only because a task has become harder. The end of a run has its own recheck."""
+        best = self.ledger.best
+        if best is challenger:
+            self._best_outcomes, self._best_is_current = outcomes, self._concluding
+        elif best and not (self._concluding or self.stop_cause):
+            if self._rechecks.looks_harder(best, outcomes):
+                self.ledger.put_first(self._recheck())
+            elif sample := self._rechecks.choose_sample(self._best_outcomes, outcomes):
+                self.ledger.put_first(self._recheck(sample if self._best_outcomes else None))
+
+    def _recheck(self, sample: dict[int, range] | None = None) -> Candidate:
+        assert self.saver.best
+        return Candidate(self.saver.best.snapshot, self._plan, _RECHECK, sample=sample)
+
+    def _judge_recheck(self, scored: Scored) -> None:
+        """Begin a new stage if the best version no longer earns its score. No earlier score competes in it."""
+        best, again, sample = self.ledger.best, scored.evaluation, scored.candidate.sample
+        assert best
+        if again is None:
+            assert sample and self._best_outcomes
+            if self._rechecks.sample_differs(self._best_outcomes, sample, scored.outcomes):
+                self.ledger.put_first(self._recheck())
+            return
+        self._best_outcomes, self._best_is_current = scored.outcomes, self._concluding
+        if changed := self._rechecks.changed_tasks(best, again, scored.outcomes):
+            self.ledger.best = again = replace(again, stage=(best.stage or 0) + 1)
+            self._ties.clear()
+            self.saver.keep_score(scored.candidate.snapshot, again, is_best=True)
+            log.info(
+                f"{', '.join(map(repr, changed))} has changed: the best version, {best.version}, had "
+                f"{best.headline()}, and now has {again.headline()}. Earlier scores no longer compete."
+            )
+
     def _reaches(self, evaluation: Evaluation) -> bool:
         return self._goal is not None and not evaluation.unmeasured and evaluation.value >= self._goal
 
@@ -139,15 +184,18 @@ class Scoring:
                 self.ledger.offer(candidate)
 
     def _still_lacking(self) -> Candidate | None:
-        saver = self.saver
-        if saver.last and not saver.last.evaluation:
-            return Candidate(saver.last.snapshot, self._plan)
+        saver, best = self.saver, self.ledger.best
+        if (last := saver.last) and not (last.evaluation and best and last.evaluation.stage == best.stage):
+            return Candidate(last.snapshot, self._plan)
+        is_older = best and last and best.version != last.snapshot.version
+        if is_older and self._rechecks.changeable and not self._best_is_current:
+            return self._recheck()
         if tied := self._ties.lacking():
             return Candidate(tied.snapshot, self._plans[TIEBREAK], TIEBREAK)
         if winner := self._ties.winner():
             log.info(f"version {winner.snapshot.version} wins the tiebreak: {winner.scores[TIEBREAK].headline()}")
             saver.keep_best(winner)
-            self.ledger.best = winner.evaluation
+            self.ledger.best, self._best_is_current = winner.evaluation, True
             self._ties.clear()
         for held in filter(None, (saver.best, saver.last)):
             for name, plan in self.final_plans.items():

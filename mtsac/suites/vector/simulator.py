@@ -9,11 +9,8 @@ from gymnasium.vector import AutoresetMode
 from numpy.typing import NDArray
 
 from mtsac.core.settings import Task
-from mtsac.suites.env import CORRECTION, FLAGS
 from mtsac.suites.gym_env import seed_globals
-
-Mask = NDArray[np.bool_]
-NO_FLAG = -1
+from mtsac.suites.info_keys import Info, Mask, read_batch_corrections, read_batch_success
 
 
 class Steps(NamedTuple):
@@ -59,14 +56,13 @@ class Simulator:
         ended = terminated | self._column(truncated, bool)
         real, observations = self._real(rewards, ended), _each(as_array, observations)
         terminated, ended = terminated & real, ended & real
-        success, final = self._flags(info), info.get("final_info")
+        success, final = read_batch_success(info, self.members, self._read), info.get("final_info")
         if isinstance(final, Mapping):
-            success = np.where(ended, self._flags(final), success)
+            success = np.where(ended, read_batch_success(final, self.members, self._read), success)
         if self._task.success_at == "last":
             success = np.where(ended, success, np.minimum(success, 0))
-        steps = Steps(observations, rewards, terminated, ended, real, success, info)
-        if CORRECTION in info or CORRECTION in (final or ()):
-            steps = steps._replace(correction=self._correction(info, final, ended, actions))
+        correction = self._correction(info, final, ended, actions)
+        steps = Steps(observations, rewards, terminated, ended, real, success, info, correction=correction)
         self._have_ended = ended
         return self._with_last(steps) if self._mode is not AutoresetMode.NEXT_STEP and ended.any() else steps
 
@@ -97,24 +93,23 @@ class Simulator:
             return steps._replace(last=_each(lambda *parts: np.stack(list(map(as_array, parts))), *final[ended]))
         return steps._replace(last=_each(lambda part: as_array(part)[ended], final))
 
-    def _flags(self, info: Mapping[str, Any]) -> NDArray[np.int8]:
-        flags = np.full(self.members, NO_FLAG, np.int8)
-        for key in reversed(FLAGS):
-            if key in info:
-                np.copyto(flags, self._column(info[key], float) > 0, where=self._given(info, key))
-        return flags
+    def _correction(self, info: Info, final: Any, ended: Mask, actions: Any) -> tuple[Mask, Any] | None:
+        """Return who was helped, and what was executed there. A member that has ended has that in `final`."""
+        found = read_batch_corrections(info, actions, self._read)
+        if isinstance(final, Mapping):
+            nobody = np.zeros(self.members, bool), actions
+            pairs = zip(read_batch_corrections(final, actions, self._read) or nobody, found or nobody, strict=True)
+            helped, executed = (np.where(ended, last.T, running.T).T for last, running in pairs)
+            found = helped, executed
+        return (found[0], found[1][found[0]]) if found and found[0].any() else None
 
-    def _correction(self, info: Mapping[str, Any], final: Any, ended: Mask, actions: Any) -> tuple[Mask, Any] | None:
-        helped, executed = np.zeros(self.members, bool), actions.copy()
-        for source, among in ((info, ~ended), (final, ended)) if final else ((info, True),):
-            if CORRECTION in source:
-                here = self._given(source, CORRECTION) & among
-                executed[here], helped = as_array(source[CORRECTION])[here], helped | here
-        return (helped, executed[helped]) if helped.any() else None
-
-    def _given(self, info: Mapping[str, Any], key: str) -> Mask:
-        """Gymnasium fills in zeros for the members that did not give a key."""
-        return self._column(info.get(f"_{key}", np.ones(self.members)), bool)
+    def _read(self, info: Info, key: str) -> tuple[Mask, NDArray[Any]]:
+        """Return which members have given a key, and their values. Gymnasium fills in zeros or None for the others."""
+        values, given = as_array(info[key]), self._column(info.get(f"_{key}", np.ones(self.members)), bool)
+        if values.dtype != object:
+            return given, values[given]
+        given &= np.array([value is not None for value in values])
+        return given, np.array(list(map(as_array, values[given])))
 
     def _column(self, values: Any, kind: type) -> NDArray[Any]:
         return as_array(values).astype(kind).reshape(self.members)  # a copy, since a simulator may use its buffer again

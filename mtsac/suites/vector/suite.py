@@ -2,6 +2,7 @@
 
 import copy
 import inspect
+import itertools
 import operator
 from collections.abc import Iterator, Mapping
 from contextlib import closing, suppress
@@ -14,11 +15,12 @@ from mtsac.core import parts
 from mtsac.core.settings import Task
 from mtsac.errors import InputError
 from mtsac.suites.env import UNOBSERVED, close_quietly
+from mtsac.suites.info_keys import CORRECTION_KEY, NO_FLAG
 from mtsac.suites.normalizers import find_normalizers
-from mtsac.suites.probe import Traits, is_scored_at_the_end, time_limits
+from mtsac.suites.probe import Traits, is_scored_at_the_end, share_a_simulator, time_limits
 from mtsac.suites.suite import Suite, own_command_line
 from mtsac.suites.tape import has_goal_parts
-from mtsac.suites.vector.simulator import NO_FLAG, Simulator, as_array, first_of
+from mtsac.suites.vector.simulator import Simulator, as_array, first_of
 from mtsac.suites.wrapping import wrapped
 
 # Where Gymnasium, EnvPool and Isaac Lab keep it.
@@ -52,7 +54,17 @@ class Vector(Suite):
         with parts.blamed(f"task '{task.name}' failed"), closing(self.simulator(task)) as simulator:
             simulator.reset(0)
             batch = simulator.env.unwrapped
-            traits = traits._replace(time_limits=_time_limits(batch), has_goals=has_goal_parts(traits.observations))
+            traits = traits._replace(
+                time_limits=_time_limits(batch),
+                has_goals=has_goal_parts(traits.observations),
+                scored_at_the_end=is_scored_at_the_end(batch),
+            )
+            members = batch.envs if isinstance(batch, gymnasium.vector.SyncVectorEnv) else []
+            if any(share_a_simulator(one, other) for one, other in itertools.pairwise(members)):
+                raise InputError(
+                    f"the members of task '{task.name}' share one simulator object, so their episodes would run into "
+                    "each other. Make a new environment for each member."
+                )
             for make in getattr(batch, "env_fns", ())[:1]:  # Gymnasium's own batches are made of single environments
                 with closing(make()) as member:
                     if scalers := find_normalizers(member):
@@ -112,7 +124,8 @@ class FirstMember(gymnasium.Env[Any, Any]):
         ended, terminated = bool(steps.ended[0]), bool(steps.terminated[0])
         if not (ended and steps.blind):
             self._observation = first_of(steps.last if ended and steps.last is not None else steps.observations)
-        info = {} if steps.success[0] == NO_FLAG else {"success": bool(steps.success[0])}
+        info: dict[str, Any] = {} if steps.success[0] == NO_FLAG else {"success": bool(steps.success[0])}
+        info |= {CORRECTION_KEY: steps.correction[1][0]} if steps.correction and steps.correction[0][0] else {}
         info |= {UNOBSERVED: True} if ended and steps.blind else {}
         return self._observation, float(steps.rewards[0]), terminated, ended and not terminated, info
 

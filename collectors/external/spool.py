@@ -1,0 +1,115 @@
+"""The bytes of one episode, which go to disk as they come, so that memory does not grow with its length."""
+
+import fcntl
+import os
+import threading
+import time
+import uuid
+import weakref
+import zlib
+from contextlib import suppress
+from pathlib import Path
+from typing import BinaryIO
+
+from mtsac.store.files import OWNER_ONLY, sync_folder
+
+ENDED, RUNNING = ".episode", ".running"  # the suffixes of its file
+_BUFFER_BYTES = 2**20
+
+
+class Spool:
+    """What the disk does not take stays in memory, and can be read and sent all the same."""
+
+    def __init__(self, folder: Path) -> None:
+        self.id, self.size, self.checksum = uuid.uuid4().hex, 0, 0
+        self.path = folder / f"{self.id}{RUNNING}"
+        self.is_saved = False
+        self.disk_error: OSError | None = None
+        self._file: BinaryIO | None = None
+        self._unwritten = bytearray()  # the bytes that follow the file's
+        self._lock = threading.Lock()
+
+    @classmethod
+    def of_file(cls, path: Path) -> "Spool":
+        """Take up an episode that an earlier client has left."""
+        spool = cls(path.parent)
+        spool.path, spool.is_saved = path, True
+        spool.id = path.stem.rpartition("-")[2]
+        with suppress(OSError):  # reading it will fail too, and say why
+            spool.size = path.stat().st_size
+        return spool
+
+    def append(self, *blocks: bytes) -> None:
+        for block in blocks:
+            self._unwritten += block
+            self.size, self.checksum = self.size + len(block), zlib.crc32(block, self.checksum)
+        if len(self._unwritten) > _BUFFER_BYTES:
+            with suppress(OSError):  # `save` tries again
+                self._write()
+
+    def save(self) -> bool:
+        """Make the episode outlast this process, and return whether that worked. Call this once it is whole."""
+        with self._lock:
+            if not self.is_saved:
+                try:
+                    self._save()
+                except OSError as error:
+                    self.disk_error = error
+            return self.is_saved
+
+    def read(self, offset: int, length: int) -> bytes:
+        """Read up to `length` bytes. An OSError says that the saved file is gone or unreadable."""
+        with self._lock:
+            if self.is_saved:
+                with self.path.open("rb") as file:
+                    data = os.pread(file.fileno(), length, offset)
+                if len(data) < min(length, self.size - offset):
+                    raise OSError("it has been cut short")
+                return data
+            written = self.size - len(self._unwritten)
+            if self._file and offset < written:
+                return os.pread(self._file.fileno(), length, offset)
+            return bytes(self._unwritten[offset - written : offset - written + length])
+
+    def delete(self) -> None:
+        with self._lock:
+            self.is_saved = True  # so that nothing writes it again
+            _remove(self._file, self.path)
+
+    def _write(self) -> BinaryIO:
+        if self._file is None:
+            self.path.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
+            self._file = open(os.open(self.path, os.O_RDWR | os.O_CREAT, OWNER_ONLY), "r+b", buffering=0)  # noqa: SIM115
+            weakref.finalize(self, _remove, self._file, self.path)  # in case the episode is never ended
+            with suppress(OSError):  # a file system without locks
+                fcntl.flock(self._file, fcntl.LOCK_EX)
+        while self._unwritten:
+            del self._unwritten[: self._file.write(self._unwritten)]
+        return self._file
+
+    def _save(self) -> None:
+        if self._file and not self.path.exists():  # somebody has emptied the folder while the episode ran
+            with self._file as unlinked:
+                unlinked.seek(0)
+                self._unwritten[:0], self._file = unlinked.read(), None
+        file = self._write()
+        os.fsync(file.fileno())
+        self.path = self.path.replace(self.path.with_name(f"{time.time_ns()}-{self.id}{ENDED}"))
+        self.is_saved = True
+        file.close()
+        sync_folder(self.path.parent)
+
+
+def remove_abandoned(folder: Path) -> None:
+    """Delete the episodes that a killed client was in the middle of. A live client holds a lock on its own."""
+    for path in folder.glob(f"*{RUNNING}"):
+        with suppress(OSError), path.open("rb") as file:
+            fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            path.unlink()
+
+
+def _remove(file: BinaryIO | None, path: Path) -> None:
+    with suppress(OSError):
+        if file:
+            file.close()
+        path.unlink()

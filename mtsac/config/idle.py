@@ -1,0 +1,158 @@
+"""Finds settings that differ from their default and have no effect, so that no experiment varies one in vain."""
+
+from collections.abc import Collection, Iterable, Iterator, Mapping
+from contextlib import suppress
+from typing import Any
+
+from mtsac.config.defaults import defaults_for
+from mtsac.core import keys, parts
+from mtsac.core.settings import FOLLOW_THE_TASKS, Config
+from mtsac.core.spaces import Spaces
+from mtsac.errors import InputError
+from mtsac.suites.probe import Traits
+
+Rule = tuple[Collection[str], str]  # keys that have no effect, and the reason
+
+_SOFT_MODULES = "module_layers", "modules", "module_width", "router_hidden"
+_TEMPERATURE = (
+    "sac.temperature_learning_rate", "sac.initial_temperature", "sac.target_entropy", "sac.entropy_decline",
+    "sac.temperature_weights",
+)  # fmt: skip
+_CRITICS = (
+    "sac.critic_learning_rate", "sac.tau", "sac.twin_value", "sac.critic_loss", "sac.critics", "sac.discount",
+    "sac.n_step", "sac.reward_scale", "sac.normalize_rewards", "sac.normalize_returns", "sac.objective",
+    "sac.objective_kwargs", "network.critic_hidden", "network.critic_family", "network.critic_kwargs",
+    "train.actor_freeze_updates",
+)  # fmt: skip
+_OFF_POLICY = (
+    "algorithm_kwargs", "train.spare_updates_per_step", "train.max_debt", "train.noise_hold",
+    "train.actor_freeze_updates", "workers.turn_steps",
+)  # fmt: skip
+_COLLECTORS = "workers.chunk_episodes", "workers.turn_steps", "train.pushed_share", "train.guided_share"
+_OUR_EPISODES = "train.episode_steps", "eval.max_steps", "eval.stop_at_success", "metaworld.goal_seed"
+_META_WORLD = "reward_version", "goals", "protocol", "cameras", "image_size", "look"
+
+
+def idle_settings(config: Config, chosen: Collection[str]) -> dict[str, str]:
+    """Return which of the `chosen` keys are idle, as far as that shows before the tasks are made, and why."""
+    rules = [*_rules(config), *_own_network_rules(config, chosen)]
+    known = [([key for key in idle if key in chosen and not _needs_tasks(config, key)], why) for idle, why in rules]
+    return _given_in_vain(config, known, {})
+
+
+def idle_settings_for_tasks(config: Config, traits: Mapping[str, Traits], spaces: Spaces) -> dict[str, str]:
+    """Return the idle settings that show only once the tasks are made, and why."""
+    return _given_in_vain(config, [*undecided_rules(config), *_image_rules(config, spaces)], traits)
+
+
+def undecided_rules(config: Config) -> list[Rule]:
+    """List the keys that have no effect, but whose default is not known before the tasks are made."""
+    return [([key for key in idle if _needs_tasks(config, key)], why) for idle, why in _rules(config)]
+
+
+def _needs_tasks(config: Config, key: str) -> bool:
+    """Return whether the key's default is known only once the tasks are made."""
+    return key in FOLLOW_THE_TASKS and not key.startswith("a3c." if config.off_policy else "sac.")
+
+
+def _given_in_vain(config: Config, rules: Iterable[Rule], traits: Mapping[str, Traits]) -> dict[str, str]:
+    given = keys.given(config) | {"tasks": config.tasks}
+    if not (reasons := {key: why for idle, why in rules for key in idle if key in given}):
+        return {}
+    others = {key: value for key, value in given.items() if key not in reasons}
+    defaults = defaults_for(others, traits)
+    # The recipe's value is a default, and so is the one that a setting has outside of any recipe.
+    general = {key: value for key, value in defaults.items() if key not in reasons or "." not in key}
+    usual: list[dict[str, Any]] = [keys.flatten(keys.build(others, values)) for values in (defaults, general)]
+    return {
+        key: f"has no effect, since {why}. Remove it."
+        for key, why in reasons.items()
+        if all(given[key] != values[key] for values in usual)
+    }
+
+
+def _rules(config: Config) -> Iterator[Rule]:
+    yield from _off_policy_rules(config) if config.off_policy else _a3c_rules(config)
+    yield from _task_rules(config)
+    families = {config.network.family, config.network.critic_family or config.network.family}
+    if "soft_modules" not in families and not any(parts.is_own("network", family) for family in families):
+        yield _within("network", _SOFT_MODULES), "no network is of the family soft_modules"
+    if config.train.init_from is None:
+        yield ["train.actor_freeze_updates"], "the run has no --init-from"
+    if not config.eval.episodes:
+        yield ["eval.keep_top"], "'eval.episodes' is 0"
+
+
+def _a3c_rules(config: Config) -> Iterator[Rule]:
+    train = config.train
+    yield [*_section("sac"), *_OFF_POLICY], "this run trains a3c, whose settings are under 'a3c'"
+    asked = {"device": train.device.startswith("cuda"), "compile": train.compile is True}
+    asked["precision"] = train.precision == "bfloat16"
+    yield _within("train", filter(asked.get, asked)), "a3c runs eagerly on the CPU"
+    if config.a3c.pushes_per_step == 1:
+        yield ["a3c.combine"], "'a3c.pushes_per_step' is 1"
+
+
+def _off_policy_rules(config: Config) -> Iterator[Rule]:
+    sac = config.sac
+    yield _section("a3c"), f"this run trains {config.algorithm}, whose settings are under 'sac'"
+    if config.only_imitates:
+        yield [*_TEMPERATURE, *_CRITICS], "imitation has no critics and no temperature. 'algorithm: sac' has them"
+    if config.algorithm == "td3" and sac.objective == "sac":
+        yield _TEMPERATURE, "td3 has no temperature"
+    if sac.sampler in ("uniform", "prioritized"):
+        yield ["sac.success_weight"], f"'sac.sampler' is {sac.sampler}"
+    if sac.gradient_rule == "mean":
+        yield ["sac.gradient_rule_for"], "'sac.gradient_rule' is mean"
+    if sac.objective == "categorical":
+        yield ["sac.critic_loss"], "categorical critics have a loss of their own"
+    if sac.normalize_rewards:
+        yield ["sac.normalize_returns"], "'sac.normalize_rewards' takes its place"
+    if sac.critics == 1:
+        yield ["sac.twin_value"], "there is one critic"
+    if config.train.deterministic:
+        yield ["train.spare_updates_per_step"], "a deterministic run makes no spare updates"
+    if config.train.compile is False and config.train.precision == "bfloat16":
+        yield ["train.precision"], "'train.compile' is off"
+
+
+def _task_rules(config: Config) -> Iterator[Rule]:
+    suites = {task.suite for task in config.tasks}
+    if not any(parts.is_own("suite", suite) or suite == "metaworld" for suite in suites):
+        yield _within("metaworld", _META_WORLD), "no task is from Meta-World"
+        if "dmc" not in suites:
+            yield ["metaworld.lean"], "no task is from Meta-World or DeepMind Control"
+    if not config.metaworld.cameras:
+        yield ["metaworld.image_size", "metaworld.look"], "'metaworld.cameras' is empty"
+    if len(config.tasks) == 1:
+        yield ["train.balance", "train.guided_share", "sac.temperature_weights"], "there is one task"
+    if not config.simulated:
+        yield _COLLECTORS, "all tasks are external, and no collector runs"
+        if not any(task.instances for task in config.tasks):
+            yield _OUR_EPISODES, "your own loop starts and ends the episodes"
+
+
+def _image_rules(config: Config, spaces: Spaces) -> Iterator[Rule]:
+    if not any(task.images for task in spaces.own or [spaces]):
+        why = "no observation is an image" if config.network.encoder else "'network.encoder' is null"
+        yield ["policy.image_size", "network.encoder_kwargs", *["network.encoder"] * bool(config.network.encoder)], why
+
+
+def _own_network_rules(config: Config, chosen: Collection[str]) -> Iterator[Rule]:
+    """A network gets the settings that its `takes_settings` names. It is imported only if the user has set one."""
+    families = config.network.family, config.network.critic_family or config.network.family
+    names = [name for name in ("hidden", "critic_hidden", "layer_norm", *_SOFT_MODULES) if f"network.{name}" in chosen]
+    if not (names and any(parts.is_own("network", family) for family in families)):
+        return
+    with suppress(InputError):  # the run says why it cannot be imported
+        by_actor, by_critics = (getattr(parts.resolve("network", one), "takes_settings", ()) for one in families)
+        taken = {*by_actor, *by_critics, *["critic_hidden"] * ("hidden" in by_critics)}
+        yield _within("network", set(names) - taken), "it is not in your network's `takes_settings`"
+
+
+def _section(name: str) -> list[str]:
+    return [key for key in keys.TYPES if key.startswith(f"{name}.")]
+
+
+def _within(section: str, names: Iterable[str]) -> list[str]:
+    return [f"{section}.{name}" for name in names]

@@ -1,0 +1,109 @@
+"""The file in which an episode waits in an outbox, and travels to the trainer. docs/formats.md has its layout.
+
+It is written front to back while the episode runs: a row for each observation, and then a trailer.
+"""
+
+import struct
+import zlib
+from collections.abc import Iterable, Sequence
+from typing import Any, Literal
+
+import msgpack
+import msgspec
+import numpy as np
+from msgspec import Struct
+
+from mtsac.core.experience import Recording
+from mtsac.core.settings import Count, External
+from mtsac.errors import BadMessage
+from mtsac.wire import codec
+from mtsac.wire.messages import Claim, Id
+
+_MAGIC = b"mtsac-4\n"
+_FOOTER = struct.Struct("<QI8s")  # the trailer's length, the CRC-32 of all before the footer, and the magic
+_FORMAT_3 = b"mtsac/3"
+_TRAILER_ROOM = 4 * 2**20  # for all of a trailer but its rewards
+
+Column = tuple[str, str, tuple[Count, ...]]  # an observation key, its dtype and its shape
+
+
+class DamagedEpisode(BadMessage):
+    """The bytes are not those that were written."""
+
+
+class Trailer(Struct, frozen=True, kw_only=True):
+    """All that is known of an episode only at its end. A discarded episode has no rewards, and no rows."""
+
+    id: Id
+    task: str
+    purpose: Literal["training", "score", "demonstration"]
+    version: Count | None
+    columns: tuple[Column, ...]
+    action_shape: tuple[Count, ...]
+    rewards: bytes  # a float64 for each step
+    terminated: bool
+    success: bool | None
+    cut: bool
+    claim: Claim | None
+
+
+def columns_of(external: External) -> tuple[Column, ...]:
+    return tuple((name, np.dtype(part.dtype).name, part.shape) for name, part in external.parts.items())
+
+
+def encode_row(observation: Iterable[np.ndarray], action: Any, corrected: bool) -> list[bytes]:
+    """Encode an observation, in its declared dtypes, with the action that followed it."""
+    return [*(array.tobytes() for array in observation), np.asarray(action, float).tobytes(), bytes([corrected])]
+
+
+def encode_end(trailer: Trailer, checksum_of_rows: int) -> bytes:
+    encoded = msgspec.msgpack.encode(trailer)
+    return encoded + _FOOTER.pack(len(encoded), zlib.crc32(encoded, checksum_of_rows), _MAGIC)
+
+
+def largest_size(external: External) -> int:
+    """Return the most bytes that an episode of this task can take."""
+    row_bytes = _row_type(columns_of(external), external.action.shape).itemsize
+    return (external.max_steps + 1) * (row_bytes + 8) + _TRAILER_ROOM
+
+
+def decode(content: memoryview) -> tuple[Recording, Claim | None]:
+    """Read an episode. Its observations are views of `content`, which may be a mapped file of any size."""
+    try:
+        return _decode_format_3(content) if _FORMAT_3 in bytes(content[:12]) else _decode(content)
+    except (ValueError, TypeError, LookupError, struct.error, msgpack.UnpackException) as error:
+        raise DamagedEpisode(f"its file is damaged ({str(error)[:200]})") from None
+
+
+def _decode(content: memoryview) -> tuple[Recording, Claim | None]:
+    body = content[: -_FOOTER.size]
+    length, checksum, magic = _FOOTER.unpack(content[-_FOOTER.size :])
+    if (checksum, magic) != (zlib.crc32(body), _MAGIC):
+        raise ValueError("it does not match its checksum")
+    trailer = msgspec.msgpack.decode(body[-length:], type=Trailer)
+    rows = np.frombuffer(body[:-length], _row_type(trailer.columns, trailer.action_shape))
+    recording = Recording(
+        id=trailer.id,
+        task=trailer.task,
+        purpose=trailer.purpose,
+        version=trailer.version,
+        observations={name: rows[str(place)] for place, (name, _, _) in enumerate(trailer.columns)},
+        actions=rows["action"][:-1].copy(),
+        rewards=np.frombuffer(trailer.rewards),
+        corrected=rows["corrected"][:-1].copy(),
+        terminated=trailer.terminated,
+        success=trailer.success,
+        cut=trailer.cut,
+    )
+    return recording, trailer.claim
+
+
+def _decode_format_3(content: memoryview) -> tuple[Recording, None]:
+    """Read the frames of a whole request. Its claim was on a trainer that has since been upgraded."""
+    _, header, *arrays = msgpack.unpackb(content)
+    return codec.with_arrays(msgpack.unpackb(header)["body"]["recording"], arrays, Recording), None
+
+
+def _row_type(columns: Sequence[Column], action_shape: tuple[int, ...]) -> np.dtype[Any]:
+    observation = [(str(place), dtype, shape) for place, (_, dtype, shape) in enumerate(columns)]
+    return np.dtype([*observation, ("action", "float64", action_shape), ("corrected", "bool", ())])

@@ -1,0 +1,73 @@
+"""What the tests of users' own loops share."""
+
+import json
+import shutil
+import signal
+
+import minari
+
+from collectors.client import CollectorClient
+from helpers import wait_until
+
+SPACES = {"observation": {"joints": {"shape": [2]}, "force": {"shape": [], "dtype": "uint8"}}, "max_steps": 4}
+SPACES |= {"action": {"shape": [1], "low": 0, "high": 4}}
+ARM = {"name": "arm", "external": SPACES}
+SEEN = {"force": 3, "joints": [0.5, 1]}
+OWN = {"tasks": [ARM], "workers.collectors": 0, "workers.evaluators": 0, "train.warmup_steps": 0}
+OWN |= {"train.updates_per_step": 0.5, "train.spare_updates_per_step": 0, "train.compile": False}
+UNSCORED = OWN | {"train.total_steps": 10**6, "eval.episodes": 0}
+
+
+def play(episode, success=lambda actions: True, seen=SEEN, **ending):
+    actions = [episode.act(seen) for _ in range(4)]
+    episode.end(seen, success=success(actions), **ending)
+    return actions
+
+
+def data_folder(run, name="arm"):
+    return run / "episodes" / name / "mtsac-v0" / "data"
+
+
+def kept(run, name="arm"):
+    return minari.MinariDataset(data_folder(run, name))
+
+
+def count_kept(run):
+    return sum(json.loads(file.read_text())["total_episodes"] for file in run.glob("episodes/*/*/data/metadata.json"))
+
+
+def outbox_of(client):
+    return client._link.dispatcher.outbox
+
+
+def started(lab, settings=UNSCORED, run=None, **options):
+    """Return a trainer that has got as far as serving loops."""
+    trainer = lab.train(settings, run=run, **options)
+    trainer.wait_for("updates run eagerly")
+    return trainer
+
+
+def stop(trainer):
+    trainer.send_signal(signal.SIGINT)
+    trainer.finish(130)
+
+
+def deliver(run):
+    """Join a run, and send whatever waits for it."""
+    with CollectorClient(run) as client:
+        next(client.episodes(demonstrations=1)).discard()
+        wait_until(lambda: not outbox_of(client).waiting)
+
+
+def run_with_waiting_episodes(lab, backup=None):
+    """Leave a stopped run that has one episode, while three more wait for it. Return their files."""
+    trainer = started(lab)
+    with CollectorClient(lab.run) as client:
+        play(next(client.episodes()))
+        wait_until(lambda: count_kept(lab.run) == 1)
+        stop(trainer)
+        if backup:
+            shutil.copytree(lab.run, backup)
+        for _ in range(3):
+            play(next(client.episodes()))
+    return sorted(outbox_of(client).folder.iterdir())
