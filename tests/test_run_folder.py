@@ -229,3 +229,10 @@ def test_a_file_system_without_locks_gets_a_warning(lab, monkeypatch):
 
     monkeypatch.setattr("fcntl.flock", flock)
     assert "has no locks" in lab.inline(SHORT).finish().output
+
+
+def test_a_copy_that_only_lacks_its_last_scores_gets_them_from_its_own_workers(lab):
+    lab.inline({"train.total_steps": 200}).finish()
+    copy = shutil.copytree(lab.run, lab.folder / "copy")
+    assert "is a copy of" in lab.train({"train.total_steps": 200, "eval.final_scores": True}, run=copy).finish().output
+    assert "unseen" in read_checkpoint(copy).checks

@@ -57,6 +57,8 @@ class Journal:
             self._folder(name).mkdir(parents=True, exist_ok=True)
         journal_files.write_episode(self._path(name, entry), recording, len(self._entries[name]))
         self._enter(name, entry, recording.purpose, int(recording.corrected.sum()))
+        if len(self._entries[name]) == 1:  # without its metadata, the folder is no dataset at all
+            self.publish()
         return True
 
     def publish(self) -> None:

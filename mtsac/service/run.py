@@ -103,7 +103,7 @@ class Run:
             self._write_settings()
         else:
             self._retire_scores()
-            if config.external:  # whose loops need the id as soon as they join
+            if config.external or self.record.id:  # workers and loops go by the id as soon as they join
                 self._update_record(id=run_id)
 
     @property

@@ -130,7 +130,8 @@ class Training:
         task, parts = self.config.task_names.index(recording.task), recording.observations
         if recording.version is not None and recording.version < self._first_versions.get(recording.task, 0):
             return  # it has waited in an outbox since before its task changed
-        seen = parts.get("", [dict(zip(parts, row, strict=True)) for row in zip(*parts.values(), strict=True)])
+        by_name = (dict(zip(parts, row, strict=True)) for row in zip(*parts.values(), strict=True))
+        seen = parts.get("", by_name)
         shown = recording.corrected & (recording.purpose != "demonstration" or recording.success is not False)
         episode = Episode(
             list(seen), recording.actions, recording.rewards, recording.terminated, recording.success, shown
