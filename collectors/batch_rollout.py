@@ -21,9 +21,7 @@ from mtsac.suites.pool import EnvPool
 from mtsac.suites.vector.simulator import Steps, as_array
 from mtsac.wire.messages import Act
 
-# A member that has fallen over stays so while thousands of updates go by. So no episode may last for more than this
-# share of the batch's steps so far, unless it is short anyway.
-_EARLY_SHARE, _SHORT_EPISODE = 0.2, 100
+_USUAL_EPISODE_STEPS = 1000  # over which first episodes are staggered, where a batch states no time limit
 
 
 class Decisions(NamedTuple):
@@ -41,7 +39,11 @@ class Decisions(NamedTuple):
 
 
 class BatchRollout:
-    """Where no turn may pause an episode, each member plays one whole episode a turn."""
+    """Where no turn may pause an episode, each member plays one whole episode a turn.
+
+    Otherwise the members' first episodes are cut at evenly spread lengths. In step, they would all fall over at the
+    start, and stay so while thousands of updates go by. Staggered, some member is always near an episode's start.
+    """
 
     def __init__(self, task: int, pool: EnvPool, policy: Policy, turn_steps: int | None, pulse: Pulse) -> None:
         self._task, self._pool, self._config, self._policy, self._pulse = task, pool, pool.config, policy, pulse
@@ -51,8 +53,8 @@ class BatchRollout:
         self._turn = turn_steps and max(math.ceil(turn_steps / self.simulator.members), least)
         self._log: list[Decisions] = []
         self._solved: list[int] = []
-        self._is_running, self._age = False, 0
-        # It outlasts a reset of the whole batch: rewards are scaled by these sums, as they are in whole episodes.
+        self._is_running = self._has_begun = False
+        # It outlasts the cut of a first episode: rewards are scaled by these sums, as they are in whole episodes.
         self._discounted = np.zeros(self.simulator.members)
 
     def take_turn(self, work: Act, rng: np.random.Generator, most_steps: int) -> tuple[Span, list[Outcome]]:
@@ -70,9 +72,7 @@ class BatchRollout:
                     given = as_array(steps.info[key])[steps.real & steps.info.get(f"_{key}", True)]
                     values += [mean] if given.size and math.isfinite(mean := float(given.mean())) else []
             self._pulse()
-            self._age += 1
-            is_early = self._episodes.steps.max() > max(_EARLY_SHARE * self._age, _SHORT_EPISODE)
-            if self._turn and (is_early or not self._is_running):
+            if self._turn and not self._is_running:
                 self._reset(rng)
         means = {key: math.fsum(values) / len(values) for key, values in info.items() if values}
         return Span(self._task, taken, means), self._outcomes
@@ -101,15 +101,23 @@ class BatchRollout:
 
     def _reset(self, rng: np.random.Generator) -> None:
         start = Start(self._config.start_seed, self._pool.suite_of[self._task].training_goal(rng))
-        self._features = self._observe(self.simulator.reset(None if self._age and self._turn else start.reset_seed))
+        self._features = self._observe(
+            self.simulator.reset(None if self._has_begun and self._turn else start.reset_seed)
+        )
         members, self._is_running = self.simulator.members, True
         self._episodes, self._playing = Episodes(self._task, members), np.ones(members, bool)
         self._explorers = Explorers(members, self._config.train, self._policy, int(rng.integers(2**63)))
         self._explorers.begin(np.arange(members), self._progress)
         self._keys = 1 + secrets.randbelow(10**15) + np.arange(members)
+        self._has_begun, self._limits = True, np.full(members, self._config.train.episode_steps)
+        if self._turn and self.simulator.can_reset_some:
+            length, repeat = self.simulator.time_limit or _USUAL_EPISODE_STEPS, self._config.policy.action_repeat
+            # The last member's first episode is whole.
+            decisions = np.ceil(min(length, self._limits[0]) * np.arange(1, members) / members / repeat)
+            self._limits[:-1] = np.minimum(repeat * decisions, self._limits[0])
 
     def _decide(self, random: bool) -> np.ndarray:
-        """Those that hold an action keep it, with what it was decided on and what it has earned."""
+        """Choose new actions only where the action repeat has ended. Return each member's action."""
         head, steps = self._policy.head, self._episodes.steps
         due = steps % self._config.policy.action_repeat == 0
         noise = self._explorers.noise(due)
@@ -120,7 +128,7 @@ class BatchRollout:
                 outputs = self._policy.outputs(self._features, self._task)
                 outputs[:, : head.size] += self._explorers.push(steps, self._progress)
                 decisions = head.explore(outputs, noise)
-        fresh: tuple[Any, ...] = self._features, decisions, np.zeros(len(due)), np.zeros(len(due), bool)
+        fresh: tuple[Any, ...] = self._features, decisions, np.zeros(len(due)), np.zeros(len(due), bool), 0 * decisions
         if not due.all():
             fresh = tuple(np.where(due, new.T, old.T).T for new, old in zip(fresh, self._held, strict=True))
         self._held: tuple[Any, ...] = fresh
@@ -128,23 +136,26 @@ class BatchRollout:
 
     def _record(self, steps: Steps, most_steps: int) -> int:
         """Return how many members' steps count."""
-        (features, actions, rewards, shown), episodes = self._held, self._episodes
+        (features, actions, rewards, shown, executed_sum), episodes = self._held, self._episodes
         self._features = reached = self._observe(steps.observations)
         if steps.last is not None or steps.blind:
             # Nothing is bootstrapped from a terminal step, so its row stands without a last observation.
             reached = reached.copy()
             reached[steps.ended] = features[steps.ended] if steps.blind else self._observe(steps.last)
+        executed = actions
         if steps.correction:
-            helped, executed = steps.correction
-            actions = actions.copy()
-            actions[helped], shown = decisions_of(self._policy.spec, self._task, executed), shown | helped
-        counts = episodes.add(steps, steps.real & self._playing, features, actions, reached)
+            (helped, corrections), executed = steps.correction, actions.copy()
+            executed[helped], shown = decisions_of(self._policy.spec, self._task, corrections), shown | helped
+        executed_sum = executed_sum + executed
+        counts = episodes.add(steps, steps.real & self._playing, features, executed, reached)
         if episodes.void.all():
             raise Unstable("every member has met a number that is not finite")
         repeat = self._config.policy.action_repeat
         rewards = rewards + np.where(counts, steps.rewards, 0) / repeat
-        self._held = features, actions, rewards, shown
-        cut = ~steps.ended & (episodes.steps >= self._config.train.episode_steps)
+        self._held = features, actions, rewards, shown, executed_sum
+        if shown.any():  # a corrected row has the mean of the actions that were executed over its repeat
+            actions = np.where(shown[:, None], executed_sum / ((episodes.steps - 1) % repeat + 1)[:, None], actions)
+        cut = ~steps.ended & (episodes.steps >= self._limits)
         complete = counts & (steps.ended | cut | (episodes.steps % repeat == 0))
         earlier = self._discounted
         self._discounted = np.where(complete, self._config.sac.discount * earlier + rewards, earlier)
@@ -160,12 +171,17 @@ class BatchRollout:
         return min(int(count), most_steps)
 
     def _end(self, over: np.ndarray, cut: Mask) -> None:
-        episodes = self._episodes
-        self._outcomes += episodes.outcomes(over, cut)
+        episodes, limit = self._episodes, self._config.train.episode_steps
+        whole = over[~cut[over] | (self._limits[over] == limit)]  # a staggered first episode has no outcome
+        self._outcomes += episodes.outcomes(whole, cut)
         self._solved += self._keys[over[(episodes.success[over] > 0) & ~episodes.void[over]]].tolist()
         episodes.restart(over)
         self._explorers.begin(over, self._progress)
         self._keys = self._keys.copy()
-        self._keys[over], self._discounted[over] = self._keys.max() + 1 + np.arange(len(over)), 0
-        self._playing[over] = bool(self._turn)
-        self._is_running = not cut.any()  # only the whole batch can be reset
+        self._keys[over], self._discounted[whole] = self._keys.max() + 1 + np.arange(len(over)), 0
+        self._playing[over], self._limits[over] = bool(self._turn), limit
+        if cut.any() and self._turn and self.simulator.can_reset_some:
+            self._features = self._features.copy()  # the log holds the old array
+            self._features[cut] = self._observe(self.simulator.reset_some(cut))
+        elif cut.any():
+            self._is_running = False  # so the whole batch is reset

@@ -90,7 +90,7 @@ class _Recorder:
 
     def step(self, action: Any, repeat: int = 1, look: bool = True) -> Step:
         self.steps.append(step := self._env.step(action))
-        self.actions.append(action if step.correction is None else step.correction)
+        self.actions.append(action if step.executed is None else step.executed[0])
         self.observations.append(np.array(self.steps[-1].observation))
         return self.steps[-1]
 

@@ -43,7 +43,7 @@ def play(
             observation, steps, total = step.observation, steps + 1, total + step.reward
             success = success or (success if step.success is None else step.success)
             after_step()
-            helped = helped or step.correction is not None
+            helped = helped or step.executed is not None
             over = step.terminated or step.truncated or bool(success and plan.stop_at_success)
     except Unstable:
         return Outcome(task, steps, total, False if success is not None or env.reports_success else None, void=True)

@@ -36,6 +36,7 @@ class Rollout:
         self._success: bool | None = None
         self._void = self._cut = self._corrected = False
         self._info: dict[str, list[float]] = {key: [] for key in config.log.info}
+        self._pays_at_decisions = pool.suite_of[task].pays_at_decisions
         self.background = pool.suite_of[task].background
         goal = pool.suite_of[task].training_goal(rng)
         self._env, self._hindsight = pool.take(task), None
@@ -54,9 +55,11 @@ class Rollout:
             if not np.isfinite(decision).all():
                 raise Unstable("the policy's action is not finite")
             step = self._env.step(self._policy.to_env(self.task, decision), repeat)
-            if corrected := step.correction is not None:
-                decision, self._corrected = decisions_of(self._policy.spec, self.task, step.correction[None])[0], True
-            self.recorder.add(decision, step.reward, step.observation, corrected)
+            if corrected := step.executed is not None:
+                decision, self._corrected = decisions_of(self._policy.spec, self.task, step.executed).mean(0), True
+            # A repeat that a limit cuts short is paid as one that the task's own end does.
+            share = 1 if self._pays_at_decisions else repeat / self._policy.spec.acting.action_repeat
+            self.recorder.add(decision, step.reward * share, step.observation, corrected)
         except Unstable:
             if self.steps == 0:  # nothing can be learned from such a task, so it counts as failing
                 self._pool.discard(self._env)

@@ -50,10 +50,12 @@ class ChosenTasks:
     def checked(self, spec: PolicySpec) -> tuple["ChosenTasks", dict[int, "Traits"]]:
         """With what the entries of changed tasks leave open, and the traits of all that are played."""
         from mtsac.suites.checks import completed, undisturbed
+        from mtsac.suites.key_order import ordered_like
         from mtsac.suites.spaces import spaces_of
         from mtsac.suites.task_set import TaskSet
 
-        suites, tasks, traits = TaskSet(self.config).suite_of, list(self.config.tasks), {}
+        config = ordered_like(self.config, spec, {self.name(task): known for task, known in self.played.items()})
+        suites, tasks, traits = TaskSet(config).suite_of, list(config.tasks), {}
         for index, known in self.played.items():
             suite, task = suites[index], tasks[index]
             with undisturbed(), _hinting_at_what_is_withheld(task):

@@ -1,6 +1,5 @@
 """A VectorEnv as a task."""
 
-import itertools
 from contextlib import closing
 
 import gymnasium
@@ -131,13 +130,23 @@ def test_a_correction_is_what_replay_holds_and_is_never_the_policys_success(mode
     assert {one.steps for chunk in chunks for one in chunk.outcomes if one.success} == {4}
 
 
-def test_early_in_a_run_long_episodes_are_started_afresh_and_not_reported():
-    chunks, rows, _ = collected(batch(members=1, first=298), {"workers.turn_steps": 1000}, chunks=1)
-    lengths = [int(row[-1]) for row, after in itertools.pairwise(rows) if after[2] == 0]
-    assert lengths[:4] == [101] * 4
-    assert lengths == sorted(lengths)
-    assert chunks[0].trajectories.earlier_returns[1] == pytest.approx(400)  # rewards are scaled as in whole episodes
-    assert {one.steps for one in chunks[0].outcomes} == {lengths[-1]} == {300}
+@pytest.mark.parametrize("mode", MODES)
+def test_first_episodes_are_staggered_and_not_reported_and_every_later_one_reaches_its_end(mode):
+    settings = {"workers.turn_steps": 1000, "train.episode_steps": 120}
+    chunks, rows, _ = collected(batch(members=4, first=98, mode=mode), settings, chunks=1)
+    lengths = {}
+    for member, episode, *_, age in rows.tolist():
+        lengths[member, episode] = max(lengths.get((member, episode), 0), age)
+    assert [lengths[member, 0] for member in range(98, 102)] == [30, 60, 90, 103]
+    assert [lengths[member, 1] for member in range(98, 102)] == [100, 101, 102, 103]
+    assert {(one.steps, one.cut) for one in chunks[0].outcomes} == {(100 + extra, False) for extra in range(4)}
+    assert (rows[:, :2] == rows[:, -3:-1]).all()
+
+
+def test_a_same_step_batch_whose_members_reuse_their_observations_array_is_refused():
+    kwargs = {"id": "toys:Thrifty-v0", "num_envs": 2, "vector_kwargs": {"autoreset_mode": "SameStep"}}
+    with pytest.raises(mtsac.InputError, match="'final_obs' shows the next episode's start"):
+        prepared({"name": "a", "vector": "gymnasium:make_vec", "kwargs": kwargs})
 
 
 def test_a_member_that_breaks_loses_only_the_rest_of_its_episode():

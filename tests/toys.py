@@ -86,6 +86,17 @@ class Counting(Target):
         return observation, float(self.steps), False, over, {}
 
 
+class Thrifty(Target):
+    """Writes each observation into one array."""
+
+    seen = None
+
+    def observe(self):
+        self.seen = np.zeros(2, "f") if self.seen is None else self.seen
+        self.seen[:] = self.np_random.uniform(0, 2, 2)
+        return self.seen
+
+
 class Flash(Target):
     """Succeeds at its third step only."""
 
@@ -221,7 +232,7 @@ class Odd(Target):
             self.action_space = MultiDiscrete([2, 2])
 
 
-for kind in (Target, Pick, Steady, Unpaid, Counting, Flash, Faulty, Wide, Nested, Pairs, Reach, Trap, Odd):
+for kind in (Target, Pick, Steady, Unpaid, Counting, Thrifty, Flash, Faulty, Wide, Nested, Pairs, Reach, Trap, Odd):
     gymnasium.register(f"{kind.__name__}-v0", kind)
 
 

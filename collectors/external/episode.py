@@ -16,6 +16,7 @@ from collectors.exploration import Explorer
 from collectors.external.dispatcher import Assignment
 from collectors.external.spool import Spool
 from mtsac.core.settings import Config
+from mtsac.policy.policy import Policy
 from mtsac.suites.external import LARGEST_NUMBER, is_finite
 from mtsac.wire import episode_file
 from mtsac.wire.messages import TaskProgress
@@ -61,6 +62,7 @@ class Episode:
             unguided = [TaskProgress(0.0, self.max_steps, stuck=False)] * len(config.tasks)
             self._explorer = Explorer(index, unguided, config.train, policy, uuid.uuid4().int)
             self._observe = policy.spec.features(index, only_seen=True)
+            self._policys_keys = list(policy.spec.spaces.of(index).leaves)
 
     @_while_open
     def act(self, observation: Any) -> Any:
@@ -69,8 +71,7 @@ class Episode:
             raise ValueError(f"task '{self.task}' has max_steps: {self.max_steps}, so this episode has to end")
         parts, policy = self._checked(observation), self._policy
         if policy and self._steps % self._repeat == 0:
-            whole = dict(zip(self._names, parts, strict=True)) if policy.spec.sight.by_parts else None
-            features = self._observe(parts[0] if "" in self._names else whole or np.concatenate(parts, axis=None))
+            features = self._observe(self._for_policy(dict(zip(self._names, parts, strict=True)), policy))
             outputs, head = policy.outputs(features[None], [self._index])[0], policy.head
             decision = head.greedy(outputs) if self.scored else head.explore(outputs, self._explorer.noise())
             is_sound = np.isfinite(decision).all()
@@ -163,6 +164,13 @@ class Episode:
             self._spool.save()
         finally:  # also if Ctrl-C comes while the disk is busy
             self._hand_in(self.assignment, self._spool)
+
+    def _for_policy(self, by_name: dict[str, np.ndarray], policy: Policy) -> Any:
+        if "" in by_name or policy.spec.sight.by_parts:
+            return by_name.get("", by_name)
+        return np.concatenate(
+            [by_name[key] for key in self._policys_keys], axis=None
+        )  # quicker than Gymnasium's flatten
 
     def _checked(self, observation: Any) -> list[np.ndarray]:
         given, arrays = {"": observation} if "" in self._names else observation, []

@@ -124,6 +124,12 @@ class Recording(Struct, frozen=True, kw_only=True):
     success: bool | None
     cut: bool = False  # by a limit of the run's, and not by the task
 
+    @property
+    def expert(self) -> np.ndarray:
+        """For each step, whether its action is one to imitate. Those of a demonstration that has failed are not."""
+        has_failed = self.purpose == "demonstration" and self.success is False
+        return np.zeros_like(self.corrected) if has_failed else self.corrected
+
     def outcome(self, task: int) -> Outcome:
         """Judge it as the policy's own work: an episode in which it was helped, or that was discarded, fails."""
         steps, start = len(self.actions), 0

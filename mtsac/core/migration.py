@@ -3,6 +3,8 @@
 A new setting is given the value under which the old run behaves as it did, whatever its default is.
 """
 
+import re
+from collections import ChainMap
 from collections.abc import Mapping
 from typing import Any
 
@@ -98,9 +100,13 @@ def listed_its_defaults(found: int) -> bool:
 
 def migrate_state(values: Plain, arrays: Mapping[str, Any], found: int, config: Config) -> Mapping[str, Any]:
     """Change `values`, and return the arrays."""
+    if found < 3:
+        arrays = _migrate_state_to_3(values, arrays, config)
     if found < 4:
         values["training"]["first_versions"] = {}
-    return arrays if found > 2 else _migrate_state_to_3(values, arrays, config)
+        rings = [name.removesuffix("solved") for name in arrays if re.fullmatch(r"replay\.\d+\.solved", name)]
+        arrays = ChainMap({f"{ring}pinned": np.zeros_like(arrays[f"{ring}solved"]) for ring in rings}, arrays)  # type: ignore[arg-type]
+    return arrays
 
 
 def _migrate_state_to_3(values: Plain, arrays: Mapping[str, Any], config: Config) -> Mapping[str, Any]:

@@ -86,6 +86,7 @@ class Task(Section, frozen=True):
     action_range: tuple[Bound, Bound] | None = None  # in which the policy acts, where that is not the task's bounds
     unwrap: tuple[str, ...] | None = None  # the classes of the wrappers that are taken off, by name
     keeps_state: bool | None = None  # from one episode to the next, so that each scored one needs a new instance
+    observation_keys: tuple[str, ...] | None = None  # of a Dict observation, in the order in which the policy has them
 
     @property
     def id(self) -> str:
@@ -111,7 +112,7 @@ class Task(Section, frozen=True):
         return structs.replace(self, **{key: getattr(other, key) for key in PROBED if getattr(self, key) is None})
 
 
-PROBED = "return_range", "success_at", "action_range", "unwrap", "keeps_state", "external"
+PROBED = "return_range", "success_at", "action_range", "unwrap", "keeps_state", "observation_keys", "external"
 
 
 def count_collected(tasks: Sequence[Task]) -> int:

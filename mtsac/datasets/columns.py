@@ -14,6 +14,7 @@ USUAL_KEYS = {
     "actions": ("actions", "action"),
     "rewards": ("rewards", "reward", "next.reward"),
     "terminated": ("terminated", "terminations"),  # `dones` and `next.done` are true at a time limit too
+    "expert": ("expert",),  # for each step: a person or a script chose its action
     "success": (*SUCCESS_KEYS, OPERATOR_SUCCESS_KEY, *(f"infos/{key}" for key in SUCCESS_KEYS)),
 }
 _WHOLE = "observations", "observation", "obs"
@@ -49,6 +50,8 @@ class Reading:
         if not (keys := self.key_of(role)):
             return None
         values = self._numbers(keys[0]).astype(float).ravel()
+        if len(values) == 1 and role == "expert":
+            return values.repeat(steps)
         if len(values) == 1 and role != "rewards":
             return np.append(np.zeros(steps - 1), values)
         if len(values) not in (steps, steps + 1):

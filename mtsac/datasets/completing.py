@@ -44,7 +44,9 @@ def whole_episode(reading: Reading, target: Target) -> Episode:
     if lacks_last and steps == len(actions) > 1 and not (terminated or stops_at_success):
         steps -= 1  # rather than a step that leads nowhere
     success = None if flags is None else bool(flags[-1] if target.task.success_at == "last" else flags.any())
-    shown = np.full(steps, success is not False)
+    # A dataset that does not say who acted counts as demonstrations, but for the episodes that fail.
+    expert = reading.by_step("expert", len(actions))
+    shown = np.full(steps, success is not False) if expert is None else expert[:steps] > 0
     return Episode(observations[: steps + 1], actions[:steps], rewards[:steps], terminated, success, shown)
 
 

@@ -73,7 +73,7 @@ class Journal:
         later = [(entry, name) for name, entries in self._entries.items() for entry in entries if entry.number >= count]
         for entry, name in sorted(later):
             try:
-                recording = journal_files.read_recording(self._path(name, entry), entry, name)
+                recording = journal_files.as_recording(*journal_files.read_arrays(self._path(name, entry)), entry, name)
                 check_recording(recording, self._tasks[name])
             except (DamagedFile, BadMessage, KeyError) as error:
                 self._entries[name].remove(entry)

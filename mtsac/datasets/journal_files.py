@@ -93,8 +93,7 @@ def read_arrays(path: Path) -> tuple[dict[str, np.ndarray], dict[str, Any]]:
         return arrays, dict(episode.attrs)
 
 
-def read_recording(path: Path, entry: Entry, task: str) -> Recording:
-    arrays, attributes = read_arrays(path)
+def as_recording(arrays: dict[str, np.ndarray], attributes: dict[str, Any], entry: Entry, task: str) -> Recording:
     observed = (name for name in arrays if name.partition("/")[0] == "observations")
     return Recording(
         id=entry.id,

@@ -89,15 +89,15 @@ def _minari(path: Path) -> Episodes:
 
 def _journal(path: Path) -> Episodes:
     """Read a run's own episodes file by file, so that a damaged or deleted one costs no other."""
-    from mtsac.datasets.journal_files import DamagedFile, list_episodes, read_arrays
+    from mtsac.datasets.journal_files import DamagedFile, as_recording, list_episodes, read_arrays
 
     for number, entry in enumerate(list_episodes(path)):
         try:
-            columns, _ = read_arrays(path / entry.file_name)
+            columns, attributes = read_arrays(path / entry.file_name)
         except DamagedFile as error:
             log.warning(f"the episode {path / entry.file_name} is damaged ({error}). The others are used.")
         else:
-            yield f"episode {number}", columns
+            yield f"episode {number}", columns | {"expert": as_recording(columns, attributes, entry, "").expert}
 
 
 def _robomimic(path: Path) -> Episodes:

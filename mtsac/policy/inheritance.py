@@ -25,6 +25,18 @@ def check_inheritable(old: PolicySpec, new: PolicySpec, source: str) -> None:
         )
 
 
+def require_same_keys(old: PolicySpec, new: PolicySpec, matched: Mapping[int, int], source: str) -> None:
+    """Refuse a task whose observation has other keys, or other sizes under them, than the task that it starts as."""
+    for ours, theirs in () if old.sight.by_parts or new.sight.by_parts else matched.items():
+        before, after = old.spaces.of(theirs), new.spaces.of(ours)
+        sizes = [{key: leaf.size for key, leaf in spaces.leaves.items()} for spaces in (before, after)]
+        if before.structure and after.structure and sizes[0] != sizes[1]:
+            raise InputError(
+                f"cannot start from {source}: the observation of '{new.task_names[ours]}' has {sizes[0]} there and "
+                f"{sizes[1]} here. Keys are matched by name, so give them the same names and sizes."
+            )
+
+
 def matched_tasks(old: PolicySpec, new: PolicySpec, renamed: Mapping[str, str]) -> dict[int, int]:
     """For each task that has one, the index of the parent's task that it starts as."""
     if unknown := [name for name in renamed.values() if name not in old.task_names]:

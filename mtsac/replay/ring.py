@@ -30,14 +30,16 @@ def empty_columns(spec: PolicySpec, capacity: int, labelled: bool) -> dict[str, 
 class Ring:
     """Row i has its observation at i. Those that end a trajectory start no row, and take slots from -1 down.
 
-    The first `kept` rows are never written over.
+    The first `kept` rows are never written over. Nor are `pinned` ones: an expert's rows that came later, which the
+    writing passes over. Together they take at most half of the ring.
     """
 
     def __init__(self, columns: Mapping[str, Tensor]) -> None:
         self.columns, self.capacity = columns, len(columns["steps"])
         self.kept = self.added = self._ends = 0
         self._ahead = columns["ahead"].cpu().numpy()
-        self._taken, self.solved, self._relabelled = np.zeros((3, self.capacity), bool)
+        self._taken, self.solved, self._relabelled, self._pinned = np.zeros((4, self.capacity), bool)
+        self._pinned_count = 0
         self._episode = np.zeros(self.capacity, np.int32)
 
     @property
@@ -46,9 +48,9 @@ class Ring:
 
     def write(self, rows: Rows, numbers: np.ndarray, pixels: np.ndarray) -> np.ndarray:
         """Return where the rows went."""
-        room = self.capacity - self.kept
-        rows = rows.only(slice(-room, None))
-        places = self.kept + (self.added + np.arange(len(rows.at) + 1)) % room
+        room = self.capacity - self.kept - self._pinned_count
+        rows, pins, numbers, pixels = self._with_pins(rows.only(slice(-room, None)), numbers, pixels)
+        places, passed = self._next_places(len(rows.at))
         index, slots = places[:-1], np.zeros(len(numbers), np.int32)
         self._mark_ends(index, taken=False)
         self._mark_ends(places[-1:] if len(index) < room else places[:0], taken=True)  # the oldest row that stays
@@ -62,7 +64,8 @@ class Ring:
         solved = rows.solved & (not self._relabelled[: self.kept].any())
         self._ahead[index], self.solved[index] = slots[rows.ahead], solved | rows.demonstration
         self._relabelled[index], self._episode[index] = rows.relabelled, rows.episode
-        self.added += len(index)
+        self._pinned[index], self._pinned_count = pins, self._pinned_count + int(pins.sum())
+        self.added += passed
         if keys := set(rows.episode[solved & ~rows.relabelled].tolist()) - {0}:  # in their earlier pieces too
             self.solved[: self.size] |= np.isin(self._episode[: self.size], np.fromiter(keys, np.int32))
         return index
@@ -70,11 +73,13 @@ class Ring:
     def keep(self) -> None:
         """What has been written so far stays for good."""
         self.kept, self.added = self.size, 0
+        self._unpin()
 
     def clear(self) -> None:
         """Drop all rows, also those that were kept."""
         self._mark_ends(np.arange(self.size), taken=False)
         self.kept = self.added = 0
+        self._unpin()
 
     def forget_kept_rewards(self) -> None:
         """Leave the kept rows only to be imitated."""
@@ -87,8 +92,10 @@ class Ring:
         state = self.state()
         observed = [np.concatenate([state[name], state[f"last_{name}"]]) for name in _OBSERVED]
         rows = Rows._make([np.arange(self.size), *(state[name] for name in Rows._fields[1:-1]), self._episode])
+        rows = rows._replace(ahead=rows.ahead % max(len(observed[0]), 1))  # an end's slot counts from the back
         self._mark_ends(np.arange(self.kept, self.size), taken=False)
         self.added = 0
+        self._unpin()
         self.write(rows.only(stays), *observed)
 
     def state(self) -> dict[str, np.ndarray]:
@@ -98,6 +105,7 @@ class Ring:
             f"last_{name}": self.columns[name][2 * self.capacity - self._ends :].cpu().numpy() for name in _OBSERVED
         }
         flags = {"solved": self.solved[: self.size], "relabelled": self._relabelled[: self.size]}
+        flags["pinned"] = self._pinned[: self.size]
         return columns | ends | flags | {"counts": np.array([self.kept, self.added])}
 
     def restore(self, saved: Mapping[str, np.ndarray]) -> None:
@@ -112,7 +120,37 @@ class Ring:
         self._ahead[index], self.solved[index], self._relabelled[index] = (
             saved[name] for name in ("ahead", "solved", "relabelled")
         )
+        self._pinned[index], self._pinned_count = saved["pinned"], int(saved["pinned"].sum())
         self._mark_ends(index, taken=True)
+
+    def _next_places(self, count: int) -> tuple[np.ndarray, int]:
+        """Return the places of so many new rows and of the row after them, and how far the writing moves on."""
+        ahead = np.arange(count + 1 + self._pinned_count)
+        places = self.kept + (self.added + ahead) % (self.capacity - self.kept)
+        if not self._pinned_count:
+            return places, count
+        free = np.flatnonzero(~self._pinned[places])[: count + 1]
+        places = np.append(places[free], places[free[0]])[: count + 1]  # if they fill the ring, the first follows them
+        return places, int(free[count - 1]) + 1 if count else 0
+
+    def _with_pins(
+        self, rows: Rows, numbers: np.ndarray, pixels: np.ndarray
+    ) -> tuple[Rows, np.ndarray, np.ndarray, np.ndarray]:
+        """Choose the rows to pin. They get their own copy of each next observation that an unpinned row holds."""
+        pins = rows.demonstration & (
+            np.cumsum(rows.demonstration) <= self.capacity // 2 - self.kept - self._pinned_count
+        )
+        if not pins.any():
+            return rows, pins, numbers, pixels
+        borrowing = pins & ~np.isin(rows.ahead, rows.at[pins])
+        borrowed, places = np.unique(rows.ahead[borrowing], return_inverse=True)
+        ahead = rows.ahead.copy()
+        ahead[borrowing] = len(numbers) + places
+        numbers, pixels = (np.concatenate([array, array[borrowed]]) for array in (numbers, pixels))
+        return rows._replace(ahead=ahead), pins, numbers, pixels
+
+    def _unpin(self) -> None:
+        self._pinned[:], self._pinned_count = False, 0
 
     def _mark_ends(self, index: np.ndarray, taken: bool) -> None:
         ahead = self._ahead[index[index < self.size]]

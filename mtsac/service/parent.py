@@ -9,7 +9,7 @@ from mtsac.core.origin import Given
 from mtsac.core.settings import Config
 from mtsac.core.spec import PolicySpec
 from mtsac.errors import InputError
-from mtsac.policy.inheritance import check_inheritable, inherit, matched_tasks
+from mtsac.policy.inheritance import check_inheritable, inherit, matched_tasks, require_same_keys
 from mtsac.policy.teacher import Teacher
 from mtsac.policy_files import policy_of
 from mtsac.store.checkpoint import Checkpoint, read_checkpoint, with_private_settings, write_checkpoint
@@ -34,6 +34,7 @@ class Parent:
                 f"Give it one of {', '.join(self._snapshot.spec.task_names)} with 'as'."
             )
         self._matched = matched_tasks(self._snapshot.spec, spec, config.train.init_tasks | borrowed)
+        require_same_keys(self._snapshot.spec, spec, self._matched, str(path))
         self._same_rewards = {
             ours: theirs for ours, theirs in self._matched.items() if _is_same_task(checkpoint, theirs, config, ours)
         }

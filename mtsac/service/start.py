@@ -40,6 +40,7 @@ from mtsac.store.logs import METRIC_KEYS
 from mtsac.store.resume import ResumeStates
 from mtsac.store.run_folder import RunFolder
 from mtsac.suites.checks import undisturbed
+from mtsac.suites.key_order import ordered_like
 from mtsac.suites.starts import find_demonstrated_seeds
 from mtsac.suites.task_set import TaskSet
 from mtsac.tables import counted
@@ -118,7 +119,7 @@ def _carry_on(opened: Run, copy: code.Copy, setup: Setup, stop: StopRequest, har
     _require_whole(opened)
     if opened.config.external and setup.make_workers is inline_workers:
         raise InputError("external tasks reach the trainer through its socket, which an inline run does not have.")
-    config, drivers = start_hardware(opened.config, copy, hardware)
+    config, drivers = start_hardware(_with_known_key_order(opened), copy, hardware)
     settled = settle(config, opened.known_tasks, setup.make_workers is inline_workers)
     config, goal_rules = settled.config, settled.goal_rules
     spec = policy_spec(config, settled.spaces)
@@ -173,6 +174,17 @@ def _carry_on(opened: Run, copy: code.Copy, setup: Setup, stop: StopRequest, har
             training = Training(config, spec, learner, versions, clock, goal_rules)
             TrainingPhase(opened, loop, training, shown).carry_out()
         score_to_the_end(opened, loop)
+
+
+def _with_known_key_order(opened: Run) -> Config:
+    """Match observations by name with those of the policy that the run starts from, or has stored."""
+    config, stored = opened.config, opened.history.best or opened.history.final
+    if stored:  # a run of format 3 has the order only there
+        return ordered_like(config, stored.snapshot.spec, {})
+    if config.train.init_from and not opened.folder.has_state():
+        parent = read_checkpoint(Path(config.train.init_from)).snapshot.spec
+        return ordered_like(config, parent, config.train.init_tasks | config.held_out)
+    return config
 
 
 def _add_help(

@@ -20,6 +20,7 @@ from mtsac.core.settings import Task
 from mtsac.errors import InputError
 from mtsac.suites.action_range import useful_range
 from mtsac.suites.goal_trials import find_goal_rule
+from mtsac.suites.key_order import list_keys
 from mtsac.suites.normalizers import find_normalizers
 from mtsac.suites.probe import Traits
 from mtsac.suites.spaces import spaces_of
@@ -66,7 +67,7 @@ def completed(suite: Suite, task: Task) -> tuple[Task, Traits]:
         unwrap=(),
         keeps_state=traits.keeps_state,
     )
-    return task.filled_from(probed), traits
+    return replace(task.filled_from(probed), observation_keys=list_keys(traits.observations) or None), traits
 
 
 def goal_rule(suite: Suite, task: Task, traits: Traits) -> GoalRule:

@@ -36,7 +36,7 @@ class Step(NamedTuple):
     success: bool | None = None  # None: the task reports none
     steps: int = 1  # simulator steps taken
     info: Mapping[str, Any] = {}  # of the last of them
-    correction: Any = None  # the action that was executed instead, where somebody took over
+    executed: Any = None  # where somebody took over: the action that was executed at each of the steps
 
 
 class Camera(NamedTuple):

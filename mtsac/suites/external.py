@@ -10,6 +10,7 @@ from gymnasium import Space, spaces
 from mtsac.core.experience import Recording
 from mtsac.core.settings import Declared, External, Task
 from mtsac.errors import BadMessage, InputError
+from mtsac.suites.key_order import in_order
 from mtsac.suites.probe import Traits
 from mtsac.suites.suite import Suite
 
@@ -58,7 +59,10 @@ class OwnLoop(Suite):
 
     def traits(self, task: Task) -> Traits:
         assert task.external, "hardware has declared itself before a run is settled"
-        return Traits(*spaces_of(task.external), (task.external.max_steps,), idle_reward=0.0)
+        observations, actions = spaces_of(task.external)
+        return Traits(
+            in_order(observations, task.observation_keys), actions, (task.external.max_steps,), idle_reward=0.0
+        )
 
     def is_stock(self, task: Task) -> bool:
         return True

@@ -65,14 +65,14 @@ class GymEnv:
 
     def step(self, action: Any, repeat: int = 1, look: bool = True) -> Step:
         self._take_context()
-        total, steps, success, corrections = 0.0, 0, None, []
+        total, steps, success, corrections = 0.0, 0, None, {}
         terminated = truncated = False
         while steps < repeat and not (terminated or truncated):
             observation, reward, terminated, truncated, info = self._env.step(copy.copy(action))  # it may write to it
             total += np.asarray(reward, dtype=float).item()
             steps += 1
             if (correction := read_correction(info)) is not None:
-                corrections.append(correction)
+                corrections[steps] = correction
             if (flag := read_success(info, bool(terminated or truncated) or not self._only_last_success)) is not None:
                 success = success or flag
         # Over `repeat`, not `steps`: a reward at a terminal step then keeps its weight beside the others.
@@ -80,10 +80,8 @@ class GymEnv:
             self._as_array(observation), total / repeat, bool(terminated), bool(truncated), success, steps, info
         )
         if corrections:
-            executed = np.mean([np.ravel(one) for one in corrections + [action] * (steps - len(corrections))], axis=0)
-            step = step._replace(
-                correction=corrections[-1] if isinstance(action, int) else executed.reshape(action.shape)
-            )
+            executed = [np.reshape(corrections.get(one + 1, action), np.shape(action)) for one in range(steps)]
+            step = step._replace(executed=np.array(executed))
         if self.tape:
             self.tape.note(action, repeat, step)
         return step

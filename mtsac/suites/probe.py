@@ -91,7 +91,7 @@ def play(
     seen = [as_array(start[0]).astype(float)]
     meanwhile()
     seed_globals(0)
-    for action in actions or [_usual_action(env)] * _STEPS:
+    for action in actions or [usual_action(env)] * _STEPS:
         observation, reward, terminated, truncated, _ = env.step(action.copy())
         seen.append(np.append(as_array(observation), np.asarray(reward)))
         if terminated or truncated:
@@ -140,14 +140,14 @@ def _tried(traits: Traits, env: Environment, instance: Callable[[], Environment]
 
     def run_the_other() -> None:
         other.reset(seed=1)
-        other.step(_usual_action(other).copy())  # a task that always starts from one pose shows nothing at a reset
+        other.step(usual_action(other).copy())  # a task that always starts from one pose shows nothing at a reset
 
     shares_state = takes_over or share_a_simulator(env, other)
     shares_state = shares_state or (repeatable and not same(first, play(env, meanwhile=run_the_other)))
     return traits._replace(repeatable=repeatable or keeps_state, keeps_state=keeps_state, shares_state=shares_state)
 
 
-def _usual_action(env: Environment) -> Any:
+def usual_action(env: Environment) -> Any:
     space: Any = env.action_space
     return np.clip(np.full_like(space.low, 0.5), space.low, space.high) if hasattr(space, "low") else space.start
 

@@ -11,6 +11,7 @@ from mtsac.core.scores import Start
 from mtsac.core.settings import Task
 from mtsac.suites.env import Env, Environment
 from mtsac.suites.gym_env import GymEnv
+from mtsac.suites.key_order import with_keys_in_order
 from mtsac.suites.normalizers import without
 from mtsac.suites.probe import Traits
 
@@ -19,7 +20,8 @@ def wrapped(env: Environment, task: Task) -> Environment:
     base = gymnasium.vector.VectorWrapper if task.vector else gymnasium.Wrapper
     for wrapper in task.wrappers:
         env = parts.resolve("wrapper", wrapper.kind, base)(env, **copy.deepcopy(wrapper.kwargs))
-    return without(task.unwrap, env) if task.unwrap else env
+    env = without(task.unwrap, env) if task.unwrap else env
+    return env if task.vector else with_keys_in_order(env, task)
 
 
 class AsGymnasium(gymnasium.Env[Any, Any]):

@@ -132,9 +132,8 @@ class Training:
             return  # it has waited in an outbox since before its task changed
         by_name = (dict(zip(parts, row, strict=True)) for row in zip(*parts.values(), strict=True))
         seen = parts.get("", by_name)
-        shown = recording.corrected & (recording.purpose != "demonstration" or recording.success is not False)
         episode = Episode(
-            list(seen), recording.actions, recording.rewards, recording.terminated, recording.success, shown
+            list(seen), recording.actions, recording.rewards, recording.terminated, recording.success, recording.expert
         )
         version = recording.version if recording.version in self._updates_at else self.latest.version
         outcomes = () if recording.purpose == "demonstration" else (recording.outcome(task),)

@@ -75,8 +75,13 @@ def start_hardware(config: Config, copy: code.Copy, stack: ExitStack) -> tuple[C
             tasks[index] = driver.completed_task()
             if task.unwrap is None and (names := tasks[index].unwrap):
                 log.info(f"task '{task.name}' runs without {' and '.join(names)}: give its policy raw observations")
-            if task.external and json.encode(task.external) != json.encode(tasks[index].external):
+            if task.external and _plain(task.external) != _plain(tasks[index].external):
                 raise InputError(
                     f"task '{task.name}' has other spaces, or another time limit, than when this run began."
                 )
     return keys.amended(config, {"tasks": tasks}) if drivers else config, drivers
+
+
+def _plain(declared: object) -> object:
+    """Turn declared spaces into dicts and lists, so that the order of their keys does not count."""
+    return json.decode(json.encode(declared))

@@ -1,16 +1,21 @@
 """A batched simulator, as rollouts step it: in numpy's arrays, and alike under every autoreset mode."""
 
+import operator
 import warnings
 from collections.abc import Callable, Mapping
+from contextlib import suppress
 from typing import Any, NamedTuple
 
 import numpy as np
-from gymnasium.vector import AutoresetMode
+from gymnasium.vector import AsyncVectorEnv, AutoresetMode, SyncVectorEnv
 from numpy.typing import NDArray
 
 from mtsac.core.settings import Task
 from mtsac.suites.gym_env import seed_globals
 from mtsac.suites.info_keys import Info, Mask, read_batch_corrections, read_batch_success
+
+# Where Gymnasium, EnvPool and Isaac Lab keep it.
+_TIME_LIMITS = "max_episode_steps", "spec.max_episode_steps", "spec.config.max_episode_steps", "max_episode_length"
 
 
 class Steps(NamedTuple):
@@ -32,13 +37,13 @@ class Simulator:
     """One that `keeps_state` is made anew, from the seed, whenever it is reset."""
 
     def __init__(self, make: Callable[[int], Any], task: Task) -> None:
-        self._make, self._task = make, task
+        self._make, self.task = make, task
         self._adopt(make(0))
 
     def reset(self, seed: int | None) -> Any:
         if seed is not None:
             seed_globals(seed)
-            if self._task.keeps_state:
+            if self.task.keeps_state:
                 self.env.close()
                 self._adopt(self._make(seed))
         with warnings.catch_warnings():
@@ -59,12 +64,35 @@ class Simulator:
         success, final = read_batch_success(info, self.members, self._read), info.get("final_info")
         if isinstance(final, Mapping):
             success = np.where(ended, read_batch_success(final, self.members, self._read), success)
-        if self._task.success_at == "last":
+        if self.task.success_at == "last":
             success = np.where(ended, success, np.minimum(success, 0))
         correction = self._correction(info, final, ended, actions)
         steps = Steps(observations, rewards, terminated, ended, real, success, info, correction=correction)
         self._have_ended = ended
-        return self._with_last(steps) if self._mode is not AutoresetMode.NEXT_STEP and ended.any() else steps
+        return self._with_last(steps) if self.mode is not AutoresetMode.NEXT_STEP and ended.any() else steps
+
+    @property
+    def time_limit(self) -> int | None:
+        for place in _TIME_LIMITS:
+            with suppress(AttributeError, TypeError):
+                if 0 < (limit := int(operator.attrgetter(place)(self.env.unwrapped))) < 2**31 - 1:
+                    return limit
+        return None
+
+    @property
+    def can_reset_some(self) -> bool:
+        """Whether it is known to take Gymnasium's `reset_mask`. Any other might reset all of its members instead."""
+        is_envpool = any(kind.__module__.startswith("envpool.") for kind in type(self.env).__mro__)
+        is_gymnasiums = isinstance(self.env.unwrapped, SyncVectorEnv | AsyncVectorEnv)
+        return is_envpool or is_gymnasiums or self.mode is AutoresetMode.DISABLED
+
+    def reset_some(self, which: Mask) -> Any:
+        """Start new episodes in these members, and return their first observations."""
+        self._have_ended = self._have_ended & ~which
+        observations = _each(as_array, self.env.reset(options={"reset_mask": which.copy()})[0])
+        return _each(
+            lambda part: part[which] if len(part) == self.members else part, observations
+        )  # EnvPool gives theirs
 
     def close(self) -> None:
         self.env.close()
@@ -72,23 +100,23 @@ class Simulator:
     def _adopt(self, env: Any) -> None:
         self.env, self.members = env, int(env.num_envs)
         mode = env.metadata.get("autoreset_mode")
-        self._mode = AutoresetMode(mode) if mode else None
+        self.mode = AutoresetMode(mode) if mode else None
 
     def _real(self, rewards: NDArray[Any], ended: Mask) -> Mask:
         """Where no mode is stated, a step that could have been only a reset is taken for one."""
-        if self._mode is None and (self._have_ended & (ended | (rewards != 0))).any():
-            self._mode = AutoresetMode.SAME_STEP
-        return ~self._have_ended if self._mode in (None, AutoresetMode.NEXT_STEP) else np.ones(self.members, bool)
+        if self.mode is None and (self._have_ended & (ended | (rewards != 0))).any():
+            self.mode = AutoresetMode.SAME_STEP
+        return ~self._have_ended if self.mode in (None, AutoresetMode.NEXT_STEP) else np.ones(self.members, bool)
 
     def _with_last(self, steps: Steps) -> Steps:
         ended = steps.ended
-        if self._mode is AutoresetMode.DISABLED:
+        if self.mode is AutoresetMode.DISABLED:
             last = _each(lambda part: part[ended], steps.observations)
             fresh = self.env.reset(options={"reset_mask": ended.copy()})[0]
             return steps._replace(observations=_each(as_array, fresh), last=last)
         if (final := steps.info.get("final_obs", steps.info.get("final_observation"))) is None:
             return steps._replace(blind=True)
-        self._mode = AutoresetMode.SAME_STEP
+        self.mode = AutoresetMode.SAME_STEP
         if isinstance(final, np.ndarray) and final.dtype == object:  # one for each member, and not a batch
             return steps._replace(last=_each(lambda *parts: np.stack(list(map(as_array, parts))), *final[ended]))
         return steps._replace(last=_each(lambda part: as_array(part)[ended], final))

@@ -3,28 +3,28 @@
 import copy
 import inspect
 import itertools
-import operator
 from collections.abc import Iterator, Mapping
 from contextlib import closing, suppress
 from typing import Any
 
 import gymnasium
 import numpy as np
+from gymnasium.vector import AutoresetMode
 
 from mtsac.core import parts
 from mtsac.core.settings import Task
 from mtsac.errors import InputError
-from mtsac.suites.env import UNOBSERVED, close_quietly
+from mtsac.suites.env import UNOBSERVED, Environment, close_quietly
+from mtsac.suites.gym_env import array_maker
 from mtsac.suites.info_keys import CORRECTION_KEY, NO_FLAG
+from mtsac.suites.key_order import in_order
 from mtsac.suites.normalizers import find_normalizers
-from mtsac.suites.probe import Traits, is_scored_at_the_end, share_a_simulator, time_limits
+from mtsac.suites.probe import Traits, is_scored_at_the_end, share_a_simulator, time_limits, usual_action
 from mtsac.suites.suite import Suite, own_command_line
 from mtsac.suites.tape import has_goal_parts
 from mtsac.suites.vector.simulator import Simulator, as_array, first_of
 from mtsac.suites.wrapping import wrapped
 
-# Where Gymnasium, EnvPool and Isaac Lab keep it.
-_TIME_LIMITS = "max_episode_steps", "spec.max_episode_steps", "spec.config.max_episode_steps", "max_episode_length"
 _NEEDED = "num_envs", "single_observation_space", "single_action_space", "metadata", "unwrapped"
 
 
@@ -55,7 +55,7 @@ class Vector(Suite):
             simulator.reset(0)
             batch = simulator.env.unwrapped
             traits = traits._replace(
-                time_limits=_time_limits(batch),
+                time_limits=tuple(filter(None, [simulator.time_limit])),
                 has_goals=has_goal_parts(traits.observations),
                 scored_at_the_end=is_scored_at_the_end(batch),
             )
@@ -71,6 +71,12 @@ class Vector(Suite):
                         raise InputError(
                             f"the members of task '{task.name}' have {' and '.join(scalers)}, whose statistics no "
                             "checkpoint would hold. Leave that out: the policy and the learner do its job."
+                        )
+                    if simulator.mode is AutoresetMode.SAME_STEP and _reuses_its_observation(member):
+                        raise InputError(
+                            f"the members of task '{task.name}' write each observation into the same array, so the "
+                            "batch's 'final_obs' shows the next episode's start, and not the last observation. Return "
+                            "a copy from `step`, or use the autoreset mode NextStep."
                         )
                     traits = traits._replace(
                         time_limits=time_limits(member), scored_at_the_end=is_scored_at_the_end(member)
@@ -99,12 +105,14 @@ class Vector(Suite):
             return wrapped(env, task)
 
 
-def _time_limits(batch: Any) -> tuple[int, ...]:
-    for place in _TIME_LIMITS:
-        with suppress(AttributeError, TypeError):
-            if 0 < (limit := int(operator.attrgetter(place)(batch))) < 2**31 - 1:
-                return (limit,)
-    return ()
+def _reuses_its_observation(member: Environment) -> bool:
+    """Return whether a reset changes the observation that the step before it has returned."""
+    flat = array_maker(member.observation_space)
+    member.reset(seed=0)
+    observation = member.step(usual_action(member).copy())[0]
+    before = flat(observation).copy()
+    member.reset(seed=1)
+    return not np.array_equal(flat(observation), before, equal_nan=True)
 
 
 class FirstMember(gymnasium.Env[Any, Any]):
@@ -112,7 +120,7 @@ class FirstMember(gymnasium.Env[Any, Any]):
 
     def __init__(self, simulator: Simulator) -> None:
         self.simulator = simulator
-        self.observation_space = simulator.env.single_observation_space
+        self.observation_space = in_order(simulator.env.single_observation_space, simulator.task.observation_keys)
         self.action_space = simulator.env.single_action_space
 
     def reset(self, *, seed: int | None = None, options: Any = None) -> tuple[Any, dict[str, Any]]:
