@@ -3,6 +3,7 @@
 import atexit
 import itertools
 import logging
+import math
 import os
 from collections.abc import Iterator, Sequence
 from pathlib import Path
@@ -14,10 +15,13 @@ from mtsac.core.experience import Gradients, Span
 from mtsac.core.settings import Config
 from mtsac.errors import InputError
 from mtsac.policy.policy import Policy, load
+from mtsac.tables import counted
 from mtsac.wire.client import Client
 from mtsac.wire.messages import Act, Poll, Rejoin, Stop, Wait, Work
 
 log = logging.getLogger(__name__)
+
+_SECONDS_AFTER_CTRL_C = 5.0
 
 
 class CollectorClient:
@@ -44,21 +48,18 @@ class CollectorClient:
         """Make `episodes` end. Any thread may call this."""
         self._link.dispatcher.leave()
 
-    def close(self) -> None:
-        """Deliver the episodes that have ended, for as long as the link makes progress."""
-        self._close(hurry=False)
+    def close(self, longest_wait: float = math.inf) -> None:
+        """Deliver the episodes that have ended, for as long as the link makes progress, or at most so many seconds."""
+        atexit.unregister(self.close)
+        if left := self._link.close(longest_wait):
+            folder = self._link.dispatcher.outbox.folder
+            log.warning(f"{folder} keeps {counted(left, 'episode')} until the run and its loop are next started")
 
     def __enter__(self) -> "CollectorClient":
         return self
 
     def __exit__(self, kind: type[BaseException] | None, *_: object) -> None:
-        self._close(hurry=kind is KeyboardInterrupt)
-
-    def _close(self, hurry: bool) -> None:
-        atexit.unregister(self.close)
-        if left := self._link.close(hurry):
-            folder = self._link.dispatcher.outbox.folder
-            log.warning(f"{left} episodes wait in {folder}, and are sent when a client next joins their run")
+        self.close(_SECONDS_AFTER_CTRL_C if kind is KeyboardInterrupt else math.inf)
 
 
 class GradientClient:

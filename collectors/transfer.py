@@ -88,7 +88,9 @@ def choose_tasks(checkpoint: Checkpoint, asked: Sequence[str]) -> ChosenTasks:
     entries: dict[str, Any] = {entry["name"]: entry for entry in msgspec.to_builtins(config.tasks)}
     played = {} if asked else {known[task]: known[task] for task in config.simulated}
     if not (asked or played):
-        raise InputError("this policy's tasks ran in a user's own loop, so only such a loop can play them.")
+        raise InputError(
+            "this policy's tasks ran in a user's own loop or with 'instances: 1', which only a training run plays."
+        )
     for text in asked:
         entry, acted_as = _entry(text, entries, known, config.train.init_from is not None)
         if entry["name"] in played:

@@ -29,6 +29,7 @@ from mtsac.config.settling import settle
 from mtsac.core.scores import SEED_STRIDE, Outcome, summarise
 from mtsac.core.snapshot import take_snapshot
 from mtsac.policy.model import Model
+from mtsac.replay import rows
 from mtsac.replay.batches import sample
 from mtsac.store.checkpoint import Checkpoint, read_checkpoint, with_private_settings, write_checkpoint
 from mtsac.store.logs import read_rows
@@ -105,6 +106,18 @@ def train(folder, settings):
     with mock.patch("mtsac.service.start.make_learner", lambda *given: made.append(make_learner(*given)) or made[0]):
         mtsac.run(toy_config({"eval.every_steps": 10**9, "eval.episodes": 1} | settings), run, inline=True)
     return mtsac.load_policy(run / "final.safetensors", trust_imports=True), made[0]
+
+
+def break_bootstrapping(monkeypatch):
+    """Make every row terminal, for the tests that show that a learning test can fail."""
+    usual = rows.n_step_rows
+
+    def terminal_rows(*arguments):
+        found = usual(*arguments)
+        found.steps[:, -1] = 0
+        return found
+
+    monkeypatch.setattr(rows, "n_step_rows", terminal_rows)
 
 
 def one_round(learner, change=lambda inputs: None):

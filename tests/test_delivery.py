@@ -55,6 +55,7 @@ def play_noise(episode):
     return noise
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("limit", [{"bytes_a_second": 20_000}, {"bytes_a_connection": 40_000}])
 def test_an_episode_crosses_a_slow_or_flapping_link_and_little_is_sent_twice(lab, limit):
     started(lab, NOISY_RUN)
@@ -77,6 +78,7 @@ def test_weights_cross_a_link_that_is_cut_long_before_they_are_through(lab):
     assert link.cuts > 5
 
 
+@pytest.mark.slow
 def test_a_worker_joins_over_a_link_on_which_one_answer_takes_longer_than_its_first_timeout(lab):
     trainer = lab.train({"workers.collectors": 0, "network.hidden": [128, 128], "train.total_steps": 10**6})
     trainer.wait_until((lab.run / "connection.json").exists)
@@ -86,6 +88,7 @@ def test_a_worker_joins_over_a_link_on_which_one_answer_takes_longer_than_its_fi
         trainer.wait_until(lambda: lab.latest("env_steps"))
 
 
+@pytest.mark.slow
 def test_a_transfer_goes_on_where_it_stopped_after_both_sides_were_restarted(lab):
     trainer = started(lab, NOISY_RUN)
     with closing(BadLink(lab.run / "connection.json", lab.folder / "robot.json")) as link:
@@ -345,6 +348,41 @@ def test_a_damaged_or_deleted_stored_episode_is_named_and_costs_only_itself(lab,
     assert all(file.name in caplog.text for file in (torn, flipped, deleted, newest))
     assert torn.with_suffix(".damaged").exists()
     assert (list(journal.since(6)), journal.count) == ([], 6)  # a saved state has counted the deleted one
+
+
+def test_files_that_are_damaged_or_deleted_while_the_run_is_live_are_named_and_it_goes_on(lab, caplog):
+    journal = journal_of(lab, 3)
+    (data_folder(lab.run) / "main_data.hdf5").write_bytes(b"torn")
+    (deleted := min(data_folder(lab.run).glob("0*.hdf5"))).unlink()
+    for number in range(3):
+        journal.add(recording(number))
+        journal.publish()
+    journal.drop_missing()
+    journal.publish()
+    assert (len(list(kept(lab.run))), deleted.name in caplog.text) == (5, True)
+    shutil.rmtree(lab.run / "episodes")
+    journal.add(recording(7))
+    assert (len(list(kept(lab.run))), caplog.text.count("is missing")) == (1, 6)
+
+
+def test_episodes_that_are_ended_late_count_against_the_budget_meanwhile(lab, monkeypatch):
+    monkeypatch.setattr("collectors.external.dispatcher.IDLE_SECONDS", 0)
+    often = "import mtsac.service.display as display; display._LINE_SECONDS = 0"
+    trainer, played = started(lab, UNSCORED | {"train.total_steps": 12}, preamble=often), []
+
+    def end_them_all():
+        trainer.wait_for("waiting for the loop to end its episodes (12 steps so far)")
+        for episode in list(played):
+            episode.end(SEEN, success=True)
+
+    threading.Thread(target=end_them_all).start()
+    with CollectorClient(lab.run) as client:
+        for episode in client.episodes():
+            played.append(episode)
+            for _ in range(4):
+                episode.act(SEEN)
+    trainer.finish()
+    assert (len(played), count_kept(lab.run)) == (3, 3)
 
 
 def test_what_is_written_for_an_episode_does_not_grow_with_their_number(lab):

@@ -68,29 +68,12 @@ def test_copies_and_pickles_train_alike_and_equal_configs_do_too():
     assert settle(mtsac.load_config(replace(config, sac=replace(config.sac, discount=0.5)))).config.sac.discount == 0.5
 
 
-@pytest.mark.parametrize(
-    ("recipe", "steps"),
-    [
-        (ANY, 900),
-        ("dmc10.yaml", 3000),
-        ("locomotion.yaml", 1200),
-        ("mt10.yaml", 4000),
-        ("mt10_standard.yaml", 5000),
-        ("mt10_fast_shallow.yaml", 4000),
-        ("a3c_pendulum.yaml", 6000),
-    ],
-    ids=str,
-)
-def test_each_recipe_learns_a_toy_with_its_own_rates_networks_and_losses(tmp_path, recipe, steps):
-    """A user who stood still would earn 5, and the best earns 10."""
+def test_a3cs_recipe_learns_a_toy_with_its_own_rates_and_networks(tmp_path):
+    """A user who stood still would earn 5, and the best earns 10. tests/test_learning.py has the other recipes."""
     tasks = [toy("left", goal=-0.5, lean=0), toy("right", goal=0.5, lean=0)]
-    budget = {"train.total_steps": steps, "train.max_minutes": None, "train.stop_at": None}
-    real = keys.flatten(mtsac.load_config(recipe, budget))
-    small = {"tasks": tasks, "policy.features": "raw", "eval.every_steps": 10**9, "eval.final_scores": False}
-    small |= {"train.warmup_steps": min(real["train.warmup_steps"], 400), "metaworld.protocol": "fast"}
-    small |= {"eval.episodes": 2, "log.tensorboard": False, "train.compile": False}
-    small |= {} if real["algorithm"] == "a3c" else {"sac.replay_size": 10_000}
-    assert mtsac.run(mtsac.load_config(real | small), tmp_path, inline=True).best.mean_return > 7.5
+    small = {"tasks": tasks, "train.total_steps": 6000, "eval.every_steps": 10**9, "eval.final_scores": False}
+    small |= {"eval.episodes": 2, "log.tensorboard": False}
+    assert mtsac.run(mtsac.load_config("a3c_pendulum.yaml", small), tmp_path, inline=True).best.mean_return > 7.5
 
 
 @pytest.mark.parametrize(

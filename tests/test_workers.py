@@ -1,5 +1,7 @@
 """Workers as real processes: ones that die, hang, pause or come from outside."""
 
+from contextlib import suppress
+
 import psutil
 
 from helpers import ENDLESS, assert_earns_its_score, is_alive, toy
@@ -9,6 +11,13 @@ from mtsac.wire.messages import Act, Poll
 OUTSIDE = {"workers.collectors": 0, "workers.evaluators": 0}
 
 
+def niceness_asked(worker):
+    """Return by how much the trainer has told a worker to lower its priority, whatever the tests' own is."""
+    with suppress(psutil.Error, StopIteration):  # it has just ended, or not begun
+        return next(int(word.removeprefix("--nice=")) for word in worker.cmdline() if word.startswith("--nice="))
+    return -1
+
+
 def test_workers_that_die_or_hang_are_replaced_at_the_same_priority(lab):
     trigger = lab.folder / "hang now"
     tasks = [toy("a", "Faulty", fault="hang", delay=0.003, trigger=str(trigger))]
@@ -16,10 +25,10 @@ def test_workers_that_die_or_hang_are_replaced_at_the_same_priority(lab):
     trainer = lab.train(ENDLESS | settings, SLURM_CPUS_PER_TASK="2")
 
     def priorities():  # the evaluator, and a collector beyond the free CPUs, run in the background
-        return sorted(worker.nice() - psutil.Process().nice() for worker in trainer.workers())
+        return sorted(map(niceness_asked, trainer.workers()))
 
     trainer.wait_until(lambda: priorities() == [0, 2, 8] and lab.latest("evaluators"))
-    victims = [min(trainer.workers("collect"), key=psutil.Process.nice), *trainer.workers("evaluate")]
+    victims = [min(trainer.workers("collect"), key=niceness_asked), *trainer.workers("evaluate")]
     victims[0].kill()
     victims[1].suspend()
     trainer.wait_until(lambda: not is_alive(victims[0]))
@@ -34,10 +43,7 @@ def test_workers_that_die_or_hang_are_replaced_at_the_same_priority(lab):
 def test_collectors_yield_to_scores_whose_cost_is_bounded(lab):
     trainer = lab.train(ENDLESS | {"workers.collectors": 2, "eval.step_share": 0.1}, SLURM_CPUS_PER_TASK="2")
     trainer.wait_until(lambda: lab.latest("collectors") == 2 and lab.latest("evaluators"))
-    nice = [
-        sorted(one.nice() - psutil.Process().nice() for one in trainer.workers(role))
-        for role in ("collect", "evaluate")
-    ]
+    nice = [sorted(map(niceness_asked, trainer.workers(role))) for role in ("collect", "evaluate")]
     assert nice == [[8, 16], [2]]
 
 

@@ -86,6 +86,31 @@ class Counting(Target):
         return observation, float(self.steps), False, over, {}
 
 
+class Delayed(gymnasium.Env):
+    """Pays for acting near `goal`, but `delay` steps later. It observes the rewards that it owes.
+
+    No return over `delay` steps depends on its first action, so only a learner that bootstraps finds the goal.
+    """
+
+    def __init__(self, goal, delay=1, choices=None):
+        self.goal, self.delay, self.choices = goal, delay, choices
+        self.observation_space = Box(-2, 2, (delay,))
+        self.action_space = Discrete(choices) if choices else Box(-1, 1, (1,))
+
+    def reset(self, seed=None, options=None):
+        super().reset(seed=seed)
+        self.owed, self.steps = np.zeros(self.delay, "f"), 0
+        return self.owed, {}
+
+    def step(self, action):
+        earned = 0.5 - (action != self.goal) if self.choices else 1 - 2 * abs(action[0] - self.goal)
+        reward, self.owed, self.steps = float(self.owed[0]), np.float32([*self.owed[1:], earned]), self.steps + 1
+        return self.owed, reward, False, False, {}
+
+
+gymnasium.register("Delayed-v0", Delayed, max_episode_steps=40)
+
+
 class Thrifty(Target):
     """Writes each observation into one array."""
 

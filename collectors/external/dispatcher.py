@@ -17,6 +17,7 @@ from mtsac.wire.messages import Claim, Evaluate, Turn, Visit
 log = logging.getLogger(__name__)
 
 IDLE_SECONDS = 15.0  # without a call, after which an episode that has not ended is not waited for
+_LATE_END_SECONDS = 120.0  # after which such an episode's steps no longer count against the budget
 AWAY_SECONDS = 900.0  # for which training episodes go on without a trainer
 _BLIP_SECONDS = 1.0  # a shorter break in the link does not count as the trainer being away
 _BACKLOG = 3  # ended episodes that may wait while the trainer is there
@@ -190,7 +191,8 @@ class Dispatcher:
 
     def _steps_under_way(self) -> int:
         """Count the training steps that the trainer's count does not have yet."""
-        return self.outbox.training_steps + sum(one.training_steps for one in self._awaited())
+        since = time.monotonic() - max(self._idle_limit, _LATE_END_SECONDS)
+        return self.outbox.training_steps + sum(one.training_steps for one in self._running if one.used_at > since)
 
     def _awaited(self) -> list[Assignment]:
         """List the running episodes that may still be expected to end."""

@@ -3,6 +3,7 @@
 import fcntl
 import hashlib
 import logging
+import math
 import os
 import pickle
 import signal
@@ -70,16 +71,21 @@ def drive(config: Config, task: Task, answers: IO[bytes]) -> None:
             folder = pickle.load(sys.stdin.buffer)  # from our own parent
         except EOFError:
             return
-        with CollectorClient(folder, [task.name], trust_imports=True) as client:
+        client = CollectorClient(folder, [task.name], trust_imports=True)
+        trainer_has_left = threading.Event()
 
-            def leave_with_the_trainer() -> None:
-                os.read(0, 1)
-                client.leave()
+        def leave_with_the_trainer() -> None:
+            os.read(0, 1)
+            trainer_has_left.set()
+            client.leave()
 
-            threading.Thread(target=leave_with_the_trainer, daemon=True).start()
-            signal.signal(signal.SIGTERM, lambda *_: client.leave())
+        threading.Thread(target=leave_with_the_trainer, daemon=True).start()
+        signal.signal(signal.SIGTERM, lambda *_: client.leave())
+        try:
             for episode in client.episodes():
                 play(env, episode, task, suite)
+        finally:
+            client.close(longest_wait=0 if trainer_has_left.is_set() else math.inf)
 
 
 def _completed(env: Environment, task: Task, config: Config) -> Task:

@@ -101,6 +101,8 @@ class Episode:
     @_while_open
     def reward(self, reward: float, step: int = -1) -> None:
         """Add to the reward of a step, counted from 0, or by default of the latest."""
+        if not self._steps:
+            raise ValueError("reward() pays for a step, so call act() first")
         if not -self._steps <= step < self._steps:
             raise ValueError(f"there is no step {step}: the episode has {self._steps} so far")
         rewards, step = np.zeros(self.max_steps) if self._rewards is None else self._rewards, step % self._steps
@@ -188,7 +190,7 @@ class Episode:
                 raise ValueError(f"{what} has shape {array.shape}, and task '{self.task}' declares {shape}")
             is_exact = stored.dtype.kind == "f" or array.dtype == stored.dtype or np.array_equal(stored, array)
             if not (is_exact and is_finite(stored)):
-                raise ValueError(f"{what} has a value that is not finite, or that {dtype} cannot hold")
+                raise ValueError(f"{what} has a value that is not finite, is past ±1e30, or that {dtype} cannot hold")
         return arrays
 
     def _within_bounds(self, action: Any) -> Any:

@@ -46,13 +46,15 @@ class Link(threading.Thread):
         self._progressed_at = 0.0
         self._is_closing = self._is_abandoned = False
 
-    def close(self, hurry: bool) -> int:
+    def close(self, longest_wait: float) -> int:
         """Deliver what waits, for as long as the link makes progress. Return how many episodes are left on disk."""
         dispatcher, began = self.dispatcher, time.monotonic()
         self._is_closing = True
         dispatcher.leave()
         with dispatcher.changed:
-            while dispatcher.holds_unsaved() or self._is_delivering(began, hurry):
+            while dispatcher.holds_unsaved() or (
+                time.monotonic() - began < longest_wait and self._is_delivering(began)
+            ):
                 dispatcher.changed.wait(0.05)
             self._is_abandoned, self._client.patience = True, 0
             return len(dispatcher.outbox.waiting) if dispatcher.tasks else 0
@@ -67,12 +69,11 @@ class Link(threading.Thread):
             error = raised
         self.dispatcher.finish(error)
 
-    def _is_delivering(self, since: float, hurry: bool) -> bool:
+    def _is_delivering(self, since: float) -> bool:
         if not (self.is_alive() and self.dispatcher.tasks and self.dispatcher.outbox.waiting):
             return False
-        is_patient = not (hurry or self.dispatcher.trainer_is_away())
-        waited = time.monotonic() - (since if hurry else max(since, self._progressed_at))
-        return waited < (_CLOSE_SECONDS_IF_CONNECTED if is_patient else _CLOSE_SECONDS)
+        patience = _CLOSE_SECONDS if self.dispatcher.trainer_is_away() else _CLOSE_SECONDS_IF_CONNECTED
+        return time.monotonic() - max(since, self._progressed_at) < patience
 
     def _serve_one_start(self) -> bool:
         """Visit the trainer until it stops or restarts. Return whether to join again."""

@@ -53,6 +53,8 @@ class Journal:
         if recording.id in self._ids:
             return False
         name, entry = recording.task, Entry(self.count, len(recording.actions), recording.id)
+        if not self._folder(name).exists():
+            self.drop_missing()
         with explained(self._folder(name)):
             self._folder(name).mkdir(parents=True, exist_ok=True)
         journal_files.write_episode(self._path(name, entry), recording, len(self._entries[name]))
@@ -66,6 +68,16 @@ class Journal:
         for name, entries in self._entries.items():
             if self._folder(name).exists():
                 self._indices[name].publish(self._folder(name), entries, self._steps[name])
+
+    def drop_missing(self) -> None:
+        """Name the episodes whose files have been deleted while the run is live, and take them off the list."""
+        for name, entries in self._entries.items():
+            if missing := {entry for entry in entries if not self._path(name, entry).exists()}:
+                for entry in sorted(missing):
+                    journal_files.warn_of_missing(self._path(name, entry))
+                self._entries[name] = [entry for entry in entries if entry not in missing]
+                self._steps[name] -= sum(entry.steps for entry in missing)
+                self._indices[name].forget()
 
     def since(self, count: int) -> Iterator[Recording]:
         """Yield the episodes from number `count` on, in the order in which they came."""

@@ -48,8 +48,12 @@ def list_episodes(folder: Path) -> list[Entry]:
     with suppress(Exception), h5py.File(folder / INDEX, "r", locking=False) as index:  # it is only ever rebuilt
         linked = [index.get(key, getlink=True).filename for key in index]
     for name in sorted(set(linked) - names):
-        log.warning(f"the episode {folder / name} is missing. The others are used.")
+        warn_of_missing(folder / name)
     return sorted(Entry(int(found[1]), int(found[2]), found[3]) for found in map(_NAME.fullmatch, names) if found)
+
+
+def warn_of_missing(path: Path) -> None:
+    log.warning(f"the episode {path} is missing. The others are used.")
 
 
 def write_episode(path: Path, recording: Recording, index: int) -> None:

@@ -38,11 +38,15 @@ class Index:
         self._published = self._in_spare = None
 
     def publish(self, folder: Path, entries: Sequence[Entry], total_steps: int) -> None:
-        if len(entries) == self._published:
+        if len(entries) == self._published and (folder / INDEX).exists():
             return
         try:
             with explained(folder / INDEX):
-                self._fill_spare(folder / _SPARE, entries)
+                try:
+                    self._fill_spare(folder / _SPARE, entries)
+                except (OSError, ValueError, RuntimeError):  # somebody has damaged it. A full disk fails again.
+                    self.forget()
+                    self._fill_spare(folder / _SPARE, entries)
                 self._swap(folder, len(entries))
         except BaseException:
             self.forget()

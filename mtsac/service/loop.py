@@ -106,6 +106,8 @@ class Loop:
 
     def close(self) -> None:
         with suppress(MtsacError):  # the episodes themselves are stored, and the next start lists them
+            if self.coordinator.loops:
+                self.coordinator.loops.journal.drop_missing()
             self._publish_episodes()
         self.sinks.close()
 

@@ -138,6 +138,8 @@ class TrainingPhase:
             return "training"
         if (ledger := self._loop.scoring.ledger).open:
             return f"waiting for the loop's scored episodes ({ledger.progress:.0%})"
+        if loops and (steps := loops.count_steps_under_way(roster.now)):
+            return f"waiting for the loop to end its episodes ({steps:,} steps so far)"
         return "waiting for the loop's next episode"
 
     def _log_metrics(self) -> None:

@@ -87,7 +87,7 @@ class Loops:
         guest.told_to_rest = not trains
         turn = Turn(trains=trains, receipt=guest.receipt, open_jobs=tuple(filter(ledger.is_open, visit.jobs)))
         if training and trains:
-            others = sum(one.visit.training_steps for one in self._present(now) if one is not guest)
+            others = self.count_steps_under_way(now) - visit.training_steps
             steps_left = max(training.pacing.steps_left - others, 0)
             turn = replace(turn, steps_left=steps_left, is_behind=self._is_behind(training, now))
         if not visit.piece_bytes:
@@ -113,6 +113,10 @@ class Loops:
             if (piece := guest.visit.piece) and guest.receipt and guest.receipt.received:
                 return f"receiving an episode ({guest.receipt.received / piece.size:.0%} of {piece.size / 1e6:,.0f} MB)"
         return None
+
+    def count_steps_under_way(self, now: float) -> int:
+        """Count the training steps that loops have played, and not yet ended or delivered."""
+        return sum(guest.visit.training_steps for guest in self._present(now))
 
     def _present(self, now: float) -> list[_Guest]:
         return [guest for guest in self._guests.values() if now - guest.heard < _PRESENT_SECONDS]
