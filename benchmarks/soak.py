@@ -30,7 +30,7 @@ from mtsac.store.checkpoint import read_checkpoint
 
 SETTINGS = {
     "tasks": [{"name": f"gravity {g}", "gym": "Pendulum-v1", "kwargs": {"g": g}} for g in (5, 10)],
-    "network.hidden": [32, 32],
+    "network": {"hidden": [32, 32], "critic_hidden": None},
     "train": {"total_steps": 10**12, "warmup_steps": 400, "updates_per_step": 0.02, "compile": False},
     "train.save_every_seconds": 0.5,
     "sac": {"batch_size": 64, "replay_size": 50_000},

@@ -2,6 +2,7 @@
 tasks: DMC10
 network:
   hidden: [256, 256]  # one actor drives all the bodies
+  critic_hidden: null  # as wide as the actor
   critic_family: separate
 train:
   max_minutes: 59

@@ -9,6 +9,7 @@ network:
 train:
   max_minutes: 29
   updates_per_step: 0.0333
+  spare_updates_per_step: 0
 sac:
   batch_size: 768  # each task has the rows and the updates that it would have alone
   temperature_weights: true

@@ -9,6 +9,7 @@ from mtsac import cli
 # By name, so that each loads only what it needs.
 COMMANDS = {
     "train": "mtsac.train",
+    "config": "mtsac.show_config",
     "sweep": "mtsac.sweep",
     "report": "mtsac.report",
     "inspect": "mtsac.inspect_checkpoint",

@@ -37,15 +37,18 @@ def main() -> None:
     parser.add_argument("--trust-imports", action="store_true", help="go on with a run that someone else has started")
     arguments = parser.parse_args()
     cli.use_one_thread()
-    from mtsac.config.loading import load_config
+    from mtsac.config.loading import load_with_places
+    from mtsac.core.settings import OwnRecipe
     from mtsac.service import provenance
     from mtsac.service.members.workers import ProcessWorkers, inline_workers
     from mtsac.service.start import Setup, start
     from mtsac.store.run_folder import RunFolder
 
     folder, trusted = arguments.run_dir and RunFolder(arguments.run_dir), arguments.trust_imports
+    record = folder and folder.record()
+    stored_recipe = record.config.recipe if record and isinstance(record.config.recipe, OwnRecipe) else None
     if not (source := arguments.config):
-        if not (record := folder and folder.record()):
+        if not record:
             parser.error("--config is required, unless --run-dir holds a run")
         provenance.require_own(folder, record.config, None, trusted)
         source = record.config if folder.has_state() or record.trained else record.as_asked
@@ -54,7 +57,8 @@ def main() -> None:
     workers, name = inline_workers if arguments.inline else ProcessWorkers, Path(arguments.config or "run").stem
     setup = Setup(workers, began=began, live_view=True, name=name, trusted=trusted)
     with provenance.on_the_runs_code(folder, trusted) if folder and arguments.run_code else nullcontext():
-        result = start(load_config(source, [*arguments.set, *seed, *init]), arguments.run_dir, setup)
+        config, _ = load_with_places(source, [*arguments.set, *seed, *init], stored_recipe)
+        result = start(config, arguments.run_dir, setup)
     log.info(closing_words(result))
 
 

@@ -340,3 +340,7 @@ class PlainBodies(mtsac.Suite):
     @classmethod
     def defaults(cls, given):
         return {"sac.objective": "sac"}
+
+
+class OwnLosses(mtsac.SAC):
+    losses = Cautious

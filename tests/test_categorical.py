@@ -50,20 +50,40 @@ def test_values_are_learned_and_reported(tmp_path):
         ({}, {"sac.objective": "sac"}, "sac"),
         ({"joints": 6}, {}, "sac"),
         ({}, {"algorithm": "td3"}, "sac"),
-        ({}, {"sac.critic_loss": "huber"}, "sac"),
+        ({}, {"algorithm": "mtsac:SAC"}, "categorical"),
         # Under these, values could lie beyond the atoms.
         ({"max_episode_steps": None}, {}, "sac"),
         ({"max_episode_steps": 20}, {}, "sac"),
-        ({}, {"train.episode_steps": 150}, "sac"),
-        ({}, {"sac.discount": 0.9999}, "sac"),
-        ({}, {"sac.normalize_returns": False}, "sac"),
-        ({}, {"sac.normalize_rewards": True}, "sac"),
-        ({}, {"sac.normalize_returns": True, "sac.reward_scale": 5}, "sac"),
     ],
 )
 def test_they_are_the_default_for_many_joints_where_values_are_bounded(task, settings, objective):
     tasks = [toy("body", "Wide", **{"joints": 8, "max_episode_steps": 1000} | task)]
     assert settle(mtsac.load_config({"tasks": tasks} | settings))[0].sac.objective == objective
+
+
+@pytest.mark.parametrize(
+    "setting",
+    [
+        {"sac.critic_loss": "huber"},
+        {"sac.normalize_returns": False},
+        {"sac.normalize_rewards": True},
+        {"sac.reward_scale": 5, "sac.normalize_returns": True},
+        {"algorithm": "own_parts:OwnLosses"},
+    ],
+    ids=str,
+)
+def test_a_setting_that_they_cannot_work_with_is_refused_until_they_are_switched_off(setting):
+    settings = {"tasks": [toy("body", "Wide", joints=8, max_episode_steps=1000)]} | setting
+    with pytest.raises(mtsac.InputError, match=f"{next(iter(setting))}.* Set 'sac.objective: sac'"):
+        settle(mtsac.load_config(settings))
+    assert settle(mtsac.load_config(settings, {"sac.objective": "sac"})).config.sac.objective == "sac"
+
+
+@pytest.mark.parametrize(("discount", "warns"), [(0.99, False), (0.999, True)])
+def test_they_stay_under_any_discount_with_a_warning_where_values_may_be_clipped(caplog, discount, warns):
+    tasks = [toy("body", "Wide", joints=8, max_episode_steps=1000)]
+    assert settle(mtsac.load_config({"tasks": tasks, "sac.discount": discount})).config.sac.objective == "categorical"
+    assert ("may be clipped" in caplog.text) == warns
 
 
 def test_they_give_way_to_the_objective_that_a_suite_declares(monkeypatch):

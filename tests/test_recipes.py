@@ -1,7 +1,8 @@
-"""The general recipe, and Meta-World's two protocols."""
+"""The shipped recipes, what their defaults may follow, and Meta-World's two protocols."""
 
 import copy
 import pickle
+import re
 
 import msgspec
 import numpy as np
@@ -11,8 +12,7 @@ from msgspec.structs import replace
 import mtsac
 from goal_tasks import goal_task
 from helpers import toy, train
-from mtsac.config.resuming import resumed
-from mtsac.config.settling import settle
+from mtsac.config.settling import settle, settle_tried, try_tasks
 from mtsac.core import keys
 from odd_tasks import odd
 
@@ -36,11 +36,72 @@ def test_the_general_recipe_follows_the_budget_also_when_that_comes_later(budget
     assert mtsac.load_config(mtsac.load_config(ANY), budget) == config
 
 
-def test_the_general_recipe_gives_way_to_a_users_own_units_and_widths():
-    usual, own = mtsac.load_config(ANY), mtsac.load_config(ANY, {"sac.reward_scale": 5, "network.hidden": [32]})
-    assert (usual.sac.normalize_returns, usual.network.critic_hidden) == (True, (256, 256))
-    assert (own.sac.normalize_returns, own.network.critic_hidden) == (False, None)
-    assert mtsac.load_config(ANY, {"network.family": "mlp"}).network.critic_hidden == (256, 256)
+# Settings that say what is trained, with what help, for how long and where. Defaults may follow these.
+SITUATION = (
+    "tasks", "recipe", "demonstrations", "seed", "algorithm", "metaworld.", "train.teacher", "train.total_steps",
+    "train.max_minutes", "eval.episodes", "workers.ray_address", "log.",
+)  # fmt: skip
+BODY = toy("body", "Wide", joints=8, max_episode_steps=1000)
+LOOP = {"observation": {"shape": [3]}, "action": {"shape": [2], "low": -1, "high": 1}, "max_steps": 200}
+
+
+def other_values(key, value):
+    """List values of a setting that differ from `value`. Some may be out of its range."""
+    if isinstance(value, bool):
+        return [not value]
+    if isinstance(value, int | float):
+        return [0, value // 2 if isinstance(value, int) else value / 2, value * 1.004, value * 3 + 1]
+    words = re.findall(r"\w+", keys.describe(key))
+    return [*words, [192, 192], 1, None, "mlp", "sac", "categorical", "uniform", "pcgrad", "adamw"]
+
+
+@pytest.mark.parametrize(
+    "base",
+    [
+        {"tasks": [BODY], "train.max_minutes": 5},
+        {"tasks": [toy("a", max_episode_steps=200), toy("b", max_episode_steps=400)], "train.total_steps": 20_000},
+        {"tasks": [goal_task("Point")], "demonstrations": ["shown.npz"]},
+        {"tasks": [{"name": "robot", "external": LOOP}]},
+        {"tasks": [toy("a")], "algorithm": "a3c"},
+        {"tasks": ["reach-v3", "push-v3"]},
+        {"tasks": ["reach-v3"], "train.teacher": "runs/teacher"},
+    ],
+    ids=["body", "two tasks", "goals", "external", "a3c", "Meta-World", "teacher"],
+)
+def test_overriding_a_learning_setting_changes_no_other(base):
+    tried = try_tasks(asked := mtsac.load_config(base))
+    usual, accepted = keys.flatten(settle_tried(asked, tried).config), set()
+    for key in (key for key in usual if not key.startswith(SITUATION)):
+        for value in other_values(key, usual[key]):
+            try:
+                found = keys.flatten(settle_tried(mtsac.load_config(base, {key: value}), tried).config)
+            except mtsac.InputError:
+                continue
+            changed = {other for other in usual if found[other] != usual[other]}
+            accepted |= changed & {key}
+            assert changed <= ({key, "sac.discount"} if key == "policy.action_repeat" else {key}), (key, value)
+    assert accepted >= {"network.hidden", "policy.action_repeat", "train.final_learning_rate"}
+
+
+def test_a_reward_scale_is_refused_until_the_user_says_which_rewards_it_multiplies():
+    scaled = {"tasks": [toy("a")], "sac.reward_scale": 5}
+    with pytest.raises(mtsac.InputError, match=r"'sac.reward_scale' .* 'sac.normalize_returns: false'"):
+        settle(mtsac.load_config(scaled))
+    for normalize in (False, True):
+        assert settle(mtsac.load_config(scaled, {"sac.normalize_returns": normalize})).config.sac.reward_scale == 5
+
+
+def test_a_named_recipe_changes_how_meta_world_is_learned_and_not_how_it_is_scored():
+    usual, general = (mtsac.load_config({"tasks": "MT10"} | recipe) for recipe in ({}, {"recipe": "general"}))
+    assert (usual.recipe, usual.policy.action_repeat, usual.sac.normalize_returns) == ("metaworld", 4, False)
+    assert (general.recipe, general.policy.action_repeat, general.sac.normalize_returns) == ("general", 1, True)
+    assert (general.eval.max_steps, general.eval.stop_at_success) == (500, True)
+
+
+@pytest.mark.parametrize(("recipe", "algorithm"), [("general", "a3c"), ("a3c", "sac")])
+def test_a_recipe_for_another_kind_of_algorithm_is_refused(recipe, algorithm):
+    with pytest.raises(mtsac.InputError, match=f"'{recipe}', which is no recipe for the algorithm '{algorithm}'"):
+        mtsac.load_config(ANY | {"recipe": recipe, "algorithm": algorithm})
 
 
 @pytest.mark.parametrize(
@@ -77,22 +138,15 @@ def test_a3cs_recipe_learns_a_toy_with_its_own_rates_and_networks(tmp_path):
 
 
 @pytest.mark.parametrize(
-    ("setting", "discount"),
+    ("name", "key", "value"),
     [
-        ({}, 0.9),
-        ({"train.episode_steps": 160}, 0.96),
-        ({"metaworld.reward_version": "sparse"}, 0.96),
-        ({"metaworld.protocol": "standard"}, 0.99),
+        ("mt10.yaml", "sac.discount", 0.9),
+        ("dmc10.yaml", "network.critic_hidden", None),
+        ("locomotion.yaml", "train.spare_updates_per_step", 0),
     ],
-    ids=str,
 )
-def test_only_short_episodes_with_dense_rewards_get_the_near_horizon(setting, discount):
-    assert mtsac.load_config("mt10.yaml", setting).sac.discount == discount
-
-
-def test_a_run_that_began_with_a_farther_horizon_resumes_under_mt10_yaml():
-    stored = mtsac.load_config({"tasks": "MT10"})
-    assert resumed(stored, mtsac.load_config("mt10.yaml"), "run").sac.discount == 0.96
+def test_a_shipped_config_keeps_the_value_that_its_results_were_measured_with(name, key, value):
+    assert keys.flatten(mtsac.load_config(name))[key] == value
 
 
 def test_normalised_returns_make_learning_blind_to_the_rewards_scale(tmp_path):

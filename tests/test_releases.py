@@ -27,6 +27,7 @@ def test_a_program_for_the_latest_release_still_works(lab):
 def test_a_run_of_a_release_repeats_its_score_and_resumes(lab, name):
     shutil.copytree(DATA / f"format-{name}", lab.run)
     old = read_checkpoint(lab.best)
+    assert old.config.recipe == mtsac.load_config(lab.run / "config.yaml").recipe
     again = lab.call("collectors.evaluate", "--checkpoint", lab.run, "--json", "--trust-imports").json()
     assert again["digest"] == old.snapshot.digest
     assert again["success"] == old.evaluation.success

@@ -82,7 +82,7 @@ def test_suites_mix_and_an_onnx_file_pads_to_the_widest(lab):
     [
         (["Reach"], {}, (1, "mean", 0.3)),
         (["Reach"], {"sac.twin_value": "min"}, (1, "min", 0.3)),
-        (["Reach"], {"sac.hindsight": 0}, (2, "min", 0)),
+        (["Reach"], {"sac.hindsight": 0}, (1, "mean", 0.3)),
         (["Reach", "Target"], {}, (2, "min", 0)),
     ],
 )

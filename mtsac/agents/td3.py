@@ -28,7 +28,8 @@ class SmoothedObjective(Objective):
 
 class TD3(Agent):
     losses, head = SmoothedObjective, "deterministic"
-    defaults: ClassVar[dict[str, Any]] = {"sac.twin_value": "min"}  # which defines it, whatever the tasks' recipe has
+    # The minimum of the critics and its own losses define TD3, whatever the tasks' recipe has.
+    defaults: ClassVar[dict[str, Any]] = {"sac.twin_value": "min", "sac.objective": "sac"}
 
     def networks(self) -> dict[str, Trained]:
         settings = self.settings

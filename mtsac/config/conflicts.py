@@ -5,13 +5,14 @@ from collections.abc import Iterator
 
 from mtsac.core import parts
 from mtsac.core.keys import flatten
-from mtsac.core.settings import Config, take_turns
+from mtsac.core.settings import Config, OwnRecipe, take_turns
 from mtsac.suites.task_set import TaskSet
 
 
 def conflicts(config: Config) -> Iterator[tuple[str, str]]:
     """Yield the key to blame and what is wrong with it."""
     yield from _with_tasks(config)
+    yield from _with_recipe(config)
     yield from _with_turns(config)
     yield from _with_parts(config)
     train = config.train
@@ -75,6 +76,12 @@ def _with_tasks(config: Config) -> Iterator[tuple[str, str]]:
             yield "policy.features", f"is '{features}', which task '{task.name}' does not offer. Use 'raw'."
     for suite in task_set.suites:
         yield from suite.conflicts()
+
+
+def _with_recipe(config: Config) -> Iterator[tuple[str, str]]:
+    name = config.recipe.base if isinstance(config.recipe, OwnRecipe) else config.recipe
+    if name and (name == "a3c") == config.off_policy:
+        yield "recipe", f"asks for '{name}', which is no recipe for the algorithm '{config.algorithm}'. Remove it."
 
 
 def _with_turns(config: Config) -> Iterator[tuple[str, str]]:

@@ -1,191 +1,172 @@
-"""Defaults that follow the tasks, the algorithm, other settings or the machine.
+"""Chooses a run's recipe, and layers its defaults. The values are in `recipes/`, and the formulas in `computed.py`.
 
-Each follows values, and never whether a key was given: to write a default out changes nothing.
+A default may depend on the tasks, on what the run is given, on the budget, on the algorithm's declared defaults and on
+the machine. It never depends on the user's override of another learning setting. The one exception is the discount,
+whose horizon is in simulator steps, and is converted by `policy.action_repeat`.
 """
 
-import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
-from mtsac import machine
+from mtsac.config import computed
+from mtsac.config.recipe_files import Layer, read_addition, read_shipped
 from mtsac.core import keys, parts
-from mtsac.core.settings import (
-    ENDLESS,
-    MAX_EPISODE_STEPS,
-    Eval,
-    Network,
-    Task,
-    algorithm_of,
-    count_collected,
-    is_off_policy,
-    take_turns,
-)
+from mtsac.core.settings import Config, OwnRecipe, Task, algorithm_of, is_off_policy
 from mtsac.suites.probe import Traits
-from mtsac.suites.task_set import builds_on_general_recipe, recipe_for
+from mtsac.suites.task_set import suite_class
 
-A3C = {
-    "policy.normalize": False,
-    "network.hidden": [64, 64],
-    "train.total_steps": 1_000_000,
-    "train.warmup_steps": 0,
-    "train.updates_per_step": 0,
-    "train.publish_every": 1,
-    "workers.chunk_episodes": 1,
-    "eval.every_steps": 20_000,
-}
-
-
-SAC = {
-    "train.final_learning_rate": 0.1,
-    "train.pushed_share": 0.35,
-    "sac.n_step": 2,
-    "sac.tau": 0.02,
-    "sac.temperature_learning_rate": 2e-3,
-    "sac.target_entropy": 0.0,
-    "sac.entropy_decline": 1.2,
-    "sac.success_weight": 20.0,
-}
-
-WITH_DEMONSTRATIONS = {
-    "train.warmup_steps": 0,
-    "train.offline_updates": 1000,
-    "sac.success_weight": 1000.0,
-    "sac.imitation": 1.0,
-}
-
-WITH_A_TEACHER = {"train.warmup_steps": 0, "sac.imitation": 1.0, "sac.success_weight": 1.0}
-
-IMITATION = {
-    "train.guided_share": 0.0,
-    "train.pushed_share": 0.0,
-    "train.final_learning_rate": 0.02,
-    "sac.batch_size": 64,
-    "sac.actor_every": 1,
-    "sac.actor_learning_rate": 1e-3,
-}
-_STEPS_A_TASK = 500_000
-_WANTED_UPDATES, _UPDATES_A_DECISION = 50_000, (0.1, 0.5)  # a small budget of steps gets more updates for each
-_GOAL_RECIPE = {"sac.n_step": 1, "sac.twin_value": "mean", "sac.target_entropy": 0.3, "train.noise_hold": 2.0}
-_GOALS_WITH_DEMONSTRATIONS = {"sac.imitation": 10.0, "sac.target_entropy": -0.5}
-_USUAL_HINDSIGHT = 4
-_MANY_JOINTS = 7
-_HORIZONS_AN_EPISODE, _DISCOUNTS = 5, (0.95, 0.995)
-_PLAIN_OBSERVATIONS, _PLAIN_REWARDS = (0.001, 100.0), (0.0001, 100.0)  # the sizes that A3C takes as they come
+_RECIPE_OF_SUITE = {"metaworld": "metaworld", "dmc": "dmc", "external": "external"}
+# The user's settings that shipped defaults may follow. `computed.py` sees no others.
+_SITUATION = (
+    "tasks", "metaworld.", "demonstrations", "train.teacher", "algorithm", "seed", "train.total_steps",
+    "train.max_minutes", "eval.episodes", "workers.ray_address",
+)  # fmt: skip
 
 
 def defaults_for(given: dict[str, Any], traits: Mapping[str, Traits]) -> dict[str, Any]:
-    """`given` holds the user's settings by dotted key, `tasks` among them. `traits` is empty until those are made."""
-    cpus, a3c = machine.usable_cpus(), not is_off_policy(given.get("algorithm"))
-    defaults: dict[str, Any] = {
-        "seed": 0,
-        "algorithm": algorithm_of(given),
-        "algorithm_kwargs": {},
-        "demonstrations": [],
-        "metaworld.goal_seed": given.get("seed", 0),
-        "workers.collectors": _within(cpus // 2, 1, 8),
-        "workers.evaluators": _within(cpus // 4, 1, 4),
-        "train.threads": _within(cpus // 2, 1, 4),
-    }
-    if any(task.is_external for task in given["tasks"]):
-        defaults |= {"sac.imitation": 1.0, "eval.final_scores": False}
-    if given.get("workers.ray_address"):
-        defaults["workers.bind"] = "0.0.0.0"  # that cluster's nodes have to reach the trainer
-    turns = following_turns(given["tasks"])
-    suites = recipe_for(given := turns | given)
-    if not a3c and builds_on_general_recipe(given["tasks"]):
-        defaults |= _general_recipe(suites | given)
-    if traits:
-        defaults |= _limits(traits) | ({} if a3c else _horizon_and_goals(suites | given, traits))
-    with parts.blamed(f"the defaults of the algorithm '{(algorithm := algorithm_of(given))}' cannot be used"):
-        own = {key: keys.convert(key, value) for key, value in parts.declared(algorithm, "defaults", {}).items()}
-    defaults |= suites | (A3C if a3c else _with_help(given, traits) | (IMITATION if algorithm == "imitation" else own))
-    defaults = _for_hard_bodies(defaults | given, traits) | defaults  # what a suite declares comes first
-    return defaults | turns | (_units(given["tasks"], traits, a3c) if traits else {})
+    """Return the defaults of a run, by dotted key. The arguments are those of `layers_for`."""
+    return _merged(layers_for(given, traits))
 
 
-def following_turns(tasks: Sequence[Task]) -> dict[str, Any]:
-    """A sequence ends with its last turn, and forgetting is measured by the score at the end of each."""
-    end = max(task.turn.stop for task in tasks)
-    return ({"eval.score_all": True} if take_turns(tasks) else {}) | (
-        {"train.total_steps": end} if 0 < end < ENDLESS else {}
-    )
+def layers_for(given: dict[str, Any], traits: Mapping[str, Traits]) -> list[Layer]:
+    """List the layers of a run's defaults. A later layer overrides an earlier one.
+
+    `given` holds the user's settings by dotted key, `tasks` among them. `traits` is empty until the tasks are made.
+    """
+    tasks, own = given["tasks"], _own_recipe(given)
+    turns = Layer("the tasks' turns", computed.following_turns(tasks))
+    stated = turns.values | own.values | given
+    situation = {key: value for key, value in stated.items() if key.startswith(_SITUATION)}
+    name, off_policy = shipped_recipe_name(given), is_off_policy(algorithm_of(situation))
+
+    written = [
+        *read_shipped(name),
+        *map(read_addition, _additions_for_tasks(name, situation, traits)),
+        _declared_by_suite(stated),
+        *map(read_addition, _additions_for_help(situation, traits) if off_policy else ()),
+        _declared_by_algorithm(algorithm_of(situation)),
+        turns,
+        Layer("the sizes of the tasks' observations and rewards", computed.for_units(tasks, traits, off_policy)),
+        own,
+    ]
+    recipe = _merged(written) | situation
+    # Computed values come first, so that a value that a file states is never replaced by a formula.
+    layers = [
+        Layer("the tasks and the algorithm", {"recipe": name}),
+        *_computed(name, recipe, traits, given.get("policy.action_repeat")),
+    ]
+    if computed.suits_categorical_critics(_merged(_computed(name, recipe, traits)) | recipe, traits):
+        layers.append(read_addition("many_joints"))
+    return layers + written
 
 
-def _with_help(given: dict[str, Any], traits: Mapping[str, Traits]) -> dict[str, Any]:
-    if not given.get("demonstrations"):
-        return WITH_A_TEACHER if given.get("train.teacher") else {}
-    have_goals = traits and all(one.has_goals for one in traits.values())
-    return WITH_DEMONSTRATIONS | (_GOALS_WITH_DEMONSTRATIONS if have_goals else {})
+def shipped_recipe_name(given: Mapping[str, Any]) -> str:
+    """Name the shipped recipe that a run uses, or that the user's own recipe builds on."""
+    chosen = _chosen_recipe(given)
+    if name := chosen.base if isinstance(chosen, OwnRecipe) else chosen:
+        return name
+    if not is_off_policy(algorithm_of(_own_recipe(given).values | dict(given))):
+        return "a3c"
+    return _RECIPE_OF_SUITE.get(_shared_suite(given["tasks"]), "general")
 
 
-def _general_recipe(given: dict[str, Any]) -> dict[str, Any]:
-    tasks, by_time = count_collected(given["tasks"]), given.get("train.max_minutes") is not None
-    steps = given.get("train.total_steps", ENDLESS if by_time else _STEPS_A_TASK * tasks)
-    fewest, most = (rate / given.get("policy.action_repeat", 1) for rate in _UPDATES_A_DECISION)
-    rate = _within(_WANTED_UPDATES / steps, fewest, most)
-    recipe = SAC | {
-        "train.total_steps": steps,
-        "train.updates_per_step": rate,
-        "train.warmup_steps": min(_within(steps // 50, 1000 * tasks, 5000 * tasks), steps // 2),
-        "eval.every_steps": _within(steps // 10, 5000 * tasks, 100_000 * tasks),
-    }
-    # Each of these gives way to another value nearby.
-    if by_time and math.isclose(given.get("train.updates_per_step", rate), rate):
-        recipe["train.spare_updates_per_step"] = most - rate
-    if tuple(given.get("network.hidden", Network().hidden)) == Network().hidden:
-        recipe["network.critic_hidden"] = [256, 256]
-    recipe["sac.normalize_returns"] = given.get("sac.reward_scale", 1) == 1 and not given.get("sac.normalize_rewards")
-    if (recipe | given)["sac.normalize_returns"] and not given.get("sac.normalize_rewards"):
-        recipe["sac.initial_temperature"] = 0.01
-    return recipe
+def stated_settings(config: Config) -> dict[str, Any]:
+    """Return the settings that the user has stated, in the config or in a recipe of their own."""
+    given = keys.given(config)
+    return _own_recipe(given).values | given
 
 
-def _limits(traits: Mapping[str, Traits]) -> dict[str, Any]:
-    longest = min(max(one.time_limit or 0 for one in traits.values()), MAX_EPISODE_STEPS)
-    return dict.fromkeys(("train.episode_steps", "eval.max_steps"), max(longest, Eval().max_steps))
+def _additions_for_tasks(name: str, situation: Mapping[str, Any], traits: Mapping[str, Traits]) -> Iterator[str]:
+    suite = _shared_suite(situation["tasks"])
+    if any(task.is_external for task in situation["tasks"]):
+        yield "some_external"
+    if suite == "external":
+        yield "all_external"
+    if suite == "vector":
+        yield "all_batched"
+    if name != "a3c" and any(one.has_goals for one in traits.values()):
+        yield "some_goals"
+    if name != "a3c" and _all_have_goals(traits):
+        yield "all_goals"
+    if suite == "metaworld":
+        yield "metaworld_episodes"
+    if suite == "metaworld" and situation.get("metaworld.goals") == "fixed":
+        yield "metaworld_fixed_goals"
+    if name == "metaworld" and situation.get("metaworld.protocol") == "standard":
+        yield "metaworld_standard"
+    if name == "metaworld" and situation.get("metaworld.reward_version") == "sparse":
+        yield "metaworld_sparse"
+    if name == "metaworld" and situation.get("metaworld.cameras"):
+        yield "metaworld_cameras"
 
 
-def _horizon_and_goals(given: dict[str, Any], traits: Mapping[str, Traits]) -> dict[str, Any]:
-    recipe: dict[str, Any] = {}
-    limits, goals = [one.time_limit or 0 for one in traits.values()], [one.has_goals for one in traits.values()]
-    if all(limits):  # a policy that looks ahead too little trades a fall for speed, and one too far learns slowly
-        horizon = max(limits) / given.get("policy.action_repeat", 1) / _HORIZONS_AN_EPISODE
-        recipe["sac.discount"] = round(_within(1 - 1 / horizon, *_DISCOUNTS), 4)
-    if any(goals):
-        recipe["sac.hindsight"] = _USUAL_HINDSIGHT
-    return recipe | (_GOAL_RECIPE if all(goals) else {})
+def _additions_for_help(situation: Mapping[str, Any], traits: Mapping[str, Traits]) -> Iterator[str]:
+    if situation.get("demonstrations"):
+        yield "demonstrations"
+        if _all_have_goals(traits):
+            yield "demonstrations_with_goals"
+    elif situation.get("train.teacher"):
+        yield "teacher"
 
 
-def _for_hard_bodies(settings: dict[str, Any], traits: Mapping[str, Traits]) -> dict[str, Any]:
-    """Categorical critics, for SAC from rewards alone."""
-    joints = max((math.prod(one.actions.shape or ()) for one in traits.values()), default=0)
-    is_plain = settings["algorithm"] == "sac" and settings.get("sac.critic_loss", "mse") == "mse"
-    has_help = settings.get("sac.imitation") or settings.get("sac.hindsight")
-    suits = joints >= _MANY_JOINTS and is_plain and not has_help and _values_are_bounded(settings, traits)
-    return {"sac.objective": "categorical"} if suits else {}
+def _computed(
+    name: str, recipe: Mapping[str, Any], traits: Mapping[str, Traits], action_repeat: int | None = None
+) -> Iterator[Layer]:
+    """Compute values from `recipe`, which holds the recipe's own values and the run's situation."""
+    yield Layer("default", computed.top_level(recipe))
+    yield Layer("the seed", {"metaworld.goal_seed": recipe.get("seed", 0)})
+    yield Layer("the machine", computed.for_machine(recipe, is_metaworld=name == "metaworld"))
+    yield Layer("the tasks' time limits", computed.episode_limits(traits))
+    if _shared_suite(recipe["tasks"]) == "metaworld":
+        yield Layer("the cameras", computed.for_metaworld_cameras(recipe))
+    if name == "metaworld":
+        yield Layer("the budget and the number of tasks", computed.metaworld_schedule(recipe))
+    elif name != "a3c":
+        action_repeat = action_repeat or recipe.get("policy.action_repeat", 1)
+        yield Layer("the tasks' time limits and the action repeat", computed.discount(traits, action_repeat))
+        yield Layer("the budget and the number of tasks", computed.general_schedule(recipe))
+    if name == "external":
+        yield Layer("the number and length of the external tasks", computed.external_schedule(recipe))
 
 
-def _values_are_bounded(settings: dict[str, Any], traits: Mapping[str, Traits]) -> bool:
-    """By the largest return so far. Not if episodes end within the horizon, or grow as slowly as a batch's do."""
-    steps = min(settings["train.episode_steps"], *(one.time_limit or 0 for one in traits.values()))
-    beyond_the_end = settings.get("sac.discount", 1) ** (steps / settings.get("policy.action_repeat", 1))
-    is_rescaled = settings.get("sac.normalize_rewards") or settings.get("sac.reward_scale", 1) != 1
-    is_normalised = settings.get("sac.normalize_returns", False) and not is_rescaled
-    return is_normalised and beyond_the_end < 0.1 and not any(task.vector for task in settings["tasks"])
+def _declared_by_suite(stated: Mapping[str, Any]) -> Layer:
+    """Ask the tasks' suite for its defaults. A user's suite sees all of that user's settings."""
+    if not (suite := _shared_suite(stated["tasks"])):
+        return Layer("no suite")
+    with parts.blamed(f"the defaults of the suite '{suite}' cannot be used"):
+        return Layer(f"suite {suite}", _converted(suite_class(suite).defaults(stated)))
 
 
-def _units(tasks: Sequence[Task], traits: Mapping[str, Traits], a3c: bool) -> dict[str, Any]:
-    """For recipes that take observations and rewards as they come, where those are far from 1."""
-    recipe: dict[str, Any] = {}
-    sizes, reward = (one.largest_observation for one in traits.values()), max(t.largest_reward for t in traits.values())
-    if any(task.unwrap for task in tasks) or any(
-        size and size != _within(size, *_PLAIN_OBSERVATIONS) for size in sizes
-    ):
-        recipe["policy.normalize"] = True
-    if a3c and 0 < reward < math.inf and reward != _within(reward, *_PLAIN_REWARDS):
-        recipe["a3c.reward_scale"] = 10.0 ** -round(math.log10(reward))
-    return recipe
+def _declared_by_algorithm(algorithm: str) -> Layer:
+    if algorithm == "imitation":
+        return read_addition("imitation")
+    with parts.blamed(f"the defaults of the algorithm '{algorithm}' cannot be used"):
+        return Layer(f"algorithm {algorithm}", _converted(parts.declared(algorithm, "defaults", {})))
 
 
-def _within(value: float, least: float, most: float) -> float:
-    return min(max(value, least), most)
+def _own_recipe(given: Mapping[str, Any]) -> Layer:
+    if isinstance(chosen := _chosen_recipe(given), OwnRecipe):
+        return Layer(f"recipe {chosen.path}", _converted(chosen.settings))
+    return Layer("no recipe of the user's own")
+
+
+def _chosen_recipe(given: Mapping[str, Any]) -> str | OwnRecipe | None:
+    return keys.convert("recipe", given["recipe"]) if "recipe" in given else None
+
+
+def _shared_suite(tasks: Sequence[Task]) -> str:
+    """Name the suite of all the tasks. Tasks of several suites give an empty name."""
+    first, *others = {task.served_by for task in tasks}
+    return "" if others else first
+
+
+def _all_have_goals(traits: Mapping[str, Traits]) -> bool:
+    return bool(traits) and all(one.has_goals for one in traits.values())
+
+
+def _converted(values: Mapping[str, Any]) -> dict[str, Any]:
+    return {key: keys.convert(key, value) for key, value in values.items()}
+
+
+def _merged(layers: Iterable[Layer]) -> dict[str, Any]:
+    return {key: value for layer in layers for key, value in layer.values.items()}

@@ -105,11 +105,11 @@ def _off_policy_rules(config: Config) -> Iterator[Rule]:
     if sac.gradient_rule == "mean":
         yield ["sac.gradient_rule_for"], "'sac.gradient_rule' is mean"
     if sac.objective == "categorical":
-        yield ["sac.critic_loss"], "categorical critics have a loss of their own"
+        yield ["sac.critic_loss"], "categorical critics have a loss of their own. 'sac.objective: sac' uses this one"
     if sac.normalize_rewards:
-        yield ["sac.normalize_returns"], "'sac.normalize_rewards' takes its place"
+        yield ["sac.normalize_returns"], "'sac.normalize_rewards' takes its place, unless you set that to false"
     if sac.critics == 1:
-        yield ["sac.twin_value"], "there is one critic"
+        yield ["sac.twin_value"], "'sac.critics' is 1"
     if config.train.deterministic:
         yield ["train.spare_updates_per_step"], "a deterministic run makes no spare updates"
     if config.train.compile is False and config.train.precision == "bfloat16":

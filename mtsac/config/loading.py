@@ -2,7 +2,7 @@
 
 import io
 import os
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from contextlib import suppress
 from importlib import resources
 from pathlib import Path
@@ -15,15 +15,15 @@ from mtsac.config.conflicts import conflicts
 from mtsac.config.defaults import defaults_for
 from mtsac.config.document import Document, parse_document, read_document
 from mtsac.config.idle import idle_settings, undecided_rules
-from mtsac.config.paths import set_inside, split_key
-from mtsac.config.task_list import parse_sources, parse_tasks
+from mtsac.config.parsing import apply_document, dotted_items
+from mtsac.config.paths import split_key
+from mtsac.config.recipe_files import SHIPPED, check_copy, read_own
 from mtsac.core import keys, privacy
 from mtsac.core.private import restore_settings
-from mtsac.core.settings import Config
+from mtsac.core.settings import Config, OwnRecipe
 from mtsac.errors import InputError, suggest
 from mtsac.suites.probe import Traits
 
-_LISTS = {"tasks": parse_tasks, "demonstrations": parse_sources}
 _GOAL_SEED = "metaworld.goal_seed"
 
 ConfigSource = str | os.PathLike[str] | Mapping[str, Any] | Config
@@ -35,17 +35,28 @@ def load_config(source: ConfigSource, overrides: Mapping[str, Any] | Iterable[st
     `source` is a path, the name of a shipped config, a mapping or a `Config`. `overrides` maps dotted keys to
     values, or lists them as "KEY=VALUE".
     """
+    return load_with_places(source, overrides)[0]
+
+
+def load_with_places(
+    source: ConfigSource, overrides: Mapping[str, Any] | Iterable[str], stored_recipe: OwnRecipe | None = None
+) -> tuple[Config, dict[str, str]]:
+    """Load a config, and say where each of the user's settings was written.
+
+    `stored_recipe` is that of the run that is being resumed. It stands in for a recipe file that is gone.
+    """
     if isinstance(source, Mapping) and "defaults" in source:  # a Config as plain values
         with suppress(msgspec.ValidationError):
             source = msgspec.convert(source, Config)
     if isinstance(source, Mapping | Config):
         base = _from_python("config", keys.given(source) if isinstance(source, Config) else source)
-        is_ours = False
+        is_ours, folder = False, Path()
     else:
         base = read_document(path := _locate(Path(source)))
         base.value = restore_settings(base.value, path.parent)
         is_runs = path.name == "config.yaml" and path.with_name("run.json").exists()
         is_ours = is_runs or path in shipped_configs().values()
+        folder = path.parent
     layers = (
         [_from_python("overrides", overrides)] if isinstance(overrides, Mapping) else map(_parse_override, overrides)
     )
@@ -53,17 +64,26 @@ def load_config(source: ConfigSource, overrides: Mapping[str, Any] | Iterable[st
     places: dict[str, str] = {}
     chosen: set[str] = set()  # by the user, in this call. A shipped config or a run's may hold settings that are idle.
     for document in (base, *layers):
-        for key in _apply(document, given):
+        for key in apply_document(document, given):
             places[key] = document.place(key)
             if document is not base or not (is_ours or isinstance(source, Config)):
                 chosen.add(key)
+            if key == "recipe" and document is not base:
+                folder = Path()  # only a config file names a recipe beside itself
     if "tasks" not in given:
         raise InputError(f"{base.name}: 'tasks' is missing. Add a line such as 'tasks: MT10'.")
+    if isinstance(recipe := given.get("recipe"), OwnRecipe):
+        given["recipe"] = check_copy(recipe, places["recipe"])
+    elif recipe not in (None, *SHIPPED):
+        given["recipe"], places_in_recipe = read_own(str(recipe), folder, places["recipe"], stored_recipe)
+        places = places_in_recipe | places
     config = resolve(given, place=lambda key: places.get(key, base.name))
     if idle := idle_settings(config, chosen):
         raise InputError(f"{places[key := min(idle)]}: '{key}' {idle[key]}")
     undecided = {key for rule, _ in undecided_rules(config) for key in rule if key in given.keys() - chosen}
-    return resolve({key: given[key] for key in given if key not in undecided}) if is_ours and undecided else config
+    if is_ours and undecided:
+        config = resolve({key: given[key] for key in given if key not in undecided})
+    return config, places
 
 
 def resolve(
@@ -78,7 +98,7 @@ def resolve(
 
 
 def keys_set_by(override: str) -> set[str]:
-    return {split_key(key)[0] for key, _ in _dotted(_parse_override(override))}
+    return {split_key(key)[0] for key, _ in dotted_items(_parse_override(override))}
 
 
 def resolved_yaml(config: Config) -> str:
@@ -128,46 +148,3 @@ def _parse_override(text: str) -> Document:
     if not equals:
         raise InputError(f"{name}: expected KEY=VALUE, as in train.total_steps=1e6.")
     return Document(name, {key.strip(): parse_document(os.fsencode(value), name).value})
-
-
-def _apply(document: Document, given: dict[str, Any]) -> set[str]:
-    """Put a document's settings into `given`, and return their keys."""
-    if not isinstance(document.value, dict):
-        found = "is empty" if document.value is None else "holds no 'key: value' lines"
-        raise InputError(f"{document.name}: the config {found}. The least it needs is a line such as 'tasks: MT10'.")
-    seen: set[str] = set()
-    # Whole settings come first, since a key may reach into one.
-    for written, value in sorted(_dotted(document), key=lambda pair: pair[0] not in keys.TYPES):
-        place = document.place(written)
-        key, inside = split_key(written)
-        if key not in keys.TYPES:
-            raise InputError(f"{place}: unknown key '{written}'.{_nearest_key(written)}")
-        if key in seen and not inside:
-            raise InputError(f"{place}: duplicate key '{key}'. Keep one of them.")
-        try:
-            if inside:
-                value = set_inside(key, msgspec.to_builtins(given.get(key)), inside, value)
-            given[key] = _LISTS[key](value, document.place) if key in _LISTS else keys.convert(key, value)
-        except ValueError as error:
-            raise InputError(f"{place}: {error}") from None
-        seen.add(key)
-    return seen
-
-
-def _dotted(document: Document) -> Iterator[tuple[str, Any]]:
-    for key, value in document.value.items():
-        if key not in keys.SECTIONS:
-            yield key, value
-        elif isinstance(value, dict):
-            yield from ((f"{key}.{name}", item) for name, item in value.items())
-        elif value is not None:
-            raise InputError(f"{document.place(key)}: '{key}' is a section. Put indented 'name: value' lines under it.")
-
-
-def _nearest_key(key: str) -> str:
-    if key.rpartition(".")[2].isdecimal():  # {discount: 0,99} reads as two keys
-        return " If that is the end of a number, write it with a decimal point and no commas."
-    elsewhere = [known for known in keys.TYPES if known.split(".")[-1] == key.split(".")[-1]]
-    if elsewhere:
-        return f" Did you mean '{elsewhere[0]}'?"
-    return suggest(key.lower(), [*keys.TYPES, *keys.SECTIONS]) or " docs/configuration.md lists the keys."

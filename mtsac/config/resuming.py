@@ -3,10 +3,11 @@
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+from mtsac.config.computed import following_turns
 from mtsac.config.conflicts import conflicts
-from mtsac.config.defaults import defaults_for, following_turns
+from mtsac.config.defaults import defaults_for
 from mtsac.core import keys, privacy
-from mtsac.core.settings import A3cSettings, Config, Task
+from mtsac.core.settings import A3cSettings, Config, OwnRecipe, Task
 from mtsac.errors import InputError, suggest
 from mtsac.suites.probe import Traits
 
@@ -19,6 +20,13 @@ def resumed(stored: Config, asked: Config, where: str) -> Config:
     """A setting that was given wins, and any other keeps its stored value."""
     old, given = keys.flatten(stored), keys.given(privacy.restore(asked, stored))
     new = old | given | {"tasks": completed_like(stored, privacy.restore(asked, stored))}
+    if _recipe_name(asked) == _recipe_name(stored):  # a recipe file that has been edited since changes nothing
+        new["recipe"] = old["recipe"]
+    elif "recipe" in given:
+        raise InputError(
+            f"{where} began with the recipe '{_recipe_name(stored)}', and keeps its values, so 'recipe: "
+            f"{_recipe_name(asked)}' would have no effect. Put it back, or choose another --run-dir."
+        )
     for key in given.keys() & {"network.kwargs", "network.critic_kwargs"}:
         new[key] = (old[key] or {}) | given[key] if given[key] is not None else old[key]
     # Without the run's private file, only their marks are known of some values.
@@ -66,6 +74,10 @@ def require_heads(config: Config, trained: Sequence[str], settled: Sequence[str]
                 f"task '{name}' is not collected, and there is no trained head '{head}' to act in it."
                 f"{suggest(head, heads) * (head != name)} Name one, as in 'as: {heads[0]}'."
             )
+
+
+def _recipe_name(config: Config) -> str:
+    return config.recipe.name if isinstance(config.recipe, OwnRecipe) else config.recipe
 
 
 def _begins_with(entries: Sequence[dict[str, Any]], earlier: Sequence[dict[str, Any]]) -> bool:

@@ -6,11 +6,13 @@ from typing import NamedTuple
 
 from msgspec.structs import replace
 
+from mtsac.config.defaults import stated_settings
 from mtsac.config.idle import idle_settings_for_tasks
 from mtsac.config.loading import ConfigSource, load_config, resolve
+from mtsac.config.recipe_checks import check_overrides
 from mtsac.core import keys
 from mtsac.core.goal_rule import GoalRule
-from mtsac.core.settings import FOLLOW_THE_TASKS, Config
+from mtsac.core.settings import FOLLOW_THE_TASKS, Config, Task
 from mtsac.core.spaces import Spaces
 from mtsac.errors import InputError, suggest
 from mtsac.suites.checks import completed, goal_rule, undisturbed
@@ -20,6 +22,8 @@ from mtsac.suites.spaces import shared_spaces
 from mtsac.suites.task_set import TaskSet
 
 log = logging.getLogger(__name__)
+
+ONE_AT_A_TIME = {"workers.chunk_episodes": 1, "workers.turn_steps": None}  # for tasks whose instances share state
 
 
 class Settled(NamedTuple):
@@ -34,9 +38,29 @@ class Settled(NamedTuple):
         return {name: list(one.signature) for name, one in self.traits.items() if one.signature and one.repeatable}
 
 
+class TriedTasks(NamedTuple):
+    """What a config's tasks turn out to be, once they are made."""
+
+    tasks: tuple[Task, ...]
+    spaces: Spaces
+    goal_rules: dict[int, GoalRule]
+    traits: dict[str, Traits]
+
+    @property
+    def traits_for_defaults(self) -> dict[str, Traits]:
+        """Return the traits in which only goals that hindsight can use count as goals."""
+        usable = {self.tasks[task].name for task, rule in self.goal_rules.items() if not rule.refusal}
+        return {name: one._replace(has_goals=name in usable) for name, one in self.traits.items()}
+
+
 def settle(asked: Config, begun: Collection[str] = (), inline: bool = False) -> Settled:
-    """A run that has `begun`, with these tasks, has settled its defaults already, and those are only looked at."""
-    given, suites = keys.given(asked), TaskSet(asked).suite_of
+    """Make the tasks, and resolve the defaults. A run that has `begun`, with these tasks, keeps its settings."""
+    return settle_tried(asked, try_tasks(asked, begun), bool(begun), inline)
+
+
+def try_tasks(asked: Config, begun: Collection[str] = ()) -> TriedTasks:
+    """Make each task, and try it for a few steps. The entries of those that have `begun` are complete already."""
+    suites = TaskSet(asked).suite_of
     with undisturbed():
         pairs = [
             (task, suite.traits(task)) if task.name in begun else completed(suite, task)
@@ -44,26 +68,32 @@ def settle(asked: Config, begun: Collection[str] = (), inline: bool = False) -> 
         ]
         tasks, traits = tuple(task for task, _ in pairs), {task.name: found for task, found in pairs}
         spaces = shared_spaces(tasks, traits, encodes=bool(asked.network.encoder))
-        relabels = asked.off_policy and given.get("sac.hindsight") != 0 and not spaces.choices
-        rules = {
-            task: goal_rule(suites[task], *pair) for task, pair in enumerate(pairs) if relabels and pair[1].has_goals
-        }
-    if given.get("sac.hindsight") and not rules:
+        # A new run tries the goals under `sac.hindsight: 0` too, so that this override changes no other default.
+        tries = asked.off_policy and not spaces.choices and bool(asked.sac.hindsight or not begun)
+        rules = {task: goal_rule(suites[task], *pair) for task, pair in enumerate(pairs) if tries and pair[1].has_goals}
+    return TriedTasks(tasks, spaces, rules, traits)
+
+
+def settle_tried(asked: Config, tried: TriedTasks, begun: bool = False, inline: bool = False) -> Settled:
+    """Resolve the defaults for tasks that have been made, and check the settings against those tasks."""
+    (tasks, spaces, rules, traits), known, stated = tried, tried.traits_for_defaults, stated_settings(asked)
+    if stated.get("sac.hindsight") and not rules:
         raise InputError(
             "'sac.hindsight' needs a task with Gymnasium's goal interface: a Dict observation with achieved_goal and "
             "desired_goal, and compute_reward. None of these has it."
         )
-    usable = {asked.task_names[task] for task, rule in rules.items() if not rule.refusal}
-    known = {name: one._replace(has_goals=name in usable) for name, one in traits.items()}
-    config = replace(asked, tasks=tasks) if begun else resolve(given | {"tasks": tasks}, known)
+    config = replace(asked, tasks=tasks) if begun else resolve(keys.given(asked) | {"tasks": tasks}, known)
     if not begun and (idle := idle_settings_for_tasks(config, known, spaces)):
         raise InputError("'{}' {}".format(*idle.popitem()))
+    if not begun:
+        check_overrides(config, stated, known)
     before, after = keys.flatten(asked), keys.flatten(config)
     if changes := [
         f"'{key}' is {after[key]}" for key in after if key in FOLLOW_THE_TASKS and after[key] != before[key]
     ]:
         log.info(f"for these tasks, {', '.join(changes)}")
-    return Settled(_one_at_a_time(replace(config, defaults={}), traits, inline), spaces, rules, traits)
+    config = _one_at_a_time(replace(config, defaults={}), traits, inline)
+    return Settled(config, spaces, {} if stated.get("sac.hindsight") == 0 else rules, traits)
 
 
 def make_task(config: ConfigSource, name: str, render_mode: str | None = None) -> Environment:
@@ -87,4 +117,4 @@ def _one_at_a_time(config: Config, traits: dict[str, Traits], inline: bool) -> C
             "Train one such task to a run, and not inline."
         )
     log.info(f"the instances of task '{sharing[0]}' in one process share state, so they run one at a time")
-    return keys.amended(config, {"workers.chunk_episodes": 1, "workers.turn_steps": None})
+    return keys.amended(config, ONE_AT_A_TIME)

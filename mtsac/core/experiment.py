@@ -5,7 +5,7 @@ import zlib
 from typing import Any
 
 from mtsac.core import keys, privacy
-from mtsac.core.settings import Config
+from mtsac.core.settings import Config, OwnRecipe
 
 # Repeats may differ in these. A name ending in "." stands for its section.
 _INCIDENTAL = (
@@ -17,11 +17,17 @@ BUDGET = "train.total_steps", "train.max_minutes", "train.stop_at"
 
 
 def essentials(config: Config) -> dict[str, Any]:
-    """By dotted key, and fit to be shared."""
-    return {
-        key: value for key, value in keys.flatten(privacy.shareable(config)).items() if not key.startswith(_INCIDENTAL)
-    }
+    """Return the settings that repeats share, by dotted key and fit to be shared."""
+    shared = privacy.shareable(config)
+    settings = {key: value for key, value in keys.flatten(shared).items() if not key.startswith(_INCIDENTAL)}
+    if isinstance(recipe := shared.recipe, OwnRecipe):  # its content counts, and the folder that it was in does not
+        settings["recipe"] = f"{recipe.name} ({_checksum([recipe.base, recipe.settings])})"
+    return settings
 
 
 def fingerprint(config: Config) -> str:
-    return f"{zlib.crc32(json.dumps(essentials(config), sort_keys=True).encode()):08x}"
+    return _checksum(essentials(config))
+
+
+def _checksum(value: Any) -> str:
+    return f"{zlib.crc32(json.dumps(value, sort_keys=True).encode()):08x}"

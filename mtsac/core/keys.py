@@ -80,6 +80,8 @@ def convert(key: str, value: Any) -> Any:
 
 
 def describe(key: str) -> str:
+    if key == "recipe":  # only stored configs hold it as a mapping
+        return "a shipped recipe's name, or a file"
     return _describe(inspect.type_info(TYPES[key]))
 
 

@@ -35,6 +35,16 @@ def migrate_config(config: Plain, found: int) -> None:
         _migrate_network(config["network"])
         if config["sac"]["gradient_rule"] == "cagrad":
             config["sac"]["gradient_rule_kwargs"] = {"c": 0.9} | config["sac"]["gradient_rule_kwargs"]
+    if found < 4:
+        config["recipe"] = _unnamed_recipe(config)
+
+
+def _unnamed_recipe(config: Plain) -> str:
+    """Name the recipe that a run had before recipes had names."""
+    if config["algorithm"] == "a3c":
+        return "a3c"
+    suites = {"external" if task.get("instances") else task["suite"] for task in config["tasks"]}
+    return suites.pop() if suites in ({"metaworld"}, {"dmc"}, {"external"}) else "general"
 
 
 def migrated_spec(spec: Plain) -> Plain:

@@ -1,9 +1,10 @@
 """Every setting, with its type, range, meaning and general default.
 
-A suite has the defaults that follow its tasks, and `config/defaults.py` those that follow the algorithm or the machine.
+A recipe overrides these general defaults. `config/defaults.py` chooses it.
 """
 
 from collections.abc import Mapping, Sequence
+from pathlib import PurePath
 from typing import Annotated, Any, Literal
 
 from msgspec import Meta, Struct, convert, field, structs
@@ -132,6 +133,18 @@ class Source(Section, frozen=True):
     scripted: Annotated[int, Meta(ge=1, le=10_000)] | None = None
 
 
+class OwnRecipe(Section, frozen=True):
+    """The content of a user's recipe file. A config carries it, so that the file is read only once."""
+
+    path: str
+    base: str | None  # the shipped recipe that it builds on. None: chosen by the tasks.
+    settings: dict[str, Any]  # by dotted key
+
+    @property
+    def name(self) -> str:
+        return PurePath(self.path).name
+
+
 class MetaWorldSettings(Section, frozen=True):
     reward_version: Annotated[
         Literal["v1", "v2", "sparse"],
@@ -144,7 +157,7 @@ class MetaWorldSettings(Section, frozen=True):
     protocol: Annotated[
         Literal["fast", "standard"],
         fixed(
-            "`standard`: an action at every step, from the raw observation and the task's index. It has its own recipe."
+            "`standard`: an action at every step, from the raw observation and the task's index. It adds to the recipe."
         ),
     ] = "fast"
     lean: Annotated[bool, doc("Use lean stepping. `false` forces stock Meta-World and DeepMind Control.")] = True
@@ -183,7 +196,7 @@ class Network(Section, frozen=True):
         128,
         128,
     )
-    critic_hidden: Annotated[Widths | None, fixed("The critics' `hidden`, where it differs from the actor's.")] = None
+    critic_hidden: Annotated[Widths | None, fixed("The critics' `hidden`. null: the same as the actor's.")] = None
     layer_norm: Annotated[bool, fixed("LayerNorm, without affine, before each hidden ReLU.")] = True
     module_layers: Annotated[int, Meta(ge=2, le=16), fixed("`soft_modules`: layers of modules.")] = 2
     modules: Annotated[Few, fixed("`soft_modules`: modules in each layer.")] = 2
@@ -448,7 +461,7 @@ def algorithm_of(given: Mapping[str, Any]) -> str:
     return str(given.get("algorithm", "imitation" if given.get("train.teacher") else "sac"))
 
 
-class Config(Section, frozen=True, omit_defaults=True):
+class Config(Section, frozen=True, kw_only=True, omit_defaults=True):
     """A resolved config. Make one with `mtsac.load_config`, which fills in the defaults."""
 
     tasks: Annotated[
@@ -458,6 +471,10 @@ class Config(Section, frozen=True, omit_defaults=True):
     demonstrations: Annotated[
         tuple[Source, ...], fixed("[Datasets and scripted experts](demonstrations.md) to learn from.")
     ]
+    recipe: Annotated[
+        str | OwnRecipe,
+        fixed("The [recipe](#recipes) that gives the defaults. The default is chosen by the tasks."),
+    ] = field(default_factory=lambda: "general")  # unlike a plain default, this one is always written out
     seed: Annotated[Seed, fixed("Seeds the networks, exploration and sampling.")]
     algorithm: Annotated[str, fixed("`sac`, `td3`, `a3c`, `imitation`, or your own `mtsac.Agent` as `module:Class`.")]
     algorithm_kwargs: Annotated[dict[str, Any], doc("Its keyword arguments.")]

@@ -12,6 +12,7 @@ from pathlib import Path
 from msgspec.structs import replace
 
 from mtsac.agents.learner import fitted_replay, make_learner, policy_spec
+from mtsac.config.defaults import stated_settings
 from mtsac.config.loading import load_config
 from mtsac.config.resuming import require_heads, with_new_reward_scale
 from mtsac.config.settling import settle
@@ -140,7 +141,7 @@ def _carry_on(opened: Run, copy: code.Copy, setup: Setup, stop: StopRequest, har
     elif trains and changed:
         shown = read_again(config, spec, settled.traits, goal_rules, changed, opened.earlier_help.given)
         config = with_new_reward_scale(config, opened.record.as_asked, settled.traits)
-    is_default = opened.stage is Stage.NEW and "sac.replay_size" in opened.config.defaults
+    is_default = opened.stage is Stage.NEW and "sac.replay_size" not in stated_settings(opened.config)
     config = fitted_replay(config, spec, is_default, max(shown.rows.values(), default=0) if shown else 0)
     if opened.known_tasks and opened.known_tasks != config.task_names:
         _require_room(opened, config, spec)
@@ -244,7 +245,7 @@ def _introduce(opened: Run) -> None:
     config = opened.config
     doing = "scoring the end of " if opened.stage is Stage.SCORE else ""
     log.info(f"{doing}{config.algorithm} on {counted(len(config.tasks), 'task')}, in {opened.folder.shown}")
-    if len({task.served_by for task in config.tasks}) > 1:
+    if len({task.served_by for task in config.tasks}) > 1 and config.recipe == "general":
         log.info("the tasks are from several suites, so the general defaults apply, and no suite's recipe")
     if config.train.warmup_steps >= config.train.total_steps:
         log.warning("'train.warmup_steps' takes the whole of 'train.total_steps', so nothing will be learned")

@@ -1,7 +1,7 @@
 """Tasks that live in a user's own loop. All that is known of one is what its entry declares."""
 
 import math
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
@@ -14,33 +14,12 @@ from mtsac.suites.key_order import in_order
 from mtsac.suites.probe import Traits
 from mtsac.suites.suite import Suite
 
-RECIPE = {
-    "workers.collectors": 0,
-    "workers.evaluators": 0,
-    "train.warmup_steps": 0,  # so nothing ever flails at random
-    "train.updates_per_step": 2.0,
-    "train.spare_updates_per_step": 30.0,
-    "train.save_every_seconds": 15.0,
-    "network.critic_hidden": [128, 128],
-    "sac.batch_size": 128,
-    "sac.n_step": 3,
-    "sac.twin_value": "mean",
-    "sac.success_weight": 1000.0,
-    "sac.imitation": 1.0,
-    "eval.final_scores": False,
-}
-_STEPS_A_TASK, TRAINING_OVER_SCORING = 20_000, 5
+TRAINING_OVER_SCORING = 5
 LARGEST_NUMBER = 1e30  # in an observation
 _MOST_VALUES, _MOST_AXES, _LONGEST_NAME = 2**26, 30, 200  # of one step's arrays
 
 
 class OwnLoop(Suite):
-    @classmethod
-    def defaults(cls, given: Mapping[str, Any]) -> dict[str, Any]:
-        budget = {} if given.get("train.max_minutes") else {"train.total_steps": _STEPS_A_TASK * len(given["tasks"])}
-        score = max(given.get("eval.episodes", 10), 1) * sum(t.external.max_steps for t in given["tasks"] if t.external)
-        return RECIPE | budget | ({"eval.every_steps": TRAINING_OVER_SCORING * score} if score else {})
-
     @classmethod
     def expand(cls, task: Task) -> list[Task]:
         if not (task.name and task.external) or task.gym or task.kwargs or task.wrappers or task.instances:

@@ -28,7 +28,6 @@ class Suite:
     features: ClassVar[tuple[str, ...]] = ("raw",)
     needs_opengl: ClassVar[bool] = False
     pays_at_decisions: ClassVar[bool] = False  # a held action gets its last step's reward, and not the mean
-    has_whole_recipe: ClassVar[bool] = False  # its `defaults` replace the general recipe, and do not amend it
 
     def __init__(self, config: Config) -> None:
         self.config = config
@@ -39,7 +38,7 @@ class Suite:
 
     @classmethod
     def defaults(cls, given: Mapping[str, Any]) -> dict[str, Any]:
-        """The recipe of a run whose tasks are all this suite's. Both are settings by dotted key."""
+        """Return defaults over the recipe, if all tasks are this suite's. Both are settings by dotted key."""
         return {}
 
     def expert(self, name: str) -> Callable[[Any], Any] | None:

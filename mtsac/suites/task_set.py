@@ -3,13 +3,12 @@
 import functools
 import math
 import re
-from collections.abc import Collection, Mapping, Sequence
-from typing import Any
+from collections.abc import Collection
 
 import gymnasium
 from msgspec.structs import replace
 
-from mtsac.core import keys, parts
+from mtsac.core import parts
 from mtsac.core.hooks import check_hooks
 from mtsac.core.origin import Origin
 from mtsac.core.scores import SEED_STRIDE, TIEBREAK, Plan
@@ -24,20 +23,6 @@ _LIBRARIES_OF_FIXED_TASKS = frozenset(("gymnasium", "gymnasium_robotics", "envpo
 def suite_class(name: str) -> type[Suite]:
     kind: type[Suite] = parts.resolve("suite", name, Suite)
     return kind
-
-
-def recipe_for(given: Mapping[str, Any]) -> dict[str, Any]:
-    """The defaults of the tasks' suite, where they all share one."""
-    first, *others = {task.served_by for task in given["tasks"]}
-    if others:
-        return {}
-    with parts.blamed(f"the defaults of the suite '{first}' cannot be used"):
-        return {key: keys.convert(key, value) for key, value in suite_class(first).defaults(given).items()}
-
-
-def builds_on_general_recipe(tasks: Sequence[Task]) -> bool:
-    first, *others = {task.served_by for task in tasks}
-    return bool(others) or not suite_class(first).has_whole_recipe
 
 
 class TaskSet:

@@ -3,7 +3,6 @@
 import importlib
 import math
 import os
-from collections.abc import Mapping
 from contextlib import closing
 from typing import Any
 
@@ -13,7 +12,7 @@ from gymnasium.envs.registration import EnvSpec
 from gymnasium.spaces import Box, Dict
 from msgspec.structs import replace
 
-from mtsac.core.settings import Task, is_off_policy
+from mtsac.core.settings import Task
 from mtsac.errors import Unstable, require_extra, suggest
 from mtsac.machine import package_version
 from mtsac.suites.env import layers
@@ -25,16 +24,10 @@ DMC10 = (
     "finger-turn-hard", "reacher-hard", "cup-catch", "hopper-hop", "fish-swim",
 )  # fmt: skip
 
-_SAC = {"policy.action_repeat": 2, "sac.twin_value": "mean", "sac.n_step": 3, "train.noise_hold": 2.0}
-
 
 class DeepMindControl(Suite):
     packages = ("dm_control", "mujoco")
     needs_opengl = True
-
-    @classmethod
-    def defaults(cls, given: Mapping[str, Any]) -> dict[str, Any]:
-        return dict(_SAC) if is_off_policy(given.get("algorithm")) else {}
 
     @classmethod
     def expand(cls, task: Task) -> list[Task]:

@@ -1,1 +1,1 @@
-"""Meta-World: its tasks, goals, features and recipe."""
+"""Meta-World: its tasks, goals and features."""

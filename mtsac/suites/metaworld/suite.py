@@ -2,7 +2,7 @@
 
 import logging
 import re
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import numpy as np
@@ -14,7 +14,6 @@ from mtsac.core.settings import Task
 from mtsac.errors import InputError, suggest
 from mtsac.suites.env import Camera, Env, Environment
 from mtsac.suites.metaworld.names import BENCHMARKS, CAMERAS, GOALS, HAND_SIZE, HORIZON, MT50, STATE_SIZE
-from mtsac.suites.metaworld.recipe import recipe
 from mtsac.suites.probe import Traits
 from mtsac.suites.suite import Suite
 from mtsac.suites.wrapping import AsGymnasium, Rewrapped, wrapped
@@ -28,12 +27,7 @@ class MetaWorld(Suite):
     official_episodes = GOALS
     features = ("raw", "motion")
     needs_opengl = True
-    has_whole_recipe = True
     pays_at_decisions = True
-
-    @classmethod
-    def defaults(cls, given: Mapping[str, Any]) -> dict[str, Any]:
-        return recipe(given)
 
     @classmethod
     def expand(cls, task: Task) -> list[Task]:

@@ -3,7 +3,7 @@
 import copy
 import inspect
 import itertools
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from contextlib import closing, suppress
 from typing import Any
 
@@ -30,10 +30,6 @@ _NEEDED = "num_envs", "single_observation_space", "single_action_space", "metada
 
 class Vector(Suite):
     packages = ("gymnasium",)
-
-    @classmethod
-    def defaults(cls, given: Mapping[str, Any]) -> dict[str, Any]:
-        return {"workers.collectors": 1, "workers.evaluators": 1}  # each holds a whole batch, which has its own threads
 
     @classmethod
     def expand(cls, task: Task) -> list[Task]:

@@ -1,0 +1,3 @@
+# Added for off-policy algorithms when a task has a goal interface that hindsight can use.
+sac:
+  hindsight: 4
