@@ -66,7 +66,7 @@ def toy_settings(settings=None):
     sac |= {"sac.normalize_returns": False, "sac.n_step": 1, "sac.target_entropy": -1.0, "sac.entropy_decline": 0.0}
     sac |= {"train.final_learning_rate": 1.0, "train.noise_hold": 1}
     takes_no_widths = settings.get("network.family") in ("own_parts:Net", "own_parts:Normed", "own_parts:ByName")
-    sac |= {} if settings.get("sac.normalize_returns") else {"sac.initial_temperature": 0.1}
+    sac |= {} if settings.get("sac.normalize_returns") else {"sac.initial_temperature": 0.1, "sac.objective": "sac"}
     if not takes_no_widths and not _are_all_external(settings.get("tasks", ())):
         sac |= {"network.critic_hidden": None, "train.spare_updates_per_step": 0}
     return {

@@ -42,6 +42,13 @@ def test_it_may_name_its_base_and_computed_defaults_follow_its_values(recipe):
     assert (config.sac.n_step, config.sac.discount, config.train.updates_per_step) == (3, 0.98, 0.025)
 
 
+def test_an_override_inside_one_of_its_mappings_keeps_the_other_entries(recipe):
+    recipe.write_text("sac.objective: categorical\nsac.objective_kwargs: {atoms: 5, limit: 3}")
+    config = mtsac.load_config(TASKS | {"recipe": recipe})
+    assert mtsac.load_config(config, ["sac.objective_kwargs.atoms=9"]).sac.objective_kwargs == {"atoms": 9, "limit": 3}
+    assert mtsac.load_config(config, ["sac.objective_kwargs={atoms: 9}"]).sac.objective_kwargs == {"atoms": 9}
+
+
 @pytest.mark.parametrize("name", SHIPPED)
 def test_a_copy_of_a_shipped_recipe_gives_what_its_name_gives(recipe, name):
     shutil.copy(FOLDER / f"{name}.yaml", recipe)
@@ -92,6 +99,13 @@ def test_a_resumed_run_keeps_its_values_whatever_becomes_of_the_file(lab, recipe
     last = read_checkpoint(lab.final)
     assert (last.snapshot.env_steps, last.config.sac.tau, last.config.recipe.settings["sac.tau"]) == (350, 0.3, 0.3)
     assert "began with the recipe 'mine.yaml'" in lab.inline({"recipe": "dmc"}).finish(2).output
+
+
+def test_a_run_resumes_without_the_private_file_that_holds_its_recipes_folder(lab, recipe):
+    lab.inline(SHORT | {"recipe": str(recipe)}).finish()
+    (lab.run / "resume" / "private.json").unlink()
+    lab.call("mtsac.train", "--inline", "--run-dir", lab.run, "--set", "train.total_steps=200").finish()
+    assert lab.latest("env_steps") == 200
 
 
 def test_a_sweep_freezes_its_content_and_takes_no_run_with_another(lab, recipe):
@@ -146,3 +160,10 @@ def test_the_config_command_prints_what_a_run_gets_and_where_each_value_is_from(
     trained = json.loads(json.dumps(keys.flatten(read_checkpoint(lab.final).config)))
     assert {key: one["value"] for key, one in printed.items()} == trained | {"recipe": "mine.yaml"}
     assert re.search(r"(?m)^sac.n_step +2 +recipe general$", lab.python("mtsac", "config", *arguments).finish().output)
+
+
+def test_the_config_command_starts_no_hardware(lab):
+    task = toy("arm", "Hardware", diary=str(lab.folder / "diary")) | {"instances": 1}
+    (lab.folder / "arm.json").write_text(json.dumps({"tasks": [task]}))
+    assert lab.call("mtsac.show_config", "--config", "arm.json", "--json").json()["recipe"]["value"] == "external"
+    assert not (lab.folder / "diary").exists()

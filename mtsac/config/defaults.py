@@ -165,6 +165,8 @@ def _all_have_goals(traits: Mapping[str, Traits]) -> bool:
 
 
 def _converted(values: Mapping[str, Any]) -> dict[str, Any]:
+    if "recipe" in values:
+        raise ValueError("'recipe' is chosen by the config, and cannot be a default")
     return {key: keys.convert(key, value) for key, value in values.items()}
 
 

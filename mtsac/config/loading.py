@@ -2,7 +2,7 @@
 
 import io
 import os
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Collection, Iterable, Mapping
 from contextlib import suppress
 from importlib import resources
 from pathlib import Path
@@ -57,13 +57,14 @@ def load_with_places(
         is_runs = path.name == "config.yaml" and path.with_name("run.json").exists()
         is_ours = is_runs or path in shipped_configs().values()
         folder = path.parent
-    layers = (
+    documents = [base]
+    documents += (
         [_from_python("overrides", overrides)] if isinstance(overrides, Mapping) else map(_parse_override, overrides)
     )
     given: dict[str, Any] = {}
     places: dict[str, str] = {}
     chosen: set[str] = set()  # by the user, in this call. A shipped config or a run's may hold settings that are idle.
-    for document in (base, *layers):
+    for document in documents:
         for key in apply_document(document, given):
             places[key] = document.place(key)
             if document is not base or not (is_ours or isinstance(source, Config)):
@@ -77,6 +78,8 @@ def load_with_places(
     elif recipe not in (None, *SHIPPED):
         given["recipe"], places_in_recipe = read_own(str(recipe), folder, places["recipe"], stored_recipe)
         places = places_in_recipe | places
+    if isinstance(recipe := given.get("recipe"), OwnRecipe):
+        given |= _mappings_over(recipe, documents, given.keys())
     config = resolve(given, place=lambda key: places.get(key, base.name))
     if idle := idle_settings(config, chosen):
         raise InputError(f"{places[key := min(idle)]}: '{key}' {idle[key]}")
@@ -84,6 +87,15 @@ def load_with_places(
     if is_ours and undecided:
         config = resolve({key: given[key] for key in given if key not in undecided})
     return config, places
+
+
+def _mappings_over(recipe: OwnRecipe, documents: Iterable[Document], given: Collection[str]) -> dict[str, Any]:
+    """Apply the documents to the recipe's mappings, so that `network.kwargs.width` keeps the recipe's other kwargs."""
+    mappings = {key: value for key, value in recipe.settings.items() if isinstance(value, dict) and key in given}
+    settings = dict(mappings)
+    for document in documents if mappings else ():
+        apply_document(document, settings)
+    return {key: settings[key] for key in mappings}
 
 
 def resolve(

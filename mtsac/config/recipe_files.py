@@ -71,7 +71,8 @@ def _parse_own(document: Document, path: str) -> tuple[OwnRecipe, dict[str, str]
             raise InputError(f"{document.place(key)}: a recipe cannot set '{key}'. Move that to the config.")
     if (base := settings.pop("recipe", None)) not in (None, *SHIPPED):
         raise InputError(
-            f"{document.place('recipe')}: a recipe can build only on a shipped recipe: {', '.join(SHIPPED)}."
+            f"{document.place('recipe')}: a recipe can build only on a shipped recipe, and '{base}' is none."
+            f"{suggest(str(base), SHIPPED)} Shipped: {', '.join(SHIPPED)}."
         )
     as_stored = msgspec.json.decode(msgspec.json.encode(settings))  # so that it equals its copy in a run folder
     return OwnRecipe(path, base, as_stored), {key: document.place(key) for key in settings}

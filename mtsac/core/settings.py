@@ -471,13 +471,13 @@ class Config(Section, frozen=True, kw_only=True, omit_defaults=True):
     demonstrations: Annotated[
         tuple[Source, ...], fixed("[Datasets and scripted experts](demonstrations.md) to learn from.")
     ]
+    seed: Annotated[Seed, fixed("Seeds the networks, exploration and sampling.")]
+    algorithm: Annotated[str, fixed("`sac`, `td3`, `a3c`, `imitation`, or your own `mtsac.Agent` as `module:Class`.")]
+    algorithm_kwargs: Annotated[dict[str, Any], doc("Its keyword arguments.")]
     recipe: Annotated[
         str | OwnRecipe,
         fixed("The [recipe](#recipes) that gives the defaults. The default is chosen by the tasks."),
     ] = field(default_factory=lambda: "general")  # unlike a plain default, this one is always written out
-    seed: Annotated[Seed, fixed("Seeds the networks, exploration and sampling.")]
-    algorithm: Annotated[str, fixed("`sac`, `td3`, `a3c`, `imitation`, or your own `mtsac.Agent` as `module:Class`.")]
-    algorithm_kwargs: Annotated[dict[str, Any], doc("Its keyword arguments.")]
     metaworld: MetaWorldSettings
     policy: Acting
     network: Network

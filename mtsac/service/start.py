@@ -211,6 +211,7 @@ def _noting_failure(folder: RunFolder) -> Iterator[None]:
 
 def _require_whole(opened: Run) -> None:
     settings = keys.flatten(opened.config)
+    del settings["recipe"]  # the values that the run takes from it are among the other settings
     if opened.stage is not Stage.NEW:
         del settings["train.init_from"], settings["train.teacher"], settings["demonstrations"]  # they have been read
     if place := next(privacy.marked(settings), None):
