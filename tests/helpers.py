@@ -69,6 +69,8 @@ def toy_settings(settings=None):
     sac |= {} if settings.get("sac.normalize_returns") else {"sac.initial_temperature": 0.1, "sac.objective": "sac"}
     if not takes_no_widths and not _are_all_external(settings.get("tasks", ())):
         sac |= {"network.critic_hidden": None, "train.spare_updates_per_step": 0}
+    nested = {f"{section}.{name}" for section in ("sac", "network", "train") for name in settings.get(section, ())}
+    sac = {key: value for key, value in sac.items() if key not in nested}
     return {
         "tasks": [toy("left", goal=-0.5), toy("right", goal=0.5)],
         **({} if takes_no_widths else {"network.hidden": [16]}),
