@@ -47,6 +47,7 @@ def run_page(lab, name, installed):
     return output
 
 
+@pytest.mark.slow
 def test_everyday_use(lab, installed):
     output = run_page(lab, "usage.md", installed)
     assert "matched by name: 1" in output
@@ -64,6 +65,7 @@ def test_everyday_use(lab, installed):
     assert {*row, "loops"} == METRIC_KEYS | OWN_KEYS  # which parts may not log
 
 
+@pytest.mark.slow
 def test_own_parts_tasks_and_loops(lab, installed):
     page = ROOT / "docs" / "extending.md"
     assert max(block.count("\n") for block in blocks(page, "python")) < 30
@@ -84,6 +86,7 @@ def test_own_parts_tasks_and_loops(lab, installed):
     assert [key for key in [*row, *row["pushes"]] if f"{key}`" not in glossary.read_text()] == []
 
 
+@pytest.mark.slow
 def test_own_algorithms_and_optimisers(lab, installed):
     page = ROOT / "docs" / "algorithms.md"
     assert max(block.count("\n") for block in blocks(page, "python")) < 60
@@ -95,6 +98,7 @@ def test_own_algorithms_and_optimisers(lab, installed):
         assert lab.evaluations()[-1]["return"] > -3  # standing still has -16
 
 
+@pytest.mark.slow
 def test_the_tutorial(lab, installed):
     output = run_page(lab, "tutorial.md", installed)
     assert all(
@@ -104,6 +108,7 @@ def test_the_tutorial(lab, installed):
     assert read_rows(lab.folder / "runs/idea/Ours/seed-1/metrics.jsonl")[-1]["critic_largest_weight"] > 1
 
 
+@pytest.mark.slow
 def test_tuning_with_optuna_prunes(lab, installed):
     assert "'PRUNED'" in run_page(lab, "experiments.md", installed)
     steps = [read_rows(path)[-1]["env_steps"] for path in lab.folder.glob("runs/tune/*/metrics.jsonl")]

@@ -43,6 +43,7 @@ def assert_agree(one, other):
 
 @needs_compiler
 @pytest.mark.parametrize("settings", [RECIPE, EVERYTHING_ELSE], ids=["recipe", "own parts"])
+@pytest.mark.slow
 def test_compiled_and_eager_updates_agree_and_the_library_is_kept(tmp_path, monkeypatch, settings):
     monkeypatch.setenv("MTSAC_CACHE", str(cache := tmp_path / "cache"))
     settings = settings | {"train.compile": True}
@@ -87,6 +88,7 @@ def test_tracing_leaves_the_parts_their_real_tensors(tmp_path):
 @pytest.mark.parametrize(
     ("how", "words"), [("item", ".item()"), ("if", "branches on"), ("numpy", "cannot be compiled")]
 )
+@pytest.mark.slow
 def test_what_cannot_be_compiled_runs_eagerly_with_one_line_that_says_why(tmp_path, caplog, how, words):
     settings = {"sac.objective": "own_parts:Branching", "sac.objective_kwargs": {"how": how}}
     engine = trained(settings | {"train.compile": True}, tmp_path)
@@ -96,6 +98,7 @@ def test_what_cannot_be_compiled_runs_eagerly_with_one_line_that_says_why(tmp_pa
 
 
 @pytest.mark.parametrize(("name", "words"), [("no-such-compiler", "no C++ compiler"), ("false", "compiling failed")])
+@pytest.mark.slow
 def test_without_a_working_compiler_updates_run_eagerly_and_say_so(tmp_path, monkeypatch, caplog, name, words):
     monkeypatch.setenv("CXX", name)
     with caplog.at_level(logging.INFO, "mtsac"):

@@ -54,6 +54,7 @@ def assert_same_episode(stock, ours, name, goal, act, steps):
 
 
 @pytest.mark.parametrize("name", MT50)
+@pytest.mark.slow
 def test_every_task_steps_as_stock_does(name):
     rng = np.random.default_rng(0)
     stock, succeeded = ALL_V3_ENVIRONMENTS[name](), []
@@ -83,6 +84,7 @@ def test_mt10_has_the_official_goals():
         np.testing.assert_array_equal(lean.goals(MT10, name, SEED, True), official_goals(benchmark, name))
 
 
+@pytest.mark.slow
 def test_all_fifty_tasks_draw_goals_as_stock_does(monkeypatch):
     """One stream serves the list, so a draw too many or too few would shift every later task's goals."""
     monkeypatch.setattr(metaworld, "_N_GOALS", 3)

@@ -27,7 +27,7 @@ def largest_miss(policy, delay):
     ("recipe", "steps"),
     [
         (GENERAL, 2000),
-        ("dmc10.yaml", 6000),
+        ("dmc10.yaml", 32_000),
         ("locomotion.yaml", 2000),
         ("mt10.yaml", 8000),
         ("mt10_standard.yaml", 10_000),

@@ -185,6 +185,7 @@ def test_two_loops_and_a_simulator_train_one_policy_whose_score_is_of_one_versio
 def test_through_a_kill_each_episode_counts_once_and_the_robot_keeps_a_trained_policy(lab):
     settings = OWN | {"train.total_steps": 100, "eval.episodes": 0, "train.save_every_seconds": 1000}
     settings |= {"train.updates_per_step": 4, "train.max_debt": 2, "sac.actor_learning_rate": 1e-2}
+    settings |= {"sac.imitation": 100}  # or the untrained critics may draw the policy anywhere
     trainer, first_actions = lab.train(settings), []
     with CollectorClient(lab.run) as client:
         episodes = client.episodes(demonstrations=10)
@@ -209,7 +210,7 @@ def test_through_a_kill_each_episode_counts_once_and_the_robot_keeps_a_trained_p
             play(episode)
             wait_until(lambda: not outbox_of(client).waiting)
     assert "resuming from 0 steps" in trainer.finish().output
-    assert next(action for version, action in first_actions if version >= 1000) > 2.2  # an untrained one has 2
+    assert next(action for version, action in first_actions if version >= 1000) > 2.8  # an untrained one has 2
     dataset = kept(lab.run)
     assert (len(dataset), dataset.total_steps) == (14 + len(first_actions), 23 + 4 * len(first_actions))
     assert (dataset[0].actions.tolist(), dataset[0].infos["corrected"].tolist()) == ([[3.5]], [False, True])

@@ -72,6 +72,7 @@ print(count, "products agree")
 
 @needs_compiler
 @pytest.mark.parametrize("threads", [1, 4])
+@pytest.mark.slow
 def test_the_product_is_torchs_and_the_same_bits_from_each_kernel(tmp_path, threads):
     """In a process of its own, since it registers an operation, and a wrong index would be a crash."""
     done = subprocess.run([sys.executable, "-c", SCRIPT, tmp_path, str(threads)], capture_output=True, text=True)

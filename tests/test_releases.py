@@ -12,6 +12,7 @@ from mtsac.store.checkpoint import read_checkpoint
 DATA = TESTS / "data"
 
 
+@pytest.mark.slow
 def test_a_program_for_the_latest_release_still_works(lab):
     program = shutil.copy(DATA / "second_release.py", lab.folder)
     assert "the whole surface works" in lab.start(sys.executable, program).finish(seconds=600).output

@@ -85,13 +85,14 @@ def test_a_forged_checkpoint_imports_nothing_however_it_spells_a_name(lab, marke
     ],
 )
 def test_someone_elses_run_folder_does_nothing_unasked(lab, marker, file, section, key, value):
-    lab.inline(SHORT).finish()
+    settings = SHORT | {"sac.normalize_returns": True}  # which leaves the objective unstated
+    lab.inline(settings).finish()
     record = json.loads((lab.run / "run.json").read_text())
     record["config"][section][key] = value
     (lab.run / file).write_text(json.dumps(record if file == "run.json" else record["config"]))
     more = "--set", "train.total_steps=400"
     assert "--trust-imports" in lab.call("mtsac.train", "--inline", "--run-dir", lab.run, *more).finish(2).output
-    assert "--trust-imports" in lab.inline(SHORT, *more).finish(2).output
+    assert "--trust-imports" in lab.inline(settings, *more).finish(2).output
     lab.call("mtsac.report", lab.run).finish()
     assert not marker.exists()
 
