@@ -23,6 +23,7 @@ _FIRST_EPISODE = "import os, sys, collectors.client as c; next(c.CollectorClient
 def measure(arguments: argparse.Namespace) -> dict[str, Any]:
     observation, times, versions = {"hand": np.ones(3), "gripper": 0.0, "to_cube": np.ones(3)}, list[float](), set()
     settings = ["train.total_steps=1e9", "eval.episodes=0", "train.updates_per_step=0.1", "train.compile=false"]
+    settings += ["train.spare_updates_per_step=0"]
     with (
         tempfile.TemporaryDirectory() as scratch,
         closing(TrainerProcess(CONFIG, Path(scratch, "run"), settings)) as run,
