@@ -39,10 +39,10 @@ class Decisions(NamedTuple):
 
 
 class BatchRollout:
-    """Where no turn may pause an episode, each member plays one whole episode a turn.
+    """Collects from a batched simulator. With `turn_steps` of None, each member plays one whole episode a turn.
 
-    Otherwise the members' first episodes are cut at evenly spread lengths. In step, they would all fall over at the
-    start, and stay so while thousands of updates go by. Staggered, some member is always near an episode's start.
+    Otherwise the members' first episodes are cut at evenly spread lengths. In step, all members would fall over at the
+    start, and lie there for thousands of updates. Staggered, some member is always near an episode's start.
     """
 
     def __init__(self, task: int, pool: EnvPool, policy: Policy, turn_steps: int | None, pulse: Pulse) -> None:

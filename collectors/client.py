@@ -35,7 +35,7 @@ class CollectorClient:
         atexit.register(self.close)
 
     def episodes(self, demonstrations: int = 0) -> Iterator[Episode]:
-        """Yield episodes until the run is over. The first so many are `demonstrations`, which wait for no policy."""
+        """Yield episodes until the run is over. The first `demonstrations` episodes wait for no policy."""
         dispatcher = self._link.dispatcher
         for count in itertools.count():
             if (assignment := dispatcher.assign(demonstration=count < demonstrations)) is None:

@@ -42,7 +42,7 @@ class Outbox:
     """
 
     def __init__(self, run_ids: Sequence[str]) -> None:
-        """`run_ids` are those whose episodes the trainer takes, its own first."""
+        """Find the episodes that wait under any of `run_ids`. New ones go under the first, which is the run's own."""
         self.folder, *_ = folders = [state_folder() / "outbox" / run_id for run_id in run_ids]
         files = [file for folder in folders for file in sorted(folder.glob(f"*{ENDED}"))]
         self.waiting = deque(Waiting(Spool.of_file(file)) for file in files if _is_episode_name(file.stem))

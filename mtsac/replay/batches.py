@@ -24,7 +24,7 @@ class Batch(NamedTuple):
     weight: Tensor  # [rows], by which `nets.step` multiplies their losses
     place: Tensor  # [rows], in their task's replay
     label: Tensor  # like `action`: the one to imitate, which may be a teacher's on rows that are no demonstration's
-    has_reward: Tensor  # [rows]: false for a demonstration from before its task changed. Critics pass over those.
+    has_reward: Tensor  # [rows]: false, and so ignored by critics, for a demonstration from before a task changed
 
     def split(self, count: int) -> list["Batch"]:
         return [Batch(*columns) for columns in zip(*(column.chunk(count) for column in self), strict=True)]

@@ -58,7 +58,10 @@ class Replay:
             self.statistics.add(task, moments_of(numbers[own.repeat(lengths + 1)]))
 
     def forget(self, task: int, only_relabelled: bool = False) -> None:
-        """Drop a task's rows, but for its demonstrations. Unless only hindsight's go, so do all of its rewards."""
+        """Drop a task's rows and reward statistics. Its demonstrations stay, with their rewards marked as unknown.
+
+        With `only_relabelled`, drop just the rows that hindsight made, and keep all rewards.
+        """
         self.rings[task].forget(only_relabelled)
         if not only_relabelled:
             self.rings[task].forget_kept_rewards()
