@@ -1,5 +1,5 @@
 """Measurements, each run from the checkout as `python -m benchmarks.NAME [--json]`. They need Linux."""
 
-from mtsac import cli
+from mtsac.cli import common
 
-cli.use_one_thread()  # before any of them loads numpy or torch
+common.use_one_thread()  # before any of them loads numpy or torch

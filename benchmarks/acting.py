@@ -9,12 +9,12 @@ import numpy as np
 import mtsac
 from benchmarks import measuring
 from benchmarks.measuring import Contender
+from mtsac.acting.model import Model
+from mtsac.acting.policy import Policy
 from mtsac.agents.learner import policy_spec
 from mtsac.config.settling import settle
-from mtsac.core.snapshot import take_snapshot
-from mtsac.core.spec import PolicySpec
-from mtsac.policy.model import Model
-from mtsac.policy.policy import Policy
+from mtsac.records.snapshot import take_snapshot
+from mtsac.records.spec import PolicySpec
 
 DECISIONS = 1000
 
@@ -23,7 +23,7 @@ DECISIONS = 1000
 def measure(arguments: argparse.Namespace) -> dict[str, Any]:
     spec = policy_spec(*settle(mtsac.load_config("mt10.yaml"))[:2])
     contenders = {"numpy": _deciding(spec)}
-    with mock.patch("mtsac.policy.in_numpy.actor", return_value=None):
+    with mock.patch("mtsac.acting.in_numpy.actor", return_value=None):
         contenders["torch"] = _deciding(spec)
     times = measuring.interleave(contenders, arguments.rounds)
     return {"microseconds": measuring.medians(times, 1e6), "over_torch": measuring.ratio(times, "numpy", "torch")}

@@ -8,14 +8,14 @@ import numpy as np
 
 import mtsac
 from benchmarks import measuring
-from collectors.chunks import Collector
-from mtsac import cli
+from collectors.collector import Collector
+from mtsac.acting.model import Model
+from mtsac.acting.policy import Policy
 from mtsac.agents.learner import policy_spec
+from mtsac.cli import common
 from mtsac.config.settling import settle
-from mtsac.core.snapshot import take_snapshot
-from mtsac.policy.model import Model
-from mtsac.policy.policy import Policy
-from mtsac.suites.pool import EnvPool
+from mtsac.envs.pool import EnvPool
+from mtsac.records.snapshot import take_snapshot
 from mtsac.wire import codec
 from mtsac.wire.messages import Act, Request, TaskProgress
 
@@ -65,5 +65,5 @@ def _one(task: str, members: int, rounds: int) -> dict[str, Any]:
 if __name__ == "__main__":
     parser = measuring.parser("batched", __doc__, rounds=15)
     parser.add_argument("--tasks", nargs="+", default=["HalfCheetah-v4"], metavar="ID")
-    parser.add_argument("--members", type=cli.positive_int, nargs="+", default=[64, 1024], metavar="N")
+    parser.add_argument("--members", type=common.positive_int, nargs="+", default=[64, 1024], metavar="N")
     measuring.main(parser, measure)

@@ -48,7 +48,7 @@ def measure(arguments: argparse.Namespace) -> dict[str, Any]:
 
 
 def _stock_frames() -> Contender:
-    from mtsac.suites.metaworld import lean
+    from mtsac.envs.metaworld import lean
 
     env = lean.build(TASK, False, render_mode="rgb_array", camera_name=CAMERA, width=SIDE, height=SIDE)
     lean.reset_to(env, lean.goals((TASK,), TASK, 0, True)[0])
@@ -58,8 +58,8 @@ def _stock_frames() -> Contender:
 
 
 def _our_frames(look: str, count: int) -> Contender:
-    from mtsac.suites.metaworld import lean
-    from mtsac.suites.metaworld.cameras import stage
+    from mtsac.envs.metaworld import lean
+    from mtsac.envs.metaworld.cameras import stage
 
     lean.reset_to(env := lean.build(TASK, True), lean.goals((TASK,), TASK, 0, True)[0])
     drawn = stage(env.fullpath, look, SIDE, SIDE)

@@ -14,7 +14,7 @@ from benchmarks import measuring
 from benchmarks.bad_link import BadLink
 from benchmarks.trainer_process import TrainerProcess, assignments
 from collectors.client import CollectorClient
-from mtsac import cli
+from mtsac.cli import common
 
 VGA, RATE = (480, 640, 3), 30
 ACTION = {"shape": [4], "low": -1, "high": 1}
@@ -90,7 +90,7 @@ def measure(arguments: argparse.Namespace) -> dict[str, Any]:
 
 if __name__ == "__main__":
     parser = measuring.parser("delivery", __doc__)
-    parser.add_argument("--seconds", type=cli.positive_int, default=60, help="of the cameras (default: %(default)s)")
+    parser.add_argument("--seconds", type=common.positive_int, default=60, help="of the cameras (default: %(default)s)")
     parser.add_argument("--megabits", type=float, default=10, help="a second, on the link (default: %(default)s)")
-    parser.add_argument("--episodes", type=cli.positive_int, help="send so many one-step episodes instead")
+    parser.add_argument("--episodes", type=common.positive_int, help="send so many one-step episodes instead")
     measuring.main(parser, measure)

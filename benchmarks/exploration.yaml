@@ -1,4 +1,4 @@
-# The variants of the ablation in docs/results.md: the Meta-World recipe, less some ways of getting a task unstuck.
+# The variants of the ablation in docs/results/learning.md: the Meta-World recipe, less some ways of getting a task unstuck.
 All three: {}
 No guides: {train.guided_share: 0}
 No pushes: {train.pushed_share: 0}

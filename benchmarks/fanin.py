@@ -21,16 +21,16 @@ from msgspec.structs import replace
 import mtsac
 from benchmarks import measuring
 from benchmarks.trainer_process import TrainerProcess, assignments
-from collectors.chunks import Collector
-from mtsac import cli
+from collectors.collector import Collector
+from mtsac.acting.model import Model
+from mtsac.acting.policy import Policy
 from mtsac.agents.learner import policy_spec
+from mtsac.cli import common
 from mtsac.config.settling import settle
-from mtsac.core.experience import Transitions
-from mtsac.core.snapshot import take_snapshot
-from mtsac.policy.model import Model
-from mtsac.policy.policy import Policy
-from mtsac.service.collection.pacing import Balance
-from mtsac.suites.pool import EnvPool
+from mtsac.envs.pool import EnvPool
+from mtsac.records.experience import Transitions
+from mtsac.records.snapshot import take_snapshot
+from mtsac.service.pacing import Balance
 from mtsac.wire.client import Client
 from mtsac.wire.messages import Act, Ask, Poll
 
@@ -87,7 +87,7 @@ class Crowd:
         return Transitions(
             version=client.snapshot.version,
             ticket=work.ticket,
-            spans=tuple(replace(span, task=task) for span, task in zip(sample.spans, tasks, strict=True)),
+            step_counts=tuple(replace(span, task=task) for span, task in zip(sample.step_counts, tasks, strict=True)),
             outcomes=tuple(replace(outcome, task=task) for outcome, task in zip(sample.outcomes, tasks, strict=True)),
             trajectories=replace(sample.trajectories, tasks=tasks),
         )
@@ -187,6 +187,6 @@ def _serving(
 
 if __name__ == "__main__":
     parser = measuring.parser("fanin", __doc__, rounds=3)
-    parser.add_argument("--collectors", type=cli.positive_int, nargs="+", default=[1, 16, 64, 256], metavar="N")
-    parser.add_argument("--seconds", type=cli.positive_int, default=4, help="of each timed stretch")
+    parser.add_argument("--collectors", type=common.positive_int, nargs="+", default=[1, 16, 64, 256], metavar="N")
+    parser.add_argument("--seconds", type=common.positive_int, default=4, help="of each timed stretch")
     measuring.main(parser, measure)

@@ -9,7 +9,7 @@ from typing import Any
 
 from benchmarks import measuring
 from benchmarks.trainer_process import TrainerProcess, assignments
-from mtsac import cli
+from mtsac.cli import common
 
 WATCHED = {"log.every_seconds": 1, "train.stop_at": None, "train.device": "cpu"}
 
@@ -46,5 +46,5 @@ def _watch(folder: Path, seconds: int) -> dict[str, Any]:
 
 if __name__ == "__main__":
     parser = measuring.parser("first_run", __doc__)
-    parser.add_argument("--seconds", type=cli.positive_int, default=240, help="of each run (default: %(default)s)")
+    parser.add_argument("--seconds", type=common.positive_int, default=240, help="of each run (default: %(default)s)")
     measuring.main(parser, measure)

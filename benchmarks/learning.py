@@ -19,11 +19,11 @@ from typing import Any
 import mtsac
 from benchmarks import measuring
 from benchmarks.trainer_process import TrainerProcess
-from mtsac.core.scores import Plan
+from mtsac.envs.task_set import TaskSet
 from mtsac.errors import RunError
+from mtsac.records.scores import Plan
 from mtsac.store.files import write_file
 from mtsac.store.run_folder import RunFolder
-from mtsac.suites.task_set import TaskSet
 
 SOLVED = 0.9
 

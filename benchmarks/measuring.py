@@ -13,20 +13,20 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
-from mtsac import cli
-from mtsac.core.scores import Evaluation
+from mtsac.cli import common
 from mtsac.machine import package_versions, usable_cpus
+from mtsac.records.scores import Evaluation
 from mtsac.store.files import write_file
 
 Contender = Callable[[], int]  # does some work, and returns how many units
 
 
 def parser(name: str, description: str | None, rounds: int | None = None) -> argparse.ArgumentParser:
-    parser = cli.parser(f"benchmarks.{name}", description)
+    parser = common.parser(f"benchmarks.{name}", description)
     parser.add_argument("--json", action="store_true", help="print one JSON object and nothing else")
     if rounds:
         parser.add_argument(
-            "--rounds", type=cli.positive_int, default=rounds, help="timed turns (default: %(default)s)"
+            "--rounds", type=common.positive_int, default=rounds, help="timed turns (default: %(default)s)"
         )
     return parser
 
@@ -34,15 +34,15 @@ def parser(name: str, description: str | None, rounds: int | None = None) -> arg
 def main(parser: argparse.ArgumentParser, measure: Callable[[argparse.Namespace], dict[str, Any]]) -> None:
     def command() -> None:
         arguments = parser.parse_args()
-        with cli.reserved_stdout() as stdout:
+        with common.reserved_stdout() as stdout:
             machine = {"cpu": _cpu_name(), "cores": usable_cpus(), "packages": package_versions()}
             figures = measure(arguments) | {"machine": machine}
             if arguments.json:
-                cli.print_json(figures, stdout)
+                common.print_json(figures, stdout)
             else:
                 print("\n".join(_lines(figures)), file=stdout)
 
-    cli.main(command)
+    common.main(command)
 
 
 def tell(text: str) -> None:

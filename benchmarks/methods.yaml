@@ -1,4 +1,4 @@
-# The variants of the comparison in docs/methods.md. Widths give each about as many weights as the first has.
+# The variants of the comparison in docs/reference/methods.md. Widths give each about as many weights as the first has.
 MT-SAC: {network.family: mlp}
 Multi-head: {network.family: multihead, network.hidden: [116, 116]}
 Soft Modularization:

@@ -14,7 +14,7 @@ import numpy as np
 from benchmarks import measuring
 from benchmarks.trainer_process import TrainerProcess
 from collectors.client import CollectorClient
-from mtsac import cli
+from mtsac.cli import common
 
 CONFIG = str(Path(__file__).parents[1] / "examples" / "robot.yaml")
 _FIRST_EPISODE = "import os, sys, collectors.client as c; next(c.CollectorClient(sys.argv[1]).episodes()); os._exit(0)"
@@ -49,5 +49,5 @@ def measure(arguments: argparse.Namespace) -> dict[str, Any]:
 
 if __name__ == "__main__":
     parser = measuring.parser("own_loop", __doc__)
-    parser.add_argument("--calls", type=cli.positive_int, default=10_000, help="default: %(default)s")
+    parser.add_argument("--calls", type=common.positive_int, default=10_000, help="default: %(default)s")
     measuring.main(parser, measure)

@@ -6,7 +6,7 @@ from pathlib import Path
 from matplotlib.figure import Figure
 from matplotlib.ticker import PercentFormatter
 
-from mtsac import cli
+from mtsac.cli import common
 from mtsac.errors import InputError
 from mtsac.store.files import replacing
 
@@ -29,7 +29,7 @@ def draw(files: list[Path]) -> Figure:
 
 
 def main() -> None:
-    parser = cli.parser("benchmarks.plot", __doc__)
+    parser = common.parser("benchmarks.plot", __doc__)
     parser.add_argument("curves", type=Path, nargs="+", metavar="FILE")
     parser.add_argument("--out", type=Path, required=True, metavar="PNG")
     arguments = parser.parse_args()
@@ -39,4 +39,4 @@ def main() -> None:
 
 
 if __name__ == "__main__":
-    cli.main(main)
+    common.main(main)

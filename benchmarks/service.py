@@ -13,9 +13,9 @@ from typing import Any
 import mtsac
 from benchmarks import measuring
 from benchmarks.trainer_process import TrainerProcess, assignments
-from mtsac import cli
 from mtsac.agents.learner import policy_spec
 from mtsac.agents.off_policy import OffPolicy
+from mtsac.cli import common
 from mtsac.config.settling import settle
 from mtsac.replay.rows import row_bytes
 
@@ -82,6 +82,6 @@ def _mt50_gigabytes(scratch: Path) -> float:
 
 if __name__ == "__main__":
     parser = measuring.parser("service", __doc__, rounds=3)
-    parser.add_argument("--steps", type=cli.positive_int, default=150_000, help="timed, in each run")
+    parser.add_argument("--steps", type=common.positive_int, default=150_000, help="timed, in each run")
     parser.add_argument("--no-mt50", action="store_true", help="skip the run that measures MT50's memory")
     measuring.main(parser, measure)

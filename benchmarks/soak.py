@@ -21,11 +21,11 @@ import psutil
 from benchmarks import measuring
 from benchmarks.loop_soak import LoopSoak
 from benchmarks.trainer_process import TrainerProcess, assignments
-from collectors.standalone import evaluate
-from collectors.transfer import choose_tasks
-from mtsac import cli
+from collectors.checkpoint_scoring import evaluate
+from collectors.chosen_tasks import choose_tasks
+from mtsac.acting.policy import Policy
+from mtsac.cli import common
 from mtsac.errors import RunError
-from mtsac.policy.policy import Policy
 from mtsac.store.checkpoint import read_checkpoint
 
 SETTINGS = {
@@ -169,6 +169,6 @@ def _survive(soak: Any, faults: int, rng: random.Random, done: Counter[str]) -> 
 
 if __name__ == "__main__":
     parser = measuring.parser("soak", __doc__)
-    parser.add_argument("--faults", type=cli.positive_int, default=100, help="of each half (default: %(default)s)")
+    parser.add_argument("--faults", type=common.positive_int, default=100, help="of each half (default: %(default)s)")
     parser.add_argument("--seed", type=int, default=0, help="of the faults' order and timing")
     measuring.main(parser, measure)

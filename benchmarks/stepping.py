@@ -10,11 +10,11 @@ import numpy as np
 
 from benchmarks import measuring
 from benchmarks.measuring import Contender
-from mtsac.core.scores import Start
-from mtsac.core.settings import MetaWorldSettings
-from mtsac.suites.metaworld import lean
-from mtsac.suites.metaworld.env import MetaWorldEnv
-from mtsac.suites.metaworld.names import GOALS, MT10
+from mtsac.envs.metaworld import lean
+from mtsac.envs.metaworld.env import MetaWorldEnv
+from mtsac.envs.metaworld.names import GOALS, MT10
+from mtsac.records.scores import Start
+from mtsac.settings.schema import MetaWorldSettings
 
 EPISODE = 160
 POOL_SIZE = 8

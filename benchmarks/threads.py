@@ -9,7 +9,7 @@ from typing import Any
 from benchmarks import measuring
 from benchmarks.cameras import FROM_PIXELS
 from benchmarks.update import compiled_updates
-from mtsac import cli
+from mtsac.cli import common
 
 SIZES: dict[str, tuple[Any, dict[str, Any]]] = {
     "mt50": ("mt50.yaml", {"sac.replay_size": 20_000}),
@@ -38,6 +38,6 @@ def measure(arguments: argparse.Namespace) -> dict[str, Any]:
 
 if __name__ == "__main__":
     parser = measuring.parser("threads", __doc__, rounds=15)
-    parser.add_argument("--threads", type=cli.positive_int, default=2, help="(default: %(default)s)")
+    parser.add_argument("--threads", type=common.positive_int, default=2, help="(default: %(default)s)")
     parser.add_argument("--sizes", nargs="+", choices=SIZES, default=list(SIZES))
     measuring.main(parser, measure)

@@ -22,8 +22,8 @@ from mtsac.agents.learner import policy_spec
 from mtsac.agents.off_policy import OffPolicy
 from mtsac.config.document import read_document
 from mtsac.config.settling import settle
-from mtsac.core.experience import Trajectories, Trajectory
 from mtsac.errors import InputError, RunError
+from mtsac.records.experience import Trajectories, Trajectory
 
 SHAPES = {"2x128": ([128, 128], 320, 200), "2x256": ([256, 256], 320, 80), "3x400": ([400, 400, 400], 1280, 10)}
 TASKS, FEATURES, ACTIONS, REPLAY = 10, 39, 4, 100_000

@@ -9,16 +9,16 @@ import numpy as np
 
 from collectors.exploration import Explorers
 from collectors.members import Episodes
-from collectors.worker import Pulse
-from mtsac.core.experience import Span, Trajectories
-from mtsac.core.features import Floats, packed
-from mtsac.core.scores import Outcome, Start
+from collectors.worker import Heartbeat
+from mtsac.acting.policy import Policy
+from mtsac.envs.info_keys import Mask
+from mtsac.envs.pool import EnvPool
+from mtsac.envs.vector.simulator import Steps, as_array
 from mtsac.errors import Unstable
-from mtsac.policy.policy import Policy
+from mtsac.records.experience import StepCount, Trajectories
+from mtsac.records.scores import Outcome, Start
 from mtsac.replay.episodes import decisions_of
-from mtsac.suites.info_keys import Mask
-from mtsac.suites.pool import EnvPool
-from mtsac.suites.vector.simulator import Steps, as_array
+from mtsac.spaces.features import Floats, packed
 from mtsac.wire.messages import Act
 
 _USUAL_EPISODE_STEPS = 1000  # over which first episodes are staggered, where a batch states no time limit
@@ -45,9 +45,9 @@ class BatchRollout:
     start, and lie there for thousands of updates. Staggered, some member is always near an episode's start.
     """
 
-    def __init__(self, task: int, pool: EnvPool, policy: Policy, turn_steps: int | None, pulse: Pulse) -> None:
-        self._task, self._pool, self._config, self._policy, self._pulse = task, pool, pool.config, policy, pulse
-        self.simulator, self._observe = pool.simulator(task), policy.spec.sight.rows(task)
+    def __init__(self, task: int, pool: EnvPool, policy: Policy, turn_steps: int | None, heartbeat: Heartbeat) -> None:
+        self._task, self._pool, self._config, self._policy, self._heartbeat = task, pool, pool.config, policy, heartbeat
+        self.simulator, self._observe = pool.simulator(task), policy.spec.layout.rows(task)
         # Long enough that few n-step sums are cut short.
         least = 2 * self._config.sac.n_step * self._config.policy.action_repeat
         self._turn = turn_steps and max(math.ceil(turn_steps / self.simulator.members), least)
@@ -57,7 +57,7 @@ class BatchRollout:
         # It outlasts the cut of a first episode: rewards are scaled by these sums, as they are in whole episodes.
         self._discounted = np.zeros(self.simulator.members)
 
-    def take_turn(self, work: Act, rng: np.random.Generator, most_steps: int) -> tuple[Span, list[Outcome]]:
+    def take_turn(self, work: Act, rng: np.random.Generator, most_steps: int) -> tuple[StepCount, list[Outcome]]:
         self._progress, self._outcomes = work.progress[self._task], list[Outcome]()
         taken, info = 0, {key: list[float]() for key in self._config.log.info}
         if not (self._is_running and self._turn):
@@ -71,11 +71,11 @@ class BatchRollout:
                 with suppress(KeyError, TypeError, ValueError):  # not in this step, or not a number
                     given = as_array(steps.info[key])[steps.real & steps.info.get(f"_{key}", True)]
                     values += [mean] if given.size and math.isfinite(mean := float(given.mean())) else []
-            self._pulse()
+            self._heartbeat()
             if self._turn and not self._is_running:
                 self._reset(rng)
         means = {key: math.fsum(values) / len(values) for key, values in info.items() if values}
-        return Span(self._task, taken, means), self._outcomes
+        return StepCount(self._task, taken, means), self._outcomes
 
     def take_trajectories(self) -> Trajectories | None:
         """A piece for each run of rows that are of one episode."""

@@ -9,12 +9,12 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Literal
 
-from collectors.external.episode import Episode
+from collectors.external.episode import LiveEpisode
 from collectors.external.link import Link
-from mtsac.core.experience import Gradients, Span
-from mtsac.core.settings import Config
+from mtsac.acting.policy import Policy, load
 from mtsac.errors import InputError
-from mtsac.policy.policy import Policy, load
+from mtsac.records.experience import Gradients, StepCount
+from mtsac.settings.schema import Config
 from mtsac.tables import counted
 from mtsac.wire.client import Client
 from mtsac.wire.messages import Act, Poll, Rejoin, Stop, Wait, Work
@@ -34,13 +34,13 @@ class CollectorClient:
         self._link.start()
         atexit.register(self.close)
 
-    def episodes(self, demonstrations: int = 0) -> Iterator[Episode]:
+    def episodes(self, demonstrations: int = 0) -> Iterator[LiveEpisode]:
         """Yield episodes until the run is over. The first `demonstrations` episodes wait for no policy."""
         dispatcher = self._link.dispatcher
         for count in itertools.count():
             if (assignment := dispatcher.assign(demonstration=count < demonstrations)) is None:
                 return
-            given = [Episode(self._link.config, assignment, dispatcher.outbox.folder, dispatcher.hand_in)]
+            given = [LiveEpisode(self._link.config, assignment, dispatcher.outbox.folder, dispatcher.hand_in)]
             del assignment  # only the loop holds on to an episode, so one that it drops is known never to end
             yield given.pop()
 
@@ -92,11 +92,13 @@ class GradientClient:
             return
         if self._work is None:
             raise InputError("call pull() before push().")
-        span = Span(0 if task is None else self.policy.task_index(task), steps)
+        span = StepCount(0 if task is None else self.policy.task_index(task), steps)
         from mtsac.agents.a3c.loss import take_gradient  # loads torch, which a CollectorClient does without
 
         gradient = take_gradient(self.policy.model)
-        message = Gradients(version=self.policy.version, ticket=self._work.ticket, spans=(span,), gradient=gradient)
+        message = Gradients(
+            version=self.policy.version, ticket=self._work.ticket, step_counts=(span,), gradient=gradient
+        )
         self._await_turn(self._client.ask(message), load_weights=self._sync == "push")
 
     def close(self) -> None:

@@ -1,14 +1,14 @@
 """Collect transitions for a live SAC run. Any number may join, before the trainer starts or after."""
 
-from mtsac import cli
+from mtsac.cli import common
 
 
 def main() -> None:
-    cli.use_one_thread()
+    common.use_one_thread()
     from collectors import options
 
     options.run_command("collect", __doc__)
 
 
 if __name__ == "__main__":
-    cli.main(main)
+    common.main(main)

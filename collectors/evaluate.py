@@ -7,14 +7,14 @@ import argparse
 import re
 from pathlib import Path
 
-from mtsac import cli
+from mtsac.cli import common
 
 
 def main() -> None:
-    cli.use_one_thread()
-    from collectors import options, transfer
+    common.use_one_thread()
+    from collectors import chosen_tasks, options
 
-    parser = cli.parser("collectors.evaluate", __doc__)
+    parser = common.parser("collectors.evaluate", __doc__)
     source = parser.add_mutually_exclusive_group(required=True)
     source.add_argument("--connect", metavar="RUN_DIR", help=options.CONNECT_HELP)
     source.add_argument("--checkpoint", type=Path, metavar="FILE", help="a checkpoint, or a run folder for its best")
@@ -22,7 +22,7 @@ def main() -> None:
     alone = [
         group.add_argument(
             "--episodes",
-            type=cli.positive_int,
+            type=common.positive_int,
             metavar="N",
             help="for each task; past 50, Meta-World goals are unseen ones",
         ),
@@ -32,7 +32,7 @@ def main() -> None:
         group.add_argument("--video", type=Path, metavar="DIR", help="also write a clip of each task's first episode"),
         group.add_argument("--camera", metavar="NAME", help="for --video, on MuJoCo tasks"),
         group.add_argument("--size", type=_size, metavar="WxH", help="of the clips, as in 640x480"),
-        group.add_argument("--task", action="append", metavar="TASK", help=transfer.TASK_HELP),
+        group.add_argument("--task", action="append", metavar="TASK", help=chosen_tasks.TASK_HELP),
         group.add_argument("--trust-imports", action="store_true", help="import the modules that the file names"),
         group.add_argument("--run-code", action="store_true", help="use the run's own copy of those modules"),
         group.add_argument(
@@ -46,7 +46,7 @@ def main() -> None:
     if (arguments.camera or arguments.size) and not arguments.video:
         parser.error("--camera and --size are for --video")
     if arguments.checkpoint:
-        from collectors.standalone import score_checkpoint
+        from collectors.checkpoint_scoring import score_checkpoint
 
         score_checkpoint(arguments)
         return
@@ -63,4 +63,4 @@ def _size(text: str) -> tuple[int, int]:
 
 
 if __name__ == "__main__":
-    cli.main(main)
+    common.main(main)

@@ -11,9 +11,9 @@ from typing import NamedTuple
 
 import numpy as np
 
-from mtsac.core.features import Floats
-from mtsac.core.settings import TrainSettings
-from mtsac.policy.policy import Policy
+from mtsac.acting.policy import Policy
+from mtsac.settings.schema import TrainSettings
+from mtsac.spaces.features import Floats
 from mtsac.wire.messages import TaskProgress
 
 _PUSH_SIZES = (0.0, 0.5, 1.0, 2.0)  # deviations, before the tanh

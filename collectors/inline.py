@@ -7,12 +7,12 @@ from collections.abc import Generator
 from contextlib import closing
 
 from collectors.options import JOBS
-from mtsac.core.experience import Role
-from mtsac.core.settings import Config
+from mtsac.acting.policy import load
+from mtsac.envs.pool import EnvPool
 from mtsac.errors import RunError
 from mtsac.networks.building import plain_torch
-from mtsac.policy.policy import load
-from mtsac.suites.pool import EnvPool
+from mtsac.records.experience import Role
+from mtsac.settings.schema import Config
 from mtsac.wire import messages as m
 
 Worker = Generator[m.Request, m.Answer, None]

@@ -5,13 +5,13 @@ import zlib
 import numpy as np
 from msgspec.structs import replace
 
-from collectors.worker import Pulse
-from mtsac.core.features import Floats
-from mtsac.core.scores import Outcome, Plan, Start
-from mtsac.policy.policy import Policy
+from collectors.worker import Heartbeat
+from mtsac.acting.policy import Policy
+from mtsac.envs.info_keys import NO_FLAG, Mask
+from mtsac.envs.vector.simulator import Steps, VectorSimulator
+from mtsac.records.scores import Outcome, Plan, Start
 from mtsac.replay.episodes import LARGEST_REWARD
-from mtsac.suites.info_keys import NO_FLAG, Mask
-from mtsac.suites.vector.simulator import Simulator, Steps
+from mtsac.spaces.features import Floats
 
 
 class Episodes:
@@ -52,11 +52,11 @@ class Episodes:
 
 
 def play_members(
-    simulator: Simulator, policy: Policy, head: int, plan: Plan, task: int, at: Start, count: int, pulse: Pulse,
-    at_random: bool = False,
+    simulator: VectorSimulator, policy: Policy, head: int, plan: Plan, task: int, at: Start, count: int,
+    heartbeat: Heartbeat, at_random: bool = False,
 ) -> list[Outcome]:  # fmt: skip
     """The first episode of each of the first so many members, however long the others take."""
-    observe, members, rng = policy.spec.sight.rows(head), simulator.members, np.random.default_rng(at.goal)
+    observe, members, rng = policy.spec.layout.rows(head), simulator.members, np.random.default_rng(at.goal)
     features, episodes = observe(simulator.reset(at.reset_seed)), Episodes(task, members)
     starts, playing = [zlib.crc32(row.tobytes()) for row in features[:count]], np.arange(members) < count
     for step in range(plan.max_steps):
@@ -68,7 +68,7 @@ def play_members(
         steps = simulator.step(policy.to_members(head, decisions))
         playing = episodes.add(steps, playing, features, decisions) & ~steps.ended
         playing &= ~(plan.stop_at_success & (episodes.success > 0))
-        pulse()
+        heartbeat()
         if not playing.any():
             break
         features = observe(steps.observations)

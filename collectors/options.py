@@ -4,16 +4,16 @@ import argparse
 import pkgutil
 from pathlib import Path
 
-from mtsac import cli
-from mtsac.core.experience import Role
+from mtsac.cli import common
+from mtsac.records.experience import Role
 from mtsac.wire.client import PATIENCE_SECONDS, Client
 
 CONNECT_HELP = "a run folder, or a copy of its connection.json"
 # By name, because they are slow to load: a mistake in the options is reported without that wait.
 JOBS: dict[Role, str] = {
-    "collect": "collectors.chunks:Collector",
-    "evaluate": "collectors.episodes:Evaluator",
-    "gradients": "collectors.segments:GradientWorker",
+    "collect": "collectors.collector:Collector",
+    "evaluate": "collectors.evaluator:Evaluator",
+    "gradients": "collectors.gradient_worker:GradientWorker",
 }
 
 
@@ -29,7 +29,7 @@ def add_worker_options(parser: argparse.ArgumentParser) -> None:
 
 
 def run_command(role: Role, description: str | None) -> None:
-    parser = cli.parser(f"collectors.{role}", description)
+    parser = common.parser(f"collectors.{role}", description)
     parser.add_argument("--connect", required=True, metavar="RUN_DIR", help=CONNECT_HELP)
     parser.add_argument("--trust-imports", action="store_true", help="import what someone else's trainer names")
     add_worker_options(parser)
@@ -37,9 +37,9 @@ def run_command(role: Role, description: str | None) -> None:
 
 
 def run_worker(role: Role, arguments: argparse.Namespace) -> None:
-    cli.end_tidily_on_signals()
+    common.end_tidily_on_signals()
     if arguments.quiet:
-        cli.set_quiet()
+        common.set_quiet()
     client = Client(Path(arguments.connect), role, arguments.name, arguments.patience, arguments.trust_imports)
 
     from collectors.worker import work_until_the_end

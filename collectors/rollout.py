@@ -8,16 +8,16 @@ from typing import Any
 import numpy as np
 from msgspec.structs import replace
 
-from mtsac.core.experience import Span, Trajectory
-from mtsac.core.goal_rule import GoalRule
-from mtsac.core.scores import Outcome, Start
-from mtsac.core.settings import Config
+from mtsac.acting.policy import Policy
+from mtsac.envs.gym_env import GymEnv
+from mtsac.envs.pool import EnvPool
 from mtsac.errors import NOT_FAULTS, Unstable, first_line
-from mtsac.policy.policy import Policy
+from mtsac.records.experience import StepCount, Trajectory
+from mtsac.records.goal_rule import GoalRule
+from mtsac.records.scores import Outcome, Start
 from mtsac.replay.episodes import Recorder, decisions_of
 from mtsac.replay.hindsight import Hindsight
-from mtsac.suites.gym_env import GymEnv
-from mtsac.suites.pool import EnvPool
+from mtsac.settings.schema import Config
 
 
 class Rollout:
@@ -79,9 +79,9 @@ class Rollout:
         self._note(step.info)
         return step.steps
 
-    def take_span(self) -> Span:
+    def take_span(self) -> StepCount:
         info = {key: math.fsum(values) / len(values) for key, values in self._info.items() if values}
-        span = Span(self.task, self.unreported_steps, info)
+        span = StepCount(self.task, self.unreported_steps, info)
         self.unreported_steps, self._info = 0, {key: [] for key in self._info}
         return span
 

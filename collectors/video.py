@@ -12,16 +12,16 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 
-from collectors.transfer import ChosenTasks
-from mtsac.core.scores import Outcome, Plan
-from mtsac.core.settings import Config
+from collectors.chosen_tasks import ChosenTasks
 from mtsac.errors import OPENGL_ADVICE, InputError, RunError, require_extra
+from mtsac.records.scores import Outcome, Plan
+from mtsac.settings.schema import Config
 from mtsac.store.outputs import write_outputs
 
 if TYPE_CHECKING:
     from PIL.Image import Image
 
-    from mtsac.policy.policy import Policy
+    from mtsac.acting.policy import Policy
 
 log = logging.getLogger(__name__)
 
@@ -50,7 +50,7 @@ def prepare(config: Config, folder: Path) -> None:
         if probe.returncode == 0:
             os.environ["MUJOCO_GL"] = backend
             return
-    from mtsac.suites.task_set import TaskSet
+    from mtsac.envs.task_set import TaskSet
 
     if any(suite.needs_opengl for suite in TaskSet(config).suites):
         raise RunError(f"cannot render: no headless OpenGL works here. {OPENGL_ADVICE}")
@@ -59,8 +59,8 @@ def prepare(config: Config, folder: Path) -> None:
 def record(
     chosen: ChosenTasks, policy: "Policy", plan: Plan, folder: Path, camera: str | None, size: tuple[int, int] | None
 ) -> None:
-    from mtsac.suites.env import Camera
-    from mtsac.suites.pool import EnvPool
+    from mtsac.envs.env import Camera
+    from mtsac.envs.pool import EnvPool
 
     stems: set[str] = set()
     for task, acted_as in chosen.played.items():
@@ -87,7 +87,7 @@ class Frame(NamedTuple):
 
 
 def _film(env: Any, policy: "Policy", acted_as: str, plan: Plan, task: int) -> tuple[list[Frame], Outcome]:
-    from collectors.episodes import play
+    from collectors.evaluator import play
 
     frames, seen, act = list[Frame](), list[np.ndarray](), policy.episode(acted_as)
     steps, every, repeat = 0, env.steps_per_frame, policy.spec.acting.action_repeat

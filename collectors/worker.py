@@ -9,25 +9,25 @@ from collections.abc import Callable
 from contextlib import closing
 from typing import Any, Protocol
 
-from mtsac.core.experience import Fault
-from mtsac.core.settings import Config
+from mtsac.acting.policy import Policy, load
+from mtsac.envs.env import HEARTBEAT
+from mtsac.envs.pool import EnvPool
 from mtsac.errors import NOT_FAULTS
-from mtsac.policy.policy import Policy, load
-from mtsac.suites.env import PULSE
-from mtsac.suites.pool import EnvPool
+from mtsac.records.experience import Fault
+from mtsac.settings.schema import Config
 from mtsac.wire.client import Client
 from mtsac.wire.messages import Act, Ask, Evaluate, Poll, Rejoin, Stop
 
 log = logging.getLogger(__name__)
 
-Pulse = Callable[[], None]
+Heartbeat = Callable[[], None]
 
 # Work fetched before a chunk that took longer than this is stale, and a round trip is cheap beside such a chunk.
 _SLOW_SECONDS = 3.0
 
 
 class Job(Protocol):
-    def __init__(self, config: Config, pool: EnvPool, pulse: Pulse) -> None: ...
+    def __init__(self, config: Config, pool: EnvPool, heartbeat: Heartbeat) -> None: ...
 
     def __call__(self, work: Any, policy: Policy) -> Ask: ...
 
@@ -45,12 +45,12 @@ def fault_of(task: int) -> Fault:
 
 def work_until_the_end(client: Client, kind: type[Job], niceness: int) -> None:
     os.nice(max(niceness, 0))  # only now, or a busy machine would stretch the imports to a minute
-    PULSE.set(client.pulse)
+    HEARTBEAT.set(client.heartbeat)
     with closing(client):
         while client.join() and client.config:
             log.info(f"joined the run as {client.name}")
             with closing(EnvPool(client.config)) as pool:
-                if isinstance(_work(client, client.config, kind(client.config, pool, client.pulse)), Stop):
+                if isinstance(_work(client, client.config, kind(client.config, pool, client.heartbeat)), Stop):
                     break
     log.info("the run is over")
 

@@ -1,4 +1,4 @@
-"""A simulated arm learns to pick up a cube, in a loop that is the user's own. docs/robots.md goes through it.
+"""A simulated arm learns to pick up a cube, in a loop that is the user's own. docs/guides/robots.md goes through it.
 
 mtsac train --config examples/robot.yaml --run-dir runs/robot &
 python examples/robot.py runs/robot

@@ -13,6 +13,7 @@ if sys.platform == "win32":
     raise ImportError("mtsac runs on Linux and macOS. On Windows, use WSL.")
 
 if TYPE_CHECKING:
+    from mtsac.acting.policy import Policy
     from mtsac.agents.agent import Agent, Trained
     from mtsac.agents.gradient_rules import GradientRule
     from mtsac.agents.optimizers import Optimizer
@@ -20,14 +21,13 @@ if TYPE_CHECKING:
     from mtsac.agents.td3 import TD3
     from mtsac.config.loading import load_config
     from mtsac.config.settling import make_task
-    from mtsac.core.recording import log
-    from mtsac.core.settings import Config
-    from mtsac.policy.policy import Policy
+    from mtsac.envs.suite import Suite
+    from mtsac.extensions.logged_values import log
     from mtsac.policy_files import load_policy
     from mtsac.replay.samplers import Sampler
     from mtsac.service.start import Result, run
+    from mtsac.settings.schema import Config
     from mtsac.store.sink import Sink
-    from mtsac.suites.suite import Suite
 
 __all__ = [
     "SAC", "TD3", "Agent", "Config", "GradientRule", "InputError", "Interrupted", "MtsacError", "Objective",
@@ -37,9 +37,9 @@ __all__ = [
 _HOMES = {
     "Agent": "agents.agent", "Trained": "agents.agent", "SAC": "agents.sac", "Objective": "agents.sac",
     "TD3": "agents.td3", "GradientRule": "agents.gradient_rules", "Optimizer": "agents.optimizers",
-    "Sampler": "replay.samplers", "Sink": "store.sink", "Suite": "suites.suite", "log": "core.recording",
-    "Config": "core.settings", "load_config": "config.loading", "make_task": "config.settling",
-    "Policy": "policy.policy", "load_policy": "policy_files", "Result": "service.start", "run": "service.start",
+    "Sampler": "replay.samplers", "Sink": "store.sink", "Suite": "envs.suite", "log": "extensions.logged_values",
+    "Config": "settings.schema", "load_config": "config.loading", "make_task": "config.settling",
+    "Policy": "acting.policy", "load_policy": "policy_files", "Result": "service.start", "run": "service.start",
 }  # fmt: skip
 
 

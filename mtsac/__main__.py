@@ -4,26 +4,26 @@ import importlib
 import sys
 
 import mtsac
-from mtsac import cli
+from mtsac.cli import common
 
 # By name, so that each loads only what it needs.
 COMMANDS = {
-    "train": "mtsac.train",
-    "config": "mtsac.show_config",
-    "sweep": "mtsac.sweep",
-    "report": "mtsac.report",
-    "inspect": "mtsac.inspect_checkpoint",
+    "train": "mtsac.cli.train",
+    "config": "mtsac.cli.config",
+    "sweep": "mtsac.cli.sweep",
+    "report": "mtsac.cli.report",
+    "inspect": "mtsac.cli.inspect",
     "evaluate": "collectors.evaluate",
-    "export": "mtsac.export",
+    "export": "mtsac.cli.export",
     "record": "collectors.record",
-    "convert": "mtsac.convert",
+    "convert": "mtsac.cli.convert",
     "collect": "collectors.collect",
     "gradients": "collectors.gradients",
 }
 
 
 def dispatch() -> None:
-    parser = cli.parser("mtsac", __doc__)
+    parser = common.parser("mtsac", __doc__)
     parser.add_argument("--version", action="version", version=f"mtsac {mtsac.__version__}")
     parser.add_argument("command", choices=COMMANDS)
     command = parser.parse_args(sys.argv[1:2]).command
@@ -34,7 +34,7 @@ def dispatch() -> None:
 def main() -> None:
     if not sys.flags.safe_path and "" not in sys.path:
         sys.path.insert(0, "")  # own parts in this folder are found, as with `python -m`
-    cli.main(dispatch)
+    common.main(dispatch)
 
 
 if __name__ == "__main__":

@@ -4,9 +4,9 @@ import logging
 import os
 from pathlib import Path
 
-from mtsac.core import parts
+from mtsac.acting.policy import Policy
 from mtsac.errors import InputError
-from mtsac.policy.policy import Policy
+from mtsac.extensions import plugins
 from mtsac.store.checkpoint import Checkpoint, read_checkpoint, with_private_settings
 
 log = logging.getLogger(__name__)
@@ -23,7 +23,7 @@ def load_policy(path: str | os.PathLike[str], *, trust_imports: bool = False) ->
 
 
 def policy_of(checkpoint: Checkpoint, path: Path, trust_imports: bool) -> Policy:
-    parts.require_trust(path, checkpoint.snapshot.spec.imports, trust_imports)
+    plugins.require_trust(path, checkpoint.snapshot.spec.imports, trust_imports)
     try:
         return Policy(checkpoint.snapshot, checkpoint.config.network)
     except ValueError as error:

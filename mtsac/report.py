@@ -1,38 +1,7 @@
-"""Write a self-contained HTML page about runs, with its plots as PNG and PDF and its tables as CSV and LaTeX.
+"""Run `mtsac report` as `python -m mtsac.report`."""
 
-Runs that differ only in their seed are grouped. A run may still be live.
-"""
-
-from pathlib import Path
-
-from mtsac import cli
-from mtsac.errors import InputError, require_extra
-
-
-def main() -> None:
-    parser = cli.parser("mtsac.report", __doc__)
-    parser.add_argument("runs", type=Path, nargs="+", metavar="RUN_DIR", help="a run folder, or a folder with some")
-    parser.add_argument("--out", type=Path, metavar="DIR", help="default: RUN_DIR/report, or ./report for several")
-    parser.add_argument("--at-steps", type=cli.positive_int, metavar="N", help="give the score there, and not the last")
-    parser.add_argument(
-        "--label", action="append", default=[], metavar="DIR=NAME", help="name the runs in DIR; repeatable"
-    )
-    arguments = parser.parse_args()
-    require_extra("a report", "matplotlib", "report")
-
-    from mtsac.reporting.writing import write_report
-
-    out = arguments.out or (arguments.runs[0] if len(arguments.runs) == 1 else Path()) / "report"
-    cli.print_result(write_report(arguments.runs, out, arguments.at_steps, dict(map(_label, arguments.label))))
-
-
-def _label(text: str) -> tuple[Path, str]:
-    """Either side may have an "=" of its own."""
-    for at in reversed([index for index, letter in enumerate(text) if letter == "="]):
-        if at and Path(text[:at]).is_dir():
-            return Path(text[:at]).resolve(), text[at + 1 :]
-    raise InputError(f"--label {text}: expected DIR=NAME, with a folder that exists.")
-
+from mtsac.cli import common
+from mtsac.cli.report import main
 
 if __name__ == "__main__":
-    cli.main(main)
+    common.main(main)

@@ -6,10 +6,10 @@ from typing import TYPE_CHECKING
 
 from tabulate import tabulate
 
-from mtsac.core.scores import Evaluation, Plan, TaskScore
+from mtsac.records.scores import Evaluation, Plan, TaskScore
 
 if TYPE_CHECKING:
-    from mtsac.core.settings import Config
+    from mtsac.settings.schema import Config
     from mtsac.store.checkpoint import Checkpoint
 
 MEANINGS = {

@@ -4,9 +4,9 @@ import os
 import hypothesis
 import pytest
 
-from mtsac import cli
+from mtsac.cli import common
 
-cli.use_one_thread()
+common.use_one_thread()
 pytest.register_assert_rewrite("helpers", "simulation")
 hypothesis.settings.register_profile(
     "seeded", derandomize=True, database=None, deadline=None, suppress_health_check=[hypothesis.HealthCheck.too_slow]

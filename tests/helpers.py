@@ -22,19 +22,19 @@ import torch
 from msgspec.structs import replace
 
 import mtsac
-from mtsac import cli
+from mtsac.acting.model import Model
 from mtsac.agents.learner import make_learner, policy_spec
 from mtsac.agents.nets import Nets, Noise
+from mtsac.cli import common
 from mtsac.config.settling import settle
-from mtsac.core.scores import SEED_STRIDE, Outcome, summarise
-from mtsac.core.snapshot import take_snapshot
-from mtsac.policy.model import Model
+from mtsac.envs.checks import undisturbed
+from mtsac.envs.task_set import TaskSet
+from mtsac.records.scores import SEED_STRIDE, Outcome, summarise
+from mtsac.records.snapshot import take_snapshot
 from mtsac.replay import rows
 from mtsac.replay.batches import sample
 from mtsac.store.checkpoint import Checkpoint, read_checkpoint, with_private_settings, write_checkpoint
 from mtsac.store.logs import read_rows
-from mtsac.suites.checks import undisturbed
-from mtsac.suites.task_set import TaskSet
 from mtsac.wire.messages import Act, TaskProgress
 
 TESTS = Path(__file__).parent
@@ -228,7 +228,7 @@ class Output:
 @contextmanager
 def _printing_to(out, err):
     handler, loggers, usual = (
-        cli.LogLines(),
+        common.LogLines(),
         [logging.getLogger(name) for name in ("mtsac", "collectors")],
         (os.dup(1), os.dup(2)),
     )
@@ -260,11 +260,11 @@ class Call(Output):
     def __init__(self, module, arguments, stem):
         self._files = stem.with_suffix(".out"), stem.with_suffix(".err")
         words = mock.patch("sys.argv", [module, *map(str, arguments)])
-        in_this_process = mock.patch.object(cli, "main", lambda command: command())
+        in_this_process = mock.patch.object(common, "main", lambda command: command())
         with words, in_this_process, chdir(stem.parent), undisturbed(), _printing_to(*self._files):
             try:
                 self.status = contextvars.Context().run(
-                    cli.status_of, lambda: runpy.run_module(module, run_name="__main__")
+                    common.status_of, lambda: runpy.run_module(module, run_name="__main__")
                 )
             except SystemExit as request:
                 self.status = request.code

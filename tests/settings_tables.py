@@ -1,4 +1,4 @@
-"""Makes the reference in docs/configuration.md from the typed settings. Run this file to rewrite it."""
+"""Makes the reference in docs/reference/configuration.md from the typed settings. Run this file to rewrite it."""
 
 import json
 from pathlib import Path
@@ -9,9 +9,9 @@ from msgspec import inspect
 import mtsac
 from mtsac import machine
 from mtsac.config.resuming import is_fixed
-from mtsac.core import keys
+from mtsac.settings import keys
 
-PAGE = Path(__file__).parent.parent / "docs" / "configuration.md"
+PAGE = Path(__file__).parent.parent / "docs" / "reference" / "configuration.md"
 MARK = "<!-- Made by tests/settings_tables.py from here on. -->\n"
 
 

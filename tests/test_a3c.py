@@ -7,17 +7,17 @@ import torch
 
 import mtsac
 from collectors.client import GradientClient
-from collectors.segments import GradientWorker
+from collectors.gradient_worker import GradientWorker
 from helpers import assert_earns_its_score, fresh_snapshot, learner_of, toy, toy_config, train
+from mtsac.acting.model import Model
+from mtsac.acting.policy import Policy
 from mtsac.agents.a3c.loss import advantages, loss, take_gradient, trained
-from mtsac.core.experience import Gradients, Span, Trajectory
-from mtsac.core.scores import Start
-from mtsac.core.settings import A3cSettings
+from mtsac.envs.pool import EnvPool
 from mtsac.errors import BadMessage
-from mtsac.policy.model import Model
-from mtsac.policy.policy import Policy
+from mtsac.records.experience import Gradients, StepCount, Trajectory
+from mtsac.records.scores import Start
+from mtsac.settings.schema import A3cSettings
 from mtsac.store.checkpoint import read_checkpoint
-from mtsac.suites.pool import EnvPool
 from mtsac.wire.client import Client
 from mtsac.wire.messages import Act, Poll
 from simulation import simulate
@@ -57,7 +57,7 @@ def test_the_loss_and_its_gradient_by_hand():
 def push(learner, value, lag=0):
     size = sum(parameter.numel() for parameter in trained(learner._model))
     gradient = value if isinstance(value, np.ndarray) else np.full(size, value, "f")
-    learner.take(Gradients(version=0, ticket=0, spans=(), gradient=gradient), lag)
+    learner.take(Gradients(version=0, ticket=0, step_counts=(), gradient=gradient), lag)
 
 
 @pytest.mark.parametrize(("combine", "gradient"), [("sum", 4e-4), ("mean", 2e-4)])
@@ -150,7 +150,7 @@ def test_over_the_wire_each_push_is_applied_once_or_counted_as_rejected(lab):
         assert client.snapshot.version == 0
         good = take_gradient(Policy(client.snapshot).model) + 1
         for gradient in (good, good[1:], good * np.inf, good, good):  # the last is two steps behind
-            client.ask(Gradients(version=0, ticket=1, spans=(Span(0, 1),), gradient=gradient))
+            client.ask(Gradients(version=0, ticket=1, step_counts=(StepCount(0, 1),), gradient=gradient))
             client._transmit(client._frames)  # as after a lost answer
         client.ask(Poll())
     trainer.wait_until(lambda: lab.latest("env_steps") == 3)

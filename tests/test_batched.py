@@ -8,17 +8,17 @@ import numpy as np
 import pytest
 
 import mtsac
-from collectors.chunks import Collector
-from collectors.episodes import play_all
+from collectors.collector import Collector
+from collectors.evaluator import play_all
 from helpers import fresh_snapshot, needs_cuda, stored_rows, toy, toy_config, work, write_toy_checkpoint
+from mtsac.acting.policy import Policy
 from mtsac.agents.learner import make_learner
 from mtsac.config.settling import settle
-from mtsac.core.scores import Plan
-from mtsac.core.structure import members
 from mtsac.datasets.readers import require_datasets
-from mtsac.policy.policy import Policy
+from mtsac.envs.pool import EnvPool
+from mtsac.records.scores import Plan
+from mtsac.spaces.structure import members
 from mtsac.store.checkpoint import read_checkpoint
-from mtsac.suites.pool import EnvPool
 
 MODES = "NextStep", "SameStep", "Disabled"
 
@@ -83,7 +83,7 @@ def test_replay_holds_each_real_step_once_and_nothing_else(mode, kwargs):
     ends = [row for row in expected if row[-1] == 2 + row[0]]
     outcomes = [(one.steps, one.total_reward, one.success) for chunk in chunks for one in chunk.outcomes]
     assert sorted(outcomes) == sorted((n, 100 * n + n * (n + 1) / 2, episode % 2 == 0) for *_, episode, n in ends)
-    assert chunks[0].spans[0].info == {"age": 1.0}
+    assert chunks[0].step_counts[0].info == {"age": 1.0}
 
 
 @pytest.mark.parametrize(("mode", "last"), [("SameStep", "hidden"), ("SameStep", "unsaid"), ("NextStep", "unsaid")])
@@ -173,7 +173,7 @@ def test_a_batchs_features_are_those_of_its_members_one_by_one():
         observations = pool.simulator(0).reset(0)
         assert not Collector(config, pool, lambda: None)(work((0,)), policy).faults
     each = [policy.spec.features(0)(one) for one in members(policy.spec.spaces.structure, observations)]
-    assert policy.spec.sight.rows(0)(observations) == pytest.approx(np.array(each))
+    assert policy.spec.layout.rows(0)(observations) == pytest.approx(np.array(each))
 
 
 def test_a_run_learns_from_a_batch_beside_a_single_task_and_its_score_repeats(lab):

@@ -10,13 +10,13 @@ import onnxruntime
 import pytest
 
 import mtsac
-from collectors.episodes import play_all
+from collectors.evaluator import play_all
 from helpers import fresh_snapshot, write_toy_checkpoint
-from mtsac.core.scores import Plan, Start
-from mtsac.policy.onnx import as_onnx
-from mtsac.policy.policy import Policy
-from mtsac.suites.metaworld.cameras import Stage
-from mtsac.suites.pool import EnvPool
+from mtsac.acting.onnx import as_onnx
+from mtsac.acting.policy import Policy
+from mtsac.envs.metaworld.cameras import Stage
+from mtsac.envs.pool import EnvPool
+from mtsac.records.scores import Plan, Start
 
 SEEING = {"tasks": ["reach-v3", "drawer-open-v3"], "metaworld.cameras": ["front", "gripperPOV"]}
 ACTION = np.float32([0.5, 1, -0.5, 1])
@@ -41,7 +41,7 @@ def test_cameras_leave_the_task_as_it_is_and_show_each_instance_its_own_scene():
 def test_the_stock_look_is_what_meta_world_draws(lab, task):
     script = f"""
 import numpy as np, mtsac
-from mtsac.suites.metaworld import lean
+from mtsac.envs.metaworld import lean
 cameras = {{"cameras": ["corner2"], "look": "stock", "image_size": 48, "goals": "fixed"}}
 ours = mtsac.make_task({{"tasks": ["{task}"], "metaworld": cameras}}, "{task}")
 stock = lean.build("{task}", False, render_mode="rgb_array", camera_name="corner2", width=48, height=48)
@@ -56,8 +56,8 @@ for _ in range(2):  # in turns, so each has to find its own context
 def test_gymnasiums_mujoco_tasks_keep_their_own_frames_side_by_side(lab):
     script = """
 import numpy as np, mtsac
-from mtsac.core.scores import Start
-from mtsac.suites.pool import EnvPool
+from mtsac.records.scores import Start
+from mtsac.envs.pool import EnvPool
 drawn = {"kwargs": {"render_mode": "rgb_array", "width": 32, "height": 32}}
 drawn["wrappers"] = [{"class": "gymnasium.wrappers:AddRenderObservation"}]
 pool = EnvPool(mtsac.load_config({"tasks": [{"gym": name} | drawn for name in ("Hopper-v5", "Reacher-v5")]}))

@@ -5,14 +5,16 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from hypothesis.extra import numpy as arrays
 
-from mtsac.core.experience import Gradients, Span, Trajectories, Trajectory, Transitions
-from mtsac.core.scores import Outcome
 from mtsac.errors import BadMessage
+from mtsac.records.experience import Gradients, StepCount, Trajectories, Trajectory, Transitions
+from mtsac.records.scores import Outcome
 from mtsac.wire import codec
 from mtsac.wire.messages import Request
 
 EPISODE = Trajectories.join([Trajectory(0, np.ones((3, 2), "f"), np.ones((2, 1), "f"), np.ones(2, "f"), False)])
-BODY = Transitions(version=1, ticket=2, spans=(Span(0, 2),), outcomes=(Outcome(0, 2, 1.0, None),), trajectories=EPISODE)
+BODY = Transitions(
+    version=1, ticket=2, step_counts=(StepCount(0, 2),), outcomes=(Outcome(0, 2, 1.0, None),), trajectories=EPISODE
+)
 FRAMES = codec.encode(Request("start", "worker", 3, None, BODY))
 
 SCALARS = st.none() | st.booleans() | st.integers(-(2**63), 2**64 - 1) | st.floats() | st.text() | st.binary()
@@ -34,7 +36,7 @@ def assert_typed_or_refused(frames):
 @pytest.mark.libraries
 def test_arrays_arrive_as_they_were_sent(array):
     array = array.T  # not contiguous
-    body = Gradients(version=0, ticket=0, spans=(), gradient=array)
+    body = Gradients(version=0, ticket=0, step_counts=(), gradient=array)
     arrived = codec.decode(codec.encode(Request("", "", 0, None, body)), Request).body.gradient
     assert (arrived.dtype, arrived.shape, arrived.tobytes()) == (array.dtype, array.shape, array.tobytes())
 

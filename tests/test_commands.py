@@ -12,7 +12,7 @@ from tensorboard.backend.event_processing.event_accumulator import EventAccumula
 
 import mtsac
 from helpers import assert_earns_its_score, toy, toy_config, write_toy_checkpoint
-from mtsac.core.origin import Origin
+from mtsac.records.origin import Origin
 from mtsac.store.checkpoint import read_checkpoint, write_checkpoint
 
 FORMAT_1 = Path(__file__).parent / "data" / "format-1"

@@ -13,7 +13,7 @@ import torch
 
 import mtsac
 from helpers import TESTS, learner_of, nets_of, one_round, toy
-from mtsac.core import code
+from mtsac.extensions import code
 from mtsac.replay.batches import Batch
 from mtsac.replay.ring import Ring
 from mtsac.store.checkpoint import read_checkpoint

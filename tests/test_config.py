@@ -5,8 +5,8 @@ import pytest
 import mtsac
 from mtsac import machine
 from mtsac.config.loading import resolved_yaml, shipped_configs
-from mtsac.core.keys import flatten
-from mtsac.suites.metaworld.names import MT10
+from mtsac.envs.metaworld.names import MT10
+from mtsac.settings.keys import flatten
 
 PLAIN = "tasks: MT10\ntrain:\n  total_steps: 20000000\nsac:\n  tau: 0.0003\npolicy:\n  normalize: false\n"
 ALIAS_BOMB = "a: &a [x, x, x, x, x, x, x, x]\n" + "".join(

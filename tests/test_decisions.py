@@ -3,18 +3,18 @@
 import pytest
 
 import mtsac
-from collectors.chunks import Collector
+from collectors.collector import Collector
 from helpers import assert_earns_its_score, fresh_snapshot, toy, toy_config, work
-from mtsac.core.experience import Fault
-from mtsac.policy.policy import Policy
-from mtsac.service.members.faults import Faults
-from mtsac.service.members.launchers import Exit
-from mtsac.service.members.roster import Roster
-from mtsac.service.members.supervisor import START_SECONDS, Supervisor
-from mtsac.service.selection.ledger import LEASE_SECONDS
+from mtsac.acting.policy import Policy
+from mtsac.envs.pool import EnvPool
+from mtsac.records.experience import Fault
+from mtsac.service.coordinator import Faults
+from mtsac.service.ledger import LEASE_SECONDS
 from mtsac.store.checkpoint import read_checkpoint
-from mtsac.suites.pool import EnvPool
 from mtsac.wire.messages import Evaluate
+from mtsac.workers.launchers import Exit
+from mtsac.workers.roster import Roster
+from mtsac.workers.supervisor import START_SECONDS, Supervisor
 from simulation import simulate
 
 ENDLESS = {"train.total_steps": 10**9, "train.compile": False, "eval.every_steps": 200, "log.every_seconds": 1}

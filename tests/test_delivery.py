@@ -35,10 +35,10 @@ from loops import (
     started,
     stop,
 )
-from mtsac.core.experience import Recording
 from mtsac.datasets.journal import Journal
 from mtsac.datasets.readers import require_datasets
 from mtsac.machine import state_folder
+from mtsac.records.experience import Recording
 from mtsac.store.checkpoint import read_checkpoint
 from mtsac.store.run_folder import RunFolder
 

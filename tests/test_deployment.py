@@ -24,11 +24,11 @@ from helpers import (
     toy_config,
     write_toy_checkpoint,
 )
-from mtsac.catalog import BUILT_IN
-from mtsac.core import keys
-from mtsac.core.scores import SEED_STRIDE
-from mtsac.core.snapshot import take_snapshot
-from mtsac.policy.policy import Policy
+from mtsac.acting.policy import Policy
+from mtsac.extensions.catalog import BUILT_IN
+from mtsac.records.scores import SEED_STRIDE
+from mtsac.records.snapshot import take_snapshot
+from mtsac.settings import keys
 from mtsac.store.checkpoint import read_checkpoint, write_checkpoint
 
 ARM = {"tasks": ["reach-v3", "push-v3"]}

@@ -5,7 +5,7 @@ import sys
 from rich.console import Console
 from rich.live import Live
 
-from mtsac.core.scores import Outcome, summarise
+from mtsac.records.scores import Outcome, summarise
 from mtsac.service import display
 
 

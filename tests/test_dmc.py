@@ -5,8 +5,8 @@ import pytest
 
 import mtsac
 from helpers import toy_config
-from mtsac.core.scores import Start
-from mtsac.suites.pool import EnvPool
+from mtsac.envs.pool import EnvPool
+from mtsac.records.scores import Start
 
 pytestmark = pytest.mark.skipif(sys.version_info >= (3, 13), reason="dm_control cannot be installed there")
 
@@ -28,7 +28,7 @@ def test_a_run_on_unlike_bodies_is_scored_by_normalised_return_and_repeats_it(la
 
 
 def test_every_stock_task_can_be_made_and_plays_as_dm_controls_own_to_the_bit():
-    from mtsac.suites.dmc.suite import _import_suite
+    from mtsac.envs.dmc.suite import _import_suite
 
     suite, rng = _import_suite(), np.random.default_rng(0)
     for domain, task in suite.ALL_TASKS:

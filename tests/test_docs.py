@@ -19,7 +19,7 @@ from mtsac.agents.off_policy import OWN_KEYS
 from mtsac.config.loading import shipped_configs
 from mtsac.store.logs import METRIC_KEYS, read_rows
 
-PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").rglob("*.md"))]
 
 
 @pytest.fixture(scope="module")
@@ -49,7 +49,7 @@ def run_page(lab, name, installed):
 
 @pytest.mark.slow
 def test_everyday_use(lab, installed):
-    output = run_page(lab, "usage.md", installed)
+    output = run_page(lab, "getting-started.md", installed)
     assert "matched by name: 1" in output
     assert "This repeats the recorded score exactly" in output
     assert (lab.folder / "report" / "report.html").exists()
@@ -60,16 +60,19 @@ def test_everyday_use(lab, installed):
         assert first.std() > 10  # a picture
         assert np.abs(first - last).mean() > 0.2  # that moves
 
-    row, glossary = read_rows(lab.folder / "runs" / "first" / "metrics.jsonl")[-1], ROOT / "docs" / "metrics.md"
+    row, glossary = (
+        read_rows(lab.folder / "runs" / "first" / "metrics.jsonl")[-1],
+        ROOT / "docs" / "reference" / "metrics.md",
+    )
     assert [key for key in [*row, *row["tasks"]["reach-v3"]] if f"{key}`" not in glossary.read_text()] == []
     assert {*row, "loops"} == METRIC_KEYS | OWN_KEYS  # which parts may not log
 
 
 @pytest.mark.slow
 def test_own_parts_tasks_and_loops(lab, installed):
-    page = ROOT / "docs" / "extending.md"
+    page = ROOT / "docs" / "guides" / "own-methods.md"
     assert max(block.count("\n") for block in blocks(page, "python")) < 30
-    output = run_page(lab, page.name, installed)
+    output = run_page(lab, page, installed)
     assert "the update is compiled" in output
     assert "This repeats the recorded score exactly" in output
     lab.run = lab.folder / "runs" / "mine"
@@ -81,17 +84,20 @@ def test_own_parts_tasks_and_loops(lab, installed):
     with pytest.raises(mtsac.InputError, match="needs to import mixture"):
         mtsac.load_policy(lab.run)
 
-    row, glossary = read_rows(lab.folder / "runs" / "own-loop" / "metrics.jsonl")[-1], ROOT / "docs" / "metrics.md"
+    row, glossary = (
+        read_rows(lab.folder / "runs" / "own-loop" / "metrics.jsonl")[-1],
+        ROOT / "docs" / "reference" / "metrics.md",
+    )
     assert row["pushes"]["applied"] == row["updates"] > 10
     assert [key for key in [*row, *row["pushes"]] if f"{key}`" not in glossary.read_text()] == []
 
 
 @pytest.mark.slow
 def test_own_algorithms_and_optimisers(lab, installed):
-    page = ROOT / "docs" / "algorithms.md"
+    page = ROOT / "docs" / "guides" / "own-algorithms.md"
     assert max(block.count("\n") for block in blocks(page, "python")) < 60
-    (lab.folder / "sliding.py").write_text(blocks(page.with_name("extending.md"), "python")[0])
-    assert "resuming from 1,000 steps" in run_page(lab, page.name, installed)
+    (lab.folder / "sliding.py").write_text(blocks(page.with_name("own-methods.md"), "python")[0])
+    assert "resuming from 1,000 steps" in run_page(lab, page, installed)
     for name, engine in (("crossq", "compiled"), ("resets", "eager")):
         lab.run = lab.folder / "runs" / name
         assert (lab.latest("engine"), lab.latest("env_steps")) == (engine, 2000)
@@ -100,7 +106,7 @@ def test_own_algorithms_and_optimisers(lab, installed):
 
 @pytest.mark.slow
 def test_the_tutorial(lab, installed):
-    output = run_page(lab, "tutorial.md", installed)
+    output = run_page(lab, "guides/compare-methods.md", installed)
     assert all(
         rf"{method} & \raggedright selected success, fast protocol & \raggedright 2 & " in output
         for method in ("MT-SAC", "Multi-head", "Ours")
@@ -110,7 +116,7 @@ def test_the_tutorial(lab, installed):
 
 @pytest.mark.slow
 def test_tuning_with_optuna_prunes(lab, installed):
-    assert "'PRUNED'" in run_page(lab, "experiments.md", installed)
+    assert "'PRUNED'" in run_page(lab, "guides/experiments.md", installed)
     steps = [read_rows(path)[-1]["env_steps"] for path in lab.folder.glob("runs/tune/*/metrics.jsonl")]
     assert min(steps) < max(steps) == 1600
 

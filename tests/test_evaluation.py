@@ -10,15 +10,15 @@ from msgspec.structs import replace
 from test_lean_parity import expert
 
 import mtsac
-from collectors.episodes import play_all
+from collectors.evaluator import play_all
 from helpers import fresh_snapshot, toy, toy_config
+from mtsac.acting.policy import Policy
 from mtsac.config.settling import settle
-from mtsac.core.scores import Plan, Start, summarise
-from mtsac.policy.policy import Policy
-from mtsac.suites.env import PULSE
-from mtsac.suites.metaworld.names import BENCHMARKS
-from mtsac.suites.pool import EnvPool
-from mtsac.suites.task_set import TaskSet
+from mtsac.envs.env import HEARTBEAT
+from mtsac.envs.metaworld.names import BENCHMARKS
+from mtsac.envs.pool import EnvPool
+from mtsac.envs.task_set import TaskSet
+from mtsac.records.scores import Plan, Start, summarise
 
 
 class Actor:
@@ -105,7 +105,7 @@ def test_goals_are_enumerated_and_unseen_ones_are_new():
 def test_drawing_goals_counts_as_progress():
     pulses, config = [], mtsac.load_config({"tasks": ["reach-v3", "push-v3"]})
     context = contextvars.Context()
-    context.run(PULSE.set, lambda: pulses.append(1))
+    context.run(HEARTBEAT.set, lambda: pulses.append(1))
     context.run(EnvPool(config).take(1).reset, Start(987_654, 0))
     assert len(pulses) == 100
 

@@ -6,17 +6,17 @@ import torch
 from msgspec.structs import replace
 
 from collectors import exploration
-from collectors.chunks import Collector
+from collectors.collector import Collector
 from collectors.exploration import Explorer, Guide, draw_guide
 from helpers import fresh_snapshot, toy, toy_config, train, work, write_toy_checkpoint
-from mtsac.core.scores import Outcome
-from mtsac.core.snapshot import take_snapshot
-from mtsac.policy.policy import Policy
-from mtsac.service.collection.monitor import Monitor
-from mtsac.service.collection.pacing import Balance
+from mtsac.acting.policy import Policy
+from mtsac.envs.pool import EnvPool
+from mtsac.records.scores import Outcome
+from mtsac.records.snapshot import take_snapshot
 from mtsac.service.display import Status
+from mtsac.service.monitor import Monitor
+from mtsac.service.pacing import Balance
 from mtsac.store.checkpoint import read_checkpoint, write_checkpoint
-from mtsac.suites.pool import EnvPool
 from mtsac.wire.messages import TaskProgress
 from toys import Trap
 

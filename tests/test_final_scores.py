@@ -39,7 +39,7 @@ def test_the_progress_line_names_the_awaited_score_until_the_last_is_in(lab, mon
 
 
 def test_further_start_states_choose_between_versions_that_tie_even_across_a_stop(lab, monkeypatch):
-    from mtsac.service.selection.saving import Ties
+    from mtsac.service.saving import Ties
 
     scores, record = [], Ties.record
 

@@ -7,12 +7,12 @@ from msgspec.structs import replace
 
 import goal_tasks
 import mtsac
-from collectors.chunks import Collector
+from collectors.collector import Collector
 from goal_tasks import goal_task, near, stock
 from helpers import fresh_snapshot, toy, toy_config, work
+from mtsac.acting.policy import Policy
 from mtsac.config.settling import settle
-from mtsac.policy.policy import Policy
-from mtsac.suites.pool import EnvPool
+from mtsac.envs.pool import EnvPool
 
 
 def collect(task, chunks=12, settings=None, relabels=True):

@@ -10,14 +10,14 @@ from gymnasium.vector import SyncVectorEnv
 import mtsac
 from collectors.client import CollectorClient
 from helpers import TESTS, assert_earns_its_score, fresh_snapshot, learner_of, one_round, toy, toy_config, train
+from mtsac.acting.onnx import as_onnx
+from mtsac.acting.policy import Policy
 from mtsac.agents.learner import policy_spec
 from mtsac.config.settling import settle
-from mtsac.core.images import Picture
 from mtsac.datasets.demonstrations import Demonstrations
 from mtsac.errors import InputError
 from mtsac.networks.encoder import Convolutions
-from mtsac.policy.onnx import as_onnx
-from mtsac.policy.policy import Policy
+from mtsac.spaces.images import ImageFormat
 from mtsac.store.checkpoint import read_checkpoint
 from toys import Spot
 
@@ -60,13 +60,13 @@ def teacher(tmp_path_factory):
     ],
 )
 def test_any_layout_is_seen_with_its_channels_last_and_no_larger_than_the_limit(shape, seen):
-    picture, image = Picture.of(shape, 96), np.random.default_rng(0).integers(256, size=shape, dtype=np.uint8)
-    frames = image.reshape(picture.frames, *image.shape[-3:]) if image.ndim > 2 else image[None, ..., None]
-    whole = np.concatenate(list(np.moveaxis(frames, 1, -1) if picture.channels_first else frames), axis=-1)
-    found, side = picture.seen(image).reshape(seen), picture.factor
-    assert picture.shape == seen
+    image, image = ImageFormat.of(shape, 96), np.random.default_rng(0).integers(256, size=shape, dtype=np.uint8)
+    frames = image.reshape(image.frames, *image.shape[-3:]) if image.ndim > 2 else image[None, ..., None]
+    whole = np.concatenate(list(np.moveaxis(frames, 1, -1) if image.channels_first else frames), axis=-1)
+    found, side = image.seen(image).reshape(seen), image.factor
+    assert image.shape == seen
     np.testing.assert_array_equal(found[2, 3], whole[2 * side : 3 * side, 3 * side : 4 * side].mean((0, 1)).round())
-    np.testing.assert_array_equal(picture.seen(torch.from_numpy(image).float()).reshape(seen), found)
+    np.testing.assert_array_equal(image.seen(torch.from_numpy(image).float()).reshape(seen), found)
     encoder = Convolutions(0, 8, 1, {"": (seen[2], *seen[:2])})
     assert encoder({"": torch.rand(5, seen[2], *seen[:2])}, None).shape == (5, 8)
 

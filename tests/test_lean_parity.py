@@ -11,12 +11,12 @@ from metaworld.env_dict import ALL_V3_ENVIRONMENTS
 from metaworld.policies import ENV_POLICY_MAP
 from metaworld.types import Task
 
-from mtsac.core.scores import Start
-from mtsac.core.settings import MetaWorldSettings
-from mtsac.suites.metaworld import env as metaworld_env
-from mtsac.suites.metaworld import lean
-from mtsac.suites.metaworld.env import MetaWorldEnv
-from mtsac.suites.metaworld.names import MT10, MT50
+from mtsac.envs.metaworld import env as metaworld_env
+from mtsac.envs.metaworld import lean
+from mtsac.envs.metaworld.env import MetaWorldEnv
+from mtsac.envs.metaworld.names import MT10, MT50
+from mtsac.records.scores import Start
+from mtsac.settings.schema import MetaWorldSettings
 
 SEED = 3
 

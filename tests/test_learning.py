@@ -5,7 +5,7 @@ import pytest
 
 import mtsac
 from helpers import break_bootstrapping, toy, train
-from mtsac.core import keys
+from mtsac.settings import keys
 
 GOALS = {"left": -0.6, "right": 0.6}
 GENERAL = {"tasks": [{"gym": "Pendulum-v1"}], "sac.discount": 0.95}  # as it has for such short episodes

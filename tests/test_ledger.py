@@ -8,10 +8,10 @@ from hypothesis import strategies as st
 from msgspec.structs import replace
 
 from helpers import toy, toy_config
-from mtsac.core.scores import Outcome, Plan, summarise
-from mtsac.core.snapshot import Snapshot
 from mtsac.errors import BadMessage
-from mtsac.service.selection.ledger import LEASE_SECONDS, Candidate, Ledger
+from mtsac.records.scores import Outcome, Plan, summarise
+from mtsac.records.snapshot import Snapshot
+from mtsac.service.ledger import LEASE_SECONDS, Candidate, Ledger
 from mtsac.wire.messages import Score
 
 TASKS = ("a", "b")

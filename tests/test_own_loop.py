@@ -16,17 +16,17 @@ from msgspec.structs import replace
 import mtsac
 from collectors.client import CollectorClient
 from collectors.external.dispatcher import Assignment
-from collectors.external.episode import Episode
+from collectors.external.episode import LiveEpisode
 from helpers import fresh_snapshot, stored_rows, toy, toy_config, train, wait_until
 from loops import ARM, OWN, SEEN, SPACES, count_kept, kept, outbox_of, play
-from mtsac.core.experience import Gradients
-from mtsac.core.scores import Plan
+from mtsac.acting.policy import Policy
 from mtsac.machine import state_folder
-from mtsac.policy.policy import Policy
+from mtsac.records.experience import Gradients
+from mtsac.records.scores import Plan
 from mtsac.store.checkpoint import read_checkpoint
 from mtsac.wire import episode_file
 from mtsac.wire.client import Client
-from mtsac.wire.messages import Claim, Evaluate, Piece, Turn, Visit
+from mtsac.wire.messages import ClientReply, ClientRequest, EvalJobRef, Evaluate, Piece
 
 
 class Handed(list):
@@ -43,7 +43,7 @@ def episode_of(settings=OWN, claim=None, weights=None):
     if weights is not None:
         policy.tensors["actor.head.task_bias"][:] = weights
     job = claim and Evaluate(claim.job, Plan(1, 0, 4, False), 0, 0, 1)
-    return Episode(config, Assignment(0, policy, job, claim), state_folder() / "scratch", handed.take), handed
+    return LiveEpisode(config, Assignment(0, policy, job, claim), state_folder() / "scratch", handed.take), handed
 
 
 def test_an_episode_holds_what_was_executed_with_rewards_where_they_were_put():
@@ -111,8 +111,8 @@ def test_an_action_is_finite_and_within_bounds_whatever_the_weights(weights, act
 
 
 def test_a_scored_episode_has_no_noise_and_help_or_a_discard_makes_it_void():
-    claim, outcomes = Claim("start", 1, ""), []
-    for spoil in (lambda one: None, lambda one: one.correct([1]), Episode.discard):
+    claim, outcomes = EvalJobRef("start", 1, ""), []
+    for spoil in (lambda one: None, lambda one: one.correct([1]), LiveEpisode.discard):
         episode, handed = episode_of(claim=claim)
         assert episode.act(SEEN) == episode._policy.episode("arm")(SEEN)
         spoil(episode)
@@ -237,7 +237,7 @@ def test_a_loop_can_send_only_its_own_kind_of_message_and_a_resent_episode_count
 
     def send(trailer, rows=rows):
         content = rows + episode_file.encode_end(trailer, zlib.crc32(rows))
-        return client.ask(Visit((0,), piece=Piece(trailer.id, len(content), 0, content))).receipt
+        return client.ask(ClientRequest((0,), piece=Piece(trailer.id, len(content), 0, content))).receipt
 
     def refusal(rows=rows, **changes):
         return send(replace(good, id=uuid.uuid4().hex, **changes), rows).refusal
@@ -248,11 +248,12 @@ def test_a_loop_can_send_only_its_own_kind_of_message_and_a_resent_episode_count
     assert "not those that its task declares" in refusal(columns=(("joints", "int32", (2,)), good.columns[1]))
     assert "max_steps is 4" in refusal(rewards=np.zeros(5).tobytes())
     assert (
-        "more than any of the run's tasks" in client.ask(Visit((0,), piece=Piece("ab", 10**9, 0, b"x"))).receipt.refusal
+        "more than any of the run's tasks"
+        in client.ask(ClientRequest((0,), piece=Piece("ab", 10**9, 0, b"x"))).receipt.refusal
     )
-    assert isinstance(client.ask(Gradients(version=0, ticket=0, spans=(), gradient=None)), Turn)
-    turn = wait_until(lambda: (turn := client.ask(Visit((0,), wants_job=True))).job and turn)
-    claim = Claim(client.start, turn.job.job, "another digest")
+    assert isinstance(client.ask(Gradients(version=0, ticket=0, step_counts=(), gradient=None)), ClientReply)
+    turn = wait_until(lambda: (turn := client.ask(ClientRequest((0,), wants_job=True))).job and turn)
+    claim = EvalJobRef(client.start, turn.job.job, "another digest")
     with pytest.raises(mtsac.InputError, match="it scored version"):
         refusal(purpose="score", version=turn.snapshot.version, claim=claim)
     client.close()

@@ -11,10 +11,10 @@ from helpers import toy, toy_settings
 from mtsac.config.loading import resolved_yaml
 from mtsac.config.recipe_files import FOLDER, SHIPPED
 from mtsac.config.settling import settle
-from mtsac.core import keys
-from mtsac.core.experiment import essentials
 from mtsac.reporting.groups import group_runs
 from mtsac.reporting.runs import read_runs
+from mtsac.settings import keys
+from mtsac.settings.experiment import essentials
 from mtsac.store.checkpoint import read_checkpoint
 from mtsac.sweeping.freezing import SETTINGS, freeze
 from mtsac.sweeping.trials import plan_trials

@@ -9,10 +9,10 @@ import mtsac
 from collectors.client import CollectorClient
 from helpers import TESTS, stored_rows, toy_config, train
 from loops import OWN, play
-from mtsac.core.scores import SEED_STRIDE, Plan
+from mtsac.envs.probe import is_scored_at_the_end
+from mtsac.envs.task_set import TaskSet
+from mtsac.records.scores import SEED_STRIDE, Plan
 from mtsac.store.checkpoint import read_checkpoint
-from mtsac.suites.probe import is_scored_at_the_end
-from mtsac.suites.task_set import TaskSet
 
 SHORT = {"train.total_steps": 20, "train.warmup_steps": 10, "train.compile": False, "eval.every_steps": 10**6}
 FORMS = "gym", "batch", "hardware"

@@ -1,8 +1,8 @@
 import pytest
 
-from mtsac.core.experience import Span
-from mtsac.core.settings import TrainSettings
-from mtsac.service.collection.pacing import Balance, Pacing
+from mtsac.records.experience import StepCount
+from mtsac.service.pacing import Balance, Pacing
+from mtsac.settings.schema import TrainSettings
 
 
 @pytest.mark.parametrize(
@@ -20,5 +20,5 @@ def test_an_unsolved_task_gets_five_times_the_steps_of_a_solved_one():
     balance = Balance(2, by_success=True)
     balance.tallies[0].success, balance.tallies[1].success = 1.0, 0.0
     for _ in range(300):
-        balance.record([Span(task, (30, 10)[task]) for task in balance.draw(4)], [])
+        balance.record([StepCount(task, (30, 10)[task]) for task in balance.draw(4)], [])
     assert balance.tallies[1].steps / balance.tallies[0].steps == pytest.approx(5, rel=0.05)

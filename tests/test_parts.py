@@ -20,7 +20,7 @@ from helpers import (
     train,
     write_toy_checkpoint,
 )
-from mtsac.core.code import code_hash
+from mtsac.extensions.code import code_hash
 from mtsac.store.checkpoint import read_checkpoint
 
 SHORT = {"train.total_steps": 400, "eval.every_steps": 10**6}

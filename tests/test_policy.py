@@ -3,10 +3,10 @@ import pytest
 
 import mtsac
 from helpers import fresh_snapshot, toy, toy_config, write_toy_checkpoint
-from mtsac.core.snapshot import take_snapshot
-from mtsac.policy.inheritance import check_inheritable, inherit, matched_tasks
-from mtsac.policy.model import Model
-from mtsac.policy.policy import Policy
+from mtsac.acting.inheritance import check_inheritable, inherit, matched_tasks
+from mtsac.acting.model import Model
+from mtsac.acting.policy import Policy
+from mtsac.records.snapshot import take_snapshot
 
 
 def test_a_snapshot_does_not_move_with_the_live_weights():

@@ -13,7 +13,7 @@ import mtsac
 from goal_tasks import goal_task
 from helpers import toy, train
 from mtsac.config.settling import settle, settle_tried, try_tasks
-from mtsac.core import keys
+from mtsac.settings import keys
 from odd_tasks import odd
 
 ANY = {"tasks": [{"gym": "any"}]}

@@ -7,7 +7,7 @@ import torch
 from hypothesis import strategies
 
 from helpers import drawn, learner_of, stored_rows, toy, train, unscaled
-from mtsac.core.experience import Trajectories, Trajectory
+from mtsac.records.experience import Trajectories, Trajectory
 from mtsac.replay.batches import sample, tasks_by_share
 from mtsac.replay.buffer import Replay
 

@@ -11,7 +11,8 @@ import scipy.stats
 from matplotlib.figure import Figure
 
 from helpers import SMALL_FILES, contents, fresh_snapshot, toy, toy_config
-from mtsac.core.scores import Outcome, summarise
+from mtsac.envs.task_set import TaskSet
+from mtsac.records.scores import Outcome, summarise
 from mtsac.reporting import layouts, sheets, statistics
 from mtsac.reporting.groups import cautions, group_runs
 from mtsac.reporting.latex import tabular
@@ -20,7 +21,6 @@ from mtsac.reporting.runs import read_runs
 from mtsac.store.checkpoint import Checkpoint, write_checkpoint
 from mtsac.store.logs import append_row
 from mtsac.store.run_folder import Ending, Record, RunFolder
-from mtsac.suites.task_set import TaskSet
 
 HOSTILE = ("<script>alert(1)</script>", '=SUM(A1), "$\\broken{$" 振り子')
 

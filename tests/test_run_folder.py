@@ -9,7 +9,7 @@ import pytest
 import mtsac
 from helpers import assert_earns_its_score, contents, toy_config, toy_settings
 from mtsac.config import defaults
-from mtsac.service.collection.training import Training
+from mtsac.service.training import Training
 from mtsac.store.checkpoint import read_checkpoint
 from mtsac.store.logs import read_rows
 from mtsac.wire.messages import Evaluate

@@ -8,7 +8,7 @@ import pytest
 import mtsac
 from helpers import toy, toy_config
 from mtsac.config.settling import settle
-from mtsac.core.scores import Outcome, Plan, summarise
+from mtsac.records.scores import Outcome, Plan, summarise
 from mtsac.store.checkpoint import read_checkpoint
 from odd_tasks import odd
 
@@ -34,10 +34,10 @@ def test_one_void_episode_does_not_bury_a_good_policy_and_only_void_ones_never_w
 
 
 def test_a_policy_that_breaks_a_costly_task_gets_no_more_than_chance_would():
-    from collectors.episodes import play_all
+    from collectors.evaluator import play_all
     from helpers import fresh_snapshot
-    from mtsac.policy.policy import Policy
-    from mtsac.suites.pool import EnvPool
+    from mtsac.acting.policy import Policy
+    from mtsac.envs.pool import EnvPool
 
     config = toy_config({"tasks": [{"gym": "Pendulum-v1"}]})
     policy = Policy(fresh_snapshot(config))

@@ -8,8 +8,8 @@ import pytest
 
 import mtsac
 from helpers import TESTS, toy, toy_config
-from mtsac.service.collection.averaging import Average
 from mtsac.service.phases import FIRST_LOOK_SECONDS
+from mtsac.service.training import Average
 from mtsac.store.checkpoint import read_checkpoint
 from mtsac.wire.messages import Evaluate
 from simulation import simulate
@@ -52,7 +52,7 @@ def test_a_score_that_may_end_the_run_gets_more_evaluators_and_training_does_not
         assert (lab.latest("env_steps") > steps, "evaluate-1" in world.workers) == (True, True)
         world.stop()
 
-    monkeypatch.setattr("mtsac.service.loop.usable_cpus", lambda: 3)
+    monkeypatch.setattr("mtsac.service.trainer_loop.usable_cpus", lambda: 3)
     settings = {"tasks": [{"suite": "own_parts:EasyFirst"}], "train.stop_at": 0.9, "train.total_steps": 10**6}
     simulate(lab, settings | {"eval.every_steps": 100, "log.every_seconds": 0.5, "workers.collectors": 2}, script)
 

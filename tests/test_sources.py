@@ -11,7 +11,7 @@ import mtsac
 import scripted
 from collectors.client import CollectorClient
 from helpers import learner_of, toy, toy_config
-from mtsac.core.experience import Trajectories, Trajectory
+from mtsac.records.experience import Trajectories, Trajectory
 from mtsac.store.checkpoint import read_checkpoint
 
 ID = "scripted:Scripted-v0"

@@ -14,9 +14,9 @@ from msgspec.structs import replace
 
 from helpers import ENDLESS, assert_earns_its_score
 from mtsac import InputError
-from mtsac.core.experience import Gradients, Span, Trajectories, Trajectory, Transitions
-from mtsac.core.scores import Outcome
 from mtsac.machine import package_version
+from mtsac.records.experience import Gradients, StepCount, Trajectories, Trajectory, Transitions
+from mtsac.records.scores import Outcome
 from mtsac.wire import codec
 from mtsac.wire.client import Client
 from mtsac.wire.connection import new_secret, public_key
@@ -26,7 +26,9 @@ GOOD = Trajectories.join([Trajectory(0, np.ones((3, 2), "f"), np.zeros((2, 1), "
 
 
 def chunk(trajectories=GOOD, **changes):
-    return Transitions(**{"version": 0, "ticket": 1, "spans": (Span(0, 2),), "trajectories": trajectories} | changes)
+    return Transitions(
+        **{"version": 0, "ticket": 1, "spans": (StepCount(0, 2),), "trajectories": trajectories} | changes
+    )
 
 
 def with_connection(lab, **changes):
@@ -81,8 +83,8 @@ def test_a_worker_with_other_versions_code_or_protocol_is_told_so(lab, monkeypat
 
     for package in ("mtsac", "metaworld", "mujoco"):
         other = lambda name, package=package: "0.0" if name == package else package_version(name)  # noqa: E731
-        assert f"{package} is 0.0 on the worker" in refusal("mtsac.core.origin.package_version", other)
-    assert "the code of 'own_parts' differs" in refusal("mtsac.core.origin.code_hash", lambda name, like: "edited")
+        assert f"{package} is 0.0 on the worker" in refusal("mtsac.records.origin.package_version", other)
+    assert "the code of 'own_parts' differs" in refusal("mtsac.records.origin.code_hash", lambda name, like: "edited")
     assert "speaks protocol 4" in refusal("mtsac.wire.codec.PROTOCOL", 5)
     trainer.wait_for("refused worker")
     with closing(Client(lab.run, "collect")) as client:
@@ -112,11 +114,11 @@ def test_bad_messages_are_dropped_and_counted_and_a_resent_chunk_counts_once(lab
         chunk(replace(GOOD, tasks=(2,))),
         chunk(replace(GOOD, terminated=())),
         chunk(replace(GOOD, lengths=(1, 1))),
-        chunk(spans=(Span(9, 2),)),
-        chunk(spans=(Span(0, 10**7),)),  # more steps than its trajectories hold
+        chunk(step_counts=(StepCount(9, 2),)),
+        chunk(step_counts=(StepCount(0, 10**7),)),  # more steps than its trajectories hold
         chunk(version=10**9),
         chunk(outcomes=(Outcome(0, 2, np.nan, None),)),
-        Gradients(version=0, ticket=1, spans=(), gradient=np.zeros(3, "f")),
+        Gradients(version=0, ticket=1, step_counts=(), gradient=np.zeros(3, "f")),
         Score(0, 0, "", ()),
     ]
     garbage = [[b""], [b"mtsac/3", b"\xc1"], [b"mtsac/3", b"\x80\x04N."]]

@@ -3,10 +3,10 @@
 import numpy as np
 import pytest
 
-from collectors.chunks import Collector
+from collectors.collector import Collector
 from helpers import fresh_snapshot, learner_of, stored_rows, toy, toy_config, work
-from mtsac.policy.policy import Policy
-from mtsac.suites.pool import EnvPool
+from mtsac.acting.policy import Policy
+from mtsac.envs.pool import EnvPool
 from simulation import simulate
 
 LONG = {"tasks": [toy("a", "Counting", length=100)], "workers.turn_steps": 30, "workers.chunk_episodes": 1}

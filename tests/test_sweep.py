@@ -5,7 +5,7 @@ import pytest
 
 from helpers import contents, is_alive, toy
 from mtsac import InputError
-from mtsac.core.settings import ENDLESS
+from mtsac.settings.schema import ENDLESS
 from mtsac.store.logs import read_rows
 from mtsac.sweeping.trials import plan_trials
 

@@ -12,8 +12,8 @@ from safetensors import safe_open
 
 import mtsac
 from helpers import ENDLESS, contents, toy, toy_config, write_toy_checkpoint
-from mtsac.core import privacy
-from mtsac.core.snapshot import digest_of
+from mtsac.records.snapshot import digest_of
+from mtsac.settings import privacy
 from odd_tasks import odd
 
 SHORT = {"train.total_steps": 200}

@@ -8,10 +8,10 @@ import pytest
 
 import mtsac
 from helpers import assert_earns_its_score, contents, learner_of, toy, toy_config, toy_settings, write_toy_checkpoint
-from mtsac.core.experience import Trajectories, Trajectory
-from mtsac.core.snapshot import take_snapshot
-from mtsac.policy.policy import Policy
-from mtsac.service.collection.pacing import Balance, Turns
+from mtsac.acting.policy import Policy
+from mtsac.records.experience import Trajectories, Trajectory
+from mtsac.records.snapshot import take_snapshot
+from mtsac.service.pacing import Balance, TaskPhases
 from mtsac.store.checkpoint import read_checkpoint
 from mtsac.store.logs import write_rows
 from mtsac.store.run_folder import RunFolder
@@ -126,7 +126,7 @@ def test_forgetting_is_the_score_after_a_turn_less_the_last(lab):
 
 def test_each_turn_has_the_whole_schedule_and_earlier_tasks_a_third_of_a_batch():
     ends = [0, 100], [100, 500], [500, 1500]
-    turns = Turns(toy_config({"tasks": [toy(str(turn)) | {"collect": turn} for turn in ends]}))
+    turns = TaskPhases(toy_config({"tasks": [toy(str(turn)) | {"collect": turn} for turn in ends]}))
     assert [turns.progress(steps) for steps in (50, 100, 400, 750, 1500)] == [0.5, 0.0, 0.75, 0.25, 1.0]
     assert [turns.shares(steps, [1, 1, 2]) for steps in (0, 100, 500)] == [[1, 0, 0], [0.5, 1, 0], [0.5, 0.5, 2]]
 

@@ -9,9 +9,9 @@ import torch
 import mtsac
 from helpers import assert_earns_its_score, learner_of, one_round, toy
 from mtsac.config.settling import settle
-from mtsac.core.scores import Outcome, Plan, summarise
 from mtsac.engine.tracing import Traced
-from mtsac.service.collection.pacing import Balance
+from mtsac.records.scores import Outcome, Plan, summarise
+from mtsac.service.pacing import Balance
 
 TASKS = [
     toy("plain", goal=-0.5, lean=0),

@@ -11,8 +11,8 @@ from itertools import cycle
 
 from collectors.external.outbox import Outbox, Waiting
 from collectors.external.spool import Spool
-from mtsac.policy.policy import Policy
-from mtsac.wire.messages import Claim, Evaluate, Turn, Visit
+from mtsac.acting.policy import Policy
+from mtsac.wire.messages import ClientReply, ClientRequest, EvalJobRef, Evaluate
 
 log = logging.getLogger(__name__)
 
@@ -32,7 +32,7 @@ class Assignment:
     task: int
     policy: Policy | None  # None in a demonstration
     job: Evaluate | None = None  # in a scored episode
-    claim: Claim | None = None
+    claim: EvalJobRef | None = None
     steps: int = 0
     used_at: float = field(default_factory=time.monotonic)
 
@@ -52,7 +52,7 @@ class Dispatcher:
         self.is_leaving = False
         self._seconds_unreachable = seconds_unreachable
         self._next_task: Iterator[int] = iter(())
-        self._start, self._turn = "", Turn(trains=False)
+        self._start, self._turn = "", ClientReply(trains=False)
         self._policy: Policy | None = None
         self._next_scored: Assignment | None = None
         self._running = weakref.WeakSet[Assignment]()  # an episode that the loop has let go of can never end
@@ -124,7 +124,7 @@ class Dispatcher:
             self.tasks, self._next_task = tuple(tasks), cycle(tasks)
             self.changed.notify_all()
 
-    def describe(self) -> Visit:
+    def describe(self) -> ClientRequest:
         """Say what the loop is doing, for the trainer."""
         with self.changed:
             awaited = self._awaited()
@@ -134,7 +134,7 @@ class Dispatcher:
             claims = [one.claim for one in (*awaited, *self.outbox.scored, self._next_scored) if one]
             # A loop that has not come back for more may only be resetting its robot.
             running = awaited if self._asking else self._running
-            return Visit(
+            return ClientRequest(
                 tasks=self.tasks,
                 jobs=tuple(claim.job for claim in claims if claim and claim.start == self._start),
                 wants_job=bool(is_in_use) and not (self._next_scored or self.is_leaving),
@@ -142,7 +142,7 @@ class Dispatcher:
                 training_steps=self._steps_under_way(),
             )
 
-    def follow(self, turn: Turn) -> None:
+    def follow(self, turn: ClientReply) -> None:
         with self.changed:
             self._turn = turn
             if self._next_scored and self._next_scored.claim and self._next_scored.claim.job not in turn.open_jobs:
@@ -153,7 +153,7 @@ class Dispatcher:
         """Take new weights: for the episode of a job, or else for training episodes."""
         with self.changed:
             if job:
-                self._next_scored = Assignment(job.task, policy, job, Claim(self._start, job.job, ""))
+                self._next_scored = Assignment(job.task, policy, job, EvalJobRef(self._start, job.job, ""))
             else:
                 self._policy = policy
             self.changed.notify_all()

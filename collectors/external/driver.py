@@ -19,25 +19,25 @@ from msgspec import convert
 from msgspec.structs import replace
 
 from collectors.client import CollectorClient
-from collectors.external.episode import Episode
-from mtsac import cli
-from mtsac.core import code
-from mtsac.core.scores import Start
-from mtsac.core.settings import Config, External, Task
+from collectors.external.episode import LiveEpisode
+from mtsac.cli import common
+from mtsac.envs import external
+from mtsac.envs.env import Environment
+from mtsac.envs.gym_env import seed_globals
+from mtsac.envs.info_keys import read_correction, read_success
+from mtsac.envs.normalizers import find_normalizers, without
+from mtsac.envs.probe import is_scored_at_the_end, time_limits
+from mtsac.envs.suite import Suite
+from mtsac.envs.task_set import suite_class
+from mtsac.extensions import code
 from mtsac.machine import state_folder
-from mtsac.suites import external
-from mtsac.suites.env import Environment
-from mtsac.suites.gym_env import seed_globals
-from mtsac.suites.info_keys import read_correction, read_success
-from mtsac.suites.normalizers import find_normalizers, without
-from mtsac.suites.probe import is_scored_at_the_end, time_limits
-from mtsac.suites.suite import Suite
-from mtsac.suites.task_set import suite_class
+from mtsac.records.scores import Start
+from mtsac.settings.schema import Config, External, Task
 
 log = logging.getLogger("collectors.driver")
 
 
-def play(env: Environment, episode: Episode, task: Task, suite: Suite) -> None:
+def play(env: Environment, episode: LiveEpisode, task: Task, suite: Suite) -> None:
     """Run one episode. A scored one has the start, the limits and the rule for success that any evaluator has."""
     if job := episode.assignment.job:
         start, limit, stops_at_success = job.plan.start(job.first), job.plan.max_steps, job.plan.stop_at_success
@@ -117,7 +117,7 @@ def _exclusively(task: Task) -> IO[bytes]:
 
 def main() -> None:
     config, index, copy = pickle.load(sys.stdin.buffer)  # from our own parent
-    cli.set_quiet()
+    common.set_quiet()
     with open(int(sys.argv[1]), "wb", buffering=0) as answers, code.pinned(copy):
         try:
             drive(config, config.tasks[index], answers)
@@ -128,4 +128,4 @@ def main() -> None:
 
 
 if __name__ == "__main__":
-    cli.main(main)
+    common.main(main)

@@ -15,9 +15,9 @@ from msgspec.structs import replace
 from collectors.exploration import Explorer
 from collectors.external.dispatcher import Assignment
 from collectors.external.spool import Spool
-from mtsac.core.settings import Config
-from mtsac.policy.policy import Policy
-from mtsac.suites.external import LARGEST_NUMBER, is_finite
+from mtsac.acting.policy import Policy
+from mtsac.envs.external import LARGEST_NUMBER, is_finite
+from mtsac.settings.schema import Config
 from mtsac.wire import episode_file
 from mtsac.wire.messages import TaskProgress
 
@@ -28,7 +28,7 @@ HandIn = Callable[[Assignment, Spool | None], None]
 
 def _while_open(method: Callable[..., Any]) -> Callable[..., Any]:
     @functools.wraps(method)
-    def guarded(episode: "Episode", *arguments: Any, **options: Any) -> Any:
+    def guarded(episode: "LiveEpisode", *arguments: Any, **options: Any) -> Any:
         with episode._lock:
             if episode.over:
                 raise RuntimeError(f"{method.__name__}() after the episode has ended")
@@ -37,7 +37,7 @@ def _while_open(method: Callable[..., Any]) -> Callable[..., Any]:
     return guarded
 
 
-class Episode:
+class LiveEpisode:
     """`version` is the one that acts in it, and `scored` says that the trainer wants it for a score.
 
     A call that raises a ValueError has changed nothing.
@@ -168,7 +168,7 @@ class Episode:
             self._hand_in(self.assignment, self._spool)
 
     def _for_policy(self, by_name: dict[str, np.ndarray], policy: Policy) -> Any:
-        if "" in by_name or policy.spec.sight.by_parts:
+        if "" in by_name or policy.spec.layout.by_parts:
             return by_name.get("", by_name)
         return np.concatenate(
             [by_name[key] for key in self._policys_keys], axis=None

@@ -13,12 +13,12 @@ from msgspec.structs import replace
 
 from collectors.external.dispatcher import Dispatcher
 from collectors.external.piece_size import PieceSize
-from mtsac.core.settings import Config
-from mtsac.core.snapshot import Snapshot
+from mtsac.acting.policy import Policy
 from mtsac.errors import InputError, suggest
-from mtsac.policy.policy import Policy
+from mtsac.records.snapshot import Snapshot
+from mtsac.settings.schema import Config
 from mtsac.wire.client import Client
-from mtsac.wire.messages import Evaluate, Rejoin, Turn, Visit, weights_id
+from mtsac.wire.messages import ClientReply, ClientRequest, Evaluate, Rejoin, weights_id
 
 _IDLE_VISIT_SECONDS, _EAGER_VISIT_SECONDS = 0.25, 0.03  # between visits with nothing to send or fetch
 _CLOSE_SECONDS, _CLOSE_SECONDS_IF_CONNECTED = 5.0, 60.0  # without progress, after which `close` gives up
@@ -83,7 +83,7 @@ class Link(threading.Thread):
             if self.dispatcher.is_leaving and not visit.busy:
                 return False
             answer = self._visit(visit)
-            if not isinstance(answer, Turn | None):
+            if not isinstance(answer, ClientReply | None):
                 return isinstance(answer, Rejoin)
             self._rest()
         return False
@@ -98,7 +98,7 @@ class Link(threading.Thread):
         tasks = [config.task_names.index(name) for name in self._names or external]
         self.dispatcher.join(self._client.start, self._client.run_ids, tasks)
 
-    def _visit(self, visit: Visit) -> object:
+    def _visit(self, visit: ClientRequest) -> object:
         """Send a piece of the oldest episode, and ask for a piece of the weights. Return None if no answer comes."""
         dispatcher, size, download = self.dispatcher, self._piece_size, self._download
         with dispatcher.changed:
@@ -117,7 +117,7 @@ class Link(threading.Thread):
         turn = self._client.ask_once(visit)
         if turn is None and self._client.was_connected:
             size.note_loss()
-        if not isinstance(turn, Turn):
+        if not isinstance(turn, ClientReply):
             return turn
         lengths = [len(one.data) for one in (plain, turn.weights) if one]
         size.note_answer(time.monotonic() - began, size.bytes in lengths, len(piece.data) if piece else 0)
@@ -129,7 +129,7 @@ class Link(threading.Thread):
         self._take_weights(turn)
         return turn
 
-    def _take_weights(self, turn: Turn) -> None:
+    def _take_weights(self, turn: ClientReply) -> None:
         if turn.snapshot:
             self._client.require_trust(turn.snapshot.spec.imports)
             self._download = Download(turn.snapshot, turn.job)

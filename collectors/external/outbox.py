@@ -9,7 +9,7 @@ from dataclasses import dataclass
 
 from collectors.external.spool import ENDED, Spool, remove_abandoned
 from mtsac.machine import state_folder
-from mtsac.wire.messages import Claim, Piece, Receipt
+from mtsac.wire.messages import EvalJobRef, Piece, Receipt
 
 log = logging.getLogger(__name__)
 
@@ -20,7 +20,7 @@ class Waiting:
 
     spool: Spool
     training_steps: int = 0  # that it will count against the run's budget
-    claim: Claim | None = None
+    claim: EvalJobRef | None = None
     sent: int = 0  # bytes that the trainer has confirmed
     was_resent: bool = False
     read_error: OSError | None = None

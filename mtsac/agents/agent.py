@@ -5,10 +5,10 @@ from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple
 
 from torch import nn
 
-from mtsac.core.sight import Sight
-from mtsac.core.spec import Head
 from mtsac.engine.part import Part, optional
+from mtsac.records.spec import Head
 from mtsac.replay.batches import Batch
+from mtsac.spaces.layout import ObservationLayout
 
 if TYPE_CHECKING:
     from mtsac.agents.round import Round
@@ -33,7 +33,7 @@ class Agent(Part):
     features: int
     actions: int
     seen: dict[str, int]  # the widths of `nets.seen_by("actor", ...)` and of `nets.seen_by("critics", ...)`
-    sight: Sight
+    layout: ObservationLayout
     objective: "Objective"  # an instance of `losses`, or of the subclass that `sac.objective` names
     losses: "ClassVar[type[Objective]]"
     head: ClassVar[Head] = "tanh_gaussian"

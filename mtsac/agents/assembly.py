@@ -7,26 +7,26 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
+from mtsac.acting.heads import head_of
+from mtsac.acting.in_torch import features_of
+from mtsac.acting.model import action_mask, layouts, views
 from mtsac.agents.agent import Agent, Trained
 from mtsac.agents.gradient_rules import GradientRule
 from mtsac.agents.nets import singular
 from mtsac.agents.optimizers import Optimizer
 from mtsac.agents.sac import Objective
-from mtsac.catalog import Kind
-from mtsac.core import parts
-from mtsac.core.hooks import check_hooks
-from mtsac.core.settings import Config, take_turns
-from mtsac.core.spec import PolicySpec
 from mtsac.engine.flat import FlatNetwork, vector_of
 from mtsac.engine.part import overrides
 from mtsac.errors import InputError
+from mtsac.extensions import plugins
+from mtsac.extensions.catalog import Kind
+from mtsac.extensions.hooks import check_hooks
 from mtsac.networks.building import Layout, build_all, prepare
 from mtsac.networks.checks import check_network, check_size
 from mtsac.networks.views import View
-from mtsac.policy.heads import head_of
-from mtsac.policy.in_torch import features_of
-from mtsac.policy.model import action_mask, layouts, views
+from mtsac.records.spec import PolicySpec
 from mtsac.replay.samplers import Sampler
+from mtsac.settings.schema import Config, take_turns
 
 
 class Network(NamedTuple):
@@ -46,7 +46,7 @@ class Assembly:
         self.head, self.action_mask, self.features = (
             head_of(spec),
             action_mask(spec),
-            features_of(spec, spec.sight.slots),
+            features_of(spec, spec.layout.slots),
         )
         self.has_teacher = config.train.teacher is not None
         self.has_demonstrations = bool(config.demonstrations)
@@ -57,7 +57,7 @@ class Assembly:
             torch.default_generator.manual_seed(config.seed)
             given = sizes | {
                 "seen": {name: view.layout.inputs for name, view in self.views.items()},
-                "sight": spec.sight,
+                "layout": spec.layout,
             }
             self.agent: Agent = self._make("algorithm", Agent, config.algorithm, config.algorithm_kwargs, **given)
             losses = getattr(self.agent, "losses", Objective)
@@ -65,7 +65,7 @@ class Assembly:
             self.objective: Objective = self._make("objective", losses, name, sac.objective_kwargs, **sizes)
             vars(self.agent)["objective"] = self.objective
             self.sampler = self._make("sampler", Sampler, sac.sampler, sac.sampler_kwargs, capacity=sac.replay_size)
-            with parts.blamed(f"cannot make the networks of the algorithm '{config.algorithm}'"):
+            with plugins.blamed(f"cannot make the networks of the algorithm '{config.algorithm}'"):
                 self.networks = self._networks(self.agent.networks(), config.seed)
         self.actor = self.networks["actor"].flat
         self.critic = self.networks["critics"].flat if "critics" in self.networks else None
@@ -85,8 +85,8 @@ class Assembly:
 
     def _make(self, kind: Kind, base: type, name: str | None, kwargs: dict[str, Any], **sizes: Any) -> Any:
         """With no `name`, the base class itself."""
-        with parts.blamed(f"cannot make the {kind} '{name or base.__name__}'"):
-            found: Any = parts.resolve(kind, name, base) if name else base
+        with plugins.blamed(f"cannot make the {kind} '{name or base.__name__}'"):
+            found: Any = plugins.resolve(kind, name, base) if name else base
             made = found.create(kwargs, settings=self.settings, tasks=self.tasks, **sizes)
         check_hooks(made, base, made.hooks, f"the {kind} '{name}'")
         return made

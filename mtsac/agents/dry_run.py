@@ -11,10 +11,10 @@ from torch import Tensor, nn
 
 from mtsac.agents.assembly import Assembly
 from mtsac.agents.update import Update
-from mtsac.core import parts
-from mtsac.core.settings import Config
-from mtsac.core.spec import PolicySpec
 from mtsac.errors import InputError
+from mtsac.extensions import plugins
+from mtsac.records.spec import PolicySpec
+from mtsac.settings.schema import Config
 
 _STATE_RULE = "A part keeps its state in tensors that __init__ makes, and their shapes and types stay."
 
@@ -23,14 +23,14 @@ def checked_update(config: Config, spec: PolicySpec, reserved_keys: frozenset[st
     """It then also knows how many normal numbers a round takes."""
     update = Update(Assembly(config, spec))
     modules = nn.ModuleDict({**update.assembly.parts, "sampler": update.assembly.sampler})
-    own = [f"the {kind} '{name}'" for _, kind, name in parts.named_parts(config) if parts.is_own(kind, name)]
+    own = [f"the {kind} '{name}'" for _, kind, name in plugins.named_parts(config) if plugins.is_own(kind, name)]
     names = " or ".join(dict.fromkeys(own)) or "a built-in part"
     if trainable := [name for name, weights in modules.named_parameters() if weights.requires_grad]:
         raise InputError(
             f"{names} has trainable weights ({trainable[0]}), which nothing trains. Put them in a network."
         )
     attributes, streams = _attributes(modules), _foreign_streams()
-    with parts.blamed(f"the first update fails in {names}"), torch.random.fork_rng(devices=[]):
+    with plugins.blamed(f"the first update fails in {names}"), torch.random.fork_rng(devices=[]):
         first, inputs = update.start(torch.device("cpu"))
         with update.made_up():
             state, report = update(first, inputs)
@@ -44,7 +44,9 @@ def checked_update(config: Config, spec: PolicySpec, reserved_keys: frozenset[st
             "torch.randperm(n), so that they follow the seed."
         )
     if taken := [key for key in report.logged if not isinstance(key, str) or key in reserved_keys]:
-        raise InputError(f"{names} logs {taken[0]!r}. A part's keys are text, and not among those of docs/metrics.md.")
+        raise InputError(
+            f"{names} logs {taken[0]!r}. A part's keys are text, and not among those of docs/reference/metrics.md."
+        )
     return update
 
 

@@ -21,8 +21,8 @@ class Imitation(Agent):
     losses = Objective
 
     def __init__(self, estimation: float = 1.0) -> None:
-        self.hidden = slice(self.sight.actor_number_size, self.sight.number_size)
-        self.estimation = estimation * (self.hidden.stop > self.hidden.start) * self.sight.has_images
+        self.hidden = slice(self.layout.actor_number_size, self.layout.number_size)
+        self.estimation = estimation * (self.hidden.stop > self.hidden.start) * self.layout.has_images
 
     def networks(self) -> dict[str, Trained]:
         rate = self.settings.actor_learning_rate

@@ -6,16 +6,17 @@ from typing import Any, Protocol
 
 import numpy as np
 
-from mtsac.core import keys, parts
-from mtsac.core.experience import Trajectories
-from mtsac.core.settings import Config
-from mtsac.core.snapshot import Tensors
-from mtsac.core.spaces import Spaces
-from mtsac.core.spec import PolicySpec
+from mtsac.acting.teacher import Teacher
 from mtsac.errors import InputError
+from mtsac.extensions import plugins
 from mtsac.machine import usable_memory
-from mtsac.policy.teacher import Teacher
+from mtsac.records.experience import Trajectories
+from mtsac.records.snapshot import Tensors
+from mtsac.records.spec import PolicySpec
 from mtsac.replay import rows
+from mtsac.settings import keys
+from mtsac.settings.schema import Config
+from mtsac.spaces.task_spaces import Spaces
 
 _USUAL_SHARE, _LARGEST_SHARE = 0.25, 0.8  # of the memory, for replay
 
@@ -81,7 +82,7 @@ def make_learner(config: Config, spec: PolicySpec, reserved_keys: frozenset[str]
 
 def policy_spec(config: Config, spaces: Spaces) -> PolicySpec:
     """Also refuses what the algorithm cannot do with these spaces."""
-    head: Any = parts.declared(config.algorithm, "head", "tanh_gaussian") if config.off_policy else "gaussian"
+    head: Any = plugins.declared(config.algorithm, "head", "tanh_gaussian") if config.off_policy else "gaussian"
     names = config.task_names
     stand_ins = {
         task.name: task.acts_as for task in config.tasks if task.acts_as in names and task.acts_as != task.name
@@ -93,7 +94,7 @@ def policy_spec(config: Config, spaces: Spaces) -> PolicySpec:
     for name, other in stand_ins.items():
         if not spaces.of(names.index(name)).fit(spaces.of(names.index(other))):
             raise InputError(f"task '{name}' cannot act as '{other}': their observations or actions differ.")
-    if not spec.sight.size:
+    if not spec.layout.size:
         raise InputError("the tasks' observations are empty.")
     if not config.off_policy:
         return spec

@@ -7,9 +7,9 @@ from typing import TYPE_CHECKING
 import torch
 from torch import Tensor
 
-from mtsac.core import recording
+from mtsac.acting.in_torch import Observed
 from mtsac.engine.part import State
-from mtsac.policy.in_torch import Observed
+from mtsac.extensions import logged_values
 from mtsac.replay.batches import Batch, standardised
 
 if TYPE_CHECKING:
@@ -177,7 +177,7 @@ class Nets:
             self.state[key] = network.replaced(weights, call.buffers)
             self.auxiliary_losses += [loss.sum(0) if weights.ndim > 1 else loss for loss in call.losses]
             for logged, value in call.logged.items():
-                recording.log(f"{singular(name)}_{logged}", value)
+                logged_values.log(f"{singular(name)}_{logged}", value)
         return call.outputs
 
     def _actor(self, features: Tensor, task: Tensor | None = None, **mode: bool) -> Tensor:

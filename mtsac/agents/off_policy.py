@@ -9,22 +9,22 @@ from typing import Any
 import numpy as np
 import torch
 
+from mtsac.acting.inheritance import grown, inherit_vector
+from mtsac.acting.policy import Policy
+from mtsac.acting.teacher import Teacher
 from mtsac.agents.dry_run import checked_update
 from mtsac.agents.update import Report, Update, Weights, fresh_state
-from mtsac.core import parts
-from mtsac.core.experience import Trajectories, Transitions
-from mtsac.core.settings import Config
-from mtsac.core.snapshot import Tensors, take_snapshot
-from mtsac.core.spec import PolicySpec
 from mtsac.engine.part import State, overrides, writing_to
 from mtsac.engine.placement import start_engine
 from mtsac.engine.threads import Threads
 from mtsac.errors import BadMessage, InputError, RunError
+from mtsac.extensions import plugins
 from mtsac.networks.building import plain_torch
 from mtsac.networks.checks import within_memory
-from mtsac.policy.inheritance import grown, inherit_vector
-from mtsac.policy.policy import Policy
-from mtsac.policy.teacher import Teacher
+from mtsac.records.experience import Trajectories, Transitions
+from mtsac.records.snapshot import Tensors, take_snapshot
+from mtsac.records.spec import PolicySpec
+from mtsac.settings.schema import Config
 
 log = logging.getLogger(__name__)
 
@@ -37,7 +37,7 @@ class OffPolicy:
     def __init__(self, config: Config, spec: PolicySpec, reserved_keys: frozenset[str] = frozenset()) -> None:
         self.updates = 0
         self._config, self._spec, self._reserved_keys = config, spec, reserved_keys | OWN_KEYS
-        own_parts = any(parts.is_own(kind, name) for _, kind, name in parts.named_parts(config))
+        own_parts = any(plugins.is_own(kind, name) for _, kind, name in plugins.named_parts(config))
         with plain_torch(config.train.threads), within_memory():
             self.engine = start_engine(
                 lambda: checked_update(config, spec, self._reserved_keys), config.train, own_parts
@@ -54,7 +54,7 @@ class OffPolicy:
     def take(self, experience: Transitions, lag: int) -> None:
         decisions = sum(experience.trajectories.lengths) if experience.trajectories else 0
         # A batched simulator's steps may give no row, or give it only in the next chunk.
-        batched = sum(span.steps for span in experience.spans if self._config.tasks[span.task].vector)
+        batched = sum(span.steps for span in experience.step_counts if self._config.tasks[span.task].vector)
         if not decisions <= experience.steps <= decisions * self._config.policy.action_repeat + batched:
             raise BadMessage(f"a chunk claims {experience.steps} steps for {decisions} decisions")
         if experience.relabelled and sum(experience.relabelled.lengths) > decisions * self._config.sac.hindsight:
@@ -117,7 +117,7 @@ class OffPolicy:
 
     def tensors(self) -> Tensors:
         self._apply_schedule()
-        seen = self._spec.sight.actor_number_size
+        seen = self._spec.layout.actor_number_size
         tensors = {f"task_{name}": self.engine.inputs[name][:, :seen].cpu() for name in ("mean", "scale")}
         for network in self.assembly.published:
             named = self.assembly.networks[network].flat.named(self.engine.state[f"{network}.weights"].cpu())
@@ -234,7 +234,7 @@ class OffPolicy:
         outer = generator.get_state()
         generator.set_state(self._stream)
         try:
-            with parts.blamed("an update failed", kind=RunError):
+            with plugins.blamed("an update failed", kind=RunError):
                 yield
         finally:
             self._stream = generator.get_state()

@@ -10,8 +10,8 @@ from torch import Tensor
 from mtsac.agents import sharing
 from mtsac.agents.gradient_rules import GradientRule, gradients_by
 from mtsac.agents.nets import Nets, singular
-from mtsac.core import recording
 from mtsac.engine.part import copied, holding, load_state, overrides, shaped, state_of
+from mtsac.extensions import logged_values
 from mtsac.replay.batches import Batch
 
 Loss = Callable[[Nets, Batch], Tensor]
@@ -51,7 +51,7 @@ class Round(Nets):
             if not (rows := self._row_losses(nets, loss, batch)).requires_grad:
                 raise TypeError(f"{loss.__name__} must depend on the {name}, through `nets`")
             losses = _task_losses(rows, weighted)
-            with recording.recording() as logged:
+            with logged_values.recording() as logged:
                 taken = losses if self.admitted is None or network.plan.plain else losses * self.admitted
                 gradient, *gradients = gradients_by(rule, taken, weights, copies, others)
         load_state(assembly.parts, state_of(assembly.parts))  # these are cut loose from this loss's graph
@@ -61,11 +61,11 @@ class Round(Nets):
             self._descend(one, nets.state[f"{one}.weights"].detach(), slope)
         if overrides(rule, "review"):
             after = _task_losses(self.peek(loss, batch), weighted)
-            with recording.recording() as reviewed:
+            with logged_values.recording() as reviewed:
                 rule.review(losses.detach(), after)
             logged |= reviewed
         for topic, value in logged.items():
-            recording.log(f"{singular(name)}_{topic}", value)
+            logged_values.log(f"{singular(name)}_{topic}", value)
         self._note(name, loss, batch, rows.detach(), gradient, nets)
         return rows.detach()
 
@@ -76,7 +76,7 @@ class Round(Nets):
 
     def peek(self, loss: Loss, batch: Batch) -> Tensor:
         """The rows' losses, with no trace left in any state or in the log."""
-        with holding(self.assembly.parts, copied(state_of(self.assembly.parts))), recording.recording():
+        with holding(self.assembly.parts, copied(state_of(self.assembly.parts))), logged_values.recording():
             return self._row_losses(self._view(batch), loss, batch).detach()
 
     def _view(self, batch: Batch, trained: str | None = None, copies: Tensor | None = None) -> Nets:
@@ -93,7 +93,7 @@ class Round(Nets):
             losses = losses + RETENTION * self.inputs["retained"][batch.task] * nets.label_error(batch)
         if own := nets.auxiliary_losses:
             auxiliary = sum(one if one.shape == losses.shape else one.mean() for one in own) / len(own)
-            recording.log(f"{singular(str(nets.trained))}_auxiliary_loss", auxiliary)
+            logged_values.log(f"{singular(str(nets.trained))}_auxiliary_loss", auxiliary)
             losses = losses + auxiliary
         if self.assembly.settings.temperature_weights and nets.trained != "temperature":
             losses = losses * loss_weights(self.temperature)[batch.task]

@@ -16,10 +16,10 @@ from mtsac.agents import sharing
 from mtsac.agents.assembly import Assembly
 from mtsac.agents.nets import Noise
 from mtsac.agents.round import Round, membership
-from mtsac.core import recording
 from mtsac.engine.flat import means, vector_of
 from mtsac.engine.part import State, beside, copied, holding, overrides, state_of
 from mtsac.errors import InputError
+from mtsac.extensions import logged_values
 from mtsac.networks.building import prepare
 from mtsac.replay.batches import sample, tasks_by_share, tasks_in_groups
 from mtsac.replay.buffer import Replay
@@ -68,7 +68,7 @@ class Update:
         for network in assembly.networks.values():
             network.flat.low_precision = low_precision
         own = copied({name: state[name] for name in state_of(assembly.parts)})  # which parts may change in place
-        with recording.recording() as logged, holding(assembly.parts, own), beside(inputs["tau"]):
+        with logged_values.recording() as logged, holding(assembly.parts, own), beside(inputs["tau"]):
             nets = self._round(state, inputs)
             overall = {key: values.mean() for key, (values, _) in nets.reported.items()}
             by_task = {

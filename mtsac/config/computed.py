@@ -9,19 +9,19 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from mtsac import machine
-from mtsac.core.settings import (
+from mtsac.envs.external import TRAINING_OVER_SCORING
+from mtsac.envs.probe import TaskTraits
+from mtsac.settings.schema import (
     ENDLESS,
     MAX_EPISODE_STEPS,
-    Acting,
-    Eval,
+    EvalSettings,
+    PolicySettings,
     Task,
     TrainSettings,
     algorithm_of,
     count_collected,
     take_turns,
 )
-from mtsac.suites.external import TRAINING_OVER_SCORING
-from mtsac.suites.probe import Traits
 
 _GENERAL_STEPS, _METAWORLD_STEPS, _EXTERNAL_STEPS = 500_000, 300_000, 20_000  # for each task, if no budget is given
 _WANTED_UPDATES, _UPDATES_A_DECISION = 50_000, (0.1, 0.5)  # a small budget of steps gets more updates for each
@@ -85,7 +85,7 @@ def metaworld_schedule(recipe: Mapping[str, Any]) -> dict[str, Any]:
 def external_schedule(recipe: Mapping[str, Any]) -> dict[str, Any]:
     """Set a small budget, and space the scores so that they take a small share of a robot's time."""
     values = {"train.total_steps": _total_steps(recipe, _EXTERNAL_STEPS)}
-    episodes = max(recipe.get("eval.episodes", Eval().episodes), 1)
+    episodes = max(recipe.get("eval.episodes", EvalSettings().episodes), 1)
     if steps_a_score := episodes * sum(task.external.max_steps for task in recipe["tasks"] if task.external):
         values["eval.every_steps"] = TRAINING_OVER_SCORING * steps_a_score
     return values
@@ -95,17 +95,19 @@ def for_metaworld_cameras(recipe: Mapping[str, Any]) -> dict[str, Any]:
     """Show the policy its cameras at their full size, and its hand, but not the state."""
     if not (cameras := recipe.get("metaworld.cameras")):
         return {}
-    size = max(recipe.get("metaworld.image_size", 0), Acting().image_size)
+    size = max(recipe.get("metaworld.image_size", 0), PolicySettings().image_size)
     return {"policy.sees": [*cameras, "hand"], "policy.image_size": size}
 
 
-def episode_limits(traits: Mapping[str, Traits]) -> dict[str, Any]:
+def episode_limits(traits: Mapping[str, TaskTraits]) -> dict[str, Any]:
     """Lift the limits on an episode's length where a task's own time limit is longer."""
     longest = min(max((one.time_limit or 0 for one in traits.values()), default=0), MAX_EPISODE_STEPS)
-    return dict.fromkeys(("train.episode_steps", "eval.max_steps"), longest) if longest > Eval().max_steps else {}
+    return (
+        dict.fromkeys(("train.episode_steps", "eval.max_steps"), longest) if longest > EvalSettings().max_steps else {}
+    )
 
 
-def discount(traits: Mapping[str, Traits], action_repeat: int) -> dict[str, Any]:
+def discount(traits: Mapping[str, TaskTraits], action_repeat: int) -> dict[str, Any]:
     """Look a fifth of the longest episode ahead, if every task has a time limit.
 
     A policy that looks ahead too little trades a fall for speed, and one that looks too far learns slowly.
@@ -117,7 +119,7 @@ def discount(traits: Mapping[str, Traits], action_repeat: int) -> dict[str, Any]
     return {"sac.discount": round(_within(1 - 1 / horizon, *_DISCOUNTS), 4)}
 
 
-def for_units(tasks: Sequence[Task], traits: Mapping[str, Traits], off_policy: bool) -> dict[str, Any]:
+def for_units(tasks: Sequence[Task], traits: Mapping[str, TaskTraits], off_policy: bool) -> dict[str, Any]:
     """Rescale observations and rewards that are far from 1, for recipes that would take them as they come."""
     if not traits:
         return {}
@@ -131,7 +133,7 @@ def for_units(tasks: Sequence[Task], traits: Mapping[str, Traits], off_policy: b
     return values
 
 
-def suits_categorical_critics(recipe: Mapping[str, Any], traits: Mapping[str, Traits]) -> bool:
+def suits_categorical_critics(recipe: Mapping[str, Any], traits: Mapping[str, TaskTraits]) -> bool:
     """Return whether a body has many joints, is learned from rewards alone, and has values that the atoms cover."""
     joints = max((math.prod(one.actions.shape or ()) for one in traits.values()), default=0)
     has_help = recipe.get("sac.imitation") or recipe.get("sac.hindsight")
@@ -143,7 +145,7 @@ def suits_categorical_critics(recipe: Mapping[str, Any], traits: Mapping[str, Tr
     return bool(recipe.get("sac.normalize_returns")) and episodes_outlast_horizon(recipe, traits)
 
 
-def episodes_outlast_horizon(settings: Mapping[str, Any], traits: Mapping[str, Traits]) -> bool:
+def episodes_outlast_horizon(settings: Mapping[str, Any], traits: Mapping[str, TaskTraits]) -> bool:
     """Return whether little of a value lies beyond an episode's end, so that the largest return so far bounds it."""
     cut = settings.get("train.episode_steps", TrainSettings().episode_steps)
     steps = min(cut, *(one.time_limit or 0 for one in traits.values()))

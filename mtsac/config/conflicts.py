@@ -3,10 +3,10 @@
 import re
 from collections.abc import Iterator
 
-from mtsac.core import parts
-from mtsac.core.keys import flatten
-from mtsac.core.settings import Config, OwnRecipe, take_turns
-from mtsac.suites.task_set import TaskSet
+from mtsac.envs.task_set import TaskSet
+from mtsac.extensions import plugins
+from mtsac.settings.keys import flatten
+from mtsac.settings.schema import Config, OwnRecipe, take_turns
 
 
 def conflicts(config: Config) -> Iterator[tuple[str, str]]:
@@ -103,9 +103,9 @@ def _with_turns(config: Config) -> Iterator[tuple[str, str]]:
 
 
 def _with_parts(config: Config) -> Iterator[tuple[str, str]]:
-    for key, kind, name in parts.named_parts(config):
-        if problem := parts.misnaming(kind, name):
+    for key, kind, name in plugins.named_parts(config):
+        if problem := plugins.misnaming(kind, name):
             yield key, problem
     for name in config.log.sinks:
-        if problem := parts.misnaming("sink", name):
+        if problem := plugins.misnaming("sink", name):
             yield "log.sinks", f"has a name that {problem}"

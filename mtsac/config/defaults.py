@@ -10,10 +10,11 @@ from typing import Any
 
 from mtsac.config import computed
 from mtsac.config.recipe_files import Layer, read_addition, read_shipped
-from mtsac.core import keys, parts
-from mtsac.core.settings import Config, OwnRecipe, Task, algorithm_of, is_off_policy
-from mtsac.suites.probe import Traits
-from mtsac.suites.task_set import suite_class
+from mtsac.envs.probe import TaskTraits
+from mtsac.envs.task_set import suite_class
+from mtsac.extensions import plugins
+from mtsac.settings import keys
+from mtsac.settings.schema import Config, OwnRecipe, Task, algorithm_of, is_off_policy
 
 _RECIPE_OF_SUITE = {"metaworld": "metaworld", "dmc": "dmc", "external": "external"}
 # The user's settings that shipped defaults may follow. `computed.py` sees no others.
@@ -23,12 +24,12 @@ _SITUATION = (
 )  # fmt: skip
 
 
-def defaults_for(given: dict[str, Any], traits: Mapping[str, Traits]) -> dict[str, Any]:
+def defaults_for(given: dict[str, Any], traits: Mapping[str, TaskTraits]) -> dict[str, Any]:
     """Return the defaults of a run, by dotted key. The arguments are those of `layers_for`."""
     return _merged(layers_for(given, traits))
 
 
-def layers_for(given: dict[str, Any], traits: Mapping[str, Traits]) -> list[Layer]:
+def layers_for(given: dict[str, Any], traits: Mapping[str, TaskTraits]) -> list[Layer]:
     """List the layers of a run's defaults. A later layer overrides an earlier one.
 
     `given` holds the user's settings by dotted key, `tasks` among them. `traits` is empty until the tasks are made.
@@ -76,7 +77,7 @@ def stated_settings(config: Config) -> dict[str, Any]:
     return _own_recipe(given).values | given
 
 
-def _additions_for_tasks(name: str, situation: Mapping[str, Any], traits: Mapping[str, Traits]) -> Iterator[str]:
+def _additions_for_tasks(name: str, situation: Mapping[str, Any], traits: Mapping[str, TaskTraits]) -> Iterator[str]:
     suite = _shared_suite(situation["tasks"])
     if any(task.is_external for task in situation["tasks"]):
         yield "some_external"
@@ -100,7 +101,7 @@ def _additions_for_tasks(name: str, situation: Mapping[str, Any], traits: Mappin
         yield "metaworld_cameras"
 
 
-def _additions_for_help(situation: Mapping[str, Any], traits: Mapping[str, Traits]) -> Iterator[str]:
+def _additions_for_help(situation: Mapping[str, Any], traits: Mapping[str, TaskTraits]) -> Iterator[str]:
     if situation.get("demonstrations"):
         yield "demonstrations"
         if _all_have_goals(traits):
@@ -110,7 +111,7 @@ def _additions_for_help(situation: Mapping[str, Any], traits: Mapping[str, Trait
 
 
 def _computed(
-    name: str, recipe: Mapping[str, Any], traits: Mapping[str, Traits], action_repeat: int | None = None
+    name: str, recipe: Mapping[str, Any], traits: Mapping[str, TaskTraits], action_repeat: int | None = None
 ) -> Iterator[Layer]:
     """Compute values from `recipe`, which holds the recipe's own values and the run's situation."""
     yield Layer("default", computed.top_level(recipe))
@@ -133,15 +134,15 @@ def _declared_by_suite(stated: Mapping[str, Any]) -> Layer:
     """Ask the tasks' suite for its defaults. A user's suite sees all of that user's settings."""
     if not (suite := _shared_suite(stated["tasks"])):
         return Layer("no suite")
-    with parts.blamed(f"the defaults of the suite '{suite}' cannot be used"):
+    with plugins.blamed(f"the defaults of the suite '{suite}' cannot be used"):
         return Layer(f"suite {suite}", _converted(suite_class(suite).defaults(stated)))
 
 
 def _declared_by_algorithm(algorithm: str) -> Layer:
     if algorithm == "imitation":
         return read_addition("imitation")
-    with parts.blamed(f"the defaults of the algorithm '{algorithm}' cannot be used"):
-        return Layer(f"algorithm {algorithm}", _converted(parts.declared(algorithm, "defaults", {})))
+    with plugins.blamed(f"the defaults of the algorithm '{algorithm}' cannot be used"):
+        return Layer(f"algorithm {algorithm}", _converted(plugins.declared(algorithm, "defaults", {})))
 
 
 def _own_recipe(given: Mapping[str, Any]) -> Layer:
@@ -160,7 +161,7 @@ def _shared_suite(tasks: Sequence[Task]) -> str:
     return "" if others else first
 
 
-def _all_have_goals(traits: Mapping[str, Traits]) -> bool:
+def _all_have_goals(traits: Mapping[str, TaskTraits]) -> bool:
     return bool(traits) and all(one.has_goals for one in traits.values())
 
 

@@ -5,11 +5,12 @@ from contextlib import suppress
 from typing import Any
 
 from mtsac.config.defaults import defaults_for
-from mtsac.core import keys, parts
-from mtsac.core.settings import FOLLOW_THE_TASKS, Config
-from mtsac.core.spaces import Spaces
+from mtsac.envs.probe import TaskTraits
 from mtsac.errors import InputError
-from mtsac.suites.probe import Traits
+from mtsac.extensions import plugins
+from mtsac.settings import keys
+from mtsac.settings.schema import FOLLOW_THE_TASKS, Config
+from mtsac.spaces.task_spaces import Spaces
 
 Rule = tuple[Collection[str], str]  # keys that have no effect, and the reason
 
@@ -40,7 +41,7 @@ def idle_settings(config: Config, chosen: Collection[str]) -> dict[str, str]:
     return _given_in_vain(config, known, {})
 
 
-def idle_settings_for_tasks(config: Config, traits: Mapping[str, Traits], spaces: Spaces) -> dict[str, str]:
+def idle_settings_for_tasks(config: Config, traits: Mapping[str, TaskTraits], spaces: Spaces) -> dict[str, str]:
     """Return the idle settings that show only once the tasks are made, and why."""
     return _given_in_vain(config, [*undecided_rules(config), *_image_rules(config, spaces)], traits)
 
@@ -55,7 +56,7 @@ def _needs_tasks(config: Config, key: str) -> bool:
     return key in FOLLOW_THE_TASKS and not key.startswith("a3c." if config.off_policy else "sac.")
 
 
-def _given_in_vain(config: Config, rules: Iterable[Rule], traits: Mapping[str, Traits]) -> dict[str, str]:
+def _given_in_vain(config: Config, rules: Iterable[Rule], traits: Mapping[str, TaskTraits]) -> dict[str, str]:
     given = keys.given(config) | {"tasks": config.tasks}
     if not (reasons := {key: why for idle, why in rules for key in idle if key in given}):
         return {}
@@ -75,7 +76,7 @@ def _rules(config: Config) -> Iterator[Rule]:
     yield from _off_policy_rules(config) if config.off_policy else _a3c_rules(config)
     yield from _task_rules(config)
     families = {config.network.family, config.network.critic_family or config.network.family}
-    if "soft_modules" not in families and not any(parts.is_own("network", family) for family in families):
+    if "soft_modules" not in families and not any(plugins.is_own("network", family) for family in families):
         yield _within("network", _SOFT_MODULES), "no network is of the family soft_modules"
     if config.train.init_from is None:
         yield ["train.actor_freeze_updates"], "the run has no --init-from"
@@ -118,7 +119,7 @@ def _off_policy_rules(config: Config) -> Iterator[Rule]:
 
 def _task_rules(config: Config) -> Iterator[Rule]:
     suites = {task.suite for task in config.tasks}
-    if not any(parts.is_own("suite", suite) or suite == "metaworld" for suite in suites):
+    if not any(plugins.is_own("suite", suite) or suite == "metaworld" for suite in suites):
         yield _within("metaworld", _META_WORLD), "no task is from Meta-World"
         if "dmc" not in suites:
             yield ["metaworld.lean"], "no task is from Meta-World or DeepMind Control"
@@ -142,10 +143,10 @@ def _own_network_rules(config: Config, chosen: Collection[str]) -> Iterator[Rule
     """A network gets the settings that its `takes_settings` names. It is imported only if the user has set one."""
     families = config.network.family, config.network.critic_family or config.network.family
     names = [name for name in ("hidden", "critic_hidden", "layer_norm", *_SOFT_MODULES) if f"network.{name}" in chosen]
-    if not (names and any(parts.is_own("network", family) for family in families)):
+    if not (names and any(plugins.is_own("network", family) for family in families)):
         return
     with suppress(InputError):  # the run says why it cannot be imported
-        by_actor, by_critics = (getattr(parts.resolve("network", one), "takes_settings", ()) for one in families)
+        by_actor, by_critics = (getattr(plugins.resolve("network", one), "takes_settings", ()) for one in families)
         taken = {*by_actor, *by_critics, *["critic_hidden"] * ("hidden" in by_critics)}
         yield _within("network", set(names) - taken), "it is not in your network's `takes_settings`"
 

@@ -18,11 +18,11 @@ from mtsac.config.idle import idle_settings, undecided_rules
 from mtsac.config.parsing import apply_document, dotted_items
 from mtsac.config.paths import split_key
 from mtsac.config.recipe_files import SHIPPED, check_copy, read_own
-from mtsac.core import keys, privacy
-from mtsac.core.private import restore_settings
-from mtsac.core.settings import Config, OwnRecipe
+from mtsac.envs.probe import TaskTraits
 from mtsac.errors import InputError, suggest
-from mtsac.suites.probe import Traits
+from mtsac.settings import keys, privacy
+from mtsac.settings.private_config import restore_settings
+from mtsac.settings.schema import Config, OwnRecipe
 
 _GOAL_SEED = "metaworld.goal_seed"
 
@@ -99,7 +99,7 @@ def _mappings_over(recipe: OwnRecipe, documents: Iterable[Document], given: Coll
 
 
 def resolve(
-    given: dict[str, Any], traits: Mapping[str, Traits] = {}, place: Callable[[str], str] = lambda key: "config"
+    given: dict[str, Any], traits: Mapping[str, TaskTraits] = {}, place: Callable[[str], str] = lambda key: "config"
 ) -> Config:
     """`given` settings with their defaults. Without the tasks' `traits`, those that follow them only stand in."""
     config = keys.build(given, defaults_for(given, traits))

@@ -8,8 +8,8 @@ import msgspec
 from mtsac.config.document import Document
 from mtsac.config.paths import set_inside, split_key
 from mtsac.config.task_list import parse_sources, parse_tasks
-from mtsac.core import keys
 from mtsac.errors import InputError, suggest
+from mtsac.settings import keys
 
 _LISTS = {"tasks": parse_tasks, "demonstrations": parse_sources}
 
@@ -55,4 +55,4 @@ def _nearest_key(key: str) -> str:
     elsewhere = [known for known in keys.TYPES if known.split(".")[-1] == key.split(".")[-1]]
     if elsewhere:
         return f" Did you mean '{elsewhere[0]}'?"
-    return suggest(key.lower(), [*keys.TYPES, *keys.SECTIONS]) or " docs/configuration.md lists the keys."
+    return suggest(key.lower(), [*keys.TYPES, *keys.SECTIONS]) or " docs/reference/configuration.md lists the keys."

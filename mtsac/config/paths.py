@@ -3,9 +3,9 @@
 import re
 from typing import Any
 
-from mtsac.core import keys
-from mtsac.core.settings import Task
 from mtsac.errors import suggest
+from mtsac.settings import keys
+from mtsac.settings.schema import Task
 
 
 def split_key(written: str) -> tuple[str, str]:

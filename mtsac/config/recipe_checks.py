@@ -8,10 +8,11 @@ import logging
 from collections.abc import Collection, Mapping
 
 from mtsac.config.computed import episodes_outlast_horizon
-from mtsac.core import keys, parts
-from mtsac.core.settings import Config
+from mtsac.envs.probe import TaskTraits
 from mtsac.errors import InputError
-from mtsac.suites.probe import Traits
+from mtsac.extensions import plugins
+from mtsac.settings import keys
+from mtsac.settings.schema import Config
 
 log = logging.getLogger(__name__)
 
@@ -19,7 +20,7 @@ _CRITICS = "the categorical critics that the recipe gives these tasks"
 _REMEDY = "Set 'sac.objective: sac' too, in every run that you compare with this one."
 
 
-def check_overrides(config: Config, stated: Collection[str], traits: Mapping[str, Traits]) -> None:
+def check_overrides(config: Config, stated: Collection[str], traits: Mapping[str, TaskTraits]) -> None:
     """Refuse a setting that the recipe defeats. `stated` holds the keys that the user has written."""
     sac = config.sac
     recipe_normalizes = sac.normalize_returns and not sac.normalize_rewards and "sac.normalize_returns" not in stated
@@ -32,13 +33,13 @@ def check_overrides(config: Config, stated: Collection[str], traits: Mapping[str
         _check_categorical_critics(config, traits)
 
 
-def _check_categorical_critics(config: Config, traits: Mapping[str, Traits]) -> None:
+def _check_categorical_critics(config: Config, traits: Mapping[str, TaskTraits]) -> None:
     """Refuse a setting that these critics ignore or cannot work with. Warn of one that may cost them accuracy."""
     sac = config.sac
     if sac.critic_loss != "mse":
         raise InputError(f"'sac.critic_loss' has no effect, since {_CRITICS} have a loss of their own. {_REMEDY}")
-    losses = parts.declared(config.algorithm, "losses", None)
-    if losses and not issubclass(parts.resolve("objective", "categorical"), losses):
+    losses = plugins.declared(config.algorithm, "losses", None)
+    if losses and not issubclass(plugins.resolve("objective", "categorical"), losses):
         raise InputError(f"the algorithm '{config.algorithm}' has its own losses, and cannot use {_CRITICS}. {_REMEDY}")
     if "limit" in sac.objective_kwargs:  # the user has fitted the range of the critics' values
         return

@@ -9,8 +9,8 @@ import msgspec
 
 from mtsac.config.document import Document, read_document
 from mtsac.config.parsing import apply_document
-from mtsac.core.settings import OwnRecipe
 from mtsac.errors import InputError, suggest
+from mtsac.settings.schema import OwnRecipe
 
 FOLDER = Path(__file__).with_name("recipes")
 SHIPPED = tuple(sorted(path.stem for path in FOLDER.glob("*.yaml")))

@@ -6,10 +6,10 @@ from typing import Any
 from mtsac.config.computed import following_turns
 from mtsac.config.conflicts import conflicts
 from mtsac.config.defaults import defaults_for
-from mtsac.core import keys, privacy
-from mtsac.core.settings import A3cSettings, Config, OwnRecipe, Task
+from mtsac.envs.probe import TaskTraits
 from mtsac.errors import InputError, suggest
-from mtsac.suites.probe import Traits
+from mtsac.settings import keys, privacy
+from mtsac.settings.schema import A3cSettings, Config, OwnRecipe, Task
 
 
 def is_fixed(key: str) -> bool:
@@ -56,7 +56,7 @@ def resumed(stored: Config, asked: Config, where: str) -> Config:
     return config
 
 
-def with_new_reward_scale(config: Config, as_asked: Config, traits: Mapping[str, Traits]) -> Config:
+def with_new_reward_scale(config: Config, as_asked: Config, traits: Mapping[str, TaskTraits]) -> Config:
     """Derive A3C's reward scale again from tasks that have changed, unless the user has set it."""
     key = "a3c.reward_scale"
     if config.off_policy or key not in as_asked.defaults:

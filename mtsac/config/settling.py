@@ -10,16 +10,16 @@ from mtsac.config.defaults import stated_settings
 from mtsac.config.idle import idle_settings_for_tasks
 from mtsac.config.loading import ConfigSource, load_config, resolve
 from mtsac.config.recipe_checks import check_overrides
-from mtsac.core import keys
-from mtsac.core.goal_rule import GoalRule
-from mtsac.core.settings import FOLLOW_THE_TASKS, Config, Task
-from mtsac.core.spaces import Spaces
+from mtsac.envs.checks import completed, goal_rule, undisturbed
+from mtsac.envs.env import Environment
+from mtsac.envs.probe import TaskTraits
+from mtsac.envs.spaces import shared_spaces
+from mtsac.envs.task_set import TaskSet
 from mtsac.errors import InputError, suggest
-from mtsac.suites.checks import completed, goal_rule, undisturbed
-from mtsac.suites.env import Environment
-from mtsac.suites.probe import Traits
-from mtsac.suites.spaces import shared_spaces
-from mtsac.suites.task_set import TaskSet
+from mtsac.records.goal_rule import GoalRule
+from mtsac.settings import keys
+from mtsac.settings.schema import FOLLOW_THE_TASKS, Config, Task
+from mtsac.spaces.task_spaces import Spaces
 
 log = logging.getLogger(__name__)
 
@@ -30,7 +30,7 @@ class Settled(NamedTuple):
     config: Config
     spaces: Spaces
     goal_rules: dict[int, GoalRule]  # of the tasks that have goals, if the run wants hindsight
-    traits: dict[str, Traits]
+    traits: dict[str, TaskTraits]
 
     @property
     def signatures(self) -> dict[str, list[float]]:
@@ -44,10 +44,10 @@ class TriedTasks(NamedTuple):
     tasks: tuple[Task, ...]
     spaces: Spaces
     goal_rules: dict[int, GoalRule]
-    traits: dict[str, Traits]
+    traits: dict[str, TaskTraits]
 
     @property
-    def traits_for_defaults(self) -> dict[str, Traits]:
+    def traits_for_defaults(self) -> dict[str, TaskTraits]:
         """Return the traits in which only goals that hindsight can use count as goals."""
         usable = {self.tasks[task].name for task, rule in self.goal_rules.items() if not rule.refusal}
         return {name: one._replace(has_goals=name in usable) for name, one in self.traits.items()}
@@ -108,7 +108,7 @@ def make_task(config: ConfigSource, name: str, render_mode: str | None = None) -
     return suite.build(task, **{"render_mode": render_mode} if render_mode else {})
 
 
-def _one_at_a_time(config: Config, traits: dict[str, Traits], inline: bool) -> Config:
+def _one_at_a_time(config: Config, traits: dict[str, TaskTraits], inline: bool) -> Config:
     if not (sharing := [name for name, one in traits.items() if one.shares_state]):
         return config
     if not config.off_policy and (len(sharing) > 1 or inline):

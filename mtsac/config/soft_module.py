@@ -4,8 +4,8 @@ from collections.abc import Iterator
 from typing import Any, Literal, NamedTuple
 
 from mtsac.config.document import Document
+from mtsac.envs.metaworld.names import BENCHMARKS, HORIZON
 from mtsac.errors import InputError
-from mtsac.suites.metaworld.names import BENCHMARKS, HORIZON
 
 Heads = Literal["one", "many"]
 

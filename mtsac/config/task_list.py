@@ -6,11 +6,11 @@ from typing import Any
 
 import msgspec
 
-from mtsac.catalog import SUITE_BY_KEY, SUITE_BY_NAME, SUITE_OF_BARE_NAMES
-from mtsac.core import parts
-from mtsac.core.settings import Source, Task
+from mtsac.envs.task_set import suite_class
 from mtsac.errors import InputError, suggest
-from mtsac.suites.task_set import suite_class
+from mtsac.extensions import plugins
+from mtsac.extensions.catalog import SUITE_BY_KEY, SUITE_BY_NAME, SUITE_OF_BARE_NAMES
+from mtsac.settings.schema import Source, Task
 
 
 def parse_tasks(value: Any, place: Callable[[str], str]) -> tuple[Task, ...]:
@@ -44,7 +44,7 @@ def _expand(entry: Any) -> list[Task]:
     implied = next((suite for key, suite in SUITE_BY_KEY.items() if key in entry), by_name)
     try:
         task = msgspec.convert({"name": "", "suite": implied} | entry, Task)
-        if problem := parts.misnaming("suite", task.suite):
+        if problem := plugins.misnaming("suite", task.suite):
             raise ValueError(f"'suite' {problem}")
         if task.return_range and not task.return_range[0] < task.return_range[1]:
             raise ValueError("'return_range' must be a lower and then a higher return, as in [0, 4000].")
@@ -59,7 +59,7 @@ def _expand(entry: Any) -> list[Task]:
         if task.vector and task.suite != "vector":
             raise ValueError("an entry with 'vector' has no 'gym', 'dmc', 'external' or other 'suite'.")
         for wrapper in task.wrappers:
-            if problem := parts.misnaming("wrapper", wrapper.kind):
+            if problem := plugins.misnaming("wrapper", wrapper.kind):
                 raise ValueError(f"the wrapper '{wrapper.kind}' {problem}")
         return msgspec.convert(msgspec.to_builtins(suite_class(task.suite).expand(task)), list[Task])
     except msgspec.ValidationError as error:

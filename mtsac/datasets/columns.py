@@ -6,9 +6,9 @@ from typing import Any
 
 import numpy as np
 
-from mtsac.core.spaces import WHOLE_IMAGE, Shape, Spaces
 from mtsac.datasets.readers import Columns
-from mtsac.suites.info_keys import OPERATOR_SUCCESS_KEY, SUCCESS_KEYS
+from mtsac.envs.info_keys import OPERATOR_SUCCESS_KEY, SUCCESS_KEYS
+from mtsac.spaces.task_spaces import WHOLE_IMAGE, Shape, Spaces
 
 USUAL_KEYS = {
     "actions": ("actions", "action"),

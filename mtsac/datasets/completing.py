@@ -4,11 +4,11 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from mtsac.core.settings import Task
-from mtsac.core.spaces import Spaces
 from mtsac.datasets.columns import Reading
+from mtsac.envs.probe import TaskTraits
 from mtsac.replay.episodes import Episode
-from mtsac.suites.probe import Traits
+from mtsac.settings.schema import Task
+from mtsac.spaces.task_spaces import Spaces
 
 _PAST_THE_BOUNDS = 0.25  # of half their range: up to here, actions are clipped
 _TINY_ACTIONS = 0.03  # of the same: a dataset that stays within this is in other units
@@ -20,7 +20,7 @@ class Target(NamedTuple):
 
     task: Task
     spaces: Spaces
-    traits: Traits
+    traits: TaskTraits
     goal_rewards: Any = None  # from observations to the rewards between them, if the task can say
 
 
@@ -91,7 +91,7 @@ def _actions(reading: Reading, target: Target) -> np.ndarray:
 
 
 def _rewards_and_flags(
-    rewards: np.ndarray | None, flags: np.ndarray | None, traits: Traits, steps: int
+    rewards: np.ndarray | None, flags: np.ndarray | None, traits: TaskTraits, steps: int
 ) -> tuple[np.ndarray, np.ndarray | None]:
     looks_sparse = rewards is not None and len(set(rewards)) <= 2 and set(rewards) <= {-1, 0, 1}
     idle = traits.idle_reward

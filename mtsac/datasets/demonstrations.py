@@ -11,24 +11,24 @@ from pathlib import Path
 import numpy as np
 from msgspec.structs import replace
 
-from mtsac.core import parts
-from mtsac.core.experience import Trajectories, Trajectory
-from mtsac.core.goal_rule import GoalRule
-from mtsac.core.origin import Given
-from mtsac.core.scores import Start
-from mtsac.core.settings import Config, Source
-from mtsac.core.spec import PolicySpec
 from mtsac.datasets.columns import Reading
 from mtsac.datasets.completing import Target, check_units, takes_rewards_from_file, whole_episode, without_idle_start
 from mtsac.datasets.readers import Dataset, require_datasets
+from mtsac.envs.env import Step
+from mtsac.envs.pool import EnvPool
+from mtsac.envs.probe import TaskTraits
+from mtsac.envs.starts import fingerprint
 from mtsac.errors import InputError, Unstable
+from mtsac.extensions import plugins
+from mtsac.records.experience import Trajectories, Trajectory
+from mtsac.records.goal_rule import GoalRule
+from mtsac.records.origin import Assistance
+from mtsac.records.scores import Start
+from mtsac.records.spec import PolicySpec
 from mtsac.replay.episodes import Episode, trajectory_of
 from mtsac.replay.hindsight import Recorded
+from mtsac.settings.schema import Config, Source
 from mtsac.store.files import file_name
-from mtsac.suites.env import Step
-from mtsac.suites.pool import EnvPool
-from mtsac.suites.probe import Traits
-from mtsac.suites.starts import fingerprint
 
 log = logging.getLogger(__name__)
 
@@ -39,10 +39,10 @@ class Demonstrations:
     """`chunks` pairs each episode's own steps with those in hindsight."""
 
     def __init__(
-        self, config: Config, spec: PolicySpec, traits: Mapping[str, Traits], rules: Mapping[int, GoalRule]
+        self, config: Config, spec: PolicySpec, traits: Mapping[str, TaskTraits], rules: Mapping[int, GoalRule]
     ) -> None:
         self.chunks: list[tuple[Trajectories, Trajectories | None]] = []
-        self.given: list[Given] = []
+        self.given: list[Assistance] = []
         self.rows: Counter[int] = Counter()  # by task
         self.with_own_rewards: dict[str, set[int]] = {}  # by a source's digest: the tasks whose files hold rewards
         self._config, self._spec, self._traits = config, spec, traits
@@ -73,7 +73,7 @@ class Demonstrations:
             raise InputError(
                 f"{source.path} has no episodes." if source.path else "the scripted experts never succeed."
             )
-        given = Given("scripted", episodes, steps, digest.hexdigest())
+        given = Assistance("scripted", episodes, steps, digest.hexdigest())
         if not source.scripted:
             given = replace(given, kind="files", labels=f"{labels:08x}", starts=" ".join(sorted(self._starts)))
         self.given.append(given)
@@ -91,7 +91,7 @@ class Demonstrations:
 
     def _in_hindsight(self, task: int, episode: Episode, real: Trajectory) -> list[Trajectory]:
         recorded = self._recorded(task)
-        with parts.blamed(f"hindsight fails on a demonstration of task '{self._config.task_names[task]}'"):
+        with plugins.blamed(f"hindsight fails on a demonstration of task '{self._config.task_names[task]}'"):
             found = recorded.relabel(episode, real.actions, self._config.sac.hindsight, self._rng) if recorded else []
         # A step on the way to a goal that it went on to reach shows how to get there.
         return [replace(one, demonstrated=np.full(1, one.solved and episode.shown.all())) for one in found]
@@ -147,7 +147,7 @@ class Demonstrations:
             raise InputError("'demonstrations' asks for scripted ones, and these tasks' suite has no experts.")
         for task in tasks:
             name, left = self._config.task_names[task], int(source.scripted or 0)
-            with parts.blamed(f"the expert of task '{name}' failed"):
+            with plugins.blamed(f"the expert of task '{name}' failed"):
                 for _ in range(_TRIES * left):
                     if left and (episode := self._play(task)):
                         left -= 1
@@ -185,10 +185,10 @@ class Demonstrations:
 def read_again(
     config: Config,
     spec: PolicySpec,
-    traits: Mapping[str, Traits],
+    traits: Mapping[str, TaskTraits],
     rules: Mapping[int, GoalRule],
     changed: Collection[int],
-    earlier: Sequence[Given],
+    earlier: Sequence[Assistance],
 ) -> Demonstrations | None:
     """Read the demonstrations of tasks that have changed, to take the place of those that replay has.
 

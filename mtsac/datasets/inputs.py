@@ -5,10 +5,10 @@ from collections.abc import Mapping
 from contextlib import suppress
 from pathlib import Path
 
-from mtsac.core import privacy
-from mtsac.core.settings import Config
 from mtsac.datasets.readers import Dataset, require_datasets
 from mtsac.errors import InputError
+from mtsac.settings import privacy
+from mtsac.settings.schema import Config
 from mtsac.store.checkpoint import read_checkpoint
 
 

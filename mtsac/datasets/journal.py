@@ -6,17 +6,17 @@ from collections.abc import Iterator
 from contextlib import suppress
 from pathlib import Path
 
-from mtsac.core.experience import Recording
-from mtsac.core.origin import Given, GivenKind
-from mtsac.core.settings import Config
 from mtsac.datasets import journal_files
 from mtsac.datasets.journal_files import DamagedFile, Entry
 from mtsac.datasets.journal_index import Index
 from mtsac.datasets.minari import dataset_id
+from mtsac.envs.external import check_recording
 from mtsac.errors import BadMessage
+from mtsac.records.experience import Recording
+from mtsac.records.origin import Assistance, AssistanceKind
+from mtsac.settings.schema import Config
 from mtsac.store.files import explained
 from mtsac.store.run_folder import RunFolder
-from mtsac.suites.external import check_recording
 
 log = logging.getLogger(__name__)
 
@@ -30,7 +30,7 @@ class Journal:
         self._entries: dict[str, list[Entry]] = {name: [] for name in self._tasks}
         self._steps: Counter[str] = Counter()
         self._ids: set[str] = set()
-        self._given: dict[GivenKind, Given] = {}
+        self._given: dict[AssistanceKind, Assistance] = {}
         self.count = 0
         found = [(entry, name) for name in self._tasks for entry in journal_files.list_episodes(self._folder(name))]
         for entry, name in sorted(found):
@@ -44,7 +44,7 @@ class Journal:
         return episode_id in self._ids
 
     @property
-    def given(self) -> list[Given]:
+    def given(self) -> list[Assistance]:
         """The demonstrations and the corrections among the episodes."""
         return list(self._given.values())
 
@@ -100,9 +100,9 @@ class Journal:
         self._ids.add(entry.id)
         self.count = entry.number + 1
         if corrected_steps and purpose != "score":  # help in a scored episode makes it void
-            kind: GivenKind = "loop" if purpose == "demonstration" else "corrections"
-            before = self._given.get(kind, Given(kind, 0, 0, digest=entry.id))
-            self._given[kind] = Given(kind, before.episodes + 1, before.steps + corrected_steps, before.digest)
+            kind: AssistanceKind = "loop" if purpose == "demonstration" else "corrections"
+            before = self._given.get(kind, Assistance(kind, 0, 0, digest=entry.id))
+            self._given[kind] = Assistance(kind, before.episodes + 1, before.steps + corrected_steps, before.digest)
 
     def _set_aside(self, name: str, entry: Entry, error: Exception) -> None:
         path = self._path(name, entry)

@@ -12,9 +12,9 @@ from typing import Any, NamedTuple
 import h5py
 import numpy as np
 
-from mtsac.core.experience import Recording
 from mtsac.datasets.hdf5 import writing_hdf5
 from mtsac.errors import first_line
+from mtsac.records.experience import Recording
 from mtsac.store.files import replacing
 
 log = logging.getLogger(__name__)

@@ -11,12 +11,12 @@ import h5py
 import minari
 from minari.serialization import serialize_space
 
-from mtsac.core.settings import External
 from mtsac.datasets.hdf5 import writing_hdf5
 from mtsac.datasets.journal_files import INDEX, Entry
 from mtsac.datasets.minari import dataset_id
+from mtsac.envs.external import spaces_of
+from mtsac.settings.schema import External
 from mtsac.store.files import explained, write_file
-from mtsac.suites.external import spaces_of
 
 _SPARE, _RETIRING = ".spare-index", ".retiring-index"
 

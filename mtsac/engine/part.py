@@ -7,8 +7,8 @@ from typing import Any, ClassVar, Self, TypeVar
 
 from torch import Tensor, nn
 
-from mtsac.core import recording
-from mtsac.core.settings import SacSettings
+from mtsac.extensions import logged_values
+from mtsac.settings.schema import SacSettings
 
 State = dict[str, Tensor]
 Method = TypeVar("Method", bound=Callable[..., Any])
@@ -35,7 +35,7 @@ class Part(nn.Module):
 
     def log(self, key: str, value: Tensor | float) -> None:
         """Send the mean of `value` to the run's metrics."""
-        recording.log(key, value)
+        logged_values.log(key, value)
 
 
 def optional(method: Method) -> Method:

@@ -7,13 +7,13 @@ from collections.abc import Callable, Sequence
 import torch
 from torch import Tensor
 
-from mtsac.core.settings import TrainSettings
 from mtsac.engine.compiler import compiler_name
 from mtsac.engine.engines import Compiled, CudaGraph, Eager
 from mtsac.engine.part import copied
 from mtsac.engine.tracing import Program
 from mtsac.errors import NOT_FAULTS, InputError, first_line
 from mtsac.machine import keep_freed_memory
+from mtsac.settings.schema import TrainSettings
 
 log = logging.getLogger(__name__)
 

@@ -10,10 +10,10 @@ import torch
 from msgspec import structs
 from torch import Tensor, nn
 
-from mtsac.catalog import Kind
-from mtsac.core import parts
-from mtsac.core.settings import Network
-from mtsac.core.sight import Slot
+from mtsac.extensions import plugins
+from mtsac.extensions.catalog import Kind
+from mtsac.settings.schema import NetworkSettings
+from mtsac.spaces.layout import Field
 
 INTERFACE = (
     "A network is a torch module with __init__(inputs, outputs, tasks, **kwargs) and forward(features, task), "
@@ -30,12 +30,12 @@ class Layout(NamedTuple):
     outputs: int
     tasks: int
     kwargs: dict[str, Any]
-    slots: tuple[Slot, ...] = ()  # its inputs, end to end, where it takes them by name
+    slots: tuple[Field, ...] = ()  # its inputs, end to end, where it takes them by name
     kind: Kind = "network"
 
     @classmethod
     def of(
-        cls, settings: Network, inputs: int, outputs: int, tasks: int, critic: bool = False, actions: int = 0
+        cls, settings: NetworkSettings, inputs: int, outputs: int, tasks: int, critic: bool = False, actions: int = 0
     ) -> "Layout":
         """The last `actions` of the inputs are an action."""
         family, kwargs = settings.family, settings.kwargs
@@ -45,7 +45,7 @@ class Layout(NamedTuple):
             kwargs = settings.critic_kwargs
         offered = structs.asdict(settings) | {"actions": actions}
         taken = {
-            name: offered[name] for name in getattr(parts.resolve("network", family, nn.Module), "takes_settings", ())
+            name: offered[name] for name in getattr(plugins.resolve("network", family, nn.Module), "takes_settings", ())
         }
         if critic and settings.critic_hidden and "hidden" in taken:
             taken["hidden"] = settings.critic_hidden
@@ -53,11 +53,11 @@ class Layout(NamedTuple):
 
     @property
     def takes_parts(self) -> bool:
-        return "parts" in inspect.signature(parts.resolve(self.kind, self.family, nn.Module).__init__).parameters
+        return "parts" in inspect.signature(plugins.resolve(self.kind, self.family, nn.Module).__init__).parameters
 
     def build(self) -> nn.Module:
-        with parts.blamed(f"cannot build the {self.kind} '{self.family}'", INTERFACE), plain_torch():
-            kind, kwargs = parts.resolve(self.kind, self.family, nn.Module), copy.deepcopy(self.kwargs)
+        with plugins.blamed(f"cannot build the {self.kind} '{self.family}'", INTERFACE), plain_torch():
+            kind, kwargs = plugins.resolve(self.kind, self.family, nn.Module), copy.deepcopy(self.kwargs)
             if self.slots:
                 kwargs["parts"] = {
                     name: tuple(one.shape[1:]) for name, one in self._named(torch.empty(1, self.inputs)).items()
@@ -71,7 +71,9 @@ class Layout(NamedTuple):
         """An image is [rows, channels, height, width]."""
         pieces = zip(self.slots, torch.split(inputs, [slot.size for slot in self.slots], 1), strict=True)
         return {
-            slot.name: torch.unflatten(piece, 1, slot.picture.shape).permute(0, 3, 1, 2) if slot.picture else piece
+            slot.name: torch.unflatten(piece, 1, slot.image_format.shape).permute(0, 3, 1, 2)
+            if slot.image_format
+            else piece
             for slot, piece in pieces
         }
 
@@ -89,7 +91,7 @@ def prepare(networks: Iterable[nn.Module], task_names: tuple[str, ...]) -> None:
     """For the learner's networks alone: what this puts into a state_dict travels with the weights."""
     for network in networks:
         if method := getattr(network, "prepare_for_tasks", None):
-            with parts.blamed(f"cannot prepare the network {type(network).__name__}"), torch.no_grad():
+            with plugins.blamed(f"cannot prepare the network {type(network).__name__}"), torch.no_grad():
                 method(task_names)
 
 

@@ -6,9 +6,9 @@ from contextlib import contextmanager
 import torch
 from torch import Tensor, nn
 
-from mtsac.core import parts
-from mtsac.core.hooks import check_hooks
 from mtsac.errors import InputError, is_out_of_memory
+from mtsac.extensions import plugins
+from mtsac.extensions.hooks import check_hooks
 from mtsac.machine import usable_memory
 from mtsac.networks.building import INTERFACE, Layout, build_all, plain_torch, with_auxiliary_loss
 
@@ -53,10 +53,10 @@ def within_memory() -> Iterator[None]:
 
 def check_network(layout: Layout, acts: bool) -> None:
     """`acts`: workers run it too, and so it has to be the same function of its state_dict everywhere."""
-    if not parts.is_own(layout.kind, layout.family):
+    if not plugins.is_own(layout.kind, layout.family):
         return
     name = f"the {layout.kind} '{layout.family}'"
-    with parts.blamed(f"cannot use {name}", INTERFACE), plain_torch(), torch.random.fork_rng(devices=[]):
+    with plugins.blamed(f"cannot use {name}", INTERFACE), plain_torch(), torch.random.fork_rng(devices=[]):
         (network,), (rebuilt,) = build_all([layout.build], 0), build_all([layout.build], 0)
         check_hooks(network, nn.Module, _HOOKS, name, needs_one=False)
         rebuilt.load_state_dict(network.state_dict())

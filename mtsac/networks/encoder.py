@@ -7,8 +7,8 @@ from collections.abc import Mapping, Sequence
 import torch
 from torch import Tensor, nn
 
-from mtsac.core.spaces import Shape
 from mtsac.networks.layers import Dense
+from mtsac.spaces.task_spaces import Shape
 
 _LAST_SIDE = 6  # convolutions go on until the longer side is no more than this
 _PATCHES = (32, 4), (12, 2), (0, 1)  # from an image's shorter side on, the side of the first kernel

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor, nn
 
-from mtsac.core.recording import log
+from mtsac.extensions.logged_values import log
 from mtsac.networks.layers import HEAD_SCALE, Dense, activate
 
 

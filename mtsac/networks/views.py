@@ -6,31 +6,35 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from mtsac.core.sight import Slot
-from mtsac.core.spec import PolicySpec
 from mtsac.networks.building import Layout
+from mtsac.records.spec import PolicySpec
+from mtsac.spaces.layout import Field
 
 _CODES_AN_IMAGE = 96
 
 
 class View(NamedTuple):
     layout: Layout
-    direct: tuple[Slot, ...]
+    direct: tuple[Field, ...]
     encoder: Layout | None
 
     @classmethod
     def of(cls, spec: PolicySpec, outputs: int, critic: bool = False, actions: int = 0) -> "View":
         """The last `actions` of the network's inputs are an action."""
-        settings, tasks, slots = spec.network, len(spec.task_names), spec.sight.critics if critic else spec.sight.actor
+        settings, tasks, slots = (
+            spec.network,
+            len(spec.task_names),
+            spec.layout.critics if critic else spec.layout.actor,
+        )
         layout = Layout.of(settings, sum(slot.size for slot in slots) + actions, outputs, tasks, critic, actions)
         if layout.takes_parts:
-            action = [Slot("action", (actions,), actions)] if actions else []
+            action = [Field("action", (actions,), actions)] if actions else []
             return cls(layout._replace(slots=(*slots, *action)), tuple(slots), None)
-        if not (images := tuple(slot for slot in slots if slot.picture)):
+        if not (images := tuple(slot for slot in slots if slot.image_format)):
             return cls(layout, tuple(slots), None)
         pixels, codes = sum(slot.size for slot in images), _CODES_AN_IMAGE * len(images)
         encoder = Layout(str(settings.encoder), pixels, codes, tasks, settings.encoder_kwargs, images, "encoder")
-        numbers = tuple(slot for slot in slots if not slot.picture)
+        numbers = tuple(slot for slot in slots if not slot.image_format)
         return cls(layout._replace(inputs=layout.inputs - pixels + codes), numbers, encoder)
 
     def inputs(self, features: Tensor, encode: Callable[[Tensor], Tensor]) -> Tensor:
@@ -38,14 +42,14 @@ class View(NamedTuple):
         return _joined([columns_of(features, self.direct), *codes] if self.direct else codes)
 
 
-def columns_of(features: Tensor, slots: Sequence[Slot]) -> Tensor:
-    spans: list[list[int]] = []
+def columns_of(features: Tensor, slots: Sequence[Field]) -> Tensor:
+    step_counts: list[list[int]] = []
     for slot in slots:
-        if spans and spans[-1][1] == slot.start:
-            spans[-1][1] += slot.size
+        if step_counts and step_counts[-1][1] == slot.start:
+            step_counts[-1][1] += slot.size
         else:
-            spans.append([slot.start, slot.start + slot.size])
-    return features if spans == [[0, features.shape[1]]] else _joined([features[:, a:b] for a, b in spans])
+            step_counts.append([slot.start, slot.start + slot.size])
+    return features if step_counts == [[0, features.shape[1]]] else _joined([features[:, a:b] for a, b in step_counts])
 
 
 def _joined(pieces: list[Tensor]) -> Tensor:

@@ -5,9 +5,9 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from mtsac.core.spec import PolicySpec
+from mtsac.acting import in_torch
 from mtsac.engine.part import State, holding, shaped
-from mtsac.policy import in_torch
+from mtsac.records.spec import PolicySpec
 from mtsac.replay.rows import REWARD_UNKNOWN
 from mtsac.replay.samplers import Sampler
 
@@ -57,10 +57,10 @@ def sample(stored: State, sampler: Sampler, task: Tensor, weight: Tensor, unifor
     weight = weight * shaped(correction, task.shape, "draw", "an index and a weight for each row")
 
     def features(slot: Tensor) -> Tensor:
-        is_all_bytes = spec.byte_size and not spec.sight.has_images  # which are standardised like other numbers
+        is_all_bytes = spec.byte_size and not spec.layout.has_images  # which are standardised like other numbers
         numbers = stored["pixels"][task, slot] / 255 if is_all_bytes else stored["numbers"][task, slot]
         numbers = standardised(stored, numbers, task) if spec.acting.normalize else numbers
-        if not spec.sight.has_images:
+        if not spec.layout.has_images:
             return numbers
         pixels = stored["pixels"][task, slot] / 255
         return torch.cat([numbers, pixels], 1) if numbers.numel() else pixels

@@ -6,18 +6,18 @@ from collections.abc import Mapping, Sequence
 import numpy as np
 import torch
 
-from mtsac.core.experience import Trajectories
-from mtsac.core.features import unpacked
-from mtsac.core.settings import SacSettings
-from mtsac.core.spec import PolicySpec
-from mtsac.core.statistics import FeatureStatistics, moments_of
+from mtsac.acting.inheritance import grown
+from mtsac.acting.policy import Policy
+from mtsac.acting.teacher import Teacher
 from mtsac.engine.part import copied, state_of, writing_to
-from mtsac.policy.inheritance import grown
-from mtsac.policy.policy import Policy
-from mtsac.policy.teacher import Teacher
+from mtsac.records.experience import Trajectories
+from mtsac.records.spec import PolicySpec
 from mtsac.replay.ring import Ring, empty_columns
 from mtsac.replay.rows import Rows, checked_rows
 from mtsac.replay.samplers import Sampler
+from mtsac.settings.schema import SacSettings
+from mtsac.spaces.features import unpacked
+from mtsac.spaces.statistics import FeatureStatistics, moments_of
 
 _ROWS_AT_ONCE = 1024
 
@@ -26,12 +26,12 @@ class Replay:
     """An update reads `tensors`, which are on the default device. Rows get there at once, the rest at `refresh`."""
 
     def __init__(self, spec: PolicySpec, settings: SacSettings, sampler: Sampler, labelled: bool = False) -> None:
-        tasks, features = len(spec.task_names), spec.sight.number_size
+        tasks, features = len(spec.task_names), spec.layout.number_size
         self.teacher: Teacher | None = None  # without one, a row's label is its action until it is retained
         self._spec, self._settings, self._sampler, self._labelled = spec, settings, sampler, labelled
         self.retained = np.zeros(tasks, bool)
         self.rewards = RewardScales(tasks, settings)
-        self.statistics = FeatureStatistics(tasks, spec.sight.deviation_floor(), settings.rescale_extremes)
+        self.statistics = FeatureStatistics(tasks, spec.layout.deviation_floor(), settings.rescale_extremes)
         columns = empty_columns(spec, settings.replay_size, labelled)
         self.rings = [Ring({name: column[task] for name, column in columns.items()}) for task in range(tasks)]
         self.tensors = columns | copied(state_of(sampler, "sampler"))
@@ -50,7 +50,7 @@ class Replay:
         if relabelled:
             self._write(relabelled, checked_rows(relabelled, self._spec, self._settings, relabelled=True))
         self._write(chunk, rows)
-        numbers = chunk.numbers if self._spec.sight.has_images else unpacked(chunk.numbers, chunk.pixels)
+        numbers = chunk.numbers if self._spec.layout.has_images else unpacked(chunk.numbers, chunk.pixels)
         owners, earlier = np.array(chunk.tasks), np.array(chunk.earlier_returns)
         for task in dict.fromkeys(chunk.tasks):
             own = owners == task

@@ -8,10 +8,10 @@ from typing import Any, NamedTuple
 import numpy as np
 from msgspec.structs import replace
 
-from mtsac.core.experience import Trajectory
-from mtsac.core.features import Floats
-from mtsac.core.spec import PolicySpec
 from mtsac.errors import Unstable
+from mtsac.records.experience import Trajectory
+from mtsac.records.spec import PolicySpec
+from mtsac.spaces.features import Floats
 
 LARGEST_REWARD = 1e30  # so that sums of them stay finite in float32
 _SLICE_FEATURES = 2**24  # of a long episode's, that are in memory at once

@@ -6,16 +6,16 @@ from typing import Any
 import numpy as np
 from gymnasium.spaces import flatten, unflatten
 
-from mtsac.core.experience import Trajectory
-from mtsac.core.features import Floats
-from mtsac.core.goal_rule import Fact, GoalRule
-from mtsac.core.spec import PolicySpec
-from mtsac.core.structure import describe
+from mtsac.envs.env import Step
+from mtsac.envs.goals.episode_log import DESIRED, EpisodeLog, RawStep
+from mtsac.envs.goals.relabeler import GoalRelabeler
+from mtsac.envs.info_keys import SUCCESS_KEYS
+from mtsac.records.experience import Trajectory
+from mtsac.records.goal_rule import GoalOutcome, GoalRule
+from mtsac.records.spec import PolicySpec
 from mtsac.replay.episodes import Episode
-from mtsac.suites.env import Step
-from mtsac.suites.info_keys import SUCCESS_KEYS
-from mtsac.suites.judge import Judge
-from mtsac.suites.tape import DESIRED, Tape, Tick
+from mtsac.spaces.features import Floats
+from mtsac.spaces.structure import describe
 
 # Of the steps that start and end at their new goal. Where an object is rarely moved, nearly all do, and teach the
 # policy to keep away from it. A few are needed, to show what it is worth to have arrived.
@@ -25,13 +25,13 @@ _IDLE_SHARE = 0.1
 class Hindsight:
     """Serves one episode, piece by piece."""
 
-    def __init__(self, task: int, tape: Tape, observe: Callable[[np.ndarray], Floats], count: int) -> None:
+    def __init__(self, task: int, tape: EpisodeLog, observe: Callable[[np.ndarray], Floats], count: int) -> None:
         self._task, self._tape, self._observe, self._count = task, tape, observe, count
-        self._facts: list[Fact] = []
+        self._facts: list[GoalOutcome] = []
         self._done = 0
 
     def relabel(
-        self, actions: Floats, judge: Judge, rule: GoalRule, rng: np.random.Generator
+        self, actions: Floats, judge: GoalRelabeler, rule: GoalRule, rng: np.random.Generator
     ) -> tuple[list[Trajectory], GoalRule]:
         """Of the decisions since the last call: one-step trajectories, and the rule with what those have shown."""
         tape, facts = self._tape, self._facts
@@ -48,7 +48,7 @@ class Hindsight:
         return [] if rule.refusal else rows, rule
 
     def _towards_later_goals(
-        self, decision: int, action: Floats, judge: Judge, rule: GoalRule, rng: np.random.Generator
+        self, decision: int, action: Floats, judge: GoalRelabeler, rule: GoalRule, rng: np.random.Generator
     ) -> Iterator[Trajectory]:
         """One counts as solved if its goal was still to be reached."""
         tape = self._tape
@@ -70,7 +70,7 @@ class Hindsight:
 class Recorded:
     """The same for episodes from a file, where those hold the very observations of the task's goal layer."""
 
-    def __init__(self, judge: Judge, rule: GoalRule, spec: PolicySpec, task: int) -> None:
+    def __init__(self, judge: GoalRelabeler, rule: GoalRule, spec: PolicySpec, task: int) -> None:
         self._judge, self._rule, self._spec, self._task = judge, rule, spec, task
 
     def rewards(self, observations: Sequence[Any]) -> np.ndarray | None:
@@ -82,14 +82,14 @@ class Recorded:
     def relabel(self, episode: Episode, decisions: Floats, count: int, rng: np.random.Generator) -> list[Trajectory]:
         if not (ticks := self._ticks(episode.observations)):
             return []
-        tape, repeat, rule, last = Tape(), self._spec.acting.action_repeat, self._rule, len(ticks) - 1
+        tape, repeat, rule, last = EpisodeLog(), self._spec.acting.action_repeat, self._rule, len(ticks) - 1
         flat = [np.asarray(flatten(self._judge.space, tick.observation)) for tick in ticks]
         tape.ticks.append(ticks[0])
         tape.note(None, 0, Step(flat[0], 0.0))
         for step, (tick, reward) in enumerate(zip(ticks[1:], episode.rewards, strict=True), 1):
             flag = self._judge.value(tick, tick.observation[DESIRED]) >= min(rule.flagged, rule.near)
             ended, cut = step == last and episode.terminated, step == last and not episode.terminated
-            tape.ticks.append(Tick(tick.observation, float(reward), ended, cut, dict.fromkeys(SUCCESS_KEYS, flag)))
+            tape.ticks.append(RawStep(tick.observation, float(reward), ended, cut, dict.fromkeys(SUCCESS_KEYS, flag)))
             if step % repeat == 0 or step == last:
                 first = (step - 1) // repeat * repeat
                 tape.note(
@@ -99,13 +99,13 @@ class Recorded:
             decisions, self._judge, rule, rng
         )[0]
 
-    def _ticks(self, observations: Sequence[Any]) -> list[Tick]:
+    def _ticks(self, observations: Sequence[Any]) -> list[RawStep]:
         """None at all where a wrapper changes the observations, or `compute_reward` reads what no file keeps."""
         space = self._judge.space
         if describe(space) != self._spec.spaces.of(self._task).structure:
             return []
         parts = (one if isinstance(one, dict) else unflatten(space, one) for one in observations)
-        ticks = [Tick(one, 0.0, False, False, {}) for one in parts]
+        ticks = [RawStep(one, 0.0, False, False, {}) for one in parts]
         try:
             self._judge.value(ticks[-1], ticks[-1].observation[DESIRED])
         except LookupError:

@@ -6,9 +6,9 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from mtsac.core.features import packed, unpacked
-from mtsac.core.spec import PolicySpec
+from mtsac.records.spec import PolicySpec
 from mtsac.replay.rows import REWARD_UNKNOWN, Rows
+from mtsac.spaces.features import packed, unpacked
 
 _OBSERVED = "numbers", "pixels"
 

@@ -4,10 +4,10 @@ from typing import NamedTuple
 
 import numpy as np
 
-from mtsac.core.experience import Trajectories
-from mtsac.core.settings import SacSettings
-from mtsac.core.spec import PolicySpec
 from mtsac.errors import BadMessage
+from mtsac.records.experience import Trajectories
+from mtsac.records.spec import PolicySpec
+from mtsac.settings.schema import SacSettings
 
 REWARD_UNKNOWN = -1.0  # in the place of a row's discount
 

@@ -11,12 +11,12 @@ from typing import Any
 import numpy as np
 from msgspec import UNSET
 
-from mtsac.core.code import SCRIPT
-from mtsac.core.experiment import BUDGET, essentials
-from mtsac.core.origin import describe_given
-from mtsac.core.scores import Evaluation, TaskScore
-from mtsac.core.settings import PROBED
+from mtsac.extensions.code import SCRIPT
+from mtsac.records.origin import describe_given
+from mtsac.records.scores import Evaluation, TaskScore
 from mtsac.reporting.runs import RunLog
+from mtsac.settings.experiment import BUDGET, essentials
+from mtsac.settings.schema import PROBED
 
 _SCORING = (
     "tasks",

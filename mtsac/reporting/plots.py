@@ -16,10 +16,10 @@ from matplotlib.figure import Figure
 from matplotlib.lines import Line2D
 from matplotlib.ticker import EngFormatter, MaxNLocator, PercentFormatter
 
-from mtsac.core.settings import take_turns
 from mtsac.reporting.groups import Group
 from mtsac.reporting.runs import RunLog
 from mtsac.reporting.statistics import POINTS, Curve, curve, mean_and_band
+from mtsac.settings.schema import take_turns
 from mtsac.store.logs import METRIC_KEYS
 
 _STYLE = {

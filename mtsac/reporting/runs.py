@@ -7,11 +7,11 @@ from pathlib import Path
 
 from msgspec.structs import replace
 
-from mtsac.core import privacy
-from mtsac.core.origin import Origin
-from mtsac.core.scores import Evaluation
-from mtsac.core.settings import Config
 from mtsac.errors import InputError
+from mtsac.records.origin import Origin
+from mtsac.records.scores import Evaluation
+from mtsac.settings import privacy
+from mtsac.settings.schema import Config
 from mtsac.store.checkpoint import read_checkpoint
 from mtsac.store.logs import Row, read_rows
 from mtsac.store.run_folder import RECORD, RunFolder, find_run_folders

@@ -6,10 +6,10 @@ from collections.abc import Callable, Iterator, Sequence
 
 import numpy as np
 
-from mtsac.core.settings import Task
 from mtsac.reporting import statistics
 from mtsac.reporting.groups import Group
 from mtsac.reporting.runs import RunLog, Scores
+from mtsac.settings.schema import Task
 from mtsac.store.logs import Row
 
 SCORES = ("selected", "official", "unseen")

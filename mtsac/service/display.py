@@ -18,7 +18,7 @@ from rich.live import Live
 from rich.progress_bar import ProgressBar
 from rich.text import Text
 
-from mtsac.core.scores import Evaluation
+from mtsac.records.scores import Evaluation
 from mtsac.store.logs import Row
 
 log = logging.getLogger(__name__)

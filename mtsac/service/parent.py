@@ -3,15 +3,16 @@
 import logging
 from pathlib import Path
 
+from mtsac.acting.inheritance import check_inheritable, inherit, matched_tasks, require_same_keys
+from mtsac.acting.teacher import Teacher
 from mtsac.agents.learner import Learner
-from mtsac.core import parts, privacy
-from mtsac.core.origin import Given
-from mtsac.core.settings import Config
-from mtsac.core.spec import PolicySpec
 from mtsac.errors import InputError
-from mtsac.policy.inheritance import check_inheritable, inherit, matched_tasks, require_same_keys
-from mtsac.policy.teacher import Teacher
+from mtsac.extensions import plugins
 from mtsac.policy_files import policy_of
+from mtsac.records.origin import Assistance
+from mtsac.records.spec import PolicySpec
+from mtsac.settings import privacy
+from mtsac.settings.schema import Config
 from mtsac.store.checkpoint import Checkpoint, read_checkpoint, with_private_settings, write_checkpoint
 from mtsac.store.resume import ResumeStates
 from mtsac.store.run_folder import RunFolder
@@ -24,7 +25,7 @@ class Parent:
         checkpoint, self._names = read_checkpoint(path), spec.task_names
         self._snapshot, self._config = checkpoint.snapshot, checkpoint.config
         self.origin = checkpoint.origin.with_given(
-            [Given("policy", 0, self._snapshot.env_steps, self._snapshot.digest)]
+            [Assistance("policy", 0, self._snapshot.env_steps, self._snapshot.digest)]
         )
         check_inheritable(self._snapshot.spec, spec, str(path))
         borrowed = {name: head for name, head in config.held_out.items() if name not in spec.stand_ins}
@@ -65,7 +66,7 @@ def _is_same_task(parent: Checkpoint, theirs: int, config: Config, ours: int) ->
     old, new = parent.config.tasks[theirs], privacy.shareable(config).tasks[ours]
     same_entry = (old.suite, old.id, old.kwargs, old.wrappers) == (new.suite, new.id, new.kwargs, new.wrappers)
     then, now = parent.origin.code, parent.origin.here().code
-    same_code = all(then.get(module) == now.get(module) for module in parts.modules_of_task(new))
+    same_code = all(then.get(module) == now.get(module) for module in plugins.modules_of_task(new))
     return same_entry and same_code and parent.config.metaworld.reward_version == config.metaworld.reward_version
 
 
@@ -80,12 +81,14 @@ class HiredTeacher:
             raise InputError(f"'train.teacher' is {path}, and there is no such checkpoint or run. Train it first.")
         self._checkpoint = with_private_settings(read_checkpoint(path), path)
         snapshot = self._checkpoint.snapshot
-        trusted = trusted or set(snapshot.spec.imports) <= set(parts.own_modules(config))
+        trusted = trusted or set(snapshot.spec.imports) <= set(plugins.own_modules(config))
         try:
             self._teacher = Teacher(policy_of(self._checkpoint, path, trusted), spec, config.held_out)
         except ValueError as error:
             raise InputError(f"{path} cannot be this run's teacher: {error}.") from None
-        self.origin = self._checkpoint.origin.with_given([Given("teacher", 0, snapshot.env_steps, snapshot.digest)])
+        self.origin = self._checkpoint.origin.with_given(
+            [Assistance("teacher", 0, snapshot.env_steps, snapshot.digest)]
+        )
 
     def hand_to(self, learner: Learner) -> None:
         if self._begins:

@@ -6,14 +6,14 @@ from typing import Any
 
 import msgspec
 
-from mtsac.core.experience import Role
 from mtsac.datasets.demonstrations import Demonstrations
 from mtsac.errors import MtsacError
-from mtsac.service.collection.schedules import FreeRunning, LockStep
-from mtsac.service.collection.training import Training
+from mtsac.records.experience import Role
+from mtsac.service.coordinator import FreeRunning, LockStep
 from mtsac.service.display import Status
-from mtsac.service.loop import Loop
 from mtsac.service.run import Run
+from mtsac.service.trainer_loop import TrainerLoop
+from mtsac.service.training import Training
 from mtsac.store.logs import Row
 from mtsac.store.resume import Arrays
 from mtsac.store.run_folder import Ending
@@ -26,7 +26,7 @@ FIRST_LOOK_SECONDS = 15.0
 
 
 class TrainingPhase:
-    def __init__(self, run: Run, loop: Loop, training: Training, shown: Demonstrations | None) -> None:
+    def __init__(self, run: Run, loop: TrainerLoop, training: Training, shown: Demonstrations | None) -> None:
         self._run, self._loop, self._training = run, loop, training
         self._config, self._role = run.config, run.config.collector_role
         self._in_rounds = run.config.train.deterministic or loop.pool.takes_turns
@@ -89,7 +89,7 @@ class TrainingPhase:
 
     def _first_look_is_due(self) -> bool:
         """So that a slow start still shows a score soon. Not where points must repeat, or cost robot time or frames."""
-        is_dear = self._config.external or self._training.spec.sight.has_images
+        is_dear = self._config.external or self._training.spec.layout.has_images
         begun = self._training.learner.updates > 0 and self._training.pacing.steps > 0
         return begun and self._loop.clock() > FIRST_LOOK_SECONDS and not (self._config.scores_same_points or is_dear)
 
@@ -163,7 +163,7 @@ class TrainingPhase:
         log.info(f"resuming from {training.pacing.steps:,} steps and {training.learner.updates:,} updates")
 
 
-def score_to_the_end(run: Run, loop: Loop) -> None:
+def score_to_the_end(run: Run, loop: TrainerLoop) -> None:
     """If the evaluators stay away, the run is left at this stage, and the same command takes it up again."""
     scoring = loop.scoring
     loop.dismiss(loop.coordinator.collector_role)
@@ -182,7 +182,7 @@ def score_to_the_end(run: Run, loop: Loop) -> None:
     )
 
 
-def _await_scores(run: Run, loop: Loop) -> bool:
+def _await_scores(run: Run, loop: TrainerLoop) -> bool:
     scoring, ledger, began = loop.scoring, loop.scoring.ledger, loop.roster.now
 
     def status() -> Status:

@@ -4,11 +4,11 @@ import math
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 
-from mtsac.core import code, consent, parts
-from mtsac.core.settings import Config
+from mtsac.envs.task_set import TaskSet
 from mtsac.errors import InputError
+from mtsac.extensions import code, consent, plugins
+from mtsac.settings.schema import Config
 from mtsac.store.run_folder import Record, RunFolder
-from mtsac.suites.task_set import TaskSet
 
 
 def remember_as_own(folder: RunFolder, config: Config) -> None:
@@ -22,7 +22,7 @@ def require_own(folder: RunFolder, config: Config, asked: Config | None, trusted
         modules, contacts = modules - _modules(asked), contacts - _contacts(asked)
     if trusted or not (modules or contacts) or _is_own(folder):
         return
-    parts.require_trust(folder.shown, modules, trusted)
+    plugins.require_trust(folder.shown, modules, trusted)
     raise InputError(
         f"{folder.shown} was not started by you in this place, and it sets {', '.join(sorted(dict(contacts)))}, by "
         "which others could reach this run. If you trust it, pass --trust-imports (in Python, trust_imports=True)."
@@ -32,7 +32,7 @@ def require_own(folder: RunFolder, config: Config, asked: Config | None, trusted
 @contextmanager
 def on_the_runs_code(folder: RunFolder, trusted: bool) -> Iterator[None]:
     copy = code.read_copy(folder.code) if folder.record() else {}
-    parts.require_trust(folder.shown, [f"{code.FOLDER}/{name}" for name in copy], trusted or _is_own(folder))
+    plugins.require_trust(folder.shown, [f"{code.FOLDER}/{name}" for name in copy], trusted or _is_own(folder))
     with code.pinned(copy):
         yield
 
@@ -43,13 +43,13 @@ def changed_tasks(record: Record, tasks: TaskSet, signatures: Mapping[str, list[
     for index, (suite, task) in enumerate(zip(tasks.suite_of, tasks.config.tasks, strict=True)):
         pairs = zip(record.signatures.get(task.name, ()), signatures.get(task.name, ()), strict=False)
         answers_alike = all(math.isclose(then, now, rel_tol=1e-4, abs_tol=1e-9) for then, now in pairs)
-        if changed & {*parts.modules_of_task(task), *suite.packages_of(task)} or not answers_alike:
+        if changed & {*plugins.modules_of_task(task), *suite.packages_of(task)} or not answers_alike:
             found.append(index)
     return found
 
 
 def network_has_changed(record: Record) -> bool:
-    return bool(_changed(record) & {*parts.acting_modules(record.config)})
+    return bool(_changed(record) & {*plugins.acting_modules(record.config)})
 
 
 def _changed(record: Record) -> set[str]:
@@ -67,7 +67,7 @@ def _facts(folder: RunFolder, config: Config) -> tuple[object, ...]:
 
 
 def _modules(config: Config) -> set[str]:
-    return {*parts.own_modules(config), *parts.modules_of(("sink", name) for name in config.log.sinks)}
+    return {*plugins.own_modules(config), *plugins.modules_of(("sink", name) for name in config.log.sinks)}
 
 
 def _contacts(config: Config) -> set[tuple[str, str]]:

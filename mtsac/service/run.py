@@ -14,23 +14,25 @@ from msgspec.structs import replace
 
 from mtsac.config.loading import resolved_yaml
 from mtsac.config.resuming import resumed
-from mtsac.core import code, identity, keys, migration, privacy
-from mtsac.core.migration import FORMAT
-from mtsac.core.origin import Given, Origin
-from mtsac.core.settings import FOLLOW_THE_TASKS, Config, take_turns
 from mtsac.datasets.inputs import InputHashes
+from mtsac.envs.task_set import TaskSet
 from mtsac.errors import InputError
+from mtsac.extensions import code
+from mtsac.records import identity, migration
+from mtsac.records.migration import FORMAT
+from mtsac.records.origin import Assistance, Origin
 from mtsac.service import provenance
-from mtsac.service.history import History
-from mtsac.service.members import listening
+from mtsac.settings import keys, privacy
+from mtsac.settings.schema import FOLLOW_THE_TASKS, Config, take_turns
 from mtsac.store import logs
 from mtsac.store.checkpoint import write_checkpoint
 from mtsac.store.files import explained, replacing, write_file
+from mtsac.store.history import History
 from mtsac.store.pending import Pending
 from mtsac.store.resume import Arrays, ResumeStates, VersionNumbers
 from mtsac.store.run_folder import CONFIG, RECORD, Ending, Record, RunFolder
-from mtsac.suites.task_set import TaskSet
 from mtsac.wire.connection import FILE_NAME
+from mtsac.workers import listening
 
 log = logging.getLogger(__name__)
 
@@ -128,7 +130,7 @@ class Run:
         if self.record.outdated:
             self._update_record(outdated=())
 
-    def add_given(self, given: Iterable[Given]) -> None:
+    def add_given(self, given: Iterable[Assistance]) -> None:
         """Record help that has come in while the run trains."""
         if (origin := self.record.origin.with_given(given)) != self.record.origin:
             self._update_record(origin=origin)

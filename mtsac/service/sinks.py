@@ -8,11 +8,11 @@ from typing import Any
 
 import msgspec
 
-from mtsac.core import parts
-from mtsac.core.hooks import check_hooks
-from mtsac.core.scores import Evaluation
-from mtsac.core.settings import Config
 from mtsac.errors import NOT_FAULTS, first_line, require_extra
+from mtsac.extensions import plugins
+from mtsac.extensions.hooks import check_hooks
+from mtsac.records.scores import Evaluation
+from mtsac.settings.schema import Config
 from mtsac.store.logs import Row
 from mtsac.store.run_folder import RunFolder
 from mtsac.store.sink import Sink, scalars
@@ -26,10 +26,10 @@ def _make_sinks(config: Config) -> dict[str, Sink]:
         named.setdefault("tensorboard", None)
     sinks = {}
     for name, kwargs in named.items():
-        kind: type[Sink] = parts.resolve("sink", name, Sink)
+        kind: type[Sink] = plugins.resolve("sink", name, Sink)
         if kind.extra:
             require_extra(f"the sink '{name}'", *kind.extra)
-        with parts.blamed(f"cannot make the sink '{name}'"):
+        with plugins.blamed(f"cannot make the sink '{name}'"):
             sinks[name] = kind(**copy.deepcopy(kwargs or {}))
         check_hooks(sinks[name], Sink, ("open", "write", "finish", "close"), f"the sink '{name}'")
     return sinks

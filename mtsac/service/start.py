@@ -16,35 +16,36 @@ from mtsac.config.defaults import stated_settings
 from mtsac.config.loading import load_config
 from mtsac.config.resuming import require_heads, with_new_reward_scale
 from mtsac.config.settling import settle
-from mtsac.core import code, keys, parts, privacy
-from mtsac.core.code import SCRIPT
-from mtsac.core.origin import Origin
-from mtsac.core.scores import Evaluation
-from mtsac.core.settings import Config
-from mtsac.core.spec import PolicySpec
 from mtsac.datasets.demonstrations import Demonstrations, read_again
+from mtsac.envs.checks import undisturbed
+from mtsac.envs.key_order import ordered_like
+from mtsac.envs.starts import find_demonstrated_seeds
+from mtsac.envs.task_set import TaskSet
 from mtsac.errors import InputError, MtsacError, RunError, first_line
-from mtsac.service.clocks import Now, RunClock
-from mtsac.service.collection.training import Training
+from mtsac.extensions import code, plugins
+from mtsac.extensions.code import SCRIPT
+from mtsac.processes import StopRequest
+from mtsac.records.origin import Origin
+from mtsac.records.scores import Evaluation
+from mtsac.records.spec import PolicySpec
 from mtsac.service.display import display
-from mtsac.service.loop import Loop
-from mtsac.service.members.hardware import start_hardware
-from mtsac.service.members.workers import ProcessWorkers, WorkerPool, inline_workers
 from mtsac.service.parent import HiredTeacher, Parent
 from mtsac.service.phases import TrainingPhase, score_to_the_end
 from mtsac.service.run import Run, Stage
-from mtsac.service.selection.scoring import OnScore
-from mtsac.service.signals import StopRequest
+from mtsac.service.scoring import OnScore
 from mtsac.service.sinks import Sinks
+from mtsac.service.trainer_loop import TrainerLoop
+from mtsac.service.training import Training
+from mtsac.settings import keys, privacy
+from mtsac.settings.schema import Config
 from mtsac.store.checkpoint import BEST, FINAL, read_checkpoint
 from mtsac.store.logs import METRIC_KEYS
 from mtsac.store.resume import ResumeStates
 from mtsac.store.run_folder import RunFolder
-from mtsac.suites.checks import undisturbed
-from mtsac.suites.key_order import ordered_like
-from mtsac.suites.starts import find_demonstrated_seeds
-from mtsac.suites.task_set import TaskSet
 from mtsac.tables import counted
+from mtsac.workers.clocks import Now, RunClock
+from mtsac.workers.hardware import start_hardware
+from mtsac.workers.pool import ProcessWorkers, WorkerPool, inline_workers
 
 log = logging.getLogger(__name__)
 
@@ -108,7 +109,7 @@ def start(config: Config, run_dir: Path | None, setup: Setup) -> Result:
                 )
                 log.info(f"{folder.shown} is finished. {more} continues it.")
             else:
-                copy = code.take_copy(parts.own_modules(opened.config))
+                copy = code.take_copy(plugins.own_modules(opened.config))
                 with code.pinned(copy), ExitStack() as hardware:
                     _carry_on(opened, copy, setup, stop, hardware)
         except (OSError, MemoryError) as error:
@@ -155,7 +156,9 @@ def _carry_on(opened: Run, copy: code.Copy, setup: Setup, stop: StopRequest, har
     with _noting_failure(opened.folder), ExitStack() as stack:
         pool = stack.enter_context(closing(setup.make_workers(config, opened.folder)))
         clock, view = RunClock(setup.began, setup.now), stack.enter_context(display(setup.live_view))
-        loop = stack.enter_context(closing(Loop(opened, pool, clock, stop, view, sinks, setup.on_score, drivers)))
+        loop = stack.enter_context(
+            closing(TrainerLoop(opened, pool, clock, stop, view, sinks, setup.on_score, drivers))
+        )
         for driver in drivers:
             driver.begin(opened.folder.path)
         if trains:
@@ -219,7 +222,7 @@ def _require_whole(opened: Run) -> None:
 
 
 def _require_importable(config: Config) -> None:
-    if SCRIPT in parts.own_modules(config):
+    if SCRIPT in plugins.own_modules(config):
         raise InputError(
             f"a part or task named '{SCRIPT}:...' lives only in this process, and workers are others. "
             "Move it into a module, or train with inline=True."

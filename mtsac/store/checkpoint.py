@@ -11,13 +11,13 @@ from msgspec import Struct
 from msgspec.structs import replace
 from safetensors import SafetensorError
 
-from mtsac.core import keys, privacy, private
-from mtsac.core.migration import FORMAT, migrate_checkpoint
-from mtsac.core.origin import Origin
-from mtsac.core.scores import Evaluation, Plan
-from mtsac.core.settings import Config
-from mtsac.core.snapshot import Snapshot, digest_of
 from mtsac.errors import InputError
+from mtsac.records.migration import FORMAT, migrate_checkpoint
+from mtsac.records.origin import Origin
+from mtsac.records.scores import Evaluation, Plan
+from mtsac.records.snapshot import Snapshot, digest_of
+from mtsac.settings import keys, privacy, private_config
+from mtsac.settings.schema import Config
 from mtsac.store.files import check_format, write_file
 from mtsac.store.logs import EVALUATIONS, read_rows
 
@@ -100,7 +100,7 @@ def with_private_settings(checkpoint: Checkpoint, path: Path) -> Checkpoint:
     """With what the file withholds, as far as its run folder has that."""
     if not any(privacy.marked(keys.flatten(checkpoint.config))):
         return checkpoint
-    return replace(checkpoint, config=private.restore_config(checkpoint.config, run_folder_of(path)))
+    return replace(checkpoint, config=private_config.restore_config(checkpoint.config, run_folder_of(path)))
 
 
 def _check_evidence(checkpoint: Checkpoint) -> None:

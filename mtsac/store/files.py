@@ -9,8 +9,8 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import BinaryIO
 
-from mtsac.core.migration import FORMAT
 from mtsac.errors import InputError, RunError
+from mtsac.records.migration import FORMAT
 
 PARTIAL = ".partial"
 OWNER_ONLY = 0o600

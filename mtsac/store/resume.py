@@ -10,9 +10,9 @@ from typing import Any
 
 import numpy as np
 
-from mtsac.core.migration import FORMAT, migrate_state
-from mtsac.core.settings import Config
 from mtsac.errors import InputError, RunError
+from mtsac.records.migration import FORMAT, migrate_state
+from mtsac.settings.schema import Config
 from mtsac.store.files import check_format, explained, replacing, write_file
 from mtsac.store.run_folder import RunFolder
 

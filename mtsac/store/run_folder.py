@@ -14,12 +14,13 @@ import msgspec
 from msgspec import Meta, Struct, field
 from msgspec.structs import replace
 
-from mtsac.core import code, keys, privacy, private
-from mtsac.core.migration import FORMAT, migrate_record
-from mtsac.core.origin import Origin
-from mtsac.core.scores import Evaluation
-from mtsac.core.settings import Config
 from mtsac.errors import InputError, RunError
+from mtsac.extensions import code
+from mtsac.records.migration import FORMAT, migrate_record
+from mtsac.records.origin import Origin
+from mtsac.records.scores import Evaluation
+from mtsac.settings import keys, privacy, private_config
+from mtsac.settings.schema import Config
 from mtsac.store import checkpoint, logs
 from mtsac.store.files import OWNER_ONLY, PARTIAL, check_format, explained, write_file
 
@@ -135,7 +136,7 @@ class RunFolder:
             check_format(file, fields.get("format"))
             migrate_record(fields, fields["format"])
             record = msgspec.convert(fields, Record)
-            return replace(record, config=private.restore_config(record.config, self.path))
+            return replace(record, config=private_config.restore_config(record.config, self.path))
         except (FileNotFoundError, NotADirectoryError):
             return None
         except (OSError, ValueError, LookupError, TypeError) as error:
@@ -144,12 +145,12 @@ class RunFolder:
             ) from None
 
     def write_record(self, record: Record) -> None:
-        if whole := private.encode(record.config):
+        if whole := private_config.encode(record.config):
             with explained(self.resume):
                 self.resume.mkdir(exist_ok=True)
-            write_file(self.path / private.FILE, whole, OWNER_ONLY)
+            write_file(self.path / private_config.FILE, whole, OWNER_ONLY)
         else:
-            (self.path / private.FILE).unlink(missing_ok=True)
+            (self.path / private_config.FILE).unlink(missing_ok=True)
         shared = replace(record, config=privacy.shareable(record.config), format=FORMAT)
         write_file(self.path / RECORD, msgspec.json.format(msgspec.json.encode(shared)) + b"\n")
 

@@ -4,7 +4,7 @@ from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any, ClassVar
 
-from mtsac.core.settings import Config
+from mtsac.settings.schema import Config
 
 
 class Sink:

@@ -5,7 +5,7 @@ import time
 from pathlib import Path
 from typing import Any
 
-from mtsac.core.settings import Config
+from mtsac.settings.schema import Config
 from mtsac.store.sink import Sink
 
 

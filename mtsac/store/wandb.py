@@ -6,9 +6,9 @@ from typing import Any
 
 import msgspec
 
-from mtsac.core.experiment import fingerprint
-from mtsac.core.privacy import shareable
-from mtsac.core.settings import Config
+from mtsac.settings.experiment import fingerprint
+from mtsac.settings.privacy import shareable
+from mtsac.settings.schema import Config
 from mtsac.store.files import write_file
 from mtsac.store.sink import Sink
 

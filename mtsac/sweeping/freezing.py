@@ -7,15 +7,17 @@ from pathlib import Path
 import msgspec
 
 from mtsac.config.resuming import completed_like
-from mtsac.core import code, keys, migration, parts
-from mtsac.core.experiment import BUDGET, essentials
-from mtsac.core.settings import FOLLOW_THE_TASKS, Config
 from mtsac.datasets.inputs import InputHashes
+from mtsac.envs.task_set import TaskSet
 from mtsac.errors import InputError
+from mtsac.extensions import code, plugins
+from mtsac.records import migration
 from mtsac.service import provenance
+from mtsac.settings import keys
+from mtsac.settings.experiment import BUDGET, essentials
+from mtsac.settings.schema import FOLLOW_THE_TASKS, Config
 from mtsac.store.files import OWNER_ONLY, explained, write_file
 from mtsac.store.run_folder import Record, RunFolder, find_run_folders
-from mtsac.suites.task_set import TaskSet
 from mtsac.sweeping.trials import Trial
 
 SETTINGS = Path("resume", "sweep.json")  # in each run's folder: what its command is given as --config
@@ -86,5 +88,5 @@ def _prepare(trial: Trial, hashes: InputHashes, is_new: bool) -> None:
             folder.hold()
             origin, inputs = TaskSet(config).origin, hashes.of(config)
             folder.write_record(Record(config, origin=origin, defaulted=tuple(config.defaults), inputs=inputs))
-            folder.write_code(code.take_copy(parts.own_modules(config)))
+            folder.write_code(code.take_copy(plugins.own_modules(config)))
         write_file(folder.path / SETTINGS, msgspec.json.encode(keys.given(config)), OWNER_ONLY)

@@ -14,7 +14,7 @@ from typing import Any, Protocol
 from mtsac import processes
 from mtsac.config.document import parse_document
 from mtsac.errors import InputError, first_line, require_extra
-from mtsac.service.signals import StopRequest
+from mtsac.processes import StopRequest
 from mtsac.sweeping.freezing import SETTINGS
 from mtsac.sweeping.trials import Trial
 
@@ -129,7 +129,7 @@ class Ray:
         require_extra("--on ray", "ray", "ray")
         import ray
 
-        from mtsac.service.members.ray_launcher import start_ray
+        from mtsac.workers.ray_launcher import start_ray
 
         start_ray(arguments.ray_address, local_cpus=at_once * arguments.cpus_per_run)
         self._ray = ray

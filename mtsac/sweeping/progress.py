@@ -10,8 +10,8 @@ from rich.live import Live
 from rich.text import Text
 
 from mtsac.errors import InputError, Interrupted, MtsacError, first_line
+from mtsac.processes import StopRequest
 from mtsac.service.run import Run, Stage
-from mtsac.service.signals import StopRequest
 from mtsac.store.logs import read_rows
 from mtsac.store.run_folder import RunFolder
 from mtsac.sweeping.places import Launch, Pending, Place

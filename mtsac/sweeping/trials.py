@@ -10,10 +10,10 @@ from typing import Any
 
 from mtsac.config.document import parse_document, read_document
 from mtsac.config.loading import keys_set_by, load_config
-from mtsac.core import privacy
-from mtsac.core.experiment import BUDGET
-from mtsac.core.settings import ENDLESS, Config
 from mtsac.errors import InputError
+from mtsac.settings import privacy
+from mtsac.settings.experiment import BUDGET
+from mtsac.settings.schema import ENDLESS, Config
 from mtsac.store.files import file_name
 
 log = logging.getLogger(__name__)

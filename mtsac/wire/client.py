@@ -14,12 +14,13 @@ from pathlib import Path
 import zmq
 from zmq.utils.monitor import recv_monitor_message
 
-from mtsac.core import code, consent, identity, parts
-from mtsac.core.experience import Role
-from mtsac.core.origin import Origin
-from mtsac.core.settings import Config
-from mtsac.core.snapshot import Snapshot
 from mtsac.errors import BadMessage, InputError, RunError
+from mtsac.extensions import code, consent, plugins
+from mtsac.records import identity
+from mtsac.records.experience import Role
+from mtsac.records.origin import Origin
+from mtsac.records.snapshot import Snapshot
+from mtsac.settings.schema import Config
 from mtsac.wire import codec
 from mtsac.wire.connection import Connection, public_key, read_connection
 from mtsac.wire.messages import Alive, Answer, Ask, Hello, Identify, Refused, Rejoin, Request, Stop, Welcome, Work
@@ -112,7 +113,7 @@ class Client:
         since = self._unreachable_since
         return 0.0 if since is None else time.monotonic() - since
 
-    def pulse(self) -> None:
+    def heartbeat(self) -> None:
         """Call this whenever work makes progress. It tells a slow worker from a hung one."""
         if time.monotonic() - self._last_sent > _ALIVE_SECONDS:
             self._transmit(self._encode(Alive()))
@@ -123,7 +124,7 @@ class Client:
 
     def require_trust(self, modules: Iterable[str]) -> None:
         own = self.connection is not None and consent.is_remembered(self.connection.trainer_key)
-        parts.require_trust(f"the run of {self._path}", modules, self._trusted or own)
+        plugins.require_trust(f"the run of {self._path}", modules, self._trusted or own)
 
     @property
     def _folder(self) -> Path:
@@ -143,7 +144,7 @@ class Client:
             case Refused(reason=reason):
                 raise InputError(f"the trainer refused this worker: {reason}")
             case Welcome():
-                self.require_trust(() if self._role == "loop" else parts.own_modules(answer.work.config))
+                self.require_trust(() if self._role == "loop" else plugins.own_modules(answer.work.config))
                 self.start, self.config, self.run_ids = answer.work.start, answer.work.config, answer.work.run_ids
             case Rejoin():
                 self.start = ""

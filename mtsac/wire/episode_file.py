@@ -1,6 +1,7 @@
-"""The file in which an episode waits in an outbox, and travels to the trainer. docs/formats.md has its layout.
+"""The file in which an episode waits in an outbox, and travels to the trainer.
 
 It is written front to back while the episode runs: a row for each observation, and then a trailer.
+docs/reference/formats.md has its layout.
 """
 
 import struct
@@ -13,11 +14,11 @@ import msgspec
 import numpy as np
 from msgspec import Struct
 
-from mtsac.core.experience import Recording
-from mtsac.core.settings import Count, External
 from mtsac.errors import BadMessage
+from mtsac.records.experience import Recording
+from mtsac.settings.schema import Count, External
 from mtsac.wire import codec
-from mtsac.wire.messages import Claim, Id
+from mtsac.wire.messages import EvalJobRef, Id
 
 _MAGIC = b"mtsac-4\n"
 _FOOTER = struct.Struct("<QI8s")  # the trailer's length, the CRC-32 of all before the footer, and the magic
@@ -44,7 +45,7 @@ class Trailer(Struct, frozen=True, kw_only=True):
     terminated: bool
     success: bool | None
     cut: bool
-    claim: Claim | None
+    claim: EvalJobRef | None
 
 
 def columns_of(external: External) -> tuple[Column, ...]:
@@ -67,7 +68,7 @@ def largest_size(external: External) -> int:
     return (external.max_steps + 1) * (row_bytes + 8) + _TRAILER_ROOM
 
 
-def decode(content: memoryview) -> tuple[Recording, Claim | None]:
+def decode(content: memoryview) -> tuple[Recording, EvalJobRef | None]:
     """Read an episode. Its observations are views of `content`, which may be a mapped file of any size."""
     try:
         return _decode_format_3(content) if _FORMAT_3 in bytes(content[:12]) else _decode(content)
@@ -75,7 +76,7 @@ def decode(content: memoryview) -> tuple[Recording, Claim | None]:
         raise DamagedEpisode(f"its file is damaged ({str(error)[:200]})") from None
 
 
-def _decode(content: memoryview) -> tuple[Recording, Claim | None]:
+def _decode(content: memoryview) -> tuple[Recording, EvalJobRef | None]:
     body = content[: -_FOOTER.size]
     length, checksum, magic = _FOOTER.unpack(content[-_FOOTER.size :])
     if (checksum, magic) != (zlib.crc32(body), _MAGIC):

@@ -1,17 +1,17 @@
-"""What workers ask and the trainer answers. docs/formats.md describes the exchange."""
+"""What workers ask and the trainer answers. docs/reference/formats.md describes the exchange."""
 
 import zlib
 from typing import Annotated, Protocol
 
 from msgspec import Meta, Struct
 
-from mtsac.core.experience import Fault, Gradients, Role, Transitions
-from mtsac.core.goal_rule import GoalRule
-from mtsac.core.origin import Origin
-from mtsac.core.scores import Outcome, Plan
-from mtsac.core.settings import Config, Count
-from mtsac.core.snapshot import Snapshot
 from mtsac.errors import BadMessage
+from mtsac.records.experience import Fault, Gradients, Role, Transitions
+from mtsac.records.goal_rule import GoalRule
+from mtsac.records.origin import Origin
+from mtsac.records.scores import Outcome, Plan
+from mtsac.records.snapshot import Snapshot
+from mtsac.settings.schema import Config, Count
 
 PROTOCOL = 4
 LARGEST_PIECE = 4 * 2**20  # bytes
@@ -52,7 +52,7 @@ class Failed(Message, frozen=True):
     fault: Fault
 
 
-class Claim(Struct, frozen=True):
+class EvalJobRef(Struct, frozen=True):
     """That a recording answers a job."""
 
     start: Name  # of the trainer that gave the job out
@@ -85,7 +85,7 @@ class Piece(Struct, frozen=True):
             raise BadMessage(f"a piece of it is malformed ({error})") from None
 
 
-class Visit(Message, frozen=True):
+class ClientRequest(Message, frozen=True):
     """All that a user's own loop ever sends, once it has joined."""
 
     tasks: tuple[Count, ...]  # that it can run
@@ -99,7 +99,7 @@ class Visit(Message, frozen=True):
     piece_bytes: Annotated[int, Meta(ge=0, le=LARGEST_PIECE)] = LARGEST_PIECE  # of weights that it wants in the answer
 
 
-Ask = Visit | Hello | Poll | Alive | Transitions | Gradients | Score | Failed
+Ask = ClientRequest | Hello | Poll | Alive | Transitions | Gradients | Score | Failed
 
 
 class Request(Struct, frozen=True):
@@ -158,7 +158,7 @@ class Receipt(Struct, frozen=True):
     is_damaged: bool = False  # which is the reason for the refusal
 
 
-class Turn(Message, frozen=True):
+class ClientReply(Message, frozen=True):
     """The answer to a visit."""
 
     trains: bool  # the run wants training episodes
@@ -188,7 +188,7 @@ class Refused(Message, frozen=True):
     reason: str
 
 
-Work = Turn | Identify | Welcome | Act | Evaluate | Wait | Stop | Rejoin | Refused
+Work = ClientReply | Identify | Welcome | Act | Evaluate | Wait | Stop | Rejoin | Refused
 
 
 class Answer(Struct, frozen=True):

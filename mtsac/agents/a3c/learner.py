@@ -7,17 +7,17 @@ from typing import Any
 import numpy as np
 import torch
 
+from mtsac.acting.inheritance import grown, inherit
+from mtsac.acting.model import Model, layouts
 from mtsac.agents.a3c.loss import trained
-from mtsac.core.experience import Gradients
-from mtsac.core.settings import Config
-from mtsac.core.snapshot import Tensors
-from mtsac.core.spec import PolicySpec
-from mtsac.core.statistics import FeatureStatistics
 from mtsac.errors import BadMessage
 from mtsac.networks.building import prepare
 from mtsac.networks.checks import check_network, check_size, within_memory
-from mtsac.policy.inheritance import grown, inherit
-from mtsac.policy.model import Model, layouts
+from mtsac.records.experience import Gradients
+from mtsac.records.snapshot import Tensors
+from mtsac.records.spec import PolicySpec
+from mtsac.settings.schema import Config
+from mtsac.spaces.statistics import FeatureStatistics
 
 log = logging.getLogger(__name__)
 
@@ -46,7 +46,7 @@ class A3c:
         self._optimizer = kind([self._weights], lr=settings.learning_rate, eps=1e-5)
         self._pending, self._pending_count = torch.zeros_like(self._weights), 0
         self._gradient_norm = 0.0
-        floor = spec.sight.deviation_floor()[: spec.sight.actor_number_size]
+        floor = spec.layout.deviation_floor()[: spec.layout.actor_number_size]
         self._statistics = FeatureStatistics(len(config.tasks), floor, any_units=True)
 
     def take(self, experience: Gradients, lag: int) -> None:
@@ -88,10 +88,10 @@ class A3c:
         if (moments := experience.feature_moments) is None:
             return
         if moments.shape != (3, self._model.task_mean.shape[1]) or not (
-            np.isfinite(moments).all() and experience.spans
+            np.isfinite(moments).all() and experience.step_counts
         ):
             raise BadMessage("the features' moments have the wrong shape, or are not finite")
-        self._statistics.add(experience.spans[0].task, moments)
+        self._statistics.add(experience.step_counts[0].task, moments)
         self._tensors["task_mean"][:], self._tensors["task_scale"][:] = self._statistics.mean_and_scale()
 
     def _step(self) -> None:

@@ -4,10 +4,10 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from mtsac.core.experience import Trajectory
-from mtsac.core.settings import A3cSettings
-from mtsac.policy.heads import Categorical, Gaussian, head_of
-from mtsac.policy.model import Model
+from mtsac.acting.heads import Categorical, Gaussian, head_of
+from mtsac.acting.model import Model
+from mtsac.records.experience import Trajectory
+from mtsac.settings.schema import A3cSettings
 
 
 def advantages(

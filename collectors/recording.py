@@ -1,0 +1,150 @@
+"""A policy's episodes as Minari datasets."""
+
+import argparse
+import logging
+import os
+from collections.abc import Callable, Iterator
+from contextlib import closing
+from typing import Any
+
+import numpy as np
+from gymnasium import Space
+from gymnasium.envs.registration import EnvSpec, WrapperSpec
+from gymnasium.spaces import Box, flatten_space, unflatten
+from gymnasium.vector.utils import concatenate, create_empty_array
+from minari.data_collector import EpisodeBuffer
+from msgspec.structs import replace
+
+from collectors.chosen_tasks import ChosenTasks, checked_seed, choose_tasks, opened
+from collectors.evaluator import play
+from mtsac.acting.policy import Policy
+from mtsac.cli import common
+from mtsac.datasets.minari import Header, dataset_id, write_dataset
+from mtsac.envs.env import UNOBSERVED, Env, Step
+from mtsac.envs.pool import EnvPool
+from mtsac.envs.probe import TaskTraits
+from mtsac.errors import InputError, RunError
+from mtsac.extensions import plugins
+from mtsac.policy_files import policy_of
+from mtsac.records.scores import Plan, Start
+from mtsac.settings import keys, privacy
+from mtsac.spaces.structure import images_in
+from mtsac.store.checkpoint import Checkpoint
+
+log = logging.getLogger(__name__)
+
+
+def record_datasets(arguments: argparse.Namespace) -> None:
+    with opened(arguments.checkpoint, arguments.trust_imports) as checkpoint:
+        _record(checkpoint, arguments)
+
+
+def _record(checkpoint: Checkpoint, arguments: argparse.Namespace) -> None:
+    out, chosen = arguments.out.absolute(), choose_tasks(checkpoint, arguments.task)
+    plan = replace(checkpoint.plan, seed=checked_seed(arguments.seed, checkpoint.plan.seed), stop_at_success=False)
+    ids = {task: dataset_id(chosen.name(task)) for task in chosen.played}
+    if taken := [name for name in ids.values() if os.path.lexists(out / name)]:
+        raise InputError(f"{out / taken[0]} exists. Remove it, or choose another --out.")
+    common.end_tidily_on_signals()
+    policy = policy_of(checkpoint, arguments.checkpoint, arguments.trust_imports)
+    chosen, traits = chosen.checked(policy.spec)
+    with closing(EnvPool(chosen.config)) as pool:
+        for task, name in ids.items():
+            seen = traits[task].observations
+            facts = {"task": chosen.name(task), "policy_digest": policy.digest, "policy_version": policy.version}
+            facts |= {"action_noise": arguments.noise, "start_seed": plan.unscored_start(0).seed}
+            spaces = flatten_space(seen) if _is_flattened(seen) else seen, traits[task].actions
+            header = Header(name, *spaces, _env_spec(chosen, task, flat=not _is_flattened(seen)), facts)
+            steps = write_dataset(out, header, _episodes(pool, chosen, policy, plan, task, traits[task], arguments))
+            common.print_result(f"wrote {steps:,} steps to {out / name}")
+
+
+def _is_flattened(space: Space[Any]) -> bool:
+    """Images keep their shapes and their bytes."""
+    return not isinstance(space, Box) and not any(images_in(space))
+
+
+def _env_spec(chosen: ChosenTasks, task: int, flat: bool) -> EnvSpec:
+    """For Minari's `recover_environment`."""
+    settings = keys.flatten(privacy.shareable(chosen.config))
+    config = {key: value for key, value in settings.items() if key.startswith(("tasks", "metaworld.", "policy."))}
+    flatten = WrapperSpec("FlattenObservation", "gymnasium.wrappers:FlattenObservation", {})
+    return EnvSpec(
+        "mtsac/Task-v0",
+        "mtsac:make_task",
+        kwargs={"config": config, "name": chosen.name(task)},
+        disable_env_checker=True,
+        additional_wrappers=() if flat else (flatten,),
+    )
+
+
+class _Recorder:
+    """An environment that keeps what passes through it."""
+
+    def __init__(self, env: Env) -> None:
+        self._env, self.reports_success, self.steps_per_frame = env, env.reports_success, env.steps_per_frame
+        self.render, self.close = env.render, env.close
+
+    def reset(self, start: Start) -> Any:
+        self.observations, self.actions, self.steps = [np.array(self._env.reset(start))], [], []  # type: list[Any], list[Any], list[Step]
+        return self.observations[0].copy()
+
+    def step(self, action: Any, repeat: int = 1, look: bool = True) -> Step:
+        self.steps.append(step := self._env.step(action))
+        self.actions.append(action if step.executed is None else step.executed[0])
+        self.observations.append(np.array(self.steps[-1].observation))
+        return self.steps[-1]
+
+    def episode(self, space: Space[Any]) -> EpisodeBuffer:
+        if UNOBSERVED in self.steps[-1].info and self.steps[-1].truncated and len(self.steps) > 1:
+            del self.steps[-1], self.actions[-1], self.observations[-1]
+        observations: Any = np.array(self.observations)
+        if not isinstance(space, Box) and not _is_flattened(space):
+            parts = [unflatten(space, one) for one in observations]
+            room: Any = create_empty_array(space, len(parts))
+            observations = concatenate(space, parts, room)
+        truncations = [step.truncated for step in self.steps]
+        truncations[-1] = truncations[-1] or not self.steps[-1].terminated
+        reported = any(step.success is not None for step in self.steps)
+        return EpisodeBuffer(
+            observations=observations,
+            actions=np.array(self.actions),
+            rewards=[step.reward for step in self.steps],
+            terminations=[step.terminated for step in self.steps],
+            truncations=truncations,
+            infos={"success": np.array([False] + [bool(step.success) for step in self.steps])} if reported else {},
+        )
+
+
+def _episodes(
+    pool: EnvPool,
+    chosen: ChosenTasks,
+    policy: Policy,
+    plan: Plan,
+    task: int,
+    traits: TaskTraits,
+    arguments: argparse.Namespace,
+) -> Iterator[EpisodeBuffer]:
+    name, rng = chosen.name(task), np.random.default_rng([plan.seed, task])
+    with plugins.blamed(f"task '{name}' failed", kind=RunError):
+        recorder = _Recorder(pool.take(task))
+        for episode in range(arguments.episodes):
+            act = _noisy(policy.episode(chosen.played[task]), traits, arguments.noise, rng)
+            start = plan.unscored_start(episode)
+            if play(recorder, act, plan, task, start, lambda: None).void:
+                log.warning(f"episode {episode} of task '{name}' is void, and is left out")
+            else:
+                yield recorder.episode(traits.observations)
+
+
+def _noisy(
+    act: Callable[[Any], Any], traits: TaskTraits, sigma: float, rng: np.random.Generator
+) -> Callable[[Any], Any]:
+    if not sigma:
+        return act
+    if not isinstance(space := traits.actions, Box):
+        raise InputError("--noise is for Box actions, and this policy's are Discrete.")
+    radius = np.where(space.high - space.low < 1e15, (space.high - space.low) / 2, 1.0)
+    return lambda seen: (
+        (act(seen) + sigma * radius * rng.normal(size=space.shape)).clip(space.low, space.high).astype(space.dtype)
+    )

@@ -1,0 +1,53 @@
+"""The default networks in numpy: torch takes seconds to load, and its overhead is many times their arithmetic."""
+
+import numpy as np
+
+from mtsac.records.snapshot import Tensors
+from mtsac.records.spec import PolicySpec
+
+
+def actor(tensors: Tensors, spec: PolicySpec) -> "Perceptron | None":
+    network = spec.network
+    if network.family not in ("mlp", "multihead") or any(slot.image_format for slot in spec.layout.actor):
+        return None
+    return Perceptron(tensors, network.kwargs.get("layer_norm", network.layer_norm))
+
+
+class Perceptron:
+    """The actor of `networks/perceptron.py`, on views of a snapshot's tensors."""
+
+    def __init__(self, tensors: Tensors, layer_norm: bool) -> None:
+        depth = sum(name.startswith("actor.trunk.") for name in tensors) // 2
+        names = [f"trunk.layers.{index}." for index in range(depth)]
+        names.append("head.task_" if "actor.head.task_bias" in tensors else "head.")
+        *self._trunk, self._head = ((tensors[f"actor.{name}weight"], tensors[f"actor.{name}bias"]) for name in names)
+        self._task_input, self._layer_norm = tensors["actor.task_input"], layer_norm
+
+    def __call__(self, features: np.ndarray, tasks: list[int] | int) -> np.ndarray:
+        if not isinstance(tasks, int) and len(tasks) == 1:
+            return self._one(features[0], tasks[0])[None]
+        x = features
+        for index, (weight, bias) in enumerate(self._trunk):
+            x = x @ weight.T
+            x += bias if index else bias + self._task_input.take(tasks, 0)
+            if self._layer_norm:
+                x -= x.sum(1, keepdims=True) / x.shape[1]
+                x *= (np.vecdot(x, x) / x.shape[1] + 1e-5)[:, None] ** -0.5
+            np.maximum(x, 0, out=x)
+        weight, bias = (part.take(tasks, 0) if self._head[0].ndim == 3 else part for part in self._head)
+        outputs: np.ndarray = (x @ weight.T if isinstance(tasks, int) else np.matvec(weight, x)) + bias
+        return outputs
+
+    def _one(self, x: np.ndarray, task: int) -> np.ndarray:
+        """Twice as fast as a batch of one, and it is what every score runs on."""
+        for index, (weight, bias) in enumerate(self._trunk):
+            x = weight.dot(x) + bias
+            if not index:
+                x += self._task_input[task]
+            if self._layer_norm:
+                x -= x.sum() / len(x)
+                x *= (float(x.dot(x)) / len(x) + 1e-5) ** -0.5
+            np.maximum(x, 0, out=x)
+        head, bias = self._head
+        outputs: np.ndarray = head[task].dot(x) + bias[task] if head.ndim == 3 else head.dot(x) + bias
+        return outputs

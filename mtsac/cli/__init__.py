@@ -1,0 +1,1 @@
+"""The commands, one in each file. `common.py` has what they share."""

@@ -1,1 +1,0 @@
-"""What every other package speaks in: settings, parts, snapshots, experience and scores."""

@@ -1,0 +1,1 @@
+"""Makes tasks' environments, checks them, and gives all of them one interface."""

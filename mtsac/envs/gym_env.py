@@ -1,0 +1,101 @@
+"""A Gymnasium environment, as rollouts step it."""
+
+import copy
+import random
+import sys
+from collections.abc import Callable
+from contextlib import ExitStack
+from typing import Any
+
+import gymnasium
+import numpy as np
+from numpy.typing import NDArray
+
+from mtsac.envs.env import Environment, Step
+from mtsac.envs.goals.episode_log import EpisodeLog, goal_layer
+from mtsac.envs.info_keys import read_correction, read_success
+from mtsac.records.scores import Start
+from mtsac.spaces.structure import describe, rebuild
+
+
+def array_maker(space: gymnasium.Space[Any]) -> Callable[[Any], NDArray[Any]]:
+    """What is no Box is flattened, exactly as a loaded policy does it."""
+    if isinstance(space, gymnasium.spaces.Box):
+        return np.asarray
+    plain = rebuild(describe(space))
+    return lambda observation: np.asarray(gymnasium.spaces.flatten(plain, observation))
+
+
+def seed_globals(seed: int) -> None:
+    """Many tasks draw from the process's own streams, and not from `np_random`."""
+    random.seed(seed)
+    np.random.seed(seed)
+    if torch := sys.modules.get("torch"):
+        torch.default_generator.manual_seed(seed)
+
+
+class GymEnv:
+    reports_success = False
+    steps_per_frame = 1
+
+    def __init__(self, env: Environment, only_last_success: bool = False) -> None:
+        self.tape: EpisodeLog | None = None
+        self._only_last_success, self._stack = only_last_success, ExitStack()
+        self._env, self._as_array = env, array_maker(env.observation_space)
+        self.simulator = env.unwrapped
+        self._renderer = getattr(env.unwrapped, "mujoco_renderer", None)
+
+    def record(self) -> EpisodeLog:
+        """From now on, keep each episode's steps for hindsight."""
+        if self.tape is None:
+            self.tape = EpisodeLog()
+            self._stack.enter_context(self.tape.listening(goal_layer(self._env)))
+        return self.tape
+
+    def reset(self, start: Start) -> NDArray[Any]:
+        seed_globals(start.reset_seed)
+        return self.begin(start.reset_seed)
+
+    def begin(self, seed: int | None = None) -> NDArray[Any]:
+        self._take_context()
+        observation = self._as_array(self._env.reset(seed=seed)[0])
+        if self.tape:
+            self.tape.note(None, 0, Step(observation, 0.0))
+        return observation
+
+    def step(self, action: Any, repeat: int = 1, look: bool = True) -> Step:
+        self._take_context()
+        total, steps, success, corrections = 0.0, 0, None, {}
+        terminated = truncated = False
+        while steps < repeat and not (terminated or truncated):
+            observation, reward, terminated, truncated, info = self._env.step(copy.copy(action))  # it may write to it
+            total += np.asarray(reward, dtype=float).item()
+            steps += 1
+            if (correction := read_correction(info)) is not None:
+                corrections[steps] = correction
+            if (flag := read_success(info, bool(terminated or truncated) or not self._only_last_success)) is not None:
+                success = success or flag
+        # Over `repeat`, not `steps`: a reward at a terminal step then keeps its weight beside the others.
+        step = Step(
+            self._as_array(observation), total / repeat, bool(terminated), bool(truncated), success, steps, info
+        )
+        if corrections:
+            executed = [np.reshape(corrections.get(one + 1, action), np.shape(action)) for one in range(steps)]
+            step = step._replace(executed=np.array(executed))
+        if self.tape:
+            self.tape.note(action, repeat, step)
+        return step
+
+    def render(self) -> NDArray[Any]:
+        self._take_context()
+        return np.asarray(self._env.render())
+
+    def close(self) -> None:
+        self._take_context()
+        self._stack.close()
+        self._env.close()
+
+    def _take_context(self) -> None:
+        """Gymnasium's MuJoCo tasks draw in whichever OpenGL context was made last, which may be another task's."""
+        if viewer := getattr(self._renderer, "viewer", None):
+            viewer.make_context_current()

@@ -1,0 +1,61 @@
+"""Keeps the keys of a Dict observation in the order that a policy was trained on, however a task declares them.
+
+Features are the observation's arrays end to end. Without this, a task that listed the same keys in another order would
+hand each network input another key's numbers.
+"""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import gymnasium
+from gymnasium.spaces import Dict
+from msgspec.structs import replace
+
+from mtsac.envs.env import Environment
+from mtsac.records.spec import PolicySpec
+from mtsac.settings import keys
+from mtsac.settings.schema import Config, Task
+
+
+def list_keys(space: gymnasium.Space[Any], prefix: str = "") -> tuple[str, ...]:
+    """List a Dict space's keys in order. A nested key is like "pixels/front"."""
+    if not isinstance(space, Dict):
+        return (prefix.rstrip("/"),) if prefix else ()
+    return tuple(key for name, part in space.items() for key in list_keys(part, f"{prefix}{name}/"))
+
+
+def in_order(space: gymnasium.Space[Any], order: Sequence[str] | None, prefix: str = "") -> gymnasium.Space[Any]:
+    """Sort the keys that `order` has. Any other key keeps its place, so a renamed key moves no other."""
+    if not (order and isinstance(space, Dict)):
+        return space
+    places = {
+        name: place
+        for place, key in reversed(list(enumerate(order)))
+        for name in space
+        if f"{key}/".startswith(f"{prefix}{name}/")
+    }
+    known = iter(sorted(places, key=places.__getitem__))
+    names = [next(known) if name in places else name for name in space]
+    return Dict([(name, in_order(space[name], order, f"{prefix}{name}/")) for name in names], sort_keys=False)
+
+
+def with_keys_in_order(env: Environment, task: Task) -> Environment:
+    """Declare the environment's observations in the task's order. They are dicts, so they themselves need no change."""
+    space = in_order(env.observation_space, task.observation_keys)
+    if list_keys(space) == list_keys(env.observation_space):
+        return env
+    ordered = gymnasium.Wrapper[Any, Any, Any, Any](env)
+    ordered.observation_space = space
+    return ordered
+
+
+def ordered_like(config: Config, policy: PolicySpec, renamed: Mapping[str, str]) -> Config:
+    """Give each task that has no order yet that of the policy's task of its name, or else of the policy's first."""
+
+    def ordered(task: Task) -> Task:
+        name = renamed.get(task.name, task.name)
+        spaces = policy.spaces.of(policy.task_names.index(name) if name in policy.task_names else 0)
+        is_dict = "dict" in (spaces.structure or ())
+        return replace(task, observation_keys=tuple(spaces.leaves)) if is_dict and not task.observation_keys else task
+
+    return keys.amended(config, {"tasks": list(map(ordered, config.tasks))})

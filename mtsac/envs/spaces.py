@@ -1,0 +1,74 @@
+"""The spaces of a task list: those that all share, or else room for the widest."""
+
+import math
+from collections.abc import Mapping, Sequence
+
+import numpy as np
+from gymnasium.spaces import Box, Discrete, flatdim
+from msgspec.structs import replace
+
+from mtsac.envs.probe import TaskTraits
+from mtsac.errors import InputError
+from mtsac.settings.schema import Task
+from mtsac.spaces.structure import describe, images_in
+from mtsac.spaces.task_spaces import Spaces, TaskActions
+
+_AS_GOOD_AS_INFINITE = 1e15  # people write "no bound" as the largest float too
+
+
+def shared_spaces(tasks: Sequence[Task], traits: Mapping[str, TaskTraits], encodes: bool) -> Spaces:
+    found = {task.name: spaces_of(task, traits[task.name], encodes) for task in tasks}
+    first_name, first = next(iter(found.items()))
+    for name, spaces in found.items():
+        if spaces.choices != first.choices:
+            raise InputError(
+                f"tasks '{first_name}' and '{name}' do not fit together: the first has {_actions(first)}, "
+                f"the second {_actions(spaces)}. Train them in separate runs, or wrap them to match."
+            )
+    own = tuple(found.values())
+    actions = tuple(spaces.tasks[0] for spaces in own)
+    if all(replace(spaces, tasks=()) == replace(first, tasks=()) for spaces in own):
+        return replace(first, tasks=actions)
+    observation_size = max(math.prod(spaces.observation_shape) for spaces in own)
+    action_size = max(math.prod(spaces.action_shape) for spaces in own)
+    return Spaces((observation_size,), False, () if first.choices else (action_size,), first.choices, actions, own=own)
+
+
+def _actions(spaces: Spaces) -> str:
+    return f"{spaces.choices} discrete actions" if spaces.choices else "continuous actions"
+
+
+def spaces_of(task: Task, traits: TaskTraits, encodes: bool = True) -> Spaces:
+    """Without a network that `encodes` them, images are numbers like any others."""
+    name, observations, actions = task.name, traits.observations, traits.actions
+    try:
+        structure = None if isinstance(observations, Box) else describe(observations)
+    except TypeError as error:
+        raise InputError(f"task '{name}': {error}. Wrap it so that they have a fixed size.") from None
+    seen = (
+        ((flatdim(observations),), False) if structure else (observations.shape or (), observations.dtype == np.uint8)
+    )
+    images = tuple(images_in(observations)) if encodes else ()
+    if isinstance(actions, Discrete):
+        first = TaskActions(name, (float(actions.start),), (), "int64")
+        return Spaces(*seen, (), int(actions.n), (first,), structure, images=images)
+    if not isinstance(actions, Box) or not np.issubdtype(actions.low.dtype, np.floating):
+        raise InputError(f"task '{name}': actions in {actions} are not supported, only a float Box or Discrete.")
+    low, high = _bounds(task, actions)
+    return Spaces(
+        *seen, actions.shape, 0, (TaskActions(name, low, high, str(actions.dtype)),), structure, images=images
+    )
+
+
+def _bounds(task: Task, actions: Box) -> tuple[tuple[float, ...], tuple[float, ...]]:
+    low, high = actions.low.astype(float).ravel(), actions.high.astype(float).ravel()
+    if task.action_range:
+        if any(np.size(bound) not in (1, len(low)) for bound in task.action_range):
+            raise InputError(f"task '{task.name}': each end of 'action_range' must be one number, or {len(low)}.")
+        low, high = np.maximum(low, task.action_range[0]), np.minimum(high, task.action_range[1])
+        if (low > high).any() or (low == high).all():
+            raise InputError(f"task '{task.name}': 'action_range' leaves no room within {actions}.")
+    # Only a run of an earlier format has unbounded actions and no range.
+    has_low, has_high = np.abs(low) < _AS_GOOD_AS_INFINITE, np.abs(high) < _AS_GOOD_AS_INFINITE
+    low = np.where(has_low, low, np.where(has_high, high - 2, -1))
+    return tuple(low.tolist()), tuple(np.where(has_high, high, low + 2).tolist())

@@ -1,1 +1,0 @@
-"""The policy that acts on a snapshot."""

@@ -1,0 +1,143 @@
+"""What acting on a version gives, as collectors make it and learners take it."""
+
+import zlib
+from collections.abc import Sequence
+from typing import Annotated, Literal
+
+import numpy as np
+from msgspec import Meta, Struct, field, structs
+
+from mtsac.records.goal_rule import GoalRule
+from mtsac.records.scores import Outcome
+from mtsac.settings.schema import Count
+from mtsac.spaces.features import packed
+
+Role = Literal["collect", "gradients", "evaluate", "loop"]  # the last is a user's own; the others are commands
+
+
+class Fault(Struct, frozen=True):
+    """An exception in a task."""
+
+    task: Count
+    traceback: Annotated[str, Meta(max_length=20_000)]
+
+
+class StepCount(Struct, frozen=True, array_like=True):
+    """Simulator steps taken in one episode of one task, and the mean of each logged `info` key over them."""
+
+    task: Count
+    steps: Annotated[int, Meta(ge=0, le=10**7)]
+    info: dict[str, float] = field(default_factory=dict)
+
+
+class Trajectory(Struct, frozen=True):
+    """n decisions in one episode: n + 1 feature rows, n actions as the policy gave them, n rewards."""
+
+    task: Count
+    features: np.ndarray
+    actions: np.ndarray
+    rewards: np.ndarray
+    terminated: bool
+    episode: Count = 0  # a key that all pieces of the episode share
+    solved: bool = False  # the episode ends here, and was a success
+    demonstrated: np.ndarray | None = None  # for each decision: whether it was shown, and not the policy's
+    earlier_return: float = 0.0  # the episode's discounted sum before this piece, which alone would understate returns
+
+
+class Trajectories(Struct, frozen=True):
+    """Several of them end to end, so that a chunk costs the trainer a few array operations and not a few each."""
+
+    tasks: tuple[Count, ...]
+    lengths: tuple[Annotated[int, Meta(ge=1, le=10**7)], ...]
+    terminated: tuple[bool, ...]
+    numbers: np.ndarray  # the features that are no bytes
+    pixels: np.ndarray  # the others, as bytes
+    actions: np.ndarray
+    rewards: np.ndarray
+    demonstrated: np.ndarray
+    episodes: tuple[Count, ...]
+    solved: tuple[bool, ...]
+    earlier_returns: tuple[float, ...]
+
+    @classmethod
+    def join(cls, parts: Sequence[Trajectory], byte_size: int = 0) -> "Trajectories":
+        return cls(
+            tuple(part.task for part in parts),
+            tuple(len(part.rewards) for part in parts),
+            tuple(part.terminated for part in parts),
+            *packed(np.concatenate([part.features for part in parts]), byte_size),
+            np.concatenate([part.actions for part in parts]),
+            np.concatenate([part.rewards for part in parts]),
+            np.concatenate(
+                [np.zeros(len(p.rewards), bool) if p.demonstrated is None else p.demonstrated for p in parts]
+            ),
+            tuple(part.episode for part in parts),
+            tuple(part.solved for part in parts),
+            tuple(part.earlier_return for part in parts),
+        )
+
+    @classmethod
+    def chain(cls, parts: Sequence["Trajectories"]) -> "Trajectories | None":
+        if len(parts) < 2:
+            return parts[0] if parts else None
+        columns = zip(*map(structs.astuple, parts), strict=True)
+        return cls(*(sum(one, ()) if isinstance(one[0], tuple) else np.concatenate(one) for one in columns))  # type: ignore[arg-type]
+
+
+class Experience(Struct, frozen=True, tag=True, kw_only=True):
+    """What acting on one version gave."""
+
+    version: Count
+    ticket: Count
+    step_counts: tuple[StepCount, ...]
+    outcomes: tuple[Outcome, ...] = ()  # of the episodes that ended
+    faults: tuple[Fault, ...] = ()
+
+    @property
+    def steps(self) -> int:
+        return sum(span.steps for span in self.step_counts)
+
+
+class Transitions(Experience, frozen=True, kw_only=True):
+    trajectories: Trajectories | None  # None if faults left nothing to learn from
+    relabelled: Trajectories | None = None  # steps of those, towards other goals
+    goal_rules: tuple[tuple[Count, GoalRule], ...] = ()  # by task, where this chunk has added to what was known
+
+
+class Gradients(Experience, frozen=True, kw_only=True):
+    gradient: np.ndarray | None  # of all parameters, in name order; None if a fault left nothing to learn from
+    feature_moments: np.ndarray | None = None  # of its steps, with `policy.normalize`
+
+
+class Recording(Struct, frozen=True, kw_only=True):
+    """A whole episode from a user's own loop, step by step. A discarded one has no steps."""
+
+    id: Annotated[str, Meta(pattern="^[0-9a-f]{32}$")]
+    task: str
+    purpose: Literal["training", "score", "demonstration"]
+    version: Count | None  # that acted in it
+    observations: dict[str, np.ndarray]  # by part, and one more than the actions
+    actions: np.ndarray
+    rewards: np.ndarray
+    corrected: np.ndarray
+    terminated: bool
+    success: bool | None
+    cut: bool = False  # by a limit of the run's, and not by the task
+
+    @property
+    def expert(self) -> np.ndarray:
+        """For each step, whether its action is one to imitate. Those of a demonstration that has failed are not."""
+        has_failed = self.purpose == "demonstration" and self.success is False
+        return np.zeros_like(self.corrected) if has_failed else self.corrected
+
+    def outcome(self, task: int) -> Outcome:
+        """Judge it as the policy's own work: an episode in which it was helped, or that was discarded, fails."""
+        steps, start = len(self.actions), 0
+        spoilt = bool(self.corrected.any()) or not steps
+        success = None if self.success is None else self.success and not spoilt
+        for rows in self.observations.values():
+            start = zlib.crc32(rows[:1].tobytes(), start)
+        is_void = spoilt and self.purpose == "score"
+        return Outcome(
+            task, steps, sum(self.rewards.tolist(), 0.0), success, is_void, self.cut, start if steps else None
+        )

@@ -1,1 +1,0 @@
-"""What collectors are asked for, and how it reaches the learner."""

@@ -1,1 +1,0 @@
-"""Which version earned which score, and the files that follow from it."""

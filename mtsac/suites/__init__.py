@@ -1,1 +1,0 @@
-"""Where tasks come from, and the environments that step them."""

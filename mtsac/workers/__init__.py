@@ -1,0 +1,1 @@
+"""Starts a run's worker processes, and watches them. Their own code is in the `collectors` package."""
