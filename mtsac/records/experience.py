@@ -22,6 +22,14 @@ class Fault(Struct, frozen=True):
     traceback: Annotated[str, Meta(max_length=20_000)]
 
 
+class TaskProgress(Struct, frozen=True, array_like=True):
+    """How a task's recent training episodes have gone. Collectors explore by this."""
+
+    success: float
+    episode_steps: float
+    stuck: bool
+
+
 class StepCount(Struct, frozen=True, array_like=True):
     """Simulator steps taken in one episode of one task, and the mean of each logged `info` key over them."""
 
