@@ -6,7 +6,7 @@ from typing import Annotated, Protocol
 from msgspec import Meta, Struct
 
 from mtsac.errors import BadMessage
-from mtsac.records.experience import Fault, Gradients, Role, Transitions
+from mtsac.records.experience import Fault, Gradients, Role, TaskProgress, Transitions
 from mtsac.records.goal_rule import GoalRule
 from mtsac.records.origin import Origin
 from mtsac.records.scores import Outcome, Plan
@@ -120,14 +120,6 @@ class Welcome(Message, frozen=True):
     start: Name
     config: Config
     run_ids: tuple[Id, ...] = ()  # whose waiting episodes the trainer takes, its own first
-
-
-class TaskProgress(Struct, frozen=True, array_like=True):
-    """How a task is doing in training, which decides how it is explored."""
-
-    success: float
-    episode_steps: float
-    stuck: bool
 
 
 class Act(Message, frozen=True):
