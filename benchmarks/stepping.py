@@ -1,4 +1,4 @@
-"""Time of one MT10 step on one core: 160-step episodes of random actions, resets included, every step in full."""
+"""Times one MT10 step on one core, in 160-step episodes of random actions. Resets count, and no action is held."""
 
 import argparse
 import importlib.util
@@ -16,9 +16,9 @@ from mtsac.envs.metaworld.names import GOALS, MT10
 from mtsac.records.scores import Start
 from mtsac.settings.schema import MetaWorldSettings
 
-EPISODE = 160
+EPISODE_STEPS = 160
 POOL_SIZE = 8
-ACTIONS = np.random.default_rng(0).uniform(-1, 1, (EPISODE, 4)).astype(np.float32)
+ACTIONS = np.random.default_rng(0).uniform(-1, 1, (EPISODE_STEPS, 4)).astype(np.float32)
 
 
 @measuring.on_core(0)
@@ -38,8 +38,10 @@ def measure(arguments: argparse.Namespace) -> dict[str, Any]:
 
 
 def _lean() -> Contender:
-    envs, goals = [MetaWorldEnv(name, MT10, MetaWorldSettings()) for name in MT10], itertools.cycle(range(GOALS))
-    for env, goal in itertools.product(envs, range(GOALS)):  # as in a run past its first minute
+    """Step the lean environments that training uses."""
+    envs = [MetaWorldEnv(name, MT10, MetaWorldSettings()) for name in MT10]
+    goals = itertools.cycle(range(GOALS))
+    for env, goal in itertools.product(envs, range(GOALS)):  # fill the reset caches, as a run's first minute does
         env.reset(Start(0, goal))
 
     def episodes() -> int:
@@ -48,13 +50,15 @@ def _lean() -> Contender:
             env.reset(Start(0, goal))
             for action in ACTIONS:
                 env.step(action)
-        return len(envs) * EPISODE
+        return len(envs) * EPISODE_STEPS
 
     return episodes
 
 
 def _stock() -> Contender:
-    envs, goals = {name: lean.build(name, lean=False) for name in MT10}, itertools.cycle(range(GOALS))
+    """Step Meta-World's own environments."""
+    envs = {name: lean.build(name, lean=False) for name in MT10}
+    goals = itertools.cycle(range(GOALS))
 
     def episodes() -> int:
         goal = next(goals)
@@ -62,19 +66,20 @@ def _stock() -> Contender:
             lean.reset_to(env, lean.goals(MT10, name, 0, True)[goal])
             for action in ACTIONS:
                 env.step(action)
-        return len(envs) * EPISODE
+        return len(envs) * EPISODE_STEPS
 
     return episodes
 
 
 def _physics() -> Contender:
-    """Stock's models under the controls that these actions give, with no observation, reward or settling."""
-    kind, recordings = mujoco.mjtState.mjSTATE_INTEGRATION, []
+    """Run only MuJoCo, on recorded controls. With no observation, reward or reset, this is the least possible time."""
+    full_state = mujoco.mjtState.mjSTATE_INTEGRATION
+    recordings = []
     for name in MT10:
         env = lean.build(name, lean=False)
         lean.reset_to(env, lean.goals(MT10, name, 0, True)[0])
-        start = np.empty(mujoco.mj_stateSize(env.model, kind))
-        mujoco.mj_getState(env.model, env.data, start, kind)
+        start = np.empty(mujoco.mj_stateSize(env.model, full_state))
+        mujoco.mj_getState(env.model, env.data, start, full_state)
         controls = []
         for action in ACTIONS:
             env.step(action)
@@ -82,18 +87,21 @@ def _physics() -> Contender:
         recordings.append((env.model, env.data, env.frame_skip, start, controls))
 
     def episodes() -> int:
-        for model, data, frames, start, controls in recordings:
-            mujoco.mj_setState(model, data, start, kind)
+        for model, data, frame_skip, start, controls in recordings:
+            mujoco.mj_setState(model, data, start, full_state)
             hand, gripper = data.mocap_pos, data.ctrl
-            for hand[:], gripper[:] in controls:
-                mujoco.mj_step(model, data, frames)
+            for hand_position, gripper_control in controls:
+                hand[:] = hand_position
+                gripper[:] = gripper_control
+                mujoco.mj_step(model, data, frame_skip)
                 mujoco.mj_forward(model, data)
-        return len(recordings) * EPISODE
+        return len(recordings) * EPISODE_STEPS
 
     return episodes
 
 
 def _envpool() -> Contender:
+    """Step EnvPool's C++ version of the tasks, on one thread."""
     import envpool
 
     ids = ["MetaWorld/" + name.removesuffix("-v3").title().replace("-", "") + "-v3" for name in MT10]
@@ -105,7 +113,7 @@ def _envpool() -> Contender:
             pool.reset()
             for batch in batches:
                 pool.step(batch)
-        return len(pools) * POOL_SIZE * EPISODE
+        return len(pools) * POOL_SIZE * EPISODE_STEPS
 
     return episodes
 

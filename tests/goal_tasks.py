@@ -1,4 +1,7 @@
-"""Goal tasks, in the many ways in which people write them. `truth` is what each one's `step` does."""
+"""Goal-conditioned tasks, in the many ways in which people write them.
+
+A task's `truth` returns the reward and the termination that its `step` gives at a position, for any goal.
+"""
 
 import gymnasium
 import numpy as np
@@ -16,13 +19,13 @@ class Point(gymnasium.Env):
 
     observation_space, action_space = Dict({key: Box(-9, 9, (2,)) for key in KEYS}), Box(-1, 1, (2,))
 
-    def seen(self):
+    def observe(self):
         return dict(zip(KEYS, (self.at.copy(), np.float32(self.goal), self.at.copy()), strict=True))
 
     def reset(self, seed=None, options=None):
         super().reset(seed=seed)
         self.at, self.goal = self.np_random.uniform(-0.7, 0.7, (2, 2)).astype("f")
-        return self.seen(), {}
+        return self.observe(), {}
 
     def compute_reward(self, achieved, desired, info):
         return near(achieved, desired) - 1.0
@@ -33,10 +36,12 @@ class Point(gymnasium.Env):
     def step(self, action):
         self.at = np.float32(self.at + 0.2 * action)
         reward, terminated = self.truth(self.at, np.float32(self.goal), action)
-        return self.seen(), reward, terminated, False, {"is_success": bool(near(self.at, np.float32(self.goal)))}
+        return self.observe(), reward, terminated, False, {"is_success": bool(near(self.at, np.float32(self.goal)))}
 
 
 class Ends(Point):
+    """Reaching the goal ends the episode."""
+
     def truth(self, at, goal, action):
         return float(self.compute_reward(at, goal, {})), bool(near(at, goal))
 
@@ -47,11 +52,15 @@ class DenseAndEnds(Ends):
 
 
 class Unflagged(DenseAndEnds):
+    """Reports no success."""
+
     def step(self, action):
         return *super().step(action)[:4], {}
 
 
 class Walled(Point):
+    """A crash into the wall ends the episode, and costs 50 on top of the goal's reward."""
+
     def truth(self, at, goal, action):
         crashed = bool(np.abs(at).max() > 1.2)
         return near(at, goal) - 1.0 - 50 * crashed, crashed
@@ -65,16 +74,22 @@ class FlatCrash(Point):
 
 
 class Bonus(Point):
+    """Pays a bonus at the goal and charges for control, neither of which compute_reward knows."""
+
     def truth(self, at, goal, action):
         return near(at, goal) * 11 - 1.0 - 0.1 * float(action @ action), False
 
 
 class Abstract(Point):
+    """Leaves compute_terminated unimplemented, as subclasses of GoalEnv may."""
+
     def compute_terminated(self, achieved, desired, info):
         raise NotImplementedError
 
 
 class Batched(Point):
+    """Its compute_reward takes only batches."""
+
     def compute_reward(self, achieved, desired, info):
         return (np.linalg.norm(achieved - desired, axis=1) < 0.15) - 1.0
 
@@ -101,6 +116,8 @@ class Hidden(Point):
 
 
 class Redraws(Point):
+    """Draws a new goal when the goal is reached, inside compute_terminated."""
+
     def compute_terminated(self, achieved, desired, info):
         if near(achieved, desired):
             self.goal = self.np_random.uniform(-0.7, 0.7, 2).astype("f")
@@ -109,20 +126,26 @@ class Redraws(Point):
     def step(self, action):
         _, *rest = super().step(action)
         self.compute_terminated(self.at, self.goal, {})
-        return self.seen(), *rest
+        return self.observe(), *rest
 
 
 class Leaks(Point):
-    def seen(self):
-        return super().seen() | {"observation": np.float32(self.goal - self.at)}
+    """Shows its goal under another observation key too."""
+
+    def observe(self):
+        return super().observe() | {"observation": np.float32(self.goal - self.at)}
 
 
 class Shaped(Point):
+    """Adds a reward that depends on the goal, and that compute_reward leaves out."""
+
     def truth(self, at, goal, action):
         return near(at, goal) - 1.0 - float(np.linalg.norm(at - goal)), False
 
 
 class ReadsItself(Point):
+    """Its compute_reward ignores the goal that it is given."""
+
     def compute_reward(self, achieved, desired, info):
         return near(achieved, self.goal) - 1.0
 
@@ -135,14 +158,43 @@ class Raises(Point):
         raise KeyError("distance")
 
 
-class Turncoat(Point):
-    """Far into its episodes, and so after any trial, an arrival ends them."""
+class ReadsInfo(Point):
+    """Its compute_reward needs the step's `info`."""
+
+    def compute_reward(self, achieved, desired, info):
+        return info["scale"] * super().compute_reward(achieved, desired, info)
+
+    def truth(self, at, goal, action):
+        return near(at, goal) - 1.0, False
+
+    def step(self, action):
+        *result, info = super().step(action)
+        return *result, info | {"scale": 1.0}
+
+
+class NoComputeReward(gymnasium.Env):
+    """Observes both goals, and has no compute_reward."""
+
+    observation_space, action_space = Point.observation_space, Point.action_space
+
+    def __init__(self):
+        self.point = Point()
+
+    def reset(self, seed=None, options=None):
+        return self.point.reset(seed)
+
+    def step(self, action):
+        return self.point.step(action)
+
+
+class EndsLate(Point):
+    """Reaching the goal ends an episode only after step 25, which is later than any trial looks."""
 
     def step(self, action):
         self.steps += 1
-        seen, reward, _, _, _ = super().step(action)
+        observation, reward, _, _, _ = super().step(action)
         ends = self.steps > 25 and reward == 0
-        return seen, reward, ends, False, {"is_success": ends}
+        return observation, reward, ends, False, {"is_success": ends}
 
     def reset(self, seed=None, options=None):
         self.steps = 0
@@ -150,15 +202,17 @@ class Turncoat(Point):
 
 
 class Switches(gymnasium.Env):
+    """Its goals are bits, which a continuous action flips."""
+
     observation_space, action_space = Dict({key: MultiBinary(4) for key in KEYS}), Box(-1, 1, (4,))
 
-    def seen(self):
+    def observe(self):
         return dict(zip(KEYS, (self.at.copy(), self.goal.copy(), self.at.copy()), strict=True))
 
     def reset(self, seed=None, options=None):
         super().reset(seed=seed)
         self.at, self.goal = self.np_random.integers(0, 2, (2, 4), np.int8)
-        return self.seen(), {}
+        return self.observe(), {}
 
     def compute_reward(self, achieved, desired, info):
         return np.all(achieved == desired) - 1.0
@@ -169,23 +223,44 @@ class Switches(gymnasium.Env):
     def step(self, action):
         self.at[action.argmax()] ^= 1
         reward = self.compute_reward(self.at, self.goal, {})
-        return self.seen(), reward, False, False, {"is_success": reward == 0}
+        return self.observe(), reward, False, False, {"is_success": reward == 0}
+
+
+class BitFlip(Switches):
+    """The task of Andrychowicz et al. (2017). Each Discrete action flips one bit, until all bits match the goal."""
+
+    def __init__(self, bits=4, first_action=0):
+        self.observation_space = Dict({key: MultiBinary(bits) for key in KEYS})
+        self.action_space = Discrete(bits, start=first_action)
+
+    def reset(self, seed=None, options=None):
+        gymnasium.Env.reset(self, seed=seed)
+        self.at, self.goal = self.np_random.integers(0, 2, (2, self.action_space.n), np.int8)
+        self.goal[0] = 1 - self.at[0]  # so that no episode starts at its goal
+        return self.observe(), {}
+
+    def step(self, action):
+        self.at[action - self.action_space.start] ^= 1
+        reward = self.compute_reward(self.at, self.goal, {})
+        return self.observe(), reward, bool(reward == 0), False, {"is_success": reward == 0}
 
 
 class Ladder(Switches):
+    """Its goals are Discrete."""
+
     observation_space, action_space = Dict({key: Discrete(9) for key in KEYS}), Box(-1, 1, (1,))
 
-    def seen(self):
+    def observe(self):
         return dict(zip(KEYS, (self.at, self.goal, self.at), strict=True))
 
     def reset(self, seed=None, options=None):
         gymnasium.Env.reset(self, seed=seed)
         self.at, self.goal = self.np_random.choice(9, 2, replace=False).tolist()
-        return self.seen(), {}
+        return self.observe(), {}
 
     def step(self, action):
         self.at = int(np.clip(self.at + np.sign(action[0]), 0, 8))
-        return self.seen(), *self.truth(self.at, self.goal, action), False, {"is_success": self.at == self.goal}
+        return self.observe(), *self.truth(self.at, self.goal, action), False, {"is_success": self.at == self.goal}
 
 
 class Scaled(gymnasium.RewardWrapper):
@@ -221,17 +296,22 @@ for kind in (
     Shaped,
     ReadsItself,
     Raises,
+    ReadsInfo,
+    NoComputeReward,
+    BitFlip,
     Switches,
     Ladder,
 ):
     gymnasium.register(f"Goal{kind.__name__}-v0", kind, max_episode_steps=20)
-gymnasium.register("GoalTurncoat-v0", Turncoat, max_episode_steps=100)
+gymnasium.register("GoalEndsLate-v0", EndsLate, max_episode_steps=100)
 
 
 def goal_task(kind, *wrappers, **kwargs):
-    entries = [one if isinstance(one, dict) else {"class": f"goal_tasks:{one}"} for one in wrappers]
+    """Return a config's entry for a task of this module. A wrapper is a class name from here, or a whole entry."""
+    entries = [entry if isinstance(entry, dict) else {"class": f"goal_tasks:{entry}"} for entry in wrappers]
     return {"name": kind, "gym": f"goal_tasks:Goal{kind}-v0", "wrappers": entries, "kwargs": kwargs}
 
 
 def stock(name, **kwargs):
+    """Return the entry for one of Gymnasium's own wrappers."""
     return {"class": f"gymnasium.wrappers:{name}", "kwargs": kwargs}

@@ -1,4 +1,4 @@
-"""Tasks that behave as users' own do. Importing this registers them."""
+"""Tasks with the quirks that users' own tasks have. Importing this module registers them."""
 
 import argparse
 import os
@@ -32,6 +32,8 @@ class Meddling(Target):
 
 
 class InUnits(Target):
+    """Multiplies its rewards and its observations by the given factors."""
+
     def __init__(self, rewards=1.0, observations=(1.0, 1.0), **kwargs):
         super().__init__(**kwargs)
         self.rewards, self.observations = rewards, np.float32(observations)
@@ -45,6 +47,8 @@ class InUnits(Target):
 
 
 class Quirky(Target):
+    """Has the one fault or oddity that `quirk` names."""
+
     owner = None
 
     def __init__(self, quirk, **kwargs):
@@ -52,8 +56,6 @@ class Quirky(Target):
         self.quirk = quirk
         if quirk == "exits":
             sys.exit(1)
-        if quirk == "huge bounds":
-            self.action_space = Box(-np.finfo(np.float32).max, np.finfo(np.float32).max, (1,))
 
     def reset(self, seed=None, options=None):
         observation, info = super().reset(seed=0 if self.quirk == "ignores its seed" else seed)
@@ -86,11 +88,11 @@ class Quirky(Target):
         return observation, reward, terminated, truncated, info
 
 
-WORLD = []
+WORLD = []  # shared by all instances that have the quirk "shares a world"
 
 
 class OwnsASimulator(Target):
-    """Leaves a file for as long as it is open."""
+    """Starts a child process, and keeps a marker file until it is closed."""
 
     def __init__(self, folder, **kwargs):
         super().__init__(**kwargs)
@@ -107,6 +109,8 @@ class OwnsASimulator(Target):
 
 
 class Licensed(Target):
+    """Can be made only with a secret token."""
+
     def __init__(self, token, model):
         super().__init__()
         assert Path(model).read_text() == token
@@ -121,19 +125,19 @@ class Reach(gymnasium.Env):
         self.unit, self.offset, self.clips, self.solvable, self.rare_flag = unit, offset, clips, solvable, rare_flag
         self.action_space = Box(-bound, bound, (1,))
 
-    def seen(self):
+    def observe(self):
         return np.array([self.at, self.goal * self.unit]) + self.offset
 
     def reset(self, seed=None, options=None):
         super().reset(seed=seed)
         self.at, self.goal = 0.0, self.np_random.uniform(-1, 1)
-        return self.seen(), {}
+        return self.observe(), {}
 
     def step(self, action):
         self.at += 0.3 * float(action.clip(-1, 1)[0] if self.clips else action[0])
         success = self.solvable and abs(self.at - self.goal) < 0.1
         info = {"is_success": success} if success or not self.rare_flag else {}
-        return self.seen(), -abs(self.at - self.goal), False, False, info
+        return self.observe(), -abs(self.at - self.goal), False, False, info
 
 
 class OwnNormalizer(gymnasium.ObservationWrapper):
@@ -146,7 +150,7 @@ class OwnNormalizer(gymnasium.ObservationWrapper):
 
 
 def scaled_and_clipped(**kwargs):
-    """As many scripts make their tasks."""
+    """Normalise and clip the observations and the rewards, as many PPO scripts do."""
     env = gymnasium.wrappers.NormalizeObservation(Reach(**kwargs))
     env = gymnasium.wrappers.TransformObservation(env, lambda seen: seen.clip(-10, 10), env.observation_space)
     return gymnasium.wrappers.ClipReward(gymnasium.wrappers.NormalizeReward(env), -0.6, 0.6)

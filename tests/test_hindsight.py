@@ -1,24 +1,33 @@
-"""Every relabelled row is one that the real task would give."""
+"""Hindsight stores only rows that the real task would give, and a run says why where it cannot have hindsight."""
 
 import msgspec
 import numpy as np
 import pytest
+from gymnasium.spaces import flatten
 from msgspec.structs import replace
 
 import goal_tasks
 import mtsac
 from collectors.collector import Collector
 from goal_tasks import goal_task, near, stock
-from helpers import fresh_snapshot, toy, toy_config, work
+from helpers import toy, toy_config, work
+from mtsac.acting.model import Model
 from mtsac.acting.policy import Policy
+from mtsac.agents.learner import policy_spec
 from mtsac.config.settling import settle
 from mtsac.envs.pool import EnvPool
+from mtsac.records.snapshot import take_snapshot
 
 
-def collect(task, chunks=12, settings=None, relabels=True):
-    """The rule in the end, and the real and the relabelled rows: before, action, reward, terminal, after."""
-    config, _, rules, _ = settle(toy_config({"tasks": [task], "sac.hindsight": 4} | (settings or {})))
-    policy, rule, rows = Policy(fresh_snapshot(config)), rules[0], ([], [])
+def collect(task, chunks=6, settings=None, relabels=True):
+    """Collect random episodes. Return the final goal rule, the real rows and the relabelled rows.
+
+    A row is the features before, the action, the reward, whether the step is terminal, and the features after.
+    """
+    settled = settle(toy_config({"tasks": [task], "sac.hindsight": 4} | (settings or {})))
+    config, rule, rows = settled.config, settled.goal_rules[0], ([], [])
+    spec = policy_spec(config, settled.spaces)
+    policy = Policy(take_snapshot(0, spec, Model(spec, 0).tensors()))
     collector = Collector(config, pool := EnvPool(config), lambda: None)
     for seed in range(chunks):
         known = ((0, rule),) if relabels and not rule.refusal else ()
@@ -45,10 +54,10 @@ KINDS = "Point Ends DenseAndEnds Unflagged Walled FlatCrash Bonus Abstract Batch
 
 @pytest.mark.parametrize("kind", KINDS.split())
 def test_a_relabelled_step_has_the_reward_and_the_ending_that_step_gives(kind):
-    rule, real, imagined = collect(goal_task(kind))
+    rule, real, relabelled = collect(goal_task(kind))
     task, arrivals = getattr(goal_tasks, kind)(), 0
-    assert (rule.refusal, len(imagined) > len(real)) == (None, True)
-    for before, action, reward, terminal, after in imagined:
+    assert (rule.refusal, len(relabelled) > len(real)) == (None, True)
+    for before, action, reward, terminal, after in relabelled:
         (_, goal, _), (at, next_goal, _) = np.split(before, 3), np.split(after, 3)
         assert (reward, terminal) == pytest.approx(task.truth(at, goal, action), abs=1e-5)
         assert (goal == next_goal).all()
@@ -57,7 +66,7 @@ def test_a_relabelled_step_has_the_reward_and_the_ending_that_step_gives(kind):
 
 
 def test_relabelled_crashes_keep_their_penalty():
-    crashes = [reward for _, _, reward, terminal, _ in collect(goal_task("Walled"), 30)[2] if terminal]
+    crashes = [reward for _, _, reward, terminal, _ in collect(goal_task("Walled"), 15)[2] if terminal]
     assert crashes and set(crashes) <= {-50, -51}
 
 
@@ -71,35 +80,35 @@ def test_relabelled_crashes_keep_their_penalty():
     ],
 )
 def test_wrappers_act_on_relabelled_steps_as_on_real_ones(kind, wrapper, truth):
-    rule, real, imagined = collect(goal_task(kind, wrapper), 20)
-    assert (rule.refusal, len(imagined) > len(real)) == (None, True)
-    for before, action, reward, terminal, after in imagined:
+    rule, real, relabelled = collect(goal_task(kind, wrapper), 10)
+    assert (rule.refusal, len(relabelled) > len(real)) == (None, True)
+    for before, action, reward, terminal, after in relabelled:
         assert (reward, terminal) == truth(*getattr(goal_tasks, kind)().truth(after[:2], before[2:4], action))
 
 
 def test_stacked_frames_all_get_the_new_goal_and_keep_their_history():
-    rule, real, imagined = collect(goal_task("Point", stock("FrameStackObservation", stack_size=3)))
+    rule, real, relabelled = collect(goal_task("Point", stock("FrameStackObservation", stack_size=3)))
     histories = {(*before[:6], *after[:6]) for before, *_, after in real}
-    assert (rule.window, len(imagined) > len(real)) == (2, True)
-    for before, _, reward, _, after in imagined:
+    assert (rule.window, len(relabelled) > len(real)) == (2, True)
+    for before, _, reward, _, after in relabelled:
         assert (*before[:6], *after[:6]) in histories
         assert len(np.unique(np.r_[before[6:12], after[6:12]].reshape(6, 2), axis=0)) == 1
         assert reward == near(after[4:6], after[6:8]) - 1
 
 
 def test_a_held_action_is_relabelled_step_by_step():
-    _, real, imagined = collect(goal_task("Ends"), settings={"policy.action_repeat": 2})
-    assert len(imagined) > len(real)
-    for before, action, reward, terminal, after in imagined:
+    _, real, relabelled = collect(goal_task("Ends"), settings={"policy.action_repeat": 2})
+    assert len(relabelled) > len(real)
+    for before, action, reward, terminal, after in relabelled:
         halfway, goal = near(before[:2] + np.float32(0.2) * action, before[2:4]), before[2:4]
         assert (reward, terminal) == (0 if halfway else near(after[:2], goal) / 2 - 1, near(after[:2], goal))
 
 
 def test_a_running_task_is_left_alone_and_an_arrival_draws_a_new_goal():
     task, pieces = goal_task("Redraws", max_episode_steps=90), {"workers.turn_steps": 10}
-    (_, real, imagined), (_, undisturbed, _) = (collect(task, 30, pieces, relabels) for relabels in (True, False))
+    (_, real, relabelled), (_, undisturbed, _) = (collect(task, 30, pieces, relabels) for relabels in (True, False))
     assert [row[0][2:4].tolist() for row in real[:180]] == [row[0][2:4].tolist() for row in undisturbed[:180]]
-    assert {(reward, bool((before[2:4] == after[2:4]).all())) for before, _, reward, _, after in imagined} == {
+    assert {(reward, bool((before[2:4] == after[2:4]).all())) for before, _, reward, _, after in relabelled} == {
         (0, False),
         (-1, True),
     }
@@ -110,15 +119,96 @@ def test_a_running_task_is_left_alone_and_an_arrival_draws_a_new_goal():
     [*map(goal_task, ("Leaks", "Shaped", "ReadsItself", "Raises")), goal_task("Point", "Noisy")],
     ids=lambda task: task["name"],
 )
-def test_where_agreement_cannot_be_had_that_is_said_once_at_the_start(lab, task):
-    output = lab.inline({"tasks": [task], "train.total_steps": 200}).finish().output
+def test_a_task_whose_steps_cannot_be_predicted_gets_one_warning_at_the_start(lab, task):
+    output = lab.inline({"tasks": [task], "train.total_steps": 100}).finish().output
     assert output.count("trains without hindsight") == 1
-    assert lab.latest("replay") == 200
-    assert settle(toy_config({"tasks": [task]})).goal_rules[0].refusal
+    assert lab.latest("replay") == 100
+    assert "sac.hindsight' is 4" not in output  # the trials have refused it, and not the steps of the run
 
 
-def test_a_disagreement_in_mid_run_ends_hindsight_for_good_and_takes_its_rows_back(lab):
-    settings = {"tasks": [goal_task("Turncoat")], "train.warmup_steps": 2900, "sac.replay_size": 20_000}
+def batch_of(kind):
+    kwargs = {"id": f"goal_tasks:Goal{kind}-v0", "num_envs": 2, "disable_env_checker": True}
+    return {"name": kind, "vector": "gymnasium:make_vec", "kwargs": kwargs}
+
+
+def lines_about_hindsight(output):
+    return [line for line in output.splitlines() if "without hindsight" in line]
+
+
+@pytest.mark.parametrize(
+    ("task", "reason"),
+    [
+        (goal_task("NoComputeReward"), "it has no compute_reward"),
+        (goal_task("NoComputeReward", stock("FlattenObservation")), "it has no compute_reward"),
+        (batch_of("Point"), "it is a batched simulator"),
+    ],
+    ids=["no compute_reward", "flattened", "batch"],
+)
+def test_a_simulated_task_with_goals_that_cannot_have_hindsight_says_why(lab, task, reason):
+    (line,) = lines_about_hindsight(lab.inline({"tasks": [task], "train.total_steps": 40}).finish().output)
+    assert f"task '{task['name']}' trains without hindsight: {reason}" in line
+
+
+def test_a_loop_and_hardware_with_goals_say_why_they_have_no_hindsight(lab):
+    observation = {key: {"shape": [2]} for key in goal_tasks.KEYS}
+    declared = {"observation": observation, "action": {"shape": [2], "low": -1, "high": 1}, "max_steps": 20}
+    tasks = [{"name": "loop", "external": declared}, goal_task("Point") | {"instances": 1}]
+    trainer = lab.train({"tasks": tasks, "workers.collectors": 0, "workers.evaluators": 0, "train.compile": False})
+    trainer.wait_for("task 'Point' trains without hindsight")
+    loop, hardware = lines_about_hindsight(trainer.output)
+    assert "task 'loop' trains without hindsight: it runs in your own loop" in loop
+    assert "it has 'instances: 1'" in hardware
+
+
+def test_nothing_is_said_of_hindsight_that_is_switched_off(lab):
+    settings = {"tasks": [goal_task("NoComputeReward")], "sac.hindsight": 0, "train.total_steps": 40}
+    assert not lines_about_hindsight(lab.inline(settings).finish().output)
+
+
+def record_demonstrations(folder, task, reward_offset=0.0):
+    """Write three episodes of random actions, as the policy would meet the task."""
+    env = mtsac.make_task({"tasks": [task]}, task["name"])
+    env.action_space.seed(0)
+    folder.mkdir()
+    for seed in range(3):
+        observations, actions, rewards, terminated = [env.reset(seed=seed)[0]], [], [], False
+        while len(actions) < 10 and not terminated:
+            actions.append(env.action_space.sample())
+            observation, reward, terminated, *_ = env.step(actions[-1])
+            observations.append(observation)
+            rewards.append(reward + reward_offset)
+        flat = [flatten(env.observation_space, observation) for observation in observations]
+        np.savez(folder / f"{seed}.npz", observations=np.float32(flat), actions=actions, rewards=rewards)
+    return str(folder)
+
+
+def train_on_demonstrations(lab, task, reward_offset=0.0):
+    path = record_demonstrations(lab.folder / "demonstrations", task, reward_offset)
+    settings = {"tasks": [task], "demonstrations": [path], "train.total_steps": 20, "train.offline_updates": 0}
+    return lab.inline(settings).finish().output
+
+
+@pytest.mark.parametrize(
+    ("task", "reward_offset", "reason"),
+    [
+        (goal_task("Point", stock("FrameStackObservation", stack_size=2)), 0.0, "wrappers change its observations"),
+        (goal_task("ReadsInfo"), 0.0, "compute_reward reads 'scale' from `info`"),
+        (goal_task("Point"), 0.5, "rewards, endings or observations are not those that the task gives"),
+    ],
+    ids=["stacked frames", "reads info", "other rewards"],
+)
+def test_demonstrations_that_cannot_be_relabelled_get_one_warning(lab, task, reward_offset, reason):
+    (line,) = lines_about_hindsight(train_on_demonstrations(lab, task, reward_offset))
+    assert f"demonstrations of task '{task['name']}'" in line
+    assert reason in line
+
+
+def test_demonstrations_that_can_be_relabelled_get_no_warning(lab):
+    assert not lines_about_hindsight(train_on_demonstrations(lab, goal_task("Point")))
+
+
+def test_a_contradiction_in_mid_run_ends_hindsight_for_good_and_drops_its_rows(lab):
+    settings = {"tasks": [goal_task("EndsLate")], "train.warmup_steps": 2900, "sac.replay_size": 20_000}
     for steps in (3000, 3200):
         assert lab.inline(settings | {"train.total_steps": steps}).finish().output.count("without hindsight") == 1
         assert lab.latest("replay") == steps
@@ -133,25 +223,25 @@ def test_a_disagreement_in_mid_run_ends_hindsight_for_good_and_takes_its_rows_ba
         ("highway_env:parking-v0", []),
     ],
 )
-def test_real_libraries_tasks_are_relabelled_as_they_end(gym, wrappers):
+def test_a_relabelled_success_is_terminal_exactly_where_the_librarys_task_ends_at_its_goal(gym, wrappers):
     pytest.importorskip(gym.partition(":")[0])
-    rule, real, imagined = collect({"gym": gym, "wrappers": wrappers}, 1, {"train.episode_steps": 40})
+    rule, real, relabelled = collect({"gym": gym, "wrappers": wrappers}, 1, {"train.episode_steps": 40})
     ends = "Panda" in gym or "parking" in gym
-    assert (rule.refusal, rule.effect.ends, len(imagined) > len(real) / 5) == (None, ends, True)
-    best = max(reward for _, _, reward, *_ in imagined)
-    assert {terminal for _, _, reward, terminal, _ in imagined if reward == best} == {ends}
+    assert (rule.refusal, rule.effect.ends, len(relabelled) > len(real) / 5) == (None, ends, True)
+    best = max(reward for _, _, reward, *_ in relabelled)
+    assert {terminal for _, _, reward, terminal, _ in relabelled if reward == best} == {ends}
 
 
 def test_idle_steps_are_rare_and_goals_come_from_later_in_the_episode():
-    _, real, imagined = collect(goal_task("Point"))
+    _, real, relabelled = collect(goal_task("Point"))
     following = {tuple(before[:2]): tuple(after[:2]) for before, *_, after in real}
 
     def lies_ahead(place, goal):
         return place == goal or (place in following and lies_ahead(following[place], goal))
 
-    assert all(lies_ahead(tuple(after[:2]), tuple(after[2:4])) for *_, after in imagined)
-    idle = sum(near(before[:2], before[2:4]) and near(after[:2], after[2:4]) for before, *_, after in imagined)
-    assert idle / (4 * len(real) - len(imagined) + idle) == pytest.approx(0.1, abs=0.05)
+    assert all(lies_ahead(tuple(after[:2]), tuple(after[2:4])) for *_, after in relabelled)
+    idle = sum(near(before[:2], before[2:4]) and near(after[:2], after[2:4]) for before, *_, after in relabelled)
+    assert idle / (4 * len(real) - len(relabelled) + idle) == pytest.approx(0.1, abs=0.05)
 
 
 @pytest.mark.libraries

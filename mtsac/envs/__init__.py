@@ -1,1 +1,1 @@
-"""Makes tasks' environments, checks them, and gives all of them one interface."""
+"""Makes the environments of a run's tasks, checks them, and gives all of them one interface."""

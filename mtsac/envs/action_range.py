@@ -1,4 +1,8 @@
-"""Finds the useful actions of a task whose bounds are far wider than those, as they often are."""
+"""Finds the useful actions of a task whose declared bounds are far too wide.
+
+Many tasks declare bounds such as ±1000, and clip each action to ±1 inside `step`. A policy that explored the declared
+range would hardly ever try an action between the two extremes.
+"""
 
 import math
 from collections.abc import Callable
@@ -8,67 +12,85 @@ import numpy as np
 from gymnasium.spaces import Box
 
 from mtsac.envs.env import Environment
-from mtsac.envs.probe import TaskTraits, play, same
+from mtsac.envs.probe import ProbeEpisode, TaskTraits, play
 from mtsac.errors import NOT_FAULTS, InputError
-from mtsac.settings.schema import Bound
 
-_USUAL_WIDTH = 10.0  # up to which bounds are taken as they are
-_WIDEST = 200.0  # past which they are not taken on trust
-_FARTHEST = 1e6  # that is tried
-_PUSHES = 1, -1, -1, 1, 1  # so that an action meets the states at both ends
+_USUAL_WIDTH = 10.0  # bounds up to this width are used as they are
+_WIDEST = 200.0  # wider bounds are refused, unless the task is found to clip its actions
+_LARGEST_TRIED = 1e6
+_SIGNS = 1, -1, -1, 1, 1  # of the actions in a test episode, which pushes both ways from both sides of its start
 
 
-def useful_range(name: str, traits: TaskTraits, make: Callable[[], Environment]) -> tuple[Bound, Bound] | None:
-    """Where the task clips its actions, if that is far inside its bounds. None if the bounds will do."""
-    if not isinstance(space := traits.actions, Box):
+def find_useful_range(
+    name: str, traits: TaskTraits, make: Callable[[], Environment]
+) -> tuple[tuple[float, ...], tuple[float, ...]] | None:
+    """Return the low and high values at which the task clips its actions, or None if its own bounds will do."""
+    space = traits.actions
+    if not isinstance(space, Box):
         return None
-    low, high = space.low.astype(float).ravel(), space.high.astype(float).ravel()
-    if not (wide := np.flatnonzero(high - low > _USUAL_WIDTH).tolist()):
+    low = space.low.astype(float).ravel()
+    high = space.high.astype(float).ravel()
+    wide_dimensions = np.flatnonzero(high - low > _USUAL_WIDTH).tolist()
+    if not wide_dimensions:
         return None
+
     narrowed = False
-    with closing(make()) as env:
-        for index in wide if traits.repeatable and not traits.keeps_state else ():
-            if (limit := _saturation(env, space, index)) is not None:
-                low[index], high[index], narrowed = max(low[index], -limit), min(high[index], limit), True
-    if not narrowed and (high - low).max() <= _WIDEST:
-        return None
-    if (high - low).max() > _WIDEST:
-        index = (high - low).argmax()
+    if traits.repeatable and not traits.keeps_state:  # otherwise two test episodes cannot be compared
+        with closing(make()) as env:
+            for dimension in wide_dimensions:
+                limit = _find_clipping_limit(env, space, dimension)
+                if limit is not None:
+                    low[dimension] = max(low[dimension], -limit)
+                    high[dimension] = min(high[dimension], limit)
+                    narrowed = True
+
+    widest = (high - low).argmax()
+    if high[widest] - low[widest] > _WIDEST:
         raise InputError(
-            f"task '{name}' takes actions from {low[index]:.3g} to {high[index]:.3g}, and a policy explores all of its "
-            "range. Say which is useful, as in 'action_range: [-1, 1]' in the task's entry. It may be the whole."
+            f"task '{name}' takes actions from {low[widest]:.3g} to {high[widest]:.3g}, and a policy explores all of "
+            "its range. Say which part is useful, as in 'action_range: [-1, 1]' in the task's entry. "
+            "If all of it is useful, state the whole range."
         )
-    return tuple(low.tolist()), tuple(high.tolist())
+    return (tuple(low.tolist()), tuple(high.tolist())) if narrowed else None
 
 
-def _saturation(env: Environment, space: Box, index: int) -> float | None:
-    """The size from which one dimension moves the task no further, if that is a small part of its bounds."""
-    low, high = float(space.low.flat[index]), float(space.high.flat[index])
+def _find_clipping_limit(env: Environment, space: Box, dimension: int) -> float | None:
+    """Return the size beyond which one action dimension has no further effect.
 
-    def episode(size: float) -> list[np.ndarray]:
-        actions = [np.clip(np.zeros_like(space.low), space.low, space.high) for _ in _PUSHES]
-        for action, sign in zip(actions, _PUSHES, strict=True):
-            action.flat[index] = np.clip(sign * size, low, high)
+    Return None if there is no such size within a quarter of the dimension's bound.
+    """
+    low = float(space.low.flat[dimension])
+    high = float(space.high.flat[dimension])
+    if low > 0 or high < 0:
+        return None
+
+    def play_with(size: float) -> ProbeEpisode:
+        actions = [np.clip(np.zeros_like(space.low), space.low, space.high) for _ in _SIGNS]
+        for action, sign in zip(actions, _SIGNS, strict=True):
+            action.flat[dimension] = np.clip(sign * size, low, high)
         return play(env, actions)
 
-    def is_saturated(size: float) -> bool:
-        found = episode(size)
-        if len(found) != len(extreme):
+    def acts_like_largest(size: float) -> bool:
+        episode = play_with(size)
+        if not episode.has_same_observations(largest_episode):
             return False
-        # A larger action may cost more, but must not gain.
-        no_gain = all(one[-1] >= other[-1] for one, other in zip(found[1:], extreme[1:], strict=True))
-        return no_gain and same([step[:-1] for step in found[1:]], [step[:-1] for step in extreme[1:]])
+        # The largest action may earn less, through a control cost, but it must not earn more.
+        return bool((episode.rewards >= largest_episode.rewards).all())
 
     try:
-        extreme = episode(bound := min(max(-low, high), _FARTHEST))
-        least, most = bound * 1e-9, bound / 4
-        if low > 0 or high < 0 or is_saturated(0.0) or not is_saturated(most):
+        largest = min(max(-low, high), _LARGEST_TRIED)
+        largest_episode = play_with(largest)
+        unclipped, clipped = largest * 1e-9, largest / 4
+        if acts_like_largest(0.0) or not acts_like_largest(clipped):
             return None
-        while most / least > 1.002:
-            middle = math.sqrt(least * most)
-            least, most = (least, middle) if is_saturated(middle) else (middle, most)
+        while clipped / unclipped > 1.002:  # bisect on a logarithmic scale
+            middle = math.sqrt(unclipped * clipped)
+            if acts_like_largest(middle):
+                clipped = middle
+            else:
+                unclipped = middle
     except NOT_FAULTS:
         raise
-    except Exception:  # it does not take such actions
+    except Exception:  # the task does not accept such actions
         return None
-    return float(f"{most:.2g}")
+    return float(f"{clipped:.2g}")

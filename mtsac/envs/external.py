@@ -1,4 +1,7 @@
-"""Tasks that live in a user's own loop. All that is known of one is what its entry declares."""
+"""External tasks, which run in a user's own loop or on hardware.
+
+The trainer cannot make such a task. It knows only the spaces and the time limit that the task's entry declares.
+"""
 
 import math
 from collections.abc import Iterator
@@ -7,6 +10,7 @@ from typing import Any
 import numpy as np
 from gymnasium import Space, spaces
 
+from mtsac.envs.goals.episode_log import has_goal_keys
 from mtsac.envs.key_order import in_order
 from mtsac.envs.probe import TaskTraits
 from mtsac.envs.suite import Suite
@@ -14,17 +18,21 @@ from mtsac.errors import BadMessage, InputError
 from mtsac.records.experience import Recording
 from mtsac.settings.schema import DeclaredArray, External, Task
 
-TRAINING_OVER_SCORING = 5
-LARGEST_NUMBER = 1e30  # in an observation
-_MOST_VALUES, _MOST_AXES, _LONGEST_NAME = 2**26, 30, 200  # of one step's arrays
+TRAINING_OVER_SCORING = 5  # by default, an external task trains for this many times as long as it is scored
+LARGEST_NUMBER = 1e30  # the largest magnitude that an episode's arrays may hold
+_MOST_VALUES_PER_STEP = 2**26
+_MOST_AXES = 30
+_LONGEST_KEY = 200
 
 
 class ExternalSuite(Suite):
+    """The suite of all external tasks. It answers from their entries, and makes no environments."""
+
     @classmethod
     def expand(cls, task: Task) -> list[Task]:
         if not (task.name and task.external) or task.gym or task.kwargs or task.wrappers or task.instances:
             raise ValueError("an external task has a `name` and `external`, and no `gym`, `kwargs` or `wrappers`.")
-        spaces_of(task.external)
+        spaces_of(task.external)  # raises if the declaration is wrong
         return [task]
 
     def conflicts(self) -> Iterator[tuple[str, str]]:
@@ -37,10 +45,14 @@ class ExternalSuite(Suite):
             yield "train.deterministic", "cannot hold where episodes come from outside. Remove it."
 
     def traits(self, task: Task) -> TaskTraits:
-        assert task.external, "hardware has declared itself before a run is settled"
+        assert task.external, "hardware declares its spaces before its traits are read"
         observations, actions = spaces_of(task.external)
         return TaskTraits(
-            in_order(observations, task.observation_keys), actions, (task.external.max_steps,), idle_reward=0.0
+            in_order(observations, task.observation_keys),
+            actions,
+            (task.external.max_steps,),
+            idle_reward=0.0,
+            has_goals=has_goal_keys(observations),
         )
 
     def is_stock(self, task: Task) -> bool:
@@ -51,40 +63,48 @@ class ExternalSuite(Suite):
 
 
 def spaces_of(external: External) -> tuple[Space[Any], Space[Any]]:
-    """Build the declared spaces. A ValueError says what is wrong with them, or what could not be stored."""
-    parts, action = external.parts, external.action
-    if not parts or any(part.choices for part in parts.values()):
+    """Build the declared observation and action spaces. Raise a ValueError that says what is wrong with them."""
+    arrays = external.parts  # by observation key. An observation that is one array has the key "".
+    action = external.action
+    if not arrays or any(array.choices for array in arrays.values()):
         raise ValueError("'observation' looks like {shape: [12]}, or maps names to such.")
-    for name in parts if len(parts) > 1 or "" in external.observation else parts.keys() - {""}:
-        if not (name.strip(".") and name.isprintable()) or "/" in name or len(name) > _LONGEST_NAME:
-            raise ValueError(
-                f"the observation key {name[:_LONGEST_NAME]!r} cannot be stored. A key is up to {_LONGEST_NAME} "
-                "printable characters, without a slash, and more than dots."
-            )
-    if (values := sum(math.prod(part.shape) for part in (*parts.values(), action))) > _MOST_VALUES:
-        raise ValueError(f"a step has {values:,} values, and the limit is {_MOST_VALUES:,}. Scale its images down.")
-    boxes = {name: _box(part) for name, part in parts.items()}
-    observations = boxes.get("") or spaces.Dict(list(boxes.items()), sort_keys=False)
+    is_one_array = list(arrays) == [""] and "" not in external.observation
+    if not is_one_array:
+        for key in arrays:
+            _check_key(key)
+    values = sum(math.prod(array.shape) for array in (*arrays.values(), action))
+    if values > _MOST_VALUES_PER_STEP:
+        raise ValueError(
+            f"a step has {values:,} values, and the limit is {_MOST_VALUES_PER_STEP:,}. Scale its images down."
+        )
+    boxes = {key: _box(array) for key, array in arrays.items()}
+    observations = boxes[""] if is_one_array else spaces.Dict(list(boxes.items()), sort_keys=False)
+
     if action.choices:
         if action.shape or action.low is not None or action.high is not None:
             raise ValueError("an 'action' with `choices` is one whole number, so it has no shape, `low` or `high`.")
         return observations, spaces.Discrete(action.choices)
     actions = _box(action)
-    if actions.low.dtype.kind != "f" or not all(float(np.abs(end).max()) < 1e15 for end in (actions.low, actions.high)):
+    is_bounded = all(float(np.abs(bound).max()) < 1e15 for bound in (actions.low, actions.high))
+    if actions.low.dtype.kind != "f" or not is_bounded:
         raise ValueError("'action' needs a shape with a finite `low` and `high`, or else `choices`.")
     return observations, actions
 
 
 def check_recording(recording: Recording, external: External) -> None:
-    """Raise a BadMessage unless the episode is one that this task can have."""
-    steps, parts = recording.rewards.size, external.parts
+    """Raise a BadMessage unless a client's episode fits what its task declares."""
+    steps = recording.rewards.size
     if steps > external.max_steps:
         raise BadMessage(f"an episode has {steps} steps, and its task's max_steps is {external.max_steps}")
+    observation_rows = steps + 1 if steps else 0
     arrays = [recording.actions, recording.rewards, recording.corrected]
-    arrays += [recording.observations[name] for name in parts if name in recording.observations]
     expected = [((steps, *external.action.shape), "float64"), ((steps,), "float64"), ((steps,), "bool")]
-    expected += [((steps + bool(steps), *part.shape), np.dtype(part.dtype).name) for part in parts.values()]
-    if len(recording.observations) != len(parts) or [(array.shape, array.dtype.name) for array in arrays] != expected:
+    for key, declaration in external.parts.items():
+        expected.append(((observation_rows, *declaration.shape), np.dtype(declaration.dtype).name))
+        if key in recording.observations:
+            arrays.append(recording.observations[key])
+    found = [(array.shape, array.dtype.name) for array in arrays]
+    if len(recording.observations) != len(external.parts) or found != expected:
         raise BadMessage("an episode's arrays are not those that its task declares")
     if not all(map(is_finite, arrays)):
         raise BadMessage("an episode has a number that is not finite")
@@ -93,16 +113,16 @@ def check_recording(recording: Recording, external: External) -> None:
 
 
 def is_finite(array: np.ndarray) -> bool:
-    """Return whether all of an array's numbers are small enough for a learner. It makes no copy of the array."""
+    """Return whether the array has no NaN and no magnitude as large as `LARGEST_NUMBER`. This copies nothing."""
     if array.dtype.kind != "f" or not array.size:
         return True
     return float(array.min()) > -LARGEST_NUMBER and float(array.max()) < LARGEST_NUMBER
 
 
 def declared(observations: Space[Any], actions: Space[Any], max_steps: int) -> dict[str, Any]:
-    """The inverse of `spaces_of`, as plain values."""
+    """Describe spaces as the `external` section of a task's entry. This is the inverse of `spaces_of`."""
 
-    def array(space: Space[Any]) -> dict[str, Any]:
+    def declare(space: Space[Any]) -> dict[str, Any]:
         if not isinstance(space, spaces.Box):
             raise ValueError(f"{space} is not supported with `instances: 1`. Wrap it as a Box, or a Dict of those.")
         return {"shape": space.shape, "dtype": str(space.dtype)}
@@ -110,25 +130,49 @@ def declared(observations: Space[Any], actions: Space[Any], max_steps: int) -> d
     if isinstance(actions, spaces.Discrete) and actions.start == 0:
         action = {"choices": int(actions.n)}
     else:
-        action = array(actions) | {end: getattr(actions, end).ravel().tolist() for end in ("low", "high")}
-    by_name = isinstance(observations, spaces.Dict) and {name: array(part) for name, part in observations.items()}
-    return {"observation": by_name or array(observations), "action": action, "max_steps": max_steps}
+        action = declare(actions) | {bound: getattr(actions, bound).ravel().tolist() for bound in ("low", "high")}
+    if isinstance(observations, spaces.Dict) and observations.spaces:
+        observation = {key: declare(subspace) for key, subspace in observations.items()}
+    else:
+        observation = declare(observations)
+    return {"observation": observation, "action": action, "max_steps": max_steps}
 
 
-def _box(part: DeclaredArray) -> spaces.Box:
-    try:
-        kind = np.dtype(part.dtype).newbyteorder("=")
-        if kind.kind not in "biuf" or kind.itemsize > 8:
-            raise ValueError(f"{part.dtype} is not bool, or an integer or a float of up to 64 bits")
-        if len(part.shape) > _MOST_AXES:
-            raise ValueError(f"it has more than {_MOST_AXES} axes")
-        widest = {"f": (-np.inf, np.inf), "b": (0, 1)}.get(kind.kind) or (np.iinfo(kind).min, np.iinfo(kind).max)
-        ends = (usual if end is None else end for end, usual in zip((part.low, part.high), widest, strict=True))
-        with np.errstate(over="ignore"):  # a bound that the dtype cannot hold is no bound
-            low, high = (np.asarray(end).astype(kind) for end in ends)
-        low, high = (
-            end.reshape(part.shape) if end.size > 1 else np.full(part.shape, end.item(), kind) for end in (low, high)
+def _check_key(key: str) -> None:
+    """Refuse an observation key that a dataset file could not hold as a name."""
+    if not (key.strip(".") and key.isprintable()) or "/" in key or len(key) > _LONGEST_KEY:
+        raise ValueError(
+            f"the observation key {key[:_LONGEST_KEY]!r} cannot be stored. A key is up to {_LONGEST_KEY} "
+            "printable characters, without a slash, and more than dots."
         )
-        return spaces.Box(low, high, dtype=kind.type)
+
+
+def _box(array: DeclaredArray) -> spaces.Box:
+    """Build the space of a declared array. A bound that is not stated is the widest that the dtype allows."""
+    try:
+        dtype = np.dtype(array.dtype).newbyteorder("=")
+        if dtype.kind not in "biuf" or dtype.itemsize > 8:
+            raise ValueError(f"{array.dtype} is not bool, or an integer or a float of up to 64 bits")
+        if len(array.shape) > _MOST_AXES:
+            raise ValueError(f"it has more than {_MOST_AXES} axes")
+        lowest, highest = _widest_bounds(dtype)
+        low = _bound_array(lowest if array.low is None else array.low, array.shape, dtype)
+        high = _bound_array(highest if array.high is None else array.high, array.shape, dtype)
+        return spaces.Box(low, high, dtype=dtype.type)
     except (TypeError, ValueError) as error:
         raise ValueError(f"its shape, dtype and bounds do not make an array ({error}).") from None
+
+
+def _widest_bounds(dtype: np.dtype[Any]) -> tuple[float, float]:
+    if dtype.kind == "f":
+        return -np.inf, np.inf
+    if dtype.kind == "b":
+        return 0, 1
+    return np.iinfo(dtype).min, np.iinfo(dtype).max
+
+
+def _bound_array(bound: Any, shape: tuple[int, ...], dtype: np.dtype[Any]) -> np.ndarray:
+    """Turn one number, or a flat list of numbers, into an array of this shape."""
+    with np.errstate(over="ignore"):  # a bound that the dtype cannot hold becomes infinite
+        values = np.asarray(bound).astype(dtype)
+    return values.reshape(shape) if values.size > 1 else np.full(shape, values.item(), dtype)

@@ -1,4 +1,4 @@
-"""Whatever `gymnasium.make` can make."""
+"""The suite of all tasks that `gymnasium.make` can make."""
 
 import subprocess
 from collections.abc import Iterator
@@ -12,10 +12,13 @@ from mtsac.envs.suite import Suite
 from mtsac.extensions import plugins
 from mtsac.settings.schema import Task
 
+# A program that imports the modules in its arguments, and prints the ids that are then registered.
 _LIST_REGISTRY = "import gymnasium, sys; [*map(__import__, sys.argv[1:])]; print(*gymnasium.registry)"
 
 
 class Gymnasium(Suite):
+    """Serves each entry that has `gym`."""
+
     packages = ("gymnasium",)
 
     def make(self, name: str, **kwargs: Any) -> gymnasium.Env[Any, Any]:
@@ -32,14 +35,15 @@ class Gymnasium(Suite):
         return (*self.packages, "mujoco") if ".mujoco." in entry_point else self.packages
 
     def unknown_to_workers(self) -> Iterator[str]:
-        ids = {task.gym: task.name for task in self.config.tasks if task.gym in gymnasium.registry}
-        if not ids:
+        """Ask a new process which ids it finds, since an id that the user's script registered is missing there."""
+        names_by_id = {task.gym: task.name for task in self.config.tasks if task.gym in gymnasium.registry}
+        if not names_by_id:
             return
-        command, environment = processes.python("-c", _LIST_REGISTRY, *plugins.task_modules(self.config))
-        known = subprocess.run(command, env=environment, capture_output=True, text=True, check=False).stdout.split()
-        for gym, name in ids.items():
-            if known and gym not in known:
+        command, variables = processes.python("-c", _LIST_REGISTRY, *plugins.task_modules(self.config))
+        known_ids = subprocess.run(command, env=variables, capture_output=True, text=True, check=False).stdout.split()
+        for gym_id, name in names_by_id.items():
+            if known_ids and gym_id not in known_ids:
                 yield (
-                    f"task '{name}': '{gym}' is registered only in this process, and workers are others. Name the "
-                    f"module that registers it, as in 'my_tasks:{gym}', or train with inline=True."
+                    f"task '{name}': '{gym_id}' is registered only in this process, and workers are others. Name the "
+                    f"module that registers it, as in 'my_tasks:{gym_id}', or train with inline=True."
                 )

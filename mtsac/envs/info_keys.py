@@ -1,4 +1,4 @@
-"""Reads success and takeovers from a step's `info`, under the keys that the field uses.
+"""Reads success flags and human corrections from a step's `info`, under the keys that common libraries use.
 
 Every kind of task goes through here: single environments, batched simulators and hardware.
 """
@@ -9,22 +9,23 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-# The first of these that is present counts. They are Meta-World's, Gymnasium-Robotics', gym-hil's and MyoSuite's.
+# The keys of Meta-World, Gymnasium-Robotics, gym-hil and MyoSuite. The first key that is present counts.
 SUCCESS_KEYS = "success", "is_success", "succeed", "solved"
 OPERATOR_SUCCESS_KEY = "next.success"  # gym-hil's success button. False only says that nobody has pressed it.
-CORRECTION_KEY = "intervene_action"  # HIL-SERL's, which is there only during a takeover
+CORRECTION_KEY = "intervene_action"  # HIL-SERL's key, which is present only while a person has taken over
 # gym-hil and LeRobot give the action at every step. A person chose it only where the flag is true.
-_TAKEOVER_FLAG, _TAKEOVER_ACTION = "is_intervention", "teleop_action"
-NO_FLAG = -1
+_TAKEOVER_FLAG = "is_intervention"
+_TAKEOVER_ACTION = "teleop_action"
+NO_FLAG = -1  # in an array of success flags: this sub-environment did not report one
 
 Info = Mapping[str, Any]
 Mask = NDArray[np.bool_]
-# Of a batch's `info`: for a key, which members have given it, and the values of those members.
+# Reads one key of a batch's `info`. It returns which sub-environments gave that key, and their values.
 ReadColumn = Callable[[Info, str], tuple[Mask, NDArray[Any]]]
 
 
 def read_success(info: Info, may_count: bool = True) -> bool | None:
-    """Return whether a step is a success, or None if it does not say.
+    """Return whether a step is a success, or None if its `info` does not say.
 
     `may_count` is false for a step before the last, in a task that is scored at its last step.
     """
@@ -37,7 +38,7 @@ def read_success(info: Info, may_count: bool = True) -> bool | None:
 
 
 def read_correction(info: Info) -> NDArray[Any] | None:
-    """Return the action that was executed in the place of the policy's, if somebody took over."""
+    """Return the action that was executed instead of the policy's, or None if nobody took over."""
     if (action := info.get(CORRECTION_KEY)) is not None:
         return np.array(action)
     if not _has_flag(info, _TAKEOVER_FLAG):
@@ -47,41 +48,47 @@ def read_correction(info: Info) -> NDArray[Any] | None:
     return np.array(action)
 
 
-def read_batch_success(info: Info, members: int, read: ReadColumn) -> NDArray[np.int8]:
-    """Do as `read_success` for each member of a batch. Return 1, 0 or NO_FLAG for each."""
-    flags = np.full(members, NO_FLAG, np.int8)
-    for key in reversed(SUCCESS_KEYS):
+def read_batch_success(info: Info, num_envs: int, read: ReadColumn) -> NDArray[np.int8]:
+    """Return the success flag of each sub-environment: 1, 0 or NO_FLAG. The rules are those of `read_success`."""
+    flags = np.full(num_envs, NO_FLAG, np.int8)
+    for key in reversed(SUCCESS_KEYS):  # so that an earlier key overwrites a later key
         if key in info:
             given, values = read(info, key)
             flags[given] = _are_set(key, values)
     if OPERATOR_SUCCESS_KEY in info:
-        flags[_members_with_flag(info, OPERATOR_SUCCESS_KEY, read)] = 1
+        flags[_where_flag_is_set(info, OPERATOR_SUCCESS_KEY, read)] = 1
     return flags
 
 
 def read_batch_corrections(info: Info, actions: NDArray[Any], read: ReadColumn) -> tuple[Mask, NDArray[Any]] | None:
-    """Do as `read_correction` for each member of a batch. Return who was helped, and all executed actions."""
+    """Return the sub-environments in which somebody took over, and `actions` with their corrections written in.
+
+    Return None if `info` has no key about takeovers. The rules are those of `read_correction`.
+    """
     if CORRECTION_KEY not in info and _TAKEOVER_FLAG not in info:
         return None
-    helped, known = np.zeros((2, len(actions)), bool)
+    corrected = np.zeros(len(actions), bool)
+    has_action = np.zeros(len(actions), bool)
     executed = actions.copy()
     if _TAKEOVER_FLAG in info:
-        helped = _members_with_flag(info, _TAKEOVER_FLAG, read)
+        corrected |= _where_flag_is_set(info, _TAKEOVER_FLAG, read)
     for key in (_TAKEOVER_ACTION, CORRECTION_KEY):
         if key in info:
             given, values = read(info, key)
-            executed[given], known = values.reshape(-1, *actions.shape[1:]), known | given
-            helped = helped | (given & (key == CORRECTION_KEY))
-    if (helped & ~known).any():
+            executed[given] = values.reshape(-1, *actions.shape[1:])
+            has_action |= given
+            if key == CORRECTION_KEY:
+                corrected |= given
+    if (corrected & ~has_action).any():
         raise _takeover_without_action()
-    return helped, executed
+    return corrected, executed
 
 
-def _members_with_flag(info: Info, key: str, read: ReadColumn) -> Mask:
+def _where_flag_is_set(info: Info, key: str, read: ReadColumn) -> Mask:
     given, values = read(info, key)
-    members = given.copy()
-    members[given] = _are_set(key, values)
-    return members
+    is_set = given.copy()
+    is_set[given] = _are_set(key, values)
+    return is_set
 
 
 def _has_flag(info: Info, key: str) -> bool:
@@ -89,13 +96,13 @@ def _has_flag(info: Info, key: str) -> bool:
 
 
 def _is_set(key: str, value: Any) -> bool:
-    if isinstance(value, bool | np.bool_) or (isinstance(value, float) and value in (0, 1)):  # which is quick
+    if isinstance(value, bool | np.bool_) or (isinstance(value, float) and value in (0, 1)):  # the fast, usual case
         return bool(value)
     return bool(_are_set(key, np.asarray(value.cpu() if hasattr(value, "cpu") else value)).item())
 
 
 def _are_set(key: str, values: NDArray[Any]) -> Mask:
-    """Read flags. A probability, a count or a word is refused, since it is anybody's guess what it means."""
+    """Convert flags to booleans. Refuse a probability, a count or a word, since its meaning would be a guess."""
     if values.dtype.kind not in "biuf" or ((values > 0) & (values != 1)).any():
         raise ValueError(
             f"info['{key}'] is {values.tolist()!r}, and must be True, False, 0 or 1. "

@@ -21,26 +21,28 @@ def list_keys(space: gymnasium.Space[Any], prefix: str = "") -> tuple[str, ...]:
     """List a Dict space's keys in order. A nested key is like "pixels/front"."""
     if not isinstance(space, Dict):
         return (prefix.rstrip("/"),) if prefix else ()
-    return tuple(key for name, part in space.items() for key in list_keys(part, f"{prefix}{name}/"))
+    return tuple(key for name, subspace in space.items() for key in list_keys(subspace, f"{prefix}{name}/"))
 
 
 def in_order(space: gymnasium.Space[Any], order: Sequence[str] | None, prefix: str = "") -> gymnasium.Space[Any]:
-    """Sort the keys that `order` has. Any other key keeps its place, so a renamed key moves no other."""
+    """Return the space with its keys sorted as in `order`, which is a result of `list_keys`.
+
+    A key that `order` lacks keeps its position, so renaming one key moves no other.
+    """
     if not (order and isinstance(space, Dict)):
         return space
-    places = {
-        name: place
-        for place, key in reversed(list(enumerate(order)))
-        for name in space
-        if f"{key}/".startswith(f"{prefix}{name}/")
-    }
-    known = iter(sorted(places, key=places.__getitem__))
-    names = [next(known) if name in places else name for name in space]
+    ranks: dict[str, int] = {}  # for each of this Dict's names: where it, or the first key nested in it, is in `order`
+    for rank, key in enumerate(order):
+        for name in space:
+            if f"{key}/".startswith(f"{prefix}{name}/"):
+                ranks.setdefault(name, rank)
+    sorted_names = iter(sorted(ranks, key=ranks.__getitem__))
+    names = [next(sorted_names) if name in ranks else name for name in space]
     return Dict([(name, in_order(space[name], order, f"{prefix}{name}/")) for name in names], sort_keys=False)
 
 
 def with_keys_in_order(env: Environment, task: Task) -> Environment:
-    """Declare the environment's observations in the task's order. They are dicts, so they themselves need no change."""
+    """Give the environment a space in the task's key order. Its observations are dicts, and need no change."""
     space = in_order(env.observation_space, task.observation_keys)
     if list_keys(space) == list_keys(env.observation_space):
         return env
@@ -50,7 +52,10 @@ def with_keys_in_order(env: Environment, task: Task) -> Environment:
 
 
 def ordered_like(config: Config, policy: PolicySpec, renamed: Mapping[str, str]) -> Config:
-    """Give each task that has no order yet that of the policy's task of its name, or else of the policy's first."""
+    """Give each task the key order that a trained policy has for it, unless the task has an order already.
+
+    `renamed` maps a task's name to its name in the policy. A task that the policy lacks follows the policy's first.
+    """
 
     def ordered(task: Task) -> Task:
         name = renamed.get(task.name, task.name)

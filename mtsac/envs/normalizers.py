@@ -1,7 +1,7 @@
-"""Takes off the wrappers that scale by running statistics.
+"""Finds and removes the wrappers that normalise observations or rewards by running statistics.
 
-Each instance would have statistics of its own, and no checkpoint would hold them. The policy and the learner do the
-same job, with statistics that are saved.
+Each instance of the task would have statistics of its own, and no checkpoint would hold them. The policy and the
+learner normalise instead, with statistics that are saved.
 """
 
 import itertools
@@ -17,14 +17,21 @@ from mtsac.envs.env import Environment, layers
 
 
 def find_normalizers(env: Any) -> tuple[str, ...]:
-    """The names of their classes. It spoils `env`."""
-    libraries = gymnasium.wrappers, gymnasium.wrappers.vector
-    stock = tuple(kind for one in libraries for kind in (one.NormalizeObservation, one.NormalizeReward))
-    return tuple(type(layer).__name__ for layer in layers(env) if isinstance(layer, stock) or _adapts(layer))
+    """Return the class names of the normalising wrappers. The test changes their statistics, so discard `env` after."""
+    known = (
+        gymnasium.wrappers.NormalizeObservation,
+        gymnasium.wrappers.NormalizeReward,
+        gymnasium.wrappers.vector.NormalizeObservation,
+        gymnasium.wrappers.vector.NormalizeReward,
+    )
+    return tuple(type(layer).__name__ for layer in layers(env) if isinstance(layer, known) or _normalizes(layer))
 
 
 def without(names: Collection[str], env: Environment) -> Environment:
-    """Also without a clip that was meant for the scaled numbers."""
+    """Remove the wrappers with these class names.
+
+    A wrapper that only clips a removed wrapper's output goes too, since its limits were meant for normalised numbers.
+    """
     kept: list[Any] = []
     for layer in layers(env):
         if type(layer).__name__ not in names:
@@ -37,21 +44,27 @@ def without(names: Collection[str], env: Environment) -> Environment:
     return outermost
 
 
-def _adapts(layer: Any) -> bool:
-    """Whether an observation wrapper slowly gets used to a new value, and takes it towards zero."""
+def _normalizes(layer: Any) -> bool:
+    """Return whether a user's observation wrapper behaves like a running normaliser.
+
+    The wrapper gets 50 zeros, and then only ones. A normaliser's output jumps, and then falls slowly towards zero.
+    """
     if not (isinstance(layer, gymnasium.ObservationWrapper) and isinstance(layer.env.observation_space, Box)):
         return False
-    with suppress(Exception):  # it needs a running episode, and so is something else
+    with suppress(Exception):  # a wrapper that needs a running episode is no normaliser
         shape = layer.env.observation_space.shape
         outputs = [np.abs(layer.observation(np.full(shape, float(step >= 50)))).max() for step in range(500)]
-        return bool(outputs[-1] < outputs[50] / 2 < outputs[51] and (np.diff(outputs[51:]) <= 1e-6).all())
+        jump, *later = outputs[50:]
+        falls_slowly = later[-1] < jump / 2 < later[0]
+        return bool(falls_slowly and (np.diff(later) <= 1e-6).all())
     return False
 
 
 def _only_clips(layer: Any) -> bool:
+    """Return whether a wrapper leaves a small reward or observation as it is, and limits a huge one."""
     if isinstance(layer, gymnasium.wrappers.vector.ClipReward):
         return True
-    with suppress(Exception):  # it does more than that
+    with suppress(Exception):  # a wrapper that cannot take this test does more than clip
         if isinstance(layer, gymnasium.RewardWrapper):
             return layer.reward(0.5) == 0.5 and float(layer.reward(1e9)) < 1e9
         small = np.full(layer.env.observation_space.shape, 0.5)

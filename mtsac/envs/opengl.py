@@ -15,30 +15,33 @@ from mtsac.errors import OPENGL_ADVICE, InputError, first_line
 
 @contextmanager
 def drawing() -> Iterator[None]:
-    """Other renderers trust that their context stays current, so theirs is put back."""
+    """Make our context current. Then restore the context before it, since other renderers expect theirs to stay."""
     context, egl = _context()
-    theirs = egl and (egl.eglGetCurrentDisplay(), egl.eglGetCurrentContext())
+    display = egl and egl.eglGetCurrentDisplay()
+    previous = egl and egl.eglGetCurrentContext()
     context.make_current()
     try:
         yield
     finally:
-        if theirs and theirs[1] and theirs[1].address != context._context.address:
-            egl.eglMakeCurrent(theirs[0], egl.EGL_NO_SURFACE, egl.EGL_NO_SURFACE, theirs[1])
+        if previous and previous.address != context._context.address:
+            egl.eglMakeCurrent(display, egl.EGL_NO_SURFACE, egl.EGL_NO_SURFACE, previous)
 
 
 @functools.cache
 def _context() -> tuple[Any, Any]:
+    """Create the context. Return it with the EGL module, or with None under another backend."""
     os.environ.setdefault("LP_NUM_THREADS", "0")  # on frames this small, Mesa's threads only wait for each other
     try:
         if os.environ.get("MUJOCO_GL", "egl" if sys.platform == "linux" else "") != "egl":
             return mujoco.GLContext(1, 1), None
         from mujoco import egl
 
-        current = egl.EGL.eglGetCurrentDisplay(), egl.EGL.eglGetCurrentContext()
+        display = egl.EGL.eglGetCurrentDisplay()
+        previous = egl.EGL.eglGetCurrentContext()
         context = egl.GLContext(1, 1)
         atexit.register(context.free)
-        if current[1]:  # making one releases it
-            egl.EGL.eglMakeCurrent(current[0], egl.EGL.EGL_NO_SURFACE, egl.EGL.EGL_NO_SURFACE, current[1])
+        if previous:  # creating a context has released the previous context
+            egl.EGL.eglMakeCurrent(display, egl.EGL.EGL_NO_SURFACE, egl.EGL.EGL_NO_SURFACE, previous)
         return context, egl.EGL
     except Exception as error:
         raise InputError(

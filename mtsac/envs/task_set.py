@@ -1,4 +1,4 @@
-"""A run's tasks, each with its suite."""
+"""A run's tasks: the suite that serves each task, and the evaluation plans that cover them all."""
 
 import functools
 import math
@@ -15,17 +15,28 @@ from mtsac.records.origin import Origin
 from mtsac.records.scores import SEED_STRIDE, TIEBREAK, Plan
 from mtsac.settings.schema import Config, Task
 
-_TIEBREAK_FACTOR = 3
-_SEEDS_TO_TRY, _STRIDES_BETWEEN_TRIES = 8, 1000  # for a plan, where demonstrations hold its starts
+_TIEBREAK_FACTOR = 3  # a tie is broken on this many times the episodes of the selection plan
+
+# Each plan takes its start states from its own block of seeds, so that no two plans share a start.
+_SELECTION_BLOCK = 0
+_UNSEEN_BLOCK = 1
+_TIEBREAK_BLOCK = 2
+# If demonstrations hold starts of a plan's block, the plan moves on to another block, a few times at most.
+_BLOCKS_TO_TRY = 8
+_BLOCKS_BETWEEN_TRIES = 1000
+
 _LIBRARIES_OF_FIXED_TASKS = frozenset(("gymnasium", "gymnasium_robotics", "envpool"))
 
 
 def suite_class(name: str) -> type[Suite]:
-    kind: type[Suite] = plugins.resolve("suite", name, Suite)
-    return kind
+    """Return a built-in suite by its name, or a user's suite by its `module:Class`."""
+    found: type[Suite] = plugins.resolve("suite", name, Suite)
+    return found
 
 
 class TaskSet:
+    """The tasks of a config. `suites` has each suite once, and `suite_of[i]` is the suite of task i."""
+
     def __init__(self, config: Config) -> None:
         self.config = config
         by_name = {}
@@ -37,53 +48,74 @@ class TaskSet:
         self.suite_of = [by_name[task.served_by] for task in config.tasks]
 
     def selection_plan(self, demonstrated_seeds: Collection[int] = ()) -> Plan:
-        """Make the plan that chooses the best version. A benchmark's is part of its official plan, and never moves."""
-        scoring, fixed = self.config.eval, any(suite.fixed_goal for suite in self.suites)
+        """Make the plan whose score chooses the best version.
+
+        A benchmark's plan is a part of its official plan, so it keeps its seed even if demonstrations hold its starts.
+        """
         is_benchmark = any(suite.official_episodes for suite in self.suites)
-        seed = None if is_benchmark else self._free_seed(0, demonstrated_seeds)
-        seed = self.config.start_seed if seed is None else seed
-        return Plan(scoring.episodes or 1, seed, scoring.max_steps, scoring.stop_at_success, fixed)
+        seed = None if is_benchmark else self._free_seed(_SELECTION_BLOCK, demonstrated_seeds)
+        if seed is None:
+            seed = self.config.start_seed
+        settings = self.config.eval
+        fixed_goal = any(suite.fixed_goal for suite in self.suites)
+        return Plan(settings.episodes or 1, seed, settings.max_steps, settings.stop_at_success, fixed_goal)
 
     def plans(self, demonstrated_seeds: Collection[int] = ()) -> dict[str, Plan]:
-        """Make the further plans, by name. Tasks of several suites are nobody's benchmark, and have no official one."""
-        selection, (first, *others) = replace(self.selection_plan(), fixed_goal=False), self.suites
+        """Make the other plans, by name: `official`, `unseen` and the tie-break.
+
+        Only tasks that all come from one benchmark have an official plan. There is no unseen plan if the
+        demonstrations hold starts of every seed that was tried.
+        """
+        selection = self.selection_plan()
+        final = replace(selection, fixed_goal=False)
         plans = {}
-        if first.official_episodes and not others:
-            plans["official"] = replace(selection, episodes=first.official_episodes, max_steps=first.official_steps())
-        if (seed := self._free_seed(1, demonstrated_seeds)) is not None:
-            plans["unseen"] = replace(plans.get("official", selection), seed=seed)
-        episodes = _TIEBREAK_FACTOR * selection.episodes
-        return plans | {TIEBREAK: replace(self.selection_plan(), episodes=episodes, seed=self._seed(2))}
+        suite, *other_suites = self.suites
+        if suite.official_episodes and not other_suites:
+            final = replace(final, episodes=suite.official_episodes, max_steps=suite.official_steps())
+            plans["official"] = final
+        unseen_seed = self._free_seed(_UNSEEN_BLOCK, demonstrated_seeds)
+        if unseen_seed is not None:
+            plans["unseen"] = replace(final, seed=unseen_seed)
+        tiebreak_episodes = _TIEBREAK_FACTOR * selection.episodes
+        plans[TIEBREAK] = replace(selection, episodes=tiebreak_episodes, seed=self._first_seed(_TIEBREAK_BLOCK))
+        return plans
 
     def final_plans(self, demonstrated_seeds: Collection[int] = ()) -> dict[str, Plan]:
-        """Make the plans of the scores that the best and the last version get."""
-        wanted = self.config.eval.final_scores and self.config.eval.episodes
-        return {name: plan for name, plan in self.plans(demonstrated_seeds).items() if name != TIEBREAK and wanted}
+        """Make the plans on which the best and the last version are scored when the run ends."""
+        if not (self.config.eval.final_scores and self.config.eval.episodes):
+            return {}
+        return {name: plan for name, plan in self.plans(demonstrated_seeds).items() if name != TIEBREAK}
 
     def changeable(self) -> list[int]:
         """List the tasks that may change during a run: all but the stock tasks of a few known libraries."""
 
         def may_change(task: Task) -> bool:
             modules = plugins.modules_of_task(task)
-            if registered := gymnasium.registry.get(str(task.gym or task.kwargs.get("id"))):  # perhaps by a script
+            # The user's script may have registered the id, so that only the entry point names the task's module.
+            if registered := gymnasium.registry.get(str(task.gym or task.kwargs.get("id"))):
                 modules.append(getattr(registered.entry_point, "__module__", None) or str(registered.entry_point))
             libraries = {re.split("[.:]", module)[0] for module in modules}
             return task.is_external or not libraries <= _LIBRARIES_OF_FIXED_TASKS
 
         return [index for index, task in enumerate(self.config.tasks) if may_change(task)]
 
-    def _free_seed(self, strides: int, demonstrated_seeds: Collection[int]) -> int | None:
-        seeds = (self._seed(strides + attempt * _STRIDES_BETWEEN_TRIES) for attempt in range(_SEEDS_TO_TRY))
+    def _free_seed(self, block: int, demonstrated_seeds: Collection[int]) -> int | None:
+        """Return the first seed of this block, or of a later try, that is not demonstrated. Return None if all are."""
+        seeds = (self._first_seed(block + attempt * _BLOCKS_BETWEEN_TRIES) for attempt in range(_BLOCKS_TO_TRY))
         return next((seed for seed in seeds if seed not in demonstrated_seeds), None)
 
-    def _seed(self, strides: int) -> int:
-        # A seed draws `official_episodes` goals, where a suite has that, and further episodes use the next seeds.
+    def _first_seed(self, block: int) -> int:
+        # In a benchmark, one seed gives `official_episodes` goals. A longer plan goes on with the following seeds.
         episodes = self.config.eval.episodes
-        used = max(math.ceil(episodes / (suite.official_episodes or math.inf)) or 1 for suite in self.suites)
-        return (self.config.start_seed + strides * used * SEED_STRIDE) % 2**32
+        seeds_per_block = 1
+        for suite in self.suites:
+            if suite.official_episodes:
+                seeds_per_block = max(seeds_per_block, math.ceil(episodes / suite.official_episodes))
+        return (self.config.start_seed + block * seeds_per_block * SEED_STRIDE) % 2**32
 
     @functools.cached_property
     def origin(self) -> Origin:
+        """Return the versions of the packages, and the hashes of the user's modules, that these tasks depend on."""
         pairs = zip(self.suite_of, self.config.tasks, strict=True)
         packages = {package for suite, task in pairs for package in suite.packages_of(task)}
         return Origin.of(["mtsac", *sorted(packages)], plugins.own_modules(self.config))

@@ -1,4 +1,4 @@
-"""A task's `wrappers`, on any suite's environments."""
+"""Applies the `wrappers` of a task's entry, to the environments of any suite."""
 
 import copy
 from collections.abc import Callable
@@ -17,28 +17,33 @@ from mtsac.settings.schema import Task
 
 
 def wrapped(env: Environment, task: Task) -> Environment:
+    """Add the entry's wrappers, remove the normalisers in its `unwrap`, and put the observation keys in its order."""
     base = gymnasium.vector.VectorWrapper if task.vector else gymnasium.Wrapper
     for wrapper in task.wrappers:
-        env = plugins.resolve("wrapper", wrapper.kind, base)(env, **copy.deepcopy(wrapper.kwargs))
-    env = without(task.unwrap, env) if task.unwrap else env
+        wrapper_class = plugins.resolve("wrapper", wrapper.kind, base)
+        env = wrapper_class(env, **copy.deepcopy(wrapper.kwargs))
+    if task.unwrap:
+        env = without(task.unwrap, env)
     return env if task.vector else with_keys_in_order(env, task)
 
 
 class AsGymnasium(gymnasium.Env[Any, Any]):
-    """One of our own environments, for wrappers to go around. `start`, if set, is where its next reset begins."""
+    """Gives an `Env`, such as a Meta-World task, Gymnasium's interface, so that wrappers can go around it."""
 
     def __init__(self, env: Env, traits: TaskTraits, draw_start: Callable[[Any], Start]) -> None:
-        self.env, self._draw_start = env, draw_start
-        self.start: Start | None = None
-        self.observation_space, self.action_space = traits.observations, traits.actions
+        self.env = env
+        self.observation_space = traits.observations
+        self.action_space = traits.actions
+        self.start: Start | None = None  # where the next episode begins. If None, `draw_start` draws that.
+        self._draw_start = draw_start
 
     def reset(self, *, seed: int | None = None, options: Any = None) -> tuple[Any, dict[str, Any]]:
-        super().reset(seed=seed)  # for the wrappers' randomness too
-        return self._by_part(self.env.reset(self.start or self._draw_start(self.np_random))), {}
+        super().reset(seed=seed)  # this seeds `np_random`, which the wrappers may use too
+        return self._unflatten(self.env.reset(self.start or self._draw_start(self.np_random))), {}
 
     def step(self, action: Any) -> tuple[Any, float, bool, bool, dict[str, Any]]:
         step = self.env.step(action)
-        return self._by_part(step.observation), step.reward, step.terminated, step.truncated, dict(step.info)
+        return self._unflatten(step.observation), step.reward, step.terminated, step.truncated, dict(step.info)
 
     def render(self) -> Any:
         return self.env.render()
@@ -46,17 +51,20 @@ class AsGymnasium(gymnasium.Env[Any, Any]):
     def close(self) -> None:
         self.env.close()
 
-    def _by_part(self, observation: Any) -> Any:
+    def _unflatten(self, observation: Any) -> Any:
         is_dict = isinstance(self.observation_space, gymnasium.spaces.Dict)
         return gymnasium.spaces.unflatten(self.observation_space, observation) if is_dict else observation
 
 
 class Rewrapped(GymEnv):
+    """Turns an `AsGymnasium`, with the task's wrappers around it, back into an `Env`."""
+
     def __init__(self, inner: AsGymnasium, task: Task) -> None:
         super().__init__(wrapped(inner, task))
         self._inner = inner
-        self.reports_success, self.steps_per_frame = inner.env.reports_success, inner.env.steps_per_frame
+        self.reports_success = inner.env.reports_success
+        self.steps_per_frame = inner.env.steps_per_frame
 
     def reset(self, start: Start) -> Any:
-        self._inner.start = start
+        self._inner.start = start  # Gymnasium's `reset` could pass only a seed through the wrappers
         return super().reset(start)

@@ -1,1 +1,1 @@
-"""DeepMind Control."""
+"""The DeepMind Control Suite."""

@@ -1,4 +1,4 @@
-"""DeepMind Control, from `dm_control`. Only making a task imports it."""
+"""The suite of DeepMind Control tasks. `dm_control` is imported only when a task is made."""
 
 import importlib
 import math
@@ -26,30 +26,35 @@ DMC10 = (
 
 
 class DeepMindControl(Suite):
+    """Serves each entry that has `dmc`, such as {dmc: walker-walk}, and the task list `DMC10`."""
+
     packages = ("dm_control", "mujoco")
     needs_opengl = True
 
     @classmethod
     def expand(cls, task: Task) -> list[Task]:
-        names = DMC10 if task.dmc is None and task.name.upper() == "DMC10" else ()
-        return [replace(task, name=name, dmc=name) for name in names] or [
-            replace(task, name=task.name or task.dmc or "", dmc=task.dmc or task.name)
-        ]
+        if task.dmc is None and task.name.upper() == "DMC10":
+            return [replace(task, name=name, dmc=name) for name in DMC10]
+        return [replace(task, name=task.name or task.dmc or "", dmc=task.dmc or task.name)]
 
     def return_range(self, task: Task, traits: TaskTraits) -> tuple[float, float] | None:
-        """A stock task pays from 0 to 1 at each step. Wrappers may map those, or make them unknown."""
-        if task.id.startswith("lqr") or traits.time_limit is None:
+        """Return the range of returns, given that a stock task pays from 0 to 1 at each step.
+
+        Reward wrappers are applied to that range. If any other wrapper changes the reward, the range is unknown.
+        """
+        if task.id.startswith("lqr") or traits.time_limit is None:  # the lqr tasks' rewards are unbounded
             return None
         with closing(self.build(task)) as env:
             *wrappers, bare = layers(env)
-            ends = [0.0, 1.0]
-            rewards = [step[-1] for step in play(bare)[1:]]
+            reward_bounds = [0.0, 1.0]
+            expected_reward = float(play(bare).rewards[0])
             for wrapper in reversed(wrappers):
                 if isinstance(wrapper, gymnasium.RewardWrapper):
-                    ends, rewards = ([float(wrapper.reward(one)) for one in some] for some in (ends, rewards))
-            if wrappers and not np.allclose(rewards[0], play(env)[1][-1], rtol=1e-5, atol=0):
+                    reward_bounds = [float(wrapper.reward(bound)) for bound in reward_bounds]
+                    expected_reward = float(wrapper.reward(expected_reward))
+            if wrappers and not np.allclose(expected_reward, play(env).rewards[0], rtol=1e-5, atol=0):
                 return None
-        low, high = sorted(traits.time_limit * end for end in ends)
+        low, high = sorted(traits.time_limit * bound for bound in reward_bounds)
         return (low, high) if low < high else None
 
     def make(self, name: str, **kwargs: Any) -> gymnasium.Env[Any, Any]:
@@ -61,38 +66,46 @@ class DeepMindControl(Suite):
         }
         if (key := name.replace("ball_in_", "")) not in known:
             raise ValueError(f"dm_control has no task '{name}'.{suggest(key, known)}")
-        filmed, camera = kwargs.pop("render_mode", None), kwargs.pop("camera_name", 0)
-        # Some tasks draw their model when they are made.
+        renders = kwargs.pop("render_mode", None)
+        camera = kwargs.pop("camera_name", 0)
+        # Some tasks draw a random model when they are made. A fixed seed gives every instance the same model.
         env = suite.load(*known[key], task_kwargs={"random": 0} | kwargs)
-        if not filmed:  # or quadruped-escape asks for OpenGL, to show it the terrain
+        if not renders:  # quadruped-escape would ask for OpenGL at each reset, to upload its terrain
             env.physics._make_rendering_contexts = lambda: None
         from mtsac.envs.dmc import lean
 
         if self.config.metaworld.lean and package_version("dm_control") == lean.COVERED_VERSION:
             lean.make_lean(env)
-        return _Control(env, camera)
+        return _ControlAsGymnasium(env, camera)
 
 
 def _import_suite() -> Any:
-    if not hasattr(np, "in1d"):  # which the quadruped still calls
+    """Import `dm_control.suite` so that it works without a display, and with the current numpy."""
+    if not hasattr(np, "in1d"):  # numpy has removed this function, and the quadruped tasks still call it
         vars(np)["in1d"] = np.isin
-    chosen = "MUJOCO_GL" in os.environ  # as it is for a video
-    os.environ.setdefault("MUJOCO_GL", "disable")  # or it looks for a display
+    has_backend = "MUJOCO_GL" in os.environ  # the user has chosen one, or a video is being recorded
+    os.environ.setdefault("MUJOCO_GL", "disable")
     try:
         return importlib.import_module("dm_control.suite")
     finally:
-        if not chosen:
+        if not has_backend:
             del os.environ["MUJOCO_GL"]
 
 
-class _Control(gymnasium.Env[Any, Any]):
+class _ControlAsGymnasium(gymnasium.Env[Any, Any]):
+    """Gives a dm_control environment Gymnasium's interface."""
+
     def __init__(self, env: Any, camera: str | int) -> None:
-        self._env, self._camera, actions = env, camera, env.action_spec()
-        parts = [(key, Box(-np.inf, np.inf, part.shape, np.float64)) for key, part in env.observation_spec().items()]
-        self.observation_space = Dict(parts, sort_keys=False)
-        low, high = (np.broadcast_to(end, actions.shape) for end in (actions.minimum, actions.maximum))
+        self._env = env
+        self._camera = camera
+        boxes = [(key, Box(-np.inf, np.inf, spec.shape, np.float64)) for key, spec in env.observation_spec().items()]
+        self.observation_space = Dict(boxes, sort_keys=False)
+        actions = env.action_spec()
+        low = np.broadcast_to(actions.minimum, actions.shape)
+        high = np.broadcast_to(actions.maximum, actions.shape)
         self.action_space = Box(low, high, dtype=np.float64)
-        self.spec = EnvSpec("dmc", max_episode_steps=math.ceil(env._step_limit) if env._step_limit < math.inf else None)
+        time_limit = math.ceil(env._step_limit) if env._step_limit < math.inf else None
+        self.spec = EnvSpec("dmc", max_episode_steps=time_limit)
 
     def reset(self, *, seed: int | None = None, options: Any = None) -> tuple[Any, dict[str, Any]]:
         super().reset(seed=seed)
@@ -107,7 +120,7 @@ class _Control(gymnasium.Env[Any, Any]):
             step = self._env.step(action)
         except PhysicsError as error:
             raise Unstable(str(error)) from None
-        terminated = bool(step.last() and step.discount == 0)
+        terminated = bool(step.last() and step.discount == 0)  # at a time limit, the discount stays 1
         return step.observation, step.reward, terminated, step.last() and not terminated, {}
 
     def render(self) -> Any:

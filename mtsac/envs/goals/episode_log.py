@@ -1,6 +1,11 @@
-"""Gymnasium's goal interface: the layer of a task that has it, and a record of what that layer gave in an episode."""
+"""Records an episode of a goal-conditioned task, both inside and outside of the task's wrappers.
 
-import copy
+The *goal layer* is the environment or wrapper that has Gymnasium's goal interface: a Dict observation with
+`achieved_goal` and `desired_goal`, and a `compute_reward` method. Wrappers around it may flatten or stack its
+observations, and may change its rewards. A *raw step* is a step of the goal layer. A *decision* is a step as the policy
+sees it: outside of all wrappers, and as long as its action is held.
+"""
+
 from collections.abc import Iterator, Mapping
 from contextlib import AbstractContextManager, contextmanager
 from typing import Any, NamedTuple
@@ -10,24 +15,31 @@ from gymnasium.spaces import Dict
 
 from mtsac.envs.env import Environment, Step, layers
 
-ACHIEVED, DESIRED = "achieved_goal", "desired_goal"
+ACHIEVED = "achieved_goal"
+DESIRED = "desired_goal"
 
 
-def has_goal_parts(space: object) -> bool:
+def has_goal_keys(space: object) -> bool:
     return isinstance(space, Dict) and {ACHIEVED, DESIRED} <= space.keys()
 
 
+def has_goal_observations(env: Environment) -> bool:
+    """Return whether the environment observes both goals, even if a wrapper then hides them."""
+    return any(has_goal_keys(layer.observation_space) for layer in layers(env))
+
+
 def goal_layer(env: Environment) -> Any:
-    """The outermost of its layers that has both goals and `compute_reward`, or None."""
+    """Return the outermost layer that has both goal keys and its own `compute_reward`, or None."""
     for layer in layers(env):
-        has_goals = has_goal_parts(layer.observation_space)
-        if has_goals and ("compute_reward" in vars(layer) or hasattr(type(layer), "compute_reward")):
+        # `hasattr(layer, ...)` would be true for a wrapper that only forwards attributes.
+        computes_rewards = "compute_reward" in vars(layer) or hasattr(type(layer), "compute_reward")
+        if computes_rewards and has_goal_keys(layer.observation_space):
             return layer
     return None
 
 
 class RawStep(NamedTuple):
-    """A step of the goal layer, or its reset."""
+    """What the goal layer returned from a step. A reset is stored as a step with no reward."""
 
     observation: dict[str, Any]
     reward: float
@@ -35,65 +47,81 @@ class RawStep(NamedTuple):
     truncated: bool
     info: dict[str, Any]
 
+    @property
+    def achieved_goal(self) -> Any:
+        return self.observation[ACHIEVED]
 
-class Decision(NamedTuple):
-    """A step as the policy meets it, outside of all wrappers."""
+    @property
+    def desired_goal(self) -> Any:
+        return self.observation[DESIRED]
+
+
+class LoggedDecision(NamedTuple):
+    """One action of the policy, and what the wrapped environment returned for it."""
 
     action: Any
-    repeat: int
+    repeat: int  # the number of steps for which the action was to be held
     result: Step
-    end: int  # the index of its last tick
+    last_raw_step: int  # an index into `EpisodeLog.raw_steps`
 
 
 class EpisodeLog:
-    """One episode at a time. Its first decision stands for the reset."""
+    """The raw steps and the decisions of the current episode. Entry 0 of both lists is the reset."""
 
     def __init__(self) -> None:
-        self.ticks: list[RawStep] = []
-        self.decisions: list[Decision] = []
+        self.raw_steps: list[RawStep] = []
+        self.decisions: list[LoggedDecision] = []
 
     def listening(self, layer: Any) -> AbstractContextManager[Any]:
-        """Inside, the goal layer's steps are recorded. They are not changed."""
-        reset, step = layer.reset, layer.step
+        """Return a context in which the goal layer's steps are logged. Each reset starts the log anew."""
+        real_reset = layer.reset
+        real_step = layer.step
 
-        def recorded_reset(**options: Any) -> Any:
-            observation, info = result = reset(**options)
-            self.ticks, self.decisions = [RawStep(copied(observation), 0.0, False, False, copied(info))], []
+        def logged_reset(**options: Any) -> Any:
+            result = real_reset(**options)
+            observation, info = result
+            self.raw_steps = [RawStep(copy_arrays(observation), 0.0, False, False, copy_arrays(info))]
+            self.decisions = []
             return result
 
-        def recorded_step(action: Any) -> Any:
-            observation, reward, terminated, truncated, info = result = step(action)
+        def logged_step(action: Any) -> Any:
+            result = real_step(action)
+            observation, reward, terminated, truncated, info = result
             reward = np.asarray(reward, float).item()
-            self.ticks.append(RawStep(copied(observation), reward, bool(terminated), bool(truncated), copied(info)))
+            self.raw_steps.append(
+                RawStep(copy_arrays(observation), reward, bool(terminated), bool(truncated), copy_arrays(info))
+            )
             return result
 
-        return replaced(vars(layer), {"reset": recorded_reset, "step": recorded_step})
+        return patched(vars(layer), {"reset": logged_reset, "step": logged_step})
 
     def note(self, action: Any, repeat: int, result: Step) -> None:
+        """Log a decision that ends at the latest raw step. For the reset, the action is None."""
         result = result._replace(observation=result.observation.copy())
-        self.decisions.append(Decision(action, repeat, result, len(self.ticks) - 1))
+        self.decisions.append(LoggedDecision(action, repeat, result, len(self.raw_steps) - 1))
+
+    def last_step_of(self, decision: int) -> RawStep:
+        return self.raw_steps[self.decisions[decision].last_raw_step]
 
 
-def copied(values: Mapping[str, Any]) -> dict[str, Any]:
-    """Tasks and wrappers write into the arrays that they have handed out."""
-    return {key: copy_of(value) for key, value in values.items()}
-
-
-def copy_of(value: Any) -> Any:
+def copy_arrays(value: Any) -> Any:
+    """Copy an observation, a goal or an `info`. Tasks and wrappers may write into arrays that they have returned."""
     if isinstance(value, np.ndarray):
         return value.copy()
-    if isinstance(value, dict):
-        return copied(value)
-    return copy.deepcopy(value) if isinstance(value, list | tuple) else value
+    import optree  # here, since tasks without goals never need it
+
+    leaves, structure = optree.tree_flatten(dict(value) if isinstance(value, dict) else value)
+    return structure.unflatten([leaf.copy() if isinstance(leaf, np.ndarray) else leaf for leaf in leaves])
 
 
 @contextmanager
-def replaced(attributes: dict[Any, Any], changes: Mapping[Any, Any]) -> Iterator[None]:
-    earlier = {key: attributes[key] for key in changes if key in attributes}
+def patched(attributes: dict[Any, Any], changes: Mapping[Any, Any]) -> Iterator[None]:
+    """Apply `changes` to a dict of attributes, and undo them when the context ends."""
+    originals = {key: attributes[key] for key in changes if key in attributes}
     attributes.update(changes)
     try:
         yield
     finally:
         for key in changes:
             attributes.pop(key, None)
-        attributes.update(earlier)
+        attributes.update(originals)

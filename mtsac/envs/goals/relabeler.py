@@ -1,109 +1,158 @@
-"""Says what a recorded step would have given towards another goal, on an instance of the task that never runs.
+"""Works out what a logged decision would have given with another goal.
 
-The goal layer's steps are played back with the new goal in them, and the task's own wrappers run over those again.
+The relabeler holds a spare instance of the task, whose simulator never steps. Its goal layer plays back logged raw
+steps instead, with the new goal and the predicted reward in them. The task's own wrappers run over those steps as
+usual. So a relabelled step is flattened, stacked and rescaled exactly as a real step is.
 """
 
 from collections import deque
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 from gymnasium.spaces import flatten
 
 from mtsac.envs.env import Environment, Step
-from mtsac.envs.goals.episode_log import ACHIEVED, DESIRED, EpisodeLog, RawStep, copied, copy_of, goal_layer
+from mtsac.envs.goals.episode_log import DESIRED, EpisodeLog, RawStep, copy_arrays, goal_layer
 from mtsac.envs.gym_env import GymEnv
 from mtsac.envs.info_keys import SUCCESS_KEYS, read_success
-from mtsac.records.goal_rule import GoalOutcome, GoalRule, difference
-
-Replayed = tuple[np.ndarray, Step]  # the observation before a decision, and what the decision gave
+from mtsac.records.goal_rule import GoalOutcome, GoalRule, difference, is_close
 
 
-class _EndOfTape(Exception):
-    pass
+class Playback(NamedTuple):
+    """One decision, as the wrappers gave it when its raw steps were played back."""
+
+    observation: np.ndarray  # before the decision
+    result: Step
+
+    def has_same_reward_and_ending(self, log: EpisodeLog, decision: int) -> bool:
+        logged = log.decisions[decision].result
+        return self.result.terminated == logged.terminated and is_close(self.result.reward, logged.reward)
+
+    def has_same_observations(self, log: EpisodeLog, decision: int) -> bool:
+        pairs = [
+            (self.observation, log.decisions[decision - 1].result.observation),
+            (self.result.observation, log.decisions[decision].result.observation),
+        ]
+        # They are nearly always equal, which is much quicker to test.
+        return all(
+            np.array_equal(played, logged) or np.allclose(played, logged, rtol=1e-5, atol=1e-7)
+            for played, logged in pairs
+        )
+
+
+class _OutOfRawSteps(Exception):
+    """The wrappers asked for a step after the last one that there is to play back."""
 
 
 class GoalRelabeler:
+    """Computes goal rewards and plays decisions back, for one task. It takes over `env`, which must not be in use."""
+
     def __init__(self, env: Environment, batched: bool = False) -> None:
-        env.reset(seed=0)  # some tasks finish setting themselves up there
-        self.batched = batched
-        self._env, self._layer, self._ticks = GymEnv(env), goal_layer(env), deque[RawStep]()
+        env.reset(seed=0)  # some tasks finish setting themselves up in their first reset
+        self.batched = batched  # whether `compute_reward` takes only batches
+        self._env = GymEnv(env)
+        self._layer = goal_layer(env)
         self.space = self._layer.observation_space
-        self._goals = self.space[DESIRED]
-        self._layer.reset = lambda **_: ((tick := self._next()).observation, tick.info)
-        self._layer.step = lambda action: tuple(self._next())
+        self._steps_to_play = deque[RawStep]()
+        self._layer.reset = self._play_reset
+        self._layer.step = self._play_step
 
-    def value(self, tick: RawStep, goal: Any) -> float:
-        achieved, goal, info = copy_of(tick.observation[ACHIEVED]), copy_of(goal), dict(tick.info)
+    def goal_reward(self, step: RawStep, goal: Any) -> float:
+        """Return what the task's `compute_reward` gives this step for this goal."""
+        achieved = copy_arrays(step.achieved_goal)
+        desired = copy_arrays(goal)
+        info: Any = dict(step.info)
         if self.batched:
-            achieved, goal, info = np.asarray(achieved)[None], np.asarray(goal)[None], np.array([info])  # type: ignore[assignment]
-        return float(np.asarray(self._layer.compute_reward(achieved, goal, info), float).item())
+            achieved = np.asarray(achieved)[None]
+            desired = np.asarray(desired)[None]
+            info = np.array([info])
+        return float(np.asarray(self._layer.compute_reward(achieved, desired, info), float).item())
 
-    def fact(self, before: RawStep, tick: RawStep) -> GoalOutcome:
-        old, new = before.observation[DESIRED], tick.observation[DESIRED]
-        value, redrawn = self.value(tick, old), not self.same_goal(old, new)
-        if redrawn and difference(tick.reward, value) and not difference(tick.reward, self.value(tick, new)):
-            value = self.value(tick, new)  # the new goal came before the step, and not after it
-        return GoalOutcome(value, difference(tick.reward, value), tick.terminated, redrawn, read_success(tick.info))
+    def outcome(self, previous: RawStep, step: RawStep) -> GoalOutcome:
+        """Split what a real step gave into its goal reward and the rest."""
+        goal_reward = self.goal_reward(step, previous.desired_goal)
+        goal_changed = not self.same_goal(previous.desired_goal, step.desired_goal)
+        if goal_changed and not is_close(step.reward, goal_reward):
+            # The task may have drawn its new goal before it computed the reward.
+            reward_for_new_goal = self.goal_reward(step, step.desired_goal)
+            if is_close(step.reward, reward_for_new_goal):
+                goal_reward = reward_for_new_goal
+        extra_reward = difference(step.reward, goal_reward)
+        return GoalOutcome(goal_reward, extra_reward, step.terminated, goal_changed, read_success(step.info))
 
-    def same_goal(self, one: Any, other: Any) -> bool:
-        return np.array_equal(np.asarray(flatten(self._goals, one)), np.asarray(flatten(self._goals, other)))
+    def same_goal(self, goal: Any, other: Any) -> bool:
+        space = self.space[DESIRED]
+        return np.array_equal(np.asarray(flatten(space, goal)), np.asarray(flatten(space, other)))
 
-    def reached(self, tick: RawStep) -> Any:
-        """Where the step has led, as a goal."""
-        achieved, like = tick.observation[ACHIEVED], tick.observation[DESIRED]
-        return np.array(achieved, like.dtype) if isinstance(like, np.ndarray) else achieved
+    def goal_reached_by(self, step: RawStep) -> Any:
+        """Return the step's achieved goal, in the dtype of a desired goal."""
+        if isinstance(step.desired_goal, np.ndarray):
+            return np.array(step.achieved_goal, step.desired_goal.dtype)
+        return step.achieved_goal
 
-    def repeats(self, tape: EpisodeLog, decision: int, window: int) -> bool | None:
-        """Whether the wrappers give what they really gave, from the real steps. None if that cannot be played."""
-        first = max(decision - 1 - window, 0)
-        ticks = tape.ticks[tape.decisions[first].end : tape.decisions[decision].end + 1]
-        replayed = self._play(tape, first, decision, ticks)
-        return replayed and agree(replayed, tape, decision)
+    def reproduces(self, log: EpisodeLog, decision: int, window: int) -> bool | None:
+        """Return whether playing a decision back unchanged gives what was logged, or None if it cannot be played.
 
-    def towards(
-        self, goal: Any, tape: EpisodeLog, facts: list[GoalOutcome], decision: int, rule: GoalRule
-    ) -> Replayed | None:
-        """`facts` are those of the tape's steps. None where the rule does not cover one of those that it takes."""
-        first = max(decision - 1 - rule.window, 0)
-        start = tape.decisions[first].end
-        ticks = [tape.ticks[start]._replace(observation=tape.ticks[start].observation | {DESIRED: goal})]
-        for index in range(start + 1, tape.decisions[decision].end + 1):
-            tick = tape.ticks[index]
-            if (fact := rule.predict(facts[index - 1], self.value(tick, goal))) is None:
+        The playback starts `window` decisions earlier, to fill the memory of wrappers such as a frame stack.
+        """
+        start = max(decision - 1 - window, 0)
+        raw_steps = log.raw_steps[log.decisions[start].last_raw_step : log.decisions[decision].last_raw_step + 1]
+        playback = self._play(log, start, decision, raw_steps)
+        if playback is None:
+            return None
+        return playback.has_same_reward_and_ending(log, decision) and playback.has_same_observations(log, decision)
+
+    def relabel(
+        self, goal: Any, log: EpisodeLog, outcomes: list[GoalOutcome], decision: int, rule: GoalRule
+    ) -> Playback | None:
+        """Play a decision back with another goal. Return None if the rule cannot predict one of its raw steps.
+
+        `outcomes[i]` is the real outcome of the step from `log.raw_steps[i]` to the next raw step.
+        """
+        start = max(decision - 1 - rule.window, 0)
+        first_step = log.last_step_of(start)
+        raw_steps = [first_step._replace(observation=first_step.observation | {DESIRED: goal})]
+        for index in range(log.decisions[start].last_raw_step, log.decisions[decision].last_raw_step):
+            step = log.raw_steps[index + 1]
+            predicted = rule.predict(outcomes[index], self.goal_reward(step, goal))
+            if predicted is None:
                 return None
-            # The episode's own goal is as good a draw as any.
-            observation = tick.observation if fact.redrawn else tick.observation | {DESIRED: goal}
-            flags = {key: fact.flag for key in SUCCESS_KEYS if key in tick.info}
-            ticks.append(RawStep(observation, fact.value + fact.extra, fact.ended, False, tick.info | flags))
-            if fact.ended or fact.redrawn:
+            # Where the task would have drawn a new goal, the episode's real goal stands in for that draw.
+            observation = step.observation if predicted.goal_changed else step.observation | {DESIRED: goal}
+            reward = predicted.goal_reward + predicted.extra_reward
+            info = step.info | {key: predicted.success for key in SUCCESS_KEYS if key in step.info}
+            raw_steps.append(RawStep(observation, reward, predicted.terminated, False, info))
+            if predicted.terminated or predicted.goal_changed:
                 break
-        return self._play(tape, first, decision, ticks)
+        return self._play(log, start, decision, raw_steps)
 
     def close(self) -> None:
         self._env.close()
 
-    def _play(self, tape: EpisodeLog, first: int, last: int, ticks: list[RawStep]) -> Replayed | None:
-        self._ticks = deque(ticks)
+    def _play(self, log: EpisodeLog, start: int, decision: int, raw_steps: list[RawStep]) -> Playback | None:
+        """Run the wrappers over `raw_steps`, from the end of decision `start` through `decision`.
+
+        Return None if the played episode ends before that decision, or goes on for longer than the raw steps.
+        """
+        self._steps_to_play = deque(raw_steps)
         try:
-            before = result = Step(self._env.begin(), 0.0)
-            for decision in tape.decisions[first + 1 : last + 1]:
+            result = Step(self._env.begin(), 0.0)
+            observation = result.observation
+            for logged in log.decisions[start + 1 : decision + 1]:
                 if result.terminated:
                     return None
-                before = result._replace(observation=result.observation.copy())
-                result = self._env.step(decision.action, decision.repeat)
-        except _EndOfTape:  # the real episode has ended where this one goes on
+                observation = result.observation.copy()
+                result = self._env.step(logged.action, logged.repeat)
+        except _OutOfRawSteps:
             return None
-        return before.observation, result
+        return Playback(observation, result)
 
-    def _next(self) -> RawStep:
-        if not self._ticks:
-            raise _EndOfTape
-        tick = self._ticks.popleft()
-        return tick._replace(observation=copied(tick.observation), info=dict(tick.info))
+    def _play_reset(self, **options: Any) -> tuple[Any, dict[str, Any]]:
+        observation, _, _, _, info = self._play_step(None)
+        return observation, info
 
-
-def agree(replayed: Replayed, tape: EpisodeLog, decision: int, observations: bool = True) -> bool:
-    (before, step), earlier, real = replayed, tape.decisions[decision - 1].result, tape.decisions[decision].result
-    pairs = [(before, earlier.observation), (step.observation, real.observation)] * observations
-    same_ending = step.terminated == real.terminated and not difference(step.reward, real.reward)
-    return same_ending and all(np.allclose(one, other, rtol=1e-5, atol=1e-7) for one, other in pairs)
+    def _play_step(self, action: Any) -> tuple[Any, float, bool, bool, dict[str, Any]]:
+        if not self._steps_to_play:
+            raise _OutOfRawSteps
+        step = self._steps_to_play.popleft()
+        return copy_arrays(step.observation), step.reward, step.terminated, step.truncated, dict(step.info)

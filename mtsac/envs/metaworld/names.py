@@ -1,4 +1,4 @@
-"""Meta-World's task lists, written out so that checking a config does not import the simulator."""
+"""Meta-World's task lists and constants, written out so that checking a config does not import the simulator."""
 
 
 def _names(text: str) -> tuple[str, ...]:
@@ -23,14 +23,16 @@ MT50 = _names("""
 """)
 BENCHMARKS = {"MT10": MT10, "MT25": MT25, "MT50": MT50}
 
-GOALS = 50
-HORIZON = 500
+GOALS = 50  # that the benchmark draws for each task
+HORIZON = 500  # steps in an episode
 
 STOCK_CAMERAS = "topview", "corner", "corner2", "corner3", "corner4", "behindGripper", "gripperPOV"
-# Two more, which the work space fills: where each stands, what it looks at, and how many degrees it takes in.
+# Two cameras that we add, whose images the workspace fills. Each has a position, a point that it looks at, and a field
+# of view in degrees.
 OWN_CAMERAS = {
     "front": ((0.25, 0.19, 0.655), (0.0, 0.73, 0.12), 45.0),
     "side": ((-0.85, 0.85, 0.5), (0.0, 0.72, 0.14), 42.0),
 }
 CAMERAS = *OWN_CAMERAS, *STOCK_CAMERAS
-STATE_SIZE, HAND_SIZE = 39, 4  # the hand's place and opening are the first of the state's numbers
+STATE_SIZE = 39
+HAND_SIZE = 4  # the state begins with the hand's position and the gripper's opening

@@ -1,4 +1,4 @@
-"""What the service asks of Meta-World. Only making a task imports the simulator."""
+"""The suite of Meta-World tasks. The simulator is imported only when a task is made."""
 
 import logging
 import re
@@ -22,6 +22,8 @@ log = logging.getLogger(__name__)
 
 
 class MetaWorld(Suite):
+    """Serves each entry that is a Meta-World task's name, such as reach-v3, or a task list, such as MT10."""
+
     tasks = MT50
     packages = ("metaworld", "mujoco")
     official_episodes = GOALS
@@ -37,7 +39,7 @@ class MetaWorld(Suite):
         if task.success_at == "last":
             raise ValueError("'success_at' is not for Meta-World, whose protocol counts a success at any step.")
         if name in MT50 or name.upper() in BENCHMARKS:
-            return [replace(task, name=one) for one in BENCHMARKS.get(name.upper(), [name])]
+            return [replace(task, name=task_name) for task_name in BENCHMARKS.get(name.upper(), [name])]
         if (current := re.sub(r"-v[12]$", "-v3", name)) in MT50:
             raise ValueError(f"'{name}' is an old Meta-World name. Use '{current}'.")
         advice = suggest(name, [*MT50, *BENCHMARKS])
@@ -45,7 +47,7 @@ class MetaWorld(Suite):
 
     def conflicts(self) -> Iterator[tuple[str, str]]:
         if self.config.metaworld.protocol == "standard":
-            yield from self._against_the_standard()
+            yield from self._conflicts_with_standard_protocol()
         cameras = self.config.metaworld.cameras
         for name in cameras:
             if name not in CAMERAS or cameras.count(name) > 1:
@@ -53,11 +55,11 @@ class MetaWorld(Suite):
         if cameras and self.config.policy.sees is None:
             yield (
                 "policy.sees",
-                f"must name its parts, or it would get the state too. Try [{', '.join(cameras)}, hand].",
+                f"must name its observation keys, or it would get the state too. Try [{', '.join(cameras)}, hand].",
             )
         limits = {"train.episode_steps": self.config.train.episode_steps, "eval.max_steps": self.config.eval.max_steps}
         for key, steps in limits.items():
-            if steps > HORIZON and self._names == self.config.task_names:
+            if steps > HORIZON and self._task_names == self.config.task_names:
                 yield key, f"is {steps}, but Meta-World ends episodes after {HORIZON} steps. Lower it."
 
     def traits(self, task: Task) -> TaskTraits:
@@ -66,15 +68,14 @@ class MetaWorld(Suite):
         if self.config.metaworld.cameras:
             from mtsac.envs.opengl import drawing
 
-            with drawing():  # which refuses a machine that cannot, before any worker starts
+            with drawing():  # this refuses a machine that cannot render, before any worker starts
                 pass
         sparse = self.config.metaworld.reward_version == "sparse"
         if not task.wrappers:
-            return self._traits._replace(idle_reward=0.0 if sparse else None, pays_the_flag=sparse, may_end=False)
+            return self._stock_traits._replace(idle_reward=0.0 if sparse else None, pays_the_flag=sparse, may_end=False)
         traits = super().traits(task)
-        if self.config.policy.features == "motion" and flatdim(traits.observations) != flatdim(
-            self._traits.observations
-        ):
+        changes_size = flatdim(traits.observations) != flatdim(self._stock_traits.observations)
+        if changes_size and self.config.policy.features == "motion":
             raise InputError(
                 f"the wrappers of task '{task.name}' change its observations' shape. Set 'policy.features: raw'."
             )
@@ -89,10 +90,11 @@ class MetaWorld(Suite):
         return not task.wrappers
 
     def build(self, task: Task, **more: Any) -> Environment:
-        return wrapped(self._as_gymnasium(self._bare(task, Camera() if more.get("render_mode") else None)), task)
+        env = self._without_wrappers(task, Camera() if more.get("render_mode") else None)
+        return wrapped(self._as_gymnasium(env), task)
 
     def open(self, task: Task, camera: Camera | None = None) -> Env:
-        env = self._bare(task, camera)
+        env = self._without_wrappers(task, camera)
         return Rewrapped(self._as_gymnasium(env), task) if task.wrappers else env
 
     @property
@@ -101,10 +103,13 @@ class MetaWorld(Suite):
 
     @property
     def background(self) -> list[int]:
-        """The object's orientation, and the second object. A raw observation has them for the frame before too."""
+        """List the features of the first object's orientation, and of the second object's pose."""
         if self.config.metaworld.cameras:
             return []
-        return [*range(7, 18), *(range(25, 36) if self.config.policy.features == "raw" else ())]
+        features = list(range(7, 18))
+        if self.config.policy.features == "raw":  # a raw observation holds the previous frame too
+            features += range(25, 36)
+        return features
 
     def training_goal(self, rng: np.random.Generator) -> int:
         return int(rng.integers(1 if self.fixed_goal else GOALS))
@@ -112,8 +117,9 @@ class MetaWorld(Suite):
     def official_steps(self) -> int:
         return HORIZON
 
-    def _against_the_standard(self) -> Iterator[tuple[str, str]]:
-        acting, rule = self.config.policy, "but under 'metaworld.protocol: standard' the agent"
+    def _conflicts_with_standard_protocol(self) -> Iterator[tuple[str, str]]:
+        acting = self.config.policy
+        rule = "but under 'metaworld.protocol: standard' the agent"
         if acting.action_repeat != 1:
             yield "policy.action_repeat", f"is {acting.action_repeat}, {rule} acts at every step. Remove it."
         if acting.features != "raw":
@@ -125,21 +131,25 @@ class MetaWorld(Suite):
                 yield "tasks", f"gives '{task.name}' wrappers, {rule} sees the unmodified task. Remove them."
 
     def _as_gymnasium(self, env: Env) -> AsGymnasium:
-        return AsGymnasium(env, self._traits, lambda rng: Start(self.config.start_seed, self.training_goal(rng)))
+        return AsGymnasium(env, self._stock_traits, lambda rng: Start(self.config.start_seed, self.training_goal(rng)))
 
-    def _bare(self, task: Task, camera: Camera | None = None) -> Env:
+    def _without_wrappers(self, task: Task, camera: Camera | None = None) -> Env:
         from mtsac.envs.metaworld.env import MetaWorldEnv
 
-        return MetaWorldEnv(task.name, self._names, self.config.metaworld, camera)
+        return MetaWorldEnv(task.name, self._task_names, self.config.metaworld, camera)
 
     @property
-    def _traits(self) -> TaskTraits:
+    def _stock_traits(self) -> TaskTraits:
+        """Return the traits of any Meta-World task without wrappers."""
         settings = self.config.metaworld
-        state, hand = (Box(-np.inf, np.inf, (size,), np.float64) for size in (STATE_SIZE, HAND_SIZE))
-        frames = [(name, Box(0, 255, (settings.image_size,) * 2 + (3,), np.uint8)) for name in settings.cameras]
+        state = Box(-np.inf, np.inf, (STATE_SIZE,), np.float64)
+        hand = Box(-np.inf, np.inf, (HAND_SIZE,), np.float64)
+        image_shape = settings.image_size, settings.image_size, 3
+        frames = [(name, Box(0, 255, image_shape, np.uint8)) for name in settings.cameras]
         observations = Dict([("state", state), ("hand", hand), *frames], sort_keys=False) if frames else state
         return TaskTraits(observations, Box(-1, 1, (4,), np.float32), (HORIZON,))
 
     @property
-    def _names(self) -> tuple[str, ...]:
+    def _task_names(self) -> tuple[str, ...]:
+        """Return the run's Meta-World tasks, whose order decides which goals are drawn."""
         return tuple(task.name for task in self.config.tasks if task.suite == "metaworld")

@@ -1,1 +1,1 @@
-"""Simulators that come only as batches."""
+"""Batched simulators, which step many sub-environments in one call."""

@@ -1,6 +1,7 @@
-"""Single-value versions of the array helpers that Meta-World's tasks call.
+"""Faster versions, for single values, of the array functions that Meta-World's tasks call.
 
-Each keeps the original's order of operations, and so its bits, and hands it the cases that it does not cover.
+Each function keeps the original's order of operations, so its result is equal to the bit. It passes the cases that it
+does not cover on to the original.
 """
 
 import math
@@ -19,6 +20,7 @@ _DOUBLE = np.dtype(np.float64)
 def tolerance(
     x: Any, bounds: tuple[float, float] = (0.0, 0.0), margin: Any = 0.0, sigmoid: str = "gaussian", **rest: Any
 ) -> Any:
+    """Compute `reward_utils.tolerance`: 1 within the bounds, and falling to 0.1 at `margin` outside of them."""
     lower, upper = bounds
     if rest or not (isinstance(x, float) and margin > 0 and lower <= upper and sigmoid in ("long_tail", "gaussian")):
         return stock_reward_utils.tolerance(x, bounds, margin, sigmoid, **rest)
@@ -31,13 +33,14 @@ def tolerance(
 
 
 def norm(x: Any, ord: Any = None) -> Any:
+    """Compute `np.linalg.norm`."""
     if type(x) is np.ndarray and x.ndim == 1 and x.dtype is _DOUBLE and ord in (None, 2):
         return np.float64(math.sqrt(x.dot(x)))
     return np.linalg.norm(x, ord)
 
 
 class Rotation:
-    """scipy's `Rotation.from_matrix(matrix).as_quat()`, for one orthogonal matrix."""
+    """Stands in for scipy's `Rotation.from_matrix(matrix).as_quat()`, for one orthogonal matrix."""
 
     def __init__(self, matrix: NDArray[np.float64]) -> None:
         self._matrix = matrix.tolist()
@@ -62,14 +65,15 @@ class Rotation:
         return np.array((x / length, y / length, z / length, w / length))
 
 
-def _like(module: ModuleType, **replaced: Any) -> SimpleNamespace:
+def _module_with(module: ModuleType, **replaced: Any) -> SimpleNamespace:
+    """Return a stand-in for a module, with some of its names replaced."""
     return SimpleNamespace(**{**vars(module), **replaced})
 
 
-# By the global names under which the tasks' code knows them.
+# The global names in the tasks' code, and what lean tasks find under them instead.
 REPLACEMENTS = {
-    "np": _like(np, linalg=_like(np.linalg, norm=norm)),
-    "reward_utils": _like(stock_reward_utils, tolerance=tolerance),
+    "np": _module_with(np, linalg=_module_with(np.linalg, norm=norm)),
+    "reward_utils": _module_with(stock_reward_utils, tolerance=tolerance),
     "tolerance": tolerance,
     "Rotation": Rotation,
 }
