@@ -1,4 +1,4 @@
-"""Workers that take turns with the trainer in its own process. They send the same messages, with no wire between."""
+"""Workers that run inside the trainer's own process. They exchange the usual messages, but through no socket."""
 
 import pkgutil
 import time
@@ -19,20 +19,22 @@ Worker = Generator[m.Request, m.Answer, None]
 
 
 def inline_worker(name: str, role: Role) -> Worker:
+    """Run a worker as a generator, which yields each request and is sent each answer."""
     greeting = (yield m.Request("", name, 1, None, m.Hello(role))).work
-    if isinstance(greeting, m.Identify):  # it is the trainer's own code, whatever has become of the files
+    if isinstance(greeting, m.Identify):  # this process runs the trainer's code, whatever the files hold by now
         greeting = (yield m.Request("", name, 2, None, m.Hello(role, greeting.origin))).work
     if not isinstance(greeting, m.Welcome):
         return
     with closing(EnvPool(greeting.config)) as pool:
         job = pkgutil.resolve_name(JOBS[role])(greeting.config, pool, lambda: None)
-        policy, answer = None, (yield m.Request(greeting.start, name, 3, None, m.Poll()))
+        policy = None
+        answer = yield m.Request(greeting.start, name, 3, None, m.Poll())
         while not isinstance(work := answer.work, m.Stop):
             if isinstance(work, m.Refused):
                 raise RunError(f"the trainer refused its own {role} worker: {work.reason}")
             result: m.Ask = m.Poll()
             if isinstance(work, m.Act | m.Evaluate):
-                with plain_torch(threads=1):  # as in a worker's process: more would round differently
+                with plain_torch(threads=1):  # as in a worker process: more threads would round differently
                     policy = load(policy, answer.snapshot, greeting.config) if answer.snapshot else policy
                     result = job(work, policy)
             holds = policy.version if policy else None
@@ -40,20 +42,20 @@ def inline_worker(name: str, role: Role) -> Worker:
 
 
 class InlineWorkers:
-    """It is its own transport: the trainer's wait for a request is one worker's turn. Scoring goes first."""
+    """The inline workers, and the `Transport` to them.
 
-    takes_turns = True
-    replaced = 0
+    Each time that the trainer waits for a request, one worker does its work. An evaluator goes before a collector.
+    """
 
     def __init__(self, config: Config) -> None:
-        self.transport = self
-        self.seats = config.workers.collectors if config.train.deterministic else 1
+        self.round_size = config.workers.collectors if config.train.deterministic else 1
         self.workers: dict[str, Worker] = {}
         self.requests: deque[m.Request] = deque()
-        self.answers: dict[str, m.Answer] = {}
+        self.answers: dict[str, m.Answer] = {}  # by worker: the answer that it has not acted on yet
 
-    def hire(self, role: Role, count: int) -> None:
-        for index in range(1 if role == "evaluate" else self.seats):
+    def start(self, role: Role, count: int) -> None:
+        """Add one evaluator, or enough collectors for a round. More would be no faster, so `count` is ignored."""
+        for index in range(1 if role == "evaluate" else self.round_size):
             self.add(f"{role}-{index}", role)
 
     def add(self, name: str, role: Role) -> None:
@@ -66,10 +68,11 @@ class InlineWorkers:
             if self.answers:
                 self.take_turn(min(self.answers, key=lambda name: not name.startswith("evaluate")))
             else:
-                time.sleep(seconds / 50)  # all wait for the trainer, which may be waiting for its compiler
+                time.sleep(seconds / 50)  # all workers wait for the trainer, which may be waiting for its compiler
         return bool(self.requests)
 
     def take_turn(self, name: str) -> None:
+        """Give a worker its answer, and run the worker until its next request."""
         try:
             self.requests.append(self.workers[name].send(self.answers.pop(name)))
         except StopIteration:
@@ -81,15 +84,6 @@ class InlineWorkers:
 
     def send(self, route: bytes, answer: m.Answer) -> None:
         self.answers[route.decode()] = answer
-
-    def dismiss(self, role: Role, roster: object) -> None:
-        """They are told to stop when they next ask."""
-
-    def check(self, roster: object) -> None:
-        pass
-
-    def mark_finished(self) -> None:
-        pass
 
     def close(self) -> None:
         for worker in self.workers.values():

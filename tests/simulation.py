@@ -1,35 +1,44 @@
-"""The real trainer and real workers in one process, on a made-up clock, driven by a script.
+"""Runs the real trainer and real workers in one process, on a fake clock, under the control of a script.
 
-A script is a generator. Each condition that it yields is awaited while the run goes on. When the script ends, the
-run is left to finish, unless the script has called `stop`.
+A script is a generator. The run goes on until the condition that the script has yielded is true, and then the script
+continues. When the script ends, the run is left to finish, unless the script has called `stop`.
 """
 
 import os
 import signal
+from contextlib import closing, contextmanager
 
 import mtsac
 from collectors.inline import InlineWorkers
 from helpers import toy_config
 from mtsac.service.start import Setup, start
+from mtsac.workers.pool import WorkerPool
 
 LONGEST_SECONDS = 300
 
 
 class Simulation(InlineWorkers):
-    takes_turns = False
+    """Inline workers that the trainer treats as separate processes, which can be slow or frozen."""
 
     def __init__(self, config):
         super().__init__(config)
-        self.seats, self.seconds = config.workers.collectors, 0.0
-        self.frozen = set()  # workers that get no turn
-        self.turn_seconds = {}  # by worker: how long its answer takes
-        self.script, self.awaited, self._due = iter(()), lambda: True, {}
+        self.seconds = 0.0
+        self.frozen = set()  # the names of the workers that do not run
+        self.turn_seconds = {}  # by worker: how long each piece of its work takes
+        self.script = iter(())
+        self.awaited = lambda: True
+        self._due = {}
 
     def now(self):
         self.seconds += 0.001
         return self.seconds
 
-    def hire(self, role, count):
+    @contextmanager
+    def pool(self, config, folder):
+        with closing(self):
+            yield WorkerPool(self, self.start, config.workers.collectors)
+
+    def start(self, role, count):
         for index in range(count):
             self.add(f"{role}-{index}", role)
 
@@ -49,10 +58,12 @@ class Simulation(InlineWorkers):
         return bool(self.requests)
 
     def after(self, seconds):
+        """Return a condition that becomes true this many seconds from now."""
         due = self.seconds + seconds
         return lambda: self.seconds >= due
 
     def work_of(self, name):
+        """Return the work that a worker has been given and has not done yet."""
         return self.answers[name].work if name in self.answers else None
 
     def stop(self, number=signal.SIGTERM):
@@ -66,7 +77,7 @@ def simulate(lab, settings=None, script=None):
     if script:
         world.script = script(world)
     try:
-        outcome = start(config, lab.run, Setup(lambda *_: world, world.now, began=0.0))
+        outcome = start(config, lab.run, Setup(world.pool, world.now, began=0.0))
     except mtsac.Interrupted as interruption:
         outcome = interruption
     assert world.awaited is None, "the run ended before its script"

@@ -8,8 +8,8 @@ import pytest
 
 import mtsac
 from helpers import TESTS, toy, toy_config
-from mtsac.service.phases import FIRST_LOOK_SECONDS
-from mtsac.service.training import Average
+from mtsac.service.stages import EARLY_SCORE_SECONDS
+from mtsac.service.training import WeightAverage
 from mtsac.store.checkpoint import read_checkpoint
 from mtsac.wire.messages import Evaluate
 from simulation import simulate
@@ -52,13 +52,13 @@ def test_a_score_that_may_end_the_run_gets_more_evaluators_and_training_does_not
         assert (lab.latest("env_steps") > steps, "evaluate-1" in world.workers) == (True, True)
         world.stop()
 
-    monkeypatch.setattr("mtsac.service.trainer_loop.usable_cpus", lambda: 3)
+    monkeypatch.setattr("mtsac.service.coordinator.usable_cpus", lambda: 3)
     settings = {"tasks": [{"suite": "own_parts:EasyFirst"}], "train.stop_at": 0.9, "train.total_steps": 10**6}
     simulate(lab, settings | {"eval.every_steps": 100, "log.every_seconds": 0.5, "workers.collectors": 2}, script)
 
 
 def test_the_average_weighs_each_version_by_the_updates_that_led_to_it():
-    average = Average(span=100)
+    average = WeightAverage(span=100)
     for updates, weight in ((500, 8.0), (600, 4.0), (600, 99.0), (800, 0.0)):
         average.add({"weight": np.array(weight, np.float32), "count": np.array(updates)}, updates)
     assert average.tensors == {"weight": pytest.approx((4 + 4 / np.e) / np.e**2), "count": 800}
@@ -130,11 +130,11 @@ def test_the_last_version_gets_the_final_scores_too(lab):
 def test_a_slow_start_gets_one_early_score(lab):
     def script(world):
         world.turn_seconds["collect-0"] = 1
-        yield world.after(2 * FIRST_LOOK_SECONDS)
+        yield world.after(2 * EARLY_SCORE_SECONDS)
         world.stop()
 
     simulate(lab, {"eval.every_steps": 10**6, "log.every_seconds": 10}, script)
-    assert [row["seconds"] for row in lab.evaluations()] == [pytest.approx(FIRST_LOOK_SECONDS, abs=0.5)]
+    assert [row["seconds"] for row in lab.evaluations()] == [pytest.approx(EARLY_SCORE_SECONDS, abs=0.5)]
 
 
 def test_an_own_sink_gets_every_row_and_the_final_scores_and_a_failing_one_costs_nothing(lab):

@@ -128,7 +128,7 @@ def test_each_turn_has_the_whole_schedule_and_earlier_tasks_a_third_of_a_batch()
     ends = [0, 100], [100, 500], [500, 1500]
     turns = TaskPhases(toy_config({"tasks": [toy(str(turn)) | {"collect": turn} for turn in ends]}))
     assert [turns.progress(steps) for steps in (50, 100, 400, 750, 1500)] == [0.5, 0.0, 0.75, 0.25, 1.0]
-    assert [turns.shares(steps, [1, 1, 2]) for steps in (0, 100, 500)] == [[1, 0, 0], [0.5, 1, 0], [0.5, 0.5, 2]]
+    assert [turns.batch_shares(steps, [1, 1, 2]) for steps in (0, 100, 500)] == [[1, 0, 0], [0.5, 1, 0], [0.5, 0.5, 2]]
 
 
 def test_a_task_whose_turn_begins_is_owed_nothing_for_the_time_before():

@@ -1,8 +1,11 @@
-"""What the trainer needs of a learner, and the one place that chooses between them."""
+"""What the trainer needs of a learner, and the functions that set a learner up for a config.
+
+`A3c` is a `Learner`. `OffPolicy` is a `ReplayLearner`, which can do more.
+"""
 
 import pkgutil
 from collections.abc import Mapping, Sequence
-from typing import Any, Protocol
+from typing import Any, Protocol, runtime_checkable
 
 import numpy as np
 
@@ -18,70 +21,96 @@ from mtsac.settings import keys
 from mtsac.settings.schema import Config
 from mtsac.spaces.task_spaces import Spaces
 
-_USUAL_SHARE, _LARGEST_SHARE = 0.25, 0.8  # of the memory, for replay
+_DEFAULT_MEMORY_SHARE = 0.25  # a replay buffer of the default size is shrunk to this share of the machine's memory
+_LARGEST_MEMORY_SHARE = 0.8  # a replay buffer that needs more is refused
 
 
 class Learner(Protocol):
-    updates: int
+    """Owns the weights that are being trained, and improves them from the workers' experience."""
+
+    updates: int  # made so far
 
     def __init__(self, config: Config, spec: PolicySpec, reserved_keys: frozenset[str]) -> None:
-        """`reserved_keys` are the metrics that the service logs itself."""
+        """Build the networks. `reserved_keys` are the names of the metrics that the service logs itself."""
 
     def take(self, experience: Any, lag: int) -> None:
         """Use experience from the weights of `lag` updates ago, or raise `BadMessage` and change nothing."""
 
-    def demonstrate(self, chunks: list[tuple[Trajectories, Trajectories | None]]) -> None:
-        """Put these in the place of all that their tasks have in replay. They are kept for good. Empty the list."""
-
-    def learn_from(self, teacher: Teacher) -> None:
-        """Before any experience."""
-
-    def forget(self, tasks: Sequence[int], only_relabelled: bool = False) -> None:
-        """Drop what these tasks have given so far."""
-
-    def retain(self, are_over: Sequence[bool]) -> None:
-        """Keep what has been learned of each task whose turn is over."""
-
     def schedule(self, task_weights: Sequence[float], progress: float) -> None:
-        """Called at the start, and after each `take`. `progress` is the share of the budget that is spent."""
+        """Set each task's weight in a batch, and the share of the budget that is spent.
 
-    def learn(self, debt: float) -> int:
-        """Make a few of the updates that are owed, and return how many."""
-
-    def can_learn(self, debt: float) -> bool: ...
+        The trainer calls this at the start, and after each `take`.
+        """
 
     def not_finite(self) -> str | None:
-        """What was first found not to be, if anything."""
+        """Name the first value that was found to be NaN or infinite, or return None if all are finite."""
 
     def tensors(self) -> Tensors:
-        """A snapshot's tensors, possibly as live views."""
+        """Return the policy's tensors for a snapshot. They may be views that the next update changes."""
 
-    def start_from(self, tensors: Tensors) -> None: ...
+    def start_from(self, tensors: Tensors) -> None:
+        """Replace the initial policy with the tensors of a snapshot."""
+
+    def metrics(self) -> dict[str, Any]:
+        """Return the learner's metrics. A task's own metrics are under "tasks", by the task's name."""
+
+    def state(self) -> dict[str, np.ndarray]:
+        """Return all that a resumed run needs of the learner."""
+
+    def restore(self, arrays: Mapping[str, np.ndarray]) -> None:
+        """Load what `state` returned. The run may have gained tasks since."""
+
+
+@runtime_checkable
+class ReplayLearner(Learner, Protocol):
+    """A learner that stores experience in a replay buffer, and makes its updates when the trainer calls `learn`."""
+
+    def can_learn(self, debt: float) -> bool:
+        """Return whether there is data to sample, and whether `debt` updates are enough for one round."""
+
+    def learn(self, debt: float) -> int:
+        """Make a few of the `debt` updates that are owed, and return how many were made."""
+
+    def demonstrate(self, chunks: list[tuple[Trajectories, Trajectories | None]]) -> None:
+        """Replace their tasks' rows with these demonstrations, which are never evicted. Empty `chunks` on the way.
+
+        Each chunk is a pair: the real trajectories, and their copies with goals relabelled in hindsight.
+        """
+
+    def learn_from(self, teacher: Teacher) -> None:
+        """Label each new row with the teacher's action. Call this before any experience is taken."""
+
+    def forget(self, tasks: Sequence[int], only_relabelled: bool = False) -> None:
+        """Drop these tasks' rows from the replay buffer, or only their rows with goals relabelled in hindsight."""
+
+    def retain(self, are_over: Sequence[bool]) -> None:
+        """Record how the policy acts in each task whose phase has ended, so that later updates keep that behaviour."""
 
     def take_critics(
         self, state: Mapping[str, np.ndarray], matched: Mapping[int, int], same_rewards: Mapping[int, int]
     ) -> None:
-        """From another run's `state`. `matched` maps our tasks to its, and `same_rewards` those that are unchanged."""
+        """Replace the initial critics with those in another run's saved `state`.
 
-    def metrics(self) -> dict[str, Any]:
-        """Those of each task are under "tasks", by its name."""
+        `matched` maps this run's task indices to the other run's. `same_rewards` is the subset of `matched` whose
+        tasks are unchanged.
+        """
 
-    def state(self) -> dict[str, np.ndarray]: ...
-
-    def restore(self, arrays: Mapping[str, np.ndarray]) -> None: ...
-
-    def close(self) -> None: ...
+    def close(self) -> None:
+        """Stop any compiler that is still running."""
 
 
 def make_learner(config: Config, spec: PolicySpec, reserved_keys: frozenset[str] = frozenset()) -> Learner:
-    """It is imported only now, so that bad input is refused, and workers start, before torch loads."""
+    """Build the config's learner.
+
+    Its module is imported only now, so that bad input is refused, and workers start, before torch loads.
+    """
     path = "mtsac.agents.off_policy:OffPolicy" if config.off_policy else "mtsac.agents.a3c.learner:A3c"
-    kind: type[Learner] = pkgutil.resolve_name(path)
-    return kind(config, spec, reserved_keys)
+    learner_class: type[Learner] = pkgutil.resolve_name(path)
+    return learner_class(config, spec, reserved_keys)
 
 
 def policy_spec(config: Config, spaces: Spaces) -> PolicySpec:
-    """Also refuses what the algorithm cannot do with these spaces."""
+    """Describe the policy that this config trains. Raise `InputError` if its algorithm cannot use these spaces."""
     head: Any = plugins.declared(config.algorithm, "head", "tanh_gaussian") if config.off_policy else "gaussian"
     names = config.task_names
     stand_ins = {
@@ -91,9 +120,9 @@ def policy_spec(config: Config, spaces: Spaces) -> PolicySpec:
         spaces, config.policy, config.network, head, not config.off_policy,
         critics_see=config.sac.critics_see, stand_ins=stand_ins,
     )  # fmt: skip
-    for name, other in stand_ins.items():
-        if not spaces.of(names.index(name)).fit(spaces.of(names.index(other))):
-            raise InputError(f"task '{name}' cannot act as '{other}': their observations or actions differ.")
+    for name, stand_in in stand_ins.items():
+        if not spaces.of(names.index(name)).fit(spaces.of(names.index(stand_in))):
+            raise InputError(f"task '{name}' cannot act as '{stand_in}': their observations or actions differ.")
     if not spec.layout.size:
         raise InputError("the tasks' observations are empty.")
     if not config.off_policy:
@@ -108,17 +137,23 @@ def policy_spec(config: Config, spaces: Spaces) -> PolicySpec:
 
 
 def fitted_replay(config: Config, spec: PolicySpec, is_default: bool, kept_rows: int = 0) -> Config:
-    """With a replay that fits the machine, and of which rows that are never evicted take at most half."""
-    size, available, all_tasks = config.sac.replay_size, usable_memory(), len(config.tasks) * rows.row_bytes(spec)
+    """Return the config with a `sac.replay_size` that fits in memory, or refuse a size that the user chose.
+
+    `is_default` says that the size may be changed. `kept_rows` is the most rows of demonstrations that any task has.
+    Those rows are never evicted, so they may take at most half of a task's buffer.
+    """
+    size = config.sac.replay_size
+    available = usable_memory()
+    bytes_per_slot = len(config.tasks) * rows.row_bytes(spec)  # one row for each task
     if is_default:
-        size = max(min(size, int(_USUAL_SHARE * available / all_tasks)), 2 * kept_rows, 1)
+        size = max(min(size, int(_DEFAULT_MEMORY_SHARE * available / bytes_per_slot)), 2 * kept_rows, 1)
     if size < 2 * kept_rows:
         raise InputError(
             f"'sac.replay_size' must be at least {2 * kept_rows:_}, twice the rows of a task's demonstrations."
         )
-    if config.off_policy and size * all_tasks > _LARGEST_SHARE * available:
+    if config.off_policy and size * bytes_per_slot > _LARGEST_MEMORY_SHARE * available:
         raise InputError(
-            f"'sac.replay_size' of {size:,} for each task needs {size * all_tasks / 1e9:,.1f} GB of memory, "
-            f"and there are {available / 1e9:.1f} GB. Try {int(0.5 * available / all_tasks):_} or less."
+            f"'sac.replay_size' of {size:,} for each task needs {size * bytes_per_slot / 1e9:,.1f} GB of memory, "
+            f"and there are {available / 1e9:.1f} GB. Try {int(0.5 * available / bytes_per_slot):_} or less."
         )
     return keys.amended(config, {"sac.replay_size": size}) if config.off_policy else config

@@ -1,4 +1,4 @@
-"""The learner of any off-policy agent: its replay, its random stream, and the engine that runs its rounds."""
+"""The learner of every off-policy agent."""
 
 import logging
 import math
@@ -28,34 +28,44 @@ from mtsac.settings.schema import Config
 
 log = logging.getLogger(__name__)
 
-_USUAL_FREEZE = 2000
+_DEFAULT_FREEZE_UPDATES = 2000  # how long an inherited actor waits for new critics to catch up
 _REPORTED = ("critic_loss", "actor_loss", "q", "entropy")
-OWN_KEYS = frozenset((*_REPORTED, "engine", "temperature", "replay"))
+OWN_KEYS = frozenset((*_REPORTED, "engine", "temperature", "replay"))  # the metrics that this learner logs itself
 
 
 class OffPolicy:
+    """Holds an agent's replay buffer and random generator, and the engine that runs its updates.
+
+    Updates are made in rounds. A round is `sac.actor_every` updates of the critics, and one update of the actor.
+    `ReplayLearner` describes the public methods.
+    """
+
     def __init__(self, config: Config, spec: PolicySpec, reserved_keys: frozenset[str] = frozenset()) -> None:
         self.updates = 0
-        self._config, self._spec, self._reserved_keys = config, spec, reserved_keys | OWN_KEYS
-        own_parts = any(plugins.is_own(kind, name) for _, kind, name in plugins.named_parts(config))
+        self._config = config
+        self._spec = spec
+        self._reserved_keys = reserved_keys | OWN_KEYS
+        has_user_plugins = any(plugins.is_own(kind, name) for _, kind, name in plugins.named_parts(config))
         with plain_torch(config.train.threads), within_memory():
             self.engine = start_engine(
-                lambda: checked_update(config, spec, self._reserved_keys), config.train, own_parts
+                lambda: checked_update(config, spec, self._reserved_keys), config.train, has_user_plugins
             )
         update = self.engine.update
         assert isinstance(update, Update)
-        self.update, self.assembly, self.replay = update, update.assembly, update.replay
-        self._stream = torch.Generator(self.engine.device).manual_seed(config.seed).get_state()
-        self._frozen_until = _actor_freeze(config)
+        self.update = update
+        self.assembly = update.assembly
+        self.replay = update.replay
+        self._random_state = torch.Generator(self.engine.device).manual_seed(config.seed).get_state()
+        self._frozen_until = _frozen_actor_updates(config)
         self._threads = Threads(config.train.threads, fixed=config.train.deterministic)
         self._has_data = False
         self._pending_schedule: tuple[Sequence[float], float] | None = None
 
     def take(self, experience: Transitions, lag: int) -> None:
         decisions = sum(experience.trajectories.lengths) if experience.trajectories else 0
-        # A batched simulator's steps may give no row, or give it only in the next chunk.
-        batched = sum(span.steps for span in experience.step_counts if self._config.tasks[span.task].vector)
-        if not decisions <= experience.steps <= decisions * self._config.policy.action_repeat + batched:
+        # A step of a batched simulator may give no row, or give its row only in the next chunk.
+        batched_steps = sum(count.steps for count in experience.step_counts if self._config.tasks[count.task].vector)
+        if not decisions <= experience.steps <= decisions * self._config.policy.action_repeat + batched_steps:
             raise BadMessage(f"a chunk claims {experience.steps} steps for {decisions} decisions")
         if experience.relabelled and sum(experience.relabelled.lengths) > decisions * self._config.sac.hindsight:
             raise BadMessage("a chunk has more relabelled steps than 'sac.hindsight' allows")
@@ -95,30 +105,31 @@ class OffPolicy:
     def learn(self, debt: float) -> int:
         if not (self.engine.ready() and self.can_learn(debt)):
             return 0
-        engine, agent = self.engine, self.assembly.agent
-        with self._threads.round() as threads, plain_torch(threads), self._own_stream():
+        engine = self.engine
+        agent = self.assembly.agent
+        with self._threads.round() as threads, plain_torch(threads), self._own_random_state():
             self._apply_schedule()
             engine.inputs["uniform"].uniform_()
             engine.inputs["normal"].normal_()
             engine.step()
             self.updates += self._config.sac.actor_every
-            if overrides(self.assembly.sampler, "update") and (judged := engine.report().judged):
-                self.replay.report(*judged)
+            if overrides(self.assembly.sampler, "update") and (sampler_feedback := engine.report().judged):
+                self.replay.report(*sampler_feedback)
             if overrides(agent, "between_rounds"):
                 with writing_to(self.assembly.parts, engine.state):
                     agent.between_rounds(Weights(self.assembly, engine.state), self.updates)
         return self._config.sac.actor_every
 
     def not_finite(self) -> str | None:
-        if place := int(self.engine.state["diverged"]):
-            return self.update.suspects[place - 1]
+        if position := int(self.engine.state["diverged"]):
+            return self.update.suspects[position - 1]
         sums = {name: self.engine.state[f"{name}.weights"].sum() for name in self.assembly.networks}
         return next((f"a weight of the {name}" for name, total in sums.items() if not math.isfinite(total)), None)
 
     def tensors(self) -> Tensors:
         self._apply_schedule()
-        seen = self._spec.layout.actor_number_size
-        tensors = {f"task_{name}": self.engine.inputs[name][:, :seen].cpu() for name in ("mean", "scale")}
+        actor_inputs = self._spec.layout.actor_number_size
+        tensors = {f"task_{name}": self.engine.inputs[name][:, :actor_inputs].cpu() for name in ("mean", "scale")}
         for network in self.assembly.published:
             named = self.assembly.networks[network].flat.named(self.engine.state[f"{network}.weights"].cpu())
             tensors |= {f"{network}.{name}": tensor for name, tensor in named.items()}
@@ -127,7 +138,7 @@ class OffPolicy:
     def start_from(self, tensors: Tensors) -> None:
         for network in self.assembly.published:
             names = self.assembly.networks[network].flat.module.state_dict()
-            self._start_at(network, np.concatenate([tensors[f"{network}.{name}"] for name in names], axis=None))
+            self._reset_network(network, np.concatenate([tensors[f"{network}.{name}"] for name in names], axis=None))
         self.replay.statistics.inherit(tensors["task_mean"], tensors["task_scale"])
         if self._frozen_until:
             log.info(
@@ -138,20 +149,22 @@ class OffPolicy:
     def take_critics(
         self, state: Mapping[str, np.ndarray], matched: Mapping[int, int], same_rewards: Mapping[int, int]
     ) -> None:
-        """Take all networks but the policy's. Their optimisers start afresh."""
+        """Load every network except the policy's from another run's state. Their optimisers start afresh."""
         for name in self.assembly.networks.keys() - self.assembly.published:
-            ours, theirs = self.engine.state[f"{name}.weights"].cpu(), state.get(f"{name}.weights", np.empty(0))
+            ours = self.engine.state[f"{name}.weights"].cpu()
+            theirs = state.get(f"{name}.weights", np.empty(0))
             named = self.assembly.networks[name].flat.named
             if ours.shape[:-1] != theirs.shape[:-1]:
-                theirs = np.empty((*ours.shape[:-1], 0))  # which is refused
+                theirs = np.empty((*ours.shape[:-1], 0))  # `inherit_vector` refuses this shape
             pairs = zip(torch.atleast_2d(ours), np.atleast_2d(theirs), strict=True)  # type: ignore[no-untyped-call]
             tasks = len(state["best_reward"])
-            self._start_at(name, np.stack([inherit_vector(old, named(own), tasks, matched) for own, old in pairs]))
-        for name, array in self.replay.rewards.state().items():  # those critics know their rewards in these units
+            self._reset_network(name, np.stack([inherit_vector(old, named(new), tasks, matched) for new, old in pairs]))
+        for name, array in self.replay.rewards.state().items():  # the critics' values are in these reward scales
             array[list(same_rewards)] = state[name][list(same_rewards.values())]
 
     def metrics(self) -> dict[str, Any]:
-        report, names = self.engine.report() or Report({}, {}, {}, []), self._config.task_names
+        report = self.engine.report() or Report({}, {}, {}, [])
+        names = self._config.task_names
         temperatures = self.engine.state.get("temperature.weights", torch.full((len(names),), -math.inf)).exp().tolist()
         by_task = {key: values.tolist() for key, values in report.by_task.items()}
         return {
@@ -167,7 +180,7 @@ class OffPolicy:
     def state(self) -> dict[str, np.ndarray]:
         self._apply_schedule()
         trained = {name: tensor.cpu().numpy() for name, tensor in self.engine.state.items()}
-        random = {f"generator.{self.engine.device.type}": self._stream.numpy()}
+        random = {f"generator.{self.engine.device.type}": self._random_state.numpy()}
         return trained | random | self.replay.state() | {"updates": np.array(self.updates)}
 
     def restore(self, arrays: Mapping[str, np.ndarray]) -> None:
@@ -175,76 +188,87 @@ class OffPolicy:
         for name, tensor in self.engine.state.items():
             saved = arrays.get(name)
             if saved is not None and tasks < self.assembly.tasks:
-                saved = grown(saved, tensor.cpu().numpy(), self._splitter(name), tasks)
+                saved = grown(saved, tensor.cpu().numpy(), self._weight_splitter(name), tasks)
             if saved is None or saved.shape != tensor.shape:
                 raise InputError(
-                    f"the saved state has no '{name}' of shape {list(tensor.shape)}, so a part's code or kwargs have "
-                    "changed. Put them back, or start a new run with --init-from."
+                    f"the saved state has no '{name}' of shape {list(tensor.shape)}, so a plug-in's code or kwargs "
+                    "have changed. Put them back, or start a new run with --init-from."
                 )
             tensor.copy_(torch.from_numpy(saved))
-        if (name := f"generator.{self.engine.device.type}") in arrays:  # not after a move between CPU and GPU
-            self._stream = torch.from_numpy(arrays[name])
+        if (name := f"generator.{self.engine.device.type}") in arrays:  # absent after a move between CPU and GPU
+            self._random_state = torch.from_numpy(arrays[name])
         self.replay.restore(arrays)
         self.updates = int(arrays["updates"])
 
     def close(self) -> None:
         self.engine.close()
 
-    def _splitter(self, key: str) -> Callable[[np.ndarray], State] | None:
-        """For a part of the state that is laid out as a network's weights are."""
+    def _weight_splitter(self, key: str) -> Callable[[np.ndarray], State] | None:
+        """Return a function that splits the state's entry `key` into a network's named tensors.
+
+        Return None if the entry is not laid out like a network's weights.
+        """
         network = self.assembly.networks.get(key.partition(".")[0])
         if network is None or self.engine.state[key].shape[-1:] != network.first.shape[-1:]:
             return None
         return lambda vector: network.flat.named(torch.from_numpy(vector))
 
-    def _start_at(self, name: str, vectors: np.ndarray) -> None:
-        weights = torch.tensor(vectors).view_as(like := self.engine.state[f"{name}.weights"]).to(like)
+    def _reset_network(self, name: str, vectors: np.ndarray) -> None:
+        """Give a network these weights, and reset its target network and its optimiser to match."""
+        current = self.engine.state[f"{name}.weights"]
+        weights = torch.tensor(vectors).view_as(current).to(current)
         for key, tensor in fresh_state(self.assembly, name, weights).items():
             self.engine.state[key].copy_(tensor)
 
     def _apply_schedule(self) -> None:
-        """Bring the update's inputs up to date: once, however many chunks have come in."""
+        """Write the latest `schedule` into the update's inputs. This is done once, however many chunks have come in."""
         if self._pending_schedule is None:
             return
-        (task_weights, progress), sac, inputs = self._pending_schedule, self._config.sac, self.engine.inputs
-        share, frozen = self._config.train.learning_rate_share(progress), self.updates < self._frozen_until
+        task_weights, progress = self._pending_schedule
+        sac = self._config.sac
+        inputs = self.engine.inputs
+        rate_share = self._config.train.learning_rate_share(progress)
+        actor_is_frozen = self.updates < self._frozen_until
         for name, network in self.assembly.networks.items():
-            waits = frozen and name in (*self.assembly.published, "temperature")
-            inputs[f"{name}.rate"].fill_(0.0 if waits else network.plan.rate * (1 if network.plan.plain else share))
+            is_frozen = actor_is_frozen and name in (*self.assembly.published, "temperature")
+            rate = network.plan.rate * (1 if network.plan.plain else rate_share)
+            inputs[f"{name}.rate"].fill_(0.0 if is_frozen else rate)
         inputs["tau"].fill_(sac.tau)
         inputs["imitation"].fill_(sac.imitation)
         inputs["progress"].fill_(progress)
-        entropy, sizes = (
-            sac.target_entropy - sac.entropy_decline * progress,
-            torch.tensor(self._spec.spaces.action_sizes),
-        )
-        # The most that a dimension of a Box can have is log 2, and the most that n choices can have is log n.
+        entropy = sac.target_entropy - sac.entropy_decline * progress
+        action_sizes = torch.tensor(self._spec.spaces.action_sizes)
+        # The largest entropy is log 2 for each dimension of a Box, and log n for n discrete choices.
         inputs["target_entropy"].copy_(
-            sizes.log() * math.exp(entropy) / 2 if self._spec.spaces.choices else sizes * entropy
+            action_sizes.log() * math.exp(entropy) / 2 if self._spec.spaces.choices else action_sizes * entropy
         )
         self.replay.refresh(task_weights)
-        if not frozen:  # or the thaw would wait for the next chunk
+        if not actor_is_frozen:  # until then, apply it in each round, so that the freeze ends without a new chunk
             self._pending_schedule = None
 
     @contextmanager
-    def _own_stream(self) -> Iterator[None]:
-        """Inside, torch's default generator is the run's, so whatever parts draw follows the seed and is resumed."""
+    def _own_random_state(self) -> Iterator[None]:
+        """Give torch's default generator the run's own state for the duration of the block.
+
+        Whatever plug-ins draw at random then follows the run's seed, and continues after a resume.
+        """
         device = self.engine.device
         generator = torch.default_generator if device.type == "cpu" else torch.cuda.default_generators[device.index]
-        outer = generator.get_state()
-        generator.set_state(self._stream)
+        callers_state = generator.get_state()
+        generator.set_state(self._random_state)
         try:
             with plugins.blamed("an update failed", kind=RunError):
                 yield
         finally:
-            self._stream = generator.get_state()
-            generator.set_state(outer)
+            self._random_state = generator.get_state()
+            generator.set_state(callers_state)
 
 
-def _actor_freeze(config: Config) -> int:
+def _frozen_actor_updates(config: Config) -> int:
+    """Return for how many updates an actor from `--init-from` is frozen while the critics catch up."""
     train = config.train
     if train.init_from is None or config.only_imitates:
         return 0
     if train.actor_freeze_updates is None:
-        return 0 if train.init_critics else min(_USUAL_FREEZE, int(train.planned_updates / 4))
+        return 0 if train.init_critics else min(_DEFAULT_FREEZE_UPDATES, int(train.planned_updates / 4))
     return train.actor_freeze_updates

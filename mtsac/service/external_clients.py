@@ -1,4 +1,8 @@
-"""Serves users' own loops: takes their episodes, once each, and gives them weights and scored episodes to run."""
+"""Serves clients, which are users' own loops around a robot or another external task.
+
+The trainer takes each of a client's episodes exactly once. It gives the client weights, and episodes to run for a
+score. Episodes and weights travel in pieces, so that a slow or broken link loses little.
+"""
 
 import time
 from collections import Counter
@@ -10,13 +14,12 @@ import safetensors.numpy
 from msgspec.structs import replace
 
 from mtsac.envs.external import TRAINING_OVER_SCORING, check_recording
-from mtsac.errors import BadMessage
+from mtsac.errors import BadMessage, MtsacError
 from mtsac.records.experience import Recording
-from mtsac.records.origin import Assistance
 from mtsac.records.snapshot import Snapshot
+from mtsac.service.run import Run
 from mtsac.service.scoring import Scoring
 from mtsac.service.training import Training
-from mtsac.settings.schema import Config
 from mtsac.store.files import explained
 from mtsac.store.run_folder import RunFolder
 from mtsac.wire import episode_file
@@ -33,182 +36,221 @@ from mtsac.wire.messages import (
 )
 from mtsac.workers.roster import JoinedWorker
 
-_FORGOTTEN_SECONDS = 7 * 24 * 3600  # after which a half-received episode is deleted. Its loop still has all of it.
+_INBOX_SECONDS = 7 * 24 * 3600  # a half-received episode is deleted after this long. Its client still has all of it.
+_PRESENT_SECONDS = 15.0  # a client's latest request counts for this long
 
 
 class Inbox:
-    """A half-received episode is a file, so that its transfer goes on after a cut link or a restart of either side."""
+    """Holds half-received episodes as files, so that a transfer goes on after a cut link or a restart."""
 
     def __init__(self, folder: RunFolder, largest_size: int) -> None:
-        self._run, self._largest_size = folder, largest_size
+        self._folder = folder
+        self._largest_size = largest_size
         for path in folder.incoming.glob("*"):
             with suppress(OSError):
-                if time.time() - path.stat().st_mtime > _FORGOTTEN_SECONDS:
+                if time.time() - path.stat().st_mtime > _INBOX_SECONDS:
                     path.unlink()
 
     def add(self, piece: Piece) -> int | memoryview:
         """Return the whole episode if this piece completes it, and otherwise how many of its bytes are here."""
         if piece.size > self._largest_size:
             raise BadMessage(f"it has {piece.size:,} bytes, which is more than any of the run's tasks can fill")
-        data, path = piece.plain_data(), self._run.incoming / piece.name
+        data = piece.plain_data()
+        path = self._folder.incoming / piece.name
         if len(data) == piece.size:
             return memoryview(data)
         with explained(path):
             path.parent.mkdir(exist_ok=True)
             with path.open("ab") as file:
-                if file.tell() == piece.offset:  # any other piece is a repeat, or follows one that was lost
+                if file.tell() == piece.offset:  # any other piece is a repeat, or follows a piece that was lost
                     file.write(data)
                 received = file.tell()
         return received if received < piece.size else np.memmap(path, mode="r").data
 
     def remove(self, name: str) -> None:
-        (self._run.incoming / name).unlink(missing_ok=True)
-
-
-_PRESENT_SECONDS = 15.0  # since a loop's last visit, for which what it said there still counts
+        (self._folder.incoming / name).unlink(missing_ok=True)
 
 
 @dataclass
-class _Guest:
-    """One loop, as of its latest visit."""
+class _ClientState:
+    """What the trainer knows of one client, as of that client's latest request."""
 
-    visit: ClientRequest
-    heard: float = 0.0
-    receipt: Receipt | None = None
-    told_to_rest: bool = False
-    weights: tuple[str, bytes] = "", b""  # the id and the content of those that it is fetching
-    episode_steps: int = 0  # of its latest episode
+    request: ClientRequest
+    heard_at: float = 0.0
+    receipt: Receipt | None = None  # for the piece of an episode that came with the request
+    knows_training_is_over: bool = False
+    weights: tuple[str, bytes] = "", b""  # the id and the content of the weights that the client is fetching
+    episode_steps: int = 0  # the length of the client's latest episode
 
 
 class ExternalClients:
-    def __init__(self, config: Config, folder: RunFolder, scoring: Scoring) -> None:
-        from mtsac.datasets.journal import Journal  # which is slow to load
+    """Applies the clients' requests, stores their episodes, and composes the replies."""
 
-        self._config, self._scoring, self.journal = config, scoring, Journal(folder, config)
-        self._tasks = {task.name: task.external for task in config.tasks if task.external}
-        self._inbox = Inbox(folder, max(map(episode_file.largest_size, self._tasks.values())))
+    def __init__(self, run: Run, scoring: Scoring) -> None:
+        from mtsac.datasets.journal import Journal  # it is slow to load, and most runs have no clients
+
+        self.last_piece_at = 0.0  # when a piece of an episode last arrived, on the roster's clock
+        self._run = run
+        self._config = run.config
+        self._scoring = scoring
+        self._journal = Journal(run.folder, run.config)
+        self._tasks = {task.name: task.external for task in run.config.tasks if task.external}
+        self._inbox = Inbox(run.folder, max(map(episode_file.largest_size, self._tasks.values())))
         self._training: Training | None = None
-        self._caught_up = False
-        self._scoring_credit: Counter[str] = Counter()  # in steps, by task
-        self._guests: dict[str, _Guest] = {}
-        self.last_piece_at = 0.0  # on the roster's clock
-        scoring.saver.add_given(self.given)
+        self._has_caught_up = False  # the learner's debt has been within `train.max_debt` since this start
+        self._scoring_credit: Counter[str] = Counter()  # by task: training steps add to it, and scored steps use it up
+        self._clients: dict[str, _ClientState] = {}
+        scoring.saver.add_given(self._journal.given)
 
-    @property
-    def given(self) -> list[Assistance]:
-        """The demonstrations and corrections that the loops have sent."""
-        return self.journal.given
-
-    def feed(self, training: Training | None) -> None:
-        """Send episodes to `training`, first those that its saved state lacks. With None, only store them."""
+    def start_training(self, training: Training) -> None:
+        """Pass each episode to the learner from now on. Start with the stored episodes that its saved state lacks."""
         self._training = training
-        if training:
-            for recording in self.journal.since(training.recordings):
-                training.absorb_recording(recording)
-            training.recordings = self.journal.count
+        for recording in self._journal.since(training.recordings):
+            training.absorb_recording(recording)
+        training.recordings = self._journal.count
 
-    def take(self, member: JoinedWorker, visit: ClientRequest, start: str) -> None:
-        """Apply a visit. A BadMessage says why its episode is refused, and the loop is told so too."""
-        guest = self._guests.setdefault(member.name, _Guest(visit))
-        guest.visit, guest.heard, guest.receipt = visit, member.heard, None
+    def stop_training(self) -> None:
+        """Only store the episodes that arrive from now on."""
+        self._training = None
+
+    def publish_episodes(self) -> None:
+        """List the new episodes in the run's datasets, and note their demonstrations and corrections in its record."""
+        self._journal.publish()
+        self._run.add_given(self._journal.given)
+
+    def close(self) -> None:
+        with suppress(MtsacError):  # the episodes themselves are stored, and the next start lists them
+            self._journal.drop_missing()
+            self.publish_episodes()
+
+    def take(self, worker: JoinedWorker, request: ClientRequest, start_id: str) -> None:
+        """Apply a client's request.
+
+        If its episode is refused, raise `BadMessage`, and put the reason in the receipt.
+        """
+        client = self._clients.setdefault(worker.name, _ClientState(request))
+        client.request = request
+        client.heard_at = worker.heard_at
+        client.receipt = None
         try:
-            if visit.piece:
-                self.last_piece_at = member.heard
-                guest.receipt = self._take_piece(guest, visit.piece, start)
+            if request.piece:
+                self.last_piece_at = worker.heard_at
+                client.receipt = self._take_piece(client, request.piece, start_id)
         except BadMessage as error:
-            guest.receipt = Receipt(refusal=str(error), is_damaged=isinstance(error, episode_file.DamagedEpisode))
+            client.receipt = Receipt(refusal=str(error), is_damaged=isinstance(error, episode_file.DamagedEpisode))
             raise
         finally:
-            if visit.piece and guest.receipt and (guest.receipt.is_stored or guest.receipt.refusal):
-                self._inbox.remove(visit.piece.name)
-            self._scoring.ledger.keep_only(member.name, visit.jobs, member.heard)
+            if request.piece and client.receipt and (client.receipt.is_stored or client.receipt.refusal):
+                self._inbox.remove(request.piece.name)
+            self._scoring.ledger.keep_only(worker.name, request.jobs, worker.heard_at)
 
-    def answer(self, member: JoinedWorker, now: float, run_is_over: bool) -> ClientReply | Stop:
-        guest, training, ledger = self._guests[member.name], self._training, self._scoring.ledger
-        visit = guest.visit
-        if run_is_over and guest.told_to_rest and not (visit.busy or visit.piece):
+    def answer(self, worker: JoinedWorker, now: float, run_is_over: bool) -> ClientReply | Stop:
+        """Compose the reply to a client's latest request.
+
+        The reply says whether the client should train, and gives it an evaluation job if one is open. It carries a
+        piece of the weights for that job, or for training, unless the client holds them already.
+        """
+        client = self._clients[worker.name]
+        training = self._training
+        ledger = self._scoring.ledger
+        request = client.request
+        if run_is_over and client.knows_training_is_over and not (request.busy or request.piece):
             return Stop()
         trains = bool(training and not training.pacing.collected_all)
-        guest.told_to_rest = not trains
-        turn = ClientReply(trains=trains, receipt=guest.receipt, open_jobs=tuple(filter(ledger.is_open, visit.jobs)))
+        client.knows_training_is_over = not trains
+        reply = ClientReply(
+            trains=trains, receipt=client.receipt, open_jobs=tuple(filter(ledger.is_open, request.jobs))
+        )
         if training and trains:
-            others = self.count_steps_under_way(now) - visit.training_steps
-            steps_left = max(training.pacing.steps_left - others, 0)
-            turn = replace(turn, steps_left=steps_left, is_behind=self._is_behind(training, now))
-        if not visit.piece_bytes:
-            return turn
-        if visit.download and visit.download[0] == guest.weights[0]:
-            return replace(turn, weights=_piece_of(guest, visit.download[1]))
-        job = self._lease(member, visit, now, trains)
-        snapshot = ledger.open.snapshot if job and ledger.open else self._trained() if trains else None
+            others_steps = self.count_steps_under_way(now) - request.training_steps
+            steps_left = max(training.pacing.steps_left - others_steps, 0)
+            reply = replace(reply, steps_left=steps_left, is_behind=self._is_behind(training, now))
+        if not request.piece_bytes:  # the client is closing, and wants no weights
+            return reply
+        if request.download and request.download[0] == client.weights[0]:
+            return replace(reply, weights=_piece_of_weights(client, request.download[1]))
+        job = self._lease(worker, request, now, trains)
+        snapshot = None
+        if job and ledger.open:
+            snapshot = ledger.open.snapshot
+        elif trains:
+            snapshot = self._training_weights()
         if snapshot is None:
-            return turn
-        turn = replace(turn, job=job, weights_id=(name := weights_id(snapshot)))
-        if name in visit.holds:
-            return turn
-        guest.weights = name, safetensors.numpy.save(snapshot.tensors)
-        return replace(turn, snapshot=replace(snapshot, tensors={}), weights=_piece_of(guest, 0))
+            return reply
+        name = weights_id(snapshot)
+        reply = replace(reply, job=job, weights_id=name)
+        if name in request.holds:
+            return reply
+        client.weights = name, safetensors.numpy.save(snapshot.tensors)
+        return replace(reply, snapshot=replace(snapshot, tensors={}), weights=_piece_of_weights(client, 0))
 
     def forget(self, name: str) -> None:
-        self._guests.pop(name, None)
+        self._clients.pop(name, None)
 
     def describe_transfer(self, now: float) -> str | None:
         """Say how far a long episode has come, if one is on its way."""
-        for guest in self._present(now):
-            if (piece := guest.visit.piece) and guest.receipt and guest.receipt.received:
-                return f"receiving an episode ({guest.receipt.received / piece.size:.0%} of {piece.size / 1e6:,.0f} MB)"
+        for client in self._present(now):
+            if (piece := client.request.piece) and client.receipt and client.receipt.received:
+                return (
+                    f"receiving an episode ({client.receipt.received / piece.size:.0%} of {piece.size / 1e6:,.0f} MB)"
+                )
         return None
 
     def count_steps_under_way(self, now: float) -> int:
-        """Count the training steps that loops have played, and not yet ended or delivered."""
-        return sum(guest.visit.training_steps for guest in self._present(now))
+        """Count the training steps that clients have played, in episodes that are not yet ended or delivered."""
+        return sum(client.request.training_steps for client in self._present(now))
 
-    def _present(self, now: float) -> list[_Guest]:
-        return [guest for guest in self._guests.values() if now - guest.heard < _PRESENT_SECONDS]
+    def _present(self, now: float) -> list[_ClientState]:
+        return [client for client in self._clients.values() if now - client.heard_at < _PRESENT_SECONDS]
 
     def _is_behind(self, training: Training, now: float) -> bool:
-        """Return whether loops should wait. Once it has caught up, the learner may be an episode behind each loop."""
-        train, latest = self._config.train, sum(guest.episode_steps for guest in self._present(now))
-        return training.pacing.debt > train.max_debt + train.updates_per_step * latest * self._caught_up
+        """Return whether clients should wait for the learner before they begin another training episode."""
+        train = self._config.train
+        allowed_debt: float = train.max_debt
+        if self._has_caught_up:  # from then on, the learner may be one episode behind each client
+            allowed_debt += train.updates_per_step * sum(client.episode_steps for client in self._present(now))
+        return training.pacing.debt > allowed_debt
 
-    def _lease(self, member: JoinedWorker, visit: ClientRequest, now: float, trains: bool) -> Evaluate | None:
-        tasks = self._config.external.intersection(visit.tasks if visit.wants_job else ())
-        if trains and self._config.simulated:  # whose steps bring scores due far more often than a robot can afford
+    def _lease(self, worker: JoinedWorker, request: ClientRequest, now: float, trains: bool) -> Evaluate | None:
+        """Give the client an evaluation job, if it wants one and one is open for its tasks."""
+        tasks = self._config.external.intersection(request.tasks if request.wants_job else ())
+        if trains and self._config.simulated:  # simulated steps make scores due far more often than a robot can afford
             tasks = frozenset(task for task in tasks if self._scoring_credit[self._config.task_names[task]] >= 0)
-        return self._scoring.ledger.lease(member.name, now, tasks) if tasks else None
+        return self._scoring.ledger.lease(worker.name, now, tasks) if tasks else None
 
-    def _trained(self) -> Snapshot | None:
-        """Return the newest weights, once the learner has made up for the demonstrations or for a kill."""
+    def _training_weights(self) -> Snapshot | None:
+        """Return the newest weights, or None while the learner is catching up on demonstrations or after a kill."""
         assert self._training
-        self._caught_up |= self._training.pacing.debt <= self._config.train.max_debt
-        return self._training.recent() if self._caught_up else None
+        self._has_caught_up |= self._training.pacing.debt <= self._config.train.max_debt
+        return self._training.publish_if_due() if self._has_caught_up else None
 
-    def _take_piece(self, guest: _Guest, piece: Piece, start: str) -> Receipt:
-        if piece.name in self.journal:
+    def _take_piece(self, client: _ClientState, piece: Piece, start_id: str) -> Receipt:
+        if piece.name in self._journal:
             return Receipt(is_stored=True)
         if isinstance(content := self._inbox.add(piece), int):
             return Receipt(received=content)
-        recording, claim = episode_file.decode(content)
-        self._take_recording(recording, claim if claim and claim.start == start else None)
-        guest.episode_steps = len(recording.actions) or guest.episode_steps
+        recording, job_ref = episode_file.decode(content)
+        self._take_recording(recording, job_ref if job_ref and job_ref.start == start_id else None)
+        client.episode_steps = len(recording.actions) or client.episode_steps
         return Receipt(is_stored=True)
 
-    def _take_recording(self, recording: Recording, claim: EvalJobRef | None) -> None:
+    def _take_recording(self, recording: Recording, job_ref: EvalJobRef | None) -> None:
+        """Check and store a whole episode. Pass it to the learner, and to the ledger if it answers a job."""
         if recording.task not in self._tasks:
             raise BadMessage(f"the run has no external task '{recording.task[:200]}'")
         check_recording(recording, self._tasks[recording.task])
-        if len(recording.actions) and self.journal.add(recording):
-            self._scoring.saver.add_given(self.given)
+        if len(recording.actions) and self._journal.add(recording):
+            self._scoring.saver.add_given(self._journal.given)
             if self._training:
                 self._training.absorb_recording(recording)
-                self._training.recordings = self.journal.count
+                self._training.recordings = self._journal.count
         factor = -TRAINING_OVER_SCORING if recording.purpose == "score" else 1
         self._scoring_credit[recording.task] += factor * len(recording.actions)
-        if claim and recording.purpose == "score":
+        if job_ref and recording.purpose == "score":
             outcome = recording.outcome(self._config.task_names.index(recording.task))
-            self._scoring.record(Score(claim.job, recording.version or 0, claim.digest, (outcome,)))
+            self._scoring.record(Score(job_ref.job, recording.version or 0, job_ref.digest, (outcome,)))
 
 
-def _piece_of(guest: _Guest, offset: int) -> Piece:
-    name, content = guest.weights
-    return Piece(name, len(content), offset, content[offset : offset + guest.visit.piece_bytes])
+def _piece_of_weights(client: _ClientState, offset: int) -> Piece:
+    name, content = client.weights
+    return Piece(name, len(content), offset, content[offset : offset + client.request.piece_bytes])

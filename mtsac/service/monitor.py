@@ -1,4 +1,4 @@
-"""What collection reports: rates, lags, tasks' own numbers, and what was cut, voided or dropped."""
+"""Turns the collected chunks into metrics: rates, policy lag, each task's own numbers, and dropped steps."""
 
 import logging
 from collections import Counter, defaultdict
@@ -11,39 +11,52 @@ from mtsac.store.logs import Row
 
 log = logging.getLogger(__name__)
 
-_INFO_PATIENCE = 10  # episodes for each task, before a key that none has given is reported
+# After this many episodes for each task, a key of `log.info` that no task has given gets a warning.
+_INFO_EPISODES = 10
 
 
 class Monitor:
+    """Sums up the chunks that arrive between one row of metrics and the next."""
+
     def __init__(self, config: Config) -> None:
         self.dropped_steps = 0
-        self._config, self._names = config, config.task_names
-        self._before = 0, 0, 0.0
+        self._config = config
+        self._task_names = config.task_names
+        self._at_last_row = 0, 0, 0.0  # steps, updates and seconds
         self._lag: Counter[str] = Counter()
         self._info: dict[tuple[int, str], list[float]] = defaultdict(list)
         self._info_means: dict[tuple[int, str], float] = {}
-        self._unseen_keys, self._episodes = set(config.log.info), 0
-        self._said: set[str] = set()
+        self._unseen_keys = set(config.log.info)
+        self._episodes = 0
+        self._warned_topics: set[str] = set()
 
-    def see(self, experience: Experience, lag_versions: int, lag_updates: int) -> None:
+    def record(self, experience: Experience, lag_versions: int, lag_updates: int) -> None:
+        """Count a chunk that was collected with weights that are now this many versions and updates old."""
         self._lag.update(chunks=1, versions=lag_versions, updates=lag_updates)
-        for span in experience.step_counts:
-            for key in span.info.keys() & self._config.log.info:
-                self._info[span.task, key].append(span.info[key])
+        for count in experience.step_counts:
+            for key in count.info.keys() & self._config.log.info:
+                self._info[count.task, key].append(count.info[key])
                 self._unseen_keys.discard(key)
         self._episodes += len(experience.outcomes)
-        if self._unseen_keys and self._episodes >= _INFO_PATIENCE * len(self._names):
-            self._say("info", f"'log.info' names {sorted(self._unseen_keys)}, which no task has given as a number")
+        if self._unseen_keys and self._episodes >= _INFO_EPISODES * len(self._task_names):
+            self._warn_once(
+                "info", f"'log.info' names {sorted(self._unseen_keys)}, which no task has given as a number"
+            )
         for outcome in experience.outcomes:
-            episode = f"a training episode of task '{self._names[outcome.task]}'"
+            episode = f"a training episode of task '{self._task_names[outcome.task]}'"
             if outcome.void:
-                self._say("void", f"{episode} met a non-finite number or an unstable simulation, and ends before it")
+                self._warn_once(
+                    "void", f"{episode} met a non-finite number or an unstable simulation, and ends before it"
+                )
 
     def rates(self, steps: int, updates: int, seconds: float) -> Row:
-        """Over the time since the last call."""
-        (old_steps, old_updates, then), lag = self._before, self._lag
-        self._before, self._lag = (steps, updates, seconds), Counter()
-        elapsed, chunks = max(seconds - then, 1e-9), lag["chunks"]
+        """Return the rates and the mean policy lag since the previous call."""
+        (old_steps, old_updates, old_seconds) = self._at_last_row
+        lag = self._lag
+        self._at_last_row = (steps, updates, seconds)
+        self._lag = Counter()
+        elapsed = max(seconds - old_seconds, 1e-9)
+        chunks = lag["chunks"]
         return {
             "steps_per_second": round((steps - old_steps) / elapsed, 1),
             "updates_per_second": round((updates - old_updates) / elapsed, 1),
@@ -53,27 +66,30 @@ class Monitor:
         }
 
     def by_task(self, tallies: Sequence[TaskTally], seconds: float) -> dict[str, Row]:
-        """`info` is the mean since the last call or, where there is none, as it was then."""
+        """Return each task's metrics, by name.
+
+        A task's `info` values are means since the previous call. A key with no new value keeps its previous mean.
+        """
         self._info_means |= {key: sum(values) / len(values) for key, values in self._info.items()}
         self._info.clear()
         rows: list[Row] = [
             {
-                "steps": one.steps,
-                "episodes": one.episodes,
-                "success": one.success,
-                "return": one.mean_return,
-                "void": one.void,
-                "cut": one.cut,
-                "stuck_seconds": None if one.stuck_since is None else round(seconds - one.stuck_since, 1),
+                "steps": tally.steps,
+                "episodes": tally.episodes,
+                "success": tally.success,
+                "return": tally.mean_return,
+                "void": tally.void,
+                "cut": tally.cut,
+                "stuck_seconds": None if tally.stuck_since is None else round(seconds - tally.stuck_since, 1),
             }
-            for one in tallies
+            for tally in tallies
         ]
         for (task, key), mean in self._info_means.items():
             rows[task].setdefault("info", {})[key] = mean
-        return dict(zip(self._names, rows, strict=True))
+        return dict(zip(self._task_names, rows, strict=True))
 
-    def _say(self, topic: str, text: str) -> None:
-        """Once: the metrics count the rest."""
-        if topic not in self._said:
-            self._said.add(topic)
+    def _warn_once(self, topic: str, text: str) -> None:
+        """Log the first warning on each topic. Later cases show only in the metrics."""
+        if topic not in self._warned_topics:
+            self._warned_topics.add(topic)
             log.warning(text)

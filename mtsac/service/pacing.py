@@ -1,29 +1,33 @@
-"""How much to collect, of which tasks, and how much to learn. Pure arithmetic."""
+"""The arithmetic that decides how much to collect, from which tasks, and how many updates to make."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
-from mtsac.records.experience import StepCount
+from mtsac.records.experience import StepCount, TaskProgress
 from mtsac.records.scores import Outcome, Range, within
 from mtsac.settings.schema import ENDLESS, Config, TrainSettings
-from mtsac.wire.messages import TaskProgress
 
-# A task is stuck while it has had this many training episodes, and its recent ones succeed less often than this.
-STUCK_EPISODES, STUCK_SUCCESS = 100, 0.3
-_EARLIER_TASKS = 0.5  # their rows in a batch, over those of the tasks that are being collected
+# A task is stuck once it has had this many training episodes, while its recent success rate is below this rate.
+STUCK_EPISODES = 100
+STUCK_SUCCESS = 0.3
+# In a batch, tasks whose phase is over get this many rows for each row of the current tasks.
+_EARLIER_TASKS_SHARE = 0.5
 
 
 @dataclass
 class Pacing:
-    """debt = updates_per_step x (steps past the warm-up) - updates
+    """Holds the ratio of updates to steps, by counting the updates that the learner owes.
 
-    The learner works while there is debt, and collectors while it is at most `max_debt`. Data is always accepted.
+        debt = updates_per_step x (steps past the warm-up) - updates
+
+    The learner works while there is debt. Collectors get work while the debt is at most `max_debt`.
+    Experience that has been collected already is accepted whatever the debt.
     """
 
     settings: TrainSettings
     steps: int = 0
     debt: float = 0.0
-    spare: float = 0.0  # updates that the learner may make, and nobody waits for
+    spare: float = 0.0  # extra updates that an idle learner may make, and that no collector waits for
 
     @property
     def warming_up(self) -> bool:
@@ -41,105 +45,137 @@ class Pacing:
     def wants_data(self) -> bool:
         return self.debt <= self.settings.max_debt and not self.collected_all
 
-    def add_steps(self, steps: int, counted: bool = True, need: float = 1.0) -> None:
-        self.steps += steps * counted
-        paying = min(steps, max(self.steps - self.settings.warmup_steps, 0)) if counted else steps
-        self.debt += need * self.settings.updates_per_step * paying
-        self.spare = min(self.spare, self.settings.max_debt) + self.settings.spare_updates_per_step * paying
+    def add_steps(self, steps: int, counted: bool = True, update_share: float = 1.0) -> None:
+        """Add the updates that these steps earn to the debt.
+
+        Steps that are not `counted`, such as a demonstration's, earn updates but use none of the step budget.
+        """
+        earning_steps = steps
+        if counted:
+            self.steps += steps
+            earning_steps = min(steps, max(self.steps - self.settings.warmup_steps, 0))
+        self.debt += update_share * self.settings.updates_per_step * earning_steps
+        self.spare = min(self.spare, self.settings.max_debt) + self.settings.spare_updates_per_step * earning_steps
 
 
 class TaskPhases:
-    """Which tasks are collected at which of the run's steps."""
+    """Says which tasks are collected at each step of the run.
+
+    A task's phase is the range of steps in which it is collected. `boundaries` lists the steps at which a phase begins
+    or ends. It is empty in an ordinary run, where every task is collected from start to end.
+    """
 
     def __init__(self, config: Config) -> None:
-        self._turns, self._simulated = [task.turn for task in config.tasks], config.simulated
-        self._total = config.train.total_steps
-        self.changes = sorted(
-            {step for turn in self._turns for step in (turn.start, turn.stop) if 0 < step < self._total}
+        self._phases = [task.turn for task in config.tasks]
+        self._simulated = config.simulated
+        self._total_steps = config.train.total_steps
+        self.boundaries = sorted(
+            {step for phase in self._phases for step in (phase.start, phase.stop) if 0 < step < self._total_steps}
         )
 
     def collected(self, steps: int) -> list[int]:
-        return [task for task in self._simulated if steps in self._turns[task]]
+        """List the simulated tasks that are collected at this step."""
+        return [task for task in self._simulated if steps in self._phases[task]]
 
     def are_over(self, steps: int) -> list[bool]:
-        return [bool(turn) and turn.stop <= steps for turn in self._turns]
+        """Return, for each task, whether its phase has ended by this step."""
+        return [bool(phase) and phase.stop <= steps for phase in self._phases]
 
-    def shares(self, steps: int, weights: Sequence[float]) -> list[float]:
-        """Of a batch. A task has none before its turn, and those that have had theirs share a part alike."""
-        current = [weight * (steps in turn) for weight, turn in zip(weights, self._turns, strict=True)]
+    def batch_shares(self, steps: int, weights: Sequence[float]) -> list[float]:
+        """Return each task's relative share of a batch.
+
+        A task has no share before its phase, and its weight during its phase. The tasks whose phases are over split
+        `_EARLIER_TASKS_SHARE` equally.
+        """
+        current = [weight * (steps in phase) for weight, phase in zip(weights, self._phases, strict=True)]
         over = self.are_over(steps)
-        each = _EARLIER_TASKS * (sum(current) or 1) / max(sum(over), 1)
-        return [each if is_over else weight for weight, is_over in zip(current, over, strict=True)]
+        earlier_share = _EARLIER_TASKS_SHARE * (sum(current) or 1) / max(sum(over), 1)
+        return [earlier_share if is_over else weight for weight, is_over in zip(current, over, strict=True)]
 
-    def room(self, steps: int) -> int:
-        """The steps before that changes, or the run ends."""
-        return max(next((change for change in self.changes if change > steps), self._total) - steps, 0)
+    def steps_left_in_phase(self, steps: int) -> int:
+        """Return the number of steps until the next boundary, or until the end of the run."""
+        return max(next((boundary for boundary in self.boundaries if boundary > steps), self._total_steps) - steps, 0)
 
     def progress(self, steps: int) -> float | None:
-        """Through the turn that has the most ahead of it. None where tasks take no turns, or the last has no end."""
-        if not self.changes or self._total >= ENDLESS:
+        """Return the share of the current phase that has passed. Where phases overlap, return the smallest share.
+
+        Return None if the run has no phases, or if its last phase has no end.
+        """
+        if not self.boundaries or self._total_steps >= ENDLESS:
             return None
-        turns = [turn for turn in self._turns if min(steps, self._total - 1) in turn]
-        return min(((steps - turn.start) / (min(turn.stop, self._total) - turn.start) for turn in turns), default=None)
+        current = [phase for phase in self._phases if min(steps, self._total_steps - 1) in phase]
+        return min(
+            ((steps - phase.start) / (min(phase.stop, self._total_steps) - phase.start) for phase in current),
+            default=None,
+        )
 
 
 @dataclass
 class TaskTally:
-    """`success`, `mean_return`, `episode_steps` and `length`, the steps that one turn takes, are running means."""
+    """One task's counts and running means, over its training episodes."""
 
     steps: int = 0
     episodes: int = 0
-    success: float | None = None
-    mean_return: float = 0.0
-    length: float = 1.0
-    served: float = 0.0  # steps handed out, over the weight at the time
-    void: int = 0
+    success: float | None = None  # a running mean, or None if the task has reported no success flag
+    mean_return: float = 0.0  # a running mean
+    length: float = 1.0  # a running mean of the steps in one slice, which is a collector's stretch of an episode
+    served: float = 0.0  # the steps handed out so far, each divided by the task's weight at the time
+    void: int = 0  # episodes that met a non-finite number or an unstable simulation
     cut: int = 0
-    episode_steps: float = 0.0
+    episode_steps: float = 0.0  # a running mean
     stuck_since: float | None = None  # on the run's clock
 
 
 class Balance:
     """Hands out episodes so that the tasks' shares of steps follow their weights, whoever collects them."""
 
-    RATE = 0.05
+    RATE = 0.05  # the weight of the newest value in a running mean
 
     def __init__(self, tasks: int, by_success: bool, ranges: Mapping[int, Range] = {}) -> None:
         self.tallies = [TaskTally() for _ in range(tasks)]
-        self._by_success, self._ranges = by_success, ranges
+        self._by_success = by_success
+        self._ranges = ranges
 
     def weights(self) -> list[float]:
+        """Return each task's weight. When balancing by success, an unsolved task weighs five times a solved task."""
         return [1.25 - self._skill(task) if self._by_success else 1.0 for task in range(len(self.tallies))]
 
     def draw(self, episodes: int, among: Sequence[int] = ()) -> tuple[int, ...]:
-        """A task that is not `among` them is owed nothing for that later."""
-        weights, drawn, among = self.weights(), [], among or range(len(self.tallies))
+        """Choose a task for each of the next episodes: each time, the task that is furthest behind its share.
+
+        Only the tasks in `among` are chosen, if it is given. The other tasks do not catch up on these steps later.
+        """
+        weights = self.weights()
+        among = among or range(len(self.tallies))
+        drawn = []
         for _ in range(episodes):
-            tally = self.tallies[task := min(among, key=lambda task: self.tallies[task].served)]
-            tally.served += tally.length / weights[task]
+            task = min(among, key=lambda task: self.tallies[task].served)
+            self.tallies[task].served += self.tallies[task].length / weights[task]
             drawn.append(task)
-        level = min(self.tallies[task].served for task in among)
+        least_served = min(self.tallies[task].served for task in among)
         for task in set(range(len(self.tallies))).difference(among):
-            self.tallies[task].served = level
+            self.tallies[task].served = least_served
         return tuple(drawn)
 
     def restore(self, tallies: list[TaskTally]) -> None:
-        """Tasks that have been added since start level with the others."""
-        level = min(tally.served for tally in tallies)
-        self.tallies = tallies + [TaskTally(served=level) for _ in self.tallies[len(tallies) :]]
+        """Load saved tallies. A task that has been added since does not catch up on the steps that it missed."""
+        least_served = min(tally.served for tally in tallies)
+        self.tallies = tallies + [TaskTally(served=least_served) for _ in self.tallies[len(tallies) :]]
 
     def progress(self) -> tuple[TaskProgress, ...]:
+        """Return how each task is doing, which collectors use to explore it."""
         return tuple(
             TaskProgress(tally.success or 0.0, tally.episode_steps or tally.length, tally.stuck_since is not None)
             for tally in self.tallies
         )
 
     def record(self, step_counts: Sequence[StepCount], outcomes: Sequence[Outcome], seconds: float = 0.0) -> None:
-        for span in step_counts:
-            tally = self.tallies[span.task]
+        """Add a chunk's steps and finished episodes to the tallies. `seconds` is the time on the run's clock."""
+        for count in step_counts:
+            tally = self.tallies[count.task]
             rate = self.RATE if tally.steps else 1.0
-            tally.length += rate * (max(span.steps, 1) - tally.length)
-            tally.steps += span.steps
+            tally.length += rate * (max(count.steps, 1) - tally.length)
+            tally.steps += count.steps
         for outcome in outcomes:
             tally = self.tallies[outcome.task]
             tally.episodes += 1
@@ -156,6 +192,7 @@ class Balance:
                     tally.stuck_since = seconds
 
     def _skill(self, task: int) -> float:
+        """Return how well a task is solved, from 0 to 1: its success rate, or else its return within its range."""
         tally = self.tallies[task]
         if tally.success is None and tally.episodes and task in self._ranges:
             return min(max(within(tally.mean_return, self._ranges[task]), 0.0), 1.0)

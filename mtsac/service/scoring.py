@@ -130,7 +130,7 @@ class Scoring:
         """The open score may end the run."""
         return bool(self.ledger.open and self.ledger.open.needs is not None)
 
-    def is_paid_for(self, steps: int) -> bool:
+    def fits_step_share(self, steps: int) -> bool:
         """What an open score costs is not known yet."""
         return self.ledger.open is None and steps >= self._paid_at
 
@@ -153,7 +153,7 @@ class Scoring:
         reached = self.saver.best if self.stop_cause == "stop_at" else None
         self.saver.keep_last(reached or self.saver.checkpoint(snapshot))
 
-    def conclude(self) -> None:
+    def begin_last_scores(self) -> None:
         """From here on, score all that the run still lacks."""
         last, latest = self.saver.last, self.saver.latest
         if last and latest and not last.evaluation and latest.version == last.snapshot.version:

@@ -1,17 +1,22 @@
-"""Starts or resumes a run: checks first, then the workers, and torch last."""
+"""Starts or resumes a run.
+
+The input is checked first, then the workers are started, and torch is loaded last. So bad input is refused quickly, and
+the workers start up while torch loads.
+"""
 
 import itertools
 import logging
 import os
 import time
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, closing, contextmanager, suppress
+from contextlib import AbstractContextManager, ExitStack, closing, contextmanager, suppress
 from dataclasses import dataclass, field
 from pathlib import Path
 
+import msgspec
 from msgspec.structs import replace
 
-from mtsac.agents.learner import fitted_replay, make_learner, policy_spec
+from mtsac.agents.learner import Learner, ReplayLearner, fitted_replay, make_learner, policy_spec
 from mtsac.config.defaults import stated_settings
 from mtsac.config.loading import load_config
 from mtsac.config.resuming import require_heads, with_new_reward_scale
@@ -28,13 +33,13 @@ from mtsac.processes import StopRequest
 from mtsac.records.origin import Origin
 from mtsac.records.scores import Evaluation
 from mtsac.records.spec import PolicySpec
+from mtsac.service.coordinator import Coordinator
 from mtsac.service.display import display
-from mtsac.service.parent import HiredTeacher, Parent
-from mtsac.service.phases import TrainingPhase, score_to_the_end
+from mtsac.service.parent import Parent, TeacherCheckpoint
 from mtsac.service.run import Run, Stage
-from mtsac.service.scoring import OnScore
+from mtsac.service.scoring import OnScore, Scoring
 from mtsac.service.sinks import Sinks
-from mtsac.service.trainer_loop import TrainerLoop
+from mtsac.service.stages import ScoringStage, Trainer, TrainingStage
 from mtsac.service.training import Training
 from mtsac.settings import keys, privacy
 from mtsac.settings.schema import Config
@@ -52,7 +57,11 @@ log = logging.getLogger(__name__)
 
 @dataclass(frozen=True)
 class Result:
-    """`best` and `best_file` are None if nothing was scored; `official` and `unseen` if they were not run."""
+    """The files and scores of a run.
+
+    `best` and `best_file` are None if nothing was scored. `official` and `unseen` are the best version's scores under
+    those plans, and are None if the plans were not run.
+    """
 
     run_dir: Path
     final_file: Path
@@ -64,15 +73,15 @@ class Result:
 
 @dataclass(frozen=True)
 class Setup:
-    """How a run is carried out, as against what it trains."""
+    """The choices about how a run is carried out that are not in its config."""
 
-    make_workers: Callable[[Config, RunFolder], WorkerPool] = ProcessWorkers
+    make_workers: Callable[[Config, RunFolder], AbstractContextManager[WorkerPool]] = ProcessWorkers
     now: Now = time.monotonic
-    began: float = field(default_factory=time.monotonic)
+    began: float = field(default_factory=time.monotonic)  # when the command started, by `now`
     live_view: bool = False
-    name: str = "run"  # of a new folder
+    name: str = "run"  # the first word of the run folder's name, if no folder is given
     on_score: OnScore = lambda evaluation: False
-    trusted: bool = False  # what a folder's stored settings name may be imported
+    trusted: bool = False  # whether the modules that a folder's stored settings name may be imported
 
 
 def run(
@@ -83,10 +92,11 @@ def run(
     on_score: OnScore | None = None,
     trust_imports: bool = False,
 ) -> Result:
-    """Train to the end of the budget. An existing run in `run_dir` is resumed.
+    """Train until the budget is spent. An existing run in `run_dir` is resumed.
 
-    `inline` keeps everything in this process. `on_score` gets each evaluation, and ends training by returning true.
-    `trust_imports` allows what the stored settings of someone else's run name beyond `config`.
+    With `inline`, the workers run in this process. `on_score` is called with each evaluation, and ends training by
+    returning true. With `trust_imports`, someone else's run may import modules that its stored settings name and
+    `config` does not.
     """
     pool = inline_workers if inline else ProcessWorkers
     setup = Setup(pool, on_score=on_score or (lambda evaluation: False), trusted=trust_imports)
@@ -94,6 +104,7 @@ def run(
 
 
 def start(config: Config, run_dir: Path | None, setup: Setup) -> Result:
+    """Open the run folder, and carry the run on from the stage that it is at."""
     with ExitStack() as stack:
         stop = stack.enter_context(StopRequest())
         stack.enter_context(undisturbed())
@@ -102,88 +113,120 @@ def start(config: Config, run_dir: Path | None, setup: Setup) -> Result:
         try:
             opened = Run(folder, config, setup.trusted)
             if opened.stage is Stage.DONE:
-                more = (
+                remedy = (
                     "A higher 'train.stop_at', or null,"
                     if opened.ending.cause == "stop_at"
                     else "A larger 'train.total_steps' or 'train.max_minutes'"
                 )
-                log.info(f"{folder.shown} is finished. {more} continues it.")
+                log.info(f"{folder.shown} is finished. {remedy} continues it.")
             else:
-                copy = code.take_copy(plugins.own_modules(opened.config))
-                with code.pinned(copy), ExitStack() as hardware:
-                    _carry_on(opened, copy, setup, stop, hardware)
+                code_copy = code.take_copy(plugins.own_modules(opened.config))
+                with code.pinned(code_copy), ExitStack() as hardware:
+                    _run_stages(opened, code_copy, setup, stop, hardware)
         except (OSError, MemoryError) as error:
             raise RunError(f"the system refused something ({first_line(error)}). Earlier files are whole.") from error
         return _result(folder)
 
 
-def _carry_on(opened: Run, copy: code.Copy, setup: Setup, stop: StopRequest, hardware: ExitStack) -> None:
-    _require_whole(opened)
+def _run_stages(opened: Run, code_copy: code.Copy, setup: Setup, stop: StopRequest, hardware: ExitStack) -> None:
+    """Check the input, claim the folder, start the workers, train, and wait for the last scores."""
+    _require_no_withheld_settings(opened)
     if opened.config.external and setup.make_workers is inline_workers:
         raise InputError("external tasks reach the trainer through its socket, which an inline run does not have.")
-    config, drivers = start_hardware(_with_known_key_order(opened), copy, hardware)
+    config, drivers = start_hardware(_with_known_key_order(opened), code_copy, hardware)
     settled = settle(config, opened.known_tasks, setup.make_workers is inline_workers)
-    config, goal_rules = settled.config, settled.goal_rules
+    config = settled.config
+    goal_rules = settled.goal_rules
     spec = policy_spec(config, settled.spaces)
     if setup.make_workers is ProcessWorkers:
         _require_importable(config)
+
     trains = opened.stage is not Stage.SCORE
-    begins = trains and not opened.folder.has_state()
-    if begins:
+    is_first_start = trains and not opened.folder.has_state()
+    if is_first_start:
         opened.require_same_inputs()
-    if begins and not config.train.init_from:
+    if is_first_start and not config.train.init_from:
         require_heads(config, ())
-    parent = Parent(Path(config.train.init_from), config, spec) if begins and config.train.init_from else None
-    hired = HiredTeacher(config, spec, opened.folder, setup.trusted) if trains and config.train.teacher else None
-    changed = opened.changed_tasks(config, settled.signatures)
-    shown = None
-    if begins and config.demonstrations:
-        shown = Demonstrations(config, spec, settled.traits, goal_rules)
-    elif trains and changed:
-        shown = read_again(config, spec, settled.traits, goal_rules, changed, opened.earlier_help.given)
+    parent = Parent(Path(config.train.init_from), config, spec) if is_first_start and config.train.init_from else None
+    teacher = TeacherCheckpoint(config, spec, opened.folder, setup.trusted) if trains and config.train.teacher else None
+
+    changed_tasks = opened.changed_tasks(config, settled.signatures)
+    demonstrations = None
+    if is_first_start and config.demonstrations:
+        demonstrations = Demonstrations(config, spec, settled.traits, goal_rules)
+    elif trains and changed_tasks:
+        demonstrations = read_again(config, spec, settled.traits, goal_rules, changed_tasks, opened.earlier_help.given)
         config = with_new_reward_scale(config, opened.record.as_asked, settled.traits)
-    is_default = opened.stage is Stage.NEW and "sac.replay_size" not in stated_settings(opened.config)
-    config = fitted_replay(config, spec, is_default, max(shown.rows.values(), default=0) if shown else 0)
+    has_default_replay_size = opened.stage is Stage.NEW and "sac.replay_size" not in stated_settings(opened.config)
+    config = fitted_replay(
+        config, spec, has_default_replay_size, max(demonstrations.rows.values(), default=0) if demonstrations else 0
+    )
     if opened.known_tasks and opened.known_tasks != config.task_names:
-        _require_room(opened, config, spec)
-    sinks = Sinks(config, opened.folder)  # now, so that a bad one is refused before anything is written
-    helped = _add_help(opened.earlier_help, parent, hired, shown)
-    if begins or changed or opened.tasks_changed:
-        helped = replace(helped, demonstrated_seeds=find_demonstrated_seeds(TaskSet(config), spec, helped))
-    opened.claim(config, copy, settled.signatures, helped)
-    _introduce(opened)
+        _require_state_fits_new_tasks(opened, config, spec)
+
+    sinks = Sinks(config, opened.folder)  # made now, so that a bad sink is refused before anything is written
+    origin = _with_assistance(opened.earlier_help, parent, teacher, demonstrations)
+    if is_first_start or changed_tasks or opened.tasks_changed:
+        origin = replace(origin, demonstrated_seeds=find_demonstrated_seeds(TaskSet(config), spec, origin))
+    opened.claim(config, code_copy, settled.signatures, origin)
+    _log_start(opened)
 
     with _noting_failure(opened.folder), ExitStack() as stack:
-        pool = stack.enter_context(closing(setup.make_workers(config, opened.folder)))
-        clock, view = RunClock(setup.began, setup.now), stack.enter_context(display(setup.live_view))
-        loop = stack.enter_context(
-            closing(TrainerLoop(opened, pool, clock, stop, view, sinks, setup.on_score, drivers))
-        )
+        pool = stack.enter_context(setup.make_workers(config, opened.folder))
+        clock = RunClock(setup.began, setup.now)
+        view = stack.enter_context(display(setup.live_view))
+        stack.callback(sinks.close)
+        scoring = _make_scoring(opened, sinks, setup.on_score)
+        coordinator = Coordinator(opened, pool, scoring, setup.now)
+        if coordinator.clients:
+            stack.callback(coordinator.clients.close)
+        trainer = Trainer(opened, coordinator, scoring, sinks, view, clock, stop, drivers)
         for driver in drivers:
             driver.begin(opened.folder.path)
         if trains:
-            pool.hire(config.collector_role, config.workers.collectors)
-        pool.hire("evaluate", config.workers.evaluators)
+            pool.start(config.collector_role, config.workers.collectors)
+        pool.start("evaluate", config.workers.evaluators)
         if opened.stage is Stage.SCORE:
             opened.history.repair_logs(saved_at=None)
-            clock.earlier = opened.ending.seconds
-            loop.sinks.open(resumed_at=None)
+            clock.earlier_seconds = opened.ending.seconds
+            sinks.open(resumed_at=None)
         else:
-            learner = stack.enter_context(closing(make_learner(config, spec, METRIC_KEYS)))
+            learner = stack.enter_context(_open_learner(config, spec))
             if parent:
                 parent.hand_to(learner)
-            if hired:
-                hired.hand_to(learner)
+            if teacher:
+                teacher.hand_to(learner)
             versions = stack.enter_context(closing(opened.version_numbers()))
             training = Training(config, spec, learner, versions, clock, goal_rules)
-            TrainingPhase(opened, loop, training, shown).carry_out()
-        score_to_the_end(opened, loop)
+            TrainingStage(trainer, training, demonstrations).run()
+        ScoringStage(trainer).run()
+
+
+def _make_scoring(opened: Run, sinks: Sinks, on_score: OnScore) -> Scoring:
+    """Set up the run's scoring, so that each score goes to the sinks and to `on_score`."""
+
+    def announce(evaluation: Evaluation) -> object:
+        sinks.add("eval", msgspec.to_builtins(evaluation))
+        return on_score(evaluation)
+
+    return Scoring(opened.tasks, opened.repeatable_tasks, opened.folder, opened.history, announce)
+
+
+@contextmanager
+def _open_learner(config: Config, spec: PolicySpec) -> Iterator[Learner]:
+    learner = make_learner(config, spec, METRIC_KEYS)
+    try:
+        yield learner
+    finally:
+        if isinstance(learner, ReplayLearner):
+            learner.close()
 
 
 def _with_known_key_order(opened: Run) -> Config:
-    """Match observations by name with those of the policy that the run starts from, or has stored."""
-    config, stored = opened.config, opened.history.best or opened.history.final
-    if stored:  # a run of format 3 has the order only there
+    """Return the config with the observation keys in the order of the run's stored policy, or of its parent."""
+    config = opened.config
+    stored = opened.history.best or opened.history.final
+    if stored:  # a run of format 3 records the order only in its checkpoints
         return ordered_like(config, stored.snapshot.spec, {})
     if config.train.init_from and not opened.folder.has_state():
         parent = read_checkpoint(Path(config.train.init_from)).snapshot.spec
@@ -191,19 +234,22 @@ def _with_known_key_order(opened: Run) -> Config:
     return config
 
 
-def _add_help(
-    origin: Origin, parent: Parent | None, hired: HiredTeacher | None, shown: Demonstrations | None
+def _with_assistance(
+    origin: Origin, parent: Parent | None, teacher: TeacherCheckpoint | None, demonstrations: Demonstrations | None
 ) -> Origin:
-    """Add what this start is given. A parent or a teacher passes on all that it was given itself."""
+    """Add the help that this start is given to `origin`. A parent or a teacher passes on the help that it was given."""
     seeds = set(origin.demonstrated_seeds)
-    for earlier in (source.origin for source in (parent, hired) if source):
-        origin, seeds = origin.with_given(earlier.given), seeds | set(earlier.demonstrated_seeds)
-    return replace(origin.with_given(shown.given if shown else ()), demonstrated_seeds=tuple(sorted(seeds)))
+    for source in (parent, teacher):
+        if source:
+            origin = origin.with_given(source.origin.given)
+            seeds.update(source.origin.demonstrated_seeds)
+    origin = origin.with_given(demonstrations.given if demonstrations else ())
+    return replace(origin, demonstrated_seeds=tuple(sorted(seeds)))
 
 
 @contextmanager
 def _noting_failure(folder: RunFolder) -> Iterator[None]:
-    """So that a report can name it."""
+    """Write a `RunError` into the run folder, so that a report can say why the run failed."""
     try:
         yield
     except RunError as error:
@@ -212,19 +258,22 @@ def _noting_failure(folder: RunFolder) -> Iterator[None]:
         raise
 
 
-def _require_whole(opened: Run) -> None:
+def _require_no_withheld_settings(opened: Run) -> None:
+    """Refuse a config that was copied from a shared file, in which private values are blanked out."""
     settings = keys.flatten(opened.config)
     del settings["recipe"]  # the values that the run takes from it are among the other settings
     if opened.stage is not Stage.NEW:
-        del settings["train.init_from"], settings["train.teacher"], settings["demonstrations"]  # they have been read
-    if place := next(privacy.marked(settings), None):
-        raise InputError(f"'{place}' was withheld from the files of the run that it comes from. Give it with --set.")
+        # Only a new run reads these.
+        del settings["train.init_from"], settings["train.teacher"], settings["demonstrations"]
+    if key := next(privacy.marked(settings), None):
+        raise InputError(f"'{key}' was withheld from the files of the run that it comes from. Give it with --set.")
 
 
 def _require_importable(config: Config) -> None:
+    """Refuse plug-ins and tasks that a worker process could not import."""
     if SCRIPT in plugins.own_modules(config):
         raise InputError(
-            f"a part or task named '{SCRIPT}:...' lives only in this process, and workers are others. "
+            f"a plug-in or task named '{SCRIPT}:...' lives only in this process, and workers are others. "
             "Move it into a module, or train with inline=True."
         )
     for suite in TaskSet(config).suites:
@@ -232,9 +281,9 @@ def _require_importable(config: Config) -> None:
             raise InputError(refusal)
 
 
-def _require_room(opened: Run, config: Config, spec: PolicySpec) -> None:
-    """Try the saved state in a learner that has the added tasks, while nothing has been changed."""
-    with closing(make_learner(keys.amended(config, {"train.compile": False}), spec)) as learner:
+def _require_state_fits_new_tasks(opened: Run, config: Config, spec: PolicySpec) -> None:
+    """Try to load the saved state into a learner that has the added tasks, before the folder is changed."""
+    with _open_learner(keys.amended(config, {"train.compile": False}), spec) as learner:
         try:
             ResumeStates(opened.folder.resume).restore(lambda _, arrays: learner.restore(arrays), config, tidy=False)
         except (InputError, ValueError):
@@ -245,7 +294,7 @@ def _require_room(opened: Run, config: Config, spec: PolicySpec) -> None:
             ) from None
 
 
-def _introduce(opened: Run) -> None:
+def _log_start(opened: Run) -> None:
     config = opened.config
     doing = "scoring the end of " if opened.stage is Stage.SCORE else ""
     log.info(f"{doing}{config.algorithm} on {counted(len(config.tasks), 'task')}, in {opened.folder.shown}")
@@ -256,6 +305,7 @@ def _introduce(opened: Run) -> None:
 
 
 def _new_folder(name: str, stack: ExitStack) -> Path:
+    """Make a new run folder under runs/. It is removed on exit if nothing was written to it."""
     stem = f"{name}-{time.strftime('%Y%m%d-%H%M%S')}"
     for attempt in itertools.count(1):
         path = Path("runs", stem if attempt == 1 else f"{stem}-{attempt}")

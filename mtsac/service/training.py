@@ -1,4 +1,7 @@
-"""The learner's side of a run: takes experience in, paces updates, and publishes versions."""
+"""The learner's side of a run: takes in experience, makes the updates that are owed, and publishes versions.
+
+A version is a numbered snapshot of the policy's weights.
+"""
 
 import logging
 import math
@@ -8,7 +11,7 @@ from typing import Any
 import msgspec
 import numpy as np
 
-from mtsac.agents.learner import Learner
+from mtsac.agents.learner import Learner, ReplayLearner
 from mtsac.errors import BadMessage, RunError
 from mtsac.records.experience import Experience, Recording, StepCount, Trajectories, Transitions
 from mtsac.records.goal_rule import GoalRule
@@ -24,47 +27,70 @@ from mtsac.wire.messages import Act
 
 log = logging.getLogger(__name__)
 
+_REMEMBERED_VERSIONS = 10_000  # the number of recent versions whose update counts are kept, to measure policy lag
 
-class Average:
-    """Over about `span` updates. It is not saved: a resumed run begins it anew."""
+
+class WeightAverage:
+    """An exponential moving average of the policy's weights, over about `span` updates.
+
+    It is not saved, so a resumed run starts a new average.
+    """
 
     def __init__(self, span: int) -> None:
         self.tensors: Tensors = {}
-        self._span, self._updates = span, 0
+        self._span = span
+        self._updates = 0
 
     def add(self, tensors: Tensors, updates: int) -> None:
-        kept, self._updates = math.exp((self._updates - updates) / self._span), updates
+        """Mix in the weights that the learner has after `updates` updates. Integer tensors are not averaged."""
+        decay = math.exp((self._updates - updates) / self._span)
+        self._updates = updates
         self.tensors = {
-            name: np.asarray(new + kept * (self.tensors.get(name, new) - new)) if new.dtype.kind == "f" else new
+            name: np.asarray(new + decay * (self.tensors.get(name, new) - new)) if new.dtype.kind == "f" else new
             for name, new in tensors.items()
         }
 
 
 class Relabelling:
+    """Tracks, for each task that learns in hindsight, how its goals are judged and whether that still holds.
+
+    Collectors check a task's `GoalRule` against real episodes. A rule that fails the check gets a `refusal`.
+    """
+
     def __init__(self, names: tuple[str, ...], rules: Mapping[int, GoalRule]) -> None:
-        self._names, self._rules = names, dict(rules)
+        self._names = names
+        self._rules = dict(rules)
 
     def announce(self) -> None:
+        """Log which tasks cannot use hindsight, or cannot use it yet."""
         for task, rule in self._rules.items():
             if rule.refusal:
-                self._say_why_not(task)
+                self._warn_of_refusal(task)
             elif not rule.knows_arrival:
                 log.info(f"task '{self._names[task]}' takes no goal of ours, so hindsight waits for a real arrival")
 
     def rules_for(self, tasks: Iterable[int]) -> tuple[tuple[int, GoalRule], ...]:
+        """Return the rules that are still trusted, for those of these tasks that have one."""
         return tuple((task, rule) for task, rule in self._rules.items() if task in tasks and not rule.refusal)
 
     def take(self, chunk: Transitions) -> tuple[Transitions, list[int]]:
-        """Return the chunk without rows that may be false, and the tasks whose earlier relabelled rows may be too."""
+        """Update the rules with what a collector has found.
+
+        Return the chunk, without its relabelled rows if any of them follow a refused rule. Also return the tasks whose
+        rules have just been refused, since their earlier relabelled rows may be wrong too.
+        """
         refused = []
         for task, found in chunk.goal_rules:
-            if (known := self._rules.get(task)) and not known.refusal:
+            known = self._rules.get(task)
+            if known and not known.refusal:
                 self._rules[task] = known.merged(found)
                 if self._rules[task].refusal:
-                    self._say_why_not(task)
+                    self._warn_of_refusal(task)
                     refused.append(task)
-        if chunk.relabelled and len(self.rules_for(tasks := set(chunk.relabelled.tasks))) < len(tasks):
-            chunk = msgspec.structs.replace(chunk, relabelled=None)
+        if chunk.relabelled:
+            tasks = set(chunk.relabelled.tasks)
+            if len(self.rules_for(tasks)) < len(tasks):
+                chunk = msgspec.structs.replace(chunk, relabelled=None)
         return chunk, refused
 
     def state(self) -> Any:
@@ -74,14 +100,13 @@ class Relabelling:
         saved = msgspec.convert(state, list[tuple[int, GoalRule]])
         self._rules |= {task: rule for task, rule in saved if task in self._rules and task not in except_for}
 
-    def _say_why_not(self, task: int) -> None:
+    def _warn_of_refusal(self, task: int) -> None:
         log.warning(f"task '{self._names[task]}' trains without hindsight: {self._rules[task].refusal}")
 
 
-_REMEMBERED_VERSIONS = 10_000
-
-
 class Training:
+    """Connects the learner to the step budget, the balance between tasks, and the published versions."""
+
     def __init__(
         self,
         config: Config,
@@ -91,52 +116,74 @@ class Training:
         seconds: Callable[[], float],
         goal_rules: Mapping[int, GoalRule],
     ) -> None:
-        self.config, self.learner, self.seconds = config, learner, seconds
+        self.config = config
+        self.learner = learner
+        self.seconds = seconds
+        # The same learner, or None for A3C, which has no replay buffer and updates as each gradient arrives.
+        self.replay_learner = learner if isinstance(learner, ReplayLearner) else None
         self.pacing = Pacing(config.train, debt=config.train.offline_updates)
         ranges = {index: task.return_range for index, task in enumerate(config.tasks) if task.return_range}
         self.balance = Balance(len(config.tasks), config.train.balance == "success", ranges)
-        self.turns = TaskPhases(config)
-        self.monitor, self._relabelling = Monitor(config), Relabelling(config.task_names, goal_rules)
-        self.spec, self._versions = spec, versions
-        self._tickets = self.recordings = 0  # the second counts those of the run's journal that replay has had
-        self._updates_at: dict[int, int] = {}  # by version
-        self._changed: Sequence[int] = ()  # the tasks that have changed since the saved state
-        self._first_versions: dict[str, int] = {}  # by task: the first that was published after its latest change
-        self._average = Average(span) if (span := config.eval.averaged_updates) else None
-        self.latest: Snapshot
+        self.phases = TaskPhases(config)
+        self.monitor = Monitor(config)
+        self._relabelling = Relabelling(config.task_names, goal_rules)
+        self.spec = spec
+        self._versions = versions
+        self.recordings = 0  # how many of the clients' stored episodes have been absorbed
+        self._tickets = 0  # how many pieces of work have been handed out
+        self._updates_at: dict[int, int] = {}  # the learner's update count when each version was published
+        self._changed_tasks: Sequence[int] = ()  # the tasks that have changed since the saved state
+        self._first_versions: dict[str, int] = {}  # by task name: the first version published after its code changed
+        span = config.eval.averaged_updates
+        self._average = WeightAverage(span) if span else None
+        self.latest: Snapshot  # the newest published version. `begin` publishes the first.
 
     @property
-    def over(self) -> bool:
+    def can_learn(self) -> bool:
+        """Whether the learner owes updates that it can make now."""
+        return self.replay_learner is not None and self.replay_learner.can_learn(self.pacing.debt)
+
+    @property
+    def is_over(self) -> bool:
+        """Whether the time is up, or all steps are collected and all updates made."""
         minutes = self.config.train.max_minutes
         out_of_time = minutes is not None and self.seconds() >= 60 * minutes
-        return out_of_time or (self.pacing.collected_all and not self.learner.can_learn(self.pacing.debt))
+        return out_of_time or (self.pacing.collected_all and not self.can_learn)
 
     @property
-    def room(self) -> int:
-        return self.turns.room(self.pacing.steps)
+    def steps_left_in_phase(self) -> int:
+        return self.phases.steps_left_in_phase(self.pacing.steps)
 
-    def admits(self, experience: Experience) -> bool:
-        """Others may have used up what it was allowed. A gradient may be from a user's loop, which knows no limit."""
-        in_turn = {span.task for span in experience.step_counts} <= set(self.turns.collected(self.pacing.steps))
-        return in_turn and self.room >= (experience.steps if self.config.off_policy else 1)
+    def fits_budget(self, experience: Experience) -> bool:
+        """Return whether this chunk still fits the step budget. Other collectors may have used it up meanwhile."""
+        tasks = {count.task for count in experience.step_counts}
+        is_in_phase = tasks <= set(self.phases.collected(self.pacing.steps))
+        # A gradient may overshoot the budget, because a user's `GradientClient` is told no limit.
+        needed_steps = experience.steps if self.config.off_policy else 1
+        return is_in_phase and self.steps_left_in_phase >= needed_steps
 
     def begin(self) -> None:
+        """Publish the first version of this start. Call this after any saved state has been restored."""
         self._relabelling.announce()
+        # The first logged rates count from here.
         self.monitor.rates(self.pacing.steps, self.learner.updates, self.seconds())
         self._schedule_learner()
         first = self.publish().version
-        self._first_versions |= {self.config.task_names[task]: first for task in self._changed}
+        self._first_versions |= {self.config.task_names[task]: first for task in self._changed_tasks}
 
     def learn(self, spare: bool = False) -> bool:
-        """`spare`: it may go on when nothing is owed."""
-        done = self.learner.learn(self.pacing.debt)
-        self.pacing.debt -= done
-        if spare and not done:
-            done = self.learner.learn(self.pacing.spare)
-            self.pacing.spare -= done
-        return done > 0
+        """Make a few updates, and return whether any were made. `spare` allows extra updates when none are owed."""
+        if self.replay_learner is None:
+            return False
+        updates = self.replay_learner.learn(self.pacing.debt)
+        self.pacing.debt -= updates
+        if spare and not updates:
+            updates = self.replay_learner.learn(self.pacing.spare)
+            self.pacing.spare -= updates
+        return updates > 0
 
     def check_finite(self) -> None:
+        """Raise `RunError` if training has diverged."""
         if culprit := self.learner.not_finite():
             raise RunError(
                 f"training diverged by update {self.learner.updates:,}: {culprit} is not finite. The best checkpoint "
@@ -144,6 +191,7 @@ class Training:
             )
 
     def publish(self) -> Snapshot:
+        """Snapshot the learner's weights as a new version, which becomes `latest`."""
         self.check_finite()
         self.latest = take_snapshot(
             self._versions.take(), self.spec, self.learner.tensors(), self.pacing.steps, round(self.seconds(), 3)
@@ -156,26 +204,31 @@ class Training:
         return self.latest
 
     def candidate(self) -> Snapshot:
-        """A new version to score. An averaged one has a number of its own, and never goes to collectors."""
+        """Return a new version to score.
+
+        With `eval.averaged_updates`, it holds the averaged weights, has a number of its own, and never goes to
+        collectors.
+        """
         latest = self.publish()
         if self._average is None:
             return latest
         return take_snapshot(self._versions.take(), self.spec, self._average.tensors, latest.env_steps, latest.seconds)
 
-    def recent(self) -> Snapshot:
-        """The latest version, published anew if the learner has moved far enough."""
-        moved = self.learner.updates - self._updates_at[self.latest.version]
-        return self.publish() if moved >= self.config.train.publish_every else self.latest
+    def publish_if_due(self) -> Snapshot:
+        """Return the latest version. First publish a new one if `train.publish_every` updates have been made since."""
+        updates_since = self.learner.updates - self._updates_at[self.latest.version]
+        return self.publish() if updates_since >= self.config.train.publish_every else self.latest
 
     def new_work(self, ahead: bool, most_steps: int | None = None) -> Act:
+        """Choose the tasks and the seed of a collector's next chunk. `Act` describes both arguments."""
         self._tickets += 1
-        tasks = self.balance.draw(self.config.workers.chunk_episodes, self.turns.collected(self.pacing.steps))
+        tasks = self.balance.draw(self.config.workers.chunk_episodes, self.phases.collected(self.pacing.steps))
         return Act(
             ticket=self._tickets,
             tasks=tasks,
             seed=int(np.random.SeedSequence([self.config.seed, self._tickets]).generate_state(1)[0]),
             progress=self.balance.progress(),
-            most_steps=self.room if most_steps is None else most_steps,
+            most_steps=self.steps_left_in_phase if most_steps is None else most_steps,
             random=self.pacing.warming_up and self.config.train.init_from is None,
             ahead=ahead,
             goal_rules=self._relabelling.rules_for(tasks),
@@ -206,26 +259,25 @@ class Training:
             outcomes = ()
 
     def absorb(self, experience: Experience, counted: bool = True) -> None:
+        """Give a chunk to the learner, and count it. `counted` says whether its steps use up the step budget."""
         if experience.version > self.latest.version:
             raise BadMessage(f"version {experience.version} was never published")
         lag = self.learner.updates - self._updates_at.get(experience.version, 0)
-        if isinstance(experience, Transitions):
+        if self.replay_learner and isinstance(experience, Transitions):
             experience, refused = self._relabelling.take(experience)
-            self.learner.forget(refused, only_relabelled=True)
+            self.replay_learner.forget(refused, only_relabelled=True)
         self.learner.take(experience, lag)
-        self.pacing.add_steps(experience.steps, counted, self._need())
+        self.pacing.add_steps(experience.steps, counted, self._update_share())
         self.balance.record(experience.step_counts, experience.outcomes, self.seconds())
-        self.monitor.see(experience, self.latest.version - experience.version, lag)
+        self.monitor.record(experience, self.latest.version - experience.version, lag)
         self._schedule_learner()
 
     def metrics(self) -> Row:
-        """docs/reference/metrics.md defines each key."""
-        steps, updates, seconds, learned = (
-            self.pacing.steps,
-            self.learner.updates,
-            self.seconds(),
-            self.learner.metrics(),
-        )
+        """Return a row of metrics. docs/reference/metrics.md defines each key."""
+        steps = self.pacing.steps
+        updates = self.learner.updates
+        seconds = self.seconds()
+        learned = self.learner.metrics()
         position = {
             "env_steps": steps,
             "seconds": round(seconds, 3),
@@ -240,6 +292,7 @@ class Training:
         return position | rates | {"debt": round(self.pacing.debt, 1)} | learned | {"tasks": tasks}
 
     def state(self) -> dict[str, Any]:
+        """Return the plain values that a resumed run needs. The learner's arrays are saved apart."""
         counts = {
             "steps": self.pacing.steps,
             "debt": self.pacing.debt,
@@ -250,26 +303,43 @@ class Training:
         return counts | {"tallies": msgspec.to_builtins(self.balance.tallies), "goal_rules": self._relabelling.state()}
 
     def restore(self, values: Mapping[str, Any], arrays: Arrays, changed: Sequence[int]) -> None:
-        """What the tasks whose code has `changed` gave before is left out."""
+        """Load a saved state, without the experience of the tasks whose code has `changed` since."""
         self.learner.restore(arrays)
-        self.learner.forget(changed)
+        if self.replay_learner:
+            self.replay_learner.forget(changed)
         self._relabelling.restore(values["goal_rules"], except_for=changed)
-        self.pacing.steps, self.pacing.debt, self._tickets = values["steps"], values["debt"], values["tickets"]
-        self.recordings, self._first_versions, self._changed = values["recordings"], values["first_versions"], changed
+        self.pacing.steps = values["steps"]
+        self.pacing.debt = values["debt"]
+        self._tickets = values["tickets"]
+        self.recordings = values["recordings"]
+        self._first_versions = values["first_versions"]
+        self._changed_tasks = changed
         self.balance.restore(msgspec.convert(values["tallies"], list[TaskTally]))
 
-    def _need(self) -> float:
-        """In a sequence a solved task cannot leave its share to others, so it gets fewer updates instead."""
-        weights, tasks = self.balance.weights(), self.turns.collected(self.pacing.steps) if self.turns.changes else []
-        return max((weights[task] for task in tasks), default=1.0)
+    def _update_share(self) -> float:
+        """Return the factor on `train.updates_per_step`, which is 1 unless tasks are collected in phases.
+
+        In a sequence of phases, a solved task cannot leave its steps to other tasks. It gets fewer updates instead.
+        """
+        if not self.phases.boundaries:
+            return 1.0
+        weights = self.balance.weights()
+        return max((weights[task] for task in self.phases.collected(self.pacing.steps)), default=1.0)
 
     def _schedule_learner(self) -> None:
-        """Each turn has the whole of the schedules, so that a late task learns as an early one does."""
-        train, steps = self.config.train, self.pacing.steps
-        if (progress := self.turns.progress(steps)) is None:
+        """Tell the learner how to weigh the tasks, and how far its schedules have run.
+
+        The schedules start again in each phase, so that a late task learns as an early task does.
+        """
+        train = self.config.train
+        steps = self.pacing.steps
+        progress = self.phases.progress(steps)
+        if progress is None:
             progress = train.progress(steps, 0.0 if train.deterministic else self.seconds())
-        else:  # a task that still fails has nothing to settle into
-            rates = (self.balance.tallies[task].success for task in self.turns.collected(steps))
-            progress *= max(min((rate for rate in rates if rate is not None), default=1.0), STUCK_SUCCESS)
-        self.learner.retain(self.turns.are_over(steps))
-        self.learner.schedule(self.turns.shares(steps, self.balance.weights()), min(progress, 1.0))
+        else:  # while a task still fails, its learning rate and entropy should not decay in full
+            rates = (self.balance.tallies[task].success for task in self.phases.collected(steps))
+            lowest_success = min((rate for rate in rates if rate is not None), default=1.0)
+            progress *= max(lowest_success, STUCK_SUCCESS)
+        if self.replay_learner:
+            self.replay_learner.retain(self.phases.are_over(steps))
+        self.learner.schedule(self.phases.batch_shares(steps, self.balance.weights()), min(progress, 1.0))

@@ -1,4 +1,4 @@
-"""The two times that the trainer goes by. Both read a clock that is handed in."""
+"""The trainer's two clocks. Both read the time from a function that they are given, so that tests can fake it."""
 
 from collections.abc import Callable
 
@@ -6,25 +6,31 @@ Now = Callable[[], float]
 
 
 class RunClock:
-    """Seconds from the command's start, added up over resumes."""
+    """The run's age in seconds: the time since this command started, plus the time of the run's earlier starts."""
 
     def __init__(self, began: float, now: Now) -> None:
-        self._began, self.now = began, now
-        self.earlier = 0.0
+        self._began = began
+        self.now = now
+        self.earlier_seconds = 0.0
 
     def __call__(self) -> float:
-        return self.earlier + self.now() - self._began
+        return self.earlier_seconds + self.now() - self._began
 
 
 class ListeningClock:
-    """Seconds in which the trainer could have heard a worker. A slow save or a pause makes nobody look silent."""
+    """Counts only the seconds in which the trainer could have heard a worker.
+
+    A gap between two ticks counts as at most `LONGEST_TICK`. So a slow save or a pause makes no worker look silent.
+    """
 
     LONGEST_TICK = 1.0
 
     def __init__(self, now: Now) -> None:
         self.seconds = 0.0
-        self._now, self._last = now, now()
+        self._now = now
+        self._last_tick = now()
 
     def tick(self) -> None:
-        before, self._last = self._last, self._now()
-        self.seconds += min(self._last - before, self.LONGEST_TICK)
+        now = self._now()
+        self.seconds += min(now - self._last_tick, self.LONGEST_TICK)
+        self._last_tick = now

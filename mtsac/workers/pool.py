@@ -1,77 +1,48 @@
-"""A run's workers, as the main loop sees them: processes behind a socket, or turns in this one."""
+"""Sets up a run's workers: as processes behind a socket, or inside the trainer's own process."""
 
 import logging
 import pkgutil
-from contextlib import ExitStack
-from typing import Protocol
+from collections.abc import Callable, Iterator
+from contextlib import closing, contextmanager
+from dataclasses import dataclass
 
 from mtsac.records.experience import Role
 from mtsac.settings.schema import Config
 from mtsac.store.run_folder import RunFolder
 from mtsac.wire.connection import FILE_NAME
 from mtsac.wire.messages import Transport
-from mtsac.workers import listening
 from mtsac.workers.launchers import make_launcher
-from mtsac.workers.roster import Roster
+from mtsac.workers.listening import listening
 from mtsac.workers.supervisor import Supervisor
 
 log = logging.getLogger(__name__)
 
 
-class WorkerPool(Protocol):
+@dataclass(frozen=True)
+class WorkerPool:
+    """The trainer's means of starting its workers, talking to them and watching them."""
+
     transport: Transport
-    takes_turns: bool
-    seats: int  # collectors in a lock-step round
-
-    @property
-    def replaced(self) -> int: ...
-
-    def hire(self, role: Role, count: int) -> None: ...
-
-    def dismiss(self, role: Role, roster: Roster) -> None: ...
-
-    def check(self, roster: Roster) -> None:
-        """Replace those that have died or hung."""
-
-    def mark_finished(self) -> None: ...
-
-    def close(self) -> None: ...
+    start: Callable[[Role, int], None]  # starts this many workers of a role
+    round_size: int  # the number of collectors in a lock-step round
+    is_inline: bool = False  # the workers run only while the trainer waits for a request
+    supervisor: Supervisor | None = None  # None if the workers are not processes
 
 
-class ProcessWorkers:
-    takes_turns = False
-
-    def __init__(self, config: Config, folder: RunFolder) -> None:
-        workers, self._folder = config.workers, folder
-        self.seats = workers.collectors
-        with ExitStack() as stack:
-            self.transport: Transport = stack.enter_context(listening.listening(workers, folder))
-            self._supervisor = Supervisor(make_launcher(config, folder.path / FILE_NAME), workers.timeout_seconds)
-            stack.callback(self._supervisor.close)
-            self._stack = stack.pop_all()
-        log.info(f"starting up (collectors: {workers.collectors}, evaluators: {workers.evaluators})")
-
-    @property
-    def replaced(self) -> int:
-        return self._supervisor.replaced
-
-    def hire(self, role: Role, count: int) -> None:
-        self._supervisor.add(role, count)
-
-    def dismiss(self, role: Role, roster: Roster) -> None:
-        self._supervisor.remove(role, roster)
-
-    def check(self, roster: Roster) -> None:
-        self._supervisor.check(roster)
-
-    def mark_finished(self) -> None:
-        listening.mark_finished(self._folder)
-
-    def close(self) -> None:
-        self._stack.close()
+@contextmanager
+def ProcessWorkers(config: Config, folder: RunFolder) -> Iterator[WorkerPool]:
+    """Open the trainer's socket, and yield a pool whose workers are processes. End the processes on exit."""
+    settings = config.workers
+    with listening(settings, folder) as server:
+        launcher = make_launcher(config, folder.path / FILE_NAME)
+        with closing(Supervisor(launcher, settings.timeout_seconds)) as supervisor:
+            log.info(f"starting up (collectors: {settings.collectors}, evaluators: {settings.evaluators})")
+            yield WorkerPool(server, supervisor.add, settings.collectors, supervisor=supervisor)
 
 
-def inline_workers(config: Config, folder: RunFolder) -> WorkerPool:
-    """By name, as the workers' commands are started: the library does not import its workers."""
-    pool: WorkerPool = pkgutil.resolve_name("collectors.inline:InlineWorkers")(config)
-    return pool
+@contextmanager
+def inline_workers(config: Config, folder: RunFolder) -> Iterator[WorkerPool]:
+    """Yield a pool whose workers run in this process."""
+    # The class is looked up by name, because the `mtsac` package never imports the `collectors` package.
+    with closing(pkgutil.resolve_name("collectors.inline:InlineWorkers")(config)) as workers:
+        yield WorkerPool(workers, workers.start, workers.round_size, is_inline=True)

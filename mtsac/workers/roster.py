@@ -1,4 +1,4 @@
-"""Which workers have joined, and when each was last heard from."""
+"""Tracks which workers have joined the run, and when each was last heard from."""
 
 import math
 from collections.abc import Callable
@@ -8,27 +8,32 @@ from mtsac.records.experience import Role
 from mtsac.wire.messages import Answer
 from mtsac.workers.clocks import ListeningClock, Now
 
-FORGET_SECONDS = 900.0
+FORGET_SECONDS = 900.0  # a worker that has been gone for this long has to join again
 
 
 @dataclass
 class JoinedWorker:
+    """What the trainer knows of one worker."""
+
     name: str
     role: Role
-    heard: float
-    route: bytes = b""
-    sequence: int = 0
-    holds: int | None = None
-    answer: Answer | None = None  # to `sequence`, for when it is asked again
-    results: int = 0
+    heard_at: float
+    route: bytes = b""  # where the transport sends this worker's answers
+    sequence: int = 0  # the number of its latest request
+    held_version: int | None = None  # the version whose weights it has
+    answer: Answer | None = None  # the answer to its latest request, kept in case the request is repeated
+    results: int = 0  # how many chunks or scores it has sent
 
 
 class Roster:
+    """The workers that have joined. A worker counts as gone after `timeout` seconds of silence."""
+
     def __init__(self, timeout: float, now: Now) -> None:
         self.on_leaving: Callable[[str], None] = lambda name: None
-        self._timeout, self._clock = timeout, ListeningClock(now)
-        self._members: dict[str, JoinedWorker] = {}
-        self._heard: dict[Role, float] = {}
+        self._timeout = timeout
+        self._clock = ListeningClock(now)
+        self._workers: dict[str, JoinedWorker] = {}
+        self._role_heard_at: dict[Role, float] = {}
 
     @property
     def now(self) -> float:
@@ -38,33 +43,35 @@ class Roster:
         self._clock.tick()
 
     def get(self, name: str) -> JoinedWorker | None:
-        return self._members.get(name)
+        return self._workers.get(name)
 
     def admit(self, name: str, role: Role) -> None:
         self.forget(name)
-        self._members[name] = JoinedWorker(name, role, self.now)
-        self.hear(self._members[name])
+        self._workers[name] = JoinedWorker(name, role, self.now)
+        self.hear(self._workers[name])
 
-    def hear(self, member: JoinedWorker) -> None:
-        member.heard = self._heard[member.role] = self.now
+    def hear(self, worker: JoinedWorker) -> None:
+        """Note that a message from this worker has just arrived."""
+        worker.heard_at = self._role_heard_at[worker.role] = self.now
 
     def forget(self, name: str) -> None:
-        self._members.pop(name, None)
+        self._workers.pop(name, None)
         self.on_leaving(name)
 
-    def forget_the_long_silent(self) -> None:
-        for name in [name for name in self._members if self._silence(name) > FORGET_SECONDS + self._timeout]:
+    def forget_long_silent(self) -> None:
+        for name in [name for name in self._workers if self._silent_seconds(name) > FORGET_SECONDS + self._timeout]:
             self.forget(name)
 
     def is_gone(self, name: str) -> bool:
-        return self._silence(name) > self._timeout
+        return self._silent_seconds(name) > self._timeout
 
-    def present(self, role: Role | None = None) -> int:
-        return sum(role in (None, member.role) and not self.is_gone(name) for name, member in self._members.items())
+    def count_present(self, role: Role | None = None) -> int:
+        """Count the workers of a role, or of all roles, that are not gone."""
+        return sum(role in (None, worker.role) and not self.is_gone(name) for name, worker in self._workers.items())
 
-    def absence(self, role: Role) -> float:
-        """For how long there has been no such worker."""
-        return 0.0 if self.present(role) else self.now - self._heard.get(role, 0.0)
+    def seconds_without(self, role: Role) -> float:
+        """Return for how long the run has had no worker of this role."""
+        return 0.0 if self.count_present(role) else self.now - self._role_heard_at.get(role, 0.0)
 
-    def _silence(self, name: str) -> float:
-        return self.now - self._members[name].heard if name in self._members else math.inf
+    def _silent_seconds(self, name: str) -> float:
+        return self.now - self._workers[name].heard_at if name in self._workers else math.inf

@@ -1,4 +1,4 @@
-"""Keeps the launched workers alive: one that dies or hangs is replaced, with back-off."""
+"""Keeps the run's own worker processes alive. A process that dies or hangs is replaced, after a growing delay."""
 
 import itertools
 import logging
@@ -11,107 +11,117 @@ from mtsac.workers.roster import Roster
 
 log = logging.getLogger(__name__)
 
-START_SECONDS = 120.0  # to join, on top of the timeout
-PLACE_SECONDS = 60.0  # between reminders that a worker has no CPU yet
-MAX_FRUITLESS_STARTS = 4
+START_SECONDS = 120.0  # a new process has this long to join, on top of the timeout
+REMINDER_SECONDS = 60.0  # the time between warnings that a worker has no CPU yet
+MAX_FAILED_STARTS = 4  # the run ends after this many processes in a row have failed without a result
 MAX_BACKOFF_SECONDS = 15.0
 
 
 @dataclass
-class _Post:
+class _Slot:
+    """A position for one worker. When the worker's process ends, a new process takes over the slot."""
+
     role: Role
     timeout: float
     name: str = ""
     handle: Handle | None = None
-    since: float = 0.0  # when it started, or when it may start
-    restarts: int = 0  # since it last delivered anything
-    failures: int = 0  # those of them that were its own fault
+    since: float = 0.0  # when the process started or, while there is none, when the next may start
+    restarts: int = 0  # since a process in this slot last sent a result
+    failures: int = 0  # how many of those restarts were the process's own fault
 
 
 class Supervisor:
+    """Starts worker processes through a launcher, and replaces them. `replaced` counts the replacements."""
+
     def __init__(self, launcher: Launcher, timeout: float) -> None:
         self.replaced = 0
-        self._launcher, self._timeout = launcher, timeout
-        self._posts: list[_Post] = []
-        self._now = 0.0  # as of the last check
+        self._launcher = launcher
+        self._timeout = timeout
+        self._slots: list[_Slot] = []
+        self._now = 0.0  # the roster's time at the last check
         self._numbers = itertools.count(1)
 
     def add(self, role: Role, count: int) -> None:
+        """Start `count` workers of a role."""
         for _ in range(count):
-            self._posts.append(_Post(role, self._timeout))
-            self._start(self._posts[-1], self._now)
+            self._slots.append(_Slot(role, self._timeout))
+            self._start(self._slots[-1], self._now)
 
     def remove(self, role: Role, roster: Roster) -> None:
-        leaving = [post for post in self._posts if post.role == role]
+        """End all workers of a role, for good."""
+        leaving = [slot for slot in self._slots if slot.role == role]
         _ask_to_end(leaving)
-        for post in leaving:
-            self._stop(post, roster)
-            self._posts.remove(post)
+        for slot in leaving:
+            self._stop(slot, roster)
+            self._slots.remove(slot)
 
     def check(self, roster: Roster) -> None:
+        """End the workers that have died or hung, and start the replacements that are due."""
         self._now = now = roster.now
-        for post in list(self._posts):
-            if post.handle is None:
-                if now >= post.since:
-                    self._start(post, now)
+        for slot in list(self._slots):
+            if slot.handle is None:
+                if now >= slot.since:
+                    self._start(slot, now)
                 continue
-            member = roster.get(post.name)
-            if member and member.results:
-                post.restarts = post.failures = 0
-            silence = now - (member.heard if member else post.since + START_SECONDS)
-            if ended := post.handle.poll():
-                self._replace(post, ended, roster)
-            elif not post.handle.placed:
-                self._await_place(post, now)
-            elif silence > post.timeout:
-                if post.failures:
-                    post.timeout *= 2  # a second one in a row may only be slow
-                self._replace(post, Exit(f"made no progress for {silence:.0f} s", own_fault=True, silent=True), roster)
+            worker = roster.get(slot.name)
+            if worker and worker.results:
+                slot.restarts = slot.failures = 0
+            silence = now - (worker.heard_at if worker else slot.since + START_SECONDS)
+            if ended := slot.handle.poll():
+                self._replace(slot, ended, roster)
+            elif not slot.handle.placed:
+                self._remind_of_missing_cpu(slot, now)
+            elif silence > slot.timeout:
+                if slot.failures:
+                    slot.timeout *= 2  # a second silent worker in a row may only be slow
+                self._replace(slot, Exit(f"made no progress for {silence:.0f} s", own_fault=True, silent=True), roster)
 
     def close(self) -> None:
-        _ask_to_end(self._posts)
-        for post in self._posts:
-            if post.handle:
-                post.handle.end()
+        _ask_to_end(self._slots)
+        for slot in self._slots:
+            if slot.handle:
+                slot.handle.end()
         self._launcher.close()
 
-    def _await_place(self, post: _Post, now: float) -> None:
-        if now - post.since > PLACE_SECONDS:
-            log.warning(f"worker {post.name} is waiting for a free CPU in the cluster")
-            post.since = now
+    def _remind_of_missing_cpu(self, slot: _Slot, now: float) -> None:
+        if now - slot.since > REMINDER_SECONDS:
+            log.warning(f"worker {slot.name} is waiting for a free CPU in the cluster")
+            slot.since = now
 
-    def _start(self, post: _Post, now: float) -> None:
-        post.name = f"{post.role}-{next(self._numbers)}"
-        post.handle, post.since = self._launcher.start(post.role, post.name), now
+    def _start(self, slot: _Slot, now: float) -> None:
+        slot.name = f"{slot.role}-{next(self._numbers)}"
+        slot.handle = self._launcher.start(slot.role, slot.name)
+        slot.since = now
 
-    def _stop(self, post: _Post, roster: Roster) -> None:
-        if post.handle:
-            post.handle.end()
-        post.handle = None
-        roster.forget(post.name)
+    def _stop(self, slot: _Slot, roster: Roster) -> None:
+        if slot.handle:
+            slot.handle.end()
+        slot.handle = None
+        roster.forget(slot.name)
 
-    def _replace(self, post: _Post, ended: Exit, roster: Roster) -> None:
-        self._stop(post, roster)
-        if ended.refused:  # so would the next be
-            self._posts.remove(post)
-            if not any(other.role == post.role for other in self._posts):
-                raise RunError(f"worker {post.name} could not take part. Its output, above, says why.")
-            log.warning(f"worker {post.name} could not take part, and the run goes on without it")
+    def _replace(self, slot: _Slot, ended: Exit, roster: Roster) -> None:
+        """End a slot's process and schedule its replacement. Raise `RunError` if a replacement would not help."""
+        self._stop(slot, roster)
+        if ended.refused:  # a replacement would be refused too
+            self._slots.remove(slot)
+            if not any(other.role == slot.role for other in self._slots):
+                raise RunError(f"worker {slot.name} could not take part. Its output, above, says why.")
+            log.warning(f"worker {slot.name} could not take part, and the run goes on without it")
             return
-        post.failures += ended.own_fault
-        if post.failures >= MAX_FRUITLESS_STARTS:
-            streak = f"the last of {post.failures} in a row that delivered nothing"
+        slot.failures += ended.own_fault
+        if slot.failures >= MAX_FAILED_STARTS:
+            streak = f"the last of {slot.failures} in a row that delivered nothing"
             advice = "If it is only slow, raise 'workers.timeout_seconds'." if ended.silent else "Its output is above."
-            raise RunError(f"worker {post.name} {ended.cause}, {streak}. {advice}")
-        delay = min(0.5 * 2 ** min(post.restarts, 10), MAX_BACKOFF_SECONDS)
-        log.warning(f"worker {post.name} {ended.cause}. Another starts in {delay:g} s.")
-        post.since = roster.now + delay
-        post.restarts += 1
+            raise RunError(f"worker {slot.name} {ended.cause}, {streak}. {advice}")
+        delay = min(0.5 * 2 ** min(slot.restarts, 10), MAX_BACKOFF_SECONDS)
+        log.warning(f"worker {slot.name} {ended.cause}. Another starts in {delay:g} s.")
+        slot.since = roster.now + delay
+        slot.restarts += 1
         self.replaced += 1
 
 
-def _ask_to_end(posts: list[_Post]) -> None:
-    """All at once, so that they close their tasks side by side."""
-    for post in posts:
-        if post.handle:
-            post.handle.ask_to_end()
+def _ask_to_end(slots: list[_Slot]) -> None:
+    """Signal all these processes before waiting for any, so that they close their tasks in parallel."""
+    for slot in slots:
+        if slot.handle:
+            slot.handle.ask_to_end()

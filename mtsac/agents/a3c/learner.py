@@ -1,4 +1,4 @@
-"""The A3C learner: the one optimiser, which applies the gradients that workers push."""
+"""The A3C learner: a single optimiser, which applies the gradients that the workers push."""
 
 import logging
 from collections.abc import Mapping, Sequence
@@ -21,15 +21,18 @@ from mtsac.spaces.statistics import FeatureStatistics
 
 log = logging.getLogger(__name__)
 
-_COUNTS = ("applied", "too_stale", "wrong_shape", "not_finite")
+_PUSH_FATES = ("applied", "too_stale", "wrong_shape", "not_finite")  # what can become of a pushed gradient
 
 
 class A3c:
-    """Runs on the CPU whatever `train.device` says: an optimiser step is all that it computes."""
+    """Applies each gradient as it arrives. It keeps no experience.
+
+    It runs on the CPU whatever `train.device` says, because an optimiser step is all that it computes.
+    """
 
     def __init__(self, config: Config, spec: PolicySpec, reserved_keys: frozenset[str] = frozenset()) -> None:
         self.updates = 0
-        self.pushes = dict.fromkeys(_COUNTS, 0)
+        self.pushes = dict.fromkeys(_PUSH_FATES, 0)
         self._settings = settings = config.a3c
         self._rate_share = config.train.learning_rate_share
         check_size(list(layouts(spec).values()), rows=0)
@@ -38,24 +41,26 @@ class A3c:
                 check_network(layout, acts=True)
             self._model = Model(spec, config.seed)
         prepare(self._model.children(), spec.task_names)
-        # The model's weights become views of one vector, so a step is a few operations.
+        # The model's weights become views of one vector, so an optimiser step takes only a few operations.
         self._weights = torch.nn.utils.parameters_to_vector(trained(self._model)).detach()
         torch.nn.utils.vector_to_parameters(self._weights, trained(self._model))
         self._tensors = self._model.tensors()
-        kind = torch.optim.Adam if settings.optimizer == "adam" else torch.optim.RMSprop
-        self._optimizer = kind([self._weights], lr=settings.learning_rate, eps=1e-5)
-        self._pending, self._pending_count = torch.zeros_like(self._weights), 0
+        optimizer_class = torch.optim.Adam if settings.optimizer == "adam" else torch.optim.RMSprop
+        self._optimizer = optimizer_class([self._weights], lr=settings.learning_rate, eps=1e-5)
+        self._gradient_sum = torch.zeros_like(self._weights)
+        self._gradient_count = 0
         self._gradient_norm = 0.0
-        floor = spec.layout.deviation_floor()[: spec.layout.actor_number_size]
-        self._statistics = FeatureStatistics(len(config.tasks), floor, any_units=True)
+        least_deviation = spec.layout.deviation_floor()[: spec.layout.actor_number_size]
+        self._statistics = FeatureStatistics(len(config.tasks), least_deviation, any_units=True)
 
     def take(self, experience: Gradients, lag: int) -> None:
+        """Add a pushed gradient to the sum, and step the optimiser once `a3c.pushes_per_step` gradients are in."""
         if (gradient := experience.gradient) is None:
             return
         if gradient.shape != self._weights.shape or gradient.dtype != np.float32:
             self.pushes["wrong_shape"] += 1
             raise BadMessage(f"a gradient is {gradient.dtype}{gradient.shape}, not float32{tuple(self._weights.shape)}")
-        if not np.abs(gradient).max() < 1e15:  # so that its square is finite too
+        if not np.abs(gradient).max() < 1e15:  # the bound keeps its square finite in float32
             self.pushes["not_finite"] += 1
             raise BadMessage("a gradient is not finite")
         if lag > self._settings.max_staleness:
@@ -67,24 +72,13 @@ class A3c:
             return
         self._take_moments(experience)
         self.pushes["applied"] += 1
-        self._pending += torch.tensor(gradient)
-        self._pending_count += 1
-        if self._pending_count >= self._settings.pushes_per_step:
+        self._gradient_sum += torch.tensor(gradient)
+        self._gradient_count += 1
+        if self._gradient_count >= self._settings.pushes_per_step:
             self._step()
 
-    def demonstrate(self, chunks: object) -> None:
-        raise TypeError("A3C takes no demonstrations")
-
-    def learn_from(self, teacher: object) -> None:
-        raise TypeError("A3C takes no teacher")
-
-    def forget(self, tasks: Sequence[int], only_relabelled: bool = False) -> None:
-        """It keeps no experience."""
-
-    def retain(self, are_over: Sequence[bool]) -> None:
-        """It has nothing to keep it with."""
-
     def _take_moments(self, experience: Gradients) -> None:
+        """Update the statistics that normalise the policy's inputs."""
         if (moments := experience.feature_moments) is None:
             return
         if moments.shape != (3, self._model.task_mean.shape[1]) or not (
@@ -95,21 +89,17 @@ class A3c:
         self._tensors["task_mean"][:], self._tensors["task_scale"][:] = self._statistics.mean_and_scale()
 
     def _step(self) -> None:
-        self._weights.grad = self._pending / (self._pending_count if self._settings.combine == "mean" else 1)
+        self._weights.grad = self._gradient_sum / (self._gradient_count if self._settings.combine == "mean" else 1)
         limit = self._settings.max_grad_norm or float("inf")
         self._gradient_norm = float(torch.nn.utils.clip_grad_norm_(self._weights, limit))
         self._optimizer.step()
-        self._pending, self._pending_count = torch.zeros_like(self._weights), 0
+        self._gradient_sum = torch.zeros_like(self._weights)
+        self._gradient_count = 0
         self.updates += 1
 
     def schedule(self, task_weights: Sequence[float], progress: float) -> None:
+        """Set the learning rate. The task weights do not matter here, because A3C samples no batches."""
         self._optimizer.param_groups[0]["lr"] = self._settings.learning_rate * self._rate_share(progress)
-
-    def can_learn(self, debt: float) -> bool:
-        return False
-
-    def learn(self, debt: float) -> int:
-        return 0
 
     def not_finite(self) -> str | None:
         return None if self._weights.isfinite().all() else "a weight"
@@ -121,39 +111,33 @@ class A3c:
         self._model.load(tensors)
         self._statistics.inherit(tensors["task_mean"], tensors["task_scale"])
 
-    def take_critics(
-        self, state: Mapping[str, np.ndarray], matched: Mapping[int, int], same_rewards: Mapping[int, int]
-    ) -> None:
-        """Its snapshots have brought the critic already."""
-
     def metrics(self) -> dict[str, Any]:
         rate = self._optimizer.param_groups[0]["lr"]
         return {"learning_rate": rate, "gradient_norm": self._gradient_norm, "pushes": dict(self.pushes)}
 
     def state(self) -> dict[str, np.ndarray]:
         moments = {f"optimizer.{name}": value.numpy() for name, value in self._optimizer.state[self._weights].items()}
-        counts = np.array([self.updates, self._pending_count, *self.pushes.values()])
+        counts = np.array([self.updates, self._gradient_count, *self.pushes.values()])
         model = {f"model.{name}": array for name, array in self._tensors.items()}
-        return {"pending": self._pending.numpy(), "counts": counts, **model, **moments, **self._statistics.state()}
+        return {"pending": self._gradient_sum.numpy(), "counts": counts, **model, **moments, **self._statistics.state()}
 
     def restore(self, arrays: Mapping[str, np.ndarray]) -> None:
         saved = {name: arrays[f"model.{name}"] for name in self._tensors}
-        tasks, names = len(saved["task_mean"]), [name for name in arrays if name.startswith("optimizer.")]
-        self._model.load(inherit(saved, self._tensors, {task: task for task in range(tasks)}))
+        saved_tasks = len(saved["task_mean"])
+        self._model.load(inherit(saved, self._tensors, {task: task for task in range(saved_tasks)}))
         self._statistics.restore(arrays)
-        self.updates, self._pending_count, *pushes = arrays["counts"].tolist()
-        self.pushes = dict(zip(_COUNTS, pushes, strict=True))
-        named = {name: self._tensors[name] for name, one in sorted(self._model.named_parameters()) if one.requires_grad}
-        zeros = {name: np.zeros_like(array) for name, array in named.items()}
+        self.updates, self._gradient_count, *pushes = arrays["counts"].tolist()
+        self.pushes = dict(zip(_PUSH_FATES, pushes, strict=True))
+        parameters = sorted(self._model.named_parameters())
+        zeros = {name: np.zeros_like(self._tensors[name]) for name, parameter in parameters if parameter.requires_grad}
 
-        def like_weights(name: str) -> torch.Tensor:
+        def load_vector(name: str) -> torch.Tensor:
+            """Load an array that is laid out like the weights, with zeros for the tasks that have been added."""
             array = arrays[name]
-            return torch.tensor(
-                grown(array, self._pending.numpy() * 0, lambda _: zeros, tasks) if array.ndim else array
-            )
+            if array.ndim:  # the optimiser's step count is a scalar
+                array = grown(array, self._gradient_sum.numpy() * 0, lambda _: zeros, saved_tasks)
+            return torch.tensor(array)
 
-        self._optimizer.state[self._weights] = {name.partition(".")[2]: like_weights(name) for name in names}
-        self._pending = like_weights("pending")
-
-    def close(self) -> None:
-        pass
+        names = [name for name in arrays if name.startswith("optimizer.")]
+        self._optimizer.state[self._weights] = {name.removeprefix("optimizer."): load_vector(name) for name in names}
+        self._gradient_sum = load_vector("pending")
