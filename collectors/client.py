@@ -1,4 +1,8 @@
-"""For people who write their own loop: around a robot, a game or a plant, or around A3C's gradient."""
+"""The clients through which your own loop joins a run.
+
+Use `CollectorClient` if your loop steps a robot, a game or a plant. Use `GradientClient` if it computes A3C's
+gradients.
+"""
 
 import atexit
 import itertools
@@ -21,11 +25,15 @@ from mtsac.wire.messages import Act, Poll, Rejoin, Stop, Wait, Work
 
 log = logging.getLogger(__name__)
 
-_SECONDS_AFTER_CTRL_C = 5.0
+_SECONDS_AFTER_CTRL_C = 5.0  # how long `close` waits for deliveries after Ctrl-C
 
 
 class CollectorClient:
-    """`run` is a run folder or its connection.json. `tasks` limits it to some of the run's external tasks."""
+    """Hands your loop episodes to play, and sends the finished episodes to the trainer in the background.
+
+    `run` is a run folder or its connection.json. `tasks` limits the client to some of the run's external tasks. With
+    `trust_imports`, the client may import the modules that another user's trainer names.
+    """
 
     def __init__(
         self, run: str | os.PathLike[str], tasks: Sequence[str] | None = None, *, trust_imports: bool = False
@@ -35,13 +43,15 @@ class CollectorClient:
         atexit.register(self.close)
 
     def episodes(self, demonstrations: int = 0) -> Iterator[LiveEpisode]:
-        """Yield episodes until the run is over. The first `demonstrations` episodes wait for no policy."""
+        """Yield episodes until the run is over. The first `demonstrations` episodes do not wait for a policy."""
         dispatcher = self._link.dispatcher
         for count in itertools.count():
             if (assignment := dispatcher.assign(demonstration=count < demonstrations)) is None:
                 return
+            # This generator must keep no reference to the episode while it is suspended. Then an episode that the
+            # user's loop drops is freed at once, which tells the dispatcher that the episode will never end.
             given = [LiveEpisode(self._link.config, assignment, dispatcher.outbox.folder, dispatcher.hand_in)]
-            del assignment  # only the loop holds on to an episode, so one that it drops is known never to end
+            del assignment
             yield given.pop()
 
     def leave(self) -> None:
@@ -49,7 +59,7 @@ class CollectorClient:
         self._link.dispatcher.leave()
 
     def close(self, longest_wait: float = math.inf) -> None:
-        """Deliver the episodes that have ended, for as long as the link makes progress, or at most so many seconds."""
+        """Deliver the episodes that have ended. Wait while the link makes progress, up to `longest_wait` seconds."""
         atexit.unregister(self.close)
         if left := self._link.close(longest_wait):
             folder = self._link.dispatcher.outbox.folder
@@ -63,9 +73,10 @@ class CollectorClient:
 
 
 class GradientClient:
-    """Only `pull` and `push` use the network, and only they change `policy`.
+    """Lets your loop pull a live A3C run's weights into `policy`, and push gradients back.
 
-    With `sync="push"`, each push brings the newest weights. With `sync="manual"`, only `pull` does.
+    Only `pull` and `push` talk to the trainer, and only they change `policy`. With `sync="push"`, each push also loads
+    the newest weights. With `sync="manual"`, only `pull` loads them.
     """
 
     policy: Policy
@@ -77,29 +88,30 @@ class GradientClient:
         if sync not in ("push", "manual"):
             raise InputError(f"sync must be 'push' or 'manual', not {sync!r}.")
         self.finished = False
-        self._client, self._sync = Client(Path(run_dir), "gradients", trusted=trust_imports), sync
+        self._client = Client(Path(run_dir), "gradients", trusted=trust_imports)
+        self._sync = sync
         self._work: Act | None = None
 
     def pull(self) -> int | None:
         """Load the newest weights and return their version, or None once the run is over."""
         if not self.finished:
-            self._await_turn(self._client.ask(Poll()) if self._work else Rejoin(), load_weights=True)
+            self._await_work(self._client.ask(Poll()) if self._work else Rejoin(), load_weights=True)
         return None if self.finished else self.policy.version
 
     def push(self, steps: int, task: str | None = None) -> None:
-        """Send, and clear, the gradient that `backward` left in `policy.model`, from so many simulator steps."""
+        """Send and clear the gradient that `backward` left in `policy.model`. It came from `steps` steps of `task`."""
         if self.finished:
             return
         if self._work is None:
             raise InputError("call pull() before push().")
-        span = StepCount(0 if task is None else self.policy.task_index(task), steps)
+        step_count = StepCount(0 if task is None else self.policy.task_index(task), steps)
         from mtsac.agents.a3c.loss import take_gradient  # loads torch, which a CollectorClient does without
 
         gradient = take_gradient(self.policy.model)
         message = Gradients(
-            version=self.policy.version, ticket=self._work.ticket, step_counts=(span,), gradient=gradient
+            version=self.policy.version, ticket=self._work.ticket, step_counts=(step_count,), gradient=gradient
         )
-        self._await_turn(self._client.ask(message), load_weights=self._sync == "push")
+        self._await_work(self._client.ask(message), load_weights=self._sync == "push")
 
     def close(self) -> None:
         self._client.close()
@@ -110,7 +122,8 @@ class GradientClient:
     def __exit__(self, *_: object) -> None:
         self.close()
 
-    def _await_turn(self, work: Work, load_weights: bool) -> None:
+    def _await_work(self, work: Work, load_weights: bool) -> None:
+        """Ask again, and join again if need be, until the trainer gives out work or ends the run."""
         while isinstance(work, Wait | Rejoin):
             work = self._client.ask(Poll()) if isinstance(work, Wait) or self._client.join() else Stop()
         if not isinstance(work, Act) or self._client.config is None:
@@ -118,4 +131,5 @@ class GradientClient:
             return
         if load_weights:
             self.policy = load(self.policy if self._work else None, self._client.snapshot, self._client.config)
-        self._work, self.config = work, self._client.config
+        self._work = work
+        self.config = self._client.config

@@ -176,7 +176,7 @@ def test_a_check_starts_with_the_weak_tasks_and_is_given_up_once_its_value_is_ou
     ledger.offer(candidate(1))
     selected, order = play(ledger, fails)
     assert (order, selected.steps) == ([0, 0, 1, 1], 42)
-    ledger.offer(replace_fields(candidate(1, "official"), needs=12 / 14 - 1e-9))
+    ledger.offer(replace_fields(candidate(1, "official"), required_value=12 / 14 - 1e-9))
     scored, order = play(ledger, fails)
     assert (order, scored.evaluation is None, ledger.open, ledger.best) == (
         tasks,
@@ -188,5 +188,5 @@ def test_a_check_starts_with_the_weak_tasks_and_is_given_up_once_its_value_is_ou
 
 def test_the_failures_of_a_task_that_is_not_trained_give_no_check_up():
     ledger = Ledger(toy_config({"tasks": [toy("a") | {"collect": False, "as": "b"}, toy("b")]}))
-    ledger.offer(replace_fields(candidate(1, "official"), needs=1.0))
+    ledger.offer(replace_fields(candidate(1, "official"), required_value=1.0))
     assert play(ledger, {(0, episode) for episode in range(7)})[0].evaluation.success == 1

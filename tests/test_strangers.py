@@ -27,7 +27,7 @@ GOOD = Trajectories.join([Trajectory(0, np.ones((3, 2), "f"), np.zeros((2, 1), "
 
 def chunk(trajectories=GOOD, **changes):
     return Transitions(
-        **{"version": 0, "ticket": 1, "spans": (StepCount(0, 2),), "trajectories": trajectories} | changes
+        **{"version": 0, "ticket": 1, "step_counts": (StepCount(0, 2),), "trajectories": trajectories} | changes
     )
 
 

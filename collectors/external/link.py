@@ -1,4 +1,4 @@
-"""The thread behind a `CollectorClient`. It sends episodes and fetches weights, a piece of each at a time."""
+"""The background thread of a `CollectorClient`. It sends episodes and fetches weights, one piece of each at a time."""
 
 import math
 import threading
@@ -20,8 +20,10 @@ from mtsac.settings.schema import Config
 from mtsac.wire.client import Client
 from mtsac.wire.messages import ClientReply, ClientRequest, Evaluate, Rejoin, weights_id
 
-_IDLE_VISIT_SECONDS, _EAGER_VISIT_SECONDS = 0.25, 0.03  # between visits with nothing to send or fetch
-_CLOSE_SECONDS, _CLOSE_SECONDS_IF_CONNECTED = 5.0, 60.0  # without progress, after which `close` gives up
+_IDLE_POLL_SECONDS = 0.25  # the time between requests when there is nothing to send or fetch
+_EAGER_POLL_SECONDS = 0.03  # the same, while the user's loop is waiting for an episode
+_CLOSE_SECONDS = 5.0  # `close` gives up after this long without progress, if the trainer is away
+_CLOSE_SECONDS_IF_CONNECTED = 60.0
 
 
 @dataclass
@@ -29,35 +31,46 @@ class Download:
     """Weights that are on their way."""
 
     snapshot: Snapshot  # without its tensors
-    job: Evaluate | None
+    job: Evaluate | None  # None if the weights are for training
     content: bytearray = field(default_factory=bytearray)
 
 
 class Link(threading.Thread):
-    config: Config
+    """Does all of a client's talking to the trainer, so that the user's loop never waits for the network."""
 
-    def __init__(self, path: Path, names: Sequence[str] | None, trusted: bool) -> None:
+    config: Config  # the run's config, once the run is joined
+
+    def __init__(self, path: Path, task_names: Sequence[str] | None, trusted: bool) -> None:
         super().__init__(name="mtsac link", daemon=True)
-        self._client, self._names = Client(path, "loop", patience=math.inf, trusted=trusted), names
+        self._client = Client(path, "loop", patience=math.inf, trusted=trusted)
+        self._task_names = task_names
         self.dispatcher = Dispatcher(self._client.seconds_unreachable)
         self._piece_size = PieceSize()
         self._download: Download | None = None
-        self._policies: dict[bool, tuple[str, Policy]] = {}  # the latest for training and for a score, with ids
+        # By whether it is for a score: the latest policy, with its `weights_id`.
+        self._policies: dict[bool, tuple[str, Policy]] = {}
         self._progressed_at = 0.0
         self._is_closing = self._is_abandoned = False
 
     def close(self, longest_wait: float) -> int:
-        """Deliver what waits, for as long as the link makes progress. Return how many episodes are left on disk."""
-        dispatcher, began = self.dispatcher, time.monotonic()
+        """Deliver the waiting episodes while the link makes progress. Return how many episodes are left on disk.
+
+        An episode that is only in memory is waited for beyond `longest_wait`, because it would be lost.
+        """
+        dispatcher = self.dispatcher
+        began = time.monotonic()
         self._is_closing = True
         dispatcher.leave()
         with dispatcher.changed:
-            while dispatcher.holds_unsaved() or (
-                time.monotonic() - began < longest_wait and self._is_delivering(began)
-            ):
+            while True:
+                dispatcher.retry_saving()
+                keeps_delivering = time.monotonic() - began < longest_wait and self._is_delivering(began)
+                if not (keeps_delivering or dispatcher.has_unsaved_episode()):
+                    break
                 dispatcher.changed.wait(0.05)
-            self._is_abandoned, self._client.patience = True, 0
-            return len(dispatcher.outbox.waiting) if dispatcher.tasks else 0
+            self._is_abandoned = True
+            self._client.patience = 0
+            return len(dispatcher.outbox.waiting) if dispatcher.has_joined else 0
 
     def run(self) -> None:
         error = None
@@ -70,90 +83,98 @@ class Link(threading.Thread):
         self.dispatcher.finish(error)
 
     def _is_delivering(self, since: float) -> bool:
-        if not (self.is_alive() and self.dispatcher.tasks and self.dispatcher.outbox.waiting):
+        """Return whether episodes are waiting, and the link has made progress recently."""
+        if not (self.is_alive() and self.dispatcher.has_joined and self.dispatcher.outbox.waiting):
             return False
         patience = _CLOSE_SECONDS if self.dispatcher.trainer_is_away() else _CLOSE_SECONDS_IF_CONNECTED
         return time.monotonic() - max(since, self._progressed_at) < patience
 
     def _serve_one_start(self) -> bool:
-        """Visit the trainer until it stops or restarts. Return whether to join again."""
-        self._join()
+        """Exchange messages with the trainer until it stops or restarts. Return whether to join again."""
+        self._apply_welcome()
         while not self._is_abandoned:
-            visit = self.dispatcher.describe()
-            if self.dispatcher.is_leaving and not visit.busy:
+            request = self.dispatcher.make_request()
+            if self.dispatcher.is_leaving and not request.busy:
                 return False
-            answer = self._visit(visit)
+            answer = self._exchange(request)
             if not isinstance(answer, ClientReply | None):
                 return isinstance(answer, Rejoin)
-            self._rest()
+            self._wait_for_next_request()
         return False
 
-    def _join(self) -> None:
+    def _apply_welcome(self) -> None:
+        """Take the run's config, check the user's task names against it, and tell the dispatcher."""
         config = self._client.config
         assert config
         external = [config.task_names[task] for task in sorted(config.external)]
-        if unknown := [name for name in self._names or () if name not in external]:
+        if unknown := [name for name in self._task_names or () if name not in external]:
             raise InputError(f"the run has no external task '{unknown[0]}'.{suggest(unknown[0], external)}")
-        self.config, self._download = config, None
-        tasks = [config.task_names.index(name) for name in self._names or external]
+        self.config = config
+        self._download = None
+        tasks = [config.task_names.index(name) for name in self._task_names or external]
         self.dispatcher.join(self._client.start, self._client.run_ids, tasks)
 
-    def _visit(self, visit: ClientRequest) -> object:
+    def _exchange(self, request: ClientRequest) -> object:
         """Send a piece of the oldest episode, and ask for a piece of the weights. Return None if no answer comes."""
-        dispatcher, size, download = self.dispatcher, self._piece_size, self._download
+        dispatcher = self.dispatcher
+        size = self._piece_size
+        download = self._download
         with dispatcher.changed:
             episode = next(iter(dispatcher.outbox.waiting), None)
-        plain = episode.next_piece(size.bytes) if episode else None
-        piece = plain.compressed() if plain and size.compresses else plain
-        visit = replace(
-            visit,
-            jobs=(*visit.jobs, download.job.job) if download and download.job else visit.jobs,
+        plain_piece = episode.next_piece(size.bytes) if episode else None
+        piece = plain_piece.compressed() if plain_piece and size.compresses else plain_piece
+        request = replace(
+            request,
+            jobs=(*request.jobs, download.job.job) if download and download.job else request.jobs,
             piece=piece,
             holds=tuple(name for name, _ in self._policies.values()),
             download=(weights_id(download.snapshot), len(download.content)) if download else None,
             piece_bytes=0 if self._is_closing else size.bytes,
         )
         began = time.monotonic()
-        turn = self._client.ask_once(visit)
-        if turn is None and self._client.was_connected:
+        reply = self._client.ask_once(request)
+        if reply is None and self._client.was_connected:
             size.note_loss()
-        if not isinstance(turn, ClientReply):
-            return turn
-        lengths = [len(one.data) for one in (plain, turn.weights) if one]
+        if not isinstance(reply, ClientReply):
+            return reply
+        lengths = [len(carried.data) for carried in (plain_piece, reply.weights) if carried]
         size.note_answer(time.monotonic() - began, size.bytes in lengths, len(piece.data) if piece else 0)
-        with dispatcher.changed:  # together, or an episode's steps would be missing from both counts for a moment
-            if episode and turn.receipt:
-                dispatcher.outbox.settle(episode, turn.receipt)
+        with dispatcher.changed:  # under one lock, or an episode's steps would briefly be in neither count
+            if episode and reply.receipt:
+                dispatcher.outbox.apply_receipt(episode, reply.receipt)
                 self._progressed_at = time.monotonic()
-            dispatcher.follow(turn)
-        self._take_weights(turn)
-        return turn
+            dispatcher.apply_reply(reply)
+        self._take_weights(reply)
+        return reply
 
-    def _take_weights(self, turn: ClientReply) -> None:
-        if turn.snapshot:
-            self._client.require_trust(turn.snapshot.spec.imports)
-            self._download = Download(turn.snapshot, turn.job)
-        if turn.weights and (download := self._download):
-            download.content += turn.weights.data
-            if len(download.content) == turn.weights.size:
+    def _take_weights(self, reply: ClientReply) -> None:
+        """Add a reply's piece of weights to the download. Pass on a policy that is complete, or already held."""
+        if reply.snapshot:
+            self._client.require_trust(reply.snapshot.spec.imports)
+            self._download = Download(reply.snapshot, reply.job)
+        if reply.weights and (download := self._download):
+            download.content += reply.weights.data
+            if len(download.content) == reply.weights.size:
                 snapshot = replace(download.snapshot, tensors=safetensors.numpy.load(bytes(download.content)))
-                # A new policy, since running episodes keep theirs.
-                self._use(weights_id(snapshot), Policy(snapshot, self.config.network), download.job)
+                # Build a new policy, because running episodes must keep their weights.
+                self._set_policy(weights_id(snapshot), Policy(snapshot, self.config.network), download.job)
             return
         self._download = None
-        if turn.weights_id and (policy := dict(self._policies.values()).get(turn.weights_id)):
-            self._use(turn.weights_id, policy, turn.job)
+        if reply.weights_id and (policy := dict(self._policies.values()).get(reply.weights_id)):
+            self._set_policy(reply.weights_id, policy, reply.job)
 
-    def _use(self, name: str, policy: Policy, job: Evaluate | None) -> None:
-        self._policies[job is not None], self._download = (name, policy), None
-        self.dispatcher.use(policy, job)
+    def _set_policy(self, name: str, policy: Policy, job: Evaluate | None) -> None:
+        self._policies[job is not None] = (name, policy)
+        self._download = None
+        self.dispatcher.set_policy(policy, job)
 
-    def _rest(self) -> None:
-        """Wait for something to send, or until it is time to ask for news."""
-        dispatcher, began = self.dispatcher, time.monotonic()
+    def _wait_for_next_request(self) -> None:
+        """Wait until there is something to send or fetch, or until it is time to poll the trainer."""
+        dispatcher = self.dispatcher
+        began = time.monotonic()
         with dispatcher.changed:
             while not (dispatcher.outbox.waiting or self._download or self._is_abandoned):
-                pause = _EAGER_VISIT_SECONDS if dispatcher.is_asking else _IDLE_VISIT_SECONDS
+                pause = _EAGER_POLL_SECONDS if dispatcher.is_asking else _IDLE_POLL_SECONDS
                 if time.monotonic() - began >= pause:
                     return
-                dispatcher.changed.wait(_EAGER_VISIT_SECONDS)
+                dispatcher.changed.wait(_EAGER_POLL_SECONDS)

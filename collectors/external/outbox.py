@@ -1,4 +1,4 @@
-"""Episodes that have ended, on this computer until the trainer has them on its disk."""
+"""The queue of ended episodes. Each stays on the client's computer until the trainer has it on its own disk."""
 
 import logging
 import re
@@ -15,18 +15,21 @@ log = logging.getLogger(__name__)
 
 
 @dataclass(eq=False)
-class Waiting:
+class WaitingEpisode:
     """An episode in the outbox."""
 
     spool: Spool
-    training_steps: int = 0  # that it will count against the run's budget
-    claim: EvalJobRef | None = None
-    sent: int = 0  # bytes that the trainer has confirmed
+    training_steps: int = 0  # the steps that it will count against the run's budget
+    claim: EvalJobRef | None = None  # the evaluation job that it answers, if any
+    sent: int = 0  # the bytes that the trainer has confirmed
     was_resent: bool = False
     read_error: OSError | None = None
 
     def next_piece(self, length: int) -> Piece:
-        """Read what the trainer lacks. If the file is gone, an empty piece asks whether another client has sent it."""
+        """Read the next bytes that the trainer lacks.
+
+        If the file is gone, return an empty piece. The trainer's receipt then says whether another client has sent it.
+        """
         data = b""
         try:
             data = self.spool.read(self.sent, length)
@@ -36,23 +39,25 @@ class Waiting:
 
 
 class Outbox:
-    """A run's clients on one computer share the folder. If two send the same episode, the trainer takes it once.
+    """The episodes that wait for one run, oldest first. This class is not thread-safe.
 
-    It is not thread-safe.
+    All of a run's clients on one computer share the folder. If two clients send the same episode, the trainer takes it
+    once.
     """
 
     def __init__(self, run_ids: Sequence[str]) -> None:
-        """Find the episodes that wait under any of `run_ids`. New ones go under the first, which is the run's own."""
-        self.folder, *_ = folders = [state_folder() / "outbox" / run_id for run_id in run_ids]
+        """Find the episodes that wait under any of `run_ids`. New episodes go under the first id, the run's own."""
+        folders = [state_folder() / "outbox" / run_id for run_id in run_ids]
+        self.folder = folders[0]
         files = [file for folder in folders for file in sorted(folder.glob(f"*{ENDED}"))]
-        self.waiting = deque(Waiting(Spool.of_file(file)) for file in files if _is_episode_name(file.stem))
-        self.training_steps = 0
-        self.scored: set[Waiting] = set()
-        self._unsaved: list[Waiting] = []
+        self.waiting = deque(WaitingEpisode(Spool.of_file(file)) for file in files if _is_episode_name(file.stem))
+        self.training_steps = 0  # in all waiting episodes
+        self.scored: set[WaitingEpisode] = set()  # the waiting episodes that answer evaluation jobs
+        self._unsaved: list[WaitingEpisode] = []
         remove_abandoned(self.folder)
 
-    def put(self, episode: Waiting) -> None:
-        """Queue an episode. One that is only in memory goes first."""
+    def put(self, episode: WaitingEpisode) -> None:
+        """Queue an episode. An episode that is only in memory goes to the front, since a crash would lose it."""
         if episode.spool.is_saved:
             self.waiting.append(episode)
         else:
@@ -63,13 +68,13 @@ class Outbox:
             self.scored.add(episode)
 
     def unsaved(self) -> list[Spool]:
-        """List the waiting episodes that the disk has not taken."""
-        self._unsaved = [episode for episode in self._unsaved if not episode.spool.is_saved]
-        return [episode.spool for episode in self._unsaved]
+        """List the waiting episodes that are only in memory, because the disk has refused them."""
+        return [episode.spool for episode in self._unsaved if not episode.spool.is_saved]
 
-    def settle(self, episode: Waiting, receipt: Receipt) -> None:
-        """Act on the trainer's answer to a piece of `episode`."""
-        spool, episode.sent = episode.spool, receipt.received
+    def apply_receipt(self, episode: WaitingEpisode, receipt: Receipt) -> None:
+        """Act on the trainer's receipt for a piece. Remove the episode once it is stored or finally refused."""
+        spool = episode.spool
+        episode.sent = receipt.received
         if receipt.is_stored:
             spool.delete()
         elif episode.read_error:
@@ -87,6 +92,7 @@ class Outbox:
         self.training_steps -= episode.training_steps
 
     def _set_aside(self, spool: Spool, reason: str) -> None:
+        """Warn that an episode cannot be delivered, and rename its file so that it is not sent again."""
         kept = ""
         with suppress(OSError):
             kept = f" It is kept as {spool.path.replace(spool.path.with_suffix('.refused')).name}."

@@ -1,4 +1,4 @@
-"""The bytes of one episode, which go to disk as they come, so that memory does not grow with its length."""
+"""Stores the bytes of one episode. They go to disk as they come, so that memory does not grow with the episode."""
 
 import fcntl
 import os
@@ -13,42 +13,47 @@ from typing import BinaryIO
 
 from mtsac.store.files import OWNER_ONLY, sync_folder
 
-ENDED, RUNNING = ".episode", ".running"  # the suffixes of its file
+RUNNING = ".running"  # the file's suffix while the episode runs
+ENDED = ".episode"  # its suffix once the episode is whole and saved
 _BUFFER_BYTES = 2**20
 
 
 class Spool:
-    """What the disk does not take stays in memory, and can be read and sent all the same."""
+    """One episode's file. Bytes that a full disk refuses stay in memory, and can still be read and sent."""
 
     def __init__(self, folder: Path) -> None:
-        self.id, self.size, self.checksum = uuid.uuid4().hex, 0, 0
+        self.id = uuid.uuid4().hex
+        self.size = 0
+        self.checksum = 0
         self.path = folder / f"{self.id}{RUNNING}"
         self.is_saved = False
         self.disk_error: OSError | None = None
         self._file: BinaryIO | None = None
-        self._unwritten = bytearray()  # the bytes that follow the file's
+        self._unwritten = bytearray()  # the bytes that have not reached the file yet
         self._lock = threading.Lock()
 
     @classmethod
     def of_file(cls, path: Path) -> "Spool":
-        """Take up an episode that an earlier client has left."""
+        """Open the saved episode that an earlier client has left in the outbox."""
         spool = cls(path.parent)
-        spool.path, spool.is_saved = path, True
+        spool.path = path
+        spool.is_saved = True
         spool.id = path.stem.rpartition("-")[2]
-        with suppress(OSError):  # reading it will fail too, and say why
+        with suppress(OSError):  # `read` will fail too, and report why
             spool.size = path.stat().st_size
         return spool
 
     def append(self, *blocks: bytes) -> None:
         for block in blocks:
             self._unwritten += block
-            self.size, self.checksum = self.size + len(block), zlib.crc32(block, self.checksum)
+            self.size = self.size + len(block)
+            self.checksum = zlib.crc32(block, self.checksum)
         if len(self._unwritten) > _BUFFER_BYTES:
             with suppress(OSError):  # `save` tries again
                 self._write()
 
     def save(self) -> bool:
-        """Make the episode outlast this process, and return whether that worked. Call this once it is whole."""
+        """Write the whole episode durably to disk, and return whether that worked. Call this only after its end."""
         with self._lock:
             if not self.is_saved:
                 try:
@@ -73,10 +78,11 @@ class Spool:
 
     def delete(self) -> None:
         with self._lock:
-            self.is_saved = True  # so that nothing writes it again
+            self.is_saved = True  # so that `save` does not write the file again
             _remove(self._file, self.path)
 
     def _write(self) -> BinaryIO:
+        """Move the unwritten bytes into the file, which is created and locked on first use."""
         if self._file is None:
             self.path.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
             self._file = open(os.open(self.path, os.O_RDWR | os.O_CREAT, OWNER_ONLY), "r+b", buffering=0)  # noqa: SIM115
@@ -91,7 +97,8 @@ class Spool:
         if self._file and not self.path.exists():  # somebody has emptied the folder while the episode ran
             with self._file as unlinked:
                 unlinked.seek(0)
-                self._unwritten[:0], self._file = unlinked.read(), None
+                self._unwritten[:0] = unlinked.read()
+                self._file = None
         file = self._write()
         os.fsync(file.fileno())
         self.path = self.path.replace(self.path.with_name(f"{time.time_ns()}-{self.id}{ENDED}"))
@@ -101,7 +108,7 @@ class Spool:
 
 
 def remove_abandoned(folder: Path) -> None:
-    """Delete the episodes that a killed client was in the middle of. A live client holds a lock on its own."""
+    """Delete the unfinished episodes of clients that were killed. A live client holds a lock on its running files."""
     for path in folder.glob(f"*{RUNNING}"):
         with suppress(OSError), path.open("rb") as file:
             fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)

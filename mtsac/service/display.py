@@ -1,4 +1,4 @@
-"""Watching a run: a live view on a terminal, plain lines anywhere else."""
+"""Shows a run's progress: as a live view on a terminal, and as plain log lines anywhere else."""
 
 import logging
 import math
@@ -23,27 +23,34 @@ from mtsac.store.logs import Row
 
 log = logging.getLogger(__name__)
 
-_LINE_SECONDS, _COLUMNS = 15.0, 120
-_STUCK_NAMED, _TREND_POINTS, _BARS = 5, 40, "▁▂▃▄▅▆▇█"
-_FOLLOWED = "return", "critic_loss", "actor_loss", "q", "entropy", "gradient_norm"
+_LINE_SECONDS = 15.0  # the time between two plain lines
+_COLUMNS = 120
+_MAX_STUCK_NAMES = 5
+_TREND_POINTS = 40
+_BARS = "▁▂▃▄▅▆▇█"
+_PLOTTED_METRICS = "return", "critic_loss", "actor_loss", "q", "entropy", "gradient_norm"
 
 
 @dataclass(frozen=True)
 class Status:
-    activity: str
-    progress: float
+    """A run's progress at one moment."""
+
+    activity: str  # "training", or what the run is waiting for
+    progress: float  # the share of the budget that is spent
     seconds: float
     seconds_left: float | None
     env_steps: int
-    row: Row | None
-    latest: Evaluation | None
+    row: Row | None  # the latest row of metrics
+    latest: Evaluation | None  # the score of the newest version that has been scored
     best: Evaluation | None
 
     def position(self) -> str:
+        """Describe how far the run is, in steps and in time."""
         left = "" if self.seconds_left is None else f", {timedelta(seconds=round(self.seconds_left))} left"
         return f"{self.progress:.0%}  {self.env_steps:,} steps  {timedelta(seconds=round(self.seconds))}{left}"
 
     def pace(self) -> str:
+        """Describe how fast the run goes, and how far collectors and evaluators lag behind."""
         if not (row := self.row):
             return ""
         lag = "-" if row["policy_lag"] is None else f"{row['policy_lag']:.1f}"
@@ -51,40 +58,53 @@ class Status:
         return f"{rates}  policy lag {lag}  eval backlog {row['eval_backlog']}"
 
     def learning(self) -> dict[str, float]:
-        """The return is that of training episodes."""
-        row = self.row or {"tasks": {}}
-        returns = [task["return"] for task in row["tasks"].values() if task["episodes"]]
-        values = (row if row.get("updates") else {}) | ({"return": sum(returns) / len(returns)} if returns else {})
-        return {key.replace("_", " "): values[key] for key in _FOLLOWED if math.isfinite(values.get(key, math.nan))}
+        """Return the training episodes' mean return and the learner's main metrics, by their labels."""
+        if not self.row:
+            return {}
+        values = dict(self.row) if self.row.get("updates") else {}
+        if returns := [task["return"] for task in self.row["tasks"].values() if task["episodes"]]:
+            values["return"] = sum(returns) / len(returns)
+        known = [key for key in _PLOTTED_METRICS if math.isfinite(values.get(key, math.nan))]
+        return {key.replace("_", " "): values[key] for key in known}
 
     def stuck(self) -> str:
-        """The tasks that are, for the longest first."""
+        """Name the tasks that are stuck, starting with the task that has been stuck longest."""
         tasks = self.row["tasks"] if self.row else {}
         ages = {name: task["stuck_seconds"] for name, task in tasks.items() if task["stuck_seconds"] is not None}
         names = sorted(ages, key=lambda name: -ages[name])
-        named = ", ".join(f"{name} {timedelta(seconds=round(ages[name]))}" for name in names[:_STUCK_NAMED])
-        more = f" and {len(names) - _STUCK_NAMED} more" * (len(names) > _STUCK_NAMED)
+        named = ", ".join(f"{name} {timedelta(seconds=round(ages[name]))}" for name in names[:_MAX_STUCK_NAMES])
+        more = f" and {len(names) - _MAX_STUCK_NAMES} more" if len(names) > _MAX_STUCK_NAMES else ""
         return f"stuck: {named}{more}" if names else ""
 
 
 class Lines:
+    """Logs the status as a plain line, a few times a minute."""
+
     def __init__(self) -> None:
-        self._due = 0.0
+        self._next_line_at = 0.0
 
     def show(self, status: Status) -> None:
-        if (status.row or status.progress == 1) and status.seconds >= self._due:
-            self._due, words = status.seconds + _LINE_SECONDS, [status.position(), status.activity]
-            if status.row and status.activity == "training":
-                words[1] = f"{status.row['steps_per_second']:,.0f} steps/s"
-                words += [f"{key} {value:.3g}" for key, value in list(status.learning().items())[:2]]
-            words += [f"best: {status.best.headline()}"] if status.best else []
-            for line in filter(None, ("  ".join(words), status.stuck())):
-                log.info(line if len(line) <= _COLUMNS else f"{line[: _COLUMNS - 3]}...")
+        if not (status.row or status.progress == 1) or status.seconds < self._next_line_at:
+            return
+        self._next_line_at = status.seconds + _LINE_SECONDS
+        words = [status.position()]
+        if status.row and status.activity == "training":
+            words.append(f"{status.row['steps_per_second']:,.0f} steps/s")
+            words += [f"{key} {value:.3g}" for key, value in list(status.learning().items())[:2]]
+        else:
+            words.append(status.activity)
+        if status.best:
+            words.append(f"best: {status.best.headline()}")
+        for line in filter(None, ("  ".join(words), status.stuck())):
+            log.info(line if len(line) <= _COLUMNS else f"{line[: _COLUMNS - 3]}...")
 
 
 class LiveView(Lines):
+    """Redraws the status in place, with a trend for each metric and the latest score of each task."""
+
     def __init__(self, live: Live) -> None:
-        self._live, self._row = live, Row()
+        self._live = live
+        self._row = Row()
         self._trends: dict[str, list[float]] = defaultdict(list)
 
     def show(self, status: Status) -> None:
@@ -92,11 +112,12 @@ class LiveView(Lines):
             self._row = status.row
             for key, value in status.learning().items():
                 self._trends[key].append(value)
-        bar, best = ProgressBar(total=1.0, completed=status.progress, width=30), status.best
+        bar = ProgressBar(total=1.0, completed=status.progress, width=30)
+        best = status.best
         view = Group(
             Columns([bar, Text(f"{status.position()}  {status.activity}", style="bold")]),
             Text(status.pace()),
-            *(Text(f"{key:<14}{values[-1]:>10.4g}  {_trend(values)}") for key, values in self._trends.items()),
+            *(Text(f"{key:<14}{values[-1]:>10.4g}  {_sparkline(values)}") for key, values in self._trends.items()),
             Text(f"best: version {best.version}, {best.headline()}" if best else "no score yet"),
             Text(status.stuck(), style="yellow"),
             _task_columns(status.latest),
@@ -105,10 +126,11 @@ class LiveView(Lines):
             self._live.update(view, refresh=self._live.is_started)
 
 
-def _trend(values: list[float]) -> str:
-    """Over the whole run, from its least to its most."""
-    points = np.array([part.mean() for part in np.array_split(values, min(len(values), _TREND_POINTS))])
-    return "".join(_BARS[int(level)] for level in (len(_BARS) - 1) * (points - points.min()) / (np.ptp(points) or 1))
+def _sparkline(values: list[float]) -> str:
+    """Draw all the values as a row of bars. The lowest bar is their minimum, and the highest their maximum."""
+    points = np.array([stretch.mean() for stretch in np.array_split(values, min(len(values), _TREND_POINTS))])
+    levels = (len(_BARS) - 1) * (points - points.min()) / (np.ptp(points) or 1)
+    return "".join(_BARS[int(level)] for level in levels)
 
 
 def _task_columns(latest: Evaluation | None) -> Group:
@@ -126,26 +148,27 @@ def _task_columns(latest: Evaluation | None) -> Group:
 
 @contextmanager
 def display(live: bool) -> Iterator[Lines]:
+    """Yield a live view if `live` is set and the output is a terminal. Otherwise yield plain lines."""
     if not (live and sys.stdout.isatty()):
         yield Lines()
         return
     view = Live(console=Console(), auto_refresh=False, transient=True)
-    usual = sys.breakpointhook
+    earlier_hook = sys.breakpointhook
 
-    def make_way(*arguments: object, **options: object) -> None:
-        """The view would draw over a debugger's prompt."""
+    def stop_view_and_debug(*arguments: object, **options: object) -> None:
+        """Handle `breakpoint()`. The view is stopped first, or it would draw over the debugger's prompt."""
         view.stop()
-        sys.breakpointhook = usual
-        if usual is sys.__breakpointhook__ and "PYTHONBREAKPOINT" not in os.environ:
+        sys.breakpointhook = earlier_hook
+        if earlier_hook is sys.__breakpointhook__ and "PYTHONBREAKPOINT" not in os.environ:
             pdb.Pdb().set_trace(sys._getframe(1))
         else:
-            usual(*arguments, **options)
+            earlier_hook(*arguments, **options)
 
     view.start()
-    sys.breakpointhook = make_way
+    sys.breakpointhook = stop_view_and_debug
     try:
         yield LiveView(view)
     finally:
-        sys.breakpointhook = usual
+        sys.breakpointhook = earlier_hook
         with suppress(OSError):
             view.stop()

@@ -1,4 +1,9 @@
-"""Which version earned which score. No torch, socket, file or clock."""
+"""Records which version earned which score.
+
+A score is split into jobs of a few episodes, which are leased to evaluators. An answer counts only if it names the
+candidate's exact weights, and a score exists only once every job is answered. This module uses no torch, socket, file
+or clock, so that it can be tested under any order of events.
+"""
 
 import math
 from collections import Counter
@@ -14,8 +19,8 @@ from mtsac.records.snapshot import Snapshot
 from mtsac.settings.schema import Config
 from mtsac.wire.messages import Evaluate, Score
 
-JOB_EPISODES = 5
-LEASE_SECONDS = 15.0  # without a sign of progress, after which a job is offered again
+JOB_EPISODES = 5  # the episodes in one job, for an ordinary simulated task
+LEASE_SECONDS = 15.0  # a job is offered again after this long without a sign of progress
 
 
 class WrongWeights(BadMessage):
@@ -24,44 +29,54 @@ class WrongWeights(BadMessage):
 
 @dataclass(frozen=True)
 class Candidate:
+    """A version that is to be scored, and the plan of episodes to score it on."""
+
     snapshot: Snapshot
     plan: Plan
-    check: str | None = None  # the name of a further score, which cannot become the best
-    needs: float | None = None  # the value that it is played for; it is given up once that is out of reach
-    sample: Mapping[int, range] | None = None  # by task, the only episodes to play. They make no score.
+    check: str | None = None  # names a further score, such as "official", which does not compete for the best
+    required_value: float | None = None  # scoring is given up once this value is out of reach
+    sample: Mapping[int, range] | None = None  # by task: play only these episodes, and make no score
 
 
 @dataclass(frozen=True)
 class Scored:
+    """The result of scoring a candidate."""
+
     candidate: Candidate
-    evaluation: Evaluation | None  # None: it was given up, or is a sample
+    evaluation: Evaluation | None  # None if scoring was given up, or if the candidate was a sample
     outcomes: Mapping[int, list[Outcome]]  # by task
 
     @property
     def steps(self) -> int:
-        return sum(outcome.steps for some in self.outcomes.values() for outcome in some)
+        return sum(outcome.steps for task_outcomes in self.outcomes.values() for outcome in task_outcomes)
 
 
 @dataclass
 class _Job:
+    """A few episodes of one task, the worker that holds them, and their outcomes once they are in."""
+
     work: Evaluate
     holder: str | None = None
-    due: float = -math.inf
+    lease_ends_at: float = -math.inf
     outcomes: tuple[Outcome, ...] = field(default=())
 
 
 class Ledger:
-    """Holds the open candidate and at most one waiting. A newer one replaces only the waiting one."""
+    """Scores one candidate at a time, and remembers the best score.
+
+    `open` is the candidate that is being scored, and `waiting` is the next. A newer candidate replaces only `waiting`.
+    """
 
     def __init__(self, config: Config, best: Evaluation | None = None) -> None:
         self.best = best
         self.open: Candidate | None = None
         self.waiting: Candidate | None = None
-        self._config, self._task_names = config, config.task_names
-        self._external = config.external  # whose episodes are handed out one at a time, and only to loops
+        self._config = config
+        self._task_names = config.task_names
+        self._external = config.external  # these tasks' episodes are handed out singly, and only to clients
         self._jobs: dict[int, _Job] = {}
         self._job_count = 0
-        self._failures = Counter[int]()  # by task, in all scores so far
+        self._failures = Counter[int]()  # by task: the failed episodes in all scores so far
 
     @property
     def progress(self) -> float:
@@ -69,31 +84,41 @@ class Ledger:
         return sum(bool(job.outcomes) for job in self._jobs.values()) / max(len(self._jobs), 1)
 
     def offer(self, candidate: Candidate) -> Candidate | None:
-        """Return the candidate that is skipped to make room, if any."""
+        """Open a candidate, or make it the waiting candidate. Return the candidate that it displaces, if any."""
         if self.open is None:
             self._open(candidate)
             return None
-        skipped, self.waiting = self.waiting, candidate
+        skipped = self.waiting
+        self.waiting = candidate
         return skipped
 
     def put_first(self, candidate: Candidate) -> None:
-        """Call right after a score. The candidate that was opened then waits again."""
+        """Open a candidate ahead of the others.
+
+        Call this right after a score. The candidate that has just been opened goes back to waiting.
+        """
         displaced = self.open
         self.clear()
         self._open(candidate)
         self.waiting = displaced
 
     def clear(self) -> None:
-        self.open, self.waiting, self._jobs = None, None, {}
+        self.open = None
+        self.waiting = None
+        self._jobs = {}
 
     def lease(self, worker: str, now: float, tasks: Collection[int] | None = None) -> Evaluate | None:
-        """A loop names its `tasks`, and may hold several jobs."""
+        """Give a worker a job that is unanswered and that nobody holds, if there is such a job.
+
+        A client names the `tasks` that it can run, and may hold several jobs. An evaluator holds one job.
+        """
         if tasks is None:
-            self.release(worker)  # one that asks for work is no longer doing any
+            self.release(worker)  # an evaluator that asks for work has stopped doing its earlier job
         for job in self._jobs.values():
-            suits = job.work.task not in self._external if tasks is None else job.work.task in tasks
-            if suits and not job.outcomes and job.due <= now:
-                job.holder, job.due = worker, now + LEASE_SECONDS
+            is_suitable = job.work.task not in self._external if tasks is None else job.work.task in tasks
+            if is_suitable and not job.outcomes and job.lease_ends_at <= now:
+                job.holder = worker
+                job.lease_ends_at = now + LEASE_SECONDS
                 return job.work
         return None
 
@@ -102,22 +127,26 @@ class Ledger:
         return job in self._jobs and not self._jobs[job].outcomes
 
     def renew(self, worker: str, now: float) -> None:
-        self._set_due(worker, now + LEASE_SECONDS)
+        """Extend the leases of a worker that has shown progress."""
+        self._set_lease_end(worker, now + LEASE_SECONDS)
 
     def keep_only(self, worker: str, jobs: Collection[int], now: float) -> None:
+        """Renew a client's leases on these jobs, and release its other jobs."""
         self.release(worker)
         for job in filter(None, map(self._jobs.get, jobs)):
-            if job.work.task in self._external and job.due <= now:
-                job.holder, job.due = worker, now + LEASE_SECONDS
+            if job.work.task in self._external and job.lease_ends_at <= now:
+                job.holder = worker
+                job.lease_ends_at = now + LEASE_SECONDS
 
     def release(self, worker: str) -> None:
-        self._set_due(worker, -math.inf)
+        """Make a worker's jobs available to other workers at once."""
+        self._set_lease_end(worker, -math.inf)
 
     def record(self, score: Score) -> Scored | None:
-        """Take the first valid answer to a job. Return the verdict on the candidate once there is one."""
+        """Take the first valid answer to a job. Return the candidate's result if this answer settles it."""
         job = self._jobs.get(score.job)
         if self.open is None or job is None or job.outcomes:
-            return None  # late, or doubled
+            return None  # the answer is late, or a duplicate
         snapshot = self.open.snapshot
         if (score.version, score.digest) != (snapshot.version, snapshot.digest):
             raise WrongWeights(
@@ -135,24 +164,26 @@ class Ledger:
         return self._close(self.open, None) if self._is_out_of_reach(self.open) else None
 
     def _is_out_of_reach(self, candidate: Candidate) -> bool:
-        """Even if all further episodes succeed. Where a task has a range, returns may make up for failures."""
-        if candidate.needs is None or self._config.return_ranges:
+        """Return whether the candidate would miss its required value even if all its further episodes succeeded."""
+        # Where a task has a return range, high returns may make up for failures.
+        if candidate.required_value is None or self._config.return_ranges:
             return False
         counted = [job for job in self._jobs.values() if self._config.tasks[job.work.task].collect]
         failures = sum(outcome.success is False for job in counted for outcome in job.outcomes)
-        return failures > 0 and 1 - failures / sum(job.work.count for job in counted) < candidate.needs
+        return failures > 0 and 1 - failures / sum(job.work.count for job in counted) < candidate.required_value
 
-    def _set_due(self, worker: str, due: float) -> None:
+    def _set_lease_end(self, worker: str, lease_ends_at: float) -> None:
         for job in self._jobs.values():
             if job.holder == worker:
-                job.due = due
-                job.holder = worker if due > -math.inf else None
+                job.lease_ends_at = lease_ends_at
+                job.holder = worker if lease_ends_at > -math.inf else None
 
     def _open(self, candidate: Candidate) -> None:
-        self.open, plan = candidate, candidate.plan
-        # Weak tasks go first: their jobs are the longest, and they decide soonest whether a value is in reach.
+        self.open = candidate
+        plan = candidate.plan
+        # Weak tasks go first. Their jobs are the longest, and show soonest whether a required value is in reach.
         for task in sorted(range(len(self._task_names)), key=lambda task: -self._failures[task]):
-            size = 1 if task in self._external else plan.episodes if self._config.tasks[task].vector else JOB_EPISODES
+            size = self._job_size(task, plan)
             episodes = candidate.sample.get(task, range(0)) if candidate.sample else range(plan.episodes)
             for first in episodes[::size]:
                 count = min(size, episodes.stop - first)
@@ -160,6 +191,11 @@ class Ledger:
                     Evaluate(job=self._job_count, plan=plan, task=task, first=first, count=count)
                 )
                 self._job_count += 1
+
+    def _job_size(self, task: int, plan: Plan) -> int:
+        if task in self._external:
+            return 1
+        return plan.episodes if self._config.tasks[task].vector else JOB_EPISODES  # a batch plays them all together
 
     def _outcomes(self) -> dict[int, list[Outcome]]:
         outcomes: dict[int, list[Outcome]] = {task: [] for task in range(len(self._task_names))}
@@ -174,7 +210,7 @@ class Ledger:
             snapshot.digest,
             snapshot.env_steps,
             snapshot.seconds,
-            {self._task_names[task]: some for task, some in self._outcomes().items()},
+            {self._task_names[task]: task_outcomes for task, task_outcomes in self._outcomes().items()},
             self._config.return_ranges,
             self._config.protocol,
             self._config.held_out,
@@ -182,11 +218,14 @@ class Ledger:
         return replace(evaluation, stage=self.best.stage if self.best else UNSET)
 
     def _close(self, candidate: Candidate, evaluation: Evaluation | None) -> Scored:
-        plan, competes = candidate.plan, candidate.check is None
+        """End the scoring of the open candidate, update the best score, and open the waiting candidate."""
+        plan = candidate.plan
+        competes = candidate.check is None
         if evaluation and competes and (self.best is None or evaluation.rank(plan) > self.best.rank(plan)):
             self.best = evaluation
-        outcomes, following = self._outcomes(), self.waiting
+        outcomes = self._outcomes()
+        next_candidate = self.waiting
         self.clear()
-        if following:
-            self._open(following)
+        if next_candidate:
+            self._open(next_candidate)
         return Scored(candidate, evaluation, outcomes)

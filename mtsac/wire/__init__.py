@@ -1,1 +1,1 @@
-"""Messages, their codec, and the sockets. The only place that imports zmq."""
+"""The messages between the trainer and its workers, their encoding, and the sockets. Only this package imports zmq."""

@@ -1,4 +1,4 @@
-"""`connection.json`: all that a worker needs to join a run."""
+"""The file `connection.json`, which holds all that a worker needs to join a run."""
 
 from pathlib import Path
 from typing import Annotated
@@ -13,10 +13,12 @@ from mtsac.wire.messages import PROTOCOL, Id
 FILE_NAME = "connection.json"
 EVERY_INTERFACE = ("0.0.0.0", "*")
 
-Key = Annotated[str, Meta(pattern=r"^[0-9a-zA-Z.\-:+=^!/*?&<>()\[\]{}@%$#]{40}$")]  # Z85
+Key = Annotated[str, Meta(pattern=r"^[0-9a-zA-Z.\-:+=^!/*?&<>()\[\]{}@%$#]{40}$")]  # ZeroMQ's Z85 encoding
 
 
 class Connection(Struct, frozen=True, kw_only=True):
+    """The trainer's address, the trainer's public key, and the secret key that all of its workers share."""
+
     protocol: int = PROTOCOL
     address: Annotated[str, Meta(pattern=r"^tcp://[^\s/]+:\d{1,5}$")]
     trainer_key: Key
@@ -45,12 +47,12 @@ def public_key(secret: str) -> str:
 
 
 def read_connection(path: Path) -> Connection | None:
-    """`path` is a run folder or its connection file. None if there is no such file yet."""
+    """Read the connection file at `path`, or in the run folder `path`. Return None if there is no file yet."""
     file = path / FILE_NAME if path.is_dir() else path
     try:
         with file.open("rb") as stream:
             fields = msgspec.json.decode(stream.read(65536), type=dict)
-        # An older file still has the keys and the address of a run that has been upgraded since.
+        # A file with an older protocol is accepted. Its keys and address still hold after the run is upgraded.
         if (protocol := fields.get("protocol", PROTOCOL)) not in range(PROTOCOL + 1):
             raise InputError(
                 f"{file}: the run speaks protocol {protocol}, and this mtsac {PROTOCOL}. Install the same release."

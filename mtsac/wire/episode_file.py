@@ -1,6 +1,6 @@
-"""The file in which an episode waits in an outbox, and travels to the trainer.
+"""The format of the file in which a client's episode waits in the outbox, and travels to the trainer.
 
-It is written front to back while the episode runs: a row for each observation, and then a trailer.
+The file is written front to back while the episode runs: a row for each observation, then a trailer, and then a footer.
 docs/reference/formats.md has its layout.
 """
 
@@ -23,17 +23,17 @@ from mtsac.wire.messages import EvalJobRef, Id
 _MAGIC = b"mtsac-4\n"
 _FOOTER = struct.Struct("<QI8s")  # the trailer's length, the CRC-32 of all before the footer, and the magic
 _FORMAT_3 = b"mtsac/3"
-_TRAILER_ROOM = 4 * 2**20  # for all of a trailer but its rewards
+_TRAILER_ROOM = 4 * 2**20  # the most bytes that a trailer may take, apart from its rewards
 
 Column = tuple[str, str, tuple[Count, ...]]  # an observation key, its dtype and its shape
 
 
 class DamagedEpisode(BadMessage):
-    """The bytes are not those that were written."""
+    """The file's bytes differ from those that were written."""
 
 
 class Trailer(Struct, frozen=True, kw_only=True):
-    """All that is known of an episode only at its end. A discarded episode has no rewards, and no rows."""
+    """The facts that are known only at an episode's end. A discarded episode has no rewards, and no rows."""
 
     id: Id
     task: str
@@ -49,7 +49,7 @@ class Trailer(Struct, frozen=True, kw_only=True):
 
 
 def columns_of(external: External) -> tuple[Column, ...]:
-    return tuple((name, np.dtype(part.dtype).name, part.shape) for name, part in external.parts.items())
+    return tuple((name, np.dtype(space.dtype).name, space.shape) for name, space in external.parts.items())
 
 
 def encode_row(observation: Iterable[np.ndarray], action: Any, corrected: bool) -> list[bytes]:
@@ -58,6 +58,7 @@ def encode_row(observation: Iterable[np.ndarray], action: Any, corrected: bool) 
 
 
 def encode_end(trailer: Trailer, checksum_of_rows: int) -> bytes:
+    """Encode the trailer and the footer, which complete the file."""
     encoded = msgspec.msgpack.encode(trailer)
     return encoded + _FOOTER.pack(len(encoded), zlib.crc32(encoded, checksum_of_rows), _MAGIC)
 
@@ -88,7 +89,7 @@ def _decode(content: memoryview) -> tuple[Recording, EvalJobRef | None]:
         task=trailer.task,
         purpose=trailer.purpose,
         version=trailer.version,
-        observations={name: rows[str(place)] for place, (name, _, _) in enumerate(trailer.columns)},
+        observations={name: rows[str(index)] for index, (name, _, _) in enumerate(trailer.columns)},
         actions=rows["action"][:-1].copy(),
         rewards=np.frombuffer(trailer.rewards),
         corrected=rows["corrected"][:-1].copy(),
@@ -100,11 +101,14 @@ def _decode(content: memoryview) -> tuple[Recording, EvalJobRef | None]:
 
 
 def _decode_format_3(content: memoryview) -> tuple[Recording, None]:
-    """Read the frames of a whole request. Its claim was on a trainer that has since been upgraded."""
+    """Read an outbox file of format 3, which holds the frames of a whole request.
+
+    Any job that it answered was given out before the trainer was upgraded, so the job is dropped.
+    """
     _, header, *arrays = msgpack.unpackb(content)
     return codec.with_arrays(msgpack.unpackb(header)["body"]["recording"], arrays, Recording), None
 
 
 def _row_type(columns: Sequence[Column], action_shape: tuple[int, ...]) -> np.dtype[Any]:
-    observation = [(str(place), dtype, shape) for place, (_, dtype, shape) in enumerate(columns)]
+    observation = [(str(index), dtype, shape) for index, (_, dtype, shape) in enumerate(columns)]
     return np.dtype([*observation, ("action", "float64", action_shape), ("corrected", "bool", ())])

@@ -1,4 +1,4 @@
-"""The trainer's socket: one ROUTER, encrypted, open only to holders of the run's worker key."""
+"""The trainer's socket. It is encrypted, and open only to holders of the run's worker key."""
 
 import hmac
 
@@ -11,23 +11,25 @@ from mtsac.wire.connection import public_key
 from mtsac.wire.messages import Answer, Refused, Request
 
 _DOMAIN = "mtsac"
-_QUEUE = 8  # messages for each peer and direction, so a paused worker holds little of the trainer's memory
+_QUEUE_LENGTH = 8  # the messages queued for each worker and direction, so that a paused worker costs little memory
 
 
 class Server:
+    """A `Transport` over one ZeroMQ ROUTER socket. `strangers` counts the attempts to connect with a wrong key."""
+
     def __init__(self, secret: str, worker_secret: str) -> None:
         self.strangers = 0
         self._worker_key = public_key(worker_secret).encode()
         self._context = zmq.Context()
-        self._guard = ThreadAuthenticator(self._context)
-        self._guard.start()
-        self._guard.configure_curve_callback(_DOMAIN, self)
+        self._authenticator = ThreadAuthenticator(self._context)
+        self._authenticator.start()
+        self._authenticator.configure_curve_callback(_DOMAIN, self)
         self._socket = self._context.socket(zmq.ROUTER)
         self._socket.curve_secretkey = secret.encode()
         self._socket.curve_server = True
         self._socket.zap_domain = _DOMAIN.encode()
-        self._socket.zap_enforce_domain = 1  # without it, everyone gets in if the guard stops
-        self._socket.sndhwm = self._socket.rcvhwm = _QUEUE
+        self._socket.zap_enforce_domain = 1  # without this, anyone gets in if the authenticator stops
+        self._socket.sndhwm = self._socket.rcvhwm = _QUEUE_LENGTH
         self._socket.maxmsgsize = codec.MAX_MESSAGE_BYTES
         self._socket.backlog = 1024
         self._socket.tcp_keepalive = 1
@@ -35,7 +37,7 @@ class Server:
         self._poller.register(self._socket, zmq.POLLIN)
 
     def bind(self, interface: str, port: int) -> int:
-        """Return the port; 0 picks a free one."""
+        """Listen on this interface, and return the port. Port 0 picks a free port."""
         try:
             self._socket.bind(f"tcp://{interface}:{port or '*'}")
         except zmq.ZMQError as error:
@@ -45,7 +47,7 @@ class Server:
         return int(self._socket.getsockopt_string(zmq.LAST_ENDPOINT).rpartition(":")[2])
 
     def callback(self, domain: str, key: bytes) -> bool:
-        """The ZAP check, called on the guard's thread."""
+        """Return whether a connecting peer has the worker key. ZeroMQ calls this on the authenticator's thread."""
         known = hmac.compare_digest(key, self._worker_key)
         self.strangers += not known
         return known
@@ -62,10 +64,10 @@ class Server:
             raise
 
     def send(self, route: bytes, answer: Answer) -> None:
-        """Never blocks. An answer that cannot be queued is dropped, and its worker asks again."""
+        """Queue an answer without blocking. If the queue is full, the answer is dropped and the worker asks again."""
         self._socket.send_multipart([route, *codec.encode(answer)], copy=False)
 
     def close(self) -> None:
         self._socket.close(linger=200)
-        self._guard.stop()
+        self._authenticator.stop()
         self._context.term()

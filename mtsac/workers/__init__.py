@@ -1,1 +1,1 @@
-"""Starts a run's worker processes, and watches them. Their own code is in the `collectors` package."""
+"""Starts a run's worker processes, and watches them. The code that the workers run is in the `collectors` package."""

@@ -1,4 +1,4 @@
-"""Places workers on a Ray cluster. Each is an actor that runs the usual worker command as its child."""
+"""Starts workers on a Ray cluster. Each worker is the usual command, run as the child process of a Ray actor."""
 
 import logging
 import os
@@ -28,24 +28,28 @@ from mtsac.workers.launchers import Exit, Handle, exit_of, relay, start_worker
 
 log = logging.getLogger(__name__)
 
-_OBJECT_STORE_BYTES = 100 * 2**20  # weights and data never pass through it
+_OBJECT_STORE_BYTES = 100 * 2**20  # small, because weights and experience go through the trainer's socket
 
 
 class RayLauncher:
+    """Starts each worker in a Ray actor, which is sent the keys and the user's code. No shared folder is needed."""
+
     def __init__(self, settings: WorkerSettings, connection_file: Path) -> None:
-        self._copy = code.read_copy(connection_file.parent / code.FOLDER)
+        self._code_copy = code.read_copy(connection_file.parent / code.FOLDER)
         self._owns_ray = not ray.is_initialized()
         if self._owns_ray:
             start_ray(settings.ray_address, max(usable_cpus(), settings.collectors + settings.evaluators))
         try:
-            self._connection = msgspec.json.encode(_reachable(connection_file, settings))
+            self._connection = msgspec.json.encode(_connection_for_other_nodes(connection_file, settings))
         except InputError:
             self.close()
             raise
 
     def start(self, role: Role, name: str) -> Handle:
         host: Any = ray.remote(num_cpus=1, scheduling_strategy="SPREAD")(_Host)
-        return _RayWorker(host.remote(role, name, self._connection, self._copy, os.environ.get("PYTHONPATH", "")), name)
+        return _RayWorker(
+            host.remote(role, name, self._connection, self._code_copy, os.environ.get("PYTHONPATH", "")), name
+        )
 
     def close(self) -> None:
         if self._owns_ray:
@@ -53,27 +57,29 @@ class RayLauncher:
 
 
 def start_ray(address: str | None, local_cpus: int) -> None:
+    """Connect to the cluster at `address`, or start a local Ray with `local_cpus` CPUs if it is None."""
     os.environ.setdefault("RAY_USAGE_STATS_ENABLED", "0")
-    os.environ.setdefault("RAY_worker_niceness", "0")  # or our workers inherit its 15
+    os.environ.setdefault("RAY_worker_niceness", "0")  # otherwise the workers inherit Ray's niceness of 15
     options: dict[str, Any] = {"address": address or "local"}
     if address is None:
         options |= {"num_cpus": local_cpus, "include_dashboard": False, "object_store_memory": _OBJECT_STORE_BYTES}
     log.info(f"waiting for Ray ({options['address']})")
     try:
         host, colon, port = options["address"].rpartition("/")[2].rpartition(":")
-        if colon:  # Ray itself would keep trying for minutes
+        if colon:  # fail fast on a wrong address, which Ray itself would try for minutes
             socket.create_connection((host, int(port)), timeout=10).close()
-        with _own_signal_handlers():
+        with _keeping_signal_handlers():
             ray.init(logging_level=logging.ERROR, log_to_driver=False, **options)
-    except (OSError, ValueError, OverflowError, RuntimeError) as error:  # the last for another version of Ray or Python
+    # RuntimeError: another version of Ray or Python.
+    except (OSError, ValueError, OverflowError, RuntimeError) as error:
         raise InputError(
             f"cannot reach Ray at '{options['address']}': {error}. Check the address against `ray status`."
         ) from None
 
 
 @contextmanager
-def _own_signal_handlers() -> Iterator[None]:
-    """Ray installs a handler that would exit without saving."""
+def _keeping_signal_handlers() -> Iterator[None]:
+    """Put the signal handlers back after the block. Ray installs a handler that would exit without saving."""
     handlers = {number: signal.getsignal(number) for number in SIGNALS}
     yield
     if threading.current_thread() is threading.main_thread():
@@ -81,27 +87,31 @@ def _own_signal_handlers() -> Iterator[None]:
             signal.signal(number, handler or signal.SIG_DFL)
 
 
-def _reachable(connection_file: Path, settings: WorkerSettings) -> Connection:
-    connection, here = read_connection(connection_file), ray.util.get_node_ip_address()
+def _connection_for_other_nodes(connection_file: Path, settings: WorkerSettings) -> Connection:
+    """Return the run's connection with an address that the cluster's other nodes can reach."""
+    connection = read_connection(connection_file)
+    own_address = ray.util.get_node_ip_address()
     assert connection is not None
-    elsewhere = any(node["Alive"] and node["NodeManagerAddress"] != here for node in ray.nodes())
-    if elsewhere and settings.bind.startswith("127.") and not settings.advertise:
-        raise InputError(f"Ray has other nodes, which cannot reach {settings.bind}. Set 'workers.bind' to {here}.")
+    has_other_nodes = any(node["Alive"] and node["NodeManagerAddress"] != own_address for node in ray.nodes())
+    if has_other_nodes and settings.bind.startswith("127.") and not settings.advertise:
+        raise InputError(
+            f"Ray has other nodes, which cannot reach {settings.bind}. Set 'workers.bind' to {own_address}."
+        )
     if settings.bind in EVERY_INTERFACE and not settings.advertise:  # a host name need not resolve on other nodes
-        return msgspec.structs.replace(connection, address=f"tcp://{here}:{connection.port}")
+        return msgspec.structs.replace(connection, address=f"tcp://{own_address}:{connection.port}")
     return connection
 
 
 class _Host:
-    """The actor. Its child ends with it."""
+    """The Ray actor that runs one worker process. The process ends when the actor does."""
 
-    def __init__(self, role: Role, name: str, connection: bytes, copy: code.Copy, python_path: str) -> None:
+    def __init__(self, role: Role, name: str, connection: bytes, code_copy: code.Copy, python_path: str) -> None:
         sys.path += filter(None, python_path.split(os.pathsep))
-        # A file with no name, so that the keys go when the actor does, however it ends.
+        # The file has no name, so the keys vanish with the actor, however it ends.
         self._keys = tempfile.TemporaryFile(buffering=0)  # noqa: SIM115
         self._keys.write(connection)
         self._code = tempfile.TemporaryDirectory(prefix="mtsac-code-")
-        for file, source in copy.items():
+        for file, source in code_copy.items():
             Path(self._code.name, file).parent.mkdir(parents=True, exist_ok=True)
             Path(self._code.name, file).write_bytes(source)
         keys = Path(f"/proc/{os.getpid()}/fd/{self._keys.fileno()}")
@@ -113,34 +123,38 @@ class _Host:
     def end(self) -> tuple[list[str], int | None]:
         self._process.end()
         self._code.cleanup()
-        return self.news()
+        return self.report()
 
-    def news(self) -> tuple[list[str], int | None]:
-        """New output, and the exit status once there is one."""
+    def report(self) -> tuple[list[str], int | None]:
+        """Return the worker's new lines of output, and its exit status if it has ended."""
         if (status := self._process.poll()) is not None:
             self._relay.join(1)
         return [self._lines.get() for _ in range(self._lines.qsize())], status
 
 
 class _RayWorker:
+    """The trainer's `Handle` on a `_Host`. It always has one call of `report` pending, so polling never blocks."""
+
     def __init__(self, actor: Any, name: str) -> None:
         self.placed = False
-        self._actor, self._name = actor, name
-        self._news = actor.news.remote()
+        self._actor = actor
+        self._name = name
+        self._next_report = actor.report.remote()
         self._ending: Any = None
 
     def poll(self) -> Exit | None:
-        if not ray.wait([self._news], timeout=0)[0]:
+        if not ray.wait([self._next_report], timeout=0)[0]:
             return None
         try:
-            lines, status = ray.get(self._news)
+            lines, status = ray.get(self._next_report)
         except ray.exceptions.RayError as error:
             if getattr(error, "actor_init_failed", False):
                 log.warning(f"{self._name}: {error}")
                 return Exit("could not start on its node, where mtsac must be installed too", own_fault=True)
             return Exit("was lost with its Ray node or process", own_fault=False)
-        self.placed, self._news = True, self._actor.news.remote()
-        self._show(lines)
+        self.placed = True
+        self._next_report = self._actor.report.remote()
+        self._log_output(lines)
         return None if status is None else exit_of(status)
 
     def ask_to_end(self) -> None:
@@ -148,11 +162,13 @@ class _RayWorker:
 
     def end(self) -> None:
         self.ask_to_end()
-        with suppress(ray.exceptions.RayError):  # lost, or never placed
-            for lines, _ in ray.get([self._news, self._ending], timeout=GRACE_SECONDS + 1 if self.placed else 0.1):
-                self._show(lines)
+        with suppress(ray.exceptions.RayError):  # the actor was lost, or never got a CPU
+            for lines, _ in ray.get(
+                [self._next_report, self._ending], timeout=GRACE_SECONDS + 1 if self.placed else 0.1
+            ):
+                self._log_output(lines)
         ray.kill(self._actor)
 
-    def _show(self, lines: list[str]) -> None:
+    def _log_output(self, lines: list[str]) -> None:
         for line in lines:
             log.info(f"{self._name}: {line}")
