@@ -58,7 +58,7 @@ def after_rounds(learner, rounds=3):
     with learner.update.made_up():
         for _ in range(rounds):
             engine.step()
-    return [tensor.cpu() for tensor in learner.update.witnesses(engine.state, engine.report())]
+    return [tensor.cpu() for tensor in learner.update.tensors_to_compare(engine.state, engine.report())]
 
 
 @needs_cuda

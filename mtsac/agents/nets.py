@@ -1,133 +1,178 @@
-"""The networks, as a loss sees them."""
+"""The `nets` argument of a loss, through which the loss calls the actor, the critics and any other network."""
 
 import math
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
 from mtsac.acting.in_torch import Observed
+from mtsac.agents.network_set import NetworkSet, metric_prefix
 from mtsac.engine.part import State
 from mtsac.extensions import logged_values
 from mtsac.replay.batches import Batch, standardised
 
-if TYPE_CHECKING:
-    from mtsac.agents.assembly import Assembly
-
 
 class Noise:
-    """Hands out normal numbers that were drawn before the round, and fresh ones if those run out."""
+    """A supply of standard normal numbers, drawn before the round. If they run out, more are drawn on demand."""
 
-    def __init__(self, drawn: Tensor) -> None:
-        self.used, self._drawn = 0, drawn
+    def __init__(self, numbers: Tensor) -> None:
+        self.used = 0
+        self._numbers = numbers
 
     def take(self, *shape: int) -> Tensor:
-        start, self.used = self.used, self.used + math.prod(shape)
-        return torch.randn(shape) if self.used > len(self._drawn) else self._drawn[start : self.used].view(shape)
+        start = self.used
+        self.used += math.prod(shape)
+        if self.used > len(self._numbers):
+            return torch.randn(shape)
+        return self._numbers[start : self.used].view(shape)
+
+
+class ActorPass(NamedTuple):
+    """A call of `Nets.act`, kept so that the entropy and the imitation loss need no second forward pass."""
+
+    features: Tensor
+    outputs: Tensor
+    log_prob: Tensor
+
+
+class CriticPass(NamedTuple):
+    """A call of `Nets.critics`, kept so that logging the Q-values needs no second forward pass."""
+
+    features: Tensor
+    action: Tensor
+    outputs: Tensor
+
+
+class EncoderPass(NamedTuple):
+    """A call of an image encoder, kept so that the actor and the critics encode a batch's images only once."""
+
+    encoder: str
+    features: Tensor
+    embeddings: Tensor
 
 
 @dataclass
 class Nets:
-    """In a loss, only the network that it trains has gradients, and by default only that one is in training mode.
+    """The networks, as a loss calls them.
 
-    Without a `task`, rows are those of the loss's batch, in its order, which allows faster ways through a network.
+    Only the network that the loss trains gets gradients. By default, only that network is in training mode.
+    A call without `task` is on the rows of the loss's batch, in their order, and can be faster for that reason.
     """
 
-    assembly: "Assembly"
-    state: State
-    inputs: State
+    network_set: NetworkSet
+    state: State  # the update's state, which has the weights
+    inputs: State  # the update's inputs: the replay buffer, the learning rates and the like
     noise: Noise
-    task: Tensor  # of the batch
-    draws: list[
-        tuple[Tensor, Tensor, Tensor]
-    ]  # the features, outputs and log-probabilities of each `act` in this round
-    reported: dict[str, tuple[Tensor, Tensor]]  # values and their rows' tasks, for the metrics
-    codes: list[tuple[str, Tensor, Tensor]]  # each encoder's for the features that it has had in this round
-    trained: str | None = None
-    copies: Tensor | None = None  # of its weights, one for each task, so that one backward pass gives each gradient
-    auxiliary_losses: list[Tensor] = field(default_factory=list)  # of each call of it
-    valued: list[tuple[Tensor, Tensor, Tensor]] = field(default_factory=list)  # features, actions, critics' outputs
+    task: Tensor  # [rows]: the task of each row of the loss's batch
+    # All the losses of a round share the next three.
+    actor_passes: list[ActorPass]
+    row_metrics: dict[str, tuple[Tensor, Tensor]]  # for each metric, the value and the task of each row
+    encoder_passes: list[EncoderPass]
+
+    trained: str | None = None  # the name of the network that the loss trains
+    # A copy of that network's weights for each task, so that one backward pass gives every task's gradient.
+    task_copies: Tensor | None = None
+    auxiliary_losses: list[Tensor] = field(default_factory=list)  # what the calls of that network have returned
+    critic_passes: list[CriticPass] = field(default_factory=list)
 
     @property
     def progress(self) -> Tensor:
-        """The share of the budget that is spent."""
+        """The share of the run's budget that is spent, from 0 to 1."""
         return self.inputs["progress"]
 
     @property
     def temperature(self) -> Tensor:
-        """[tasks]. It is zero under an algorithm that has none."""
-        known = self.state.get("temperature.weights")
-        return torch.zeros(self.assembly.tasks) if known is None else known.exp()
+        """Each task's entropy temperature α, [tasks]. It is zero under an algorithm that has no temperature."""
+        log_temperature = self.state.get("temperature.weights")
+        return torch.zeros(self.network_set.tasks) if log_temperature is None else log_temperature.exp()
 
     @property
     def target_entropy(self) -> Tensor:
-        """[tasks]"""
+        """Each task's target entropy, [tasks]."""
         return self.inputs["target_entropy"]
 
     @property
     def is_discrete(self) -> bool:
-        return bool(self.assembly.spec.spaces.choices)
+        """Whether the tasks' actions are Discrete."""
+        return bool(self.network_set.spec.spaces.choices)
 
     def features(self, observation: Observed, task: Tensor, previous: Observed | None = None) -> Tensor:
-        """From raw observations to what a batch has. `previous` are those of the decision before."""
-        features = self.assembly.features(observation, observation if previous is None else previous, task)
-        return standardised(self.inputs, features, task) if self.assembly.spec.acting.normalize else features
+        """Turn raw observations into features like `batch.features`. `previous` is from the decision before."""
+        features = self.network_set.features(observation, observation if previous is None else previous, task)
+        return standardised(self.inputs, features, task) if self.network_set.spec.acting.normalize else features
 
     def seen_by(self, name: str, features: Tensor, task: Tensor | None = None) -> Tensor:
-        """What "actor" or "critics" take from features: the numbers that they see, and the codes of their images."""
-        encoder = self.assembly.encoder_of(name)
+        """Return the inputs of "actor" or "critics": the numbers that they see, then their images' embeddings."""
+        encoder = self.network_set.encoder_of(name)
 
         def encode(pixels: Tensor) -> Tensor:
-            for known, source, codes in reversed(self.codes):
-                if known == encoder and source is features and (codes.requires_grad or not self.trains(encoder)):
-                    return codes
-            self.codes.append((encoder, features, codes := self.call(encoder, pixels, task, training=True)))
-            return codes
+            for earlier in reversed(self.encoder_passes):
+                is_reusable = earlier.embeddings.requires_grad or not self.trains(encoder)
+                if earlier.encoder == encoder and earlier.features is features and is_reusable:
+                    return earlier.embeddings
+            embeddings = self.call(encoder, pixels, task, training=True)  # training mode shifts the images
+            self.encoder_passes.append(EncoderPass(encoder, features, embeddings))
+            return embeddings
 
-        return self.assembly.views[name].inputs(features, encode)
+        return self.network_set.views[name].inputs(features, encode)
 
     def trains(self, name: str) -> bool:
-        return self.trained is not None and self.trained in (name, self.assembly.networks[name].plan.trained_with)
+        """Return whether the current loss trains this network, directly or through `trained_with`."""
+        return self.trained is not None and self.trained in (name, self.network_set.networks[name].plan.trained_with)
 
     def policy(self, features: Tensor, task: Tensor | None = None) -> tuple[Tensor, Tensor]:
-        """The mean and log-deviation of the Gaussian before the tanh, each [rows, actions]."""
-        return self.assembly.head.distribution(self._actor(features, task))
+        """Return the mean and the log standard deviation of the Gaussian before the tanh, each [rows, actions]."""
+        return self.network_set.head.distribution(self._actor_outputs(features, task))
 
     def act(self, features: Tensor, task: Tensor | None = None, **mode: bool) -> tuple[Tensor, Tensor]:
-        """A fresh, differentiable sample: actions from -1 to 1, [rows, actions], and their log-probability, [rows]."""
-        head, outputs = self.assembly.head, self._actor(features, task, **mode)
+        """Sample differentiable actions from -1 to 1, [rows, actions]. Return them and their log-probability, [rows].
+
+        `mode` is `target` and `training`, as in `call`.
+        """
+        head = self.network_set.head
+        outputs = self._actor_outputs(features, task, **mode)
         action, log_probs = head.sample(outputs, self.noise.take(len(features), head.size))
-        self.draws.append((features, outputs, log_prob := self._live(log_probs, task).sum(1)))
-        return self._live(action, task), log_prob
+        log_prob = self._mask_padding(log_probs, task).sum(1)
+        self.actor_passes.append(ActorPass(features, outputs, log_prob))
+        return self._mask_padding(action, task), log_prob
 
     def entropy(self, batch: Batch) -> Tensor:
-        """Of the policy on each row, from the actions that have been drawn for them, if any. It has no gradient."""
-        drawn = [log_prob for features, _, log_prob in self.draws if features is batch.features]
-        entropy, spaces = -(drawn[0] if drawn else self.act(batch.features)[1]).detach(), self.assembly.spec.spaces
-        sizes = 1 if spaces.choices else self._live(torch.ones_like(batch.action), batch.task).sum(1)
-        self.reported["entropy"] = entropy / sizes, batch.task
+        """Estimate the policy's entropy on each row, without a gradient, from the batch's first sampled actions."""
+        sampled = [earlier.log_prob for earlier in self.actor_passes if earlier.features is batch.features]
+        log_prob = sampled[0] if sampled else self.act(batch.features)[1]
+        entropy = -log_prob.detach()
+        dimensions = 1 if self.is_discrete else self._mask_padding(torch.ones_like(batch.action), batch.task).sum(1)
+        self.row_metrics["entropy"] = entropy / dimensions, batch.task
         return entropy
 
     def imitation(self, batch: Batch) -> Tensor:
-        """How far the policy is from each row's label. Without a teacher, only demonstrations have one."""
-        return self.label_error(batch) * (batch.demonstration | self.assembly.has_teacher)
+        """Return each row's imitation loss. Without a teacher, the loss is zero for all but expert steps."""
+        return self.label_error(batch) * (batch.demonstration | self.network_set.has_teacher)
 
     def label_error(self, batch: Batch) -> Tensor:
-        known = [outputs for features, outputs, _ in self.draws if features is batch.features and outputs.requires_grad]
-        errors = self.assembly.head.imitation_loss(known[-1] if known else self._actor(batch.features), batch.label)
-        return self._live(errors, batch.task).sum(1)
+        """Return how far the policy is from `batch.label`, for each row."""
+        reusable = [
+            earlier.outputs
+            for earlier in self.actor_passes
+            if earlier.features is batch.features and earlier.outputs.requires_grad
+        ]
+        outputs = reusable[-1] if reusable else self._actor_outputs(batch.features)
+        errors = self.network_set.head.imitation_loss(outputs, batch.label)
+        return self._mask_padding(errors, batch.task).sum(1)
 
     def critics(
         self, features: Tensor, action: Tensor, task: Tensor | None = None, target: bool = False, **mode: bool
     ) -> Tensor:
-        """The outputs of the critics, or of their slow copies: [critics, rows, critic_outputs]."""
+        """Return the outputs of the critics, or of their target networks: [critics, rows, critic_outputs]."""
         if self.is_discrete:
             outputs = (action[..., None] * self.critics_by_action(features, task, target, **mode)).sum(2)
         else:
-            seen = self.seen_by("critics", features, task)
-            outputs = self.call("critics", torch.cat([seen, self._live(action, task)], 1), task, target, **mode)
-        self.valued += [] if target else [(features, action, outputs.detach())]
+            inputs = torch.cat([self.seen_by("critics", features, task), self._mask_padding(action, task)], 1)
+            outputs = self.call("critics", inputs, task, target, **mode)
+        if not target:
+            self.critic_passes.append(CriticPass(features, action, outputs.detach()))
         return outputs
 
     def critics_by_action(
@@ -135,59 +180,68 @@ class Nets:
     ) -> Tensor:
         """Return the critics' outputs for each Discrete action: [critics, rows, actions, critic_outputs]."""
         outputs = self.call("critics", self.seen_by("critics", features, task), task, target, **mode)
-        return torch.unflatten(outputs, 2, (self.assembly.spec.action_size, -1))
-
-    def q_by_action(self, features: Tensor, task: Tensor | None = None, target: bool = False, **mode: bool) -> Tensor:
-        """Return the critics' value of each Discrete action: [critics, rows, actions]."""
-        outputs = self.critics_by_action(features, task, target, **mode)
-        return self.assembly.objective.q_value(outputs.flatten(1, 2)).view(outputs.shape[:3])
-
-    def stored_value(self, batch: Batch) -> Tensor:
-        """The critics' mean for each row's own action, from a pass that has been made, if any."""
-        known = [one for features, action, one in self.valued if features is batch.features and action is batch.action]
-        outputs = known[0] if known else self.critics(batch.features, batch.action)
-        return self.assembly.objective.q_value(outputs).mean(0)
+        return torch.unflatten(outputs, 2, (self.network_set.spec.action_size, -1))
 
     def q(
         self, features: Tensor, action: Tensor, task: Tensor | None = None, target: bool = False, **mode: bool
     ) -> Tensor:
         """Return the critics' values, [critics, rows]. For Discrete actions, that is the expectation over `action`."""
-        if self.is_discrete:  # over values, since `q_value` need not be linear in the outputs
+        if self.is_discrete:  # average the values and not the outputs, since `q_value` need not be linear
             return (action * self.q_by_action(features, task, target, **mode)).sum(2)
-        return self.assembly.objective.q_value(self.critics(features, action, task, target, **mode))
+        return self.network_set.q_value(self.critics(features, action, task, target, **mode))
+
+    def q_by_action(self, features: Tensor, task: Tensor | None = None, target: bool = False, **mode: bool) -> Tensor:
+        """Return the critics' value of each Discrete action: [critics, rows, actions]."""
+        outputs = self.critics_by_action(features, task, target, **mode)
+        return self.network_set.q_value(outputs.flatten(1, 2)).view(outputs.shape[:3])
+
+    def mean_q(self, batch: Batch) -> Tensor:
+        """Return the critics' mean value of each row's stored action. An earlier forward pass is reused if possible."""
+        reusable = [
+            earlier.outputs
+            for earlier in self.critic_passes
+            if earlier.features is batch.features and earlier.action is batch.action
+        ]
+        outputs = reusable[0] if reusable else self.critics(batch.features, batch.action)
+        return self.network_set.q_value(outputs).mean(0)
 
     def call(
         self, name: str, inputs: Tensor, task: Tensor | None = None, target: bool = False, training: bool | None = None
     ) -> Tensor:
-        """Any of the agent's networks, or its slow copy."""
-        key, assembly = f"{name}.{'target' if target else 'weights'}", self.assembly
+        """Return the outputs of any of the algorithm's networks, or with `target` of its target network.
+
+        `training` overrides the mode that layers such as Dropout and BatchNorm run in.
+        """
+        key = f"{name}.target" if target else f"{name}.weights"
         if key not in self.state:
-            raise TypeError(f"the algorithm has no {'slow copy of a ' * target}network named '{name}'")
+            raise TypeError(f"the algorithm has no {'target network' if target else 'network'} named '{name}'")
         if task is None and len(inputs) != len(self.task):
             raise TypeError(f"{len(inputs)} rows are not the batch's {len(self.task)}, so the call needs their `task`")
-        network, weights, trains = assembly.networks[name].flat, self.state[key], self.trains(name) and not target
-        training = trains if training is None else training
-        if task is None and trains and name == self.trained and self.copies is not None:
-            call = network.in_groups(self.copies, inputs, self.task, training)
-        elif task is None and network.takes_rows_by_task and weights.ndim > 1 and assembly.group:
-            call = network.by_task(weights, inputs, assembly.tasks, assembly.group, training)
-        else:
-            call = network(weights, inputs, self.task if task is None else task, training)
-        if trains:
-            self.state[key] = network.replaced(weights, call.buffers)
-            self.auxiliary_losses += [loss.sum(0) if weights.ndim > 1 else loss for loss in call.losses]
-            for logged, value in call.logged.items():
-                logged_values.log(f"{singular(name)}_{logged}", value)
-        return call.outputs
+        network = self.network_set.networks[name].flat
+        weights = self.state[key]
+        is_ensemble = weights.ndim > 1
+        is_trained = self.trains(name) and not target
+        training = is_trained if training is None else training
+        rows_per_task = self.network_set.rows_per_task
 
-    def _actor(self, features: Tensor, task: Tensor | None = None, **mode: bool) -> Tensor:
+        if task is None and is_trained and name == self.trained and self.task_copies is not None:
+            result = network.call_with_task_copies(self.task_copies, inputs, self.task, training)
+        elif task is None and network.takes_rows_by_task and is_ensemble and rows_per_task:
+            result = network.call_by_task(weights, inputs, self.network_set.tasks, rows_per_task, training)
+        else:
+            result = network(weights, inputs, self.task if task is None else task, training)
+
+        if is_trained:
+            self.state[key] = network.replaced(weights, result.buffers)
+            self.auxiliary_losses += [loss.sum(0) if is_ensemble else loss for loss in result.losses]
+            for metric, value in result.logged.items():
+                logged_values.log(f"{metric_prefix(name)}_{metric}", value)
+        return result.outputs
+
+    def _actor_outputs(self, features: Tensor, task: Tensor | None = None, **mode: bool) -> Tensor:
         return self.call("actor", self.seen_by("actor", features, task), task, **mode)
 
-    def _live(self, by_action: Tensor, task: Tensor | None) -> Tensor:
-        mask = self.assembly.action_mask
-        return by_action if mask is None else by_action * mask[self.task if task is None else task]
-
-
-def singular(network: str) -> str:
-    """As it stands in the metrics."""
-    return "critic" if network == "critics" else network
+    def _mask_padding(self, values: Tensor, task: Tensor | None) -> Tensor:
+        """Zero the action dimensions that a row's task does not have, in `values` of shape [rows, actions]."""
+        mask = self.network_set.action_mask
+        return values if mask is None else values * mask[self.task if task is None else task]

@@ -1,4 +1,4 @@
-"""The networks, as an agent's round sees them: it can also step them along a loss, and move their slow copies."""
+"""The `nets` argument of `Agent.round`, through which an algorithm takes gradient steps and moves target networks."""
 
 from collections.abc import Callable
 from dataclasses import dataclass, field, replace
@@ -7,146 +7,208 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from mtsac.agents import sharing
 from mtsac.agents.gradient_rules import GradientRule, gradients_by
-from mtsac.agents.nets import Nets, singular
+from mtsac.agents.nets import CriticPass, Nets
+from mtsac.agents.network_set import metric_prefix
 from mtsac.engine.part import copied, holding, load_state, overrides, shaped, state_of
 from mtsac.extensions import logged_values
 from mtsac.replay.batches import Batch
 
 Loss = Callable[[Nets, Batch], Tensor]
 
-# With no new steps to correct them, critics lead the actor astray. So it is also held to what it did at its turn's end.
-RETENTION = 10.0
+# A task whose phase has ended gets no new steps, so nothing corrects its critics, and they lead the actor astray.
+# The actor therefore also imitates its own actions from the end of that phase, with this weight.
+RETENTION_WEIGHT = 10.0
 
 
 @dataclass
 class Round(Nets):
-    admitted: Tensor | None = None  # [tasks]: which take part, if the network decides that
-    judged: list[tuple[Tensor, Tensor, Tensor]] = field(default_factory=list)  # the critics' tasks, rows and losses
-    checked: list[tuple[str, Tensor]] = field(default_factory=list)  # numbers that must be finite, by what gave them
+    """One round of updates in progress. Each step replaces entries of `state`, and changes no tensor in place."""
+
+    # [tasks]: which tasks the rest of the round trains, if the actor's class has `admit_tasks`.
+    admitted: Tensor | None = None
+    # For each critic step: every row's task, its index in the replay buffer, and its loss. A sampler may want them.
+    critic_losses: list[tuple[Tensor, Tensor, Tensor]] = field(default_factory=list)
+    # Numbers that must be finite, each with the name of its source for the error message.
+    must_be_finite: list[tuple[str, Tensor]] = field(default_factory=list)
 
     def with_target(self, target: Loss, rows: Batch) -> Batch:
-        """The rows, with what `target` gives for them. One pass serves all of a round's batches."""
-        values = target(self._view(rows), rows)
-        values = shaped(values, (len(rows.task), *getattr(values, "shape", ())[1:]), "target", "one value for each row")
-        self.checked.append((_name_of(target), values.detach().sum()))
+        """Return the rows with `batch.target` filled in. One forward pass serves all the batches of the round."""
+        values = target(self._nets_for(rows), rows)
+        shape = len(rows.task), *getattr(values, "shape", ())[1:]
+        values = shaped(values, shape, "target", "one value for each row")
+        self.must_be_finite.append((_name_of(target), values.detach().sum()))
         return rows._replace(target=values.detach())
 
     def step(self, name: str, loss: Loss, batch: Batch) -> Tensor:
-        """One step of that network's optimiser. Return the rows' losses from before it."""
-        assembly, key, network = self.assembly, f"{name}.weights", self.assembly.networks[name]
-        rule, weights, copies = network.rule, self.state[key].detach().requires_grad_(), None
-        in_groups = network.flat.vectorisable and len(batch.task) == assembly.group * assembly.tasks
-        if overrides(rule, "combine") and in_groups:
-            copies = weights.detach()[..., None, :].expand(*weights.shape[:-1], assembly.tasks, -1).requires_grad_()
-        nets, members = self._view(batch, name, copies), membership(batch.task, assembly.tasks)
-        nets.state[key], weighted = weights, _weighted(members, batch.weight, rule)
-        along = [other for other in assembly.networks if other != name and nets.trains(other)]
-        others = [nets.state[f"{other}.weights"].detach().requires_grad_() for other in along]
-        nets.state |= {f"{other}.weights": vector for other, vector in zip(along, others, strict=True)}
-        if name == "critics" and sharing.admits(assembly):
-            self.admitted = sharing.admit(self, members, batch, loss)
+        """Take one optimiser step on a network. Return each row's loss from before the step."""
+        networks = self.network_set.networks
+        rule = networks[name].rule
+        weights = self.state[f"{name}.weights"].detach().requires_grad_()
+        task_copies = self._task_copies(name, weights, batch)
+        in_task = task_mask(batch.task, self.network_set.tasks)
+        row_weights = _row_weights(in_task, batch.weight, rule)
+
+        nets = self._nets_for(batch, name, task_copies)
+        companions = [other for other in networks if other != name and nets.trains(other)]  # an encoder, say
+        companion_weights = [nets.state[f"{other}.weights"].detach().requires_grad_() for other in companions]
+        trained = [name, *companions]
+        for network, vector in zip(trained, [weights, *companion_weights], strict=True):
+            nets.state[f"{network}.weights"] = vector
+        if name == "critics" and hasattr(self.network_set.actor.module, "admit_tasks"):
+            self._admit_tasks(in_task, batch, loss)
+
         with torch.enable_grad():
-            if not (rows := self._row_losses(nets, loss, batch)).requires_grad:
+            row_losses = self._row_losses(nets, loss, batch)
+            if not row_losses.requires_grad:
                 raise TypeError(f"{loss.__name__} must depend on the {name}, through `nets`")
-            losses = _task_losses(rows, weighted)
+            task_losses = _task_losses(row_losses, row_weights)
             with logged_values.recording() as logged:
-                taken = losses if self.admitted is None or network.plan.plain else losses * self.admitted
-                gradient, *gradients = gradients_by(rule, taken, weights, copies, others)
-        load_state(assembly.parts, state_of(assembly.parts))  # these are cut loose from this loss's graph
-        self.draws[:] = [(features, outputs.detach(), log_prob) for features, outputs, log_prob in self.draws]
-        self.codes[:] = [(encoder, features, codes.detach()) for encoder, features, codes in self.codes]
-        for one, slope in zip([name, *along], [gradient, *gradients], strict=True):
-            self._descend(one, nets.state[f"{one}.weights"].detach(), slope)
+                admitted = None if networks[name].plan.plain else self.admitted
+                admitted_losses = task_losses if admitted is None else task_losses * admitted
+                gradients = gradients_by(rule, admitted_losses, weights, task_copies, companion_weights)
+        self._detach_leftovers()
+        for network, gradient in zip(trained, gradients, strict=True):
+            self._apply_gradient(network, nets.state[f"{network}.weights"].detach(), gradient)
+
         if overrides(rule, "review"):
-            after = _task_losses(self.peek(loss, batch), weighted)
-            with logged_values.recording() as reviewed:
-                rule.review(losses.detach(), after)
-            logged |= reviewed
-        for topic, value in logged.items():
-            logged_values.log(f"{singular(name)}_{topic}", value)
-        self._note(name, loss, batch, rows.detach(), gradient, nets)
-        return rows.detach()
+            losses_after = _task_losses(self.peek(loss, batch), row_weights)
+            with logged_values.recording() as logged_in_review:
+                rule.review(task_losses.detach(), losses_after)
+            logged |= logged_in_review
+        for metric, value in logged.items():
+            logged_values.log(f"{metric_prefix(name)}_{metric}", value)
+        self._record_step(name, loss, batch, row_losses.detach(), gradients[0], nets.critic_passes)
+        return row_losses.detach()
 
     def follow(self, name: str) -> None:
-        """Move a slow copy by `sac.tau` for each of the round's critic updates."""
-        weights, kept = self.state[f"{name}.weights"], (1 - self.inputs["tau"]) ** self.assembly.settings.actor_every
+        """Move a target network towards its network, by `sac.tau` for each of the round's critic updates."""
+        weights = self.state[f"{name}.weights"]
+        kept = (1 - self.inputs["tau"]) ** self.network_set.settings.actor_every
         self.state[f"{name}.target"] = weights + kept * (self.state[f"{name}.target"] - weights)
 
     def peek(self, loss: Loss, batch: Batch) -> Tensor:
-        """The rows' losses, with no trace left in any state or in the log."""
-        with holding(self.assembly.parts, copied(state_of(self.assembly.parts))), logged_values.recording():
-            return self._row_losses(self._view(batch), loss, batch).detach()
+        """Return each row's loss, without changing a plug-in's state and without logging."""
+        parts = self.network_set.parts
+        with holding(parts, copied(state_of(parts))), logged_values.recording():
+            return self._row_losses(self._nets_for(batch), loss, batch).detach()
 
-    def _view(self, batch: Batch, trained: str | None = None, copies: Tensor | None = None) -> Nets:
-        shared = self.inputs, self.noise, batch.task, self.draws, self.reported, self.codes
-        return Nets(self.assembly, dict(self.state), *shared, trained, copies)
+    def _nets_for(self, batch: Batch, trained: str | None = None, task_copies: Tensor | None = None) -> Nets:
+        """Make the `nets` for one call of a loss. It has its own copy of the state's dict."""
+        return Nets(
+            network_set=self.network_set,
+            state=dict(self.state),
+            inputs=self.inputs,
+            noise=self.noise,
+            task=batch.task,
+            actor_passes=self.actor_passes,
+            row_metrics=self.row_metrics,
+            encoder_passes=self.encoder_passes,
+            trained=trained,
+            task_copies=task_copies,
+        )
+
+    def _task_copies(self, name: str, weights: Tensor, batch: Batch) -> Tensor | None:
+        """Copy the weights for each task, if the rule needs per-task gradients and one backward pass can give them."""
+        network, tasks = self.network_set.networks[name], self.network_set.tasks
+        has_equal_groups = len(batch.task) == self.network_set.rows_per_task * tasks
+        if not (overrides(network.rule, "combine") and network.flat.vectorisable and has_equal_groups):
+            return None
+        return weights.detach()[..., None, :].expand(*weights.shape[:-1], tasks, -1).requires_grad_()
+
+    def _admit_tasks(self, in_task: Tensor, batch: Batch, critic_loss: Loss) -> None:
+        """Ask the actor's class which tasks to train, as PaCo does. A task that is left out stays out for the round."""
+        actor: Any = self.network_set.actor.module
+        row_losses = sum(self.peek(loss, batch) for loss in (critic_loss, *self.network_set.policy_losses()))
+        task_losses = (in_task * row_losses).sum(1) / in_task.sum(1).clamp(min=1)
+        admitted = shaped(actor.admit_tasks(task_losses), task_losses.shape, "admit_tasks", "a bool for each task")
+        self.admitted = admitted.bool() if self.admitted is None else admitted.bool() & self.admitted
 
     def _row_losses(self, nets: Nets, loss: Loss, batch: Batch) -> Tensor:
+        """Return each row's loss, with the terms and factors that the settings add to any algorithm's loss."""
+        settings = self.network_set.settings
         losses = shaped(loss(nets, batch), batch.task.shape, loss.__name__, "one value for each row")
-        if nets.trained == "critics" and self.assembly.has_demonstrations:
+        if nets.trained == "critics" and self.network_set.has_demonstrations:
             losses = losses * batch.has_reward
-        if nets.trained == "actor" and self.assembly.settings.imitation:
+        if nets.trained == "actor" and settings.imitation:
             losses = losses + self.inputs["imitation"] * nets.imitation(batch)
-        if nets.trained == "actor" and self.assembly.retains:
-            losses = losses + RETENTION * self.inputs["retained"][batch.task] * nets.label_error(batch)
-        if own := nets.auxiliary_losses:
-            auxiliary = sum(one if one.shape == losses.shape else one.mean() for one in own) / len(own)
-            logged_values.log(f"{singular(str(nets.trained))}_auxiliary_loss", auxiliary)
+        if nets.trained == "actor" and self.network_set.retains:
+            losses = losses + RETENTION_WEIGHT * self.inputs["retained"][batch.task] * nets.label_error(batch)
+        if terms := nets.auxiliary_losses:
+            auxiliary = sum(term if term.shape == losses.shape else term.mean() for term in terms) / len(terms)
+            logged_values.log(f"{metric_prefix(str(nets.trained))}_auxiliary_loss", auxiliary)
             losses = losses + auxiliary
-        if self.assembly.settings.temperature_weights and nets.trained != "temperature":
+        if settings.temperature_weights and nets.trained != "temperature":
             losses = losses * loss_weights(self.temperature)[batch.task]
         return losses
 
-    def _descend(self, name: str, weights: Tensor, gradient: Tensor) -> None:
-        network, limit, prefix = (
-            self.assembly.networks[name],
-            self.assembly.settings.max_grad_norm,
-            f"{name}.optimizer.",
-        )
-        if limit and not network.plan.plain:
-            gradient = gradient * (limit / (gradient.square().sum(-1, keepdim=True).sqrt() + 1e-6)).clamp(max=1.0)
-        old = {key.removeprefix(prefix): tensor for key, tensor in self.state.items() if key.startswith(prefix)}
-        stepped, new = network.optimizer.step(weights, gradient, old, self.inputs[f"{name}.rate"])
-        stepped = shaped(stepped, weights.shape, "an optimiser's step", "new weights, and then its state")
-        self.state[f"{name}.weights"] = network.flat.replaced(stepped, network.flat.untrained(weights))
-        self.state |= {prefix + key: tensor for key, tensor in new.items()}
+    def _detach_leftovers(self) -> None:
+        """Detach the tensors that outlive a loss from its autograd graph, so that later losses can use them."""
+        load_state(self.network_set.parts, state_of(self.network_set.parts))
+        self.actor_passes[:] = [kept._replace(outputs=kept.outputs.detach()) for kept in self.actor_passes]
+        self.encoder_passes[:] = [kept._replace(embeddings=kept.embeddings.detach()) for kept in self.encoder_passes]
 
-    def _note(self, name: str, loss: Loss, batch: Batch, rows: Tensor, gradient: Tensor, nets: Nets) -> None:
-        self.checked += [(_name_of(loss), rows.sum()), (f"the gradient of {_name_of(loss)}", gradient.sum())]
-        if not self.assembly.networks[name].plan.plain:
-            self.reported[f"{singular(name)}_loss"] = rows, batch.task
-        if name == "critics":
-            self.judged.append((batch.task, batch.place, rows))
-            has_target = batch.target.ndim == 1 and "critics.target" in self.state
-            q = batch.target if has_target else replace(self._view(batch), valued=nets.valued).stored_value(batch)
-            self.reported["q"] = q, batch.task
+    def _apply_gradient(self, name: str, weights: Tensor, gradient: Tensor) -> None:
+        """Clip the gradient and run the optimiser. Store the new weights and the optimiser's new state."""
+        network = self.network_set.networks[name]
+        max_norm = self.network_set.settings.max_grad_norm
+        if max_norm and not network.plan.plain:
+            norm = gradient.square().sum(-1, keepdim=True).sqrt()
+            gradient = gradient * (max_norm / (norm + 1e-6)).clamp(max=1.0)
+        prefix = f"{name}.optimizer."
+        old_state = {key.removeprefix(prefix): tensor for key, tensor in self.state.items() if key.startswith(prefix)}
+        new_weights, new_state = network.optimizer.step(weights, gradient, old_state, self.inputs[f"{name}.rate"])
+        new_weights = shaped(new_weights, weights.shape, "an optimiser's step", "new weights, and then its state")
+        # Weight decay must not change buffers or frozen weights, so their earlier values are put back.
+        self.state[f"{name}.weights"] = network.flat.replaced(new_weights, network.flat.untrained(weights))
+        self.state |= {prefix + key: tensor for key, tensor in new_state.items()}
+
+    def _record_step(
+        self, name: str, loss: Loss, batch: Batch, row_losses: Tensor, gradient: Tensor, critic_passes: list[CriticPass]
+    ) -> None:
+        """Keep what the metrics, the sampler and the check for divergence need from a step."""
+        self.must_be_finite.append((_name_of(loss), row_losses.sum()))
+        self.must_be_finite.append((f"the gradient of {_name_of(loss)}", gradient.sum()))
+        if not self.network_set.networks[name].plan.plain:
+            self.row_metrics[f"{metric_prefix(name)}_loss"] = row_losses, batch.task
+        if name != "critics":
+            return
+        self.critic_losses.append((batch.task, batch.place, row_losses))
+        if batch.target.ndim == 1 and "critics.target" in self.state:
+            q = batch.target
+        else:  # the target is a distribution, or the algorithm has no separate target
+            q = replace(self._nets_for(batch), critic_passes=critic_passes).mean_q(batch)
+        self.row_metrics["q"] = q, batch.task
 
 
-def membership(task: Tensor, tasks: int) -> Tensor:
-    """[tasks, rows], with 1 at each row's task."""
+def task_mask(task: Tensor, tasks: int) -> Tensor:
+    """Return a mask of shape [tasks, rows], which is 1 where the row belongs to the task."""
     return (task == torch.arange(tasks)[:, None]).float()
 
 
 def loss_weights(temperature: Tensor) -> Tensor:
-    """Soft Modularization's, as in its authors' code: N · softmax(-log temperature)."""
+    """Return Soft Modularization's weight for each of N tasks, as in its authors' code: N · softmax(-log α)."""
     return len(temperature) * (-temperature.clamp(min=1e-30).log()).softmax(0)
 
 
-def _weighted(members: Tensor, row_weights: Tensor, rule: GradientRule) -> Tensor:
-    """A rule is given each task's plain mean, since it decides what a task counts for."""
-    weighted = members * row_weights
+def _row_weights(in_task: Tensor, batch_weights: Tensor, rule: GradientRule) -> Tensor:
+    """Return each row's weight in each task's loss, [tasks, rows].
+
+    A gradient rule decides by itself how much a task counts. Under a rule, every task therefore has the same total.
+    """
+    weights = in_task * batch_weights
     if not any(overrides(rule, method) for method in rule.hooks):
-        return weighted
-    return weighted * (members.shape[1] / len(members)) / weighted.sum(1, keepdim=True).clamp(min=1e-30)
+        return weights
+    tasks, rows = in_task.shape
+    return weights * (rows / tasks) / weights.sum(1, keepdim=True).clamp(min=1e-30)
 
 
-def _task_losses(row_losses: Tensor, weighted: Tensor) -> Tensor:
-    """Each task's sum over the mean number of rows in a task, so that the mean over tasks is that over rows."""
-    tasks, rows = weighted.shape
-    return (weighted * row_losses).sum(1) * (tasks / rows)
+def _task_losses(row_losses: Tensor, row_weights: Tensor) -> Tensor:
+    """Return each task's loss, scaled so that the mean over tasks equals the weighted mean over rows."""
+    tasks, rows = row_weights.shape
+    return (row_weights * row_losses).sum(1) * (tasks / rows)
 
 
 def _name_of(loss: Any) -> str:
+    """Name a loss for an error message, as in `Objective.actor_loss`."""
     return f"{type(loss.__self__).__name__}.{loss.__name__}" if hasattr(loss, "__self__") else str(loss.__qualname__)

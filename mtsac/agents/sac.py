@@ -18,37 +18,37 @@ from mtsac.replay.batches import Batch
 
 
 class Objective(Part):
-    """SAC's losses. An own objective derives from them, and overrides what it changes."""
+    """SAC's losses. To change a loss, derive a class from this one and override that method."""
 
-    features: int
-    actions: int
-    critic_outputs = 1
+    features: int  # the width of `batch.features`
+    actions: int  # the width of `batch.action`
+    critic_outputs = 1  # how many numbers a critic gives for one action
     hooks = "target", "critic_loss", "actor_loss", "q_value", "pool"
 
     def target(self, nets: Nets, batch: Batch) -> Tensor:
-        """y = r + γ (Q̄(s', a') - α log π(a' | s')), with a' from the policy, and Q̄ the critics' slow copies."""
+        """Return y = r + γ (Q̄(s', a') - α log π(a' | s')), with a' from the policy and Q̄ the target critics."""
         action, log_prob = nets.act(batch.next_features)
         value = self.pooled_q(nets, batch.next_features, action, target=True)
         return batch.reward + batch.discount * (value - nets.temperature[batch.task] * log_prob)
 
     def critic_loss(self, nets: Nets, batch: Batch) -> Tensor:
-        """½ (Q(s, a) - y)², summed over the critics."""
+        """Return ½ (Q(s, a) - y)², or the Huber loss, summed over the critics."""
         q = nets.q(batch.features, batch.action)
         if self.settings.critic_loss == "huber":
             return F.huber_loss(q, batch.target.expand_as(q), reduction="none").sum(0)
         return (q - batch.target).square().sum(0) / 2
 
     def actor_loss(self, nets: Nets, batch: Batch) -> Tensor:
-        """α log π(a | s) - Q(s, a), with a from the policy."""
+        """Return α log π(a | s) - Q(s, a), with a from the policy."""
         action, log_prob = nets.act(batch.features)
         return nets.temperature[batch.task] * log_prob - self.pooled_q(nets, batch.features, action)
 
     def q_value(self, outputs: Tensor) -> Tensor:
-        """From the critics' outputs, [critics, rows, critic_outputs], to their values, [critics, rows]."""
+        """Turn the critics' outputs, [critics, rows, critic_outputs], into their values, [critics, rows]."""
         return outputs[..., 0]
 
     def pool(self, q: Tensor) -> Tensor:
-        """From the critics' values to one for each row."""
+        """Reduce the critics' values, [critics, rows], to their minimum or mean, as `sac.twin_value` says."""
         return q.mean(0) if self.settings.twin_value == "mean" else functools.reduce(torch.minimum, q.unbind())
 
     def pooled_q(self, nets: Nets, features: Tensor, action: Tensor, target: bool = False) -> Tensor:
@@ -60,7 +60,10 @@ class Objective(Part):
 
 
 class SAC(Agent):
+    """The algorithm `sac`. A round is `sac.actor_every` critic steps, one actor step and one temperature step."""
+
     losses = Objective
+    objective: Objective
 
     def networks(self) -> dict[str, Trained]:
         settings = self.settings
@@ -79,9 +82,10 @@ class SAC(Agent):
         nets.follow("critics")
 
     def temperature_loss(self, nets: Nets, batch: Batch) -> Tensor:
-        """log α (H - H̄): a task's temperature falls while its entropy is above the target."""
+        """Return log α (H - H̄). A task's temperature α falls while its entropy H is above the target H̄."""
         return nets.temperature.log()[batch.task] * (nets.entropy(batch) - nets.target_entropy[batch.task])
 
     def log_temperatures(self) -> nn.Module:
+        """Build the module that holds each task's log α."""
         start = torch.full((self.tasks,), math.log(self.settings.initial_temperature))
         return nn.ParameterDict({"task_log_temperature": start})

@@ -1,4 +1,4 @@
-"""TD3 (Fujimoto et al., 2018): a deterministic actor, twin critics, and targets that are smoothed by noise."""
+"""TD3 (Fujimoto et al., 2018): a deterministic actor, twin critics, and target policy smoothing."""
 
 from typing import Any, ClassVar
 
@@ -13,22 +13,32 @@ from mtsac.replay.batches import Batch
 
 
 class SmoothedObjective(Objective):
+    """TD3's losses. `noise` is the standard deviation of the smoothing noise, which is clipped to ±`noise_limit`."""
+
     def __init__(self, noise: float = 0.2, noise_limit: float = 0.5) -> None:
-        self.noise, self.noise_limit = noise, noise_limit
+        self.noise = noise
+        self.noise_limit = noise_limit
 
     def target(self, nets: Nets, batch: Batch) -> Tensor:
+        """Return y = r + γ min Q̄(s', π̄(s') + noise), with Q̄ the target critics and π̄ the target actor."""
         action, _ = nets.act(batch.next_features, target=True)
         noise = (self.noise * torch.randn_like(action)).clamp(-self.noise_limit, self.noise_limit)
         value = self.pool(nets.q(batch.next_features, (action + noise).clamp(-1, 1), target=True))
         return batch.reward + batch.discount * value
 
     def actor_loss(self, nets: Nets, batch: Batch) -> Tensor:
-        return -nets.q(batch.features, nets.act(batch.features)[0])[0]
+        """Return -Q(s, π(s)), with Q the first critic."""
+        action, _ = nets.act(batch.features)
+        return -nets.q(batch.features, action)[0]
 
 
 class TD3(Agent):
-    losses, head = SmoothedObjective, "deterministic"
-    # The minimum of the critics and its own losses define TD3, whatever the tasks' recipe has.
+    """The algorithm `td3`. A round is `sac.actor_every` critic steps and one actor step."""
+
+    losses = SmoothedObjective
+    objective: SmoothedObjective
+    head = "deterministic"
+    # TD3 takes the minimum of its critics and uses the losses above, whatever the recipe says.
     defaults: ClassVar[dict[str, Any]] = {"sac.twin_value": "min", "sac.objective": "sac"}
 
     def networks(self) -> dict[str, Trained]:

@@ -1,117 +1,148 @@
-"""An agent's round as a pure function of state and inputs, which is what an engine runs.
+"""One round of an algorithm, as a pure function of state and inputs. An engine runs this function, and may compile it.
 
-The state's names are those in a resume state: `NETWORK.weights`, `.target` and `.optimizer.*`, and the parts' own.
+The state is what a round changes: the weights, the target networks, and the optimisers' and plug-ins' tensors.
+A resume state stores the state under the same names. The inputs are what the learner changes between rounds: the
+replay buffer, the learning rates and the random numbers.
 """
 
 from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass
 from typing import NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from mtsac.agents import sharing
+from mtsac.agents import shared_weights
 from mtsac.agents.assembly import Assembly
 from mtsac.agents.nets import Noise
-from mtsac.agents.round import Round, membership
-from mtsac.engine.flat import means, vector_of
-from mtsac.engine.part import State, beside, copied, holding, overrides, state_of
+from mtsac.agents.network_set import Weights, fresh_state
+from mtsac.agents.round import Round, task_mask
+from mtsac.engine.flat import mean_values
+from mtsac.engine.part import State, copied, holding, on_device_of, overrides, state_of
 from mtsac.errors import InputError
 from mtsac.extensions import logged_values
-from mtsac.networks.building import prepare
 from mtsac.replay.batches import sample, tasks_by_share, tasks_in_groups
 from mtsac.replay.buffer import Replay
 from mtsac.replay.rows import row_bytes
 
-_MADE_UP_ROWS = 16  # for each task
+__all__ = ["Report", "Update", "Weights", "fresh_state"]
+
+_DUMMY_ROWS_PER_TASK = 16
 
 
 class Report(NamedTuple):
-    """Of the round's last batch."""
+    """The metrics of a round, from its last batch."""
 
     overall: State
-    by_task: State  # NaN for a task that had no row in it
-    logged: State  # by the parts
-    judged: list[Tensor]  # for the sampler, if it asks: the task, index and critic loss of each of the round's rows
+    by_task: State  # NaN for a task that had no row in the batch
+    logged: State  # what the plug-ins and the networks logged
+    judged: list[Tensor]  # if the sampler has `update`: the task, index and critic loss of every row of the round
 
 
 class Update:
-    """Its state's `diverged` is 0, or 1 more than the place in `suspects` of the first that was not finite."""
+    """The function that samples batches from the replay buffer and runs the algorithm's round on them.
+
+    The state's entry `diverged` is 0 while training is sound. Once a target, a loss or a gradient is not finite,
+    `suspects[diverged - 1]` is its name.
+    """
 
     def __init__(self, assembly: Assembly) -> None:
-        self.assembly, self.settings = assembly, assembly.settings
-        self.normals_used, self.suspects = 0, list[str]()  # in the latest round
-        self._batch_size = assembly.group * assembly.tasks or self.settings.batch_size
+        self.assembly = assembly
+        self.settings = assembly.settings
+        # Each round sets the next two.
+        self.noise_size = 0  # how many normal numbers a round takes
+        self.suspects: list[str] = []
+        self._batch_size = assembly.rows_per_task * assembly.tasks or self.settings.batch_size
 
     def start(self, device: torch.device) -> tuple[State, State]:
+        """Make an empty replay buffer on the device. Return the initial state, and the inputs."""
         assembly = self.assembly
         if device.type == "cuda":
-            _check_room(2 * assembly.tasks * self.settings.replay_size * row_bytes(assembly.spec), device)
+            _check_gpu_memory(2 * assembly.tasks * self.settings.replay_size * row_bytes(assembly.spec), device)
         assembly.to(device)
         state = state_of(assembly.parts) | {"diverged": torch.zeros((), dtype=torch.long)}
         for name, network in assembly.networks.items():
             state |= fresh_state(assembly, name, network.first.to(device))
-        shapes = {f"{name}.rate": () for name in assembly.networks} | {"tau": (), "progress": (), "imitation": ()}
-        draws = {"uniform": (self.settings.actor_every, self._batch_size + 1), "normal": (self.normals_used,)}
+
+        scalars = [*(f"{name}.rate" for name in assembly.networks), "tau", "progress", "imitation"]
+        has_labels = assembly.has_teacher or assembly.retains
         with device:
-            self.replay = Replay(
-                assembly.spec, self.settings, assembly.sampler, assembly.has_teacher or assembly.retains
-            )
-            own = {name: torch.zeros(shape) for name, shape in (shapes | draws).items()}
-            self.inputs = self.replay.tensors | own | {"target_entropy": torch.zeros(assembly.tasks)}
+            self.replay = Replay(assembly.spec, self.settings, assembly.sampler, has_labels)
+            self.inputs = self.replay.tensors | {name: torch.zeros(()) for name in scalars}
+            # For each batch: one number that shares the rows among the tasks, and then one number to pick each row.
+            self.inputs["uniform"] = torch.zeros(self.settings.actor_every, 1 + self._batch_size)
+            self.inputs["normal"] = torch.zeros(self.noise_size)
+            self.inputs["target_entropy"] = torch.zeros(assembly.tasks)
         return {name: tensor.to(device, copy=True) for name, tensor in state.items()}, self.inputs
 
     def __call__(self, state: State, inputs: State, low_precision: bool = False) -> tuple[State, Report]:
-        assembly = self.assembly
-        for network in assembly.networks.values():
+        """Run one round. Return the new state and the metrics."""
+        parts = self.assembly.parts
+        for network in self.assembly.networks.values():
             network.flat.low_precision = low_precision
-        own = copied({name: state[name] for name in state_of(assembly.parts)})  # which parts may change in place
-        with logged_values.recording() as logged, holding(assembly.parts, own), beside(inputs["tau"]):
-            nets = self._round(state, inputs)
-            overall = {key: values.mean() for key, (values, _) in nets.reported.items()}
+        plug_in_state = copied({name: state[name] for name in state_of(parts)})  # plug-ins may change it in place
+        with logged_values.recording() as logged, holding(parts, plug_in_state), on_device_of(inputs["tau"]):
+            nets = self._run_round(state, inputs)
+            overall = {key: values.mean() for key, (values, _) in nets.row_metrics.items()}
             by_task = {
-                key: _by_task(*pair, assembly.tasks) for key, pair in nets.reported.items() if key != "actor_loss"
+                key: _task_means(values, task, self.assembly.tasks)
+                for key, (values, task) in nets.row_metrics.items()
+                if key != "actor_loss"
             }
-            judged = map(torch.cat, zip(*nets.judged, strict=True)) if overrides(assembly.sampler, "update") else ()
-            return nets.state | state_of(assembly.parts), Report(overall, by_task, means(logged), list(judged))
+            new_state = nets.state | state_of(parts)
+            return new_state, Report(overall, by_task, mean_values(logged), self._sampler_feedback(nets))
 
-    def _round(self, state: State, inputs: State) -> Round:
-        assembly, offsets, draws = self.assembly, inputs["uniform"][:, 0], inputs["uniform"][:, 1:].flatten()
-        task, weight = (tasks_in_groups if assembly.group else tasks_by_share)(inputs, offsets, self._batch_size)
-        rows = sample(inputs, assembly.sampler, task, weight, draws, assembly.spec)
-        first = sharing.hand_out(assembly, state)
-        nets = Round(assembly, dict(first), inputs, Noise(inputs["normal"]), task, [], {}, [])
+    def _run_round(self, state: State, inputs: State) -> Round:
+        assembly = self.assembly
+        task_offsets = inputs["uniform"][:, 0]
+        row_draws = inputs["uniform"][:, 1:].flatten()
+        choose_tasks = tasks_in_groups if assembly.rows_per_task else tasks_by_share
+        task, weight = choose_tasks(inputs, task_offsets, self._batch_size)
+        rows = sample(inputs, assembly.sampler, task, weight, row_draws, assembly.spec)
+
+        before = shared_weights.copy_to_critics(assembly, state)
+        noise = Noise(inputs["normal"])
+        nets = Round(assembly, dict(before), inputs, noise, task, actor_passes=[], row_metrics={}, encoder_passes=[])
         assembly.agent.round(nets, rows)
-        nets.state["actor.weights"] = sharing.gather(nets, first)
-        if not nets.checked:
+        nets.state["actor.weights"] = shared_weights.merge_into_actor(nets, before)
+        if not nets.must_be_finite:
             raise TypeError("round must call nets.step")
-        self.normals_used, self.suspects = nets.noise.used, [name for name, _ in nets.checked]
-        broken = ~torch.stack([number for _, number in nets.checked]).isfinite()
-        culprit = (1 + broken.long().argmax()) * broken.any()
-        nets.state["diverged"] = torch.where(state["diverged"] > 0, state["diverged"], culprit)
+        self.noise_size = noise.used
+
+        self.suspects = [name for name, _ in nets.must_be_finite]
+        is_broken = ~torch.stack([number for _, number in nets.must_be_finite]).isfinite()
+        diverged = (1 + is_broken.long().argmax()) * is_broken.any()
+        nets.state["diverged"] = torch.where(state["diverged"] > 0, state["diverged"], diverged)
         return nets
+
+    def _sampler_feedback(self, nets: Round) -> list[Tensor]:
+        if not overrides(self.assembly.sampler, "update"):
+            return []
+        return [torch.cat(column) for column in zip(*nets.critic_losses, strict=True)]
 
     @contextmanager
     def made_up(self) -> Iterator[None]:
-        inputs, generator, tasks = self.inputs, torch.Generator().manual_seed(0), self.assembly.tasks
-        size = min(_MADE_UP_ROWS, self.settings.replay_size)
+        """Fill the inputs with dummy values that are the same on every device, and restore the inputs afterwards.
+
+        Use this only while the replay buffer is empty, because its first rows are overwritten and not restored.
+        """
+        inputs, tasks = self.inputs, self.assembly.tasks
+        generator = torch.Generator().manual_seed(0)
+        size = min(_DUMMY_ROWS_PER_TASK, self.settings.replay_size)
         columns = {name: inputs[name][:, :size] for name in ("numbers", "pixels", "steps", "ahead", "demonstration")}
         earlier = copied({name: tensor for name, tensor in inputs.items() if name not in columns})
-        for name, tensor in columns.items():
-            scale = {"pixels": 255, "ahead": size, "demonstration": 2}.get(name)
-            numbers = torch.rand(tensor.shape, generator=generator)
-            tensor.copy_((scale * numbers).floor() if scale else numbers)
+
+        integer_limits = {"pixels": 255, "ahead": size, "demonstration": 2}
+        for name, column in columns.items():
+            numbers = torch.rand(column.shape, generator=generator)
+            column.copy_((integer_limits[name] * numbers).floor() if name in integer_limits else numbers)
         inputs["uniform"].copy_(torch.rand(inputs["uniform"].shape, generator=generator))
         inputs["normal"].copy_(torch.randn(inputs["normal"].shape, generator=generator))
         inputs["cumulative_shares"].copy_(torch.arange(1, tasks + 1) / tasks)
-        values = {f"{name}.rate": 1e-4 for name in self.assembly.networks} | {
-            "tau": 0.01,
-            "progress": 0.5,
-            "imitation": 1.0,
-        }
-        for name, value in (values | {"target_entropy": -1.0, "sizes": size}).items():
+        constants = {"tau": 0.01, "progress": 0.5, "imitation": 1.0, "target_entropy": -1.0, "sizes": size}
+        constants |= {f"{name}.rate": 1e-4 for name in self.assembly.networks}
+        for name, value in constants.items():
             inputs[name].fill_(value)
         for task in range(tasks):
             self.replay.announce(task, np.arange(size), np.zeros(size, bool))
@@ -119,48 +150,25 @@ class Update:
         for name, tensor in earlier.items():
             inputs[name].copy_(tensor)
 
-    def witnesses(self, state: State, report: Report) -> list[Tensor]:
-        """Adam's first step is the same for any size of gradient, so the weights would say little."""
+    def tensors_to_compare(self, state: State, report: Report) -> list[Tensor]:
+        """Return the optimisers' moments and the metrics, on which two devices must agree after a round.
+
+        The weights would show little, because Adam's first step has the same size for any gradient.
+        """
         moments = [tensor for name, tensor in state.items() if ".optimizer." in name]
         return [*moments, torch.stack(list(report.overall.values()))]
 
 
-@dataclass
-class Weights:
-    """The networks, as an agent sees them between rounds."""
-
-    assembly: Assembly
-    state: State
-
-    def weights(self, name: str) -> State:
-        """A network's live tensors by name, an ensemble's stacked. They may be changed in place."""
-        return self.assembly.networks[name].flat.named(self.state[f"{name}.weights"])
-
-    def reset(self, name: str, keep: float = 0.0) -> None:
-        """Draw a network anew, with its slow copy and its optimiser. It keeps this share of its present weights."""
-        network, old = self.assembly.networks[name], self.state[f"{name}.weights"]
-        prepare(modules := [network.build() for _ in range(network.plan.members or 1)], self.assembly.spec.task_names)
-        new = torch.stack(list(map(vector_of, modules))).view(old.shape).to(old.device)
-        for key, tensor in fresh_state(self.assembly, name, new.lerp(old, keep)).items():
-            self.state[key].copy_(tensor)
+def _task_means(values: Tensor, task: Tensor, tasks: int) -> Tensor:
+    in_task = task_mask(task, tasks)
+    return (in_task * values).sum(1) / in_task.sum(1)
 
 
-def fresh_state(assembly: Assembly, name: str, weights: Tensor) -> State:
-    network = assembly.networks[name]
-    with beside(weights):
-        state = {f"{name}.optimizer.{key}": tensor for key, tensor in network.optimizer.init(weights).items()}
-    return {f"{name}.weights": weights} | state | ({f"{name}.target": weights} if network.plan.target else {})
-
-
-def _by_task(values: Tensor, task: Tensor, tasks: int) -> Tensor:
-    members = membership(task, tasks)
-    return (members * values).sum(1) / members.sum(1)
-
-
-def _check_room(needed: int, device: torch.device) -> None:
-    """On a GPU, replay takes all of its memory at once."""
+def _check_gpu_memory(needed: int, device: torch.device) -> None:
+    """Refuse a replay buffer that does not fit. On a GPU, the buffer takes all of its memory at the start."""
     torch.cuda.empty_cache()
-    if needed > 0.9 * (free := torch.cuda.mem_get_info(device)[0]):
+    free, _ = torch.cuda.mem_get_info(device)
+    if needed > 0.9 * free:
         raise InputError(
             f"'sac.replay_size' needs {needed / 1e9:.1f} GB, and {device} has {free / 1e9:.1f} GB free. "
             "Lower it, or set 'train.device: cpu'."

@@ -1,4 +1,4 @@
-"""Ways to run the update: eagerly, as a compiled library on a CPU, or as a CUDA graph."""
+"""The three engines that can run the update: eager, a compiled library on the CPU, and a CUDA graph."""
 
 import logging
 import time
@@ -17,51 +17,63 @@ log = logging.getLogger(__name__)
 
 
 class Eager:
-    """An engine holds the update's `state` and `inputs` on its device, and `step` moves the state on by a round."""
+    """The engine that calls the update as plain PyTorch, and the base class of the other engines.
+
+    An engine keeps the update's `state` and `inputs` on its device.
+    """
 
     name = "eager"
 
     def __init__(self, update: Program, device: torch.device) -> None:
-        self.update, self.device = update, device
+        self.update = update
+        self.device = device
         self.state, self.inputs = update.start(device)
         self._report: Any = None
 
     def ready(self) -> bool:
+        """Return whether `step` may be called now."""
         return True
 
     def await_build(self) -> None:
-        pass
+        """Wait until compiling has ended. This engine compiles nothing."""
 
     def step(self) -> None:
+        """Run one round, and keep the new state."""
         state, self._report = self.update(self.state, self.inputs)
-        self.state = {name: state[name] for name in self.state}  # a library takes them in this order
+        self.state = {name: state[name] for name in self.state}  # keep the order, which a library relies on
 
     def report(self) -> Any:
+        """Return the latest round's report, or None before the first round."""
         return self._report
 
     def rewind(self, state: State) -> None:
-        """To a state from before any round."""
+        """Go back to a state that was saved before any round, and forget the report."""
         self._report = None
         for name, tensor in state.items():
             self.state[name].copy_(tensor)
 
     def close(self) -> None:
-        pass
+        """Stop any compiling that is still in progress."""
 
 
 class Compiled(Eager):
-    """Runs eagerly, or waits if results must repeat, until another process has built the library."""
+    """The engine that runs the update as a compiled library on the CPU.
 
-    def __init__(self, update: Program, low_precision: bool, threads: int, own_parts: bool, wait: bool) -> None:
+    Another process builds the library. Until then this engine runs eagerly or, with `wait`, is not ready.
+    Waiting makes a run repeatable, because eager and compiled rounds differ in their rounding.
+    """
+
+    def __init__(self, update: Program, low_precision: bool, threads: int, has_user_plug_ins: bool, wait: bool) -> None:
         super().__init__(update, torch.device("cpu"))
-        self._low_precision, self._wait = low_precision, wait
+        self._low_precision = low_precision
+        self._wait = wait
         self._library: Library | None = None
         self._outputs: Sequence[Tensor] = ()
         self._build: Build | None = None
         try:
             self._traced = Traced(update, self.state, self.inputs, low_precision)
-            # In built-in parts, every index comes from a checked task or a ring's size.
-            self._build = Build(self._traced.source(), threads, check_indices=own_parts)
+            # Built-in plug-ins need no bounds checks: their indices come from checked tasks and the buffer's size.
+            self._build = Build(self._traced.source(), threads, check_indices=has_user_plug_ins)
         except NOT_FAULTS:
             raise
         except Exception as error:
@@ -71,9 +83,11 @@ class Compiled(Eager):
             log.info(f"compiling the update, which is kept for later runs; until then {meanwhile}")
 
     def ready(self) -> bool:
+        """Switch to the library if it has just been built. Return whether `step` may be called now."""
         if self._build and self._build.done():
             try:
-                self._library, self.name = self._build.finish(), "compiled"
+                self._library = self._build.finish()
+                self.name = "compiled"
                 log.info(f"the update is compiled ({'bfloat16' if self._low_precision else 'float32'} products)")
             except (RuntimeError, OSError) as error:
                 log.warning(f"updates run eagerly: compiling failed ({first_line(error)})")
@@ -102,7 +116,10 @@ class Compiled(Eager):
 
 
 class CudaGraph(Eager):
-    """Replays one captured round, which writes the new state over the old. Its tensors keep their addresses."""
+    """The engine that captures one round as a CUDA graph, and replays the graph at each step.
+
+    The graph writes the new state over the old, so the tensors of `state` and `inputs` must keep their addresses.
+    """
 
     name = "cuda graph"
 
@@ -120,11 +137,11 @@ class CudaGraph(Eager):
     def _capture(self) -> torch.cuda.CUDAGraph:
         log.info("compiling the update for CUDA")
         traced = Traced(self.update, self.state, self.inputs, self._low_precision)
-        # Kept, since the graph has only the addresses of its kernels and constants.
+        # The function must stay alive, because the graph holds only the addresses of its kernels and constants.
         self._function = torch.compile(traced.graph, fullgraph=True, dynamic=False)
         torch.cuda.synchronize()
         with torch.cuda.stream(torch.cuda.Stream()):  # type: ignore[no-untyped-call]
-            self._function(*traced.example)  # the warm-up that capturing needs; being pure, it changes nothing
+            self._function(*traced.example)  # capturing needs a warm-up call, which changes no state
         torch.cuda.synchronize()
         graph = torch.cuda.CUDAGraph()
         with torch.cuda.graph(graph):
@@ -137,5 +154,5 @@ class CudaGraph(Eager):
 
 def _why_untraceable(error: Exception) -> str:
     if "data-dependent" in str(error) or "DataDependent" in type(error).__name__:
-        return "a part branches on a tensor's value, or gives a tensor a shape that depends on it. Try torch.where"
+        return "a plug-in branches on a tensor's value, or makes a shape that depends on a value. Try torch.where"
     return f"the update cannot be compiled ({first_line(error)})"

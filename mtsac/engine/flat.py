@@ -1,4 +1,7 @@
-"""A network as a pure function of one vector, so that the optimiser is one operation and not one for each layer."""
+"""Calls a network as a pure function of one vector that holds all its weights.
+
+An optimiser's step is then one operation for the whole network, instead of one for each layer.
+"""
 
 from collections.abc import Mapping
 from typing import Any, NamedTuple
@@ -12,55 +15,58 @@ from mtsac.extensions.logged_values import recording
 from mtsac.networks.building import with_auxiliary_loss
 
 
-class Pass(NamedTuple):
-    """One call of a network."""
+class ForwardResult(NamedTuple):
+    """All that one call of a network gives."""
 
     outputs: Tensor
-    losses: list[Tensor]  # its auxiliary loss, if it has one
-    logged: State
-    buffers: State  # as a call in training mode has left them
+    losses: list[Tensor]  # the network's auxiliary loss, or nothing
+    logged: State  # what the network gave to `mtsac.log`
+    buffers: State  # the buffers after a call in training mode, such as BatchNorm's running statistics
 
 
 class FlatNetwork:
-    """The vector is the state_dict, end to end. Several of them, stacked, are an ensemble."""
+    """A torch module whose weights are passed to each call, as the tensors of its state_dict end to end.
+
+    `vectors` is [weights] for one network, or [members, weights] for an ensemble, whose outputs are stacked.
+    """
 
     def __init__(self, module: nn.Module) -> None:
         register_plain_tensors(module)
-        self.module, self.low_precision = module, False
-        claims = vars(type(module))  # not inherited: a subclass has its own forward
-        self.vectorisable = bool(claims.get("vectorisable"))
-        self.takes_rows_by_task = bool(claims.get("takes_rows_by_task"))
-        self._like = module.state_dict(keep_vars=True)
+        self.module = module
+        self.low_precision = False  # whether matrix products run in bfloat16
+        declared = vars(type(module))  # a subclass has its own `forward`, so it does not inherit these promises
+        self.vectorisable = bool(declared.get("vectorisable"))
+        self.takes_rows_by_task = bool(declared.get("takes_rows_by_task"))
+        self._templates = module.state_dict(keep_vars=True)  # for each tensor's shape, type and `requires_grad`
 
     def named(self, vectors: Tensor) -> State:
-        pieces = torch.split(vectors, [like.numel() for like in self._like.values()], -1)
-        return {
-            name: (piece if like.requires_grad else piece.detach().to(like.dtype)).view(vectors.shape[:-1] + like.shape)
-            for (name, like), piece in zip(self._like.items(), pieces, strict=True)
-        }
+        """Split the vectors into the module's tensors, by name."""
+        pieces = torch.split(vectors, [template.numel() for template in self._templates.values()], -1)
+        tensors = {}
+        for (name, template), piece in zip(self._templates.items(), pieces, strict=True):
+            values = piece if template.requires_grad else piece.detach().to(template.dtype)
+            tensors[name] = values.view(vectors.shape[:-1] + template.shape)
+        return tensors
 
     def untrained(self, vectors: Tensor) -> State:
-        """Its buffers and frozen weights."""
-        return {name: piece for name, piece in self.named(vectors).items() if not self._like[name].requires_grad}
+        """Return the buffers and the frozen weights, by name."""
+        return {name: piece for name, piece in self.named(vectors).items() if not self._templates[name].requires_grad}
 
     def replaced(self, vectors: Tensor, tensors: Mapping[str, Tensor]) -> Tensor:
-        start, members = 0, vectors.shape[:-1]
-        for name, like in self._like.items():
+        """Return the vectors with these named tensors in place of their own. The arguments are not changed."""
+        members = vectors.shape[:-1]
+        start = 0
+        for name, template in self._templates.items():
             if name in tensors:
-                values = tensors[name].float().expand(members + like.shape).reshape(*members, -1)
-                vectors = vectors.slice_scatter(values, len(members), start, start + like.numel())
-            start += like.numel()
+                values = tensors[name].float().expand(members + template.shape).reshape(*members, -1)
+                vectors = vectors.slice_scatter(values, len(members), start, start + template.numel())
+            start += template.numel()
         return vectors
 
-    def __call__(self, vectors: Tensor, inputs: Tensor, task: Tensor, training: bool = False) -> Pass:
-        if vectors.ndim > 1 and self.vectorisable:
-            # A copy for each, or vmap lays the first layer out transposed, which slows all that follows it.
-            copies = inputs.expand(len(vectors), *inputs.shape)
-            return self._mapped((0, 0, None), vectors, copies, task, training)
+    def __call__(self, vectors: Tensor, inputs: Tensor, task: Tensor, training: bool = False) -> ForwardResult:
+        """Run the network, or each member of the ensemble, on the same rows."""
         if vectors.ndim > 1:
-            each = (self(vector, inputs, task, training) for vector in vectors)
-            stacked: Pass = tree_map(lambda *members: torch.stack(members), *each)
-            return stacked
+            return self._call_ensemble(vectors, inputs, task, training)
         buffers = {name: piece.clone() for name, piece in self.untrained(vectors).items()} if training else {}
         tensors = self.named(vectors) | buffers
         precision = torch.autocast(vectors.device.type, torch.bfloat16, enabled=self.low_precision, cache_enabled=False)
@@ -68,39 +74,60 @@ class FlatNetwork:
             result = torch.func.functional_call(self.module.train(training), tensors, (inputs, task), tie_weights=False)
         outputs, loss = with_auxiliary_loss(result)
         buffers = {name: tensors[name].detach().float() for name in buffers}
-        return Pass(outputs.float(), [] if loss is None else [loss.float()], means(logged), buffers)
+        return ForwardResult(outputs.float(), [] if loss is None else [loss.float()], mean_values(logged), buffers)
 
-    def by_task(self, vectors: Tensor, inputs: Tensor, tasks: int, group: int, training: bool) -> Pass:
-        """Of an ensemble, on batches end to end that have `group` rows of each task in turn."""
-        by_task = inputs.view(-1, tasks, group, inputs.shape[1]).transpose(0, 1).flatten(1, 2)
-        call = self(vectors, by_task, torch.arange(tasks), training)
+    def call_by_task(
+        self, vectors: Tensor, inputs: Tensor, tasks: int, rows_per_task: int, training: bool
+    ) -> ForwardResult:
+        """Run an ensemble whose class has `takes_rows_by_task` on inputs regrouped to [tasks, rows, inputs].
 
-        def in_order(values: Tensor) -> Tensor:
-            return torch.unflatten(values, 2, (-1, group)).transpose(1, 2).flatten(1, 3)
+        `inputs` is one or more batches end to end. A batch has `rows_per_task` rows of each task, in the tasks' order.
+        """
+        by_task = inputs.view(-1, tasks, rows_per_task, inputs.shape[1]).transpose(0, 1).flatten(1, 2)
+        result = self(vectors, by_task, torch.arange(tasks), training)
 
-        losses = [in_order(loss) if loss.shape == call.outputs.shape[:3] else loss for loss in call.losses]
-        return call._replace(outputs=in_order(call.outputs), losses=losses)
+        def in_batch_order(values: Tensor) -> Tensor:
+            return torch.unflatten(values, 2, (-1, rows_per_task)).transpose(1, 2).flatten(1, 3)
 
-    def in_groups(self, copies: Tensor, inputs: Tensor, task: Tensor, training: bool) -> Pass:
-        """With a copy of the weights, [..., groups, weights], for each of equal groups of rows."""
-        if copies.ndim > 2:
-            each = torch.func.vmap(self.in_groups, (0, 0, None, None), randomness="different")
-            stacked: Pass = each(copies, inputs.expand(len(copies), -1, -1), task, training)
+        losses = [in_batch_order(loss) if loss.shape == result.outputs.shape[:3] else loss for loss in result.losses]
+        return result._replace(outputs=in_batch_order(result.outputs), losses=losses)
+
+    def call_with_task_copies(self, copies: Tensor, inputs: Tensor, task: Tensor, training: bool) -> ForwardResult:
+        """Run each task's rows on that task's copy of the weights. `copies` is [..., tasks, weights].
+
+        The batch has equally many rows of each task, in the tasks' order.
+        """
+        if copies.ndim > 2:  # an ensemble
+            call_members = torch.func.vmap(self.call_with_task_copies, (0, 0, None, None), randomness="different")
+            stacked: ForwardResult = call_members(copies, inputs.expand(len(copies), -1, -1), task, training)
             return stacked
-        groups = len(copies), -1
-        call = self._mapped((0, 0, 0), copies, inputs.reshape(*groups, inputs.shape[1]), task.view(groups), training)
-        losses = [loss.reshape(groups).expand(call.outputs.shape[:2]).flatten() for loss in call.losses]
-        buffers = {name: each.mean(0) for name, each in call.buffers.items()}
-        return Pass(call.outputs.flatten(0, 1), losses, call.logged, buffers)
+        by_task = len(copies), -1
+        grouped_inputs = inputs.reshape(*by_task, inputs.shape[1])
+        result = self._vmap((0, 0, 0), copies, grouped_inputs, task.view(by_task), training)
+        losses = [loss.reshape(by_task).expand(result.outputs.shape[:2]).flatten() for loss in result.losses]
+        buffers = {name: values.mean(0) for name, values in result.buffers.items()}
+        return ForwardResult(result.outputs.flatten(0, 1), losses, result.logged, buffers)
 
-    def _mapped(self, over: tuple[int | None, ...], *arguments: Any) -> Pass:
-        stacked: Pass = torch.func.vmap(self, (*over, None), randomness="different")(*arguments)
+    def _call_ensemble(self, vectors: Tensor, inputs: Tensor, task: Tensor, training: bool) -> ForwardResult:
+        if self.vectorisable:
+            # With shared inputs, vmap would lay the first layer's outputs out transposed, which slows the later layers.
+            member_inputs = inputs.expand(len(vectors), *inputs.shape)
+            return self._vmap((0, 0, None), vectors, member_inputs, task, training)
+        results = (self(vector, inputs, task, training) for vector in vectors)
+        stacked: ForwardResult = tree_map(lambda *members: torch.stack(members), *results)
+        return stacked
+
+    def _vmap(self, in_dims: tuple[int | None, ...], *arguments: Any) -> ForwardResult:
+        """Call the network under vmap. `in_dims` is for the vectors, the inputs and the task."""
+        stacked: ForwardResult = torch.func.vmap(self, (*in_dims, None), randomness="different")(*arguments)
         return stacked
 
 
 def vector_of(module: nn.Module) -> Tensor:
+    """Return the tensors of the module's state_dict end to end, in float32."""
     return torch.cat([tensor.float().flatten() for tensor in module.state_dict().values()])
 
 
-def means(logged: Mapping[str, Tensor | float]) -> State:
+def mean_values(logged: Mapping[str, Tensor | float]) -> State:
+    """Reduce each logged value to its mean, without a gradient."""
     return {key: torch.as_tensor(value).detach().float().mean() for key, value in logged.items()}

@@ -1,7 +1,8 @@
-"""Leaves out the columns that nothing reads, of a matrix product or of a concatenation, and moves that nothing needs.
+"""Rewrites of a traced graph that remove work whose result nothing reads.
 
-The actor's loss needs the critics' gradient by the action, but autograd works out that by the features too. And a
-batch joins its images to its numbers, in floats, only for the networks to take them apart again.
+For example, the actor's loss needs the critics' gradient with respect to the action only, but autograd also computes it
+with respect to the features. And a batch joins its images to its numbers as floats, only for the networks to separate
+them again. Each rewrite keeps the graph's outputs the same.
 """
 
 import operator
@@ -13,22 +14,26 @@ from torch.fx import GraphModule, Node
 aten = torch.ops.aten
 
 _SCALINGS = aten.div.Tensor, aten.sub.Tensor
-_MOVES = (
+_REARRANGEMENTS = (
     *(aten.view.default, aten.permute.default, aten.as_strided.default, aten.clone.default, aten.alias.default),
     *(aten.slice.Tensor, aten.split.Tensor, aten.split_with_sizes.default, operator.getitem),
 )
 
 
 def narrow_products(module: GraphModule, product: Callable[..., object]) -> None:
-    """Where only a slice of the columns of `product(left, right)` is read, take that slice of `right` instead."""
+    """Rewrite `product(left, right)[..., columns]` as `product(left, right[..., columns])`.
+
+    Views and sums may lie between the product and the slice, if they leave the columns alone.
+    """
     graph = module.graph
     graph.eliminate_dead_code()
     for node in graph.find_nodes(op="call_function", target=product):
-        path = [node]
+        path = [node]  # from the product to the slice
         while len(path[-1].users) == 1 and _keeps_columns(user := next(iter(path[-1].users)), path[-1]):
             path.append(user)
-        cut, *others = path[-1].users
-        if others or cut.target is not aten.slice.Tensor or len(cut.args) < 4 or not _is_last(cut.args[1], path[-1]):
+        cut, *other_users = path[-1].users
+        is_slice = cut.target is aten.slice.Tensor and len(cut.args) >= 4
+        if other_users or not is_slice or not _is_last_dimension(cut.args[1], path[-1]):
             continue
         with graph.inserting_before(node):
             node.update_arg(1, graph.call_function(aten.slice.Tensor, (node.args[1], -1, *cut.args[2:])))
@@ -41,32 +46,42 @@ def narrow_products(module: GraphModule, product: Callable[..., object]) -> None
 
 
 def transpose_products(module: GraphModule, product: Callable[..., object]) -> None:
-    """Where `product(left, right)` is only copied in transposed order, as an ensemble's gradients are, swap the two."""
+    """Rewrite a copy of `product(left, right).mT`, as in an ensemble's gradients, as `product(right.mT, left.mT)`."""
     graph = module.graph
     for copy in graph.find_nodes(op="call_function", target=aten.clone.default):
-        turned = copy.args[0]
-        if turned.target is not aten.permute.default or list(turned.args[1]) != [0, 2, 1]:
+        transposed = copy.args[0]
+        if transposed.target is not aten.permute.default or list(transposed.args[1]) != [0, 2, 1]:
             continue
-        node = turned.args[0]
+        node = transposed.args[0]
         while node.target is aten.view.default and _shape(node) == _shape(node.args[0]) and len(node.users) == 1:
             node = node.args[0]
-        if node.target is product and len(node.users) == len(turned.users) == 1 and copy.meta["val"].is_contiguous():
+        if (
+            node.target is product
+            and len(node.users) == len(transposed.users) == 1
+            and copy.meta["val"].is_contiguous()
+        ):
             with graph.inserting_before(copy):
-                operands = [graph.call_function(aten.permute.default, (one, [0, 2, 1])) for one in node.args[::-1]]
+                operands = [
+                    graph.call_function(aten.permute.default, (operand, [0, 2, 1])) for operand in node.args[::-1]
+                ]
                 copy.update_arg(0, graph.call_function(product, tuple(operands)))
     graph.eliminate_dead_code()
     module.recompile()
 
 
 def narrow_concatenations(module: GraphModule) -> None:
-    """Where columns are cut from one piece of a concatenation, or from some of its rows, cut them from that piece."""
+    """Rewrite `cat(pieces, 1)[:, columns]` as a slice of one piece, if all those columns lie in that piece.
+
+    The concatenation may first be split by rows, as a round's rows are split into batches.
+    """
     graph = module.graph
     for cut in graph.find_nodes(op="call_function", target=aten.slice.Tensor):
         joined, rows = cut.args[0], None
         if joined.target is operator.getitem and joined.args[0].target is aten.split.Tensor:
-            (joined, count, *along), index = joined.args[0].args, joined.args[1]
-            rows = 0, index * count, (index + 1) * count
-            if any(along):
+            split, index = joined.args
+            joined, count, *dimension = split.args
+            rows = 0, index * count, (index + 1) * count  # the arguments of a slice
+            if any(dimension):  # not a split by rows
                 continue
         if joined.target is not aten.cat.default or joined.args[1:] != (1,) or cut.args[1] != 1 or len(cut.args) != 4:
             continue
@@ -82,11 +97,19 @@ def narrow_concatenations(module: GraphModule) -> None:
 
 
 def narrow_windows(module: GraphModule, windows: Callable[..., object]) -> None:
-    """Where `windows(source, index, ends)` is cut from scaled bytes, cut it from the bytes, and scale their ends."""
+    """Make `windows(source, index, ends)` read an image's bytes, if `source` is only those bytes moved and scaled.
+
+    The kernel then scales each byte as it copies. `ends` tells the kernel what the bytes 0 and 255 become.
+    """
     graph = module.graph
     for cut in graph.find_nodes(op="call_function", target=windows):
-        path, source = list[Node](), cut.args[0]
-        while source.target in (*_MOVES, *_SCALINGS) and len(source.all_input_nodes) == 1 and not _is_bytes(source):
+        path: list[Node] = []  # the operations from the bytes to the kernel
+        source = cut.args[0]
+        while (
+            source.target in (*_REARRANGEMENTS, *_SCALINGS)
+            and len(source.all_input_nodes) == 1
+            and not _is_bytes(source)
+        ):
             path.insert(0, source)
             source = source.args[0]
         if not (path and _is_bytes(source)):
@@ -96,7 +119,7 @@ def narrow_windows(module: GraphModule, windows: Callable[..., object]) -> None:
             for step in path:
                 if step.target in _SCALINGS:
                     ends = graph.call_function(step.target, (ends, *step.args[1:]), step.kwargs)
-                    # A copy is laid out as the scaled numbers were, and `as_strided` relies on that.
+                    # A later `as_strided` relies on the memory layout of the scaled numbers, which a copy also has.
                     source = graph.call_function(aten.clone.default, (source,))
                 else:
                     source = graph.create_node(step.op, step.target, (source, *step.args[1:]), step.kwargs)
@@ -110,13 +133,16 @@ def _is_bytes(node: Node) -> bool:
 
 
 def _keeps_columns(node: Node, source: Node) -> bool:
+    """Return whether `node` is a sum or a view of `source` that leaves the last dimension as it is."""
     if node.target is aten.sum.dim_IntList:
         dimensions = node.args[1]
-        return isinstance(dimensions, list) and bool(dimensions) and not any(_is_last(d, source) for d in dimensions)
+        if not (isinstance(dimensions, list) and dimensions):  # a sum over everything
+            return False
+        return not any(_is_last_dimension(dimension, source) for dimension in dimensions)
     return node.target is aten.view.default and _shape(node)[-1:] == _shape(source)[-1:]
 
 
-def _is_last(dimension: object, node: Node) -> bool:
+def _is_last_dimension(dimension: object, node: Node) -> bool:
     return dimension in (-1, len(_shape(node)) - 1)
 
 

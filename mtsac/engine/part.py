@@ -1,4 +1,4 @@
-"""A user's class whose state is tensors, so that it can be traced, saved and resumed."""
+"""The base class of the plug-ins that run inside the update, and functions that read and swap their state."""
 
 import copy
 from collections.abc import Callable, Iterator, Mapping
@@ -15,23 +15,27 @@ Method = TypeVar("Method", bound=Callable[..., Any])
 
 
 class Part(nn.Module):
-    """Its state is the tensors that `__init__` keeps as attributes or buffers."""
+    """A plug-in that runs inside the update: an algorithm, objective, gradient rule, optimiser or sampler.
+
+    Its state is the tensors that `__init__` keeps as attributes or buffers. That state is compiled, saved and resumed.
+    """
 
     settings: SacSettings
-    tasks: int
-    hooks: ClassVar[tuple[str, ...]]  # what a subclass is meant to override
+    tasks: int  # how many tasks the run has
+    hooks: ClassVar[tuple[str, ...]]  # the names that a subclass is meant to override
 
     def __init__(self) -> None:
-        """There is no need to call this: the module is set up, with its sizes, before a subclass's `__init__` runs."""
+        """Do nothing. A subclass need not call this, because `create` sets the module up first."""
 
     @classmethod
     def create(cls, kwargs: dict[str, Any], **attributes: Any) -> Self:
-        part = cls.__new__(cls)
-        nn.Module.__init__(part)
-        vars(part).update(attributes)
-        cls.__init__(part, **copy.deepcopy(kwargs))
-        register_plain_tensors(part)
-        return part
+        """Make an instance. The `attributes` are set first, so that `__init__(**kwargs)` can already use them."""
+        plug_in = cls.__new__(cls)
+        nn.Module.__init__(plug_in)
+        vars(plug_in).update(attributes)
+        cls.__init__(plug_in, **copy.deepcopy(kwargs))
+        register_plain_tensors(plug_in)
+        return plug_in
 
     def log(self, key: str, value: Tensor | float) -> None:
         """Send the mean of `value` to the run's metrics."""
@@ -39,16 +43,18 @@ class Part(nn.Module):
 
 
 def optional(method: Method) -> Method:
-    """Marks a hook that costs nothing unless it is overridden, or patched."""
+    """Mark a method that the update skips unless a subclass overrides it or a program patches it."""
     vars(method)["is_optional"] = True
     return method
 
 
-def overrides(part: Part, method: str) -> bool:
-    return not hasattr(getattr(part, method), "is_optional")
+def overrides(plug_in: Part, method: str) -> bool:
+    """Return whether the plug-in has its own version of an `optional` method."""
+    return not hasattr(getattr(plug_in, method), "is_optional")
 
 
 def shaped(value: object, shape: tuple[int, ...], method: str, meaning: str) -> Tensor:
+    """Check the shape of what a plug-in's `method` returned, and return it in float32. `meaning` is for the error."""
     if not isinstance(value, Tensor) or value.shape != shape:
         found = f"shape {list(value.shape)}" if isinstance(value, Tensor) else type(value).__name__
         raise TypeError(f"{method} must return {meaning}, a tensor of shape {list(shape)}, not {found}")
@@ -56,7 +62,7 @@ def shaped(value: object, shape: tuple[int, ...], method: str, meaning: str) -> 
 
 
 def register_plain_tensors(module: nn.Module) -> None:
-    """Make them buffers outside the state_dict, so that they are found, and move with the module."""
+    """Turn tensor attributes into buffers outside the state_dict, so that they can be listed and moved to a device."""
     for owner in module.modules():
         for name, value in list(vars(owner).items()):
             if isinstance(value, Tensor):
@@ -64,41 +70,46 @@ def register_plain_tensors(module: nn.Module) -> None:
                 owner.register_buffer(name, value, persistent=False)
 
 
-def state_of(parts: nn.Module, prefix: str = "") -> State:
-    return {name: tensor.detach() for name, tensor in parts.named_buffers(prefix, remove_duplicate=False)}
-
-
-def beside(tensor: Tensor) -> AbstractContextManager[object]:
-    """Inside, tensors that are made without naming a device go where this one is."""
+def on_device_of(tensor: Tensor) -> AbstractContextManager[object]:
+    """Return a context in which new tensors go to this tensor's device by default."""
     return nullcontext() if tensor.is_cpu else tensor.device
+
+
+def state_of(module: nn.Module, prefix: str = "") -> State:
+    """Return the detached state of a plug-in, or of a module that holds plug-ins, by dotted name."""
+    return {name: tensor.detach() for name, tensor in module.named_buffers(prefix, remove_duplicate=False)}
 
 
 def copied(state: Mapping[str, Tensor]) -> State:
     return {name: tensor.clone() for name, tensor in state.items()}
 
 
-def load_state(parts: nn.Module, state: Mapping[str, Tensor], prefix: str = "") -> None:
-    for name, _ in list(parts.named_buffers(remove_duplicate=False)):
+def load_state(module: nn.Module, state: Mapping[str, Tensor], prefix: str = "") -> None:
+    """Make the module's buffers be these very tensors. Nothing is copied."""
+    for name, _ in list(module.named_buffers(remove_duplicate=False)):
         owner, _, attribute = name.rpartition(".")
-        setattr(parts.get_submodule(owner), attribute, state[f"{prefix}.{name}" if prefix else name])
+        setattr(module.get_submodule(owner), attribute, state[f"{prefix}.{name}" if prefix else name])
 
 
 @contextmanager
-def holding(parts: nn.Module, state: Mapping[str, Tensor], prefix: str = "") -> Iterator[None]:
-    """Inside, these tensors are the parts' state. Afterwards the earlier ones are again."""
-    # Not `state_of`: in a trace, detaching gives fake tensors, which are slow at every later use.
-    earlier = dict(parts.named_buffers(remove_duplicate=False))
-    load_state(parts, state, prefix)
+def holding(module: nn.Module, state: Mapping[str, Tensor], prefix: str = "") -> Iterator[None]:
+    """Give the module this state for the length of the block, and then its earlier state again."""
+    # `state_of` would detach. During tracing that gives fake tensors, which are slow at every later use.
+    earlier = dict(module.named_buffers(remove_duplicate=False))
+    load_state(module, state, prefix)
     try:
         yield
     finally:
-        load_state(parts, earlier)
+        load_state(module, earlier)
 
 
 @contextmanager
-def writing_to(parts: nn.Module, state: Mapping[str, Tensor], prefix: str = "") -> Iterator[None]:
-    """As `holding`, and what the parts assign is copied into `state`, whose tensors keep their addresses."""
-    with holding(parts, state, prefix), beside(next(iter(state.values()))):
+def writing_to(module: nn.Module, state: Mapping[str, Tensor], prefix: str = "") -> Iterator[None]:
+    """Give the module this state for the length of the block, and copy the module's changes back into `state`.
+
+    The tensors of `state` keep their addresses, which a CUDA graph relies on.
+    """
+    with holding(module, state, prefix), on_device_of(next(iter(state.values()))):
         yield
-        for name, tensor in state_of(parts, prefix).items():
+        for name, tensor in state_of(module, prefix).items():
             state[name].copy_(tensor)

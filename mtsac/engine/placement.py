@@ -1,8 +1,9 @@
-"""Chooses the device and the engine. One on a GPU has to agree with the eager CPU update first."""
+"""Chooses the learner's device and engine. A GPU engine is used only if a trial round agrees with the CPU."""
 
 import logging
 import shutil
 from collections.abc import Callable, Sequence
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -18,95 +19,112 @@ from mtsac.settings.schema import TrainSettings
 log = logging.getLogger(__name__)
 
 CPU = torch.device("cpu")
-# Below either, compiling costs more than it saves.
-MIN_UPDATES, MIN_MINUTES = 8000, 2.0
-# Of the relative difference in a round's gradients, by the precision of its products.
-TOLERANCE = {False: 0.01, True: 0.2}
+# In a run that is shorter than either of these, compiling costs more time than it saves.
+MIN_UPDATES = 8000
+MIN_MINUTES = 2.0
+# How far a GPU's gradients may be from the CPU's, relative to their norm.
+_FLOAT32_TOLERANCE = 0.01
+_BFLOAT16_TOLERANCE = 0.2
 
-Trial = tuple[str, Callable[[], Eager], float]  # a description, its engine, and the difference that it may show
+
+class Candidate(NamedTuple):
+    """An engine to try."""
+
+    description: str
+    make: Callable[[], Eager]
+    tolerance: float
 
 
-def start_engine(make: Callable[[], Program], train: TrainSettings, own_parts: bool) -> Eager:
-    """Each trial makes its own program, since a GPU that has failed may not give tensors back."""
-    device, update = choose_device(train), make()
-    trials = _gpu_trials(make, train, device) if device != CPU else []
-    if trials and (engine := first_that_agrees(update, trials, asked_for=train.device != "auto")):
-        return engine
+def start_engine(make_update: Callable[[], Program], train: TrainSettings, has_user_plug_ins: bool) -> Eager:
+    """Return the fastest engine that the settings allow and that works on this machine.
+
+    Each GPU engine gets an update of its own, because a GPU that has failed may not give its tensors back.
+    """
+    device = choose_device(train)
+    update = make_update()
+    if device != CPU:
+        candidates = _gpu_candidates(make_update, train, device)
+        if engine := first_that_agrees(update, candidates, asked_for=train.device != "auto"):
+            return engine
     log.info("the learner runs on the CPU")
     keep_freed_memory()
     if reason := _reason_not_to_compile(train) or _missing_compiler():
         log.info(f"updates run eagerly: {reason}")
         return Eager(update, CPU)
-    native = bool(torch.cpu.get_capabilities().get("avx512_bf16"))
-    low_precision = native if train.precision == "auto" else train.precision == "bfloat16"
-    return Compiled(update, low_precision, train.threads, own_parts, wait=train.deterministic)
+    cpu_has_bfloat16 = bool(torch.cpu.get_capabilities().get("avx512_bf16"))
+    low_precision = cpu_has_bfloat16 if train.precision == "auto" else train.precision == "bfloat16"
+    return Compiled(update, low_precision, train.threads, has_user_plug_ins, wait=train.deterministic)
 
 
 def choose_device(train: TrainSettings) -> torch.device:
+    """Resolve `train.device`. `auto` is a GPU if there is one, unless the run must be deterministic."""
     if train.device == "cpu" or (train.device == "auto" and (train.deterministic or not torch.cuda.is_available())):
         return CPU
-    index, count = int(train.device.partition(":")[2] or 0), torch.cuda.device_count()
+    index = int(train.device.partition(":")[2] or 0)
+    count = torch.cuda.device_count()
     if index >= count:
         raise InputError(f"'train.device' is {train.device}, but torch sees {count} CUDA devices. Use 'auto'.")
     return torch.device("cuda", index)
 
 
-def first_that_agrees(update: Program, trials: Sequence[Trial], asked_for: bool = False) -> Eager | None:
-    """Run one round on each engine in turn, and step down from any that fails or differs.
+def first_that_agrees(update: Program, candidates: Sequence[Candidate], asked_for: bool = False) -> Eager | None:
+    """Return the first candidate engine whose trial round agrees with the eager round on the CPU, if any does.
 
-    Settings that do not fit a device are an error only where it was `asked_for`.
+    If the user `asked_for` the device, settings that do not fit on it are an error. Otherwise they only rule it out.
     """
     fatal = (InputError, *NOT_FAULTS) if asked_for else NOT_FAULTS
-    expected, again = (_try(Eager(update, CPU), seed) for seed in range(2))
-    # What parts draw for themselves differs between devices, so where that shows, only finiteness can be checked.
-    comparable = all(map(torch.equal, expected, again))
+    expected = _trial_round(Eager(update, CPU), seed=0)
+    with_other_seed = _trial_round(Eager(update, CPU), seed=1)
+    # Devices draw different random numbers. If a plug-in's draws change the result, only finiteness can be checked.
+    comparable = all(map(torch.equal, expected, with_other_seed))
     engine: Eager | None
-    for description, make, tolerance in trials:
+    for description, make, tolerance in candidates:
         try:
-            difference = max(map(_difference, _try(engine := make(), seed=0), expected))
+            engine = make()
+            difference = max(map(_relative_difference, _trial_round(engine, seed=0), expected))
             if not difference <= (tolerance if comparable else 1e30):
                 raise ArithmeticError(f"its round differs from the CPU's by {difference:.1%}")
         except fatal:
             raise
         except Exception as error:
             log.warning(f"not using {description}: {first_line(error)}")
-            engine = None  # and with it, its memory
+            engine = None  # free its memory before the next engine is made
         else:
             log.info(f"the learner runs on {description}")
             return engine
     return None
 
 
-def _gpu_trials(make: Callable[[], Program], train: TrainSettings, device: torch.device) -> list[Trial]:
-    rounded = train.precision == "bfloat16"
-    graph = f"{device}, as a graph", lambda: CudaGraph(make(), device, rounded), TOLERANCE[rounded]
-    eager = f"{device}, eagerly", lambda: Eager(make(), device), TOLERANCE[False]
+def _gpu_candidates(make_update: Callable[[], Program], train: TrainSettings, device: torch.device) -> list[Candidate]:
+    low_precision = train.precision == "bfloat16"
+    tolerance = _BFLOAT16_TOLERANCE if low_precision else _FLOAT32_TOLERANCE
+    graph = Candidate(f"{device}, as a graph", lambda: CudaGraph(make_update(), device, low_precision), tolerance)
+    eager = Candidate(f"{device}, eagerly", lambda: Eager(make_update(), device), _FLOAT32_TOLERANCE)
     return [eager] if _reason_not_to_compile(train) else [graph, eager]
 
 
-def _try(engine: Eager, seed: int) -> list[Tensor]:
-    """One round on made-up numbers, after which the engine is as it was."""
-    first = copied(engine.state)
+def _trial_round(engine: Eager, seed: int) -> list[Tensor]:
+    """Run one round on dummy inputs, undo it, and return the tensors to compare."""
+    before = copied(engine.state)
     with engine.update.made_up(), torch.random.fork_rng(devices=[]):
         torch.default_generator.manual_seed(seed)
         engine.step()
-    found = [tensor.cpu().clone() for tensor in engine.update.witnesses(engine.state, engine.report())]
-    engine.rewind(first)
-    return found
+    results = [tensor.cpu().clone() for tensor in engine.update.tensors_to_compare(engine.state, engine.report())]
+    engine.rewind(before)
+    return results
 
 
-def _difference(found: Tensor, expected: Tensor) -> float:
+def _relative_difference(found: Tensor, expected: Tensor) -> float:
+    """Return |found - expected| / |expected|, or infinity if that is not finite."""
     return float(((found - expected).norm() / (expected.norm() + 1e-12)).nan_to_num(torch.inf, torch.inf))
 
 
 def _reason_not_to_compile(train: TrainSettings) -> str | None:
     if train.compile is False:
         return "'train.compile' is off"
-    short = (
-        train.planned_updates + train.total_steps * train.spare_updates_per_step < MIN_UPDATES
-        or (train.max_minutes or MIN_MINUTES) < MIN_MINUTES
-    )
-    if train.compile == "auto" and short:
+    most_updates = train.planned_updates + train.total_steps * train.spare_updates_per_step
+    is_short = most_updates < MIN_UPDATES or (train.max_minutes or MIN_MINUTES) < MIN_MINUTES
+    if train.compile == "auto" and is_short:
         return "the run is too short to repay compiling"
     return None
 

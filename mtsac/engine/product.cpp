@@ -1,4 +1,6 @@
-// The compiled update's float32 matrix product, and its patches. See product.py for why they are not a library's.
+// Two kernels for the compiled update: a batched float32 matrix product, and a copy of indexed rows ("windows").
+// product.py says why they are faster than a library's. Throughout, c = a x b, where a is rows by depth, and b is
+// depth by columns. A panel is a block of b that has been copied into contiguous memory.
 #include <torch/csrc/inductor/aoti_torch/c/shim.h>
 
 #include <algorithm>
@@ -25,7 +27,7 @@ constexpr int LANES = 4, VECTORS = 4;
 constexpr int LANES = 4, VECTORS = 2;
 #endif
 constexpr int ROWS = 6;
-constexpr int64_t COLUMNS = LANES * VECTORS, DEPTH = 400;  // of a packed panel, which stays in the cache
+constexpr int64_t COLUMNS = LANES * VECTORS, DEPTH = 400;  // a panel of this size stays in the cache
 
 typedef float Vector __attribute__((vector_size(4 * LANES), aligned(4)));
 
@@ -38,7 +40,7 @@ struct Matrix {
   Matrix transposed() const { return {data, column_stride, row_stride}; }
 };
 
-// Four by four, in a form that compilers turn into shuffles.
+// Transpose a four by four block, in a form that compilers turn into shuffles.
 inline void transpose(const float* from, int64_t stride, float* to, int64_t pitch) {
   typedef float Four __attribute__((vector_size(16), aligned(4)));
   auto column = [&](int j) { return *reinterpret_cast<const Four*>(from + j * stride); };
@@ -50,11 +52,11 @@ inline void transpose(const float* from, int64_t stride, float* to, int64_t pitc
   for (int d = 0; d < 4; d++) std::memcpy(to + d * pitch, &rows[d], sizeof(Four));
 }
 
-// Into rows that are `pitch` apart, padded with zeros.
+// Copy a block of b into a panel whose rows are `pitch` floats apart, and pad the rows with zeros.
 __attribute__((noinline)) void pack(Matrix b, int64_t depth, int64_t columns, float* panel, int64_t pitch) {
   if (columns < pitch) std::memset(panel, 0, depth * pitch * sizeof(float));
   if (b.column_stride == 1) {
-    for (int64_t d = 0; d < depth; d++) {  // a call of memcpy would cost more than so short a row
+    for (int64_t d = 0; d < depth; d++) {  // a call of memcpy would cost more than copying such a short row
       int64_t j = 0;
       for (; j + LANES <= columns; j += LANES)
         *reinterpret_cast<Vector*>(panel + d * pitch + j) = *reinterpret_cast<const Vector*>(&b(d, j));
@@ -74,17 +76,17 @@ __attribute__((noinline)) void pack(Matrix b, int64_t depth, int64_t columns, fl
     }
 }
 
-__attribute__((noinline)) Vector load_part(const float* from, int64_t count) {
+__attribute__((noinline)) Vector load_partial(const float* from, int64_t count) {
   Vector values = {};
   for (int64_t j = 0; j < count; j++) values[j] = from[j];
   return values;
 }
 
-__attribute__((noinline)) void store_part(Vector values, float* to, int64_t count) {
+__attribute__((noinline)) void store_partial(Vector values, float* to, int64_t count) {
   for (int64_t j = 0; j < count; j++) to[j] = values[j];
 }
 
-// c = a x panel, or c += that. WIDTH is the number of vectors that `columns` take.
+// Compute c = a x panel or, with `add`, c += a x panel. WIDTH is the number of vectors that hold `columns` floats.
 template <int WIDTH>
 void multiply_panel(Matrix a, const float* panel, Matrix c, int64_t rows, int64_t depth, int64_t columns, bool add) {
   if constexpr (WIDTH > 1)
@@ -96,12 +98,12 @@ void multiply_panel(Matrix a, const float* panel, Matrix c, int64_t rows, int64_
     const float* left[ROWS];
 #pragma GCC unroll 8
     for (int i = 0; i < ROWS; i++) {
-      int64_t row = std::min(top + i, rows - 1);  // past the end, the last row again
+      int64_t row = std::min(top + i, rows - 1);  // past the end, repeat the last row
       left[i] = &a(row, 0);
 #pragma GCC unroll 8
       for (int v = 0; v < WIDTH; v++) {
         const float* from = &c(row, v * LANES);
-        sums[i][v] = !add ? Vector{} : whole(v) ? *reinterpret_cast<const Vector*>(from) : load_part(from, last);
+        sums[i][v] = !add ? Vector{} : whole(v) ? *reinterpret_cast<const Vector*>(from) : load_partial(from, last);
       }
     }
 #pragma GCC unroll 4
@@ -121,11 +123,12 @@ void multiply_panel(Matrix a, const float* panel, Matrix c, int64_t rows, int64_
         if (whole(v))
           *reinterpret_cast<Vector*>(out) = sums[i][v];
         else
-          store_part(sums[i][v], out, last);
+          store_partial(sums[i][v], out, last);
       }
   }
 }
 
+// The dense kernel.
 void multiply(Matrix a, Matrix b, Matrix c, int64_t rows, int64_t depth, int64_t columns) {
   alignas(64) float panel[DEPTH * COLUMNS];
   for (int64_t d = 0; d < depth; d += DEPTH)
@@ -136,8 +139,8 @@ void multiply(Matrix a, Matrix b, Matrix c, int64_t rows, int64_t depth, int64_t
     }
 }
 
-// After a ReLU, half or more of the left-hand matrix is zero. The functions below take a row's other entries only.
-constexpr int SPARSE_DEPTH = 64;  // of a panel that fits the first-level cache
+// After a ReLU, half or more of the left-hand matrix is zero. The sparse kernels below skip those entries.
+constexpr int SPARSE_DEPTH = 64;  // a panel of this depth fits the first-level cache
 constexpr int LINE = 16;  // floats in a line of the cache
 
 inline uint64_t nonzero_lanes(const float* from) {
@@ -151,7 +154,7 @@ inline uint64_t nonzero_lanes(const float* from) {
 #endif
 }
 
-// Bit d of a row's mask says that its entry d is not zero.
+// Fill in a mask for each row of a. Bit d of the mask is set if the row's entry d is not zero.
 void find_nonzero(Matrix a, int64_t rows, int64_t depth, uint64_t* masks) {
   int64_t i = 0;
   if (a.row_stride == 1) {
@@ -172,7 +175,7 @@ void find_nonzero(Matrix a, int64_t rows, int64_t depth, uint64_t* masks) {
   }
 }
 
-// Takes HEIGHT rows at a time, and skips the entries that are zero in all of them.
+// Multiply HEIGHT rows of a at a time with a panel, and skip the entries that are zero in all of those rows.
 template <int HEIGHT, int WIDTH>
 void multiply_sparse_panel(Matrix a, const uint64_t* masks, const float* panel, Matrix c, int64_t rows, int width, bool add) {
   if constexpr (WIDTH > 1)
@@ -184,7 +187,7 @@ void multiply_sparse_panel(Matrix a, const uint64_t* masks, const float* panel, 
 #pragma GCC unroll 8
     for (int i = 0; i < HEIGHT; i++) {
       int64_t row = std::min(top + i, rows - 1);
-      int64_t soon = std::min(row + 2 * HEIGHT, rows - 1);  // rows lie too far apart for the CPU to foresee them
+      int64_t soon = std::min(row + 2 * HEIGHT, rows - 1);  // rows lie too far apart for the CPU's own prefetching
       left[i] = &a(row, 0), out[i] = reinterpret_cast<Vector*>(&c(row, 0)), mask |= masks[row];
 #pragma GCC unroll 16
       for (int j = 0; j < WIDTH * LANES; j += LINE) __builtin_prefetch(&c(soon, j));
@@ -208,7 +211,7 @@ void multiply_sparse_panel(Matrix a, const uint64_t* masks, const float* panel, 
   }
 }
 
-// `columns` is a multiple of LANES.
+// The sparse kernel. `columns` must be a multiple of LANES.
 template <int HEIGHT, int WIDTH>
 void multiply_sparse(Matrix a, Matrix b, Matrix c, int64_t rows, int64_t depth, int64_t columns) {
   alignas(64) float panel[SPARSE_DEPTH * WIDTH * LANES];
@@ -225,7 +228,7 @@ void multiply_sparse(Matrix a, Matrix b, Matrix c, int64_t rows, int64_t depth, 
   }
 }
 
-// How many eighths of the entries are not zero, judged by a sample.
+// Estimate from a sample how many eighths of a's entries are not zero.
 int64_t eighths_filled(Matrix a, int64_t rows, int64_t depth) {
   constexpr uint32_t SAMPLE = 128;
   int nonzero = 0;
@@ -233,8 +236,8 @@ int64_t eighths_filled(Matrix a, int64_t rows, int64_t depth) {
   return 8 * nonzero / SAMPLE;
 }
 
-// Which of these is fastest depends on the CPU and on where the zeros lie, so each kind of product times them now and
-// then. All add the same terms in the same order: the choice changes no finite result.
+// The fastest kernel depends on the CPU and on where the zeros lie. So the kernels are timed now and then, for each
+// shape of product. They all add the same terms in the same order, so the choice changes no finite result.
 constexpr std::array KERNELS = {multiply, multiply_sparse<1, LANES == 16 ? 8 : 13>, multiply_sparse<2, LANES == 16 ? 8 : 6>};
 constexpr uint64_t TIMED_CALLS = 8 * KERNELS.size(), CALLS_BETWEEN_TRIALS = 4096;
 
@@ -243,33 +246,33 @@ struct Trial {
   std::array<std::chrono::nanoseconds, KERNELS.size()> shortest;
 };
 
-// Of those that a kernel could skip.
+// Return how many eighths of a's entries must be multiplied. That is all 8 if the shape rules out the sparse kernels.
 int64_t eighths_to_multiply(Matrix a, int64_t rows, int64_t depth, int64_t columns) {
   return columns >= 4 * LANES && columns % LANES == 0 ? eighths_filled(a, rows, depth) : 8;
 }
 
 void multiply_fastest(Matrix a, Matrix b, Matrix c, int64_t rows, int64_t depth, int64_t columns) {
   int64_t filled = eighths_to_multiply(a, rows, depth, columns);
-  // In a gradient by the weights, either side may have the zeros.
+  // In a gradient with respect to the weights, b may be the sparser side. Then compute the transposed product.
   if (a.row_stride == 1 && eighths_to_multiply(b.transposed(), columns, depth, rows) < std::min<int64_t>(filled - 1, 6)) {
     std::unique_ptr<float[]> numbers(new float[rows * columns]);
-    Matrix turned{numbers.get(), rows, 1};
-    multiply_fastest(b.transposed(), a.transposed(), turned, columns, depth, rows);
-    return pack(turned.transposed(), rows, columns, c.data, c.row_stride);
+    Matrix transposed_c{numbers.get(), rows, 1};
+    multiply_fastest(b.transposed(), a.transposed(), transposed_c, columns, depth, rows);
+    return pack(transposed_c.transposed(), rows, columns, c.data, c.row_stride);
   }
   if (filled == 8) return multiply(a, b, c, rows, depth, columns);
   thread_local std::map<std::array<int64_t, 6>, Trial> trials;
   auto& [calls, shortest] = trials[{rows, depth, columns, a.column_stride, b.column_stride, filled}];
-  uint64_t call = calls++ % CALLS_BETWEEN_TRIALS, turn = call % KERNELS.size();
+  uint64_t call = calls++ % CALLS_BETWEEN_TRIALS, kernel = call % KERNELS.size();
   if (call >= TIMED_CALLS)
     return KERNELS[std::min_element(shortest.begin(), shortest.end()) - shortest.begin()](a, b, c, rows, depth, columns);
   auto start = std::chrono::steady_clock::now();
-  KERNELS[turn](a, b, c, rows, depth, columns);
+  KERNELS[kernel](a, b, c, rows, depth, columns);
   std::chrono::nanoseconds taken = std::chrono::steady_clock::now() - start;
-  shortest[turn] = call == turn ? taken : std::min(shortest[turn], taken);
+  shortest[kernel] = call == kernel ? taken : std::min(shortest[kernel], taken);
 }
 
-struct Stack {  // of matrices: a tensor with three dimensions
+struct Stack {  // a stack of matrices, which is a tensor with three dimensions
   float* data;
   int64_t *sizes, *strides;
 
@@ -281,8 +284,8 @@ struct Stack {  // of matrices: a tensor with three dimensions
   Matrix operator[](int64_t index) const { return {data + index * strides[0], strides[1], strides[2]}; }
 };
 
-// There are THREADS pieces of work, however many threads torch allows at the moment.
-// Each thread takes a run of the stack's rows, as in Inductor's loops: so a critic's numbers stay in one core's cache.
+// Split the stack's rows into THREADS consecutive ranges, however many threads torch allows at the moment.
+// Inductor's loops split rows in the same way, so each critic's numbers stay in one core's cache.
 void share_rows(Stack a, Stack b, Stack c, int64_t count, int64_t rows, int64_t depth, int64_t columns) {
 #pragma omp parallel for if (THREADS > 1)
   for (int thread = 0; thread < THREADS; thread++)
@@ -293,22 +296,23 @@ void share_rows(Stack a, Stack b, Stack c, int64_t count, int64_t rows, int64_t 
     }
 }
 
-// With few rows, as in a convolution's gradient, each thread would spend its time packing all of `b`.
+// Split the depth among the threads, and add up their results. This is for few rows, as in a convolution's gradient,
+// where a split by rows would have each thread spend its time packing all of b.
 void share_depth(Matrix a, Matrix b, Matrix c, int64_t rows, int64_t depth, int64_t columns) {
   int64_t size = rows * columns;
   std::unique_ptr<float[]> others(new float[(THREADS - 1) * size]);
 #pragma omp parallel for
   for (int thread = 0; thread < THREADS; thread++) {
     int64_t start = depth * thread / THREADS, deep = depth * (thread + 1) / THREADS - start;
-    Matrix part = thread ? Matrix{&others[(thread - 1) * size], columns, 1} : c;
-    multiply_fastest(a.from(0, start), b.from(start, 0), part, rows, deep, columns);
+    Matrix partial_sum = thread ? Matrix{&others[(thread - 1) * size], columns, 1} : c;
+    multiply_fastest(a.from(0, start), b.from(start, 0), partial_sum, rows, deep, columns);
   }
   for (int thread = 1; thread < THREADS; thread++)
 #pragma omp simd
     for (int64_t i = 0; i < size; i++) c.data[i] += others[(thread - 1) * size + i];
 }
 
-struct Rows {  // which may overlap
+struct Rows {  // the rows of a matrix, as bytes. They may overlap.
   const uint8_t* data;
   int64_t count, bytes, pitch;
 
@@ -316,7 +320,7 @@ struct Rows {  // which may overlap
   const uint8_t* operator[](int64_t index) const { return data + (index < 0 ? index + count : index) * pitch; }
 };
 
-// Replay is in no cache, so a short row is asked for long before its turn.
+// Copy the wanted rows. The replay buffer is too large for the cache, so short rows are prefetched well ahead.
 void copy_rows(Rows from, const int64_t* wanted, int64_t count, uint8_t* to) {
   constexpr int64_t AHEAD = 12, SHORT = 512;
   for (int64_t i = 0; i < count; i++) {
@@ -326,6 +330,7 @@ void copy_rows(Rows from, const int64_t* wanted, int64_t count, uint8_t* to) {
   }
 }
 
+// Copy the wanted rows of bytes as floats, each of which is first + step * byte.
 void scale_rows(Rows from, const int64_t* wanted, int64_t count, float first, float step, float* to) {
   for (int64_t i = 0; i < count; i++, to += from.bytes) {
     const uint8_t* row = from[wanted[i]];
@@ -342,6 +347,7 @@ void scale_rows(Rows from, const int64_t* wanted, int64_t count, float first, fl
 
 }  // namespace
 
+// result = left @ right, for two stacks of matrices.
 extern "C" AOTITorchError aoti_torch_cpu_product(AtenTensorHandle left, AtenTensorHandle right, AtenTensorHandle* result) {
   Stack a(left), b(right);
   int64_t count = a.sizes[0], rows = a.sizes[1], depth = a.sizes[2], columns = b.sizes[2];
@@ -356,8 +362,8 @@ extern "C" AOTITorchError aoti_torch_cpu_product(AtenTensorHandle left, AtenTens
   return AOTI_TORCH_SUCCESS;
 }
 
-// source[index], of floats or bytes, where `index` is contiguous.
-// Given `ends`, the source is of bytes, and they become floats: 0 the first of the two, and 255 the second.
+// result = source[index], for a source of floats or bytes. `index` must be contiguous.
+// If `ends` is not empty, the source's bytes are scaled to floats: 0 becomes ends[0], and 255 becomes ends[1].
 extern "C" AOTITorchError aoti_torch_cpu_windows(AtenTensorHandle source, AtenTensorHandle index, AtenTensorHandle ends, AtenTensorHandle* result) {
   Stack given(source), range(ends);
   int64_t count;

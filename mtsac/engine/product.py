@@ -1,8 +1,11 @@
-"""Puts our own kernels in the place of a graph's float32 matrix products, patches of images and reads of replay.
+"""Replaces some operations of a traced graph with the faster kernels of `product.cpp`.
 
-On an update's small and narrow matrices, MKL, oneDNN and OpenBLAS fall short of a core's peak by up to half, and which
-is ahead depends on the shape and the CPU. A plain register tile, compiled for the machine, stays close to the peak.
-It also skips the zeros that a ReLU leaves, which no library does, wherever it measures that to be faster.
+There are two kernels. `product(left, right)` is a batched float32 matrix product. `windows(source, index, ends)` is
+`source[index]` for rows that may overlap, and serves to cut patches from images and to read the replay buffer.
+
+An update's matrices are small and narrow. On those, MKL, oneDNN and OpenBLAS reach as little as half of a core's peak
+speed, and which of them is best depends on the shape and the CPU. A plain register tile that is compiled for the
+machine stays close to the peak. Our product also skips the zeros that a ReLU leaves, where that measures as faster.
 """
 
 import os
@@ -16,7 +19,8 @@ from torch import Tensor
 
 SOURCE = Path(__file__).with_name("product.cpp")
 
-_MOST_LOOKED_UP, _MOST_IN_CACHE = 256, 2**20
+_MAX_TABLE_ROWS = 256  # for a larger lookup table, the one-hot product costs too much
+_MAX_CACHED_NUMBERS = 2**20  # a smaller tensor stays in the CPU's cache, and needs no prefetching
 _DECLARATION = "AOTITorchError aoti_torch_cpu_{}({}AtenTensorHandle*)"
 
 
@@ -38,7 +42,11 @@ def build(compiler: str, folder: Path, threads: int) -> None:
 
 
 def register(folder: Path) -> tuple[dict[Any, Any], dict[str, Any]]:
-    """Return the decompositions that lead to the kernels, and Inductor's options to link them from `folder`."""
+    """Declare the two kernels as torch operations.
+
+    Return the decompositions that replace torch's operations with them, and Inductor's options to link them.
+    A decomposition returns NotImplemented to leave an operation as it is.
+    """
     os.environ["LIBRARY_PATH"] = os.pathsep.join(filter(None, [str(folder), os.environ.get("LIBRARY_PATH")]))
     torch.library.define("mtsac::product", "(Tensor left, Tensor right) -> Tensor")
     torch.library.register_fake("mtsac::product", lambda left, right: left.new_empty(*left.shape[:2], right.shape[2]))
@@ -57,46 +65,58 @@ def register(folder: Path) -> tuple[dict[Any, Any], dict[str, Any]]:
     return decompositions, {"aot_inductor.custom_ops_to_c_shims": shims, "aot_inductor.custom_op_libs": ["product"]}
 
 
-def _suits(left: Tensor, right: Tensor) -> bool:
+def _can_multiply(left: Tensor, right: Tensor) -> bool:
+    """Return whether the product kernel can take these operands."""
     return left.dtype == right.dtype == torch.float32 and left.numel() > 0 and right.numel() > 0
 
 
 def _bmm(left: Tensor, right: Tensor) -> Any:
-    return torch.ops.mtsac.product(left, right) if _suits(left, right) else NotImplemented
+    return torch.ops.mtsac.product(left, right) if _can_multiply(left, right) else NotImplemented
 
 
 def _mm(left: Tensor, right: Tensor) -> Any:
-    return _bmm(left[None], right[None])[0] if _suits(left, right) else NotImplemented
+    return _bmm(left[None], right[None])[0] if _can_multiply(left, right) else NotImplemented
 
 
 def _addmm(bias: Tensor, left: Tensor, right: Tensor, beta: float = 1, alpha: float = 1) -> Any:
-    return bias + _mm(left, right) if _suits(left, right) and beta == alpha == 1 else NotImplemented
+    return bias + _mm(left, right) if _can_multiply(left, right) and beta == alpha == 1 else NotImplemented
 
 
 def _index(source: Tensor, indices: list[Tensor | None]) -> Any:
-    """Inductor would work out the index again for each number of a window, and wait for each row of replay in turn."""
-    given = [index for index in indices if index is not None and index.dtype == torch.int64]
-    if source.dtype not in (torch.float32, torch.uint8) or not source.ndim - 1 == len(given) == len(indices):
+    """Use the `windows` kernel to cut patches from an image, or to read rows from a large replay buffer.
+
+    Inductor would compute the index again for each number of a patch, and wait for memory at each row of the buffer.
+    """
+    integer_indices = [index for index in indices if index is not None and index.dtype == torch.int64]
+    if source.dtype not in (torch.float32, torch.uint8) or not source.ndim - 1 == len(integer_indices) == len(indices):
         return NotImplemented
-    if source.ndim == 2 and source.stride(1) == 1 and 0 < source.stride(0) < source.shape[1]:
-        rows, index = source, given[0]
-    elif source.ndim == 3 and source.is_contiguous() and source.numel() > _MOST_IN_CACHE:
-        (task, slot), (tasks, slots, _) = given, source.shape
-        inside = (-slots <= slot) & (slot < slots)
-        rows, index = source.flatten(0, 1), slots * torch.where(inside, task, tasks) + slot % slots
+    if (
+        source.ndim == 2 and source.stride(1) == 1 and 0 < source.stride(0) < source.shape[1]
+    ):  # overlapping rows of pixels
+        rows, index = source, integer_indices[0]
+    elif source.ndim == 3 and source.is_contiguous() and source.numel() > _MAX_CACHED_NUMBERS:
+        task, row = integer_indices
+        tasks, capacity, _ = source.shape  # a column of the replay buffer
+        in_range = (-capacity <= row) & (row < capacity)
+        rows = source.flatten(0, 1)
+        # A row that is out of range must give an index that the kernel refuses, and not another task's row.
+        index = capacity * torch.where(in_range, task, tasks) + row % capacity
     else:
         return NotImplemented
     return torch.ops.mtsac.windows(rows, index.contiguous(), torch.empty(0)).view(*index.shape, rows.shape[1])
 
 
 def _index_put(sums: Tensor, indices: list[Tensor | None], values: Tensor, accumulate: bool = False) -> Any:
-    """The gradient of a lookup by task. Inductor would add number by number, and on threads atomically."""
+    """Compute the gradient of a lookup by task as a matrix product with a one-hot matrix.
+
+    Inductor would add the numbers one by one, and with several threads it would use slow atomic additions.
+    """
     *skipped, index = indices
     axis = len(skipped)
-    if not accumulate or index is None or index.dtype != torch.int64 or any(one is not None for one in skipped):
+    if not accumulate or index is None or index.dtype != torch.int64 or any(other is not None for other in skipped):
         return NotImplemented
     before, size, after = sums.shape[:axis], sums.shape[axis], sums.shape[axis + 1 :]
-    if size > _MOST_LOOKED_UP or values.shape != before + index.shape + after or not _suits(sums, values):
+    if size > _MAX_TABLE_ROWS or values.shape != before + index.shape + after or not _can_multiply(sums, values):
         return NotImplemented
-    members = (index.flatten() % size == torch.arange(size)[:, None]).float().expand(before.numel(), -1, -1)
-    return sums + _bmm(members, values.reshape(before.numel(), index.numel(), -1)).view(sums.shape)
+    one_hot = (index.flatten() % size == torch.arange(size)[:, None]).float().expand(before.numel(), -1, -1)
+    return sums + _bmm(one_hot, values.reshape(before.numel(), index.numel(), -1)).view(sums.shape)

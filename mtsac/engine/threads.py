@@ -1,36 +1,47 @@
-"""How many threads the next round gets."""
+"""Chooses, round by round, whether the learner uses several threads or only one."""
 
 import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 
-# All in rounds.
-_TIMED_ALONE, _BETWEEN_TRIALS = 6, 1000
-_MOST_LOST, _REST = 8, 200
+_TRIAL_ROUNDS = 6  # how many rounds it takes to time a single thread
+_ROUNDS_BETWEEN_TRIALS = 1000
+_MAX_LOST_ROUNDS = 8  # once several threads have lost the time of this many rounds, a single thread takes over
+_FALLBACK_ROUNDS = 200  # for this many rounds
 
 
 class Threads:
-    """Threads wait for each other at every layer. While one shares its core, they are many times slower than one alone.
+    """Times the rounds, and falls back to a single thread for a while whenever that is faster than `most` threads.
 
-    So rounds are timed, and the learner goes on alone for a while whenever that has been faster.
+    Threads wait for each other at every layer. If one of them shares its core with another process, they are
+    many times slower than a single thread. With `fixed`, the count never changes, so that a run is repeatable.
     """
 
     def __init__(self, most: int, fixed: bool, clock: Callable[[], float] = time.perf_counter) -> None:
-        self._most, self._fixed, self._clock = most, fixed, clock
-        self._alone_for, self._together_for = _TIMED_ALONE, 0
-        self._seconds_alone = self._lost = 0.0
+        self._most = most
+        self._fixed = fixed
+        self._clock = clock
+        self._single_rounds_left = _TRIAL_ROUNDS
+        self._rounds_since_trial = 0
+        self._single_seconds = 0.0  # a running mean of a round's time on a single thread
+        self._lost_seconds = 0.0  # by several threads, compared with a single thread
 
     @contextmanager
     def round(self) -> Iterator[int]:
-        began, alone = self._clock(), self._alone_for > 0 and not self._fixed
-        yield 1 if alone else self._most
+        """Yield the number of threads for the next round, and time the block that runs it."""
+        is_single = self._single_rounds_left > 0 and not self._fixed
+        began = self._clock()
+        yield 1 if is_single else self._most
         seconds = self._clock() - began
-        if alone:
-            self._seconds_alone += (seconds - self._seconds_alone) / 2
-            self._alone_for, self._together_for, self._lost = self._alone_for - 1, 0, 0.0
+        if is_single:
+            self._single_seconds += (seconds - self._single_seconds) / 2
+            self._single_rounds_left -= 1
+            self._rounds_since_trial = 0
+            self._lost_seconds = 0.0
             return
-        self._together_for, self._lost = self._together_for + 1, max(self._lost + seconds - self._seconds_alone, 0)
-        if self._lost > _MOST_LOST * self._seconds_alone:
-            self._alone_for = _REST
-        elif self._together_for >= _BETWEEN_TRIALS:
-            self._alone_for = _TIMED_ALONE
+        self._rounds_since_trial += 1
+        self._lost_seconds = max(self._lost_seconds + seconds - self._single_seconds, 0)
+        if self._lost_seconds > _MAX_LOST_ROUNDS * self._single_seconds:
+            self._single_rounds_left = _FALLBACK_ROUNDS
+        elif self._rounds_since_trial >= _ROUNDS_BETWEEN_TRIALS:
+            self._single_rounds_left = _TRIAL_ROUNDS

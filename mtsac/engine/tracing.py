@@ -1,4 +1,4 @@
-"""The update as one graph over a flat list of tensors, gradients included, which is what compilers take."""
+"""Traces the update, with its backward passes, into the form that compilers take: one graph over a list of tensors."""
 
 import hashlib
 import math
@@ -15,60 +15,71 @@ from mtsac.engine.part import State
 
 
 class Program(Protocol):
-    """A pure function from state and inputs to new state and a report, with no host synchronisation."""
+    """What an engine runs: a pure function from state and inputs to new state and a report.
+
+    The function must not read a tensor's value into Python, or it could not be traced.
+    """
 
     def __call__(self, state: State, inputs: State, low_precision: bool = False) -> tuple[State, Any]: ...
 
     def start(self, device: torch.device) -> tuple[State, State]:
-        """The first state, and the inputs, which their owner changes in place between calls."""
+        """Return the initial state and the inputs. The caller changes the inputs in place between calls."""
 
     def made_up(self) -> AbstractContextManager[None]:
-        """Inside, the inputs hold numbers that are the same on any device."""
+        """Return a context in which the inputs hold dummy values that are the same on every device."""
 
-    def witnesses(self, state: State, report: Any) -> list[Tensor]:
-        """What two devices have to agree on after a call."""
+    def tensors_to_compare(self, state: State, report: Any) -> list[Tensor]:
+        """Return the tensors on which two devices must agree after a call."""
 
 
 class Source(NamedTuple):
-    """A graph as plain values, for another process. Pickling the graph itself would freeze its random numbers."""
+    """A traced graph as Python code and plain values, which can be sent to the compiler's process.
+
+    Pickling the graph itself would turn its random numbers into constants.
+    """
 
     code: str
     constants: dict[str, Tensor]
     inputs: list[tuple[torch.Size, torch.dtype]]
 
     def digest(self) -> str:
-        """Unlike a hash of source files, it covers a patch, a global and a class in a notebook."""
+        """Hash the graph. Unlike a hash of source files, this covers patches, globals and a notebook's classes."""
         constants = [(name, tensor.dtype, tensor.tolist()) for name, tensor in self.constants.items()]
         return hashlib.sha256(repr((self.code, constants, self.inputs)).encode()).hexdigest()
 
     def function(self) -> Callable[..., tuple[Tensor, ...]]:
+        """Return the graph as a function of its input tensors."""
         scope: dict[str, Any] = {"torch": torch, "device": torch.device, "inf": math.inf, "nan": math.nan}
         exec(self.code, scope)
         return lambda *tensors: scope["forward"](SimpleNamespace(**self.constants), *tensors)
 
 
 def trace(function: Callable[..., Any], example: Sequence[Tensor], decompositions: Any = None) -> torch.fx.GraphModule:
+    """Record the function's operations on fake tensors, which have the example's shapes and no values."""
     from torch.fx.experimental.proxy_tensor import make_fx  # slow to import
 
     return make_fx(function, decompositions, tracing_mode="fake", _allow_non_fake_inputs=True)(*example)
 
 
 class Traced:
-    """It is made from the very objects that the eager update runs, wherever they were defined or patched."""
+    """An update's graph, with what is needed to turn the graph's flat outputs back into state and a report.
+
+    The graph comes from the very objects that the eager update runs, wherever they were defined or patched.
+    """
 
     def __init__(self, update: Program, state: State, inputs: State, low_precision: bool) -> None:
-        self.example, layout = tree_flatten((state, inputs))
-        self._names = list(state)
+        self.example, structure = tree_flatten((state, inputs))
+        self._state_names = list(state)
 
         def flat_update(*tensors: Tensor) -> tuple[Tensor, ...]:
-            old, given = tree_unflatten(tensors, layout)
-            new, report = update(old, given, low_precision)
-            reported, self._report_layout = tree_flatten(report)
-            return *(new[name] for name in self._names), *reported
+            old_state, traced_inputs = tree_unflatten(tensors, structure)
+            new_state, report = update(old_state, traced_inputs, low_precision)
+            reported, self._report_structure = tree_flatten(report)
+            return *(new_state[name] for name in self._state_names), *reported
 
         self.graph = trace(flat_update, self.example)
         if any(node.target is torch.ops.aten._local_scalar_dense.default for node in self.graph.graph.nodes):
-            raise RuntimeError("a part reads a tensor's value into Python, as with .item()")
+            raise RuntimeError("a plug-in reads a tensor's value into Python, as with .item()")
 
     def source(self) -> Source:
         names = {str(node.target) for node in self.graph.graph.nodes if node.op == "get_attr"}
@@ -76,7 +87,9 @@ class Traced:
         return Source(self.graph.code, constants, [(tensor.shape, tensor.dtype) for tensor in self.example])
 
     def state_in(self, outputs: Sequence[Tensor]) -> State:
-        return dict(zip(self._names, outputs, strict=False))
+        """Return the new state from the graph's outputs."""
+        return dict(zip(self._state_names, outputs, strict=False))
 
     def report_in(self, outputs: Sequence[Tensor]) -> Any:
-        return tree_unflatten(outputs[len(self._names) :], self._report_layout)
+        """Return the report from the graph's outputs."""
+        return tree_unflatten(outputs[len(self._state_names) :], self._report_structure)

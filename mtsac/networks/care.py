@@ -1,4 +1,4 @@
-"""CARE (Sodhani et al., 2021): a task's context attends over small state encoders."""
+"""The family `care`: contextual attention-based representations (Sodhani et al., 2021)."""
 
 import json
 from collections.abc import Sequence
@@ -13,6 +13,11 @@ from mtsac.networks.layers import Experts, Head, Stack, activate
 
 
 class CARE(nn.Module):
+    """Several small state encoders, whose outputs are mixed by attention with the task's context vector.
+
+    The task's vector is learned, unless `contexts` names a file of fixed vectors, such as text embeddings.
+    """
+
     takes_settings = ("hidden", "layer_norm", "actions")
     vectorisable = True
 
@@ -29,25 +34,32 @@ class CARE(nn.Module):
         contexts: str | None = None,
     ) -> None:
         super().__init__()
-        self.layer_norm, self.file, self.state = layer_norm, contexts, inputs - actions
+        self.layer_norm = layer_norm
+        self.contexts_file = contexts
+        self.state_size = inputs - actions
         self.task_vector = nn.Parameter(torch.randn(tasks, width), requires_grad=contexts is None)
         self.context = Stack(width, (width, width), layer_norm)
-        self.encoders = Experts(encoders, self.state, (width, width), layer_norm)
+        self.encoders = Experts(encoders, self.state_size, (width, width), layer_norm)
         self.trunk = Stack(2 * width + actions, hidden, layer_norm)
         self.head = Head(hidden[-1], outputs)
 
     def prepare_for_tasks(self, task_names: Sequence[str]) -> None:
-        """The user's vectors, in their principal directions. Up to `width` tasks, that keeps all their angles."""
-        if self.file is not None:
-            vectors = _read_vectors(Path(self.file), task_names)
-            directions, sizes, _ = np.linalg.svd(vectors / np.linalg.norm(vectors, axis=1).mean(), full_matrices=False)
+        """Load the user's task vectors, and reduce them to `width` dimensions along their principal directions.
+
+        With up to `width` tasks, this keeps all the angles between the vectors.
+        """
+        if self.contexts_file is not None:
+            vectors = _read_vectors(Path(self.contexts_file), task_names)
+            vectors = vectors / np.linalg.norm(vectors, axis=1).mean()
+            directions, singular_values, _ = np.linalg.svd(vectors, full_matrices=False)
             width = self.task_vector.shape[1]
-            kept = torch.from_numpy((directions * sizes)[:, :width] * width**0.5)
-            self.task_vector.zero_()[:, : kept.shape[1]] = kept
+            reduced = torch.from_numpy((directions * singular_values)[:, :width] * width**0.5)
+            self.task_vector.zero_()[:, : reduced.shape[1]] = reduced
 
     def forward(self, features: Tensor, task: Tensor) -> Tensor:
-        state, action = features[:, : self.state], features[:, self.state :]
-        context, encodings = self.context(self.task_vector)[task], self.encoders(state)
+        state, action = features[:, : self.state_size], features[:, self.state_size :]
+        context = self.context(self.task_vector)[task]
+        encodings = self.encoders(state)  # [encoders, rows, width]
         attention = (encodings * context.detach()).sum(-1, keepdim=True).softmax(0)
         x = self.trunk(torch.cat([(attention * encodings).sum(0), context, action], 1))
         output: Tensor = self.head(activate(x, self.layer_norm), task)
@@ -55,14 +67,15 @@ class CARE(nn.Module):
 
 
 def _read_vectors(file: Path, task_names: Sequence[str]) -> np.ndarray:
-    form = "It is JSON that maps each task's name to its vector, or a .npy array with a row for each task."
+    """Read a vector for each task from a JSON or .npy file: [tasks, length]."""
+    advice = "Give JSON that maps each task's name to its vector, or a .npy array with a row for each task."
     try:
         found = np.load(file) if file.suffix == ".npy" else json.loads(file.read_bytes())
         vectors = np.array([found[name] for name in task_names] if isinstance(found, dict) else found, float)
     except KeyError as error:
-        raise InputError(f"{file} has no vector for task {error}. {form}") from None
+        raise InputError(f"{file} has no vector for task {error}. {advice}") from None
     except (OSError, EOFError, ValueError, TypeError) as error:
-        raise InputError(f"cannot read the contexts in {file}: {error}. {form}") from None
+        raise InputError(f"cannot read the contexts in {file}: {error}. {advice}") from None
     if vectors.ndim != 2 or len(vectors) != len(task_names) or not (np.isfinite(vectors).all() and vectors.any()):
-        raise InputError(f"{file} must hold {len(task_names)} finite vectors of one length, not all zero. {form}")
+        raise InputError(f"{file} must hold {len(task_names)} finite vectors of one length, not all zero. {advice}")
     return vectors

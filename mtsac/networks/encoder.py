@@ -1,6 +1,5 @@
-"""The default encoder of images."""
+"""The default image encoder, `conv`."""
 
-import itertools
 import math
 from collections.abc import Mapping, Sequence
 
@@ -10,12 +9,16 @@ from torch import Tensor, nn
 from mtsac.networks.layers import Dense
 from mtsac.spaces.task_spaces import Shape
 
-_LAST_SIDE = 6  # convolutions go on until the longer side is no more than this
-_PATCHES = (32, 4), (12, 2), (0, 1)  # from an image's shorter side on, the side of the first kernel
+_LAST_SIDE = 6  # layers are added until the feature map's longer side is at most this
+# Pairs of an image's least shorter side, and the side of the first layer's kernel for such an image.
+_PATCH_SIDES = (32, 4), (12, 2), (0, 1)
 
 
 class Convolutions(nn.Module):
-    """`conv`: a tower for each image. In training, each row's image is moved by up to `shift` of its side."""
+    """A small convolutional network for each image. Their embeddings are joined end to end.
+
+    In training mode, each row's image is shifted at random by up to `shift` times its shorter side.
+    """
 
     def __init__(
         self,
@@ -36,45 +39,61 @@ class Convolutions(nn.Module):
 
 
 class _Tower(nn.Module):
-    """Each stride is its kernel's side. Once the pixels are in the right order, a convolution is one matrix product."""
+    """The network for one image: convolutions whose stride equals their kernel's side, and then a linear layer.
+
+    The first kernel covers a patch of pixels, and each later kernel is 2 by 2. Since kernels never overlap, the pixels
+    can be put in an order that makes every convolution a reshape and one matrix product.
+    """
 
     def __init__(self, shape: Shape, outputs: int, channels: Sequence[int], shift: float) -> None:
         super().__init__()
         colours, height, width = shape
-        self._patch = patch = next(patch for side, patch in _PATCHES if min(height, width) >= side)
-        halvings = max(math.ceil(math.log2(max(height, width) / patch / _LAST_SIDE)), 0)
-        self._reach = int(shift * min(height, width))
-        blocks = [math.ceil(side / patch / 2**halvings) for side in (height, width)]
-        self.register_buffer("_starts", _line_starts(blocks, patch, halvings), persistent=False)
-        widths = [channels[min(layer, len(channels) - 1)] for layer in range(halvings + 1)]
-        sizes = [(patch**2 * colours, widths[0]), *((4 * a, b) for a, b in itertools.pairwise(widths))]
-        sizes.append((math.prod(blocks) * widths[-1], outputs))
-        self._inputs = [a for a, _ in sizes]
-        self.layers = nn.ModuleList(Dense(a, b, bound=math.sqrt(6 / a)) for a, b in sizes)
+        patch = next(side for least, side in _PATCH_SIDES if min(height, width) >= least)
+        halvings = max(math.ceil(math.log2(max(height, width) / patch / _LAST_SIDE)), 0)  # how many 2 by 2 layers
+        last_map = [math.ceil(side / patch / 2**halvings) for side in (height, width)]
+        self._patch = patch
+        self._max_shift = int(shift * min(height, width))
+        self.register_buffer("_starts", _line_starts(last_map, patch, halvings), persistent=False)
+
+        depths = [channels[min(layer, len(channels) - 1)] for layer in range(halvings + 1)]
+        self._layer_inputs = [
+            patch**2 * colours,
+            *(4 * depth for depth in depths[:-1]),
+            math.prod(last_map) * depths[-1],
+        ]
+        sizes = zip(self._layer_inputs, [*depths, outputs], strict=True)
+        self.layers = nn.ModuleList(Dense(fan_in, fan_out, bound=math.sqrt(6 / fan_in)) for fan_in, fan_out in sizes)
         for layer in self.layers:
             nn.init.zeros_(layer.get_parameter("bias"))
 
     def forward(self, image: Tensor) -> Tensor:
         x = self._patches(image)
-        for depth, (layer, width) in enumerate(zip(self.layers, self._inputs, strict=True)):
-            x = layer((x.relu() if depth else x).reshape(-1, width))
+        for index, (layer, inputs) in enumerate(zip(self.layers, self._layer_inputs, strict=True)):
+            x = layer((x.relu() if index else x).reshape(-1, inputs))
         return torch.layer_norm(x, x.shape[1:]).tanh()
 
     def _patches(self, image: Tensor) -> Tensor:
-        (rows, colours, height, width), patch = image.shape, self._patch
-        (y, x), row = self.get_buffer("_starts"), torch.arange(rows, device=image.device)[:, None]
-        if self.training and self._reach:
-            moves = torch.randint(-self._reach, self._reach + 1, (2, *row.shape), device=image.device)
-            y, x = y + moves[0], x + moves[1]
+        """Return the centred pixels as [rows, lines, numbers], where a line is one row of pixels of one patch."""
+        rows, colours, height, width = image.shape
+        patch = self._patch
+        y, x = self.get_buffer("_starts")
+        row = torch.arange(rows, device=image.device)[:, None]
+        if self.training and self._max_shift:
+            shifts = torch.randint(-self._max_shift, self._max_shift + 1, (2, *row.shape), device=image.device)
+            y, x = y + shifts[0], x + shifts[1]
         starts = (row * height + y.clamp(0, height - 1)) * width + x.clamp(0, width - patch)
         pixels = (image.permute(0, 2, 3, 1) - 0.5).contiguous()
-        lines = pixels.as_strided((rows * height * width - patch + 1, patch * colours), (colours, 1))  # all there are
+        # An overlapping view, whose row i is the line that starts at pixel i.
+        lines = pixels.as_strided((rows * height * width - patch + 1, patch * colours), (colours, 1))
         return lines[starts]
 
 
-def _line_starts(blocks: Sequence[int], patch: int, halvings: int) -> Tensor:
-    """[2, lines]: the y and x of each line of each patch. Four neighbouring patches at each scale lie together."""
-    down, across = (patch * torch.arange(count * 2**halvings) for count in blocks)
-    y = (down[:, None] + torch.arange(patch)).view(-1, 1, *[2, 1] * halvings, patch)
-    x = across.view(1, -1, *[1, 2] * halvings, 1)
-    return torch.stack([one.flatten() for one in torch.broadcast_tensors(y, x)])  # type: ignore[no-untyped-call]
+def _line_starts(last_map: Sequence[int], patch: int, halvings: int) -> Tensor:
+    """Return the y and the x at which each line of each patch starts, [2, lines].
+
+    The order puts the four inputs of every 2 by 2 kernel next to each other, in every layer.
+    """
+    tops, lefts = (patch * torch.arange(side * 2**halvings) for side in last_map)
+    y = (tops[:, None] + torch.arange(patch)).view(-1, 1, *[2, 1] * halvings, patch)
+    x = lefts.view(1, -1, *[1, 2] * halvings, 1)
+    return torch.stack([grid.flatten() for grid in torch.broadcast_tensors(y, x)])  # type: ignore[no-untyped-call]

@@ -1,6 +1,6 @@
-"""Pieces that the built-in networks share.
+"""The layers that the built-in networks are made of.
 
-A tensor whose name starts with `task_` has one row for each task, which is how `--init-from` matches tasks.
+A tensor whose name starts with `task_` has one row for each task. `--init-from` matches those rows by task name.
 """
 
 import itertools
@@ -10,15 +10,17 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor, nn
 
-HEAD_SCALE = 3e-3  # outputs start near zero
+HEAD_SCALE = 3e-3  # the bound of an output layer's initial weights, so that outputs start near zero
 _MANY_ROWS = 64
 
 
 def uniform(*shape: int, bound: float) -> nn.Parameter:
+    """Return a parameter that is drawn uniformly from -`bound` to `bound`."""
     return nn.Parameter(torch.empty(shape).uniform_(-bound, bound))
 
 
 def activate(x: Tensor, layer_norm: bool) -> Tensor:
+    """Apply a ReLU, after a layer normalisation without weights if `layer_norm` is true."""
     if layer_norm:  # written out, because the compiler fuses this form better than `layer_norm`
         x = x - x.mean(-1, keepdim=True)
         x = x * torch.rsqrt(x.square().mean(-1, keepdim=True) + 1e-5)
@@ -26,7 +28,7 @@ def activate(x: Tensor, layer_norm: bool) -> Tensor:
 
 
 class Dense(nn.Module):
-    """A linear layer of which only the product runs in low precision under autocast."""
+    """A linear layer. Under autocast, only its matrix product runs in low precision."""
 
     def __init__(self, inputs: int, outputs: int, bound: float | None = None) -> None:
         super().__init__()
@@ -47,6 +49,7 @@ class Stack(nn.Module):
         self.layer_norm = layer_norm
 
     def forward(self, x: Tensor, first_bias: Tensor | None = None) -> Tensor:
+        """Run the layers. `first_bias` is added to the first layer's outputs."""
         first, *rest = self.layers
         y: Tensor = first(x) if first_bias is None else first(x) + first_bias
         for layer in rest:
@@ -55,7 +58,7 @@ class Stack(nn.Module):
 
 
 class Modules(nn.Module):
-    """Linear modules side by side: [modules, batch, inputs] to [modules, batch, outputs]."""
+    """Several linear layers side by side, which map [modules, rows, inputs] to [modules, rows, outputs]."""
 
     def __init__(self, modules: int, inputs: int, outputs: int) -> None:
         super().__init__()
@@ -67,7 +70,7 @@ class Modules(nn.Module):
 
 
 class Experts(nn.Module):
-    """Several `Stack`s side by side: [batch, inputs] to [experts, batch, outputs]."""
+    """Several perceptrons on the same inputs, which map [rows, inputs] to [experts, rows, outputs]."""
 
     def __init__(self, experts: int, inputs: int, widths: Sequence[int], layer_norm: bool) -> None:
         super().__init__()
@@ -83,7 +86,7 @@ class Experts(nn.Module):
 
 
 class Head(nn.Module):
-    """One output layer for all tasks."""
+    """One output layer that all tasks share. It always runs in float32."""
 
     def __init__(self, inputs: int, outputs: int) -> None:
         super().__init__()
@@ -110,12 +113,17 @@ class TaskHeads(nn.Module):
         if not _has_many_rows(x) or tasks >= outputs:
             return (self.task_weight[task] * x[..., None, :]).sum(-1) + self.task_bias[task]
         with torch.autocast(x.device.type, enabled=False):
-            if x.ndim == 3 and task.shape == (len(x), 1):  # rows by task
+            if x.ndim == 3 and task.shape == (len(x), 1):  # x is [tasks, rows, inputs]
                 return x @ self.task_weight[task[:, 0]].mT + self.task_bias[task]
-            of_all = torch.unflatten(x @ self.task_weight.flatten(0, 1).T, -1, (tasks, outputs)) + self.task_bias
-        return torch.where((task[..., None] == torch.arange(tasks, device=x.device))[..., None], of_all, 0).sum(-2)
+            all_heads = torch.unflatten(x @ self.task_weight.flatten(0, 1).T, -1, (tasks, outputs)) + self.task_bias
+        # With few tasks, it is cheaper to run every task's head on every row and then to pick.
+        is_own_head = task[..., None] == torch.arange(tasks, device=x.device)
+        return torch.where(is_own_head[..., None], all_heads, 0).sum(-2)
 
 
 def _has_many_rows(x: Tensor) -> bool:
-    """Then a matrix product pays. Not when acting, whose rounding stored scores rest on, nor in an export."""
+    """Return whether an output layer should use a matrix product, which is faster only on many rows.
+
+    Acting keeps the elementwise form, because stored scores depend on its exact rounding. An export keeps it too.
+    """
     return all(isinstance(size, int) for size in x.shape) and x[..., 0].numel() >= _MANY_ROWS

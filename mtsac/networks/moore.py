@@ -1,4 +1,4 @@
-"""MOORE (Hendawy et al., 2024): experts whose outputs are made orthonormal, mixed by each task's own weights."""
+"""The family `moore`: a mixture of orthogonal experts (Hendawy et al., 2024)."""
 
 import math
 from collections.abc import Sequence
@@ -10,7 +10,7 @@ from mtsac.networks.layers import Experts, TaskHeads, uniform
 
 
 def orthonormal(vectors: Tensor) -> Tensor:
-    """Gram-Schmidt along the first dimension of [experts, rows, width]."""
+    """Make each row's vectors orthonormal by Gram-Schmidt. `vectors` is [experts, rows, width]."""
     basis: list[Tensor] = []
     for vector in vectors.unbind():
         for earlier in basis:
@@ -20,6 +20,8 @@ def orthonormal(vectors: Tensor) -> Tensor:
 
 
 class MOORE(nn.Module):
+    """Experts whose outputs are made orthonormal, and are then mixed by each task's own weights."""
+
     takes_settings = ("hidden", "layer_norm")
     vectorisable = True
 
@@ -35,7 +37,7 @@ class MOORE(nn.Module):
 
     def forward(self, features: Tensor, task: Tensor) -> Tensor:
         basis = orthonormal(self.experts(features))
-        # Unit vectors have tiny entries, from which a head learns slowly: this gives them a mean square of 1.
+        # A head would learn slowly from a unit vector's tiny entries. The last factor gives them a mean square of 1.
         mixed = (self.task_mix[task].T[..., None] * basis).sum(0) * math.sqrt(basis.shape[-1])
         output: Tensor = self.head(mixed.tanh(), task)
         return output

@@ -1,4 +1,4 @@
-"""PaCo (Sun et al., 2022): each task's network is its own mix of a few shared sets of weights."""
+"""The family `paco`: parameter-compositional networks (Sun et al., 2022)."""
 
 import itertools
 from collections.abc import Sequence
@@ -11,7 +11,7 @@ from mtsac.networks.layers import HEAD_SCALE, Dense, activate
 
 
 class Composed(nn.Module):
-    """A linear layer with several sets of weights, which start identical."""
+    """A linear layer whose weights are a mix of several sets of weights. All the sets start with the same values."""
 
     def __init__(self, inputs: int, outputs: int, sets: int, bound: float | None = None) -> None:
         super().__init__()
@@ -20,12 +20,17 @@ class Composed(nn.Module):
         self.sets.bias = nn.Parameter(self.sets.bias.detach().repeat(sets))
 
     def forward(self, x: Tensor, mix: Tensor) -> Tensor:
-        """The layer is linear in its weights, so mixing the sets' outputs is mixing the sets."""
+        """Mix the sets' outputs by `mix`, [rows, sets]. That equals mixing the weights, since the layer is linear."""
         by_set: Tensor = self.sets(x).unflatten(1, (mix.shape[1], -1))
         return (mix[..., None] * by_set).sum(1)
 
 
 class PaCo(nn.Module):
+    """A perceptron whose weights for each task are that task's own mix of a few shared sets of weights.
+
+    A task whose loss exceeds `loss_limit` is left out of the round, and its mix is reset.
+    """
+
     takes_settings = ("hidden", "layer_norm")
     vectorisable = True
     shared_with_critics = ("task_mix",)
@@ -41,25 +46,30 @@ class PaCo(nn.Module):
         loss_limit: float = 3000.0,
     ) -> None:
         super().__init__()
-        self.layer_norm, self.loss_limit = layer_norm, loss_limit
+        self.layer_norm = layer_norm
+        self.loss_limit = loss_limit
         self.task_mix = nn.Parameter((2 * torch.randn(tasks, sets)).softmax(1))
         self.layers = nn.ModuleList(Composed(a, b, sets) for a, b in itertools.pairwise([inputs, *hidden]))
         self.head = Composed(hidden[-1], outputs, sets, HEAD_SCALE)
 
     def forward(self, features: Tensor, task: Tensor) -> Tensor:
-        x, mix = features, self.task_mix[task]
+        mix = self.task_mix[task]
+        x = features
         for layer in self.layers:
             x = activate(layer(x, mix), self.layer_norm)
         output: Tensor = self.head(x, mix)
         return output
 
     def admit_tasks(self, losses: Tensor) -> Tensor:
+        """Return whether each task's loss is small enough for the task to be trained in this round."""
         return losses <= self.loss_limit
 
     def revise_shared(self, shared: dict[str, Tensor], admitted: Tensor) -> dict[str, Tensor]:
-        """A task that was left out starts again from a random convex mix of the others' vectors."""
+        """Reset the mix of each task that was left out to a random convex combination of the other tasks' mixes."""
         log("tasks_reset", (~admitted).sum())
-        mixes, tasks = shared["task_mix"], len(admitted)
-        shares = -(1 - torch.rand(tasks, tasks)).log() * admitted
+        mixes = shared["task_mix"]
+        tasks = len(admitted)
+        shares = -(1 - torch.rand(tasks, tasks)).log() * admitted  # once normalised, uniform on the simplex
         fresh = (shares[..., None] * mixes).sum(1) / shares.sum(1, keepdim=True).clamp(min=1e-30)
-        return {"task_mix": torch.where((admitted | ~admitted.any())[:, None], mixes, fresh)}
+        keeps_mix = admitted | ~admitted.any()  # if every task was left out, there is nothing to reset from
+        return {"task_mix": torch.where(keeps_mix[:, None], mixes, fresh)}

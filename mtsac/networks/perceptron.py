@@ -1,4 +1,4 @@
-"""Multi-layer perceptrons that are told the task at their first layer."""
+"""The families `mlp` and `multihead`: perceptrons that get the task's one-hot vector as a further input."""
 
 import math
 from collections.abc import Sequence
@@ -9,7 +9,7 @@ from mtsac.networks.layers import Head, Stack, TaskHeads, activate, uniform
 
 
 class Perceptron(nn.Module):
-    """`mlp`: one output layer for all tasks."""
+    """The family `mlp`, in which all tasks share one output layer."""
 
     takes_settings = ("hidden", "layer_norm")
     vectorisable = True
@@ -17,7 +17,7 @@ class Perceptron(nn.Module):
     def __init__(self, inputs: int, outputs: int, tasks: int, hidden: Sequence[int], layer_norm: bool) -> None:
         super().__init__()
         self.layer_norm = layer_norm
-        # The first layer's weights on the task's one-hot, looked up instead of multiplied.
+        # The first layer's weights for the one-hot vector. Looking up a row is faster than multiplying.
         self.task_input = uniform(tasks, hidden[0], bound=1 / math.sqrt(inputs + tasks))
         self.trunk = Stack(inputs, hidden, layer_norm)
         self.head = self.make_head(hidden[-1], outputs, tasks)
@@ -26,12 +26,13 @@ class Perceptron(nn.Module):
         return Head(inputs, outputs)
 
     def forward(self, features: Tensor, task: Tensor) -> Tensor:
-        output: Tensor = self.head(activate(self.trunk(features, self.task_input[task]), self.layer_norm), task)
+        hidden = self.trunk(features, self.task_input[task])
+        output: Tensor = self.head(activate(hidden, self.layer_norm), task)
         return output
 
 
 class MultiHead(Perceptron):
-    """`multihead`: an output layer for each task."""
+    """The family `multihead`, in which each task has its own output layer."""
 
     vectorisable = True
 

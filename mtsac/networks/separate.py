@@ -1,4 +1,4 @@
-"""A perceptron for each task, so that tasks share nothing."""
+"""The family `separate`: a perceptron for each task, so that the tasks share no weights."""
 
 import itertools
 from collections.abc import Sequence
@@ -10,7 +10,7 @@ from mtsac.networks.layers import Modules, TaskHeads, activate
 
 
 class TaskLayers(nn.Module):
-    """`Modules`, one for each task, under the names by which `--init-from` matches them."""
+    """A linear layer for each task. It is `Modules` with `task_` names, which `--init-from` matches by task."""
 
     def __init__(self, inputs: int, outputs: int, tasks: int) -> None:
         super().__init__()
@@ -33,9 +33,13 @@ class Separate(nn.Module):
         self.head = TaskHeads(hidden[-1], outputs, tasks)
 
     def forward(self, features: Tensor, task: Tensor) -> Tensor:
-        """Rows in any order pass through every task's network. Rows by task, [tasks, rows, inputs], through one."""
+        """Take features of shape [rows, inputs], or [tasks, rows, inputs] where the rows are grouped by task.
+
+        Grouped rows pass only through their own task's perceptron. Other rows pass through all, which is slower.
+        """
         if features.ndim == 3:
-            hidden, task = self._hidden(features), task[:, None]
+            hidden = self._hidden(features)
+            task = task[:, None]
         else:
             hidden = self._hidden(features[None])[task, torch.arange(task.shape[0], device=task.device)]
         outputs: Tensor = self.head(hidden, task)

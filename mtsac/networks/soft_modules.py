@@ -1,4 +1,4 @@
-"""Soft Modularization (Yang et al., 2020): layers of modules, mixed by a router that sees state and task."""
+"""The family `soft_modules`: Soft Modularization (Yang et al., 2020)."""
 
 from collections.abc import Sequence
 
@@ -9,26 +9,33 @@ from mtsac.networks.layers import Dense, Head, Modules, Stack, activate, uniform
 
 
 class Router(nn.Module):
-    """Gives mixes of shape [batch, targets, sources]: n by n between two layers, and 1 by n after the last."""
+    """The routing network, which decides how much of each module's output goes to each module of the next layer.
 
-    def __init__(self, inputs: int, n: int, layers: int, hidden: Sequence[int], layer_norm: bool) -> None:
+    It returns a mix of shape [rows, targets, sources] for each layer. The last layer's mix has a single target.
+    """
+
+    def __init__(self, inputs: int, modules: int, layers: int, hidden: Sequence[int], layer_norm: bool) -> None:
         super().__init__()
         width = hidden[-1]
-        self.sources = n
+        self.sources = modules
         self.trunk = Stack(inputs, hidden, layer_norm)
-        self.logits = nn.ModuleList(Dense(width, size) for size in [n * n] * (layers - 1) + [n])
-        self.conditions = nn.ModuleList(Dense(earlier * n * n, width) for earlier in range(1, layers))
+        mix_sizes = [modules * modules] * (layers - 1) + [modules]
+        self.logits = nn.ModuleList(Dense(width, size) for size in mix_sizes)
+        # Each mix after the first also depends on all the earlier mixes.
+        self.conditions = nn.ModuleList(Dense(earlier * modules * modules, width) for earlier in range(1, layers))
 
     def forward(self, x: Tensor) -> list[Tensor]:
         context = self.trunk(x)
         mixes: list[Tensor] = []
         for index, logits in enumerate(self.logits):
-            seen = context * self.conditions[index - 1](torch.cat(mixes, 1).flatten(1)) if mixes else context
-            mixes.append(logits(seen.relu()).unflatten(1, (-1, self.sources)).softmax(-1))
+            conditioned = context * self.conditions[index - 1](torch.cat(mixes, 1).flatten(1)) if mixes else context
+            mixes.append(logits(conditioned.relu()).unflatten(1, (-1, self.sources)).softmax(-1))
         return mixes
 
 
 class SoftModules(nn.Module):
+    """Layers of small modules, connected by a router that sees the observation and the task."""
+
     takes_settings = ("hidden", "layer_norm", "modules", "module_layers", "module_width", "router_hidden")
     vectorisable = True
 
@@ -58,7 +65,7 @@ class SoftModules(nn.Module):
         mixes = self.router(activate(encoded * self.task_embedding[task], self.layer_norm))
         x = activate(encoded, self.layer_norm)[None]
         for modules, mix in zip(self.layers, mixes, strict=True):
-            by_source = mix.permute(2, 1, 0)[..., None] * modules(x)[:, None]  # [sources, targets, batch, width]
+            by_source = mix.permute(2, 1, 0)[..., None] * modules(x)[:, None]  # [sources, targets, rows, width]
             x = activate(by_source.sum(0), self.layer_norm)
         output: Tensor = self.head(x[0], task)
         return output

@@ -1,4 +1,4 @@
-"""What a network takes from a row of features: the numbers that it sees, and its images or their codes."""
+"""Selects a network's inputs from a row of features, which holds everything that the actor or the critics see."""
 
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
@@ -10,46 +10,61 @@ from mtsac.networks.building import Layout
 from mtsac.records.spec import PolicySpec
 from mtsac.spaces.layout import Field
 
-_CODES_AN_IMAGE = 96
+_EMBEDDING_SIZE = 96  # for each image
 
 
 class View(NamedTuple):
-    layout: Layout
+    """A network, and how its inputs come from the features.
+
+    The inputs are the `direct` fields as they are, followed by the encoder's embeddings of the images.
+    """
+
+    blueprint: Layout
     direct: tuple[Field, ...]
-    encoder: Layout | None
+    encoder: Layout | None  # None if the network sees no image, or takes its images directly
+
+    @property
+    def layout(self) -> Layout:
+        return self.blueprint
 
     @classmethod
     def of(cls, spec: PolicySpec, outputs: int, critic: bool = False, actions: int = 0) -> "View":
-        """The last `actions` of the network's inputs are an action."""
-        settings, tasks, slots = (
-            spec.network,
-            len(spec.task_names),
-            spec.layout.critics if critic else spec.layout.actor,
-        )
-        layout = Layout.of(settings, sum(slot.size for slot in slots) + actions, outputs, tasks, critic, actions)
-        if layout.takes_parts:
+        """Return the view of the actor or of a critic. The last `actions` of the network's inputs are an action."""
+        settings = spec.network
+        tasks = len(spec.task_names)
+        fields = tuple(spec.layout.critics if critic else spec.layout.actor)
+        inputs = sum(field.size for field in fields) + actions
+        blueprint = Layout.of(settings, inputs, outputs, tasks, critic, actions)
+        if blueprint.takes_inputs_by_name:
             action = [Field("action", (actions,), actions)] if actions else []
-            return cls(layout._replace(slots=(*slots, *action)), tuple(slots), None)
-        if not (images := tuple(slot for slot in slots if slot.image_format)):
-            return cls(layout, tuple(slots), None)
-        pixels, codes = sum(slot.size for slot in images), _CODES_AN_IMAGE * len(images)
-        encoder = Layout(str(settings.encoder), pixels, codes, tasks, settings.encoder_kwargs, images, "encoder")
-        numbers = tuple(slot for slot in slots if not slot.image_format)
-        return cls(layout._replace(inputs=layout.inputs - pixels + codes), numbers, encoder)
+            return cls(blueprint._replace(fields=(*fields, *action)), fields, None)
+
+        images = tuple(field for field in fields if field.image_format)
+        numbers = tuple(field for field in fields if not field.image_format)
+        if not images:
+            return cls(blueprint, numbers, None)
+        pixels = sum(image.size for image in images)
+        embeddings = _EMBEDDING_SIZE * len(images)
+        encoder = Layout(str(settings.encoder), pixels, embeddings, tasks, settings.encoder_kwargs, images, "encoder")
+        return cls(blueprint._replace(inputs=inputs - pixels + embeddings), numbers, encoder)
 
     def inputs(self, features: Tensor, encode: Callable[[Tensor], Tensor]) -> Tensor:
-        codes = [encode(columns_of(features, self.encoder.slots))] if self.encoder else []
-        return _joined([columns_of(features, self.direct), *codes] if self.direct else codes)
+        """Return the network's inputs, without the action. `encode` runs the encoder on the images' columns."""
+        embeddings = [encode(_columns_of(features, self.encoder.fields))] if self.encoder else []
+        return _joined([_columns_of(features, self.direct), *embeddings] if self.direct else embeddings)
 
 
-def columns_of(features: Tensor, slots: Sequence[Field]) -> Tensor:
-    step_counts: list[list[int]] = []
-    for slot in slots:
-        if step_counts and step_counts[-1][1] == slot.start:
-            step_counts[-1][1] += slot.size
+def _columns_of(features: Tensor, fields: Sequence[Field]) -> Tensor:
+    """Return these fields' columns. Neighbouring fields are cut as one slice, which saves copying."""
+    ranges: list[list[int]] = []  # [start, stop]
+    for field in fields:
+        if ranges and ranges[-1][1] == field.start:
+            ranges[-1][1] += field.size
         else:
-            step_counts.append([slot.start, slot.start + slot.size])
-    return features if step_counts == [[0, features.shape[1]]] else _joined([features[:, a:b] for a, b in step_counts])
+            ranges.append([field.start, field.start + field.size])
+    if ranges == [[0, features.shape[1]]]:
+        return features
+    return _joined([features[:, start:stop] for start, stop in ranges])
 
 
 def _joined(pieces: list[Tensor]) -> Tensor:
