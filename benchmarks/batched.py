@@ -15,9 +15,10 @@ from mtsac.agents.learner import policy_spec
 from mtsac.cli import common
 from mtsac.config.settling import settle
 from mtsac.envs.pool import EnvPool
+from mtsac.records.experience import TaskProgress
 from mtsac.records.snapshot import take_snapshot
 from mtsac.wire import codec
-from mtsac.wire.messages import Act, Request, TaskProgress
+from mtsac.wire.messages import Act, Request
 
 STEPS_A_ROUND = 16_384
 
@@ -41,6 +42,7 @@ def _one(task: str, members: int, rounds: int) -> dict[str, Any]:
     work = Act(1, (0,) * config.workers.chunk_episodes, 0, (TaskProgress(0.0, 1000, False),), most_steps=10**9)
     with closing(envpool.make_gymnasium(**kwargs)) as env, closing(EnvPool(config)) as pool:
         collect, seen, rng = Collector(config, pool, lambda: None), env.reset()[0], np.random.default_rng(0)
+        to_actions = spec.action_format(0).to_actions
         # The same noise as a collector's, since physics costs more for a body that flails.
         noise = policy.head.noise(rng, STEPS_A_ROUND // members, members)
 
@@ -48,7 +50,7 @@ def _one(task: str, members: int, rounds: int) -> dict[str, Any]:
             nonlocal seen
             for draws in noise:
                 decisions = policy.head.explore(policy.outputs(seen.astype(np.float32), 0), draws)
-                seen = env.step(policy.to_members(0, decisions))[0]
+                seen = env.step(to_actions(decisions))[0]
             return len(noise) * members
 
         def ours() -> int:

@@ -1,110 +1,32 @@
-"""Scoring: the one evaluation loop, for live runs and for checkpoints."""
+"""Plays the episodes of an evaluation plan, for a live run and for a checkpoint alike."""
 
-import math
+import functools
 import zlib
 from collections.abc import Callable, Sequence
-from typing import Any, Protocol
+from typing import Any
 
 import numpy as np
 from msgspec.structs import replace
 
-from collectors.members import play_members
 from collectors.worker import TASK_ERRORS, Heartbeat, fault_of
+from mtsac.acting.actor import Actor, PolicyActor, ScriptedActor
 from mtsac.acting.policy import Policy
-from mtsac.envs.env import Env
+from mtsac.acting.rollout import Rollout, play
+from mtsac.envs.env import heartbeats_to
 from mtsac.envs.pool import EnvPool
-from mtsac.errors import Unstable
+from mtsac.envs.vector.envs import VectorEnvs
 from mtsac.records.experience import Fault
 from mtsac.records.scores import Outcome, Plan, Start
 from mtsac.settings.schema import Config
+from mtsac.spaces import trees
 from mtsac.wire.messages import Evaluate, Failed, Score
 
-
-class Actor(Protocol):
-    def episode(self, task: str) -> Callable[[Any], Any]: ...
-
-    def at_random(self, task: str, seed: int) -> Callable[[Any], Any]: ...
-
-
-def play(
-    env: Env, act: Callable[[Any], Any], plan: Plan, task: int, at: Start, after_step: Heartbeat, looks_every: int = 1
-) -> Outcome:
-    """One episode, with every real step taken."""
-    observation = env.reset(at)
-    start, steps, total, success, over = zlib.crc32(observation.tobytes()), 0, 0.0, None, False
-    helped = False  # such an episode is played to its end, and is void
-    try:
-        while steps < plan.max_steps and not over:
-            if not np.isfinite(observation).all() or not np.isfinite(action := act(observation)).all():
-                raise Unstable
-            step = env.step(action, look=(steps + 1) % looks_every == 0)
-            if not math.fabs(step.reward) < 1e100:
-                raise Unstable
-            observation, steps, total = step.observation, steps + 1, total + step.reward
-            success = success or (success if step.success is None else step.success)
-            after_step()
-            helped = helped or step.executed is not None
-            over = step.terminated or step.truncated or bool(success and plan.stop_at_success)
-    except Unstable:
-        return Outcome(task, steps, total, False if success is not None or env.reports_success else None, void=True)
-    return Outcome(task, steps, total, success and not helped, helped, cut=not over, start=start)
-
-
-def play_all(
-    pool: EnvPool,
-    actor: Actor,
-    plan: Plan,
-    task: int,
-    episodes: Sequence[int],
-    heartbeat: Heartbeat,
-    acted_as: str | None = None,
-) -> tuple[tuple[Outcome, ...], tuple[Fault, ...]]:
-    """An episode that raises gets a second try in a new environment, and is void if that raises too.
-
-    A batched simulator plays them in rounds, one for each member, so that short ones are not favoured.
-    """
-    entry = pool.config.tasks[task]
-    name, outcomes, faults = acted_as or entry.name, list[Outcome](), list[Fault]()
-
-    def alone(start: Start, at_random: bool) -> tuple[list[Outcome], Fault | None]:
-        act = actor.at_random(name, seed=start.goal) if at_random else actor.episode(name)
-        env = pool.take(task, new=bool(entry.keeps_state))
-        try:
-            outcome = play(env, act, plan, task, start, heartbeat, pool.config.policy.action_repeat)
-        except TASK_ERRORS:
-            pool.discard(env)
-            return [Outcome(task, 0, 0.0, False if env.reports_success else None, void=True)], fault_of(task)
-        pool.discard(env) if entry.keeps_state else pool.give_back(task, env)
-        return [outcome], None
-
-    def together(start: Start, at_random: bool) -> tuple[list[Outcome], Fault | None]:
-        assert isinstance(actor, Policy)
-        simulator, head = pool.simulator(task), actor.task_index(name)
-        count = min(simulator.members, len(episodes) - len(outcomes))
-        try:
-            return play_members(simulator, actor, head, plan, task, start, count, heartbeat, at_random), None
-        except TASK_ERRORS:
-            pool.discard(simulator)
-            return [Outcome(task, 0, 0.0, None, void=True)] * count, fault_of(task)
-
-    attempt = together if entry.vector else alone
-    while len(outcomes) < len(episodes):
-        start = plan.start(episodes[len(outcomes)], pool.suite_of[task].fixed_goal)
-        played, fault = attempt(start, False)
-        if fault:
-            played, again = attempt(start, False)
-            faults.append(again or fault)
-        # Where rewards are costs, ending early would pay.
-        if any(one.void for one in played) and not entry.return_range:
-            played = [
-                replace(one, total_reward=min(one.total_reward, chance.total_reward)) if one.void else one
-                for one, chance in zip(played, attempt(start, True)[0], strict=True)
-            ]
-        outcomes += played
-    return tuple(outcomes), tuple(faults)
+MakeActor = Callable[[int], Actor]  # from a number of slots
 
 
 class Evaluator:
+    """An evaluator's job: score some episodes of one task."""
+
     def __init__(self, config: Config, pool: EnvPool, heartbeat: Heartbeat) -> None:
         self._pool, self._heartbeat = pool, heartbeat
 
@@ -116,3 +38,105 @@ class Evaluator:
             return Failed(job=work.job, fault=fault_of(work.task))
         # Hashed now, from the network that acted. An echo of the trainer's digest would prove nothing.
         return Score(work.job, policy.version, policy.digest, outcomes, faults)
+
+
+def play_all(
+    pool: EnvPool,
+    policy: Policy,
+    plan: Plan,
+    task: int,
+    episodes: Sequence[int],
+    heartbeat: Heartbeat,
+    acted_as: str | None = None,
+) -> tuple[tuple[Outcome, ...], tuple[Fault, ...]]:
+    """Play these episodes of the plan. One that raises gets a second try in a new environment, and then is void.
+
+    A batched simulator plays them in rounds, one in each sub-environment, so that short episodes are not favoured.
+    """
+    entry = pool.config.tasks[task]
+    head = policy.task_index(acted_as or entry.name)
+    play_round = _play_batch if entry.vector else _play_single
+    outcomes, faults = list[Outcome](), list[Fault]()
+    with heartbeats_to(heartbeat):
+        while len(outcomes) < len(episodes):
+            start = plan.start(episodes[len(outcomes)], pool.suite_of[task].fixed_goal)
+            attempt = functools.partial(play_round, pool, plan, task, start, len(episodes) - len(outcomes))
+            played, fault = attempt(lambda slots: PolicyActor(policy, [head] * slots))
+            if fault:
+                played, second_fault = attempt(lambda slots: PolicyActor(policy, [head] * slots))
+                faults.append(second_fault or fault)
+            # Where rewards are costs, ending early would pay. So a void episode earns no more than random actions do.
+            if any(outcome.void for outcome in played) and not entry.return_range:
+                by_chance, _ = attempt(functools.partial(_random_actor, policy, head, start.goal))
+                played = list(map(_at_most_by_chance, played, by_chance))
+            outcomes += played
+    return tuple(outcomes), tuple(faults)
+
+
+def _play_single(
+    pool: EnvPool, plan: Plan, task: int, start: Start, wanted: int, make_actor: MakeActor
+) -> tuple[list[Outcome], Fault | None]:
+    """Play one episode in a single environment."""
+    keeps_state = bool(pool.config.tasks[task].keeps_state)
+    env, checksums = pool.take(task, new=keeps_state), list[int]()
+
+    def note_start(rollout: Rollout) -> None:
+        if not checksums:
+            checksums.append(_checksum(rollout.envs.observations[0]))
+
+    try:
+        rollout = play(env, make_actor(1), start, plan.max_steps, plan.stop_at_success, note_start)
+    except TASK_ERRORS:
+        pool.discard(env)
+        return [Outcome(task, 0, 0.0, False if env.reports_success else None, void=True)], fault_of(task)
+    if keeps_state:
+        pool.discard(env)
+    else:
+        pool.give_back(task, env)
+    return _scored_outcomes(rollout, task, checksums), None
+
+
+def _play_batch(
+    pool: EnvPool, plan: Plan, task: int, start: Start, wanted: int, make_actor: MakeActor
+) -> tuple[list[Outcome], Fault | None]:
+    """Play the first episode of up to `wanted` sub-environments, however long the slowest takes."""
+    simulator = pool.simulator(task)
+    envs, count = VectorEnvs(simulator), min(simulator.members, wanted)
+    rollout = Rollout(envs, make_actor(simulator.members), plan.max_steps, plan.stop_at_success)
+    try:
+        envs.reset(start.reset_seed)
+        checksums = [_checksum(trees.take_rows(envs.observations, slot)) for slot in range(count)]
+        rollout.begin(np.arange(simulator.members) < count)
+        while rollout.running.any():
+            rollout.step(rollout.running)
+    except TASK_ERRORS:
+        pool.discard(simulator)
+        return [Outcome(task, 0, 0.0, None, void=True)] * count, fault_of(task)
+    return _scored_outcomes(rollout, task, checksums), None
+
+
+def _scored_outcomes(rollout: Rollout, task: int, checksums: list[int]) -> list[Outcome]:
+    """Return the outcomes of the first slots. In a score, an episode in which somebody helped is void."""
+    slots = slice(len(checksums))
+    return [
+        replace(outcome, void=True) if outcome.void or helped else replace(outcome, start=checksum)
+        for outcome, helped, checksum in zip(
+            rollout.outcomes(task, slots), rollout.helped[slots], checksums, strict=True
+        )
+    ]
+
+
+def _random_actor(policy: Policy, head: int, seed: int, slots: int) -> Actor:
+    """Make an actor whose actions are uniform, and drawn anew at every step."""
+    rng, action_format = np.random.default_rng(seed), policy.spec.action_format(head)
+    return ScriptedActor(slots, lambda _: action_format.to_actions(rng.uniform(-1, 1, (slots, policy.head.size))))
+
+
+def _at_most_by_chance(outcome: Outcome, by_chance: Outcome) -> Outcome:
+    if not outcome.void:
+        return outcome
+    return replace(outcome, total_reward=min(outcome.total_reward, by_chance.total_reward))
+
+
+def _checksum(observation: Any) -> int:
+    return zlib.crc32(b"".join(array.tobytes() for array in trees.list_arrays(observation)))

@@ -16,17 +16,16 @@ from minari.data_collector import EpisodeBuffer
 from msgspec.structs import replace
 
 from collectors.chosen_tasks import ChosenTasks, checked_seed, choose_tasks, opened
-from collectors.evaluator import play
 from mtsac.acting.policy import Policy
+from mtsac.acting.rollout import RecordedEpisode, record_episode
 from mtsac.cli import common
 from mtsac.datasets.minari import Header, dataset_id, write_dataset
-from mtsac.envs.env import UNOBSERVED, Env, Step
 from mtsac.envs.pool import EnvPool
 from mtsac.envs.probe import TaskTraits
 from mtsac.errors import InputError, RunError
 from mtsac.extensions import plugins
 from mtsac.policy_files import policy_of
-from mtsac.records.scores import Plan, Start
+from mtsac.records.scores import Plan
 from mtsac.settings import keys, privacy
 from mtsac.spaces.structure import images_in
 from mtsac.store.checkpoint import Checkpoint
@@ -78,42 +77,23 @@ def _env_spec(chosen: ChosenTasks, task: int, flat: bool) -> EnvSpec:
     )
 
 
-class _Recorder:
-    """An environment that keeps what passes through it."""
-
-    def __init__(self, env: Env) -> None:
-        self._env, self.reports_success, self.steps_per_frame = env, env.reports_success, env.steps_per_frame
-        self.render, self.close = env.render, env.close
-
-    def reset(self, start: Start) -> Any:
-        self.observations, self.actions, self.steps = [np.array(self._env.reset(start))], [], []  # type: list[Any], list[Any], list[Step]
-        return self.observations[0].copy()
-
-    def step(self, action: Any, repeat: int = 1, look: bool = True) -> Step:
-        self.steps.append(step := self._env.step(action))
-        self.actions.append(action if step.executed is None else step.executed[0])
-        self.observations.append(np.array(self.steps[-1].observation))
-        return self.steps[-1]
-
-    def episode(self, space: Space[Any]) -> EpisodeBuffer:
-        if UNOBSERVED in self.steps[-1].info and self.steps[-1].truncated and len(self.steps) > 1:
-            del self.steps[-1], self.actions[-1], self.observations[-1]
-        observations: Any = np.array(self.observations)
-        if not isinstance(space, Box) and not _is_flattened(space):
-            parts = [unflatten(space, one) for one in observations]
-            room: Any = create_empty_array(space, len(parts))
-            observations = concatenate(space, parts, room)
-        truncations = [step.truncated for step in self.steps]
-        truncations[-1] = truncations[-1] or not self.steps[-1].terminated
-        reported = any(step.success is not None for step in self.steps)
-        return EpisodeBuffer(
-            observations=observations,
-            actions=np.array(self.actions),
-            rewards=[step.reward for step in self.steps],
-            terminations=[step.terminated for step in self.steps],
-            truncations=truncations,
-            infos={"success": np.array([False] + [bool(step.success) for step in self.steps])} if reported else {},
-        )
+def _as_buffer(recorded: RecordedEpisode, space: Space[Any]) -> EpisodeBuffer:
+    """Convert an episode to Minari's form."""
+    episode, observations = recorded.episode, recorded.episode.observations
+    if not isinstance(space, Box) and not _is_flattened(space):
+        by_step = [unflatten(space, observation) for observation in observations]
+        room: Any = create_empty_array(space, len(by_step))
+        observations = concatenate(space, by_step, room)
+    before_the_last = [False] * (len(episode) - 1)
+    flags = np.array([False, *map(bool, recorded.success_flags)])
+    return EpisodeBuffer(
+        observations=observations,
+        actions=episode.actions,
+        rewards=episode.rewards.tolist(),
+        terminations=[*before_the_last, episode.terminated],
+        truncations=[*before_the_last, not episode.terminated],
+        infos={} if episode.success is None else {"success": flags},
+    )
 
 
 def _episodes(
@@ -127,14 +107,14 @@ def _episodes(
 ) -> Iterator[EpisodeBuffer]:
     name, rng = chosen.name(task), np.random.default_rng([plan.seed, task])
     with plugins.blamed(f"task '{name}' failed", kind=RunError):
-        recorder = _Recorder(pool.take(task))
-        for episode in range(arguments.episodes):
+        env = pool.take(task)
+        for number in range(arguments.episodes):
             act = _noisy(policy.episode(chosen.played[task]), traits, arguments.noise, rng)
-            start = plan.unscored_start(episode)
-            if play(recorder, act, plan, task, start, lambda: None).void:
-                log.warning(f"episode {episode} of task '{name}' is void, and is left out")
+            recorded = record_episode(env, act, name, plan.unscored_start(number), plan.max_steps)
+            if recorded is None or recorded.episode.expert.any():
+                log.warning(f"episode {number} of task '{name}' is void, and is left out")
             else:
-                yield recorder.episode(traits.observations)
+                yield _as_buffer(recorded, traits.observations)
 
 
 def _noisy(

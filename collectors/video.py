@@ -87,26 +87,25 @@ class Frame(NamedTuple):
 
 
 def _film(env: Any, policy: "Policy", acted_as: str, plan: Plan, task: int) -> tuple[list[Frame], Outcome]:
-    from collectors.evaluator import play
+    """Play the plan's first episode, and render it."""
+    from mtsac.acting.actor import ScriptedActor
+    from mtsac.acting.rollout import Rollout, play
 
-    frames, seen, act = list[Frame](), list[np.ndarray](), policy.episode(acted_as)
-    steps, every, repeat = 0, env.steps_per_frame, policy.spec.acting.action_repeat
+    frames, seen = list[Frame](), list[np.ndarray]()
+    steps_per_frame, repeat = env.steps_per_frame, policy.spec.acting.action_repeat
 
-    def watched(observation: Any) -> Any:
-        nonlocal seen
-        if steps % repeat == 0:
-            seen = list(policy.images(acted_as, observation).values())
-        return act(observation)
-
-    def after_step() -> None:
-        nonlocal steps, every, frames
-        if steps % every == 0:
+    def watch(rollout: Rollout) -> None:
+        nonlocal frames, seen, steps_per_frame
+        steps = int(rollout.actor.steps[0])
+        if steps and (steps - 1) % steps_per_frame == 0:
             frames.append(Frame(env.render(), seen))
         if len(frames) > _MOST_FRAMES:  # a long episode plays faster
-            frames, every = frames[::2], 2 * every
-        steps += 1
+            frames, steps_per_frame = frames[::2], 2 * steps_per_frame
+        if steps % repeat == 0 and rollout.running[0]:
+            seen = list(policy.images(acted_as, rollout.envs.observations[0]).values())
 
-    outcome = play(env, watched, plan, task, plan.start(0), after_step, repeat)
+    actor = ScriptedActor.of_one(policy.episode(acted_as))  # so that `watch` sees every step
+    (outcome,) = play(env, actor, plan.start(0), plan.max_steps, plan.stop_at_success, watch).outcomes(task, [0])
     return frames + [Frame(env.render(), seen)] * (FRAMES_PER_SECOND // 2), outcome
 
 

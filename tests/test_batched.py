@@ -6,6 +6,7 @@ import gymnasium
 import minari
 import numpy as np
 import pytest
+from gymnasium.vector.utils import batch_space, iterate
 
 import mtsac
 from collectors.collector import Collector
@@ -17,7 +18,7 @@ from mtsac.config.settling import settle
 from mtsac.datasets.readers import require_datasets
 from mtsac.envs.pool import EnvPool
 from mtsac.records.scores import Plan
-from mtsac.spaces.structure import members
+from mtsac.spaces.structure import rebuild
 from mtsac.store.checkpoint import read_checkpoint
 
 MODES = "NextStep", "SameStep", "Disabled"
@@ -172,8 +173,10 @@ def test_a_batchs_features_are_those_of_its_members_one_by_one():
     with closing(EnvPool(config)) as pool:
         observations = pool.simulator(0).reset(0)
         assert not Collector(config, pool, lambda: None)(work((0,)), policy).faults
-    each = [policy.spec.features(0)(one) for one in members(policy.spec.spaces.structure, observations)]
-    assert policy.spec.layout.rows(0)(observations) == pytest.approx(np.array(each))
+    space, reader = rebuild(policy.spec.spaces.structure), policy.spec.reader(0)
+    each = list(iterate(batch_space(space, len(features := reader.read_starts(observations))), observations))
+    assert features == pytest.approx(reader.read_starts(each))
+    assert features == pytest.approx(reader.read_starts([gymnasium.spaces.flatten(space, one) for one in each]))
 
 
 def test_a_run_learns_from_a_batch_beside_a_single_task_and_its_score_repeats(lab):

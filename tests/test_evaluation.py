@@ -12,7 +12,9 @@ from test_lean_parity import expert
 import mtsac
 from collectors.evaluator import play_all
 from helpers import fresh_snapshot, toy, toy_config
+from mtsac.acting.actor import ScriptedActor
 from mtsac.acting.policy import Policy
+from mtsac.acting.rollout import play
 from mtsac.config.settling import settle
 from mtsac.envs.env import HEARTBEAT
 from mtsac.envs.metaworld.names import BENCHMARKS
@@ -21,18 +23,25 @@ from mtsac.envs.task_set import TaskSet
 from mtsac.records.scores import Plan, Start, summarise
 
 
-class Actor:
-    def __init__(self, episode):
-        self.episode, self.at_random = episode, lambda task, seed: episode(task)
+def play_script(pool, act, plan, task, episode):
+    start = plan.start(episode, pool.suite_of[task].fixed_goal)
+    pool.give_back(task, env := pool.take(task))
+    return play(env, ScriptedActor.of_one(act), start, plan.max_steps, plan.stop_at_success).outcomes(task, [0])[0]
 
 
-def score(config, actor, plan=None):
-    pool, plan = EnvPool(config), plan or TaskSet(config).selection_plan()
-    outcomes = {
-        name: play_all(pool, actor, plan, task, range(plan.episodes), lambda: None)[0]
-        for task, name in enumerate(config.task_names)
-    }
+def score(config, script_for, plan=None):
+    """Score a policy, or the scripts that a function makes from a task's name."""
+    pool, plan, outcomes = EnvPool(config), plan or TaskSet(config).selection_plan(), {}
+    for task, name in enumerate(config.task_names):
+        if isinstance(script_for, Policy):
+            outcomes[name] = play_all(pool, script_for, plan, task, range(plan.episodes), lambda: None)[0]
+        else:
+            outcomes[name] = [play_script(pool, script_for(name), plan, task, at) for at in range(plan.episodes)]
     return summarise(0, "", 0, 0.0, outcomes)
+
+
+def always_half(name):
+    return lambda observation: np.array([0.5], np.float32)
 
 
 def starts(config, plan):
@@ -43,12 +52,12 @@ def starts(config, plan):
         seen.append(tuple(observation))
         return np.zeros(4, np.float32)
 
-    score(config, Actor(lambda name: act), Plan(plan.episodes, plan.seed, 1, False, plan.fixed_goal))
+    score(config, lambda name: act, Plan(plan.episodes, plan.seed, 1, False, plan.fixed_goal))
     return seen
 
 
 def test_the_scripted_experts_solve_mt10():
-    assert score(mtsac.load_config({"tasks": "MT10", "eval.episodes": 5}), Actor(expert)).success >= 0.95
+    assert score(mtsac.load_config({"tasks": "MT10", "eval.episodes": 5}), expert).success >= 0.95
 
 
 def test_a_nan_policy_scores_zero_where_meta_world_would_call_it_a_success():
@@ -77,16 +86,15 @@ def test_a_mujoco_warning_voids_only_its_own_episode(tmp_path, monkeypatch):
         env._env.data.qvel[:] = 1e30
         return np.zeros(4, np.float32)
 
-    (broken,) = play_all(pool, Actor(lambda name: explode), plan, 0, [0], lambda: None)[0]
-    (after,) = play_all(pool, Actor(expert), plan, 0, [0], lambda: None)[0]
+    broken = play_script(pool, explode, plan, 0, 0)
+    after = play_script(pool, expert("drawer-close-v3"), plan, 0, 0)
     assert (broken.success, broken.void, after.success, after.void) == (False, True, True, False)
     assert not list(tmp_path.iterdir())
 
 
 def test_an_episode_without_success_takes_500_steps():
     config = mtsac.load_config({"tasks": ["push-v3"]})
-    idle = Actor(lambda name: lambda observation: np.zeros(4, np.float32))
-    (outcome,) = play_all(EnvPool(config), idle, TaskSet(config).selection_plan(), 0, [0], lambda: None)[0]
+    outcome = play_script(EnvPool(config), lambda _: np.zeros(4, np.float32), TaskSet(config).selection_plan(), 0, 0)
     assert (outcome.steps, outcome.success) == (500, False)
 
 
@@ -121,16 +129,15 @@ def test_the_task_lists_are_meta_worlds():
 
 def test_gymnasium_tasks_report_success_by_either_key_at_any_step_or_not_at_all():
     tasks = [toy("a", flag="success"), toy("b", flag="is_success", goal=-1.0), toy("c", "Flash"), toy("d")]
-    actor = Actor(lambda name: lambda observation: np.array([0.5], np.float32))
-    evaluation = score(toy_config({"tasks": tasks}), actor)
+    evaluation = score(toy_config({"tasks": tasks}), always_half)
     assert [task.success for task in evaluation.tasks.values()] == [1, 0, 1, None]
     assert evaluation.success == 2 / 4
-    assert score(toy_config({"tasks": tasks[3:]}), actor).success is None
+    assert score(toy_config({"tasks": tasks[3:]}), always_half).success is None
 
 
 @pytest.mark.parametrize("fault", ["observation", "reward"])
 def test_a_non_finite_number_voids_an_episode_that_had_succeeded(fault):
     config = toy_config({"tasks": [toy("a", "Faulty", fault=fault, flag="success")]})
-    evaluation = score(config, Actor(lambda name: lambda observation: np.array([0.5], np.float32)))
+    evaluation = score(config, always_half)
     assert (evaluation.success, evaluation.tasks["a"].void) == (0, 2)
     assert np.isfinite(evaluation.mean_return)

@@ -5,10 +5,10 @@ import pytest
 import torch
 from msgspec.structs import replace
 
-from collectors import exploration
 from collectors.collector import Collector
-from collectors.exploration import Explorer, Guide, draw_guide
 from helpers import fresh_snapshot, toy, toy_config, train, work, write_toy_checkpoint
+from mtsac.acting import exploration
+from mtsac.acting.exploration import Explorer, Guide, draw_guide
 from mtsac.acting.policy import Policy
 from mtsac.envs.pool import EnvPool
 from mtsac.records.scores import Outcome
@@ -67,8 +67,14 @@ def deviations(settings, stuck=False, spread=1.0, episodes=300):
     """[episodes, 100 steps]"""
     config = toy_config(settings)
     policy, progress = Policy(fresh_snapshot(config)), [TaskProgress(0.0, 100, stuck)] * 2
-    explorers = [Explorer(0, progress, config.train, policy, seed) for seed in range(episodes)]
-    return np.array([[(spread * one.noise() + one.push(step))[0] for step in range(100)] for one in explorers])
+    explorer, slots = Explorer(episodes, policy.head, np.random.default_rng(0), config.train), np.arange(episodes)
+    explorer.progress = progress
+    explorer.restart(slots, np.zeros(episodes, int))
+    by_step = [
+        spread * explorer.draw_noise(slots, episodes) + explorer.draw_pushes(slots, np.full(episodes, step))
+        for step in range(100)
+    ]
+    return np.hstack(by_step)
 
 
 @pytest.mark.parametrize("hold", [1, 4])
@@ -132,8 +138,9 @@ def test_a_guide_sees_the_true_hand_object_and_goal_among_its_own_scenery(monkey
     policy = Policy(fresh_snapshot(config))
     policy.model.task_mean[:] = torch.tensor([[2], [5]])
     monkeypatch.setattr(exploration, "draw_guide", lambda *_: Guide(task=1, start=0, stop=1))
-    explorer = Explorer(0, work((0, 1)).progress, config.train, policy, seed=0)
-    seen, task = explorer.policy_input(
-        np.ones(policy.spec.feature_size, "f"), EnvPool(config).suite_of[0].background, 0
-    )
+    backgrounds, first = [suite.background for suite in EnvPool(config).suite_of], np.zeros(1, int)
+    explorer = Explorer(1, policy.head, np.random.default_rng(0), config.train, backgrounds)
+    explorer.progress = work((0, 1)).progress
+    explorer.restart(first, first)
+    (seen,), (task,) = explorer.apply_guides(policy, np.ones((1, policy.spec.feature_size), "f"), [0], first, first)
     assert (task, seen.tolist()) == (1, [4 if index in moved else 1 for index in range(len(seen))])

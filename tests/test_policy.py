@@ -3,6 +3,7 @@ import pytest
 
 import mtsac
 from helpers import fresh_snapshot, toy, toy_config, write_toy_checkpoint
+from mtsac.acting.actor import PolicyActor
 from mtsac.acting.inheritance import check_inheritable, inherit, matched_tasks
 from mtsac.acting.model import Model
 from mtsac.acting.policy import Policy
@@ -47,11 +48,14 @@ def test_act_holds_its_action_and_starts_each_episode_afresh():
 
 
 def test_motion_features_by_hand():
-    observe = fresh_snapshot(mtsac.load_config({"tasks": ["reach-v3"]})).spec.features()
+    actor = PolicyActor(Policy(fresh_snapshot(mtsac.load_config({"tasks": ["reach-v3"]}))), [0])
     observation = np.arange(39.0)
-    assert observe(observation).tolist() == [*range(18), *[0] * 18, 36, 37, 38, 4, 4, 4, 32, 32, 32]
+    actor.act([observation])
+    assert actor.features[0].tolist() == [*range(18), *[0] * 18, 36, 37, 38, 4, 4, 4, 32, 32, 32]
     observation += 2  # in place, as some environments do
-    assert observe(observation)[18:36].tolist() == [2] * 18
+    for _ in range(4):
+        actor.act([observation])
+    assert actor.features[0, 18:36].tolist() == [2] * 18
 
 
 def test_load_policy_names_what_is_wrong(tmp_path):

@@ -4,7 +4,6 @@ import functools
 import math
 import threading
 import time
-import uuid
 from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
@@ -12,14 +11,13 @@ from typing import Any
 import numpy as np
 from msgspec.structs import replace
 
-from collectors.exploration import Explorer
 from collectors.external.dispatcher import Assignment
 from collectors.external.spool import Spool
-from mtsac.acting.policy import Policy
+from mtsac.acting.actor import PolicyActor
+from mtsac.acting.exploration import Explorer
 from mtsac.envs.external import LARGEST_NUMBER, is_finite
 from mtsac.settings.schema import Config
 from mtsac.wire import episode_file
-from mtsac.wire.messages import TaskProgress
 
 _LARGEST_REWARD = LARGEST_NUMBER / 1e6  # so that an episode's sum is finite too
 
@@ -45,42 +43,37 @@ class LiveEpisode:
 
     def __init__(self, config: Config, assignment: Assignment, outbox: Path, hand_in: HandIn) -> None:
         self.assignment, self._hand_in = assignment, hand_in
-        index, policy = self._index, self._policy = assignment.task, assignment.policy
+        index, policy = assignment.task, assignment.policy
+        self._policy = policy
         task = config.tasks[index]
         assert task.external
         self.task, self.max_steps, self.version = task.name, task.external.max_steps, policy.version if policy else None
         self.scored, self.over = assignment.job is not None, False
         self._columns, self._space = episode_file.columns_of(task.external), task.external.action
         self._names = [name for name, _, _ in self._columns]
-        self._lock, self._repeat = threading.Lock(), config.policy.action_repeat
+        self._lock = threading.Lock()
         self._spool, self._steps = Spool(outbox), 0
         # The latest step's observation, its action, and whether that is a correction. Earlier steps are in the spool.
         self._latest: tuple[list[np.ndarray], Any, bool] | None = None
         self._rewards: np.ndarray | None = None
-        self._held = self._within_bounds(np.zeros(self._space.shape))
+        self._resting_action = self._within_bounds(np.zeros(self._space.shape))
+        self._actor: PolicyActor | None = None
         if policy:
-            unguided = [TaskProgress(0.0, self.max_steps, stuck=False)] * len(config.tasks)
-            self._explorer = Explorer(index, unguided, config.train, policy, uuid.uuid4().int)
-            self._observe = policy.spec.features(index, only_seen=True)
-            self._policys_keys = list(policy.spec.spaces.of(index).leaves)
+            explorer = None if self.scored else Explorer(1, policy.head, np.random.default_rng(), config.train)
+            self._actor = PolicyActor(policy, [index], explorer)
 
     @_while_open
     def act(self, observation: Any) -> Any:
         """Return the action for this observation: finite, and within the bounds. In a demonstration it is zero."""
         if self._steps == self.max_steps:
             raise ValueError(f"task '{self.task}' has max_steps: {self.max_steps}, so this episode has to end")
-        parts, policy = self._checked(observation), self._policy
-        if policy and self._steps % self._repeat == 0:
-            features = self._observe(self._for_policy(dict(zip(self._names, parts, strict=True)), policy))
-            outputs, head = policy.outputs(features[None], [self._index])[0], policy.head
-            decision = head.greedy(outputs) if self.scored else head.explore(outputs, self._explorer.noise())
-            is_sound = np.isfinite(decision).all()
-            self._held = policy.to_env(self._index, decision) if is_sound else self._within_bounds(0 * self._held)
+        arrays = self._checked(observation)
+        action = self._choose_action(arrays)
         if self._latest:
             self._spool.append(*episode_file.encode_row(*self._latest))
-        self._latest, self._steps = (parts, self._held, policy is None), self._steps + 1
+        self._latest, self._steps = (arrays, action, self._actor is None), self._steps + 1
         self.assignment.steps, self.assignment.used_at = self._steps, time.monotonic()
-        return self._held if self._space.choices else self._held.copy()
+        return action if self._space.choices else action.copy()
 
     @_while_open
     def correct(self, action: Any) -> Any:
@@ -167,12 +160,15 @@ class LiveEpisode:
         finally:  # also if Ctrl-C comes while the disk is busy
             self._hand_in(self.assignment, self._spool)
 
-    def _for_policy(self, by_name: dict[str, np.ndarray], policy: Policy) -> Any:
-        if "" in by_name or policy.spec.layout.by_parts:
-            return by_name.get("", by_name)
-        return np.concatenate(
-            [by_name[key] for key in self._policys_keys], axis=None
-        )  # quicker than Gymnasium's flatten
+    def _choose_action(self, arrays: list[np.ndarray]) -> Any:
+        """Return the policy's action. Without a policy, or if it gives no finite action, return the resting one."""
+        if self._actor is None:
+            return self._resting_action
+        batch_of_one = {name: array[None] for name, array in zip(self._names, arrays, strict=True)}
+        action = self._actor.act(batch_of_one.get("", batch_of_one))[0]
+        if math.isnan(self._actor.decisions.sum()):
+            return self._resting_action
+        return int(action) if self._space.choices else action
 
     def _checked(self, observation: Any) -> list[np.ndarray]:
         given, arrays = {"": observation} if "" in self._names else observation, []

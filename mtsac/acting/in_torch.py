@@ -1,6 +1,5 @@
 """Features for tensors, read off the code that acts, for exports and for a loss that has raw observations."""
 
-import math
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
@@ -10,6 +9,7 @@ from torch import Tensor
 
 from mtsac.records.spec import PolicySpec
 from mtsac.spaces.features import standardise
+from mtsac.spaces.images import as_bytes
 from mtsac.spaces.layout import Field
 from mtsac.spaces.task_spaces import WHOLE
 
@@ -23,36 +23,45 @@ def standardised(features: Tensor, mean: Tensor, scale: Tensor) -> Tensor:
     return numbers if count == features.shape[1] else torch.cat([numbers, features[:, count:]], 1)
 
 
-def features_of(spec: PolicySpec, slots: Sequence[Field]) -> Callable[[Observed, Observed, Tensor], Tensor]:
-    """From observations, those at the decision before, and tasks. Only `slots` need be given, and are filled."""
+def features_of(spec: PolicySpec, fields: Sequence[Field]) -> Callable[[Observed, Observed, Tensor], Tensor]:
+    """Return a function from observations, those at the decision before, and tasks, to features.
+
+    Only the observation keys of `fields` need be given. The other features are zero.
+    """
     if not spec.layout.by_parts:
-        whole: Any = _reader(spec, Field(WHOLE, spec.spaces.observation_shape, spec.feature_size))
+        whole: Any = _field_reader(spec, Field(WHOLE, spec.spaces.observation_shape, spec.feature_size))
         return whole  # type: ignore[no-any-return]
-    readers = {slot.name: _reader(spec, slot) for slot in slots}
+    readers = {field.name: _field_reader(spec, field) for field in fields}
 
     def features(observation: Any, previous: Any, task: Tensor) -> Tensor:
-        read = {name: one(observation[name], previous.get(name), task) for name, one in readers.items()}
+        read = {name: reader(observation[name], previous.get(name), task) for name, reader in readers.items()}
         unseen = task.new_zeros(task.shape[0], 1, dtype=torch.float32)
-        return torch.cat([read.get(slot.name, unseen.expand(-1, slot.size)) for slot in spec.layout.slots], 1)
+        return torch.cat([read.get(field.name, unseen.expand(-1, field.size)) for field in spec.layout.slots], 1)
 
     return features
 
 
-def _reader(spec: PolicySpec, slot: Field) -> Callable[[Tensor, Any, Tensor], Tensor]:
-    if image := slot.image_format:
-        return lambda given, previous, task: image.seen(given.float()) / 255
-    if not spec.layout.derivation(slot).uses_previous:
-        own = map(spec.spaces.of, range(len(spec.task_names)))
-        in_bytes = [one.observation_bytes and not one.images and slot.name == WHOLE for one in own]
-        divisor = [[255.0 if one else 1.0] for one in in_bytes]
+def _field_reader(spec: PolicySpec, field: Field) -> Callable[[Tensor, Any, Tensor], Tensor]:
+    tasks = [spec.spaces.of(task) for task in range(len(spec.task_names))]
+    if image_format := field.image_format:
+        if not any(field.name in spaces.image_ranges for spaces in tasks):
+            return lambda images, previous, task: image_format.seen(images.float()) / 255
+        ranges = [list(spaces.image_ranges.get(field.name, (0.0, 255.0))) for spaces in tasks]
+
+        def read_scaled(images: Tensor, previous: Any, task: Tensor) -> Tensor:
+            black, white = _constant(ranges, task)[task].split(1, dim=1)  # type: ignore[no-untyped-call]
+            pixels: Tensor = image_format.seen(as_bytes(images.flatten(1).float(), black, white))
+            return pixels / 255
+
+        return read_scaled
+    derivation = spec.layout.derivation(field.raw)
+    if not derivation.uses_previous:
+        in_bytes = [spaces.observation_bytes and not spaces.images and field.name == WHOLE for spaces in tasks]
+        divisor = [[255.0 if is_in_bytes else 1.0] for is_in_bytes in in_bytes]
         return lambda observation, previous, task: observation.flatten(1) / _constant(divisor, task)[task]
-    rows = []  # they are linear in the two
-    for unit in np.eye(2 * math.prod(slot.raw)):
-        current, before = (part.reshape(slot.raw) for part in np.split(unit, 2))
-        features = spec.layout.derivation(slot)
-        features(before)
-        rows.append(features(current).tolist())
-    return lambda observation, previous, task: torch.cat([observation, previous], 1) @ _constant(rows, task)
+    # The features are linear in both observations, so those of the unit vectors are their matrix.
+    matrix = derivation.derive(*np.split(np.eye(2 * derivation.width), 2, axis=1)).tolist()
+    return lambda observation, previous, task: torch.cat([observation, previous], 1) @ _constant(matrix, task)
 
 
 def _constant(rows: list[list[float]], beside: Tensor) -> Tensor:

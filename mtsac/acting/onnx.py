@@ -56,7 +56,9 @@ def _example(spec: PolicySpec) -> dict[str, Tensor]:
         else torch.zeros(rows, math.prod(slot.raw))
         for name, slot in slots.items()
     }
-    earlier = [name for name, slot in slots.items() if not slot.image_format and layout.derivation(slot).uses_previous]
+    earlier = [
+        name for name, slot in slots.items() if not slot.image_format and layout.derivation(slot.raw).uses_previous
+    ]
     previous = {f"previous{name}": inputs[f"observation{name}"].clone() for name in earlier}
     return inputs | {"task": torch.zeros(rows, dtype=torch.long)} | previous
 

@@ -1,6 +1,7 @@
 """A policy: one snapshot, ready to act."""
 
 import functools
+import math
 from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Any
 
@@ -8,6 +9,8 @@ import numpy as np
 from msgspec.structs import replace
 
 from mtsac.acting import in_numpy
+from mtsac.acting.actor import PolicyActor
+from mtsac.acting.exploration import Explorer
 from mtsac.acting.heads import head_of
 from mtsac.errors import InputError, suggest
 from mtsac.records.snapshot import Snapshot, Tensors, copy_into, digest_of
@@ -31,9 +34,6 @@ class Policy:
         if network:
             self.spec = replace(spec, network=privacy.restore(spec.network, network))
         self.head, self.version, self.spec_json = head_of(spec), snapshot.version, snapshot.spec_json
-        bounds = [(np.array(task.low), np.array(task.high or task.low)) for task in self.spec.spaces.tasks]
-        self._ranges = [(low, high, (high + low) / 2, (high - low) / 2) for low, high in bounds]
-        self._action_shapes = [self.spec.spaces.of(task).action_shape for task in range(len(bounds))]
         self._use({name: array.copy() for name, array in snapshot.tensors.items()})
         if self._in_numpy is None:
             self.model.eval()  # built now, so that weights that do not fit it are refused
@@ -70,64 +70,46 @@ class Policy:
         self.version = snapshot.version
 
     def episode(self, task: str) -> Callable[[Any], Any]:
-        """Return `act(observation)` for one episode: call it at every step, with the raw observation."""
-        index, repeat = self.task_index(task), self.spec.acting.action_repeat
-        observe = self.spec.features(index, only_seen=True)
-        steps = 0
-        held: Any = None
+        """Return `act(observation)` for one episode. Call it at every step, with the task's raw observation."""
+        actor, is_discrete = PolicyActor(self, [self.task_index(task)]), bool(self.spec.spaces.choices)
 
         def act(observation: Any) -> Any:
-            nonlocal steps, held
-            if steps % repeat == 0:
-                # Always a batch of one: other shapes round differently.
-                held = self.to_env(index, self.decide(observe(observation)[None], [index])[0])
-            steps += 1
-            return held.copy() if isinstance(held, np.ndarray) else held
+            action = actor.act([observation])[0]
+            if is_discrete:
+                return int(action) if actor.find_broken() is None else math.nan
+            return action.copy()
 
         return act
 
-    def at_random(self, task: str, seed: int) -> Callable[[Any], Any]:
-        """As `episode`, with uniform actions that no weight has a part in."""
-        index, rng = self.task_index(task), np.random.default_rng(seed)
-        return lambda _: self.to_env(index, rng.uniform(-1, 1, self.head.size))
-
     def batch(self, tasks: Sequence[str], *, stochastic: bool = False, seed: int | None = None) -> Callable[..., Any]:
-        """Return `act(observations, starts=None)` for a vector environment, whose i-th member has task `tasks[i]`.
+        """Return `act(observations, starts=None)` for a vector environment whose i-th sub-environment has `tasks[i]`.
 
-        `starts` is true for each observation that is the first of an episode. Those of the first call all are.
+        `starts` is true for each observation that is the first of an episode. In the first call, all are.
         """
-        from mtsac.spaces.structure import members  # loads Gymnasium
-
-        indices, repeat = [self.task_index(task) for task in tasks], self.spec.acting.action_repeat
-        rng = np.random.default_rng(seed) if stochastic else None
-        observers, steps = [self.spec.features(index, only_seen=True) for index in indices], np.zeros(len(tasks), int)
-        held: list[Any] = [None] * len(tasks)
+        explorer = Explorer(len(tasks), self.head, np.random.default_rng(seed)) if stochastic else None
+        actor = PolicyActor(self, list(map(self.task_index, tasks)), explorer)
+        reader = self.spec.reader(int(actor.tasks[0]), only_actor=True)
 
         def act(observations: Any, starts: Any = None) -> Any:
-            observations = members(self.spec.spaces.of(indices[0]).structure, observations)
-            if len(observations) != len(tasks):
-                raise ValueError(
-                    f"expected {len(tasks)} observations, one for each of `tasks`, not {len(observations)}"
-                )
-            for row in () if starts is None else np.flatnonzero(starts).tolist():
-                observers[row], steps[row] = self.spec.features(indices[row], only_seen=True), 0
-            if due := np.flatnonzero(steps % repeat == 0).tolist():
-                features = np.array([observers[row](observations[row]) for row in due])
-                for row, decision in zip(due, self.decide(features, [indices[row] for row in due], rng), strict=True):
-                    held[row] = self.to_env(indices[row], decision)
-            steps[:] += 1
-            return np.array(held) if len({np.shape(one) for one in held}) == 1 else list(held)
+            observations, count = reader.as_list_or_batch(observations)
+            if count != len(tasks):
+                raise ValueError(f"expected {len(tasks)} observations, one for each of `tasks`, not {count}")
+            actions = actor.act(observations, None if starts is None else np.asarray(starts, bool))
+            if self.spec.spaces.choices and (broken := actor.find_broken()) is not None:
+                return np.where(broken, math.nan, actions)
+            is_ragged = isinstance(actions, list) and len({np.shape(action) for action in actions}) > 1
+            return [action.copy() for action in actions] if is_ragged else np.array(actions)
 
         return act
 
     def images(self, task: str, observation: Any) -> dict[str, np.ndarray]:
-        """Those of the observation, as the policy sees them: [height, width, channels], by name."""
+        """Return the observation's images by name, as the policy sees them: [height, width, channels]."""
         index, layout = self.task_index(task), self.spec.layout
-        row, present = layout.features(index, layout.actor)(observation), layout.places(index)
+        (row,) = self.spec.reader(index, only_actor=True).read_starts([observation])
         return {
-            slot.name: np.rint(255 * row[slot.columns]).astype(np.uint8).reshape(slot.image_format.shape)
-            for slot in layout.actor
-            if slot.image_format and slot.name in present
+            field.name: np.rint(255 * row[field.columns]).astype(np.uint8).reshape(field.image_format.shape)
+            for field in layout.actor
+            if field.image_format and field.name in layout.places(index)
         }
 
     def task_index(self, task: str) -> int:
@@ -142,20 +124,9 @@ class Policy:
         return self.head.explore(outputs, self.head.noise(rng, len(tasks))) if rng else self.head.greedy(outputs)
 
     def to_env(self, task: int, decision: Any) -> Any:
-        """A decision as the task's own action."""
-        low, high, centre, radius = self._ranges[task]
-        if self.spec.spaces.choices:
-            return int(low[0] + decision.argmax()) if np.isfinite(decision).all() else np.nan
-        action = np.minimum(np.maximum(centre + radius * decision[: len(low)], low), high)
-        return action.astype(self.spec.spaces.tasks[task].dtype).reshape(self._action_shapes[task])
-
-    def to_members(self, task: int, decisions: np.ndarray) -> np.ndarray:
-        """As `to_env`, for rows. What is not finite gives some valid action."""
-        low, high, centre, radius = self._ranges[task]
-        if self.spec.spaces.choices:
-            return np.asarray(int(low[0]) + decisions.argmax(1))
-        actions: np.ndarray = np.fmin(np.fmax(centre + radius * decisions[:, : len(low)], low), high)
-        return actions.astype(self.spec.spaces.tasks[task].dtype).reshape(-1, *self._action_shapes[task])
+        """Return a decision as the task's own action."""
+        action = self.spec.action_format(task).to_actions(np.asarray(decision)[None])[0]
+        return int(action) if self.spec.spaces.choices else action
 
     def outputs(self, features: Floats, tasks: list[int] | int) -> np.ndarray:
         """`tasks` are those of the rows, or one for all."""

@@ -6,8 +6,9 @@ import numpy as np
 
 from mtsac.datasets.columns import Reading
 from mtsac.envs.probe import TaskTraits
-from mtsac.replay.episodes import Episode
+from mtsac.records.episode import Episode
 from mtsac.settings.schema import Task
+from mtsac.spaces import trees
 from mtsac.spaces.task_spaces import Spaces
 
 _PAST_THE_BOUNDS = 0.25  # of half their range: up to here, actions are clipped
@@ -47,14 +48,20 @@ def whole_episode(reading: Reading, target: Target) -> Episode:
     # A dataset that does not say who acted counts as demonstrations, but for the episodes that fail.
     expert = reading.by_step("expert", len(actions))
     shown = np.full(steps, success is not False) if expert is None else expert[:steps] > 0
-    return Episode(observations[: steps + 1], actions[:steps], rewards[:steps], terminated, success, shown)
+    return Episode(
+        task=target.task.name,
+        observations=trees.stack(observations[: steps + 1]),
+        actions=actions[:steps],
+        rewards=rewards[:steps],
+        terminated=terminated,
+        success=success,
+        expert=shown,
+    )
 
 
 def without_idle_start(episode: Episode, target: Target) -> Episode:
     """Cut the steps before anybody has begun to act."""
-    start = _idle_steps(episode.actions, list(episode.observations), target)
-    columns = "observations", "actions", "rewards", "shown"
-    return episode._replace(**{name: getattr(episode, name)[start:] for name in columns})
+    return episode.between(_idle_steps(episode.actions, episode.each_observation(), target), len(episode))
 
 
 def takes_rewards_from_file(reading: Reading, target: Target) -> bool:
@@ -116,12 +123,7 @@ def _idle_steps(actions: np.ndarray, observations: list[Any], target: Target) ->
     still = int(np.argmax((np.abs(actions - actions[0]) > 0.025 * width).any(1)))
     if still < _IDLE_STEPS:
         return 0
-    first, start = (np.concatenate(_numbers_in(observations[at]), axis=None, dtype=float) for at in (0, still))
-    later = (np.concatenate(_numbers_in(one), axis=None, dtype=float) for one in observations[still:])
+    first, start = (np.concatenate(trees.list_arrays(observations[at]), axis=None, dtype=float) for at in (0, still))
+    later = (np.concatenate(trees.list_arrays(one), axis=None, dtype=float) for one in observations[still:])
     drift, travel = np.linalg.norm(start - first), max(np.linalg.norm(one - start) for one in later)
     return still if drift / still < 0.1 * travel / (len(actions) - still) else 0
-
-
-def _numbers_in(observation: Any) -> list[Any]:
-    parts = observation.values() if isinstance(observation, dict) else observation
-    return [leaf for part in parts for leaf in _numbers_in(part)] if isinstance(observation, dict | tuple) else [parts]

@@ -11,23 +11,26 @@ from pathlib import Path
 import numpy as np
 from msgspec.structs import replace
 
+from mtsac.acting.rollout import Rollout, record_episode
 from mtsac.datasets.columns import Reading
 from mtsac.datasets.completing import Target, check_units, takes_rewards_from_file, whole_episode, without_idle_start
 from mtsac.datasets.readers import Dataset, require_datasets
-from mtsac.envs.env import Step
 from mtsac.envs.pool import EnvPool
 from mtsac.envs.probe import TaskTraits
 from mtsac.envs.starts import fingerprint
-from mtsac.errors import InputError, Unstable
+from mtsac.errors import InputError
 from mtsac.extensions import plugins
+from mtsac.records.episode import Episode
 from mtsac.records.experience import Trajectories, Trajectory
 from mtsac.records.goal_rule import GoalRule
 from mtsac.records.origin import Assistance
 from mtsac.records.scores import Start
 from mtsac.records.spec import PolicySpec
-from mtsac.replay.episodes import Episode, trajectory_of
+from mtsac.replay.episodes import trajectories_of
 from mtsac.replay.hindsight import Recorded
 from mtsac.settings.schema import Config, Source
+from mtsac.spaces import trees
+from mtsac.spaces.features import unpacked
 from mtsac.store.files import file_name
 
 log = logging.getLogger(__name__)
@@ -61,12 +64,15 @@ class Demonstrations:
         self._starts, self._paid_by_file = set[str](), set[int]()  # which `_read` fills
         for task, episode in self._scripted(source) if source.scripted else self._read(source):
             labels = zlib.crc32(repr((episode.terminated, episode.success)).encode(), labels)
-            real = trajectory_of(self._spec, task, episode, self._pool.suite_of[task].pays_at_decisions)
+            pays_at_decisions = self._pool.suite_of[task].pays_at_decisions
+            pieces = trajectories_of(episode, self._spec, self._config.sac.discount, pays_at_decisions)
+            real = Trajectories.chain([trajectories for _, trajectories in pieces])
+            assert real, "an episode has at least one step"
             imagined = self._in_hindsight(task, episode, real)
-            self.chunks.append((self._joined([real]), self._joined(imagined) if imagined else None))
+            self.chunks.append((real, self._joined(imagined) if imagined else None))
             self.rows[task] += len(real.rewards) + len(imagined)
             digest.update(self._config.task_names[task].encode())
-            for array in (real.features, real.actions, real.rewards):
+            for array in (unpacked(real.numbers, real.pixels), real.actions, real.rewards):
                 digest.update(array.tobytes())
             episodes, steps, failed = episodes + 1, steps + len(episode.actions), failed + (episode.success is False)
         if not episodes:
@@ -89,12 +95,12 @@ class Demonstrations:
         rule = self._rules.get(task)
         return Recorded(self._pool.judge(task, rule.batched), rule, self._spec, task) if rule else None
 
-    def _in_hindsight(self, task: int, episode: Episode, real: Trajectory) -> list[Trajectory]:
+    def _in_hindsight(self, task: int, episode: Episode, real: Trajectories) -> list[Trajectory]:
         recorded = self._recorded(task)
         with plugins.blamed(f"hindsight fails on a demonstration of task '{self._config.task_names[task]}'"):
             found = recorded.relabel(episode, real.actions, self._config.sac.hindsight, self._rng) if recorded else []
         # A step on the way to a goal that it went on to reach shows how to get there.
-        return [replace(one, demonstrated=np.full(1, one.solved and episode.shown.all())) for one in found]
+        return [replace(one, demonstrated=np.full(1, one.solved and episode.expert.all())) for one in found]
 
     def _read(self, source: Source) -> Iterator[tuple[int, Episode]]:
         for task, dataset in self._matched(source):
@@ -104,7 +110,7 @@ class Demonstrations:
             try:
                 for where, columns in dataset.episodes():  # noqa: B007
                     episode = whole_episode(reading := Reading(columns, source.keys), target)
-                    self._starts.add(fingerprint(self._spec.features(task)(episode.observations[0])))
+                    self._starts.add(fingerprint(self._spec.features(task)(trees.take_rows(episode.observations, 0))))
                     if takes_rewards_from_file(reading, target):
                         self._paid_by_file.add(task)
                     yield task, without_idle_start(episode, target)
@@ -156,30 +162,33 @@ class Demonstrations:
                 log.warning(f"the expert of task '{name}' rarely succeeds, so {left} of its demonstrations are missing")
 
     def _play(self, task: int) -> Episode | None:
-        """For as long as a training episode lasts, or up to the task's limit while it has not succeeded."""
+        """Play one episode of the task's scripted expert. Return None if it fails.
+
+        It lasts as long as a training episode, or up to the task's limit while it has not succeeded.
+        """
         suite, config, env = self._pool.suite_of[task], self._config, self._pool.take(task)
-        act, bounds = suite.expert(config.tasks[task].id), self._spec.spaces.tasks[task]
-        assert act
-        observations = [np.array(env.reset(Start(config.start_seed, suite.training_goal(self._rng))))]
-        actions, steps = [], list[Step]()
-        first, repeat = None, config.policy.action_repeat
+        expert, bounds = suite.expert(config.tasks[task].id), self._spec.spaces.tasks[task]
+        assert expert
+
+        def act_within_bounds(observation: np.ndarray) -> np.ndarray:
+            action = np.asarray(expert(observation), bounds.dtype)
+            return action.clip(bounds.low, bounds.high).astype(bounds.dtype) if bounds.high else action
+
+        def end_soon_after_success(rollout: Rollout) -> None:
+            if rollout.latest and rollout.latest.success[0] > 0:
+                soon = max(config.train.episode_steps, rollout.actor.steps[0] + 4 * config.policy.action_repeat)
+                rollout.max_steps[0] = min(rollout.max_steps[0], soon)
+
+        start, name = Start(config.start_seed, suite.training_goal(self._rng)), config.task_names[task]
         try:
-            while len(steps) < min(config.eval.max_steps, max(config.train.episode_steps, (first or 1e9) + 4 * repeat)):
-                action = np.asarray(act(observations[-1].copy()), bounds.dtype)  # some write into what they are given
-                actions.append(action.clip(bounds.low, bounds.high).astype(bounds.dtype) if bounds.high else action)
-                steps.append(step := env.step(actions[-1]))
-                observations.append(np.array(step.observation))
-                first = first or (len(steps) if step.success else None)
-                if step.terminated or step.truncated:
-                    break
-        except Unstable:
-            return None
+            recorded = record_episode(
+                env, act_within_bounds, name, start, config.eval.max_steps, end_soon_after_success
+            )
         finally:
             self._pool.give_back(task, env)
-        if step.success is not None and not first:
+        if recorded is None or recorded.episode.success is False:
             return None
-        rewards, shown = np.array([one.reward for one in steps]), np.ones(len(steps), bool)
-        return Episode(observations, np.array(actions), rewards, step.terminated, bool(first) or None, shown)
+        return recorded.episode.replace(expert=np.ones(len(recorded.episode), bool))
 
 
 def read_again(

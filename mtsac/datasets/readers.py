@@ -97,7 +97,7 @@ def _journal(path: Path) -> Episodes:
         except DamagedFile as error:
             log.warning(f"the episode {path / entry.file_name} is damaged ({error}). The others are used.")
         else:
-            yield f"episode {number}", columns | {"expert": as_recording(columns, attributes, entry, "").expert}
+            yield f"episode {number}", columns | {"expert": as_recording(columns, attributes, entry, "").episode.expert}
 
 
 def _robomimic(path: Path) -> Episodes:

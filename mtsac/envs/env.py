@@ -1,7 +1,7 @@
 """The interface that rollouts step."""
 
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import suppress
+from contextlib import contextmanager, suppress
 from contextvars import ContextVar
 from typing import Any, NamedTuple, Protocol
 
@@ -50,8 +50,23 @@ class Camera(NamedTuple):
 HEARTBEAT: ContextVar[Callable[[], None]] = ContextVar("pulse", default=lambda: None)
 
 
+def send_heartbeat() -> None:
+    HEARTBEAT.get()()
+
+
+@contextmanager
+def heartbeats_to(heartbeat: Callable[[], None]) -> Iterator[None]:
+    """Inside, each step of an environment calls `heartbeat`."""
+    token = HEARTBEAT.set(heartbeat)
+    try:
+        yield
+    finally:
+        HEARTBEAT.reset(token)
+
+
 class Env(Protocol):
     reports_success: bool  # known without stepping
+    pays_at_decisions: bool  # a held action is paid as if each of its steps had the reward of the last
     steps_per_frame: int  # in a video
 
     def reset(self, start: Start) -> NDArray[Any]: ...

@@ -36,6 +36,7 @@ def seed_globals(seed: int) -> None:
 
 class GymEnv:
     reports_success = False
+    pays_at_decisions = False
     steps_per_frame = 1
 
     def __init__(self, env: Environment, only_last_success: bool = False) -> None:

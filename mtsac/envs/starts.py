@@ -64,7 +64,7 @@ def _first_features(pool: EnvPool, spec: PolicySpec, plan: Plan) -> Iterator[Flo
         with plugins.blamed(f"task '{entry.name}' failed"):
             if entry.vector:
                 simulator = pool.simulator(task)
-                to_features = spec.layout.rows(task)
+                to_features = spec.reader(task).read_starts
                 for first in range(0, plan.episodes, simulator.members):
                     yield from to_features(simulator.reset(plan.start(first).reset_seed))[: plan.episodes - first]
                 continue

@@ -2,11 +2,12 @@
 
 import zlib
 from collections.abc import Sequence
-from typing import Annotated, Literal
+from typing import Annotated, Literal, NamedTuple
 
 import numpy as np
 from msgspec import Meta, Struct, field, structs
 
+from mtsac.records.episode import Episode
 from mtsac.records.goal_rule import GoalRule
 from mtsac.records.scores import Outcome
 from mtsac.settings.schema import Count
@@ -36,6 +37,28 @@ class StepCount(Struct, frozen=True, array_like=True):
     task: Count
     steps: Annotated[int, Meta(ge=0, le=10**7)]
     info: dict[str, float] = field(default_factory=dict)
+
+
+class Steps(NamedTuple):
+    """Simulator steps on their way to replay, from any source. An entry is one step, or all those of a held action.
+
+    The entries of one slot are in the order in which they happened.
+    """
+
+    slots: np.ndarray
+    episodes: np.ndarray  # a key that all entries of the episode share
+    tasks: np.ndarray
+    counts: np.ndarray  # of the simulator steps in the entry. An entry without any is passed over.
+    decisions: np.ndarray  # the action that was executed, scaled as a decision
+    rewards: np.ndarray  # summed over the entry's steps
+    expert: np.ndarray  # a person or a script chose the action
+    terminated: np.ndarray
+    solved: np.ndarray  # the episode ends here, and was a success
+    ends_decision: np.ndarray  # this is the last entry of a held action
+    is_stored: np.ndarray  # it ends a decision, and that decision becomes a row of replay
+    # These two have a row only for each entry that `is_stored`.
+    features: np.ndarray  # on which the decision was made
+    next_features: np.ndarray
 
 
 class Trajectory(Struct, frozen=True):
@@ -133,10 +156,18 @@ class Recording(Struct, frozen=True, kw_only=True):
     cut: bool = False  # by a limit of the run's, and not by the task
 
     @property
-    def expert(self) -> np.ndarray:
-        """For each step, whether its action is one to imitate. Those of a demonstration that has failed are not."""
+    def episode(self) -> Episode:
+        """The episode itself. No step of a demonstration that has failed counts as an expert's."""
         has_failed = self.purpose == "demonstration" and self.success is False
-        return np.zeros_like(self.corrected) if has_failed else self.corrected
+        return Episode(
+            task=self.task,
+            observations=self.observations.get("", self.observations),
+            actions=self.actions,
+            rewards=self.rewards,
+            terminated=self.terminated,
+            success=self.success,
+            expert=np.zeros_like(self.corrected) if has_failed else self.corrected,
+        )
 
     def outcome(self, task: int) -> Outcome:
         """Judge it as the policy's own work: an episode in which it was helped, or that was discarded, fails."""

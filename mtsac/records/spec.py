@@ -2,17 +2,21 @@
 
 import functools
 from collections.abc import Callable
-from typing import Any, Literal
+from typing import Any, Literal, TypeVar
 
+import msgspec
 from msgspec import Struct, field
 
 from mtsac.extensions import plugins
 from mtsac.records.migration import FORMAT
 from mtsac.settings.schema import NetworkSettings, PolicySettings
+from mtsac.spaces.actions import ActionFormat
 from mtsac.spaces.features import Floats
 from mtsac.spaces.layout import Names, ObservationLayout
+from mtsac.spaces.reader import FeatureReader
 from mtsac.spaces.task_spaces import Spaces
 
+T = TypeVar("T")
 Head = Literal["tanh_gaussian", "deterministic", "gaussian"]
 
 
@@ -56,6 +60,36 @@ class PolicySpec(Struct, frozen=True, forbid_unknown_fields=True, dict=True):
         encoders = [self.network.encoder] if self.network.encoder else []
         return plugins.modules_of([*(("network", one) for one in families), *(("encoder", one) for one in encoders)])
 
-    def features(self, task: int = 0, only_seen: bool = False) -> Callable[[Any], Floats]:
-        """For one episode. What is `only_seen` by the actor is all that acting takes."""
-        return self.layout.features(task, self.layout.actor if only_seen else None)
+    def reader(self, task: int, only_actor: bool = False) -> FeatureReader:
+        """Return what reads a task's observations. Tasks with the same observations share one reader."""
+        return self._readers[only_actor][task]
+
+    def action_format(self, task: int) -> ActionFormat:
+        """Return what converts a task's actions. Tasks with the same actions share one."""
+        return self._action_formats[task]
+
+    def features(self, task: int = 0) -> Callable[[Any], Floats]:
+        """Return a function from one observation to its features, as at the start of an episode."""
+        return lambda observation: self.reader(task).read_starts([observation])[0]
+
+    @functools.cached_property
+    def _readers(self) -> list[list[FeatureReader]]:
+        tasks = [msgspec.structs.replace(self.spaces.of(task), tasks=()) for task in range(len(self.task_names))]
+        return [
+            _share_where_equal(tasks, functools.partial(FeatureReader, self.layout, only_actor=only_actor))
+            for only_actor in (False, True)
+        ]
+
+    @functools.cached_property
+    def _action_formats(self) -> list[ActionFormat]:
+        actions = [
+            (self.spaces.of(task).action_shape, bounds.low, bounds.high, bounds.dtype)
+            for task, bounds in enumerate(self.spaces.tasks)
+        ]
+        return _share_where_equal(actions, functools.partial(ActionFormat, self.spaces))
+
+
+def _share_where_equal(descriptions: list[Any], make: Callable[[int], T]) -> list[T]:
+    """Make an object for each task. A task with an earlier task's description gets that task's object."""
+    make_once = functools.cache(make)
+    return [make_once(descriptions.index(description)) for description in descriptions]

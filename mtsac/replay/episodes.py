@@ -1,105 +1,171 @@
-"""The one way in which an episode becomes experience, whoever acted in it."""
+"""The one way from steps to replay, whoever acted in them.
 
-import math
-import secrets
+a rollout's steps --------------+
+                                +--> TrajectoryBuilder --> Trajectories --> n-step rows (rows.py)
+an Episode --> steps_of --------+
+"""
+
 from collections.abc import Iterator, Sequence
-from typing import Any, NamedTuple
 
 import numpy as np
-from msgspec.structs import replace
 
+from mtsac.acting.rollout import LARGEST_REWARD
 from mtsac.errors import Unstable
-from mtsac.records.experience import Trajectory
+from mtsac.records.episode import Episode
+from mtsac.records.experience import Steps, Trajectories
 from mtsac.records.spec import PolicySpec
-from mtsac.spaces.features import Floats
+from mtsac.spaces import trees
+from mtsac.spaces.features import packed
 
-LARGEST_REWARD = 1e30  # so that sums of them stay finite in float32
-_SLICE_FEATURES = 2**24  # of a long episode's, that are in memory at once
-
-
-class Episode(NamedTuple):
-    """A whole one, step by step, as it happened."""
-
-    observations: Sequence[Any]  # raw, and one more than the actions
-    actions: np.ndarray  # those that were executed, in the task's own bounds
-    rewards: np.ndarray
-    terminated: bool
-    success: bool | None
-    shown: np.ndarray  # for each step: whether its action is one to learn from, and not the policy's own
+_FEATURES_AT_ONCE = 2**24  # of a long episode's features, so many are in memory together
+_STEP_COLUMNS = Steps._fields.index("features")  # the columns before this one have a row for every entry
 
 
-class Recorder:
-    """Serves one episode, a decision at a time. `features` are those of its latest observation."""
+class TrajectoryBuilder:
+    """Gathers steps, and folds those of each held action into one decision.
 
-    def __init__(self, spec: PolicySpec, task: int, observation: Any) -> None:
-        self.observe, self._task, self._key = spec.features(task), task, 1 + secrets.randbelow(10**15)
-        self.features = self._finite_features(observation)
-        self.decisions: list[Floats] = []
-        self._seen, self._rewards, self._shown = [self.features], list[float](), list[bool]()
+    A decision's action is the mean of the actions that were executed, and it is an expert's if any of those was. Its
+    reward is the sum over its steps, divided by `policy.action_repeat`. In the tasks of `pays_at_decisions`, it is
+    the reward of its last step.
+    """
 
-    def add(self, decision: Floats, reward: float, observation: Any, demonstrated: bool = False) -> None:
-        """One that holds a number that is not finite is not added."""
-        if not math.fabs(reward) < LARGEST_REWARD:
-            raise Unstable(f"the reward is {reward}")
-        if demonstrated and not np.isfinite(decision).all():
-            raise Unstable("a correction is not finite")
-        self.features = self._finite_features(observation)
-        self._seen.append(self.features)
-        self.decisions.append(decision)
-        self._rewards.append(reward)
-        self._shown.append(demonstrated)
+    def __init__(self, spec: PolicySpec, discount: float, pays_at_decisions: Sequence[bool] = ()) -> None:
+        self._spec, self._discount = spec, discount
+        self._pays_at_decisions = np.array(pays_at_decisions or [False] * len(spec.task_names))
+        self._steps: list[Steps] = []
+        self._dropped: list[int] = []
+        self._returns: dict[int, tuple[int, float]] = {}  # by slot: an episode's key, and its discounted sum so far
 
-    def take(self, terminated: bool, solved: bool) -> Trajectory:
-        """What has been added since the last call."""
-        features, actions, rewards = (np.array(one, np.float32) for one in (self._seen, self.decisions, self._rewards))
-        shown = np.array(self._shown, bool)
-        self._seen, self.decisions, self._rewards, self._shown = [self.features], [], [], []
-        return Trajectory(self._task, features, actions, rewards, terminated, self._key, solved, shown)
+    def add(self, steps: Steps) -> None:
+        self._steps.append(steps)
 
-    def _finite_features(self, observation: Any) -> Floats:
-        features = self.observe(observation)
-        if not np.isfinite(features).all():
-            raise Unstable("an observation is not finite")
-        return features
+    def drop(self, episode: int) -> None:
+        """Leave out what has been added of this episode since the last `take`."""
+        self._dropped.append(episode)
 
+    def take(self) -> Trajectories | None:
+        """Return a trajectory for each episode that has new decisions. An action that is still held waits."""
+        if not self._steps:
+            return None
+        steps, feature_rows = self._sorted_steps()
+        solved = steps.episodes[steps.solved]
+        is_last = steps.ends_decision | _is_before_a_change(steps.slots, steps.episodes)
+        lasts = np.flatnonzero(is_last)
+        sizes = np.diff(lasts, prepend=-1)
+        self._keep_waiting(steps, lasts, sizes)
+        stored = steps.is_stored[lasts]
+        if not stored.any():
+            return None
 
-def trajectory_of(spec: PolicySpec, task: int, episode: Episode, pays_at_decisions: bool = False) -> Trajectory:
-    """A held action is the mean of those that it stands for."""
-    recorder, repeat = Recorder(spec, task, episode.observations[0]), spec.acting.action_repeat
-    decisions = decisions_of(spec, task, episode.actions)
-    for start in range(0, len(decisions), repeat):
-        held = slice(start, end := min(start + repeat, len(decisions)))
-        reward = episode.rewards[end - 1] if pays_at_decisions else episode.rewards[held].sum() / repeat
-        recorder.add(decisions[held].mean(0), reward, episode.observations[end], bool(episode.shown[held].any()))
-    return replace(recorder.take(episode.terminated, solved=bool(episode.success)), episode=0)  # it has no other pieces
-
-
-def trajectories_in_slices(
-    spec: PolicySpec, task: int, episode: Episode, discount: float
-) -> Iterator[tuple[int, Trajectory]]:
-    """Yield an episode of any length as trajectories of a bounded size, each with its number of steps."""
-    length, earlier_return = max(_SLICE_FEATURES // spec.feature_size, 16) * spec.acting.action_repeat, 0.0
-    for first in range(0, len(episode.actions), length):
-        steps, is_last = slice(first, first + length), first + length >= len(episode.actions)
-        observations, terminated = episode.observations[first : first + length + 1], episode.terminated and is_last
-        actions, rewards, shown = episode.actions[steps], episode.rewards[steps], episode.shown[steps]
-        trajectory = trajectory_of(
-            spec, task, Episode(observations, actions, rewards, terminated, episode.success, shown)
+        firsts = lasts + 1 - sizes
+        actions = np.add.reduceat(steps.decisions, firsts) / sizes[:, None].astype(np.float32)
+        expert = np.logical_or.reduceat(steps.expert, firsts)
+        rewards = np.where(
+            self._pays_at_decisions[steps.tasks[lasts]],
+            steps.rewards[lasts] / steps.counts[lasts],
+            np.add.reduceat(steps.rewards, firsts) / self._spec.acting.action_repeat,
         )
-        yield len(actions), replace(trajectory, earlier_return=earlier_return)
-        for reward in trajectory.rewards.tolist():
-            earlier_return = discount * earlier_return + reward
+        entries, rewards = lasts[stored], rewards[stored].astype(np.float32)
+
+        ends = np.flatnonzero(_is_before_a_change(steps.slots[entries], steps.episodes[entries]))
+        lengths, final = np.diff(ends, prepend=-1), entries[ends]
+        last_features = steps.next_features[feature_rows[final]]
+        features = np.insert(steps.features[feature_rows[entries]], ends + 1, last_features, axis=0)
+        return Trajectories(
+            tuple(steps.tasks[final].tolist()),
+            tuple(lengths.tolist()),
+            tuple(steps.terminated[final].tolist()),
+            *packed(features, self._spec.byte_size),
+            actions[stored].astype(np.float32),
+            rewards,
+            expert[stored],
+            tuple(steps.episodes[final].tolist()),
+            tuple(np.isin(steps.episodes[final], solved).tolist()),
+            self._earlier_returns(steps.slots[final], steps.episodes[final], rewards, lengths),
+        )
+
+    def _sorted_steps(self) -> tuple[Steps, np.ndarray]:
+        """Join what has been added, slot by slot. Also return each entry's row in `features`, which are not moved."""
+        steps = Steps(*map(np.concatenate, zip(*self._steps, strict=True)))
+        is_wanted = steps.counts > 0
+        if self._dropped:
+            is_wanted &= ~np.isin(steps.episodes, self._dropped)
+        self._steps, self._dropped = [], []
+        wanted = np.flatnonzero(is_wanted)
+        order = wanted[np.argsort(steps.slots[wanted], kind="stable")]
+        feature_rows = np.cumsum(steps.is_stored) - 1
+        sorted_columns = (column[order] for column in steps[:_STEP_COLUMNS])
+        return Steps(*sorted_columns, *steps[_STEP_COLUMNS:]), feature_rows[order]
+
+    def _keep_waiting(self, steps: Steps, lasts: np.ndarray, sizes: np.ndarray) -> None:
+        """Put back the entries of each slot's latest decision, if its action is still being held."""
+        is_waiting = ~steps.ends_decision[lasts] & _is_before_a_change(steps.slots[lasts])
+        if is_waiting.any():
+            entries = is_waiting.repeat(sizes)
+            no_features = steps.features[:0]
+            self.add(Steps._make([*(column[entries] for column in steps[:_STEP_COLUMNS]), no_features, no_features]))
+
+    def _earlier_returns(
+        self, slots: np.ndarray, episodes: np.ndarray, rewards: np.ndarray, lengths: np.ndarray
+    ) -> tuple[float, ...]:
+        """Return the discounted sum of rewards that each trajectory's episode had before it. Replay scales by those."""
+        ends = np.cumsum(lengths)
+        ages = ends.repeat(lengths) - 1 - np.arange(len(rewards))
+        sums = np.add.reduceat(rewards * self._discount**ages, ends - lengths)
+        earlier = []
+        for slot, episode, own_sum, length in zip(*(x.tolist() for x in (slots, episodes, sums, lengths)), strict=True):
+            known_episode, known_sum = self._returns.get(slot, (None, 0.0))
+            earlier.append(known_sum if known_episode == episode else 0.0)
+            self._returns[slot] = episode, earlier[-1] * self._discount**length + own_sum
+        return tuple(earlier)
 
 
-def decisions_of(spec: PolicySpec, task: int, actions: np.ndarray) -> Floats:
-    """The inverse of `Policy.to_env`, for rows of actions."""
-    bounds, rows = spec.spaces.tasks[task], np.reshape(actions, (len(actions), -1))
-    if spec.spaces.choices:
-        return np.equal(rows - bounds.low[0], np.arange(spec.spaces.choices)).astype(np.float32)
-    low, high, decisions = (
-        np.array(bounds.low),
-        np.array(bounds.high),
-        np.zeros((len(rows), spec.action_size), np.float32),
+def steps_of(episode: Episode, spec: PolicySpec, start: int = 0, stop: int | None = None) -> Steps:
+    """Turn a whole episode, or its steps from the decision at `start` up to `stop`, into steps for a builder."""
+    task, repeat = spec.task_names.index(episode.task), spec.acting.action_repeat
+    stop = len(episode) if stop is None else min(stop, len(episode))
+    index, count = np.arange(start, stop), stop - start
+    ends_decision = ((index + 1) % repeat == 0) | (index + 1 == len(episode))
+    # Features may depend on the decision before, so that one is read too.
+    lead_in = [start - repeat] if start else []
+    observed = [*lead_in, start, *(index[ends_decision] + 1)]
+    features = spec.reader(task).read_sequence(trees.take_rows(episode.observations, observed))[len(lead_in) :]
+    decisions = spec.action_format(task).to_decisions(episode.actions[start:stop])
+    rewards = np.asarray(episode.rewards[start:stop], float)
+    if not (np.isfinite(features).all() and np.isfinite(decisions).all() and (np.abs(rewards) < LARGEST_REWARD).all()):
+        raise Unstable("an observation, an action or a reward is not finite")
+    return Steps(
+        slots=np.zeros(count, int),
+        episodes=np.zeros(count, int),  # the key of an episode whose success is known from its first step on
+        tasks=np.full(count, task),
+        counts=np.ones(count, int),
+        decisions=decisions,
+        rewards=rewards,
+        expert=np.asarray(episode.expert[start:stop], bool),
+        terminated=(index + 1 == len(episode)) & episode.terminated,
+        solved=np.full(count, bool(episode.success)),
+        ends_decision=ends_decision,
+        is_stored=ends_decision,
+        features=features[:-1],
+        next_features=features[1:],
     )
-    decisions[:, : len(low)] = ((2 * rows - high - low) / np.where(high > low, high - low, np.inf)).clip(-1, 1)
-    return decisions
+
+
+def trajectories_of(
+    episode: Episode, spec: PolicySpec, discount: float, pays_at_decisions: bool = False
+) -> Iterator[tuple[int, Trajectories]]:
+    """Yield an episode of any length as trajectories of a bounded size, each with its number of steps."""
+    builder = TrajectoryBuilder(spec, discount, [pays_at_decisions] * len(spec.task_names))
+    length = max(_FEATURES_AT_ONCE // spec.feature_size, 16) * spec.acting.action_repeat
+    for start in range(0, len(episode), length):
+        builder.add(steps := steps_of(episode, spec, start, start + length))
+        trajectories = builder.take()
+        assert trajectories, "an episode's last step ends a decision"
+        yield len(steps.counts), trajectories
+
+
+def _is_before_a_change(*columns: np.ndarray) -> np.ndarray:
+    """Mark the last entry of each run of entries that are equal in all of these columns."""
+    is_last = np.ones(len(columns[0]), bool)
+    is_last[:-1] = np.logical_or.reduce([column[1:] != column[:-1] for column in columns])
+    return is_last

@@ -13,11 +13,11 @@ import numpy as np
 
 from mtsac.agents.learner import Learner, ReplayLearner
 from mtsac.errors import BadMessage, RunError
-from mtsac.records.experience import Experience, Recording, StepCount, Trajectories, Transitions
+from mtsac.records.experience import Experience, Recording, StepCount, Transitions
 from mtsac.records.goal_rule import GoalRule
 from mtsac.records.snapshot import Snapshot, Tensors, take_snapshot
 from mtsac.records.spec import PolicySpec
-from mtsac.replay.episodes import Episode, trajectories_in_slices
+from mtsac.replay.episodes import trajectories_of
 from mtsac.service.monitor import Monitor
 from mtsac.service.pacing import STUCK_SUCCESS, Balance, Pacing, TaskPhases, TaskTally
 from mtsac.settings.schema import Config
@@ -236,18 +236,12 @@ class Training:
 
     def absorb_recording(self, recording: Recording) -> None:
         """Learn from a loop's episode. Only training episodes count against the budget."""
-        task, parts = self.config.task_names.index(recording.task), recording.observations
+        task = self.config.task_names.index(recording.task)
         if recording.version is not None and recording.version < self._first_versions.get(recording.task, 0):
             return  # it has waited in an outbox since before its task changed
-        by_name = (dict(zip(parts, row, strict=True)) for row in zip(*parts.values(), strict=True))
-        seen = parts.get("", by_name)
-        episode = Episode(
-            list(seen), recording.actions, recording.rewards, recording.terminated, recording.success, recording.expert
-        )
         version = recording.version if recording.version in self._updates_at else self.latest.version
         outcomes = () if recording.purpose == "demonstration" else (recording.outcome(task),)
-        for steps, trajectory in trajectories_in_slices(self.spec, task, episode, self.config.sac.discount):
-            trajectories = Trajectories.join([trajectory], self.spec.byte_size)
+        for steps, trajectories in trajectories_of(recording.episode, self.spec, self.config.sac.discount):
             experience = Transitions(
                 version=version,
                 ticket=0,

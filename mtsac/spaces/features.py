@@ -1,7 +1,5 @@
-"""From an environment's raw observation to a network's input."""
+"""Features: the numbers that a network takes in the place of a raw observation."""
 
-import functools
-from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -9,62 +7,41 @@ from numpy.typing import NDArray
 
 Floats = NDArray[np.float32]
 
-
-CLIP = 8.0  # of standardised features
+CLIP = 8.0  # standardised features stay within this many standard deviations
 
 
 def standardise(features: Any, mean: Any, scale: Any) -> Any:
-    """Of arrays or tensors."""
+    """Centre, scale and clip features, which may be numpy arrays or torch tensors."""
     return ((features - mean) * scale).clip(-CLIP, CLIP)
 
 
 def packed(features: Floats, byte_size: int) -> tuple[Floats, NDArray[np.uint8]]:
-    """Rows as they are sent and stored: their last `byte_size` features are bytes again."""
+    """Split rows of features for sending and storing. The last `byte_size` features are pixels, and become bytes."""
     numbers, fractions = np.split(features, [features.shape[1] - byte_size], axis=1)
     return numbers, np.rint(255 * fractions).astype(np.uint8)
 
 
 def unpacked(numbers: Floats, pixels: NDArray[np.uint8]) -> Floats:
+    """Join what `packed` has split."""
     return np.concatenate([numbers, pixels / np.float32(255)], axis=1) if pixels.size else numbers
 
 
 class Features:
-    """`raw`: the observation, flattened and padded with zeros.
+    """Derives features from `width` numbers of an observation. This base class is `policy.features: raw`."""
 
-    An instance serves one episode: call it once for each decision, in order.
-    """
+    uses_previous = False  # whether `derive` reads the numbers of the decision before
 
-    uses_previous = False  # the observation at the decision before. Features are linear in the two.
-
-    def __init__(self, shape: tuple[int, ...], in_bytes: bool, width: int, structure: dict[str, Any] | None) -> None:
-        self._shape, self._in_bytes, self._width, self._structure = shape, in_bytes, width, structure
-
-    def __call__(self, observation: Any) -> Floats:
-        if self._structure and not (isinstance(observation, np.ndarray) and observation.shape == self._shape):
-            observation = self._flatten(observation)
-        seen = np.array(observation, dtype=np.float64)
-        if seen.shape != self._shape:
-            raise ValueError(f"expected an observation of shape {self._shape}, not {seen.shape}")
-        return self.derive(seen)
+    def __init__(self, width: int) -> None:
+        self.width = width
 
     @property
     def size(self) -> int:
-        return self._width
+        return self.width
 
-    def derive(self, observation: NDArray[np.float64]) -> Floats:
-        features = np.zeros(self._width, np.float32)
-        features[: observation.size] = (observation / 255 if self._in_bytes else observation).ravel()
-        return features
+    def derive(self, current: NDArray[np.float64], previous: NDArray[np.float64]) -> NDArray[np.float64]:
+        """Return a row of features for each row of numbers. It must be linear, so that an export can copy it."""
+        return current
 
     def deviation_floor(self) -> Floats:
-        """Keeps a feature that has barely moved yet from being blown up."""
+        """Return each feature's smallest standard deviation, so that one that has barely moved is not blown up."""
         return np.full(self.size, 0.03, np.float32)
-
-    @functools.cached_property
-    def _flatten(self) -> Callable[[Any], Any]:
-        from gymnasium.spaces import flatten  # not at the top, since inspecting a checkpoint does without
-
-        from mtsac.spaces.structure import rebuild
-
-        assert self._structure is not None
-        return functools.partial(flatten, rebuild(self._structure))

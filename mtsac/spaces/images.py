@@ -1,19 +1,27 @@
-"""From an image as a camera gives it to one as a policy sees it. These work on numpy's arrays and torch's tensors."""
+"""Turns an image as a camera gives it into one as a policy sees it. This works on numpy arrays and torch tensors."""
 
 import math
 from typing import Any, NamedTuple
 
 from mtsac.spaces.task_spaces import Shape
 
-_SMALLEST_GREY = 32  # a table of bytes with shorter sides, and no axis for channels, is taken for numbers
+_SMALLEST_GREY = 32  # a table of bytes with a shorter side, and no axis for channels, is taken for numbers
 
 
 def is_image(shape: Shape, dtype: object) -> bool:
+    """Return whether an array is an 8-bit image, or a stack of them."""
     return dtype == "uint8" and (len(shape) in (3, 4) or (len(shape) == 2 and min(shape) >= _SMALLEST_GREY))
 
 
+def as_bytes(images: Any, black: Any, white: Any) -> Any:
+    """Map float images to whole numbers from 0 to 255. NaN, which a depth camera gives for no reading, is black."""
+    levels = ((images - black) * (255 / (white - black))).clip(0, 255).round()
+    levels[levels != levels] = 0
+    return levels
+
+
 class ImageFormat(NamedTuple):
-    """How an array holds its frames, and by how much they are scaled down."""
+    """How an array holds its frames, and by which factor they are scaled down."""
 
     frames: int
     height: int
@@ -24,19 +32,20 @@ class ImageFormat(NamedTuple):
 
     @classmethod
     def of(cls, shape: Shape, longest_side: int) -> "ImageFormat":
-        *stack, a, b, c = (*shape, 1) if len(shape) == 2 else shape
-        first = a < c or a != b == c
-        height, width, channels = (b, c, a) if first else (a, b, c)
+        """Read the format from an array's shape. The shorter of the two outer axes is taken for the channels."""
+        *stack, first, middle, last = (*shape, 1) if len(shape) == 2 else shape
+        channels_first = first < last or first != middle == last
+        height, width, channels = (middle, last, first) if channels_first else (first, middle, last)
         factor = min(math.ceil(max(height, width) / longest_side), height, width)
-        return cls(math.prod(stack), height, width, channels, first, factor)
+        return cls(math.prod(stack), height, width, channels, channels_first, factor)
 
     @property
     def shape(self) -> Shape:
-        """As it is seen: height, width, and the channels of all frames."""
+        """The shape that the policy sees: height, width, and the channels of all frames."""
         return self.height // self.factor, self.width // self.factor, self.frames * self.channels
 
     def seen(self, images: Any) -> Any:
-        """[rows, numbers] from 0 to 255. Each is the rounded mean of a square of pixels."""
+        """Scale images down, and flatten each to a row. Each value is the rounded mean of a square of pixels."""
         (height, width, _), factor, channels = self.shape, self.factor, self.channels
         if self.channels_first:
             images = images.reshape(-1, channels, self.height, self.width).swapaxes(1, 2).swapaxes(2, 3)

@@ -1,14 +1,14 @@
-"""Where each part of an observation lies in a row of features, and which network sees it.
+"""Lays out a row of features: which columns each observation key fills, and which networks see them.
 
-A row has the numbers that the actor sees, all other numbers, the actor's images, and those that only critics see.
-Parts of one name share a slot over the tasks, and a task that lacks one has zeros there. Where nothing is hidden and
-nothing is an image, the row is the flattened observation.
+A row has, in this order: the numbers that the actor sees, all other numbers, the actor's images, and the images that
+only critics see. Keys of one name share their columns over all tasks, and a task that lacks a key has zeros there.
+If nothing is hidden from a network and nothing is an image, the row is simply the flattened observation.
 """
 
 import itertools
 import math
-from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple
+from collections.abc import Sequence
+from typing import NamedTuple
 
 import numpy as np
 
@@ -17,14 +17,16 @@ from mtsac.extensions import plugins
 from mtsac.settings.schema import PolicySettings
 from mtsac.spaces.features import Features, Floats
 from mtsac.spaces.images import ImageFormat
-from mtsac.spaces.task_spaces import WHOLE, ObservationKey, Shape, Spaces
+from mtsac.spaces.task_spaces import WHOLE, Shape, Spaces
 
-Names = tuple[str, ...] | None  # None stands for all
+Names = tuple[str, ...] | None  # of observation keys. None stands for all of them.
 
 
 class Field(NamedTuple):
+    """The columns of one observation key in a row of features."""
+
     name: str
-    raw: Shape  # in the observation of the task where it is largest
+    raw: Shape  # the key's shape, in the task where it is largest
     size: int
     image_format: ImageFormat | None = None
     start: int = 0
@@ -35,156 +37,92 @@ class Field(NamedTuple):
 
 
 class ObservationLayout:
-    """`actor` and `critics` are the slots that those see."""
+    """The fields of a row of features. `actor` and `critics` list the fields that those networks see."""
 
-    def __init__(self, spaces: Spaces, acting: PolicySettings, critics_see: Names) -> None:
-        self._spaces, self._acting, self._kind = spaces, acting, plugins.resolve("features", acting.features)
+    def __init__(self, spaces: Spaces, settings: PolicySettings, critics_see: Names) -> None:
+        self.spaces, self._settings = spaces, settings
+        self._features_class: type[Features] = plugins.resolve("features", settings.features)
         tasks = spaces.own or (spaces,)
-        self.by_parts = acting.sees is not None or critics_see is not None or any(own.images for own in tasks)
-        if self.by_parts or (spaces.structure and acting.features == "raw"):
-            found = self._slots_of(tasks)
+        # Whether keys are placed one by one. Otherwise each task's flattened observation starts at column 0.
+        self.by_parts = settings.sees is not None or critics_see is not None or any(task.images for task in tasks)
+        if self.by_parts or (spaces.structure and settings.features == "raw"):
+            fields = self._fields_of(tasks)
         else:
-            found = [self._numbers(WHOLE, spaces.observation_shape)]
-        actor = _named(found, acting.sees, "policy.sees")
-        critics = actor if critics_see is None else _named(found, critics_see, "sac.critics_see")
-        kept = [slot for slot in found if not slot.image_format or slot.name in actor | critics]
-        kept.sort(key=lambda slot: (bool(slot.image_format), slot.name not in actor))
-        *starts, self.size = itertools.accumulate((slot.size for slot in kept), initial=0)
-        self.slots = [slot._replace(start=start) for slot, start in zip(kept, starts, strict=True)]
-        self.actor, self.critics = ([slot for slot in self.slots if slot.name in seen] for seen in (actor, critics))
-        self.number_size = sum(slot.size for slot in self.slots if not slot.image_format)
-        self.actor_number_size = sum(slot.size for slot in self.actor if not slot.image_format)
+            fields = [self._number_field(WHOLE, spaces.observation_shape)]
+        actor = _matching_names(fields, settings.sees, "policy.sees")
+        critics = actor if critics_see is None else _matching_names(fields, critics_see, "sac.critics_see")
+        fields = [field for field in fields if not field.image_format or field.name in actor | critics]
+        fields.sort(key=lambda field: (bool(field.image_format), field.name not in actor))
+        *starts, self.size = itertools.accumulate((field.size for field in fields), initial=0)
+        self.slots = [field._replace(start=start) for field, start in zip(fields, starts, strict=True)]
+        self.actor = [field for field in self.slots if field.name in actor]
+        self.critics = [field for field in self.slots if field.name in critics]
+        self.number_size = sum(field.size for field in self.slots if not field.image_format)
+        self.actor_number_size = sum(field.size for field in self.actor if not field.image_format)
         self.has_images = self.size > self.number_size
-        for own in tasks:
-            if self.by_parts and not actor & own.leaves.keys():
-                raise InputError(f"'policy.sees' names no part of task '{own.tasks[0].name}': {', '.join(own.leaves)}.")
+        for task in tasks:
+            if self.by_parts and not actor & task.leaves.keys():
+                raise InputError(
+                    f"'policy.sees' names no observation key of task '{task.tasks[0].name}': {', '.join(task.leaves)}."
+                )
 
     @property
     def byte_size(self) -> int:
-        """How many of the features, from the last one back, are bytes over 255."""
-        return self.size if self._spaces.observation_bytes else self.size - self.number_size
+        """How many features at the end of a row are bytes, divided by 255."""
+        return self.size if self.spaces.observation_bytes else self.size - self.number_size
 
-    def features(self, task: int, slots: Sequence[Field] | None = None) -> Callable[[Any], Floats]:
-        """For one episode: from each decision's observation to its row. Only `slots` need be in it, and are filled."""
-        own = self._spaces.of(task)
-        if not self.by_parts:
-            width = math.prod(self._spaces.observation_shape)
-            whole: Features = self._kind(own.observation_shape, own.observation_bytes, width, own.structure)
-            return whole
-        leaves, flat_shape = own.leaves, own.observation_shape if own.structure else None
-        readers = [
-            (slot, leaves[slot.name], self._reader(slot, leaves[slot.name], own))
-            for slot in slots or self.slots
-            if slot.name in leaves
-        ]
-
-        def observe(observation: Any) -> Floats:
-            row, is_flat = np.zeros(self.size, np.float32), getattr(observation, "shape", ...) == flat_shape
-            for slot, leaf, read in readers:
-                try:
-                    row[slot.columns] = read(_taken(leaf, observation, is_flat))
-                except ValueError as error:
-                    raise ValueError(f"the observation's part '{slot.name}': {error}") from None
-            return row
-
-        return observe
-
-    def rows(self, task: int) -> Callable[[Any], Floats]:
-        """As `features`, for raw ones, from the observations of a whole batch."""
-        own, pictures = self._spaces.of(task), {slot.name: slot.image_format for slot in self.slots}
-        places = [(own.leaves[name], pictures.get(name), at) for name, at in self.places(task).items()]
-
-        def observe(observations: Any) -> Floats:
-            found = [_taken(leaf, observations, is_flat=False) for leaf, _, _ in places]
-            rows = np.zeros((len(found[0]), self.size), np.float32)
-            for values, (leaf, image, at) in zip(found, places, strict=True):
-                values = image.seen(values) if image else values.reshape(len(rows), -1)
-                if leaf.choices:
-                    ((counts, starts),) = leaf.choices.values()
-                    columns = values - np.ravel(starts) + np.cumsum(counts) - np.ravel(counts)
-                    np.put_along_axis(rows, at.start + columns, 1, axis=1)
-                else:
-                    rows[:, at.start : at.stop] = values / 255 if image or own.observation_bytes else values
-            return rows
-
-        return observe
-
-    def derivation(self, slot: Field) -> Features:
-        """Of a slot of numbers, for one episode."""
-        features: Features = self._kind(slot.raw, False, math.prod(slot.raw), None)
-        return features
+    def derivation(self, shape: Shape) -> Features:
+        """Return what derives the features of an array of numbers with this shape."""
+        return self._features_class(math.prod(shape))
 
     def deviation_floor(self) -> Floats:
-        floors = (self.derivation(slot).deviation_floor() for slot in self.slots if not slot.image_format)
+        """Return the smallest standard deviation of each feature that is no pixel."""
+        floors = (self.derivation(field.raw).deviation_floor() for field in self.slots if not field.image_format)
         return np.concatenate([np.zeros(0, np.float32), *floors])
 
     def places(self, task: int) -> dict[str, range]:
-        """The columns that each of this task's parts fills."""
-        own = self._spaces.of(task)
-        sizes = {name: self._numbers(name, leaf.shape).size for name, leaf in own.leaves.items()}
+        """Return the columns that each of this task's observation keys fills."""
+        keys = self.spaces.of(task).leaves
+        sizes = {name: self.derivation(key.shape).size for name, key in keys.items()}
         if not self.by_parts:
-            return {name: range(leaf.start, leaf.start + sizes[name]) for name, leaf in own.leaves.items()}
+            return {name: range(key.start, key.start + sizes[name]) for name, key in keys.items()}
         return {
-            slot.name: range(slot.start, slot.start + (slot.size if slot.image_format else sizes[slot.name]))
-            for slot in self.slots
-            if slot.name in sizes
+            field.name: range(field.start, field.start + (field.size if field.image_format else sizes[field.name]))
+            for field in self.slots
+            if field.name in sizes
         }
 
-    def _slots_of(self, tasks: Sequence[Spaces]) -> list[Field]:
-        slots: dict[str, Field] = {}
-        for own in tasks:
-            for name, leaf in own.leaves.items():
-                image = ImageFormat.of(leaf.shape, self._acting.image_size) if name in own.images else None
-                slot = Field(name, leaf.shape, math.prod(image.shape), image) if image else None
-                slot = slot or self._numbers(name, leaf.shape)
-                if (other := slots.get(name, slot)).image_format != image:
+    def _fields_of(self, tasks: Sequence[Spaces]) -> list[Field]:
+        fields: dict[str, Field] = {}
+        for task in tasks:
+            for name, key in task.leaves.items():
+                if name in task.images:
+                    image_format = ImageFormat.of(key.shape, self._settings.image_size)
+                    field = Field(name, key.shape, math.prod(image_format.shape), image_format)
+                else:
+                    field = self._number_field(name, key.shape)
+                other = fields.get(name, field)
+                if other.image_format != field.image_format:
                     raise InputError(
-                        f"the part '{name}' has shape {list(leaf.shape)} in task '{own.tasks[0].name}', and "
+                        f"the observation key '{name}' has shape {list(key.shape)} in task '{task.tasks[0].name}', and "
                         f"{list(other.raw)} in another. Images of one name must be alike: resize or rename it."
                     )
-                slots[name] = max(other, slot, key=lambda one: one.size)
-        return list(slots.values())
+                fields[name] = field if field.size > other.size else other
+        return list(fields.values())
 
-    def _numbers(self, name: str, shape: Shape) -> Field:
-        return Field(name, shape, self.derivation(Field(name, shape, 0)).size)
-
-    def _reader(self, slot: Field, leaf: ObservationKey, own: Spaces) -> Callable[[Any], Any]:
-        if image := slot.image_format:
-            return lambda given: image.seen(_pixels(given, leaf.shape))[0] / np.float32(255)
-        features: Features = self._kind(leaf.shape, own.observation_bytes, math.prod(slot.raw), leaf.choices)
-        is_one_number = leaf.size == 1 and not leaf.choices
-        return (lambda value: features(np.reshape(value, leaf.shape))) if is_one_number else features
+    def _number_field(self, name: str, shape: Shape) -> Field:
+        return Field(name, shape, self.derivation(shape).size)
 
 
-def _named(slots: list[Field], names: Names, key: str) -> set[str]:
-    """The name of a Dict stands for all that is in it."""
-    known, found = [slot.name for slot in slots], set[str]()
+def _matching_names(fields: list[Field], names: Names, setting: str) -> set[str]:
+    """Return the fields that a setting names. The name of a nested Dict stands for all keys inside it."""
+    known, found = [field.name for field in fields], set[str]()
     for name in known if names is None else names:
-        if not (matching := {one for one in known if f"{one}/".startswith(f"{name}/")}):
+        matching = {key for key in known if f"{key}/".startswith(f"{name}/")}
+        if not matching:
             raise InputError(
-                f"'{key}' names '{name}', which is no part of the observation.{suggest(name, known)} "
+                f"'{setting}' names '{name}', which is no key of the observation.{suggest(name, known)} "
                 f"It has {', '.join(known)}."
             )
         found |= matching
     return found
-
-
-def _taken(leaf: ObservationKey, observation: Any, is_flat: bool) -> Any:
-    if is_flat:
-        return observation[leaf.start : leaf.start + leaf.size].reshape(leaf.shape)
-    try:
-        for key in leaf.path:
-            observation = observation[key]
-    except (LookupError, TypeError):
-        raise ValueError("it is missing") from None
-    return observation
-
-
-def _pixels(image: Any, shape: Shape) -> np.ndarray:
-    with np.errstate(all="ignore"):
-        pixels = (given := np.asarray(image)).astype(np.uint8, copy=False)
-    if given.shape != shape:
-        raise ValueError(f"expected an image of shape {shape}, not {given.shape}")
-    if pixels is not given and not np.array_equal(pixels, given):
-        raise ValueError("an image is whole numbers from 0 to 255, as the camera gives them")
-    return pixels

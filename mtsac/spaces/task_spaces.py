@@ -1,14 +1,14 @@
-"""The tasks' observations and actions as plain values, which a policy carries with it."""
+"""The tasks' observation and action spaces as plain values, which a policy carries with it."""
 
 import math
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 import numpy as np
-from msgspec import Struct
+from msgspec import Struct, field
 from msgspec.structs import replace
 
-WHOLE, WHOLE_IMAGE = "observation", "image"  # the names of an observation that has no parts
+WHOLE, WHOLE_IMAGE = "observation", "image"  # what an observation without keys is called
 Shape = tuple[int, ...]
 Path = tuple[str | int, ...]
 
@@ -16,9 +16,9 @@ Path = tuple[str | int, ...]
 class ObservationKey(NamedTuple):
     """One array of an observation."""
 
-    path: Path
-    shape: Shape  # a choice counts as its one-hot
-    start: int  # in the flattened observation
+    path: Path  # the dict keys and tuple indices that lead to the array
+    shape: Shape  # a Discrete or a MultiDiscrete has the shape of its one-hot encoding
+    start: int  # where the array begins in the flattened observation
     choices: dict[str, Any] | None  # the structure of a Discrete or a MultiDiscrete
 
     @property
@@ -27,28 +27,35 @@ class ObservationKey(NamedTuple):
 
 
 class TaskActions(Struct, frozen=True):
+    """A task's name, with the bounds of its actions. For Discrete actions, `low` is the first and `high` is empty."""
+
     name: str
-    low: tuple[float, ...]  # for Discrete actions, the first one
+    low: tuple[float, ...]
     high: tuple[float, ...]
     dtype: str
 
 
 class Spaces(Struct, frozen=True):
+    """The spaces of one task, or of all of a run's tasks."""
+
     observation_shape: Shape
-    observation_bytes: bool  # uint8 observations are scaled to 0..1
+    observation_bytes: bool  # the observation is one uint8 array, which is scaled to run from 0 to 1
     action_shape: Shape
-    choices: int  # of a Discrete space; 0 for a Box
+    choices: int  # the size of a Discrete action space, or 0 for a Box
     tasks: tuple[TaskActions, ...]
-    structure: dict[str, Any] | None = None  # of observations that are no Box, whose shape is then the flat one
-    # Where the tasks differ, each one's own spaces. The shapes above are then flat, and those of the widest.
+    structure: dict[str, Any] | None = None  # of an observation that is no Box. `observation_shape` is then flat.
+    # Where the tasks' spaces differ, these are each task's. The shapes above are then flat, and fit the widest task.
     own: tuple["Spaces", ...] = ()
-    images: tuple[str, ...] = ()  # the parts that are
+    images: tuple[str, ...] = ()  # the observation keys that go through the encoder
+    # For each of those that is not 8-bit: the values that become black and white.
+    image_ranges: dict[str, tuple[float, float]] = field(default_factory=dict)
 
     def of(self, task: int) -> "Spaces":
+        """Return the spaces of one task."""
         return self.own[task] if self.own else replace(self, tasks=(self.tasks[task],))
 
     def fit(self, other: "Spaces") -> bool:
-        """Of one task each: whether they are the same but for its name."""
+        """Return whether the spaces of two single tasks are the same, but for the task's name."""
         return self == replace(other, tasks=(replace(other.tasks[0], name=self.tasks[0].name),))
 
     @property
@@ -57,17 +64,20 @@ class Spaces(Struct, frozen=True):
 
     @property
     def leaves(self) -> dict[str, ObservationKey]:
-        """Of one task, by name. That of a nested one is like "pixels/front"."""
+        """The observation keys of one task, by name. A nested key has a name like "pixels/front"."""
         found, start = {}, 0
-        for path, part in _arrays(self.structure or {"box": self.observation_shape}):
-            ((kind, value),) = part.items()
-            shape, choices = (tuple(value), None) if kind == "box" else ((int(np.sum(value[0])),), part)
-            found[part_name(path, bool(self.images))] = ObservationKey(path, shape, start, choices)
-            start += math.prod(shape)
+        for path, array in _arrays(self.structure or {"box": self.observation_shape}):
+            ((kind, value),) = array.items()
+            if kind == "box":
+                key = ObservationKey(path, tuple(value), start, None)
+            else:
+                key = ObservationKey(path, (int(np.sum(value[0])),), start, array)
+            found[key_name(path, bool(self.images))] = key
+            start += key.size
         return found
 
 
-def part_name(path: Path, is_image: bool) -> str:
+def key_name(path: Path, is_image: bool) -> str:
     return "/".join(map(str, path)) or (WHOLE_IMAGE if is_image else WHOLE)
 
 
@@ -76,5 +86,5 @@ def _arrays(structure: dict[str, Any], path: Path = ()) -> Iterator[tuple[Path, 
     if kind not in ("dict", "tuple"):
         yield path, structure
         return
-    for key, part in value if kind == "dict" else enumerate(value):
-        yield from _arrays(part, (*path, key))
+    for key, inner in value if kind == "dict" else enumerate(value):
+        yield from _arrays(inner, (*path, key))

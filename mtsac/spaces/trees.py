@@ -34,3 +34,12 @@ def take_rows(tree: Any, rows: Any) -> Any:
 def stack(trees: Sequence[Any]) -> Any:
     """Turn a list of observations into one observation whose arrays have a row for each."""
     return map_arrays(lambda *arrays: np.array(arrays), *trees)
+
+
+def take_slots(observations: Any, slots: Any) -> Any:
+    """Select from a list or a batch of observations. `slots` is an array of indices, or a slice of all."""
+    if isinstance(slots, slice):
+        return observations
+    if isinstance(observations, list):
+        return [observations[slot] for slot in slots]
+    return take_rows(observations, slots)

@@ -25,6 +25,7 @@ class MetaWorldEnv:
     """Goals 0 to 49 are those of `metaworld.MT10(seed)` or its like. Higher ones come from further seeds."""
 
     reports_success = True
+    pays_at_decisions = True
     steps_per_frame = 4
 
     def __init__(
