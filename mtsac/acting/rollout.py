@@ -18,7 +18,7 @@ import numpy as np
 from mtsac.acting.actor import Actor, Mask, PolicyActor, ScriptedActor
 from mtsac.envs.env import Env
 from mtsac.envs.info_keys import NO_FLAG
-from mtsac.envs.interface import EnvList, Envs, Transition
+from mtsac.envs.interface import EnvList, Envs, FullSteps, Transition
 from mtsac.records.episode import Episode
 from mtsac.records.experience import StepCount, Steps
 from mtsac.records.scores import Outcome, Start
@@ -207,7 +207,7 @@ def play(
     watch: Callable[[Rollout], None] = lambda rollout: None,
 ) -> Rollout:
     """Play one episode in which every step is taken in full. Call `watch` after the reset, and after each decision."""
-    envs = EnvList(1, for_score=True, stop_at_success=stop_at_success)
+    envs = EnvList(1, in_full=FullSteps(actor.repeat, stop_at_success))
     rollout = Rollout(envs, actor, max_steps, stop_at_success)
     envs.reset(0, env, start)
     rollout.begin(np.ones(1, bool))

@@ -44,21 +44,25 @@ class Envs(Protocol):
         """
 
 
+class FullSteps(NamedTuple):
+    """How an `EnvList` takes every step of a held action in full."""
+
+    action_repeat: int  # cameras are rendered only after so many steps, when the next decision is due
+    stop_at_success: bool  # even in the middle of a held action
+
+
 class EnvList:
     """Single environments, which may be of different tasks. One that raises does not disturb the others.
 
     A held action is normally one call of its environment, which lets lean stepping skip all but the physics. With
-    `for_score`, every step is taken in full, and `stop_at_success` can end an episode in the middle of a held action.
+    `in_full`, every step is a call of its own, as a score needs.
     """
 
-    def __init__(
-        self, slots: int, info_keys: Sequence[str] = (), for_score: bool = False, stop_at_success: bool = False
-    ) -> None:
+    def __init__(self, slots: int, info_keys: Sequence[str] = (), in_full: FullSteps | None = None) -> None:
         self.observations: list[Any] = [None] * slots
         self.envs: dict[int, Env] = {}  # by slot
         self.errors: dict[int, BaseException] = {}  # by slot: what its environment has raised in this episode
-        self._info_keys = info_keys
-        self._for_score, self._stop_at_success = for_score, stop_at_success
+        self._info_keys, self._in_full = info_keys, in_full
 
     def reset(self, slot: int, env: Env, start: Start) -> None:
         """Put an environment into a slot, and reset it."""
@@ -69,7 +73,7 @@ class EnvList:
     def step(self, actions: Any, repeats: NDArray[np.int_], most_steps: int) -> Transition:
         slots = len(self.observations)
         counts, success = np.zeros(slots, int), np.array([NO_FLAG] * slots, np.int8)
-        rewards = np.zeros((max(1, *repeats.tolist()) if self._for_score else 1, slots))
+        rewards = np.zeros((max(1, *repeats.tolist()) if self._in_full else 1, slots))
         terminated, ended = np.zeros(slots, bool), np.zeros(slots, bool)
         failed = blind = None
         info = {key: np.full(slots, math.nan) for key in self._info_keys}
@@ -110,8 +114,8 @@ class EnvList:
         env = self.envs[slot]
         if isinstance(action, np.integer):
             action = int(action)
-        if self._for_score:
-            step = self._step_in_full(env, action, repeat, rewards)
+        if self._in_full:
+            step = _step_in_full(env, action, repeat, rewards, self._in_full)
         else:
             step = env.step(action, repeat)
             rewards[0] = step.reward * (step.steps if env.pays_at_decisions else repeat)
@@ -119,13 +123,14 @@ class EnvList:
             raise ValueError(f"expected an observation of shape {shape}, not {step.observation.shape}")
         return step
 
-    def _step_in_full(self, env: Env, action: Any, repeat: int, rewards: NDArray[np.float64]) -> Step:
-        success, executed = None, None
-        for index in range(repeat):
-            step = env.step(action, look=index == repeat - 1)
-            rewards[index] = step.reward
-            success = success or (success if step.success is None else step.success)
-            executed = executed if step.executed is None else step.executed
-            if step.terminated or step.truncated or (success and self._stop_at_success):
-                break
-        return step._replace(success=success, steps=index + 1, executed=executed) if index else step
+
+def _step_in_full(env: Env, action: Any, repeat: int, rewards: NDArray[np.float64], rules: FullSteps) -> Step:
+    success, executed = None, None
+    for index in range(repeat):
+        step = env.step(action, look=index + 1 == rules.action_repeat)
+        rewards[index] = step.reward
+        success = success or (success if step.success is None else step.success)
+        executed = executed if step.executed is None else step.executed
+        if step.terminated or step.truncated or (success and rules.stop_at_success):
+            break
+    return step._replace(success=success, steps=index + 1, executed=executed) if index else step

@@ -69,8 +69,17 @@ class PolicySpec(Struct, frozen=True, forbid_unknown_fields=True, dict=True):
         return self._action_formats[task]
 
     def features(self, task: int = 0) -> Callable[[Any], Floats]:
-        """Return a function from one observation to its features, as at the start of an episode."""
-        return lambda observation: self.reader(task).read_starts([observation])[0]
+        """Return a function from observations to features for one episode. Call it once for each decision."""
+        reader, previous = self.reader(task), None
+
+        def observe(observation: Any) -> Floats:
+            nonlocal previous
+            parsed = reader.parse([observation])
+            features: Floats = reader.features(parsed, previous)[0]
+            previous = parsed.numbers
+            return features
+
+        return observe
 
     @functools.cached_property
     def _readers(self) -> list[list[FeatureReader]]:

@@ -17,10 +17,10 @@ from mtsac.envs.env import Step
 from mtsac.envs.goals.episode_log import EpisodeLog, RawStep
 from mtsac.envs.goals.relabeler import GoalRelabeler
 from mtsac.envs.info_keys import SUCCESS_KEYS
+from mtsac.records.episode import Episode
 from mtsac.records.experience import Trajectory
 from mtsac.records.goal_rule import GoalOutcome, GoalRule
 from mtsac.records.spec import PolicySpec
-from mtsac.replay.episodes import Episode
 from mtsac.spaces.features import Floats
 from mtsac.spaces.structure import describe
 
@@ -152,7 +152,7 @@ class Recorded:
 
     def _log_of(self, episode: Episode) -> EpisodeLog:
         """Build the log that a collector would have kept of this episode."""
-        raw_steps = self._raw_steps(episode.observations)
+        raw_steps = self._raw_steps(episode.each_observation())
         repeat = self._spec.acting.action_repeat
         episode_log = EpisodeLog()
         episode_log.raw_steps.append(raw_steps[0])

@@ -9,13 +9,11 @@ In either form, a Dict or a Tuple may also have been flattened by `gymnasium.spa
 """
 
 from collections.abc import Mapping
-from contextlib import suppress
 from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
-from mtsac.spaces import trees
 from mtsac.spaces.features import Features, Floats
 from mtsac.spaces.images import as_bytes
 from mtsac.spaces.layout import Field, ObservationLayout
@@ -105,14 +103,8 @@ class FeatureReader:
             is_of_objects = getattr(observations, "dtype", None) == np.dtype(object)
             return list(observations) if is_of_objects else np.asarray(observations), len(observations)
         keys = [*self._number_keys.items(), *((field.name, key) for field, key in self._image_keys)]
-        if isinstance(observations, Mapping):
+        if isinstance(observations, Mapping) or all(_is_batched(key, observations) for _, key in keys):
             return observations, len(_take(*keys[0], observations, None))
-        with suppress(ValueError, TypeError):
-            arrays = [_take(name, key, observations, None) for name, key in keys]
-            pairs = zip(arrays, keys, strict=True)
-            fits = all(key.path and (key.choices or array.shape[1:] == key.shape) for array, (_, key) in pairs)
-            if fits and all(hasattr(array, "shape") and array.shape for array in trees.list_arrays(observations)):
-                return observations, len(arrays[0])
         return list(observations), len(observations)
 
     def _add_segment(self, keys: dict[str, ObservationKey], derivation: Features, start: int) -> None:
@@ -174,6 +166,17 @@ def _take(name: str, key: ObservationKey, observations: Any, flat: NDArray[Any] 
     return np.asarray(values)
 
 
+def _is_batched(key: ObservationKey, observations: Any) -> bool:
+    """Return whether the key's place holds one array, with one more axis than the task gives it."""
+    value = observations
+    for step in key.path:
+        if not isinstance(value, tuple | Mapping) or (isinstance(value, tuple) and step not in range(len(value))):
+            return False
+        value = value[step]  # type: ignore[index]
+    axes = np.ndim(next(iter(key.choices.values()))[0]) if key.choices else len(key.shape)
+    return hasattr(value, "shape") and len(value.shape) == axes + 1
+
+
 def _one_hot(name: str, key: ObservationKey, values: NDArray[Any]) -> NDArray[Any]:
     assert key.choices
     ((counts, firsts),) = key.choices.values()
@@ -187,4 +190,4 @@ def _one_hot(name: str, key: ObservationKey, values: NDArray[Any]) -> NDArray[An
 
 
 def _wrong_key(name: str, problem: str) -> ValueError:
-    return ValueError(f"the observation's key '{name}': {problem}")
+    return ValueError(f"the observation's part '{name}': {problem}")
