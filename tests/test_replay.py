@@ -72,6 +72,28 @@ def test_an_observation_is_stored_once_and_in_its_own_type(tmp_path):
     ) == {0, 1}
 
 
+@pytest.mark.parametrize("sampler", ["success", "prioritized"])
+def test_a_task_saved_without_its_rows_starts_empty_and_is_refilled_without_being_counted_twice(sampler):
+    learner = learner_of({"sac.sampler": sampler, "sac.normalize_rewards": True})
+    chunks = [
+        Trajectories.join([piece(range(9), range(8), task), piece([7, 8], [5], task, solved=True)]) for task in (0, 1)
+    ]
+    original, resumed = learner.replay, fresh(learner)
+    for chunk in chunks:
+        original.add(chunk)
+    original.refresh([1, 1])
+    saved = original.state(without_rows_of=[1])
+    assert not [name for name in saved if name.startswith("replay.1.")]
+    resumed.restore(saved)
+    resumed.refresh([1, 1])
+    assert resumed.sizes.tolist() == [9, 0]
+    assert resumed.tensors["cumulative_shares"].tolist() == [1, 1]
+    assert resumed.tensors["reward_scale"].tolist() == pytest.approx([0.2, 0.2])
+    resumed.add(chunks[1], count_in_statistics=False)
+    resumed.refresh([1, 1])
+    np.testing.assert_equal(resumed.state(), original.state())
+
+
 def test_each_task_is_standardised_by_its_own_statistics_with_a_floor():
     replay = learner_of().replay
     replay.add(Trajectories.join([piece([[1000, 5], [1004, 5]] * 2, task=1)] * 2))

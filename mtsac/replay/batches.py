@@ -1,4 +1,7 @@
-"""Drawing batches from replay, inside the update. `stored` is `Replay.tensors`, or what stands for them in a trace."""
+"""Draws training batches from replay, inside the compiled update.
+
+In every function, `stored` is `Replay.tensors`, or the tensors that stand in for those while the update is traced.
+"""
 
 from typing import NamedTuple
 
@@ -10,65 +13,110 @@ from mtsac.engine.part import State, holding, shaped
 from mtsac.records.spec import PolicySpec
 from mtsac.replay.rows import REWARD_UNKNOWN
 from mtsac.replay.samplers import Sampler
+from mtsac.replay.stacks import stacks_of
 
 
 class Batch(NamedTuple):
+    """The rows that an update learns from."""
+
     task: Tensor  # [rows]: indices into the config's tasks
     features: Tensor  # [rows, features], standardised, as the networks take them
     action: Tensor  # [rows, actions], from -1 to 1, or one-hot; `nets` ignores dimensions that a task does not have
     reward: Tensor  # [rows]: scaled, and summed over `sac.n_step` decisions
-    discount: Tensor  # [rows], of the bootstrap: zero after a terminal step, and not after a truncated one
-    next_features: Tensor
-    target: Tensor  # what the objective's `target` gave for these rows; in that method itself, zeros
-    demonstration: Tensor  # [rows]: true for those of a demonstration or a correction
-    weight: Tensor  # [rows], by which `nets.step` multiplies their losses
-    place: Tensor  # [rows], in their task's replay
-    label: Tensor  # like `action`: the one to imitate, which may be a teacher's on rows that are no demonstration's
-    has_reward: Tensor  # [rows]: false, and so ignored by critics, for a demonstration from before a task changed
+    discount: Tensor  # [rows], of the bootstrap: zero after a terminal step, but not after a truncated step
+    next_features: Tensor  # like `features`, of the observation to bootstrap from
+    target: Tensor  # what the objective's `target` method returned for these rows; zeros inside that method
+    demonstration: Tensor  # [rows]: true for expert steps, from a demonstration or a correction
+    weight: Tensor  # [rows]: `nets.step` multiplies each row's loss by this
+    place: Tensor  # [rows]: each row's index in its task's replay
+    label: Tensor  # like `action`: the action to imitate, which is the teacher's on rows that are no expert steps
+    has_reward: Tensor  # [rows]: false for a demonstration from before its task changed, which the critics ignore
 
     def split(self, count: int) -> list["Batch"]:
+        """Cut the rows into `count` consecutive batches."""
         return [Batch(*columns) for columns in zip(*(column.chunk(count) for column in self), strict=True)]
 
 
 def tasks_by_share(stored: State, offsets: Tensor, size: int) -> tuple[Tensor, Tensor]:
-    """For batches end to end, one for each offset. Evenly spaced draws give each task its share, to within a row."""
-    places = ((torch.arange(size) + offsets[:, None]) / size).clamp(max=1 - 1e-6).flatten()
-    return (places[:, None] >= stored["cumulative_shares"]).sum(1), torch.ones_like(places)
+    """Return the task and the weight of each row, for one batch of `size` rows for each random offset.
+
+    The draws of a batch are evenly spaced, so each task gets its share of the batch to within one row.
+    """
+    draws = ((torch.arange(size) + offsets[:, None]) / size).clamp(max=1 - 1e-6).flatten()
+    task = (draws[:, None] >= stored["cumulative_shares"]).sum(1)
+    return task, torch.ones_like(draws)
 
 
 def tasks_in_groups(stored: State, offsets: Tensor, size: int) -> tuple[Tensor, Tensor]:
-    """Equally many rows of each task, with weights that stand in for their shares.
+    """Return tasks and weights as `tasks_by_share` does, but with an equally large group of rows for each task.
 
-    A task that has no rows yet is given another's, with a weight of zero.
+    The weights stand in for the tasks' shares. A task that has no rows yet gets another task's, with a weight of zero.
     """
-    sizes, ends = stored["sizes"], stored["cumulative_shares"]
-    shares, group = ends - torch.cat([torch.zeros(1), ends[:-1]]), torch.arange(size) // (size // len(sizes))
+    sizes = stored["sizes"]
+    cumulative = stored["cumulative_shares"]
+    shares = cumulative - torch.cat([torch.zeros(1), cumulative[:-1]])
+    group = torch.arange(size) // (size // len(sizes))
     task = torch.where(sizes[group] > 0, group, sizes.argmax())
     return task.repeat(len(offsets)), (len(sizes) * shares[group]).repeat(len(offsets))
 
 
 def standardised(stored: State, features: Tensor, task: Tensor) -> Tensor:
+    """Standardise each row of features by the statistics of its task."""
     return in_torch.standardised(features, stored["mean"][task], stored["scale"][task])
 
 
 def sample(stored: State, sampler: Sampler, task: Tensor, weight: Tensor, uniform: Tensor, spec: PolicySpec) -> Batch:
+    """Draw one row for each entry of `task`. `uniform` holds a random number from 0 to 1 for each row."""
     with holding(sampler, stored, "sampler"):
-        index, correction = sampler.draw(task, uniform, stored["sizes"][task])
+        place, correction = sampler.draw(task, uniform, stored["sizes"][task])
     weight = weight * shaped(correction, task.shape, "draw", "an index and a weight for each row")
+    steps = stored["steps"][task, place]
+    ahead = stored["ahead"][task, place].long()
+    reward = steps[:, -2] * stored["reward_scale"][task]
+    return Batch(
+        task=task,
+        features=_features_at(stored, task, place, spec),
+        action=steps[:, : spec.action_size],
+        reward=reward,
+        discount=steps[:, -1].clamp(min=0),
+        next_features=_features_at(stored, task, ahead, spec),
+        target=torch.zeros_like(reward),
+        demonstration=stored["demonstration"][task, place],
+        weight=weight,
+        place=place,
+        label=steps[:, -2 - spec.action_size : -2],  # the action again, if no labels are stored
+        has_reward=steps[:, -1] != REWARD_UNKNOWN,
+    )
 
-    def features(slot: Tensor) -> Tensor:
-        is_all_bytes = spec.byte_size and not spec.layout.has_images  # which are standardised like other numbers
-        numbers = stored["pixels"][task, slot] / 255 if is_all_bytes else stored["numbers"][task, slot]
-        numbers = standardised(stored, numbers, task) if spec.acting.normalize else numbers
-        if not spec.layout.has_images:
-            return numbers
-        pixels = stored["pixels"][task, slot] / 255
-        return torch.cat([numbers, pixels], 1) if numbers.numel() else pixels
 
-    steps, ahead, shown = (stored[name][task, index] for name in ("steps", "ahead", "demonstration"))
-    action, label = steps[:, : spec.action_size], steps[:, -2 - spec.action_size : -2]
-    reward, discount = steps[:, -2] * stored["reward_scale"][task], steps[:, -1].clamp(min=0)
-    has_reward = steps[:, -1] != REWARD_UNKNOWN
-    now, later = features(index), features(ahead.long())
-    target = torch.zeros_like(reward)
-    return Batch(task, now, action, reward, discount, later, target, shown, weight, index, label, has_reward)
+def pixels_at(stored: State, task: Tensor, slot: Tensor, spec: PolicySpec) -> Tensor:
+    """Return the bytes of the observations in these slots, with each stack of frames put together again."""
+    unstacked = stored["pixels"][task, slot]
+    if not (stacks := stacks_of(spec)):
+        return unstacked
+    pieces = []
+    stacked_so_far = unstacked_so_far = 0
+    for stack in stacks:
+        unstacked_before = stack.start - stacked_so_far
+        pieces.append(unstacked[:, unstacked_so_far:unstacked_before])
+        entries = stored[stack.index_name][task, slot].long()
+        planes = [stored[stack.name][task, entries[:, plane]] for plane in range(stack.planes)]
+        pieces.append(torch.stack(planes, 2).flatten(1))
+        unstacked_so_far = unstacked_before
+        stacked_so_far += stack.planes * stack.plane_size
+    pieces.append(unstacked[:, unstacked_so_far:])
+    pieces = [piece for piece in pieces if piece.shape[1]]
+    return torch.cat(pieces, 1) if len(pieces) > 1 else pieces[0]
+
+
+def _features_at(stored: State, task: Tensor, slot: Tensor, spec: PolicySpec) -> Tensor:
+    """Return the observations in these slots as the networks take them."""
+    has_images = spec.layout.has_images
+    is_all_bytes = spec.byte_size and not has_images  # Bytes that are no image are standardised like other numbers.
+    numbers = stored["pixels"][task, slot] / 255 if is_all_bytes else stored["numbers"][task, slot]
+    if spec.acting.normalize:
+        numbers = standardised(stored, numbers, task)
+    if not has_images:
+        return numbers
+    pixels = pixels_at(stored, task, slot, spec) / 255
+    return torch.cat([numbers, pixels], 1) if numbers.numel() else pixels

@@ -1,7 +1,7 @@
-"""Replay: a ring for each task, with the statistics and the sampler that batches are drawn by."""
+"""The replay buffer: a ring of rows for each task, with the statistics and the sampler that batches are drawn by."""
 
 import itertools
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 
 import numpy as np
 import torch
@@ -12,167 +12,254 @@ from mtsac.acting.teacher import Teacher
 from mtsac.engine.part import copied, state_of, writing_to
 from mtsac.records.experience import Trajectories
 from mtsac.records.spec import PolicySpec
+from mtsac.replay.batches import pixels_at
 from mtsac.replay.ring import Ring, empty_columns
 from mtsac.replay.rows import Rows, checked_rows
 from mtsac.replay.samplers import Sampler
+from mtsac.replay.stacks import stacks_of
 from mtsac.settings.schema import SacSettings
 from mtsac.spaces.features import unpacked
 from mtsac.spaces.statistics import FeatureStatistics, moments_of
 
-_ROWS_AT_ONCE = 1024
+MIN_BEST_REWARD = 0.1  # with `sac.normalize_rewards`, rewards are never divided by less
+LARGEST_RETURN = 10.0  # with `sac.normalize_returns`, what a task's largest return is scaled to
+_LABELS_AT_ONCE = 1024
 
 
 class Replay:
-    """An update reads `tensors`, which are on the default device. Rows get there at once, the rest at `refresh`."""
+    """The rows of all tasks, and all else that an update needs to draw batches from them.
+
+    An update reads only `tensors`, which are on the default device. New rows are in those tensors at once. The sizes,
+    the statistics and the sampler's state are brought up to date by `refresh`.
+
+    A `labelled` replay stores a second action in each row, for the actor to imitate. That label is the teacher's
+    action, or the one that `retain` wrote, or else the row's own action.
+    """
 
     def __init__(self, spec: PolicySpec, settings: SacSettings, sampler: Sampler, labelled: bool = False) -> None:
-        tasks, features = len(spec.task_names), spec.layout.number_size
-        self.teacher: Teacher | None = None  # without one, a row's label is its action until it is retained
-        self._spec, self._settings, self._sampler, self._labelled = spec, settings, sampler, labelled
-        self.retained = np.zeros(tasks, bool)
+        self._spec = spec
+        self._settings = settings
+        self._sampler = sampler
+        self._labelled = labelled
+        tasks = len(spec.task_names)
+        self.teacher: Teacher | None = None
+        self.retained = np.zeros(tasks, bool)  # for each task: whether `retain` has labelled its rows
         self.rewards = RewardScales(tasks, settings)
         self.statistics = FeatureStatistics(tasks, spec.layout.deviation_floor(), settings.rescale_extremes)
         columns = empty_columns(spec, settings.replay_size, labelled)
-        self.rings = [Ring({name: column[task] for name, column in columns.items()}) for task in range(tasks)]
+        self.column_names = frozenset(columns)  # of the tensors that hold rows, which are too large to copy
+        self.rings = [
+            Ring({name: column[task] for name, column in columns.items()}, stacks_of(spec)) for task in range(tasks)
+        ]
         self.tensors = columns | copied(state_of(sampler, "sampler"))
-        self.tensors |= {"sizes": torch.zeros(tasks, dtype=torch.long), "mean": torch.zeros(tasks, features)}
-        self.tensors |= {"scale": torch.ones(tasks, features)}
-        self.tensors |= {name: torch.ones(tasks) for name in ("cumulative_shares", "reward_scale", "retained")}
-        self._new: dict[int, list[np.ndarray]] = {}  # by task: the rows that the sampler has not heard of
+        self.tensors |= {
+            "sizes": torch.zeros(tasks, dtype=torch.long),
+            "mean": torch.zeros(tasks, spec.layout.number_size),
+            "scale": torch.ones(tasks, spec.layout.number_size),
+            "cumulative_shares": torch.ones(tasks),
+            "reward_scale": torch.ones(tasks),
+            "retained": torch.ones(tasks),
+        }
+        self._unannounced: dict[int, list[np.ndarray]] = {}  # by task: changed places that the sampler has not heard of
 
     @property
     def sizes(self) -> np.ndarray:
         return np.array([ring.size for ring in self.rings])
 
-    def add(self, chunk: Trajectories, relabelled: Trajectories | None = None) -> None:
-        """All of it or, if a part is bad, none."""
-        rows, lengths = checked_rows(chunk, self._spec, self._settings), np.array(chunk.lengths)
+    def add(
+        self, chunk: Trajectories, relabelled: Trajectories | None = None, *, count_in_statistics: bool = True
+    ) -> None:
+        """Store a chunk, and the trajectories that hindsight made from it. If either is malformed, store nothing.
+
+        Pass `count_in_statistics=False` for steps that the feature statistics and the reward scales already include.
+        """
+        rows = checked_rows(chunk, self._spec, self._settings)
         if relabelled:
             self._write(relabelled, checked_rows(relabelled, self._spec, self._settings, relabelled=True))
         self._write(chunk, rows)
-        numbers = chunk.numbers if self._spec.layout.has_images else unpacked(chunk.numbers, chunk.pixels)
-        owners, earlier = np.array(chunk.tasks), np.array(chunk.earlier_returns)
-        for task in dict.fromkeys(chunk.tasks):
-            own = owners == task
-            self.rewards.see(task, chunk.rewards[own.repeat(lengths)], lengths[own], earlier[own])
-            self.statistics.add(task, moments_of(numbers[own.repeat(lengths + 1)]))
+        if count_in_statistics:
+            self._count_in_statistics(chunk)
 
     def forget(self, task: int, only_relabelled: bool = False) -> None:
         """Drop a task's rows and reward statistics. Its demonstrations stay, with their rewards marked as unknown.
 
         With `only_relabelled`, drop just the rows that hindsight made, and keep all rewards.
         """
-        self.rings[task].forget(only_relabelled)
+        ring = self.rings[task]
+        ring.forget(only_relabelled)
         if not only_relabelled:
-            self.rings[task].forget_kept_rewards()
+            ring.forget_kept_rewards()
             self.rewards.forget(task)
-        self._new[task] = [np.arange(self.rings[task].size)]
+        self._unannounced[task] = [np.arange(ring.size)]
 
     def retain(self, task: int, policy: Policy) -> None:
-        """Label the task's rows with what this policy does there. What was demonstrated stands."""
-        size, columns = self._spec.action_size, self.rings[task].columns
-        rows = (~columns["demonstration"][: self.rings[task].size]).nonzero()[:, 0]
-        for first in range(0, len(rows), _ROWS_AT_ONCE):
-            index = rows[first : first + _ROWS_AT_ONCE]
-            features = unpacked(*(columns[name][index].cpu().numpy() for name in ("numbers", "pixels")))
-            decisions = policy.head.greedy(policy.outputs(features, task))
-            columns["steps"][index, size : 2 * size] = torch.tensor(decisions).to(columns["steps"])
+        """Label each of the task's rows with the action that this policy takes there. Expert steps keep their label."""
+        ring = self.rings[task]
+        steps = ring.columns["steps"]
+        label_columns = slice(self._spec.action_size, 2 * self._spec.action_size)
+        places = (~ring.columns["demonstration"][: ring.size]).nonzero()[:, 0]
+        for first in range(0, len(places), _LABELS_AT_ONCE):
+            some = places[first : first + _LABELS_AT_ONCE]
+            numbers = ring.columns["numbers"][some]
+            pixels = pixels_at(self.tensors, torch.full_like(some, task), some, self._spec)
+            features = unpacked(numbers.cpu().numpy(), pixels.cpu().numpy())
+            actions = policy.head.greedy(policy.outputs(features, task))
+            steps[some, label_columns] = torch.tensor(actions).to(steps)
         self.retained[task] = True
 
     def refresh(self, task_weights: Sequence[float]) -> None:
-        (mean, scale), sizes = self.statistics.mean_and_scale(), self.sizes
-        shares = np.cumsum(np.where(sizes > 0, task_weights, 0.0))
-        arrays = {"sizes": sizes, "mean": mean, "scale": scale, "reward_scale": self.rewards.factors()}
-        arrays["retained"] = self.retained
-        for name, array in (arrays | {"cumulative_shares": shares / (shares[-1] or 1.0)}).items():
+        """Bring `tensors` up to date. The weights say how a batch's rows are shared among the tasks that have rows."""
+        sizes = self.sizes
+        mean, scale = self.statistics.mean_and_scale()
+        cumulative_weights = np.cumsum(np.where(sizes > 0, task_weights, 0.0))
+        arrays = {
+            "sizes": sizes,
+            "mean": mean,
+            "scale": scale,
+            "cumulative_shares": cumulative_weights / (cumulative_weights[-1] or 1.0),
+            "reward_scale": self.rewards.factors(),
+            "retained": self.retained,
+        }
+        for name, array in arrays.items():
             self.tensors[name].copy_(torch.from_numpy(array))
-        while self._new:
-            task, index = self._new.popitem()
-            rows = np.concatenate(index)
-            self.announce(task, rows[rows < sizes[task]], self.rings[task].solved[: sizes[task]])
+        while self._unannounced:
+            task, changes = self._unannounced.popitem()
+            places = np.concatenate(changes)
+            self.announce(task, places[places < sizes[task]], self.rings[task].solved[: sizes[task]])
 
     def announce(self, task: int, index: np.ndarray, solved: np.ndarray) -> None:
+        """Tell the sampler which of a task's rows are new, and which of all its rows are from successes."""
+        device = self.tensors["sizes"].device
         with writing_to(self._sampler, self.tensors, "sampler"):
-            self._sampler.add(
-                task, *(torch.from_numpy(one).to(self.tensors["sizes"].device) for one in (index, solved))
-            )
+            self._sampler.add(task, torch.from_numpy(index).to(device), torch.from_numpy(solved).to(device))
 
     def report(self, task: torch.Tensor, index: torch.Tensor, losses: torch.Tensor) -> None:
+        """Tell the sampler the critics' loss on each row of the latest round."""
         with writing_to(self._sampler, self.tensors, "sampler"):
             self._sampler.update(task, index, losses)
 
-    def state(self) -> dict[str, np.ndarray]:
-        """Call after `refresh`."""
+    def fill_with_dummy_rows(self, count: int, generator: torch.Generator) -> None:
+        """Write random values into the first rows of every column, for a trial update. The rings stay empty."""
+        # These columns hold whole numbers below a limit. The others hold floats from 0 to 1.
+        limits = {"pixels": 255, "ahead": count, "demonstration": 2}
+        for stack in stacks_of(self._spec):
+            limits |= {stack.name: 255, stack.index_name: count}
+        for name, tensor in self.tensors.items():
+            if name in self.column_names:
+                rows = tensor[:, :count]
+                values = torch.rand(rows.shape, generator=generator)
+                rows.copy_((limits[name] * values).floor() if name in limits else values)
+
+    def state(self, without_rows_of: Collection[int] = ()) -> dict[str, np.ndarray]:
+        """Return the arrays to save. Call `refresh` first.
+
+        The rows of the tasks in `without_rows_of` are left out. Their statistics and reward scales are still saved.
+        """
         state = {name: self.tensors[name].cpu().numpy() for name in state_of(self._sampler, "sampler")}
         for task, ring in enumerate(self.rings):
-            state |= {f"replay.{task}.{name}": array for name, array in ring.state().items()}
+            if task not in without_rows_of:
+                state |= {f"replay.{task}.{name}": array for name, array in ring.state().items()}
         return state | self.statistics.state() | self.rewards.state() | {"retained": self.retained}
 
     def restore(self, arrays: Mapping[str, np.ndarray]) -> None:
-        """Of as many tasks, or of the first so many."""
-        tasks = len(arrays["best_reward"])
-        for name, array in (self.statistics.state() | self.rewards.state()).items():
-            array[:tasks] = arrays[name]
-        for task, ring in enumerate(self.rings[:tasks]):
-            saved_ring = {name: arrays[f"replay.{task}.{name}"] for name in ring.state()}
-            ring.restore(saved_ring | {"steps": self._with_labels(saved_ring["steps"])})
-        self.retained[:tasks] = self._labelled & arrays.get("retained", False)
-        names = state_of(self._sampler, "sampler").keys()
-        saved = names <= arrays.keys()  # or another sampler has taken over
-        for name in names if saved else ():
-            self.tensors[name].copy_(
-                torch.from_numpy(grown(arrays[name], self.tensors[name].cpu().numpy(), None, tasks))
-            )
-        self._new = {task: [np.arange(0 if saved else ring.size)] for task, ring in enumerate(self.rings)}
+        """Fill an empty replay from a saved state, which may be of only the first tasks.
 
-    def _with_labels(self, steps: np.ndarray) -> np.ndarray:
-        """Or without, as this replay has them."""
+        A task whose rows were left out of the state starts with no rows, but with its statistics and reward scale.
+        """
+        saved_tasks = len(arrays["best_reward"])
+        for name, array in (self.statistics.state() | self.rewards.state()).items():
+            array[:saved_tasks] = arrays[name]
+        self.retained[:saved_tasks] = self._labelled & arrays.get("retained", False)
+        for task, ring in enumerate(self.rings[:saved_tasks]):
+            prefix = f"replay.{task}."
+            if saved := {name.removeprefix(prefix): arrays[name] for name in arrays if name.startswith(prefix)}:
+                ring.restore(saved | {"steps": self._fit_labels(saved["steps"])})
+            else:
+                self.retained[task] = False  # the labels were in the rows
+        knows_the_rows = self._restore_sampler(arrays, saved_tasks)
+        self._unannounced = {
+            task: [np.arange(0 if knows_the_rows else ring.size)] for task, ring in enumerate(self.rings)
+        }
+
+    def _restore_sampler(self, arrays: Mapping[str, np.ndarray], saved_tasks: int) -> bool:
+        """Restore the sampler's state. Return False if there is none, because the run had another sampler before."""
+        names = state_of(self._sampler, "sampler").keys()
+        if not names <= arrays.keys():
+            return False
+        for name in names:
+            for_all_tasks = grown(arrays[name], self.tensors[name].cpu().numpy(), None, saved_tasks)
+            self.tensors[name].copy_(torch.from_numpy(for_all_tasks))
+        return True
+
+    def _fit_labels(self, steps: np.ndarray) -> np.ndarray:
+        """Add or remove the labels, so that `steps` has this replay's columns. An added label is the row's action."""
         if steps.shape[1] == self.tensors["steps"].shape[2]:
             return steps
         actions = steps[:, : self._spec.action_size]
-        return np.column_stack([actions, *[actions] * self._labelled, steps[:, -2:]])
+        labels = [actions] if self._labelled else []
+        return np.column_stack([actions, *labels, steps[:, -2:]])
 
     def _write(self, chunk: Trajectories, rows: Rows) -> None:
-        owners = np.repeat(chunk.tasks, chunk.lengths)
         if self.teacher:
             rows = rows.labelled(self.teacher.labels(chunk))
-        rows = rows._replace(steps=self._with_labels(rows.steps))
+        rows = rows._replace(steps=self._fit_labels(rows.steps))
+        task_of_row = np.repeat(chunk.tasks, chunk.lengths)
         for task in dict.fromkeys(chunk.tasks):
-            index = self.rings[task].write(rows.only(owners == task), chunk.numbers, chunk.pixels)
-            self._new.setdefault(task, []).append(index)
+            places = self.rings[task].write(rows.only(task_of_row == task), chunk.numbers, chunk.pixels)
+            self._unannounced.setdefault(task, []).append(places)
 
-
-MIN_BEST_REWARD = 0.1  # under `sac.normalize_rewards`
-LARGEST_RETURN = 10.0  # under `sac.normalize_returns`
+    def _count_in_statistics(self, chunk: Trajectories) -> None:
+        # Images are not standardised, but other bytes are.
+        numbers = chunk.numbers if self._spec.layout.has_images else unpacked(chunk.numbers, chunk.pixels)
+        tasks = np.array(chunk.tasks)
+        lengths = np.array(chunk.lengths)
+        earlier_returns = np.array(chunk.earlier_returns)
+        for task in dict.fromkeys(chunk.tasks):
+            of_task = tasks == task
+            self.rewards.add(task, chunk.rewards[of_task.repeat(lengths)], lengths[of_task], earlier_returns[of_task])
+            self.statistics.add(task, moments_of(numbers[of_task.repeat(lengths + 1)]))
 
 
 class RewardScales:
-    def __init__(self, tasks: int, settings: SacSettings) -> None:
-        self._settings, self._largest_return = settings, np.zeros(tasks)
-        self._best_reward = np.full(tasks, MIN_BEST_REWARD)
+    """The size of each task's rewards so far, from which follows the factor that scales them in a batch."""
 
-    def see(self, task: int, rewards: np.ndarray, lengths: np.ndarray, earlier_returns: np.ndarray) -> None:
-        """Pieces of episodes, end to end."""
-        discount, rewards, starts = self._settings.discount, rewards.astype(float), np.cumsum(lengths) - lengths
-        self._best_reward[task] = max(self._best_reward[task], (np.add.reduceat(rewards, starts) / lengths).max())
-        if not self._settings.normalize_rewards:
-            sums = np.array([0.0, *itertools.accumulate(rewards.tolist(), lambda total, paid: discount * total + paid)])
-            ages = np.arange(1, len(rewards) + 1) - starts.repeat(lengths)
-            # A piece starts from its own episode's sum, and not from that of the piece before it.
-            returns = sums[1:] + discount**ages * (earlier_returns - sums[starts]).repeat(lengths)
-            self._largest_return[task] = max(self._largest_return[task], np.abs(returns).max())
+    def __init__(self, tasks: int, settings: SacSettings) -> None:
+        self._settings = settings
+        self._best_reward = np.full(tasks, MIN_BEST_REWARD)  # the highest mean reward of a trajectory
+        self._largest_return = np.zeros(tasks)  # the largest magnitude of an episode's running discounted sum
+
+    def add(self, task: int, rewards: np.ndarray, lengths: np.ndarray, earlier_returns: np.ndarray) -> None:
+        """Count the rewards of several trajectories, which are given end to end.
+
+        `earlier_returns` holds, for each trajectory, the running discounted sum of its episode before it began.
+        """
+        rewards = rewards.astype(float)
+        starts = np.cumsum(lengths) - lengths
+        mean_rewards = np.add.reduceat(rewards, starts) / lengths
+        self._best_reward[task] = max(self._best_reward[task], mean_rewards.max())
+        if self._settings.normalize_rewards:
+            return
+        discount = self._settings.discount
+        running = itertools.accumulate(rewards.tolist(), lambda total, reward: discount * total + reward, initial=0.0)
+        sums = np.array(list(running))
+        # Those sums run on from one trajectory into the next. Each has to start from its own episode's sum instead.
+        ages = np.arange(1, len(rewards) + 1) - starts.repeat(lengths)
+        returns = sums[1:] + discount**ages * (earlier_returns - sums[starts]).repeat(lengths)
+        self._largest_return[task] = max(self._largest_return[task], np.abs(returns).max())
 
     def forget(self, task: int) -> None:
-        self._best_reward[task], self._largest_return[task] = MIN_BEST_REWARD, 0.0
+        self._best_reward[task] = MIN_BEST_REWARD
+        self._largest_return[task] = 0.0
 
     def factors(self) -> np.ndarray:
-        """What each task's rewards are multiplied by."""
-        settings, units = self._settings, np.ones(len(self._best_reward))
-        if settings.normalize_rewards:
+        """Return the factor by which each task's rewards are multiplied."""
+        units = np.ones(len(self._best_reward))
+        if self._settings.normalize_rewards:
             units = self._best_reward
-        elif settings.normalize_returns:
+        elif self._settings.normalize_returns:
             units = np.where(self._largest_return > 1e-30, self._largest_return / LARGEST_RETURN, 1.0)
-        return settings.reward_scale / units
+        return self._settings.reward_scale / units
 
     def state(self) -> dict[str, np.ndarray]:
+        """Return the arrays to save. They are not copies, so writing to them restores a saved state."""
         return {"best_reward": self._best_reward, "largest_return": self._largest_return}

@@ -1,164 +1,371 @@
-"""One task's stored rows, in columns. Each observation is stored once, in its own type."""
+"""The ring buffer that holds one task's rows, and the tensors that it stores them in."""
 
-from collections.abc import Mapping
+import logging
+import math
+from collections.abc import Mapping, Sequence
 
 import numpy as np
 import torch
 from torch import Tensor
 
+from mtsac.errors import InputError
+from mtsac.machine import usable_memory
 from mtsac.records.spec import PolicySpec
-from mtsac.replay.rows import REWARD_UNKNOWN, Rows
+from mtsac.replay.plane_pool import PlanePool, Planes, write_rows
+from mtsac.replay.rows import REWARD_UNKNOWN, Rows, row_bytes
+from mtsac.replay.stacks import Stack, stacks_of, unstacked_size, without_stacks
 from mtsac.spaces.features import packed, unpacked
 
-_OBSERVED = "numbers", "pixels"
+log = logging.getLogger(__name__)
+
+Arrays = dict[str, np.ndarray]
+
+# The share of the memory up to which replay may grow if stacks of frames overlap less than was expected.
+# A CPU's memory is taken only when it is needed. A GPU's memory is taken at the start.
+_CPU_SHARE = 0.5
+_GPU_SHARE = 0.25
+_DROPPED_SHARE = 1 / 8  # of the rows, each time that a pool of planes is full
+_BYTES_AT_ONCE = 2**24  # of saved observations that are converted together
 
 
 def empty_columns(spec: PolicySpec, capacity: int, labelled: bool) -> dict[str, Tensor]:
-    """Those that an update reads, for all tasks."""
+    """Return the tensors that hold the rows of all tasks, on the default device. The first axis is the task."""
+    slots = 2 * capacity  # each row may need a slot for its next observation too
+    actions = 2 if labelled else 1
     shapes = {
-        "numbers": ((2 * capacity, spec.feature_size - spec.byte_size), "float32"),
-        "pixels": ((2 * capacity, spec.byte_size), "uint8"),
-        "steps": ((capacity, (1 + labelled) * spec.action_size + 2), "float32"),
+        "numbers": ((slots, spec.feature_size - spec.byte_size), "float32"),
+        "pixels": ((slots, unstacked_size(spec)), "uint8"),
+        "steps": ((capacity, actions * spec.action_size + 2), "float32"),
         "ahead": ((capacity,), "int32"),
         "demonstration": ((capacity,), "bool"),
     }
-    # On a CPU they take memory only as they fill, and numpy asks for large pages, which make sampling faster.
-    arrays = {name: np.empty((len(spec.task_names), *shape), kind) for name, (shape, kind) in shapes.items()}
+    for stack in stacks_of(spec):
+        shapes[stack.name] = ((_pool_size(spec, stack, capacity), stack.plane_size), "uint8")
+    # On a CPU these take memory only as they fill, and numpy asks for large pages, which make sampling faster.
+    arrays = {name: np.empty((len(spec.task_names), *shape), dtype) for name, (shape, dtype) in shapes.items()}
+    for stack in stacks_of(spec):  # Indices start at 0, so that even an unwritten slot points into its pool.
+        arrays[stack.index_name] = np.zeros((len(spec.task_names), slots, stack.planes), "int32")
     return {name: torch.from_numpy(array).to(torch.get_default_device()) for name, array in arrays.items()}
 
 
-class Ring:
-    """Row i has its observation at i. Those that end a trajectory start no row, and take slots from -1 down.
+def _pool_size(spec: PolicySpec, stack: Stack, capacity: int) -> int:
+    """Return how many planes one task's pool can hold. A compiled update needs that size to be fixed.
 
-    The first `kept` rows are never written over. Nor are `pinned` ones: an expert's rows that came later, which the
-    writing passes over. Together they take at most half of the ring.
+    If the memory allows, the pool has room for the worst case, in which no two planes are equal. The pool always has
+    room for twice the expected number of planes.
+    """
+    device = torch.get_default_device()
+    if device.type == "cuda":
+        memory = _GPU_SHARE * torch.cuda.get_device_properties(device).total_memory
+    else:
+        memory = _CPU_SHARE * usable_memory()
+    expected_bytes = len(spec.task_names) * capacity * row_bytes(spec)
+    affordable = int(max(memory / expected_bytes, 2) * capacity * stack.new_planes)
+    worst_case = 2 * capacity * stack.planes
+    return min(affordable, worst_case)
+
+
+class Ring:
+    """One task's rows, of which the oldest is overwritten when the ring is full.
+
+    Each observation is stored once, in a *slot* of the observation columns. Row i has its observation in slot i, and
+    `ahead[i]` is the slot of the observation that it bootstraps from. The last observation of a trajectory starts no
+    row. It takes an *end slot*: these count from the back of the columns, as -1, -2 and so on.
+
+    Two kinds of rows are never overwritten. The first `kept` rows are the demonstrations that the run was given.
+    *Pinned* rows are expert steps that came later, and writing skips them. Rows are pinned only while the two kinds
+    together take at most half of the ring.
     """
 
-    def __init__(self, columns: Mapping[str, Tensor]) -> None:
-        self.columns, self.capacity = columns, len(columns["steps"])
-        self.kept = self.added = self._ends = 0
-        self._ahead = columns["ahead"].cpu().numpy()
-        self._taken, self.solved, self._relabelled, self._pinned = np.zeros((4, self.capacity), bool)
-        self._pinned_count = 0
+    def __init__(self, columns: Mapping[str, Tensor], stacks: Sequence[Stack] = ()) -> None:
+        self.columns = columns
+        self.capacity = len(columns["steps"])
+        self.kept = 0
+        self.added = 0  # how far writing has moved on since the kept rows, over all laps
+        self.solved = np.zeros(self.capacity, bool)  # for each row: whether its episode succeeded
+        self._relabelled = np.zeros(self.capacity, bool)
         self._episode = np.zeros(self.capacity, np.int32)
+        self._pinned = np.zeros(self.capacity, bool)
+        self._pinned_count = 0
+        self._ahead = columns["ahead"].cpu().numpy()  # a copy on the host, if the column is on a GPU
+        self._end_is_taken = np.zeros(self.capacity, bool)  # entry i is for end slot -1 - i
+        self._ends_used = 0  # how many end slots have ever been written
+        self._stacks = stacks
+        self._pools = [PlanePool(stack, columns[stack.name]) for stack in stacks]
+        self._observation_columns = ["numbers", "pixels", *(stack.index_name for stack in stacks)]
+        self._has_dropped_rows = False  # because a pool was full
 
     @property
     def size(self) -> int:
         return min(self.kept + self.added, self.capacity)
 
     def write(self, rows: Rows, numbers: np.ndarray, pixels: np.ndarray) -> np.ndarray:
-        """Return where the rows went."""
-        room = self.capacity - self.kept - self._pinned_count
-        rows, pins, numbers, pixels = self._with_pins(rows.only(slice(-room, None)), numbers, pixels)
-        places, passed = self._next_places(len(rows.at))
-        index, slots = places[:-1], np.zeros(len(numbers), np.int32)
-        self._mark_ends(index, taken=False)
-        self._mark_ends(places[-1:] if len(index) < room else places[:0], taken=True)  # the oldest row that stays
-        ends = np.setdiff1d(rows.ahead, rows.at)
-        free = np.flatnonzero(~self._taken[: self._ends + len(ends)])[: len(ends)]
-        self._taken[free], self._ends = True, int(free.max(initial=self._ends - 1)) + 1
-        slots[rows.at], slots[ends], seen = index, -1 - free, np.concatenate([rows.at, ends])
-        self._put(slots[seen], numbers=numbers[seen], pixels=pixels[seen])
-        self._put(index, steps=rows.steps, ahead=slots[rows.ahead], demonstration=rows.demonstration)
-        # In hindsight successes are so many that they would crowd a task's demonstrations out of its batches.
-        solved = rows.solved & (not self._relabelled[: self.kept].any())
-        self._ahead[index], self.solved[index] = slots[rows.ahead], solved | rows.demonstration
-        self._relabelled[index], self._episode[index] = rows.relabelled, rows.episode
-        self._pinned[index], self._pinned_count = pins, self._pinned_count + int(pins.sum())
-        self.added += passed
-        if keys := set(rows.episode[solved & ~rows.relabelled].tolist()) - {0}:  # in their earlier pieces too
-            self.solved[: self.size] |= np.isin(self._episode[: self.size], np.fromiter(keys, np.int32))
-        return index
+        """Store rows, whose `at` and `ahead` index `numbers` and `pixels`. Return the places that have changed."""
+        rows = rows.only(slice(-self._room, None))
+        if self._pools:
+            return self._write_with_stacks(rows, numbers, pixels)
+        return self._write(rows, {"numbers": numbers, "pixels": pixels})
 
     def keep(self) -> None:
-        """What has been written so far stays for good."""
-        self.kept, self.added = self.size, 0
+        """Protect all rows that have been written so far from ever being overwritten."""
+        if self._has_dropped_rows:
+            raise InputError(f"a task's demonstrations do not fit into its replay. {self._why_pools_are_full()}")
+        self.kept = self.size
+        self.added = 0
         self._unpin()
 
     def clear(self) -> None:
-        """Drop all rows, also those that were kept."""
+        """Drop all rows, including the kept rows."""
         self._mark_ends(np.arange(self.size), taken=False)
         self.kept = self.added = 0
+        self._has_dropped_rows = False
         self._unpin()
 
     def forget_kept_rewards(self) -> None:
-        """Leave the kept rows only to be imitated."""
+        """Mark the rewards of the kept rows as unknown, so that those rows are only imitated."""
         steps = self.columns["steps"]
-        steps[: self.kept, -2], steps[: self.kept, -1] = 0.0, REWARD_UNKNOWN
+        steps[: self.kept, -2] = 0.0
+        steps[: self.kept, -1] = REWARD_UNKNOWN
 
     def forget(self, only_relabelled: bool) -> None:
-        stays = np.roll(np.arange(self.kept, self.size), -self.added)
-        stays = stays[~self._relabelled[stays] & only_relabelled]
-        state = self.state()
-        observed = [np.concatenate([state[name], state[f"last_{name}"]]) for name in _OBSERVED]
-        rows = Rows._make([np.arange(self.size), *(state[name] for name in Rows._fields[1:-1]), self._episode])
-        rows = rows._replace(ahead=rows.ahead % max(len(observed[0]), 1))  # an end's slot counts from the back
+        """Drop all rows but the kept rows. With `only_relabelled`, drop just the rows that hindsight made."""
+        places = self._places_in_order()
+        self._reduce_to(places[~self._relabelled[places]] if only_relabelled else places[:0])
+
+    def state(self) -> Arrays:
+        """Return the arrays to save. On a CPU they are views, so saving copies nothing."""
+        state = {name: self.columns[name][: self.size].cpu().numpy() for name in ("steps", "ahead", "demonstration")}
+        for name in self._observation_columns:
+            state[name] = self.columns[name][: self.size].cpu().numpy()
+            state[f"last_{name}"] = self.columns[name][2 * self.capacity - self._ends_used :].cpu().numpy()
+        for pool in self._pools:
+            state[pool.stack.name] = pool.state()
+        return state | {
+            "solved": self.solved[: self.size],
+            "relabelled": self._relabelled[: self.size],
+            "pinned": self._pinned[: self.size],
+            "counts": np.array([self.kept, self.added]),
+        }
+
+    def restore(self, saved: Mapping[str, np.ndarray]) -> None:
+        """Fill an empty ring from what `state` returned, in this release or an earlier one."""
+        self.kept, self.added = saved["counts"].tolist()
+        self._ends_used = len(saved["last_numbers"])
+        places = np.arange(self.size)
+        slots_by_prefix = {"": places, "last_": np.arange(-self._ends_used, 0)}
+        if saved["pixels"].shape[1] == self.columns["pixels"].shape[1] and all(s.name in saved for s in self._stacks):
+            for pool in self._pools:
+                self._require_room_to_restore(len(saved[pool.stack.name]) <= len(pool.entries))
+                pool.restore(saved[pool.stack.name])
+            for prefix, slots in slots_by_prefix.items():
+                self._put(slots, **{name: saved[prefix + name] for name in self._observation_columns})
+        else:
+            for prefix, slots in slots_by_prefix.items():
+                self._restore_whole_observations(slots, saved[f"{prefix}numbers"], saved[f"{prefix}pixels"])
+        self._put(places, steps=saved["steps"], ahead=saved["ahead"], demonstration=saved["demonstration"])
+        self._ahead[places] = saved["ahead"]
+        self.solved[places] = saved["solved"]
+        self._relabelled[places] = saved["relabelled"]
+        self._pinned[places] = saved["pinned"]
+        self._pinned_count = int(saved["pinned"].sum())
+        self._mark_ends(places, taken=True)
+
+    # Rows and their slots
+
+    @property
+    def _room(self) -> int:
+        """How many places may be written."""
+        return self.capacity - self.kept - self._pinned_count
+
+    def _write(self, rows: Rows, observations: Arrays) -> np.ndarray:
+        """Store rows whose observations are given as the columns hold them. Return the rows' places."""
+        pins = self._choose_pins(rows)
+        if pins.any():
+            rows, observations = _with_own_next_observations(rows, pins, observations)
+        places, following, distance = self._next_places(len(rows.at))
+        self._mark_ends(places, taken=False)
+        # The oldest row that stays may share its end slot with a row that is overwritten.
+        self._mark_ends(following, taken=True)
+
+        ends = np.setdiff1d(rows.ahead, rows.at)
+        slots = np.zeros(len(observations["numbers"]), np.int32)
+        slots[rows.at] = places
+        slots[ends] = self._take_end_slots(len(ends))
+        used = np.concatenate([rows.at, ends])
+        self._put(slots[used], **{name: array[used] for name, array in observations.items()})
+        self._put(places, steps=rows.steps, ahead=slots[rows.ahead], demonstration=rows.demonstration)
+
+        self._ahead[places] = slots[rows.ahead]
+        self._relabelled[places] = rows.relabelled
+        self._episode[places] = rows.episode
+        self._pinned[places] = pins
+        self._pinned_count += int(pins.sum())
+        self.added += distance
+        self._mark_solved(rows, places)
+        return places
+
+    def _mark_solved(self, rows: Rows, places: np.ndarray) -> None:
+        """Note which of the new rows count as successes, and mark the earlier slices of their episodes too."""
+        # Hindsight makes so many successes that they would crowd a task's demonstrations out of its batches.
+        has_relabelled_demonstrations = self._relabelled[: self.kept].any()
+        solved = rows.solved & (not has_relabelled_demonstrations)
+        self.solved[places] = solved | rows.demonstration
+        if episodes := set(rows.episode[solved & ~rows.relabelled].tolist()) - {0}:  # 0 stands for no known episode
+            self.solved[: self.size] |= np.isin(self._episode[: self.size], np.fromiter(episodes, np.int32))
+
+    def _next_places(self, count: int) -> tuple[np.ndarray, np.ndarray, int]:
+        """Return the places for `count` new rows, the place that follows them, and how far writing moves on.
+
+        The place that follows is given as an array, which is empty if the new rows take all the room.
+        """
+        distances = np.arange(min(count + 1 + self._pinned_count, self.capacity - self.kept))
+        if self._pinned_count:
+            distances = distances[~self._pinned[self._places_at(distances)]]
+        places = self._places_at(distances[: count + 1])
+        return places[:count], places[count:], int(distances[count - 1]) + 1 if count else 0
+
+    def _places_at(self, distances: np.ndarray) -> np.ndarray:
+        """Return the places that lie so far ahead of where writing has got to."""
+        places: np.ndarray = self.kept + (self.added + distances) % (self.capacity - self.kept)
+        return places
+
+    def _places_in_order(self) -> np.ndarray:
+        """Return the places of all rows but the kept rows: first the pinned rows, then the others, oldest first."""
+        places = np.roll(np.arange(self.kept, self.size), -self.added)
+        return np.concatenate([np.flatnonzero(self._pinned), places[~self._pinned[places]]])
+
+    def _reduce_to(self, places: np.ndarray) -> None:
+        """Drop all rows but the kept rows and these. These rows are written again, in the order given."""
+        slots, position = np.unique(np.concatenate([places, self._ahead[places]]), return_inverse=True)
+        observations = {name: self._get(name, slots) for name in self._observation_columns}
+        rows = Rows(
+            at=position[: len(places)],
+            ahead=position[len(places) :],
+            steps=self._get("steps", places),
+            demonstration=self._get("demonstration", places),
+            solved=self.solved[places],
+            relabelled=self._relabelled[places],
+            episode=self._episode[places],
+        )
         self._mark_ends(np.arange(self.kept, self.size), taken=False)
         self.added = 0
         self._unpin()
-        self.write(rows.only(stays), *observed)
+        self._write(rows, observations)
 
-    def state(self) -> dict[str, np.ndarray]:
-        """On a CPU these are views, so saving copies nothing."""
-        columns = {name: column[: self.size].cpu().numpy() for name, column in self.columns.items()}
-        ends = {
-            f"last_{name}": self.columns[name][2 * self.capacity - self._ends :].cpu().numpy() for name in _OBSERVED
-        }
-        flags = {"solved": self.solved[: self.size], "relabelled": self._relabelled[: self.size]}
-        flags["pinned"] = self._pinned[: self.size]
-        return columns | ends | flags | {"counts": np.array([self.kept, self.added])}
-
-    def restore(self, saved: Mapping[str, np.ndarray]) -> None:
-        (self.kept, self.added), self._ends = saved["counts"].tolist(), len(saved["last_numbers"])
-        index, width = np.arange(self.size), self.columns["pixels"].shape[1]
-        for prefix, slots in (("", index), ("last_", np.arange(-self._ends, 0))):
-            numbers, pixels = (saved[prefix + name] for name in _OBSERVED)
-            if pixels.shape[1] != width:
-                numbers, pixels = packed(unpacked(numbers, pixels), width)
-            self._put(slots, numbers=numbers, pixels=pixels)
-        self._put(index, **{name: saved[name] for name in ("steps", "ahead", "demonstration")})
-        self._ahead[index], self.solved[index], self._relabelled[index] = (
-            saved[name] for name in ("ahead", "solved", "relabelled")
-        )
-        self._pinned[index], self._pinned_count = saved["pinned"], int(saved["pinned"].sum())
-        self._mark_ends(index, taken=True)
-
-    def _next_places(self, count: int) -> tuple[np.ndarray, int]:
-        """Return the places of so many new rows and of the row after them, and how far the writing moves on."""
-        ahead = np.arange(count + 1 + self._pinned_count)
-        places = self.kept + (self.added + ahead) % (self.capacity - self.kept)
-        if not self._pinned_count:
-            return places, count
-        free = np.flatnonzero(~self._pinned[places])[: count + 1]
-        places = np.append(places[free], places[free[0]])[: count + 1]  # if they fill the ring, the first follows them
-        return places, int(free[count - 1]) + 1 if count else 0
-
-    def _with_pins(
-        self, rows: Rows, numbers: np.ndarray, pixels: np.ndarray
-    ) -> tuple[Rows, np.ndarray, np.ndarray, np.ndarray]:
-        """Choose the rows to pin. They get their own copy of each next observation that an unpinned row holds."""
-        pins = rows.demonstration & (
-            np.cumsum(rows.demonstration) <= self.capacity // 2 - self.kept - self._pinned_count
-        )
-        if not pins.any():
-            return rows, pins, numbers, pixels
-        borrowing = pins & ~np.isin(rows.ahead, rows.at[pins])
-        borrowed, places = np.unique(rows.ahead[borrowing], return_inverse=True)
-        ahead = rows.ahead.copy()
-        ahead[borrowing] = len(numbers) + places
-        numbers, pixels = (np.concatenate([array, array[borrowed]]) for array in (numbers, pixels))
-        return rows._replace(ahead=ahead), pins, numbers, pixels
+    def _choose_pins(self, rows: Rows) -> np.ndarray:
+        """Return for each new row whether to pin it."""
+        pins_left = self.capacity // 2 - self.kept - self._pinned_count
+        pins: np.ndarray = rows.demonstration & (np.cumsum(rows.demonstration) <= pins_left)
+        return pins
 
     def _unpin(self) -> None:
-        self._pinned[:], self._pinned_count = False, 0
+        self._pinned[:] = False
+        self._pinned_count = 0
 
-    def _mark_ends(self, index: np.ndarray, taken: bool) -> None:
-        ahead = self._ahead[index[index < self.size]]
-        self._taken[-1 - ahead[ahead < 0]] = taken
+    def _take_end_slots(self, count: int) -> np.ndarray:
+        free = np.flatnonzero(~self._end_is_taken[: self._ends_used + count])[:count]
+        self._end_is_taken[free] = True
+        self._ends_used = int(free.max(initial=self._ends_used - 1)) + 1
+        return -1 - free
+
+    def _mark_ends(self, places: np.ndarray, taken: bool) -> None:
+        """Mark the end slots that the rows in these places bootstrap from. Places without a row are ignored."""
+        ahead = self._ahead[places[places < self.size]]
+        self._end_is_taken[-1 - ahead[ahead < 0]] = taken
 
     def _put(self, index: np.ndarray, **arrays: np.ndarray) -> None:
         for name, array in arrays.items():
-            if (column := self.columns[name]).is_cpu:
-                column.numpy()[index] = array  # which has less overhead
+            write_rows(self.columns[name], index, array)
+
+    def _get(self, name: str, index: np.ndarray) -> np.ndarray:
+        return self.columns[name][torch.from_numpy(index)].cpu().numpy()
+
+    # Stacks of frames
+
+    def _write_with_stacks(self, rows: Rows, numbers: np.ndarray, pixels: np.ndarray) -> np.ndarray:
+        """Store rows, with their stacks in the pools. If a pool is full, the oldest rows make room."""
+        rows, used = rows.renumbered()
+        numbers, pixels = numbers[used], pixels[used]
+        planes = [Planes.cut_from(pixels, stack) for stack in self._stacks]
+        if any(pool.needs_sweep_before(new) for pool, new in zip(self._pools, planes, strict=True)):
+            self._sweep_pools(incoming_rows=len(rows.at))
+        if self._pools_have_room_for(planes):
+            return self._write(rows, self._pooled(numbers, pixels, planes))
+
+        # Expert steps are protected while they are at most half of the rows that fit.
+        protected = min(self._pinned_count, max(self.size // 2 - self.kept, 0))
+        while not self._pools_have_room_for(planes):
+            if self.size > self.kept + protected:
+                self._drop_oldest_rows(protected)
+            elif len(rows.at) > 1:
+                rows, used = rows.only(slice(math.ceil(_DROPPED_SHARE * len(rows.at)), None)).renumbered()
+                numbers, pixels = numbers[used], pixels[used]
+                planes = [Planes.cut_from(pixels, stack) for stack in self._stacks]
             else:
-                column[torch.from_numpy(index)] = torch.tensor(np.ascontiguousarray(array), device=column.device)
+                raise InputError(f"a task's expert steps leave no room in its replay. {self._why_pools_are_full()}")
+            self._sweep_pools(incoming_rows=len(rows.at))
+        self._write(rows, self._pooled(numbers, pixels, planes))
+        if not self._has_dropped_rows:
+            log.warning(f"a task's replay holds only about {self.size:,} rows. {self._why_pools_are_full()}")
+        self._has_dropped_rows = True
+        return np.arange(self.size)
+
+    def _pools_have_room_for(self, planes: Sequence[Planes]) -> bool:
+        return all(pool.has_room_for(new) for pool, new in zip(self._pools, planes, strict=True))
+
+    def _pooled(self, numbers: np.ndarray, pixels: np.ndarray, planes: Sequence[Planes]) -> Arrays:
+        """Add the planes to the pools, and return the observations as the columns hold them."""
+        indices = {pool.stack.index_name: pool.add(new) for pool, new in zip(self._pools, planes, strict=True)}
+        return {"numbers": numbers, "pixels": without_stacks(pixels, self._stacks)} | indices
+
+    def _sweep_pools(self, incoming_rows: int) -> None:
+        """Free the planes that no row will need once so many new rows have overwritten the oldest."""
+        overwritten, _, _ = self._next_places(incoming_rows)
+        staying = np.delete(np.arange(self.size), overwritten[overwritten < self.size])
+        ahead = self._ahead[staying]
+        slots = np.concatenate([staying, ahead[ahead < 0]])
+        for pool in self._pools:
+            pool.sweep(self._get(pool.stack.index_name, slots).ravel())
+
+    def _drop_oldest_rows(self, protected: int) -> None:
+        """Drop some of the oldest rows, but none of the first `protected` pinned rows."""
+        places = self._places_in_order()
+        count = math.ceil(_DROPPED_SHARE * (len(places) - protected))
+        self._reduce_to(np.delete(places, slice(protected, protected + count)))
+
+    def _why_pools_are_full(self) -> str:
+        return (
+            f"'sac.replay_size' is {self.capacity:,}, but an image that has the shape of a stack of frames repeats too "
+            "few of them from one decision to the next, so the memory does not suffice for that many rows. "
+            "Lower 'policy.image_size', or use a machine with more memory."
+        )
+
+    def _restore_whole_observations(self, slots: np.ndarray, numbers: np.ndarray, pixels: np.ndarray) -> None:
+        """Convert observations that an earlier release saved with whole stacks, or with bytes as floats."""
+        byte_size = self.columns["pixels"].shape[1] + sum(stack.planes * stack.plane_size for stack in self._stacks)
+        count = max(_BYTES_AT_ONCE // (numbers.shape[1] + pixels.shape[1]), 1)
+        for first in range(0, len(slots), count):
+            some = slice(first, first + count)
+            some_numbers, some_pixels = numbers[some], pixels[some]
+            if pixels.shape[1] != byte_size:
+                some_numbers, some_pixels = packed(unpacked(some_numbers, some_pixels), byte_size)
+            planes = [Planes.cut_from(some_pixels, stack) for stack in self._stacks]
+            self._require_room_to_restore(self._pools_have_room_for(planes))
+            self._put(slots[some], **self._pooled(some_numbers, some_pixels, planes))
+
+    def _require_room_to_restore(self, has_room: bool) -> None:
+        if not has_room:
+            raise InputError(
+                "the frames in the saved replay take too much of this device's memory. "
+                "Resume on a device with more memory, or start a new run with --init-from."
+            )
+
+
+def _with_own_next_observations(rows: Rows, pins: np.ndarray, observations: Arrays) -> tuple[Rows, Arrays]:
+    """Give the pinned rows a copy of each next observation that belongs to a row which will be overwritten."""
+    borrowing = pins & ~np.isin(rows.ahead, rows.at[pins])
+    borrowed, position = np.unique(rows.ahead[borrowing], return_inverse=True)
+    ahead = rows.ahead.copy()
+    ahead[borrowing] = len(observations["numbers"]) + position
+    with_copies = {name: np.concatenate([array, array[borrowed]]) for name, array in observations.items()}
+    return rows._replace(ahead=ahead), with_copies

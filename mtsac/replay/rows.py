@@ -1,4 +1,4 @@
-"""From a chunk of trajectories to n-step rows."""
+"""Turns a chunk of trajectories into the n-step rows that replay stores."""
 
 from typing import NamedTuple
 
@@ -7,67 +7,98 @@ import numpy as np
 from mtsac.errors import BadMessage
 from mtsac.records.experience import Trajectories
 from mtsac.records.spec import PolicySpec
+from mtsac.replay.stacks import stacks_of, unstacked_size
 from mtsac.settings.schema import SacSettings
 
-REWARD_UNKNOWN = -1.0  # in the place of a row's discount
+REWARD_UNKNOWN = -1.0  # stored in place of the discount, in a row whose reward must not be learned from
 
 
 class Rows(NamedTuple):
-    """One for each decision. `at` and `ahead` are indices into observations that are kept beside them."""
+    """Transitions as columns, with one row for each decision. The observations are kept in a separate array."""
 
-    at: np.ndarray
-    ahead: np.ndarray  # where it bootstraps
-    steps: (
-        np.ndarray
-    )  # the action, a teacher's label if there is one, the sum of rewards, and the discount of the bootstrap
-    demonstration: np.ndarray
-    solved: np.ndarray
-    relabelled: np.ndarray
-    episode: np.ndarray
+    at: np.ndarray  # the index of the row's observation
+    ahead: np.ndarray  # the index of the observation that the row bootstraps from, up to n decisions later
+    steps: np.ndarray  # side by side: the action, a label if there is one, the n-step reward, the bootstrap's discount
+    demonstration: np.ndarray  # whether the row is an expert step
+    solved: np.ndarray  # whether the row's trajectory ended its episode with a success
+    relabelled: np.ndarray  # whether hindsight made the row
+    episode: np.ndarray  # a key that all rows of an episode share, or 0
 
     def only(self, which: np.ndarray | slice) -> "Rows":
+        """Return the rows that this mask, index or slice selects."""
         return Rows(*(column[which] for column in self))
 
+    def renumbered(self) -> tuple["Rows", np.ndarray]:
+        """Return the rows as they index only the observations that they use, and the indices of those observations."""
+        used, position = np.unique(np.concatenate([self.at, self.ahead]), return_inverse=True)
+        at, ahead = np.split(position, 2)
+        return self._replace(at=at, ahead=ahead), used
+
     def labelled(self, labels: np.ndarray) -> "Rows":
-        """`labels` has a row for each observation. What was demonstrated stands."""
-        actions, rest = np.split(self.steps, [-2], axis=1)
+        """Add a teacher's labels, of which there is one for each observation. An expert's action is its own label."""
+        actions, reward_and_discount = np.split(self.steps, [-2], axis=1)
         chosen = np.where(self.demonstration[:, None], actions, labels[self.at])
-        return self._replace(steps=np.column_stack([actions, chosen, rest]))
+        return self._replace(steps=np.column_stack([actions, chosen, reward_and_discount]))
 
 
 def n_step_rows(chunk: Trajectories, n_step: int, discount: float, relabelled: bool = False) -> Rows:
-    """None looks past the end of its trajectory."""
-    rewards, piece = chunk.rewards, np.repeat(np.arange(len(chunk.lengths)), chunk.lengths)
-    start, last = np.arange(len(rewards)), np.cumsum(chunk.lengths)[piece]
-    end = np.minimum(start + n_step, last)
-    returns = sum(discount**k * (start + k < end) * rewards.take(start + k, mode="clip") for k in range(n_step))
-    terminal = np.array(chunk.terminated)[piece] & (end == last)
-    steps = np.column_stack([chunk.actions, returns, discount ** (end - start) * ~terminal]).astype(np.float32)
-    solved, episode = np.array(chunk.solved)[piece], (np.array(chunk.episodes) % 2**31)[piece]
-    # Each trajectory has one more observation than it has decisions.
-    return Rows(start + piece, end + piece, steps, chunk.demonstrated, solved, np.full(len(piece), relabelled), episode)
+    """Return a row for each decision. A row sums up to `n_step` rewards, and stops at the end of its trajectory."""
+    trajectory = np.repeat(np.arange(len(chunk.lengths)), chunk.lengths)  # of each decision
+    start = np.arange(len(chunk.rewards))
+    trajectory_end = np.cumsum(chunk.lengths)[trajectory]
+    end = np.minimum(start + n_step, trajectory_end)
+    returns = sum(discount**k * (start + k < end) * chunk.rewards.take(start + k, mode="clip") for k in range(n_step))
+    is_terminal = np.array(chunk.terminated)[trajectory] & (end == trajectory_end)
+    bootstrap_discount = discount ** (end - start) * ~is_terminal
+    return Rows(
+        # Each earlier trajectory has one more observation than it has decisions.
+        at=start + trajectory,
+        ahead=end + trajectory,
+        steps=np.column_stack([chunk.actions, returns, bootstrap_discount]).astype(np.float32),
+        demonstration=chunk.demonstrated,
+        solved=np.array(chunk.solved)[trajectory],
+        relabelled=np.full(len(trajectory), relabelled),
+        episode=(np.array(chunk.episodes) % 2**31)[trajectory],
+    )
 
 
 def checked_rows(chunk: Trajectories, spec: PolicySpec, settings: SacSettings, relabelled: bool = False) -> Rows:
-    n, pieces, bytes_ = sum(chunk.lengths), len(chunk.lengths), spec.byte_size
-    arrays = chunk.numbers, chunk.pixels, chunk.actions, chunk.rewards, chunk.demonstrated
-    shapes = (n + pieces, spec.feature_size - bytes_), (n + pieces, bytes_), (n, spec.action_size), (n,), (n,)
-    if (
-        {*map(len, (chunk.tasks, chunk.terminated, chunk.episodes, chunk.solved, chunk.earlier_returns))} != {pieces}
-        or not pieces
-        or tuple(array.shape for array in arrays) != shapes
-        or "".join(array.dtype.char for array in arrays) != "fBff?"
-    ):
+    """Return the rows of a chunk from the wire. Raise `BadMessage` if the chunk does not fit this run."""
+    if not _is_well_formed(chunk, spec):
         raise BadMessage("a trajectory has the wrong shape or type")
     if max(chunk.tasks) >= len(spec.task_names):
         raise BadMessage("a trajectory is of an unknown task")
     with np.errstate(all="ignore"):
         rows = n_step_rows(chunk, settings.n_step, settings.discount, relabelled)
-    numbers = rows.steps, chunk.numbers, chunk.earlier_returns
-    if not all(np.isfinite(some).all() for some in numbers) or np.abs(chunk.actions).max() > 1:
+    is_finite = all(np.isfinite(array).all() for array in (rows.steps, chunk.numbers, chunk.earlier_returns))
+    if not is_finite or np.abs(chunk.actions).max() > 1:
         raise BadMessage("a trajectory has a non-finite number, or an action out of range")
     return rows
 
 
+def _is_well_formed(chunk: Trajectories, spec: PolicySpec) -> bool:
+    trajectories = len(chunk.lengths)
+    decisions = sum(chunk.lengths)
+    observations = decisions + trajectories
+    by_trajectory = chunk.tasks, chunk.terminated, chunk.episodes, chunk.solved, chunk.earlier_returns
+    expected = [
+        (chunk.numbers, (observations, spec.feature_size - spec.byte_size), np.float32),
+        (chunk.pixels, (observations, spec.byte_size), np.uint8),
+        (chunk.actions, (decisions, spec.action_size), np.float32),
+        (chunk.rewards, (decisions,), np.float32),
+        (chunk.demonstrated, (decisions,), np.bool_),
+    ]
+    return (
+        trajectories > 0
+        and all(len(values) == trajectories for values in by_trajectory)
+        and all(array.shape == shape and array.dtype.type is dtype for array, shape, dtype in expected)
+    )
+
+
 def row_bytes(spec: PolicySpec) -> int:
-    return 4 * (spec.feature_size + spec.action_size + 4) - 3 * spec.byte_size + 3
+    """Return about how much memory a row of replay takes. A stack counts with the frames that a decision adds."""
+    numbers = 4 * (spec.feature_size - spec.byte_size)
+    pixels = unstacked_size(spec) + sum(stack.bytes_per_row for stack in stacks_of(spec))
+    # Besides the action: the reward, the discount, the next observation's slot and the episode's key, and three flags.
+    rest = 4 * (spec.action_size + 4) + 3
+    return numbers + pixels + rest
