@@ -11,15 +11,15 @@ import torch
 from hypothesis import strategies
 
 import mtsac
-from helpers import drawn, toy, train
+from helpers import drawn, learner_of, toy, train
 from mtsac.agents.learner import policy_spec
 from mtsac.config.settling import settle
-from mtsac.records.spec import PolicySpec
-from mtsac.settings.schema import SacSettings
 from mtsac.errors import InputError
 from mtsac.records.experience import Trajectories, Trajectory
+from mtsac.records.spec import PolicySpec
 from mtsac.replay.buffer import Replay
 from mtsac.replay.rows import row_bytes
+from mtsac.settings.schema import SacSettings
 
 SIDE, CAPACITY = 16, 24
 # Two stacks with a plain image between them. `id` numbers the observations.
@@ -40,10 +40,15 @@ def run_with(shapes, capacity, action_repeat=1):
     return Run(policy_spec(config, spaces), config.sac)
 
 
+@functools.cache
+def uniform_sampler():
+    return learner_of({"sac.sampler": "uniform"}).assembly.sampler
+
+
 def replay_of(run, shares_frames=True, memory=10**9):
     """Return an empty replay. One that shares no frames stores and saves every observation whole."""
     with mock.patch("mtsac.replay.ring.usable_memory", return_value=memory), stacks_are_found(shares_frames):
-        return Replay(run.spec, run.settings, mtsac.Sampler())
+        return Replay(run.spec, run.settings, uniform_sampler())
 
 
 def stacks_are_found(found):
@@ -81,7 +86,7 @@ def chunk_of(spec, first, steps, stride, task=1, expert=None, slice_steps=100):
 def every_row(replay, task=1, shares_frames=True):
     size = replay.sizes[task]
     with stacks_are_found(shares_frames):
-        return drawn(replay, mtsac.Sampler(), task, (torch.arange(size) + 0.5) / size)
+        return drawn(replay, uniform_sampler(), task, (torch.arange(size) + 0.5) / size)
 
 
 def saved_bytes(replay):
@@ -215,7 +220,9 @@ def test_a_run_under_gymnasiums_frame_stack_samples_the_stacks_that_the_task_gav
         "sac.n_step": 1,
         "train.compile": False,
     }
-    learner = train(tmp_path, settings | {"train.warmup_steps": 100, "train.updates_per_step": 0.4, "sac.sampler": "uniform"})[1]
+    learner = train(
+        tmp_path, settings | {"train.warmup_steps": 100, "train.updates_per_step": 0.4, "sac.sampler": "uniform"}
+    )[1]
     batch = every_row(learner.replay, task=0)
     now, later = (features.view(50, 32, 32, 3, 3) for features in (batch.features, batch.next_features))
     assert learner.updates > 0
