@@ -1,4 +1,4 @@
-# A3C on Discrete actions.
+# A3C on CartPole, a task with discrete actions.
 algorithm: a3c
 tasks: [{gym: CartPole-v1}]
 train:

@@ -1,4 +1,4 @@
-# A3C on Box actions.
+# A3C on Pendulum, a task with continuous actions.
 algorithm: a3c
 tasks: [{gym: Pendulum-v1}]
 train:

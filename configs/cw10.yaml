@@ -1,4 +1,5 @@
-# Continual World's ten tasks in its order, as their v3 versions, on two CPU cores. Replay keeps earlier tasks' rows.
+# The ten tasks of Continual World, one after another, on two CPU cores. These are the tasks' v3 versions.
+# The replay buffer keeps the transitions of the earlier tasks.
 tasks:
   - {name: hammer-v3, collect: [0, 300_000]}
   - {name: push-wall-v3, collect: [300_000, 600_000]}

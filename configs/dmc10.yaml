@@ -2,13 +2,13 @@
 tasks: DMC10
 network:
   hidden: [256, 256]  # one actor drives all the bodies
-  critic_hidden: null  # as wide as the actor
+  critic_hidden: [256, 256]
   critic_family: separate
 train:
   max_minutes: 59
-  balance: success  # by normalised return
-  updates_per_step: 0.01  # the learner is the limit, so each update gets many fresh steps
+  balance: success  # tasks with a lower normalised return get more steps
+  updates_per_step: 0.01  # updates cost more than steps here, so each update gets many new steps
   spare_updates_per_step: 0.015
 sac:
-  batch_size: 640  # 64 rows for each task's critics
+  batch_size: 640  # 64 transitions for each task's critics
   objective: categorical

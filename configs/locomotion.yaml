@@ -1,5 +1,6 @@
-# Three unlike bodies in one policy, in half an hour on two CPU cores, on the general recipe.
-# The ranges only weigh the tasks in the choice of the best version. Their tops are published SAC's returns at 1M steps.
+# Three different bodies in one policy, in half an hour on two CPU cores, with the general recipe.
+# The return ranges only weigh the tasks when the best version is chosen.
+# The top of each range is SAC's published return after a million steps.
 tasks:
   - {gym: HalfCheetah-v4, return_range: [0, 11321]}
   - {gym: Hopper-v4, return_range: [0, 2787]}
@@ -11,5 +12,5 @@ train:
   updates_per_step: 0.0333
   spare_updates_per_step: 0
 sac:
-  batch_size: 768  # each task has the rows and the updates that it would have alone
+  batch_size: 768  # each task gets the batch size and the updates that it would get alone
   temperature_weights: true

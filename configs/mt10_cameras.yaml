@@ -1,4 +1,5 @@
-# MT10 from cameras and the hand alone, in ten minutes on two CPU cores, taught by a run of mt10.yaml.
+# MT10 from camera images and the hand's own state, in ten minutes on two CPU cores.
+# The policy imitates a teacher that sees the full state. Train the teacher first, with mt10.yaml in runs/mt10.
 tasks: MT10
 metaworld: {cameras: [front, side, gripperPOV]}
 train:

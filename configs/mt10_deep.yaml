@@ -1,5 +1,5 @@
 # Soft Modularization (Yang et al., 2020), deep, with 50 goals for each task.
-# The published settings: an action at every step, on raw observations. The full budget needs a GPU.
+# These are the published settings: the policy acts at every step, on raw observations. The full budget needs a GPU.
 tasks: MT10
 policy:
   action_repeat: 1
@@ -8,6 +8,7 @@ policy:
 network:
   family: soft_modules
   hidden: [400, 400]
+  critic_hidden: [400, 400]
   module_layers: 4
   modules: 4
   module_width: 128

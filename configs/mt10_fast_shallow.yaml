@@ -1,8 +1,9 @@
-# Soft Modularization, shallow and narrowed, under the fast recipe: MT10 in 20 minutes on two CPU cores.
+# Soft Modularization, with a shallow, narrow network and the recipe `metaworld`: MT10 in 20 minutes on two CPU cores.
 tasks: MT10
 network:
   family: soft_modules
   hidden: [128]
+  critic_hidden: [128]
   module_layers: 2
   modules: 2
   module_width: 64

@@ -1,5 +1,5 @@
 # Multi-head SAC (Yu et al., 2019): an output layer for each task.
-# The published settings: an action at every step, on raw observations. The full budget needs a GPU.
+# These are the published settings: the policy acts at every step, on raw observations. The full budget needs a GPU.
 tasks: MT10
 policy:
   action_repeat: 1
@@ -8,6 +8,7 @@ policy:
 network:
   family: multihead
   hidden: [400, 400, 400]
+  critic_hidden: [400, 400, 400]
   layer_norm: false
 train:
   total_steps: 20_000_000

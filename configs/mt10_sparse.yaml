@@ -1,4 +1,5 @@
-# MT10 from the success flag alone and five scripted demonstrations a task, in minutes on two CPU cores.
+# MT10 with only the success flag as its reward, in minutes on two CPU cores.
+# Each task has five demonstrations from Meta-World's scripted expert.
 tasks: MT10
 metaworld: {reward_version: sparse}
 demonstrations: [{scripted: 5}]

@@ -1,4 +1,4 @@
-# MT10 under the standard protocol: an action at every step, from the raw observation and the task's index.
+# MT10 under the standard protocol: the policy acts at every step, on the raw observation and the task's index.
 tasks: MT10
 metaworld:
   protocol: standard

@@ -2,6 +2,7 @@
 tasks: MT25
 network:
   hidden: [256, 256]
+  critic_hidden: [256, 256]
 train:
   total_steps: 50_000_000
   max_minutes: 28

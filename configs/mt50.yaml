@@ -2,6 +2,7 @@
 tasks: MT50
 network:
   hidden: [256, 256]
+  critic_hidden: [256, 256]
 train:
   total_steps: 100_000_000
   max_minutes: 114

@@ -1,4 +1,5 @@
-# MT50 from cameras and the hand alone, in under an hour on a CPU, taught by a run of mt50.yaml or mt50_sparse.yaml.
+# MT50 from camera images and the hand's own state, in under an hour on a CPU.
+# The policy imitates a teacher that sees the full state. Train it first, with mt50.yaml or mt50_sparse.yaml in runs/mt50.
 tasks: MT50
 metaworld: {cameras: [front, side, gripperPOV]}
 train:

@@ -1,9 +1,11 @@
-# MT50 from the success flag alone and five scripted demonstrations a task, in a quarter of an hour on two CPU cores.
+# MT50 with only the success flag as its reward, in a quarter of an hour on two CPU cores.
+# Each task has five demonstrations from Meta-World's scripted expert.
 tasks: MT50
 metaworld: {reward_version: sparse}
 demonstrations: [{scripted: 5}]
 network:
   hidden: [256, 256]
+  critic_hidden: [256, 256]
 train:
   max_minutes: 15
   stop_at: 0.99

@@ -1,4 +1,4 @@
-# Real Meta-World from end to end in under a minute. Too short to learn much.
+# Checks an installation: a whole run on two Meta-World tasks, in under a minute. It is too short to learn much.
 tasks: [reach-v3, drawer-close-v3]
 train:
   total_steps: 12_000

@@ -6,7 +6,7 @@ import importlib.util
 import signal
 from collections.abc import Iterable
 
-# Leaving the debugger ends the command. It is no fault of the code that was being debugged.
+# Quitting the debugger ends the command. Code that catches a task's or a plug-in's errors must let these pass.
 NOT_FAULTS = (bdb.BdbQuit,)
 
 OPENGL_ADVICE = (
@@ -16,6 +16,8 @@ OPENGL_ADVICE = (
 
 
 class MtsacError(Exception):
+    """The base class of the errors that a command prints without a traceback."""
+
     exit_status = 1
 
 
@@ -26,7 +28,7 @@ class InputError(MtsacError):
 
 
 class RunError(MtsacError):
-    """Something failed while running."""
+    """Something failed while a command was running."""
 
 
 class Interrupted(MtsacError):
@@ -38,10 +40,11 @@ class Interrupted(MtsacError):
 
 
 class BadMessage(Exception):
-    """A message from the wire is dropped. The run goes on."""
+    """A message from a worker or a client is invalid. The message is dropped, and the run goes on."""
 
 
 def require_extra(feature: str, module: str, extra: str) -> None:
+    """Refuse to use `feature` if `module` is not installed, and name the extra that provides the module."""
     if not importlib.util.find_spec(module):
         raise InputError(
             f'{feature} needs {module}, from the extra "{extra}". In the checkout: pip install ".[{extra}]"'
@@ -49,11 +52,12 @@ def require_extra(feature: str, module: str, extra: str) -> None:
 
 
 def is_out_of_memory(error: BaseException) -> bool:
-    """Torch reports it as a RuntimeError."""
+    """Return whether an error means that memory ran out. Torch reports that as a RuntimeError."""
     return isinstance(error, MemoryError) or any(words in str(error) for words in ("allocate memory", "out of memory"))
 
 
 def first_line(error: BaseException) -> str:
+    """Return an error's class and the first line of its message, in at most 300 characters."""
     return f"{type(error).__name__}: {next(iter(str(error).strip().splitlines()), '')}"[:300]
 
 
@@ -64,4 +68,4 @@ def suggest(word: str, choices: Iterable[str]) -> str:
 
 
 class Unstable(Exception):
-    """The simulation can no longer be believed, so its episode is void."""
+    """The simulation has become unstable, so its episode is void."""

@@ -1,4 +1,4 @@
-"""What this process may use, and what it runs on."""
+"""Finds out how many CPUs and how much memory this process may use, and which packages are installed."""
 
 import ctypes
 import os
@@ -10,12 +10,14 @@ from pathlib import Path
 
 import psutil
 
-CGROUPS, OWN_CGROUPS = Path("/sys/fs/cgroup"), Path("/proc/self/cgroup")
+CGROUPS = Path("/sys/fs/cgroup")
+OWN_CGROUPS = Path("/proc/self/cgroup")
+# The environment variables that set the size of the numerical libraries' thread pools.
 THREAD_POOLS = ("OMP_NUM_THREADS", "MKL_NUM_THREADS", "OPENBLAS_NUM_THREADS")
 
 
 def usable_cpus() -> int:
-    """The least of the CPU affinity, the container's quota, the Slurm allocation and a sweep's share."""
+    """Return the smallest of the CPU affinity, the container's quota, the Slurm allocation and a sweep's share."""
     limits = [len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1]
     limits += [quota // period for quota, period in _cgroup_limits("", "cpu.max")]
     for name in ("MTSAC_CPUS", "SLURM_CPUS_PER_TASK", "SLURM_CPUS_ON_NODE"):
@@ -25,7 +27,7 @@ def usable_cpus() -> int:
 
 
 def usable_memory() -> int:
-    """In bytes: the least of the machine's, this process's cgroups', and what `ulimit -v` and `-d` leave."""
+    """Return the bytes of memory that the machine, this process's cgroups and `ulimit -v` and `-d` all allow."""
     limits = [int(psutil.virtual_memory().total)]
     limits += [
         limit for (limit,) in _cgroup_limits("", "memory.max") + _cgroup_limits("memory", "memory.limit_in_bytes")
@@ -38,9 +40,12 @@ def usable_memory() -> int:
 
 
 def keep_freed_memory() -> None:
-    """Or glibc hands an update's large temporaries back to the system, and faults them in again at every round."""
+    """Tell glibc to keep freed memory for reuse.
+
+    Otherwise glibc returns an update's large temporary arrays to the system, and every update pays for page faults.
+    """
     if platform.libc_ver()[0] == "glibc":
-        trim_threshold, mmap_threshold = -1, -3
+        trim_threshold, mmap_threshold = -1, -3  # M_TRIM_THRESHOLD and M_MMAP_THRESHOLD in malloc.h
         ctypes.CDLL(None).mallopt(trim_threshold, 256 * 2**20)
         ctypes.CDLL(None).mallopt(mmap_threshold, 32 * 2**20)
 
@@ -53,23 +58,27 @@ def package_version(name: str) -> str:
 
 
 def package_versions(*more: str) -> dict[str, str]:
+    """Return the versions of Python, of mtsac's main dependencies and of `more` packages."""
     names = ("mtsac", "torch", "numpy", "gymnasium", *more)
     return {"python": platform.python_version()} | {name: package_version(name) for name in names}
 
 
 def _cgroup_limits(controller: str, file: str) -> list[list[int]]:
-    """From this process's own cgroup and each above it. Version 2 has the one controller ""."""
+    """Read the numbers in a limit file of this process's cgroup, and of each cgroup above it.
+
+    In cgroups version 2, `controller` is "".
+    """
     limits = []
     for line in OWN_CGROUPS.read_text().splitlines() if OWN_CGROUPS.exists() else []:
         _, controllers, path = line.split(":", 2)
         if controller in controllers.split(","):
             own = Path(path.lstrip("/"))
             for group in (own, *own.parents):
-                with suppress(OSError, ValueError):  # no such limit, or "max"
+                with suppress(OSError, ValueError):  # the file is missing, or it says "max"
                     limits.append([int(word) for word in (CGROUPS / controller / group / file).read_text().split()])
     return limits
 
 
 def state_folder() -> Path:
-    """For what this user's commands keep outside of any run."""
+    """Return the folder for the files that this user's commands keep outside any run."""
     return Path(os.environ.get("XDG_STATE_HOME") or Path.home() / ".local" / "state", "mtsac")

@@ -1,5 +1,6 @@
-"""Makes the reference in docs/reference/configuration.md from the typed settings. Run this file to rewrite it."""
+"""Writes the tables in docs/reference/configuration.md from the typed settings. Run this file to update that page."""
 
+import itertools
 import json
 from pathlib import Path
 from unittest import mock
@@ -16,30 +17,37 @@ MARK = "<!-- Made by tests/settings_tables.py from here on. -->\n"
 
 
 def page():
-    with mock.patch.object(machine, "usable_cpus", lambda: 2):
-        gym, arm, a3c = (
-            keys.flatten(mtsac.load_config({"tasks": [task], "algorithm": algorithm}))
-            for task, algorithm in (({"gym": "any"}, "sac"), ("reach-v3", "sac"), ({"gym": "any"}, "a3c"))
-        )
-    lines, section = [], None
-    for key, kind in keys.TYPES.items():
-        if section != (section := key.rpartition(".")[0]):
-            title = f"`{section}`" if section else "Top level"
-            lines += ["", f"### {title}", "", "| Key | Default | Takes | Meaning |", "| --- | --- | --- | --- |"]
-        others = [(name, other[key]) for name, other in (("Meta-World", arm), ("A3C", a3c)) if other[key] != gym[key]]
-        default = "; ".join([text(gym[key]), *(f"{name}: {text(value)}" for name, value in others)])
-        takes = keys.describe(key)
-        if key == "tasks":
-            default, takes = "required", "a name or a list"
-        fixed = " †" * is_fixed(key)
-        lines.append(
-            f"| `{key}`{fixed} | {default} | {takes} | {inspect.type_info(kind).extra_json_schema['description']} |"
-        )
+    """Return the page's text, with its tables made afresh."""
+    general = defaults_of({"gym": "any"}, "sac")
+    others = {"Meta-World": defaults_of("reach-v3", "sac"), "A3C": defaults_of({"gym": "any"}, "a3c")}
+    lines = []
+    for section, section_keys in itertools.groupby(keys.TYPES, lambda key: key.rpartition(".")[0]):
+        title = f"`{section}`" if section else "Top level"
+        lines += ["", f"### {title}", "", "| Key | Default | Takes | Meaning |", "| --- | --- | --- | --- |"]
+        lines += [row(key, general, others) for key in section_keys]
     return PAGE.read_text().partition(MARK)[0] + MARK + "\n".join(lines) + "\n"
 
 
-def text(value):
-    return f"`{json.dumps(value).strip(chr(34))}`"
+def defaults_of(task, algorithm):
+    with mock.patch.object(machine, "usable_cpus", lambda: 2):
+        return keys.flatten(mtsac.load_config({"tasks": [task], "algorithm": algorithm}))
+
+
+def row(key, general, others):
+    """Return one setting's row. It lists the general default, and then the other defaults that differ."""
+    defaults = [as_code(general[key])]
+    for name, values in others.items():
+        is_unused = name == "A3C" and key.startswith("sac.")
+        if values[key] != general[key] and not is_unused:
+            defaults.append(f"{name}: {as_code(values[key])}")
+    default, takes = ("required", "a name or a list") if key == "tasks" else ("; ".join(defaults), keys.describe(key))
+    dagger = " †" if is_fixed(key) else ""
+    description = inspect.type_info(keys.TYPES[key]).extra_json_schema["description"]
+    return f"| `{key}`{dagger} | {default} | {takes} | {description} |"
+
+
+def as_code(value):
+    return f"`{value if isinstance(value, str) else json.dumps(value)}`"
 
 
 if __name__ == "__main__":

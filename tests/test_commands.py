@@ -1,4 +1,4 @@
-"""Inspecting, scoring and reusing checkpoints, by their commands."""
+"""The commands that inspect, score, export and reuse a checkpoint."""
 
 import shutil
 import sys
@@ -26,7 +26,7 @@ def old_run(lab):
 
 @pytest.mark.libraries
 def test_a_format_1_run_folder_opens_whole_and_resumes(lab, old_run):
-    """Never write that folder again: it stands for the runs that users hold."""
+    """Never regenerate that folder. It stands for the old runs that users still have."""
     facts = lab.call("mtsac.inspect_checkpoint", old_run, "--json").json()
     assert {key: facts[key] for key in SHARED_KEYS} in lab.evaluations()
     assert facts["log"].startswith("agrees")

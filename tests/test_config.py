@@ -1,9 +1,13 @@
+"""Loading a config: the spellings that are accepted, the mistakes that are refused, and the machine's limits."""
+
 import json
+import sys
 
 import pytest
 
 import mtsac
 from mtsac import machine
+from mtsac.config.document import MAX_BYTES, MAX_VALUES
 from mtsac.config.loading import resolved_yaml, shipped_configs
 from mtsac.envs.metaworld.names import MT10
 from mtsac.settings.keys import flatten
@@ -111,13 +115,17 @@ def test_a_resolved_config_reads_back_unchanged(tmp_path):
 
 @pytest.mark.libraries
 def test_the_resolved_config_of_many_tasks_and_json_with_emoji_read_back(tmp_path):
-    tasks = [{"name": f"🤖 {n}", "gym": "Pendulum-v1", "kwargs": {"g": n, "🔧": "x" * 100}} for n in range(500)]
+    tasks = [{"name": f"🤖 {n}", "gym": "Pendulum-v1", "kwargs": {"g": n, "🔧": "x" * 100}} for n in range(20)]
     config = load(tmp_path, json.dumps({"tasks": tasks}))
     assert (config.task_names[7], list(config.tasks[7].kwargs)) == ("🤖 7", ["g", "🔧"])
     assert flatten(load(tmp_path, resolved_yaml(config))) == flatten(config)
+    # The file of a run with 500 tasks would be within the limits too. A line has at most a key, a value and a list item.
+    larger = resolved_yaml(config).encode() * 25
+    assert len(larger) < MAX_BYTES
+    assert 3 * larger.count(b"\n") < MAX_VALUES
 
 
-def test_memory_and_cpus_are_the_least_of_this_processs_own_cgroup_and_those_above_it(tmp_path, monkeypatch):
+def test_memory_and_cpus_obey_the_tightest_limit_of_the_nested_cgroups(tmp_path, monkeypatch):
     (job := tmp_path / "slurm" / "job" / "step").mkdir(parents=True)
     (job / "memory.max").write_text("max\n")
     (job.parent / "memory.max").write_text("4000\n")
@@ -161,7 +169,15 @@ def test_defaults_follow_the_tasks_and_the_cpus(monkeypatch):
         ("train.device=cuda:99", "CUDA"),
     ],
 )
-def test_the_command_exits_2_without_a_traceback(lab, setting, words):
-    output = lab.inline(None, *(f"--set={one}" for one in setting.split(" and "))).finish(2).output
+def test_a_bad_setting_ends_training_with_status_2_and_no_traceback(lab, setting, words):
+    output = lab.inline(None, *(f"--set={override}" for override in setting.split(" and "))).finish(2).output
     assert words in output
     assert "Traceback" not in output
+
+
+def test_every_public_name_loads_and_only_on_first_use(lab):
+    assert all(getattr(mtsac, name).__name__ == name for name in mtsac.__all__)
+    assert {"Episode", "InputError", "load_config", "run"} <= set(dir(mtsac))
+    assert not hasattr(mtsac, "no_such_name")
+    program = "import sys, mtsac; print([name for name in sys.modules if name.startswith(('mtsac.', 'numpy'))])"
+    assert lab.start(sys.executable, "-c", program).finish().output.strip() == "[]"

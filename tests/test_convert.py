@@ -1,3 +1,5 @@
+"""`mtsac convert`, which turns a Soft-Module config into an mtsac config."""
+
 import json
 
 import pytest
@@ -51,8 +53,9 @@ def test_the_command_writes_a_config_and_accounts_for_every_key(lab):
         4,
         (8, 8),
     )
+    assert network.hidden == network.critic_hidden == (32, 32)
     verdicts = {line.split()[1]: line.split()[0] for line in output.split("\n\n")[0].splitlines()}
-    assert verdicts.keys() == dict(soft_module._dotted(theirs)).keys()
+    assert verdicts.keys() == dict(soft_module.dotted_keys(theirs)).keys()
     assert [verdicts[key] for key in ("sac.qlr", "replay_buffer.size", "sac.novelty")] == ["kept", "changed", "dropped"]
     assert "exists" in lab.call("mtsac.convert", "theirs.json", "ours.yaml").finish(2).output
 
@@ -72,6 +75,6 @@ def test_a_plain_network_has_the_heads_that_the_user_names(heads, family):
         ({"general_setting": {"num_epochs": 5}}, "needs 'general_setting.epoch_frames'"),
     ],
 )
-def test_what_cannot_be_converted_is_named(changes, words):
+def test_a_key_that_cannot_be_converted_is_named_in_the_error(changes, words):
     with pytest.raises(mtsac.InputError, match=words):
         convert(SHARED | {"net": MODULAR} | changes)

@@ -3,6 +3,7 @@
 import json
 import re
 import shutil
+import sys
 
 import pytest
 
@@ -30,19 +31,26 @@ def recipe(lab, monkeypatch):
     return file
 
 
-def test_it_lies_over_the_tasks_recipe_and_under_the_config(recipe):
+@pytest.fixture
+def config_command(lab, monkeypatch):
+    """Return a function that runs `mtsac config` in this process."""
+    monkeypatch.setattr(sys, "path", list(sys.path))  # the command adds the current folder
+    return lambda *arguments: lab.call("mtsac", "config", *arguments)
+
+
+def test_an_own_recipe_overrides_the_shipped_one_and_the_config_overrides_both(recipe):
     sac = settle(mtsac.load_config(TASKS | {"recipe": recipe, "sac.tau": 0.4})).config.sac
     assert (sac.tau, sac.discount, sac.n_step) == (0.4, 0.8, 2)
     assert mtsac.load_config({"tasks": "MT10", "recipe": recipe}).policy.action_repeat == 4
 
 
-def test_it_may_name_its_base_and_computed_defaults_follow_its_values(recipe):
+def test_an_own_recipe_may_name_its_base_and_computed_defaults_follow_its_values(recipe):
     recipe.write_text("recipe: dmc\npolicy.action_repeat: 4")
     config = settle(mtsac.load_config(TASKS | {"recipe": recipe, "train.total_steps": 10**7})).config
     assert (config.sac.n_step, config.sac.discount, config.train.updates_per_step) == (3, 0.98, 0.025)
 
 
-def test_an_override_inside_one_of_its_mappings_keeps_the_other_entries(recipe):
+def test_an_override_inside_a_recipes_mapping_keeps_the_other_entries(recipe):
     recipe.write_text("sac.objective: categorical\nsac.objective_kwargs: {atoms: 5, limit: 3}")
     config = mtsac.load_config(TASKS | {"recipe": recipe})
     assert mtsac.load_config(config, ["sac.objective_kwargs.atoms=9"]).sac.objective_kwargs == {"atoms": 9, "limit": 3}
@@ -54,11 +62,11 @@ def test_a_copy_of_a_shipped_recipe_gives_what_its_name_gives(recipe, name):
     shutil.copy(FOLDER / f"{name}.yaml", recipe)
     base = {"tasks": "MT10"} if name == "metaworld" else TASKS | {"algorithm": "a3c" if name == "a3c" else "sac"}
     base |= {"train.total_steps": 10**6, "eval.every_steps": 1000}
-    copied, named = (keys.flatten(mtsac.load_config(base | {"recipe": one})) for one in (recipe, name))
+    copied, named = (keys.flatten(mtsac.load_config(base | {"recipe": source})) for source in (recipe, name))
     assert copied | {"recipe": name} == named
 
 
-def test_it_is_found_beside_the_config_that_names_it(recipe):
+def test_a_recipe_is_found_beside_the_config_that_names_it(recipe):
     (folder := recipe.parent / "elsewhere").mkdir()
     (folder / "run.yaml").write_text("tasks: MT10\nrecipe: mine.yaml")
     assert mtsac.load_config(folder / "run.yaml").sac.tau == 0.3
@@ -108,7 +116,7 @@ def test_a_run_resumes_without_the_private_file_that_holds_its_recipes_folder(la
     assert lab.latest("env_steps") == 200
 
 
-def test_a_sweep_freezes_its_content_and_takes_no_run_with_another(lab, recipe):
+def test_a_sweep_stores_the_recipes_content_and_refuses_to_continue_with_other_content(lab, recipe):
     def prepare(seed):
         trials = plan_trials("settings.json", [seed], [], None, [], lab.folder / "sweep")
         freeze(trials, lab.folder / "sweep")
@@ -123,7 +131,7 @@ def test_a_sweep_freezes_its_content_and_takes_no_run_with_another(lab, recipe):
         prepare(2)
 
 
-def test_a_report_pools_runs_only_if_their_recipes_have_one_content(lab, recipe):
+def test_a_report_pools_runs_only_if_their_recipes_have_the_same_content(lab, recipe):
     for seed, steps in enumerate((2, 2, 3)):  # the config overrides this, so the runs' values are the same
         recipe.write_text(f"sac.n_step: {steps}")
         mtsac.run(mtsac.load_config(toy_settings(SHORT | {"seed": seed})), lab.folder / f"runs/{seed}", inline=True)
@@ -131,20 +139,20 @@ def test_a_report_pools_runs_only_if_their_recipes_have_one_content(lab, recipe)
     assert [[run.config.seed for run in group.runs] for group in groups] == [[0, 1], [2]]
 
 
-def test_neither_its_folder_nor_its_secrets_are_shared(lab, recipe):
+def test_neither_a_recipes_folder_nor_its_secrets_are_shared(lab, recipe):
     recipe.write_text("sac.objective_kwargs: {api_key: hunter2}")
-    by_name, by_path = (mtsac.load_config(TASKS | {"recipe": one}) for one in ("mine.yaml", recipe))
+    by_name, by_path = (mtsac.load_config(TASKS | {"recipe": path}) for path in ("mine.yaml", recipe))
     assert essentials(by_name) == essentials(by_path)
     assert "hunter2" not in resolved_yaml(by_path)
     assert str(lab.folder) not in resolved_yaml(by_path)
 
 
-def test_the_config_command_prints_what_a_run_gets_and_where_each_value_is_from(lab, recipe):
+def test_the_config_command_prints_what_a_run_gets_and_where_each_value_is_from(lab, recipe, config_command):
     recipe.write_text("sac.tau: 0.3")
     lines = "tasks: [{gym: Pendulum-v1}]", "recipe: mine.yaml", "algorithm: td3", "train:", "  total_steps: 20"
     (lab.folder / "run.yaml").write_text("\n".join(lines))
     arguments = "--config", "run.yaml", "--set", "eval.episodes=0"
-    printed = lab.call("mtsac.show_config", *arguments, "--json").json()
+    printed = config_command(*arguments, "--json").json()
     expected = {
         "recipe": ("mine.yaml", "run.yaml:2"),
         "train.total_steps": (20, "run.yaml:5"),
@@ -158,12 +166,12 @@ def test_the_config_command_prints_what_a_run_gets_and_where_each_value_is_from(
     assert {key: (printed[key]["value"], printed[key]["source"]) for key in expected} == expected
     lab.call("mtsac.train", *arguments, "--inline", "--run-dir", lab.run).finish()
     trained = json.loads(json.dumps(keys.flatten(read_checkpoint(lab.final).config)))
-    assert {key: one["value"] for key, one in printed.items()} == trained | {"recipe": "mine.yaml"}
-    assert re.search(r"(?m)^sac.n_step +2 +recipe general$", lab.python("mtsac", "config", *arguments).finish().output)
+    assert {key: setting["value"] for key, setting in printed.items()} == trained | {"recipe": "mine.yaml"}
+    assert re.search(r"(?m)^sac.n_step +2 +recipe general$", config_command(*arguments).finish().output)
 
 
-def test_the_config_command_starts_no_hardware(lab):
+def test_the_config_command_starts_no_hardware(lab, config_command):
     task = toy("arm", "Hardware", diary=str(lab.folder / "diary")) | {"instances": 1}
     (lab.folder / "arm.json").write_text(json.dumps({"tasks": [task]}))
-    assert lab.call("mtsac.show_config", "--config", "arm.json", "--json").json()["recipe"]["value"] == "external"
+    assert config_command("--config", "arm.json", "--json").json()["recipe"]["value"] == "external"
     assert not (lab.folder / "diary").exists()

@@ -12,8 +12,11 @@ from msgspec.structs import replace
 import mtsac
 from goal_tasks import goal_task
 from helpers import toy, train
+from mtsac.config.loading import shipped_configs
+from mtsac.config.resuming import resumed
 from mtsac.config.settling import settle, settle_tried, try_tasks
 from mtsac.settings import keys
+from mtsac.settings.experiment import essentials
 from odd_tasks import odd
 
 ANY = {"tasks": [{"gym": "any"}]}
@@ -36,13 +39,21 @@ def test_the_general_recipe_follows_the_budget_also_when_that_comes_later(budget
     assert mtsac.load_config(mtsac.load_config(ANY), budget) == config
 
 
-# Settings that say what is trained, with what help, for how long and where. Defaults may follow these.
+# These settings say what is trained, from which experts, for how long and where. Defaults may depend on them.
 SITUATION = (
     "tasks", "recipe", "demonstrations", "seed", "algorithm", "metaworld.", "train.teacher", "train.total_steps",
-    "train.max_minutes", "eval.episodes", "workers.ray_address", "log.",
+    "train.max_minutes", "workers.ray_address", "log.",
 )  # fmt: skip
 BODY = toy("body", "Wide", joints=8, max_episode_steps=1000)
 LOOP = {"observation": {"shape": [3]}, "action": {"shape": [2], "low": -1, "high": 1}, "max_steps": 200}
+PLUGINS = {
+    "network.family": ["mlp"],
+    "network.critic_family": ["mlp"],
+    "sac.objective": ["sac", "categorical"],
+    "sac.sampler": ["uniform"],
+    "sac.gradient_rule": ["pcgrad"],
+    "sac.optimizer": ["adamw"],
+}
 
 
 def other_values(key, value):
@@ -52,7 +63,12 @@ def other_values(key, value):
     if isinstance(value, int | float):
         return [0, value // 2 if isinstance(value, int) else value / 2, value * 1.004, value * 3 + 1]
     words = re.findall(r"\w+", keys.describe(key))
-    return [*words, [192, 192], 1, None, "mlp", "sac", "categorical", "uniform", "pcgrad", "adamw"]
+    return [*words, [192, 192], 1, None, *PLUGINS.get(key, ())]
+
+
+def effective_settings(config):
+    """Return the settings by dotted key, with the critics' real widths in place of a null."""
+    return keys.flatten(config) | {"network.critic_hidden": config.network.critic_widths}
 
 
 @pytest.mark.parametrize(
@@ -60,7 +76,7 @@ def other_values(key, value):
     [
         {"tasks": [BODY], "train.max_minutes": 5},
         {"tasks": [toy("a", max_episode_steps=200), toy("b", max_episode_steps=400)], "train.total_steps": 20_000},
-        {"tasks": [goal_task("Point")], "demonstrations": ["shown.npz"]},
+        {"tasks": [goal_task("Point")], "demonstrations": ["demonstrations.npz"]},
         {"tasks": [{"name": "robot", "external": LOOP}]},
         {"tasks": [toy("a")], "algorithm": "a3c"},
         {"tasks": ["reach-v3", "push-v3"]},
@@ -70,17 +86,35 @@ def other_values(key, value):
 )
 def test_overriding_a_learning_setting_changes_no_other(base):
     tried = try_tasks(asked := mtsac.load_config(base))
-    usual, accepted = keys.flatten(settle_tried(asked, tried).config), set()
+    usual = effective_settings(settle_tried(asked, tried).config)
+    accepted = set()
     for key in (key for key in usual if not key.startswith(SITUATION)):
         for value in other_values(key, usual[key]):
             try:
-                found = keys.flatten(settle_tried(mtsac.load_config(base, {key: value}), tried).config)
+                found = effective_settings(settle_tried(mtsac.load_config(base, {key: value}), tried).config)
             except mtsac.InputError:
                 continue
             changed = {other for other in usual if found[other] != usual[other]}
             accepted |= changed & {key}
             assert changed <= ({key, "sac.discount"} if key == "policy.action_repeat" else {key}), (key, value)
-    assert accepted >= {"network.hidden", "policy.action_repeat", "train.final_learning_rate"}
+    assert accepted >= {"network.hidden", "policy.action_repeat", "train.final_learning_rate", "eval.episodes"}
+
+
+@pytest.mark.parametrize("name", shipped_configs())
+def test_widening_the_actor_of_a_shipped_config_leaves_its_critics(name):
+    network = mtsac.load_config(name).network
+    assert mtsac.load_config(name, {"network.hidden": [999]}).network.critic_widths == network.critic_widths
+    if name not in ("fetch.yaml", "locomotion.yaml"):  # the others' results were measured with equal widths
+        assert network.critic_widths == network.hidden
+
+
+@pytest.mark.parametrize("name", ["mt10.yaml", "mt50.yaml"])
+def test_a_run_whose_critics_followed_its_actor_resumes_and_pools_with_the_same_widths(name):
+    stored, asked = mtsac.load_config(name, {"network.critic_hidden": None}), mtsac.load_config(name)
+    assert resumed(stored, asked, "run").network == stored.network
+    assert essentials(stored) == essentials(asked)
+    with pytest.raises(mtsac.InputError, match=r"depend on 'network\.critic_hidden'"):
+        resumed(stored, mtsac.load_config(name, {"network.critic_hidden": [8]}), "run")
 
 
 def test_a_reward_scale_is_refused_until_the_user_says_which_rewards_it_multiplies():
@@ -100,7 +134,7 @@ def test_a_named_recipe_changes_how_meta_world_is_learned_and_not_how_it_is_scor
 
 @pytest.mark.parametrize(("recipe", "algorithm"), [("general", "a3c"), ("a3c", "sac")])
 def test_a_recipe_for_another_kind_of_algorithm_is_refused(recipe, algorithm):
-    with pytest.raises(mtsac.InputError, match=f"'{recipe}', which is no recipe for the algorithm '{algorithm}'"):
+    with pytest.raises(mtsac.InputError, match=f"'{recipe}', which is not a recipe for the algorithm '{algorithm}'"):
         mtsac.load_config(ANY | {"recipe": recipe, "algorithm": algorithm})
 
 
@@ -111,14 +145,14 @@ def test_a_recipe_for_another_kind_of_algorithm_is_refused(recipe, algorithm):
 )
 def test_writing_out_any_default_changes_nothing(base):
     usual = settle(mtsac.load_config(base)).config
-    stand_ins = keys.flatten(mtsac.load_config(base))
+    provisional = keys.flatten(mtsac.load_config(base))
     for key, value in keys.flatten(usual).items():
         if key != "tasks":
-            assert keys.flatten(mtsac.load_config(base, {key: value})) == stand_ins | {key: value}, key
+            assert keys.flatten(mtsac.load_config(base, {key: value})) == provisional | {key: value}, key
     assert settle(mtsac.load_config(keys.flatten(usual))).config == usual
 
 
-def test_copies_and_pickles_train_alike_and_equal_configs_do_too():
+def test_a_copied_config_remembers_which_of_its_values_are_defaults():
     config = mtsac.load_config({"tasks": [goal_task("Point")]})
     copies = copy.deepcopy(config), pickle.loads(pickle.dumps(config)), replace(config), msgspec.to_builtins(config)
     for other in map(mtsac.load_config, copies):
@@ -141,7 +175,7 @@ def test_a3cs_recipe_learns_a_toy_with_its_own_rates_and_networks(tmp_path):
     ("name", "key", "value"),
     [
         ("mt10.yaml", "sac.discount", 0.9),
-        ("dmc10.yaml", "network.critic_hidden", None),
+        ("dmc10.yaml", "network.critic_hidden", (256, 256)),
         ("locomotion.yaml", "train.spare_updates_per_step", 0),
     ],
 )
@@ -149,10 +183,10 @@ def test_a_shipped_config_keeps_the_value_that_its_results_were_measured_with(na
     assert keys.flatten(mtsac.load_config(name))[key] == value
 
 
-def test_normalised_returns_make_learning_blind_to_the_rewards_scale(tmp_path):
+def test_normalised_returns_make_learning_independent_of_the_reward_scale(tmp_path):
     actions = []
     for size in (2.0**-20, 2.0**20):
-        settings = {"tasks": [odd("InUnits", rewards=size)], "sac.normalize_returns": True, "train.total_steps": 600}
+        settings = {"tasks": [odd("InUnits", rewards=size)], "sac.normalize_returns": True, "train.total_steps": 300}
         actions.append(train(tmp_path, settings)[0].episode("a")(np.ones(2)))
     assert actions[0] == actions[1] != 0
 

@@ -1,4 +1,4 @@
-"""What every command shares: messages, errors without tracebacks, and exit statuses."""
+"""What every command shares: log lines, errors without tracebacks, signals and exit statuses."""
 
 import argparse
 import atexit
@@ -19,14 +19,15 @@ from mtsac.machine import THREAD_POOLS
 
 
 class LogLines(logging.Handler):
-    """Looks its stream up for each line, because a live view swaps it to print above itself."""
+    """Prints warnings to standard error, and other log lines to standard output.
+
+    It looks the stream up for each line, because the live view replaces the stream to print above itself.
+    """
 
     def emit(self, record: logging.LogRecord) -> None:
-        warning = record.levelno >= logging.WARNING
-        try:
-            print("warning: " * warning + record.getMessage(), file=sys.stderr if warning else sys.stdout, flush=True)
-        except OSError:  # a closed pipe or a full disk under the log is no reason to lose a run
-            return
+        prefix, stream = ("warning: ", sys.stderr) if record.levelno >= logging.WARNING else ("", sys.stdout)
+        with suppress(OSError):  # a run goes on if its log goes to a closed pipe or a full disk
+            print(prefix + record.getMessage(), file=stream, flush=True)
 
 
 def parser(command: str, description: str | None) -> argparse.ArgumentParser:
@@ -35,24 +36,35 @@ def parser(command: str, description: str | None) -> argparse.ArgumentParser:
     )
 
 
+def add_set_option(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "--set",
+        action="append",
+        default=[],
+        metavar="KEY=VALUE",
+        help="override a setting, as in --set sac.n_step=3; may be repeated",
+    )
+
+
 def positive_int(text: str) -> int:
+    """Parse an argument that must be a whole number of at least 1."""
     with suppress(ValueError, OverflowError):
-        if (number := float(text)) == int(number) >= 1:  # 1e6 will do
+        if (number := float(text)) == int(number) >= 1:  # accepts 1e6
             return int(number)
     raise argparse.ArgumentTypeError(f"must be a whole number of at least 1, not '{text}'")
 
 
 def use_one_thread() -> None:
-    """Call before numpy or torch loads, so that no thread pools fight over the cores."""
+    """Limit numpy and torch to one thread, so that processes do not fight over cores. Call this before they load."""
     os.environ.update(dict.fromkeys(THREAD_POOLS, "1"))
 
 
-class _Ended(BaseException):
-    """Unlike SystemExit, which a task may raise too, nothing catches this on its way up."""
+class _EndedBySignal(BaseException):
+    """Raised when a signal ends the command. A task may raise SystemExit itself, so signals need their own class."""
 
 
 def end_tidily_on_signals() -> None:
-    """So that every task is closed."""
+    """Turn SIGTERM, SIGUSR1 and SIGHUP into an exception, so that every environment is closed on the way out."""
     numbers = [
         number
         for number in (signal.SIGTERM, signal.SIGUSR1, signal.SIGHUP)
@@ -60,34 +72,35 @@ def end_tidily_on_signals() -> None:
     ]
 
     def end(number: int, frame: object) -> None:
-        for other in numbers:
+        for other in numbers:  # a second signal must not interrupt the clean-up
             signal.signal(other, lambda *_: None)
-        raise _Ended(number)
+        raise _EndedBySignal(number)
 
     for number in numbers:
         signal.signal(number, end)
 
 
 def set_quiet() -> None:
+    """Print only warnings and errors."""
     for name in ("mtsac", "collectors"):
         logging.getLogger(name).setLevel(logging.WARNING)
 
 
 @contextmanager
 def reserved_stdout() -> Iterator[TextIO]:
-    """Yield standard output, and send whatever else is printed, by C code too, to standard error."""
+    """Yield standard output for the command's result. Anything else that Python or C prints goes to standard error."""
     with suppress(OSError):
         sys.stdout.flush()
     with open(os.dup(1), "w", encoding="utf-8") as reserved:
-        usual = os.dup(1)
+        original = os.dup(1)
         os.dup2(2, 1)
         try:
             yield reserved
         finally:
             with suppress(OSError):
                 sys.stdout.flush()
-            os.dup2(usual, 1)
-            os.close(usual)
+            os.dup2(original, 1)
+            os.close(original)
 
 
 def print_json(value: Any, file: TextIO | None = None) -> None:
@@ -95,25 +108,26 @@ def print_json(value: Any, file: TextIO | None = None) -> None:
 
 
 def main(command: Callable[[], None]) -> NoReturn:
-    # Searching torch's objects for cycles would take a second of start-up and exit.
+    """Set up logging, run a command, and exit with its status."""
+    # Run the garbage collector rarely. Its search through torch's objects would add a second to start-up and exit.
     gc.set_threshold(50_000)
     atexit.register(gc.freeze)
     for name in ("mtsac", "collectors"):
         logging.getLogger(name).addHandler(LogLines())
         logging.getLogger(name).setLevel(logging.INFO)
         logging.getLogger(name).propagate = False
-    _stand_in_for_closed_streams()
+    _replace_closed_streams()
     sys.stdout.reconfigure(errors="backslashreplace")  # type: ignore[union-attr]
     status = status_of(command)
     try:
         sys.stdout.flush()
-    except OSError:  # only log lines are left in it, or the failure has been reported
+    except OSError:  # only log lines are lost, since `print_result` reports its own failure
         os.dup2(os.open(os.devnull, os.O_WRONLY), 1)
     sys.exit(status)
 
 
 def print_result(text: str, file: TextIO | None = None) -> None:
-    """Unlike a log line, this is what the command is for, so its loss is a failure."""
+    """Print a command's result. Unlike a log line, a result that cannot be written makes the command fail."""
     try:
         print(text, file=file, flush=True)
     except BrokenPipeError:
@@ -124,33 +138,40 @@ def print_result(text: str, file: TextIO | None = None) -> None:
 
 
 def status_of(command: Callable[[], None]) -> int:
+    """Run a command, print its error if it fails, and return its exit status."""
     try:
         command()
     except MtsacError as error:
-        _complain(f"error: {error}" if error.exit_status < 128 else str(error))
+        _print_error(f"error: {error}" if error.exit_status < 128 else str(error))
         return error.exit_status
     except NOT_FAULTS:
-        _complain("error: the debugger was quit, or has no terminal. For breakpoints in a task, train with --inline.")
+        _print_error(
+            "error: the debugger was quit, or has no terminal. For breakpoints in a task, train with --inline."
+        )
         return InputError.exit_status
-    except _Ended as ended:
+    except _EndedBySignal as ended:
         return 128 + int(ended.args[0])
     except KeyboardInterrupt:
         return 128 + signal.SIGINT
     except BrokenPipeError:
         return 128 + signal.SIGPIPE
     except (OSError, MemoryError) as error:
-        _complain(f"error: {first_line(error)}")
+        _print_error(f"error: {first_line(error)}")
         return RunError.exit_status
     return 0
 
 
-def _complain(text: str) -> None:
+def _print_error(text: str) -> None:
     with suppress(OSError):
         print(text, file=sys.stderr, flush=True)
 
 
-def _stand_in_for_closed_streams() -> None:
-    """Or the next file to be opened would get that number, and a task's output with it. Writes still fail."""
+def _replace_closed_streams() -> None:
+    """Open /dev/null in place of a closed standard output or standard error.
+
+    Otherwise the next file to be opened would get that descriptor, and a task's prints would go into the file.
+    Standard output is opened read-only, so that printing a result still fails.
+    """
     for number, name in ((1, "stdout"), (2, "stderr")):
         if getattr(sys, name) is None:
             os.dup2(os.open(os.devnull, os.O_RDONLY if name == "stdout" else os.O_WRONLY), number)

@@ -1,4 +1,7 @@
-"""Turn one of Soft-Module's JSON configs into an mtsac config, and list each key as kept, changed or dropped."""
+"""Turn a JSON config of Soft-Module (the code of Soft Modularization) into an mtsac config.
+
+The command lists each of the file's keys as kept, changed or dropped.
+"""
 
 import os
 from pathlib import Path
@@ -15,26 +18,32 @@ from mtsac.store.files import write_file
 
 def main() -> None:
     parser = common.parser("mtsac.convert", __doc__)
-    parser.add_argument("source", type=Path, metavar="CONFIG.json")
-    parser.add_argument("out", type=Path, metavar="OUT.yaml")
-    parser.add_argument("--heads", choices=("one", "many"), help="of a plain network, which the file does not say")
+    parser.add_argument("source", type=Path, metavar="CONFIG.json", help="Soft-Module's config")
+    parser.add_argument("out", type=Path, metavar="OUT.yaml", help="the file to write, which must not exist yet")
+    parser.add_argument(
+        "--heads",
+        choices=("one", "many"),
+        help="for a network without modules: one shared head, or a head for each task",
+    )
     arguments = parser.parse_args()
     if os.path.lexists(arguments.out):
         raise InputError(f"{arguments.out} exists. Remove it, or choose another name.")
 
-    settings, fates = soft_module.convert(read_document(arguments.source), arguments.heads)
+    settings, conversions = soft_module.convert(read_document(arguments.source), arguments.heads)
     try:
         load_config(settings)
     except InputError as error:
         raise InputError(f"{arguments.source} does not give a valid {error}") from None
     write_file(arguments.out, to_yaml(nest(settings)).encode())
 
-    for fate in fates:
-        result = f" -> {_pairs(fate.settings)}" if fate.settings else ""
-        common.print_result(f"{fate.verdict:<8} {fate.key}{result}{f' ({fate.note})' if fate.note else ''}")
-    added = {key: value for key, value in settings.items() if not any(key in fate.settings for fate in fates)}
-    common.print_result(f"\nadded, as Soft-Module does it: {_pairs(added)}\n\nwrote {arguments.out}")
+    for conversion in conversions:
+        result = f" -> {_format_settings(conversion.settings)}" if conversion.settings else ""
+        note = f" ({conversion.note})" if conversion.note else ""
+        common.print_result(f"{conversion.verdict:<8} {conversion.key}{result}{note}")
+    converted = {key for conversion in conversions for key in conversion.settings}
+    added = {key: value for key, value in settings.items() if key not in converted}
+    common.print_result(f"\nadded, as Soft-Module does it: {_format_settings(added)}\n\nwrote {arguments.out}")
 
 
-def _pairs(settings: dict[str, Any]) -> str:
+def _format_settings(settings: dict[str, Any]) -> str:
     return ", ".join(f"{key}={value}" for key, value in settings.items())

@@ -1,7 +1,9 @@
-"""Export a checkpoint's policy in the format that OUT's suffix names.
+"""Export a checkpoint's policy. The suffix of OUT chooses the format.
 
-.onnx is a whole policy, with its features, statistics and action bounds. .pt, .safetensors and .npz hold only the
-tensors, and docs/reference/formats.md says how to act with them.
+An .onnx file is a whole policy, which takes raw observations and returns actions. A .pt, .safetensors or .npz file
+holds only the tensors, and docs/reference/formats.md says how to act with them.
+
+Example: mtsac export runs/first policy.onnx
 """
 
 import io
@@ -20,10 +22,12 @@ from mtsac.store.files import write_file
 
 def main() -> None:
     parser = common.parser("mtsac.export", __doc__)
-    parser.add_argument("checkpoint", type=Path, metavar="FILE_OR_RUN_DIR")
-    parser.add_argument("out", type=Path, metavar="OUT")
+    parser.add_argument("checkpoint", type=Path, metavar="FILE_OR_RUN_DIR", help="a checkpoint, or a run folder")
+    parser.add_argument("out", type=Path, metavar="OUT", help="the file to write, which must not exist yet")
     parser.add_argument(
-        "--trust-imports", action="store_true", help="for .onnx, import the network that the file names"
+        "--trust-imports",
+        action="store_true",
+        help="for .onnx: import the user's own network that the checkpoint names",
     )
     arguments = parser.parse_args()
     checkpoint = with_private_settings(read_checkpoint(arguments.checkpoint), arguments.checkpoint)
@@ -36,15 +40,20 @@ def main() -> None:
         from mtsac.acting.onnx import as_onnx
         from mtsac.policy_files import policy_of
 
-        what, data = "the policy", as_onnx(policy_of(checkpoint, arguments.checkpoint, arguments.trust_imports))
+        what = "the policy"
+        data = as_onnx(policy_of(checkpoint, arguments.checkpoint, arguments.trust_imports))
     else:
-        what, data = f"{len(snapshot.tensors)} tensors", _tensors_as(out, snapshot)
+        what = f"{len(snapshot.tensors)} tensors"
+        data = _encode_tensors(out, snapshot)
     write_file(out, data)
     common.print_result(f"wrote {what} of version {snapshot.version} to {out}")
 
 
-def _tensors_as(out: Path, snapshot: Snapshot) -> bytes:
-    suffix, tensors, file = out.suffix.lower(), dict(sorted(snapshot.tensors.items())), io.BytesIO()
+def _encode_tensors(out: Path, snapshot: Snapshot) -> bytes:
+    """Encode a snapshot's tensors in the format that the suffix of `out` names."""
+    suffix = out.suffix.lower()
+    tensors = dict(sorted(snapshot.tensors.items()))
+    file = io.BytesIO()
     if suffix == ".safetensors":
         return safetensors.numpy.save(tensors)
     if suffix == ".npz":

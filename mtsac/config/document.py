@@ -1,4 +1,7 @@
-"""YAML or JSON text to plain values, with the line of each, inside fixed limits."""
+"""Parses YAML or JSON into plain values, and remembers the line of each value for error messages.
+
+A document's size and depth are limited, so that a wrong or hostile file cannot exhaust the memory.
+"""
 
 import math
 from dataclasses import dataclass, field
@@ -12,18 +15,21 @@ from mtsac.errors import InputError
 
 MAX_BYTES = 2**20
 MAX_DEPTH = 16
-MAX_VALUES = 200_000  # this, and the bytes, with aliases expanded
+MAX_VALUES = 200_000  # all three limits also apply after aliases are expanded
 
 _TAG = "tag:yaml.org,2002:"
 
 
 @dataclass
 class Document:
+    """The parsed content of a file or of an override."""
+
     name: str
     value: Any = None
     lines: dict[str, int] = field(default_factory=dict)  # by path, such as "train.seed" or "tasks[0]"
 
     def place(self, path: str) -> str:
+        """Return "file:line" for the value at `path`, or only the file's name if the line is unknown."""
         return f"{self.name}:{self.lines[path]}" if path in self.lines else self.name
 
 
@@ -37,6 +43,7 @@ def read_document(path: Path) -> Document:
 
 
 def parse_document(data: bytes, name: str) -> Document:
+    """Parse YAML or JSON. `name` says where the text came from, for error messages."""
     if len(data) > MAX_BYTES:
         raise InputError(f"{name}: larger than the limit of {MAX_BYTES // 2**20} MiB. Is it the right file?")
     try:
@@ -56,10 +63,11 @@ def parse_document(data: bytes, name: str) -> Document:
 
 
 def _syntax_advice(error: MarkedYAMLError) -> str:
+    """Suggest a repair for a syntax error. Text that was pasted from a web page has typical faults."""
     if "\\t" in str(error.problem):
         return "Indent with spaces, not tabs."
     for number, line in enumerate(getattr(error.problem_mark, "buffer", "").splitlines(), 1):
-        if "\N{NO-BREAK SPACE}" in line.partition("#")[0]:  # invisible, and the parser trips only on a later line
+        if "\N{NO-BREAK SPACE}" in line.partition("#")[0]:  # it is invisible, and the parser blames a later line
             return f"Line {number} has a no-break space: type an ordinary one."
         if line.startswith("```"):
             return f"Remove the Markdown fence on line {number}."
@@ -67,7 +75,7 @@ def _syntax_advice(error: MarkedYAMLError) -> str:
 
 
 def _refuse_deep_nesting(data: bytes, name: str) -> None:
-    """The composer recurses, so count the depth on the flat event stream first."""
+    """Check the depth on the flat stream of events, before the recursive parser can overflow the stack."""
     depth = 0
     for event in YAML(typ="safe", pure=True).parse(data):
         depth += isinstance(event, events.CollectionStartEvent) - isinstance(event, events.CollectionEndEvent)
@@ -76,10 +84,13 @@ def _refuse_deep_nesting(data: bytes, name: str) -> None:
 
 
 class _Builder:
+    """Turns YAML's nodes into plain values, while it counts their size and records their lines."""
+
     def __init__(self, document: Document, yaml: YAML) -> None:
         self._document = document
         self._yaml = yaml
-        self._values = self._bytes = 0
+        self._values = 0
+        self._bytes = 0
 
     def build(self, node: nodes.Node, path: str, depth: int) -> Any:
         self._count(node, depth)
@@ -103,7 +114,7 @@ class _Builder:
             raise self._error(node, f"with its aliases expanded, this passes the limit of {limits}.")
 
     def _text(self, node: nodes.Node) -> str:
-        """JSON writes a character such as an emoji as two escapes, which YAML leaves apart."""
+        """Return a node's text. JSON writes a character such as an emoji as two escapes, which this joins."""
         try:
             return str(node.value).encode("utf-16", "surrogatepass").decode("utf-16")
         except UnicodeError:
@@ -119,6 +130,7 @@ class _Builder:
         return value
 
     def _mapping(self, node: nodes.Node, path: str, depth: int) -> dict[str, Any]:
+        """Build a mapping. Its own keys win over the keys that it merges in with `<<`."""
         own: dict[str, Any] = {}
         merged: dict[str, Any] = {}
         for key, value in node.value:

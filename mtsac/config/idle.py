@@ -1,8 +1,11 @@
-"""Finds settings that differ from their default and have no effect, so that no experiment varies one in vain."""
+"""Finds idle settings, so that no experiment varies a setting in vain.
+
+A setting is idle if the user has changed it from its default, and it has no effect on this run. An example is
+`sac.discount` under A3C.
+"""
 
 from collections.abc import Collection, Iterable, Iterator, Mapping
 from contextlib import suppress
-from typing import Any
 
 from mtsac.config.defaults import defaults_for
 from mtsac.envs.probe import TaskTraits
@@ -12,7 +15,7 @@ from mtsac.settings import keys
 from mtsac.settings.schema import FOLLOW_THE_TASKS, Config
 from mtsac.spaces.task_spaces import Spaces
 
-Rule = tuple[Collection[str], str]  # keys that have no effect, and the reason
+Rule = tuple[Collection[str], str]  # the keys that have no effect, and the reason
 
 _SOFT_MODULES = "module_layers", "modules", "module_width", "router_hidden"
 _TEMPERATURE = (
@@ -30,54 +33,64 @@ _OFF_POLICY = (
     "train.actor_freeze_updates", "workers.turn_steps",
 )  # fmt: skip
 _COLLECTORS = "workers.chunk_episodes", "workers.turn_steps", "train.pushed_share", "train.guided_share"
-_OUR_EPISODES = "train.episode_steps", "eval.max_steps", "eval.stop_at_success", "metaworld.goal_seed"
+_EPISODE_CONTROL = "train.episode_steps", "eval.max_steps", "eval.stop_at_success", "metaworld.goal_seed"
 _META_WORLD = "reward_version", "goals", "protocol", "cameras", "image_size", "look"
 
 
 def idle_settings(config: Config, chosen: Collection[str]) -> dict[str, str]:
-    """Return which of the `chosen` keys are idle, as far as that shows before the tasks are made, and why."""
-    rules = [*_rules(config), *_own_network_rules(config, chosen)]
-    known = [([key for key in idle if key in chosen and not _needs_tasks(config, key)], why) for idle, why in rules]
-    return _given_in_vain(config, known, {})
+    """Map each idle key among `chosen` to a message. Leave out keys that can be judged only once the tasks are made."""
+    rules = [
+        ([key for key in idle_keys if key in chosen and not _default_needs_tasks(config, key)], reason)
+        for idle_keys, reason in (*_rules(config), *_own_network_rules(config, chosen))
+    ]
+    return _changed_from_default(config, rules, {})
 
 
 def idle_settings_for_tasks(config: Config, traits: Mapping[str, TaskTraits], spaces: Spaces) -> dict[str, str]:
-    """Return the idle settings that show only once the tasks are made, and why."""
-    return _given_in_vain(config, [*undecided_rules(config), *_image_rules(config, spaces)], traits)
+    """Map each idle key that can be judged only once the tasks are made to a message."""
+    return _changed_from_default(config, [*undecided_rules(config), *_image_rules(config, spaces)], traits)
 
 
 def undecided_rules(config: Config) -> list[Rule]:
-    """List the keys that have no effect, but whose default is not known before the tasks are made."""
-    return [([key for key in idle if _needs_tasks(config, key)], why) for idle, why in _rules(config)]
+    """List the keys that have no effect, but whose default is not known until the tasks are made."""
+    return [
+        ([key for key in idle_keys if _default_needs_tasks(config, key)], reason)
+        for idle_keys, reason in _rules(config)
+    ]
 
 
-def _needs_tasks(config: Config, key: str) -> bool:
+def _default_needs_tasks(config: Config, key: str) -> bool:
     """Return whether the key's default is known only once the tasks are made."""
-    return key in FOLLOW_THE_TASKS and not key.startswith("a3c." if config.off_policy else "sac.")
+    unused_section = "a3c." if config.off_policy else "sac."
+    return key in FOLLOW_THE_TASKS and not key.startswith(unused_section)
 
 
-def _given_in_vain(config: Config, rules: Iterable[Rule], traits: Mapping[str, TaskTraits]) -> dict[str, str]:
+def _changed_from_default(config: Config, rules: Iterable[Rule], traits: Mapping[str, TaskTraits]) -> dict[str, str]:
+    """Return a message for each key of `rules` to which the user has given a value other than its default."""
     given = keys.given(config) | {"tasks": config.tasks}
-    if not (reasons := {key: why for idle, why in rules for key in idle if key in given}):
+    reasons = {key: reason for idle_keys, reason in rules for key in idle_keys if key in given}
+    if not reasons:
         return {}
-    others = {key: value for key, value in given.items() if key not in reasons}
-    defaults = defaults_for(others, traits)
-    # The recipe's value is a default, and so is the one that a setting has outside of any recipe.
-    general = {key: value for key, value in defaults.items() if key not in reasons or "." not in key}
-    usual: list[dict[str, Any]] = [keys.flatten(keys.build(others, values)) for values in (defaults, general)]
+    other_settings = {key: value for key, value in given.items() if key not in reasons}
+    defaults = defaults_for(other_settings, traits)
+    recipe_values = keys.flatten(keys.build(other_settings, defaults))
+    # A setting's plain default, which it has without any recipe, is accepted too. Top-level keys have no plain default.
+    other_defaults = {key: value for key, value in defaults.items() if key not in reasons or "." not in key}
+    plain_values = keys.flatten(keys.build(other_settings, other_defaults))
     return {
-        key: f"has no effect, since {why}. Remove it."
-        for key, why in reasons.items()
-        if all(given[key] != values[key] for values in usual)
+        key: f"has no effect, since {reason}. Remove it."
+        for key, reason in reasons.items()
+        if given[key] not in (recipe_values[key], plain_values[key])
     }
 
 
 def _rules(config: Config) -> Iterator[Rule]:
+    """Yield the keys that have no effect on this run, whatever their values are."""
     yield from _off_policy_rules(config) if config.off_policy else _a3c_rules(config)
     yield from _task_rules(config)
-    families = {config.network.family, config.network.critic_family or config.network.family}
+    families = _network_families(config)
     if "soft_modules" not in families and not any(plugins.is_own("network", family) for family in families):
-        yield _within("network", _SOFT_MODULES), "no network is of the family soft_modules"
+        yield _keys_in("network", _SOFT_MODULES), "no network is of the family soft_modules"
     if config.train.init_from is None:
         yield ["train.actor_freeze_updates"], "the run has no --init-from"
     if not config.eval.episodes:
@@ -86,17 +99,20 @@ def _rules(config: Config) -> Iterator[Rule]:
 
 def _a3c_rules(config: Config) -> Iterator[Rule]:
     train = config.train
-    yield [*_section("sac"), *_OFF_POLICY], "this run trains a3c, whose settings are under 'a3c'"
-    asked = {"device": train.device.startswith("cuda"), "compile": train.compile is True}
-    asked["precision"] = train.precision == "bfloat16"
-    yield _within("train", filter(asked.get, asked)), "a3c runs eagerly on the CPU"
+    yield [*_all_keys_in("sac"), *_OFF_POLICY], "this run trains a3c, whose settings are under 'a3c'"
+    asks_for_speed = {
+        "train.device": train.device.startswith("cuda"),
+        "train.compile": train.compile is True,
+        "train.precision": train.precision == "bfloat16",
+    }
+    yield [key for key, asks in asks_for_speed.items() if asks], "a3c runs eagerly on the CPU"
     if config.a3c.pushes_per_step == 1:
         yield ["a3c.combine"], "'a3c.pushes_per_step' is 1"
 
 
 def _off_policy_rules(config: Config) -> Iterator[Rule]:
     sac = config.sac
-    yield _section("a3c"), f"this run trains {config.algorithm}, whose settings are under 'sac'"
+    yield _all_keys_in("a3c"), f"this run trains {config.algorithm}, whose settings are under 'sac'"
     if config.only_imitates:
         yield [*_TEMPERATURE, *_CRITICS], "imitation has no critics and no temperature. 'algorithm: sac' has them"
     if config.algorithm == "td3" and sac.objective == "sac":
@@ -120,7 +136,7 @@ def _off_policy_rules(config: Config) -> Iterator[Rule]:
 def _task_rules(config: Config) -> Iterator[Rule]:
     suites = {task.suite for task in config.tasks}
     if not any(plugins.is_own("suite", suite) or suite == "metaworld" for suite in suites):
-        yield _within("metaworld", _META_WORLD), "no task is from Meta-World"
+        yield _keys_in("metaworld", _META_WORLD), "no task is from Meta-World"
         if "dmc" not in suites:
             yield ["metaworld.lean"], "no task is from Meta-World or DeepMind Control"
     if not config.metaworld.cameras:
@@ -130,30 +146,45 @@ def _task_rules(config: Config) -> Iterator[Rule]:
     if not config.simulated:
         yield _COLLECTORS, "all tasks are external, and no collector runs"
         if not any(task.instances for task in config.tasks):
-            yield _OUR_EPISODES, "your own loop starts and ends the episodes"
+            yield _EPISODE_CONTROL, "your own loop starts and ends the episodes"
 
 
 def _image_rules(config: Config, spaces: Spaces) -> Iterator[Rule]:
-    if not any(task.images for task in spaces.own or [spaces]):
-        why = "no observation is an image" if config.network.encoder else "'network.encoder' is null"
-        yield ["policy.image_size", "network.encoder_kwargs", *["network.encoder"] * bool(config.network.encoder)], why
+    if any(task.images for task in spaces.own or [spaces]):
+        return
+    if config.network.encoder:
+        yield ["policy.image_size", "network.encoder_kwargs", "network.encoder"], "no observation is an image"
+    else:
+        yield ["policy.image_size", "network.encoder_kwargs"], "'network.encoder' is null"
 
 
 def _own_network_rules(config: Config, chosen: Collection[str]) -> Iterator[Rule]:
-    """A network gets the settings that its `takes_settings` names. It is imported only if the user has set one."""
-    families = config.network.family, config.network.critic_family or config.network.family
+    """Yield the settings that a user's network ignores, because its `takes_settings` does not name them.
+
+    The network is imported only if the user has set such a setting.
+    """
+    families = _network_families(config)
     names = [name for name in ("hidden", "critic_hidden", "layer_norm", *_SOFT_MODULES) if f"network.{name}" in chosen]
     if not (names and any(plugins.is_own("network", family) for family in families)):
         return
-    with suppress(InputError):  # the run says why it cannot be imported
-        by_actor, by_critics = (getattr(plugins.resolve("network", one), "takes_settings", ()) for one in families)
-        taken = {*by_actor, *by_critics, *["critic_hidden"] * ("hidden" in by_critics)}
-        yield _within("network", set(names) - taken), "it is not in your network's `takes_settings`"
+    with suppress(InputError):  # if the network cannot be imported, the run reports that later
+        actor_takes, critics_take = (
+            getattr(plugins.resolve("network", family), "takes_settings", ()) for family in families
+        )
+        taken = {*actor_takes, *critics_take}
+        if "hidden" in critics_take:
+            taken.add("critic_hidden")
+        yield _keys_in("network", set(names) - taken), "it is not in your network's `takes_settings`"
 
 
-def _section(name: str) -> list[str]:
+def _network_families(config: Config) -> tuple[str, str]:
+    """Return the actor's family and the critics' family."""
+    return config.network.family, config.network.critic_family or config.network.family
+
+
+def _all_keys_in(name: str) -> list[str]:
     return [key for key in keys.TYPES if key.startswith(f"{name}.")]
 
 
-def _within(section: str, names: Iterable[str]) -> list[str]:
+def _keys_in(section: str, names: Iterable[str]) -> list[str]:
     return [f"{section}.{name}" for name in names]

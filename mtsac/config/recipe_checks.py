@@ -1,7 +1,7 @@
 """Checks a new run's overrides against what its recipe has chosen.
 
-An override never switches off a choice of the recipe, since the arms of a sweep would then differ in two things.
-Where the two do not go together, the override is refused, and the message names the setting that settles it.
+An override never switches off a choice of the recipe, because two arms of a sweep would then differ in two things.
+An override that cannot work with the recipe is refused, and the message names the other setting to change.
 """
 
 import logging
@@ -21,7 +21,7 @@ _REMEDY = "Set 'sac.objective: sac' too, in every run that you compare with this
 
 
 def check_overrides(config: Config, stated: Collection[str], traits: Mapping[str, TaskTraits]) -> None:
-    """Refuse a setting that the recipe defeats. `stated` holds the keys that the user has written."""
+    """Refuse an override that the recipe would cancel. `stated` holds the keys that the user has written."""
     sac = config.sac
     recipe_normalizes = sac.normalize_returns and not sac.normalize_rewards and "sac.normalize_returns" not in stated
     if recipe_normalizes and "sac.reward_scale" in stated and sac.reward_scale != 1:
@@ -34,22 +34,23 @@ def check_overrides(config: Config, stated: Collection[str], traits: Mapping[str
 
 
 def _check_categorical_critics(config: Config, traits: Mapping[str, TaskTraits]) -> None:
-    """Refuse a setting that these critics ignore or cannot work with. Warn of one that may cost them accuracy."""
+    """Refuse a setting that categorical critics ignore or cannot work with. Warn if their values may be clipped."""
     sac = config.sac
     if sac.critic_loss != "mse":
         raise InputError(f"'sac.critic_loss' has no effect, since {_CRITICS} have a loss of their own. {_REMEDY}")
     losses = plugins.declared(config.algorithm, "losses", None)
     if losses and not issubclass(plugins.resolve("objective", "categorical"), losses):
         raise InputError(f"the algorithm '{config.algorithm}' has its own losses, and cannot use {_CRITICS}. {_REMEDY}")
-    if "limit" in sac.objective_kwargs:  # the user has fitted the range of the critics' values
+    if "limit" in sac.objective_kwargs:  # the user has chosen the range of the critics' values
         return
-    rescaling = {
+    enlarges_values = {
         "sac.normalize_returns": not sac.normalize_returns,
         "sac.normalize_rewards": sac.normalize_rewards,
         "sac.reward_scale": sac.reward_scale > 1,
     }
-    if key := next(filter(rescaling.get, rescaling), None):
-        raise InputError(f"'{key}' lets values grow beyond the range of {_CRITICS}. {_REMEDY}")
+    for key, enlarges in enlarges_values.items():
+        if enlarges:
+            raise InputError(f"'{key}' lets values grow beyond the range of {_CRITICS}. {_REMEDY}")
     if not episodes_outlast_horizon(keys.flatten(config), traits):
         log.warning(
             f"'sac.discount' looks beyond the end of an episode, so values may be clipped by {_CRITICS}. "

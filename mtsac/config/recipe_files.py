@@ -19,7 +19,7 @@ _ONLY_IN_A_CONFIG = "tasks", "demonstrations", "train.init_tasks", "log.sinks"
 
 @dataclass(frozen=True)
 class Layer:
-    """Default values by dotted key, and where they come from."""
+    """Default values by dotted key, with the source that `mtsac config` prints for them."""
 
     source: str
     values: dict[str, Any] = field(default_factory=dict)
@@ -27,7 +27,7 @@ class Layer:
 
 @functools.cache
 def read_shipped(name: str) -> tuple[Layer, ...]:
-    """Read a shipped recipe. The recipe that it builds on comes first."""
+    """Read a shipped recipe as layers. The layers of the recipe that it builds on come first."""
     values = _settings_in(read_document(FOLDER / f"{name}.yaml"))
     base = read_shipped(values.pop("recipe")) if "recipe" in values else ()
     return *base, Layer(f"recipe {name}", values)
@@ -35,15 +35,15 @@ def read_shipped(name: str) -> tuple[Layer, ...]:
 
 @functools.cache
 def read_addition(name: str) -> Layer:
-    """Read the values that are added to a recipe in one situation."""
+    """Read a file of `recipes/additions/`. An addition changes a recipe for one kind of run."""
     return Layer(f"recipe addition {name}", _settings_in(read_document(FOLDER / "additions" / f"{name}.yaml")))
 
 
 def read_own(path: str, beside: Path, place: str, stored: OwnRecipe | None) -> tuple[OwnRecipe, dict[str, str]]:
-    """Read a user's recipe, and return it with the place of each of its keys.
+    """Read a user's recipe. Return the recipe, and the file and line of each of its keys.
 
-    The file is looked for in the folder `beside`, and then in the current folder. `place` is where it was named.
-    A resumed run's `stored` recipe stands in for a file that is gone.
+    Look for the file in the folder `beside`, and then in the current folder. If the file is gone, return `stored`,
+    which is the copy that a resumed run has kept. `place` says where the recipe was named, for error messages.
     """
     if found := next((file for file in (beside / path, Path(path)) if _is_file(file)), None):
         return _parse_own(read_document(found), path)
@@ -56,9 +56,12 @@ def read_own(path: str, beside: Path, place: str, stored: OwnRecipe | None) -> t
 
 
 def check_copy(recipe: OwnRecipe, place: str) -> OwnRecipe:
-    """Check the copy of a user's recipe that a stored config holds."""
+    """Check the copy of a user's recipe that a stored config holds, in the same way as a recipe file."""
     base = {"recipe": recipe.base} if recipe.base else {}
-    return _parse_own(Document(place, base | recipe.settings), recipe.path)[0] if base or recipe.settings else recipe
+    if not (base or recipe.settings):
+        return recipe
+    checked, _ = _parse_own(Document(place, base | recipe.settings), recipe.path)
+    return checked
 
 
 def _parse_own(document: Document, path: str) -> tuple[OwnRecipe, dict[str, str]]:
@@ -68,13 +71,13 @@ def _parse_own(document: Document, path: str) -> tuple[OwnRecipe, dict[str, str]
     settings = _settings_in(document)
     for key in _ONLY_IN_A_CONFIG:
         if key in settings:
-            raise InputError(f"{document.place(key)}: a recipe cannot set '{key}'. Move that to the config.")
+            raise InputError(f"{document.place(key)}: a recipe cannot set '{key}'. Move it to the config.")
     if (base := settings.pop("recipe", None)) not in (None, *SHIPPED):
         raise InputError(
-            f"{document.place('recipe')}: a recipe can build only on a shipped recipe, and '{base}' is none."
+            f"{document.place('recipe')}: a recipe can build only on a shipped recipe, and '{base}' is not one."
             f"{suggest(str(base), SHIPPED)} Shipped: {', '.join(SHIPPED)}."
         )
-    as_stored = msgspec.json.decode(msgspec.json.encode(settings))  # so that it equals its copy in a run folder
+    as_stored = msgspec.json.decode(msgspec.json.encode(settings))  # JSON turns tuples into lists, as in a run folder
     return OwnRecipe(path, base, as_stored), {key: document.place(key) for key in settings}
 
 
@@ -87,5 +90,5 @@ def _settings_in(document: Document) -> dict[str, Any]:
 def _is_file(path: Path) -> bool:
     try:
         return path.exists() and not path.is_dir()
-    except OSError:  # its name is too long, or its folder is closed to this user
+    except OSError:  # the name is too long, or this user may not read the folder
         return False

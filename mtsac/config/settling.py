@@ -1,4 +1,7 @@
-"""Makes a config's tasks, and then resolves its defaults for good."""
+"""Settles a config: makes its tasks, and then computes the defaults that depend on them.
+
+A config that has only been loaded holds provisional values for the keys in `FOLLOW_THE_TASKS`.
+"""
 
 import logging
 from collections.abc import Collection
@@ -23,98 +26,124 @@ from mtsac.spaces.task_spaces import Spaces
 
 log = logging.getLogger(__name__)
 
-ONE_AT_A_TIME = {"workers.chunk_episodes": 1, "workers.turn_steps": None}  # for tasks whose instances share state
+# If a task's environments share state, a collector must finish one episode before it starts the next.
+ONE_AT_A_TIME = {"workers.chunk_episodes": 1, "workers.turn_steps": None}
 
 
 class Settled(NamedTuple):
+    """A config whose values are final, and what was found by making its tasks."""
+
     config: Config
     spaces: Spaces
-    goal_rules: dict[int, GoalRule]  # of the tasks that have goals, if the run wants hindsight
-    traits: dict[str, TaskTraits]
+    goal_rules: dict[int, GoalRule]  # by the index of each task that has goals. Empty if hindsight is turned off.
+    traits: dict[str, TaskTraits]  # by task name
 
     @property
     def signatures(self) -> dict[str, list[float]]:
-        """By which a later start can tell that a task has changed."""
-        return {name: list(one.signature) for name, one in self.traits.items() if one.signature and one.repeatable}
+        """Return the numbers by which a resumed run can tell that a task has changed, by task name."""
+        return {name: list(task.signature) for name, task in self.traits.items() if task.signature and task.repeatable}
 
 
 class TriedTasks(NamedTuple):
-    """What a config's tasks turn out to be, once they are made."""
+    """What was found by making a config's tasks and stepping them a few times."""
 
-    tasks: tuple[Task, ...]
+    tasks: tuple[Task, ...]  # with the fields of `PROBED` filled in
     spaces: Spaces
     goal_rules: dict[int, GoalRule]
     traits: dict[str, TaskTraits]
 
     @property
     def traits_for_defaults(self) -> dict[str, TaskTraits]:
-        """Return the traits in which only goals that hindsight can use count as goals."""
-        usable = {self.tasks[task].name for task, rule in self.goal_rules.items() if not rule.refusal}
-        return {name: one._replace(has_goals=name in usable) for name, one in self.traits.items()}
+        """Return the traits, in which a task counts as having goals only if hindsight can use those goals."""
+        usable = {self.tasks[index].name for index, rule in self.goal_rules.items() if not rule.refusal}
+        return {name: task._replace(has_goals=name in usable) for name, task in self.traits.items()}
 
 
 def settle(asked: Config, begun: Collection[str] = (), inline: bool = False) -> Settled:
-    """Make the tasks, and resolve the defaults. A run that has `begun`, with these tasks, keeps its settings."""
+    """Make the tasks, and compute the final defaults.
+
+    `begun` names the tasks that a resumed run already had. Such a run keeps its settings.
+    """
     return settle_tried(asked, try_tasks(asked, begun), bool(begun), inline)
 
 
 def try_tasks(asked: Config, begun: Collection[str] = ()) -> TriedTasks:
-    """Make each task, and try it for a few steps. The entries of those that have `begun` are complete already."""
+    """Make each task, and step it a few times. The entries of the tasks in `begun` are already complete."""
     suites = TaskSet(asked).suite_of
     with undisturbed():
-        pairs = [
+        found = [
             (task, suite.traits(task)) if task.name in begun else completed(suite, task)
             for suite, task in zip(suites, asked.tasks, strict=True)
         ]
-        tasks, traits = tuple(task for task, _ in pairs), {task.name: found for task, found in pairs}
+        tasks = tuple(task for task, _ in found)
+        traits = {task.name: task_traits for task, task_traits in found}
         spaces = shared_spaces(tasks, traits, encodes=bool(asked.network.encoder))
         # A new run tries the goals under `sac.hindsight: 0` too, so that this override changes no other default.
-        tries = asked.off_policy and not spaces.choices and bool(asked.sac.hindsight or not begun)
-        rules = {task: goal_rule(suites[task], *pair) for task, pair in enumerate(pairs) if tries and pair[1].has_goals}
-    return TriedTasks(tasks, spaces, rules, traits)
+        tries_goals = asked.off_policy and not spaces.choices and bool(asked.sac.hindsight or not begun)
+        goal_rules = {
+            index: goal_rule(suites[index], task, task_traits)
+            for index, (task, task_traits) in enumerate(found)
+            if tries_goals and task_traits.has_goals
+        }
+    return TriedTasks(tasks, spaces, goal_rules, traits)
 
 
 def settle_tried(asked: Config, tried: TriedTasks, begun: bool = False, inline: bool = False) -> Settled:
-    """Resolve the defaults for tasks that have been made, and check the settings against those tasks."""
-    (tasks, spaces, rules, traits), known, stated = tried, tried.traits_for_defaults, stated_settings(asked)
-    if stated.get("sac.hindsight") and not rules:
+    """Compute the final defaults for tasks that have been made, and check the settings against those tasks."""
+    stated = stated_settings(asked)
+    if stated.get("sac.hindsight") and not tried.goal_rules:
         raise InputError(
             "'sac.hindsight' needs a task with Gymnasium's goal interface: a Dict observation with achieved_goal and "
             "desired_goal, and compute_reward. None of these has it."
         )
-    config = replace(asked, tasks=tasks) if begun else resolve(keys.given(asked) | {"tasks": tasks}, known)
-    if not begun and (idle := idle_settings_for_tasks(config, known, spaces)):
-        raise InputError("'{}' {}".format(*idle.popitem()))
-    if not begun:
-        check_overrides(config, stated, known)
-    before, after = keys.flatten(asked), keys.flatten(config)
-    if changes := [
-        f"'{key}' is {after[key]}" for key in after if key in FOLLOW_THE_TASKS and after[key] != before[key]
-    ]:
-        log.info(f"for these tasks, {', '.join(changes)}")
-    config = _one_at_a_time(replace(config, defaults={}), traits, inline)
-    return Settled(config, spaces, {} if stated.get("sac.hindsight") == 0 else rules, traits)
+    config = replace(asked, tasks=tried.tasks) if begun else _resolve_new_run(asked, tried, stated)
+    _log_changed_defaults(asked, config)
+    config = _limit_to_one_episode(replace(config, defaults={}), tried.traits, inline)
+    goal_rules = {} if stated.get("sac.hindsight") == 0 else tried.goal_rules
+    return Settled(config, tried.spaces, goal_rules, tried.traits)
 
 
 def make_task(config: ConfigSource, name: str, render_mode: str | None = None) -> Environment:
-    """One of a config's tasks as a Gymnasium environment, as the policy meets it."""
+    """Make one of a config's tasks as a Gymnasium environment, with the wrappers that it has in a run."""
     loaded = load_config(config)
     if name not in loaded.task_names:
         raise InputError(f"this config has no task '{name}'.{suggest(name, loaded.task_names)}")
-    task, suite = loaded.tasks[index := loaded.task_names.index(name)], TaskSet(loaded).suite_of[index]
-    if task.unwrap is None and not task.is_external:
+    index = loaded.task_names.index(name)
+    task = loaded.tasks[index]
+    suite = TaskSet(loaded).suite_of[index]
+    if task.unwrap is None and not task.is_external:  # no run has filled in this entry
         with undisturbed():
             task, _ = completed(suite, task)
     return suite.build(task, **{"render_mode": render_mode} if render_mode else {})
 
 
-def _one_at_a_time(config: Config, traits: dict[str, TaskTraits], inline: bool) -> Config:
-    if not (sharing := [name for name, one in traits.items() if one.shares_state]):
+def _resolve_new_run(asked: Config, tried: TriedTasks, stated: Collection[str]) -> Config:
+    """Compute a new run's defaults from its tasks, and refuse the settings that would have no effect."""
+    traits = tried.traits_for_defaults
+    config = resolve(keys.given(asked) | {"tasks": tried.tasks}, traits)
+    if idle := idle_settings_for_tasks(config, traits, tried.spaces):
+        key, problem = idle.popitem()
+        raise InputError(f"'{key}' {problem}")
+    check_overrides(config, stated, traits)
+    return config
+
+
+def _log_changed_defaults(asked: Config, settled: Config) -> None:
+    before, after = keys.flatten(asked), keys.flatten(settled)
+    changes = [f"'{key}' is {after[key]}" for key in after if key in FOLLOW_THE_TASKS and after[key] != before[key]]
+    if changes:
+        log.info(f"for these tasks, {', '.join(changes)}")
+
+
+def _limit_to_one_episode(config: Config, traits: dict[str, TaskTraits], inline: bool) -> Config:
+    """Make collectors run one episode at a time, if the environments of some task share state."""
+    sharing = [name for name, task in traits.items() if task.shares_state]
+    if not sharing:
         return config
     if not config.off_policy and (len(sharing) > 1 or inline):
         raise InputError(
             f"the instances of task '{sharing[0]}' share state, and A3C pauses episodes while others run. "
-            "Train one such task to a run, and not inline."
+            "Train only one such task in a run, and do not use --inline."
         )
     log.info(f"the instances of task '{sharing[0]}' in one process share state, so they run one at a time")
     return keys.amended(config, ONE_AT_A_TIME)

@@ -1,4 +1,4 @@
-"""Soft-Module's JSON configs, as ours."""
+"""Converts a JSON config of Soft-Module, the code of Soft Modularization's authors, into mtsac's settings."""
 
 from collections.abc import Iterator
 from typing import Any, Literal, NamedTuple
@@ -9,7 +9,7 @@ from mtsac.errors import InputError
 
 Heads = Literal["one", "many"]
 
-# What that trainer always does, and our defaults for Meta-World do not.
+# Soft-Module always trains this way, and mtsac's recipe for Meta-World does not.
 _PLAIN_SAC = {
     "policy.action_repeat": 1,
     "policy.features": "raw",
@@ -55,51 +55,63 @@ _DROPPED = {
 }
 
 
-class Fate(NamedTuple):
+class KeyConversion(NamedTuple):
+    """What became of one of Soft-Module's keys."""
+
     key: str
     verdict: Literal["kept", "changed", "dropped"]
     settings: dict[str, Any]
     note: str = ""
 
 
-def convert(document: Document, heads: Heads | None) -> tuple[dict[str, Any], list[Fate]]:
-    """Return our settings by dotted key, and what became of each of the document's keys."""
-    theirs = dict(_dotted(document.value)) if isinstance(document.value, dict) else {}
-    benchmark = str(theirs.get("env_name")).upper()
+def convert(document: Document, heads: Heads | None) -> tuple[dict[str, Any], list[KeyConversion]]:
+    """Return mtsac's settings by dotted key, and what became of each of the document's keys.
+
+    `heads` says whether a network without modules has one head or many. Soft-Module's file does not say that.
+    """
+    original = dict(dotted_keys(document.value)) if isinstance(document.value, dict) else {}
+    benchmark = str(original.get("env_name")).upper()
     if benchmark not in BENCHMARKS:
         raise InputError(f"{document.place('env_name')}: 'env_name' must be mt10 or mt50. Is it Soft-Module's config?")
-    if (modular := "net.num_modules" in theirs) == bool(heads):
-        problem = "is modular, and takes no --heads" if modular else "may have one head or many: pass --heads one|many"
-        raise InputError(f"{document.name}: this network {problem}.")
+    is_modular = "net.num_modules" in original
+    if is_modular and heads:
+        raise InputError(f"{document.name}: this network is modular, and takes no --heads.")
+    if not is_modular and not heads:
+        raise InputError(f"{document.name}: this network may have one head or many: pass --heads one|many.")
     family = {None: "soft_modules", "one": "mlp", "many": "multihead"}[heads]
     settings = {"tasks": benchmark, "network.family": family, **_PLAIN_SAC}
-    fates = []
-    for key in theirs:
+    conversions = []
+    for key in original:
         try:
-            fates.append(_fate(key, theirs, len(BENCHMARKS[benchmark])))
+            conversions.append(_convert_key(key, original, len(BENCHMARKS[benchmark])))
         except KeyError as error:
             raise InputError(f"{document.place(key)}: '{key}' needs {error} too. Add it.") from None
         except (TypeError, ValueError, ArithmeticError):
             raise InputError(
                 f"{document.place(key)}: cannot convert '{key}': it, or a key that it depends on, has a wrong value."
             ) from None
-        settings |= fates[-1].settings
-    return settings, fates
+        settings |= conversions[-1].settings
+    return settings, conversions
 
 
-def _dotted(sections: dict[str, Any]) -> Iterator[tuple[str, Any]]:
+def dotted_keys(sections: dict[str, Any]) -> Iterator[tuple[str, Any]]:
+    """Yield each value of a Soft-Module config with its key, as section.name."""
     for name, value in sections.items():
-        yield from ((f"{name}.{key}", value[key]) for key in value) if isinstance(value, dict) else [(name, value)]
+        if isinstance(value, dict):
+            yield from ((f"{name}.{key}", item) for key, item in value.items())
+        else:
+            yield name, value
 
 
-def _fate(key: str, theirs: dict[str, Any], tasks: int) -> Fate:
-    value = theirs[key]
+def _convert_key(key: str, original: dict[str, Any], task_count: int) -> KeyConversion:
+    """Convert one key of the `original` config, whose benchmark has `task_count` tasks."""
+    value = original[key]
 
-    def changed(settings: dict[str, Any], note: str) -> Fate:
-        return Fate(key, "changed", settings, note)
+    def changed(settings: dict[str, Any], note: str) -> KeyConversion:
+        return KeyConversion(key, "changed", settings, note)
 
     def steps(epochs: Any) -> int:
-        return int(epochs) * int(theirs["general_setting.epoch_frames"]) * tasks
+        return int(epochs) * int(original["general_setting.epoch_frames"]) * task_count
 
     match key:
         case "env_name":
@@ -109,31 +121,32 @@ def _fate(key: str, theirs: dict[str, Any], tasks: int) -> Fate:
         case "meta_env.random_init":
             return changed({"metaworld.goals": "varied" if value else "fixed"}, "varied is 50 goals for each task")
         case "replay_buffer.size":
-            return changed({"sac.replay_size": int(value) // tasks}, "counted for each task")
+            return changed({"sac.replay_size": int(value) // task_count}, "counted for each task")
         case "net.hidden_shapes" | "net.append_hidden_shapes":
-            widths = [*theirs["net.hidden_shapes"], *theirs.get("net.append_hidden_shapes", [])]
-            return Fate(key, "kept" if widths == value else "changed", {"network.hidden": widths})
+            widths = [*original["net.hidden_shapes"], *original.get("net.append_hidden_shapes", [])]
+            settings = {"network.hidden": widths, "network.critic_hidden": widths}
+            return KeyConversion(key, "kept" if widths == value else "changed", settings)
         case "net.num_gating_layers" | "net.gating_hidden":
-            layers = min(int(theirs["net.num_gating_layers"]), 100)
-            return changed({"network.router_hidden": [theirs["net.gating_hidden"]] * layers}, "one list of widths")
+            layers = min(int(original["net.num_gating_layers"]), 100)
+            return changed({"network.router_hidden": [original["net.gating_hidden"]] * layers}, "one list of widths")
         case "general_setting.num_epochs":
-            total = steps(value) + steps(theirs.get("general_setting.pretrain_epochs", 0))
+            total = steps(value) + steps(original.get("general_setting.pretrain_epochs", 0))
             return changed({"train.total_steps": total}, "in steps over all tasks, the warm-up included")
         case "general_setting.pretrain_epochs":
             return changed({"train.warmup_steps": steps(value)}, "in steps over all tasks")
         case "general_setting.epoch_frames" | "general_setting.opt_times":
-            ratio = theirs["general_setting.opt_times"] / steps(1)
+            ratio = original["general_setting.opt_times"] / steps(1)
             return changed({"train.updates_per_step": ratio}, "there are no epochs, only this ratio")
         case "general_setting.max_episode_frames":
             note = f"at most {HORIZON}; evaluation runs {HORIZON} steps"
             return changed({"train.episode_steps": min(int(value), HORIZON)}, note)
         case "sac.plr":
-            rate = value if theirs.get("sac.automatic_entropy_tuning", True) else 0.0
-            return Fate(key, "kept", {"sac.actor_learning_rate": value, "sac.temperature_learning_rate": rate})
+            rate = value if original.get("sac.automatic_entropy_tuning", True) else 0.0
+            return KeyConversion(key, "kept", {"sac.actor_learning_rate": value, "sac.temperature_learning_rate": rate})
         case "sac.automatic_entropy_tuning" if not value:
             return changed({"sac.temperature_learning_rate": 0.0}, "the temperatures stay at 1")
         case "sac.automatic_entropy_tuning":
-            return Fate(key, "kept", {}, "each task's temperature is tuned")
+            return KeyConversion(key, "kept", {}, "each task's temperature is tuned")
     if key in _RENAMED:
-        return Fate(key, "kept", {_RENAMED[key]: value})
-    return Fate(key, "dropped", {}, _DROPPED.get(key, "not a key that this command knows"))
+        return KeyConversion(key, "kept", {_RENAMED[key]: value})
+    return KeyConversion(key, "dropped", {}, _DROPPED.get(key, "not a key that this command knows"))

@@ -1,4 +1,4 @@
-"""The built-in parts, by kind and name. Each is an import path, so that naming one loads nothing."""
+"""The built-in plug-ins, by kind and name. Each is listed by its import path, so this module imports none of them."""
 
 from typing import Literal
 
@@ -7,7 +7,7 @@ Kind = Literal[
     "sink", "wrapper", "simulator",
 ]  # fmt: skip
 
-# Gymnasium's wrappers that need no trust: they write no file, and take no code.
+# These Gymnasium wrappers need no --trust-imports, because they write no file and take no code as an argument.
 _PLAIN_WRAPPERS = """
     ClipAction ClipReward DelayObservation DiscretizeAction DiscretizeObservation DtypeObservation FilterObservation
     FlattenObservation FrameStackObservation GrayscaleObservation MaxAndSkipObservation NormalizeObservation
@@ -59,7 +59,7 @@ BUILT_IN: dict[Kind, dict[str, str]] = {
     "simulator": {},
 }
 
-# The suite of a task entry that names none: by the key that it has, by its name, or else the last.
+# If a task's entry has no `suite`, one of its keys implies the suite. Failing that, its name does.
 SUITE_BY_KEY = {"gym": "gymnasium", "dmc": "dmc", "external": "external", "vector": "vector"}
 SUITE_BY_NAME = {"DMC10": "dmc"}
 SUITE_OF_BARE_NAMES = "metaworld"

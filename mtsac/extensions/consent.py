@@ -1,6 +1,6 @@
-"""Remembers which runs are this user's own, so that going on with one needs no --trust-imports.
+"""Remembers which runs this user has started, so that resuming such a run needs no --trust-imports.
 
-It is kept outside of run folders, since whoever made a folder could have written anything into it.
+The record is kept outside the run folders, because whoever made a folder could have written anything into it.
 """
 
 import hashlib
@@ -11,12 +11,15 @@ from mtsac.machine import state_folder
 
 
 def remember(*facts: object) -> None:
-    with suppress(OSError, RuntimeError):  # without a home to write to, the user is asked each time
-        (file := _file(facts)).parent.mkdir(mode=0o700, parents=True, exist_ok=True)
+    """Record that this user trusts the run that `facts` identify."""
+    with suppress(OSError, RuntimeError):  # without a writable home folder, the user is asked each time
+        file = _file(facts)
+        file.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
         file.touch()
 
 
 def is_remembered(*facts: object) -> bool:
+    """Return whether `remember` has been called with exactly these facts."""
     with suppress(OSError, RuntimeError):
         return _file(facts).exists()
     return False

@@ -1,4 +1,4 @@
-"""Values that parts log from inside an update."""
+"""`mtsac.log`, by which a plug-in adds values to the run's metrics from inside an update."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -9,13 +9,14 @@ _values: ContextVar[dict[str, Any] | None] = ContextVar("logged values", default
 
 
 def log(key: str, value: Any) -> None:
-    """Send the mean of `value` to the run's metrics. Outside SAC's update, as when acting, it does nothing."""
+    """Add the mean of `value` to the run's metrics. Do nothing outside an off-policy update, such as when acting."""
     if (values := _values.get()) is not None:
         values[key] = value
 
 
 @contextmanager
 def recording() -> Iterator[dict[str, Any]]:
+    """Yield a dict that receives every value that is logged inside the `with` block."""
     values: dict[str, Any] = {}
     token = _values.set(values)
     try:

@@ -1,4 +1,8 @@
-"""Parts: a built-in name or `module:Class`. The one place that turns a name into code, and says what needs trust."""
+"""Turns the name of a plug-in into its class, and says which names need the user's trust.
+
+A plug-in is a replaceable class, such as a network, an algorithm or a suite. Its name is either built in (see
+`catalog.py`) or `module:Class`. Importing a module runs its code, so a name from someone else's file needs trust.
+"""
 
 import importlib
 import pkgutil
@@ -16,17 +20,20 @@ _ADVICE = "Its module must be in this folder or on PYTHONPATH."
 
 
 def is_own(kind: Kind, name: str) -> bool:
-    """Whatever is not built in, however it is spelled."""
+    """Return whether a name is not built in, and so stands for the user's own code."""
     return name not in BUILT_IN[kind]
 
 
 def modules_of(names: Iterable[tuple[Kind, str]]) -> list[str]:
-    """The user's modules that resolving these would import."""
+    """List the user's modules that resolving these plug-ins would import."""
     return sorted({name.partition(":")[0] for kind, name in names if is_own(kind, name)})
 
 
 def require_trust(source: object, needs: Iterable[str], trusted: bool) -> None:
-    """Call before resolving any name that `source`, and not the user, has given."""
+    """Refuse to import the modules `needs` unless the user trusts `source`, the file that names them.
+
+    Call this before resolving any name that comes from a file and not from the user.
+    """
     if (named := sorted(set(needs))) and not trusted:
         raise InputError(
             f"{source} needs to import {', '.join(named)}, which runs that code. "
@@ -35,7 +42,7 @@ def require_trust(source: object, needs: Iterable[str], trusted: bool) -> None:
 
 
 def misnaming(kind: Kind, name: str) -> str | None:
-    """What is wrong with `name`, judged without importing it."""
+    """Say what is wrong with the form of a plug-in's name, or return None. This imports nothing."""
     if not is_own(kind, name) or re.fullmatch(r"\w[\w.]*:\w[\w.]*", name):
         return None
     if kind == "wrapper":
@@ -46,7 +53,7 @@ def misnaming(kind: Kind, name: str) -> str | None:
 
 
 def resolve(kind: Kind, name: str, base: type = object) -> Any:
-    """Import a part's class, which has to derive from `base`."""
+    """Import a plug-in's class, and check that it is a subclass of `base`."""
     if problem := misnaming(kind, name):
         raise InputError(f"the {kind} '{name}' {problem}")
     try:
@@ -54,22 +61,34 @@ def resolve(kind: Kind, name: str, base: type = object) -> Any:
     except Exception as error:
         raise InputError(f"cannot use the {kind} '{name}': {type(error).__name__}: {error}. {_ADVICE}") from None
     if base is not object and not (isinstance(found, type) and issubclass(found, base)):
-        home = base.__module__.partition(".")[0].replace("torch", "torch.nn")
-        home += ".vector" * (".vector." in base.__module__)
-        public = "TD3.losses" if base.__module__ == "mtsac.agents.td3" else base.__name__
-        raise InputError(f"the {kind} '{name}' must be a subclass of {home}.{public}.")
+        raise InputError(f"the {kind} '{name}' must be a subclass of {_public_name(base)}.")
     return found
 
 
-def declared(algorithm: str, attribute: str, usual: Any) -> Any:
-    """An attribute of an algorithm's class. The usual ones have it as `usual`, which saves loading torch to ask."""
+def _public_name(base: type) -> str:
+    """Return the name under which users know a base class, such as torch.nn.Module."""
+    if base.__module__ == "mtsac.agents.td3":
+        return "mtsac.TD3.losses"
+    package = base.__module__.partition(".")[0]
+    if package == "torch":
+        package = "torch.nn"
+    elif ".vector." in base.__module__:
+        package += ".vector"
+    return f"{package}.{base.__name__}"
+
+
+def declared(algorithm: str, attribute: str, default: Any) -> Any:
+    """Return an attribute of an algorithm's class, or `default` if the class has no such attribute.
+
+    SAC, A3C and imitation are known to have the default, so they are not imported. That avoids loading torch.
+    """
     if algorithm in ("sac", "a3c", "imitation") or misnaming("algorithm", algorithm):
-        return usual
-    return getattr(resolve("algorithm", algorithm), attribute, usual)
+        return default
+    return getattr(resolve("algorithm", algorithm), attribute, default)
 
 
 def registered(gym: str) -> str:
-    """A Gymnasium id without its module, which is imported here, so that Gymnasium imports none."""
+    """Import the module of a Gymnasium id such as "module:Task-v0", and return the id without the module."""
     module, _, bare = gym.rpartition(":")
     if module:
         importlib.import_module(module)
@@ -78,7 +97,7 @@ def registered(gym: str) -> str:
 
 @contextmanager
 def blamed(what: str, advice: str = "", kind: type[MtsacError] = InputError) -> Iterator[None]:
-    """Turn an exception in a user's code into an error that shows their lines."""
+    """Turn an exception in a user's code into an error of the class `kind`, which shows the user's own lines."""
     try:
         yield
     except (MtsacError, MemoryError, *NOT_FAULTS):
@@ -87,13 +106,13 @@ def blamed(what: str, advice: str = "", kind: type[MtsacError] = InputError) -> 
         if is_out_of_memory(error):
             raise MemoryError(str(error)) from None
         frames = traceback.extract_tb(error.__traceback__)
-        theirs = [frame for frame in frames if not re.search(r"/(mtsac|torch)/|contextlib", frame.filename)]
-        where = "".join(traceback.format_list(theirs[-3:])).rstrip()
+        own_frames = [frame for frame in frames if not re.search(r"/(mtsac|torch)/|contextlib", frame.filename)]
+        where = "".join(traceback.format_list(own_frames[-3:])).rstrip()
         raise kind(f"{what}: {type(error).__name__}: {error}\n{where}\n{advice}".strip()) from None
 
 
 def named_parts(config: Config) -> Iterator[tuple[str, Kind, str]]:
-    """The key, kind and name of each part of the learner."""
+    """Yield the key, kind and name of each plug-in that the learner uses."""
     yield "network.family", "network", config.network.family
     if config.network.critic_family:
         yield "network.critic_family", "network", config.network.critic_family
@@ -107,24 +126,28 @@ def named_parts(config: Config) -> Iterator[tuple[str, Kind, str]]:
 
 
 def acting_modules(config: Config) -> list[str]:
-    """List the user's modules that the policy acts with."""
+    """List the user's modules that the policy needs in order to act."""
     acting = "network.family", "network.encoder"
     return modules_of((kind, name) for key, kind, name in named_parts(config) if key in acting)
 
 
 def task_modules(config: Config) -> list[str]:
-    """The user's modules that making the tasks imports."""
+    """List the user's modules that making the tasks imports."""
     return sorted({module for task in config.tasks for module in modules_of_task(task)})
 
 
 def modules_of_task(task: Task) -> list[str]:
-    wrappers: list[tuple[Kind, str]] = [("wrapper", one.kind) for one in task.wrappers]
-    named = [task.id] * (task.suite == "gymnasium" or bool(task.vector))
-    named += [str(task.kwargs.get("id"))] * bool(task.vector)  # which `gymnasium.make_vec` imports
-    registering = (name.rpartition(":")[0] for name in named)
-    return [*modules_of([("suite", task.suite), *wrappers]), *filter(None, registering)]
+    """List the user's modules that making one task imports: those of its suite, its wrappers and its id."""
+    wrappers: list[tuple[Kind, str]] = [("wrapper", wrapper.kind) for wrapper in task.wrappers]
+    ids = []
+    if task.suite == "gymnasium" or task.vector:
+        ids.append(task.id)
+    if task.vector:
+        ids.append(str(task.kwargs.get("id")))  # `gymnasium.make_vec` imports the module of this id
+    id_modules = (name.rpartition(":")[0] for name in ids)
+    return [*modules_of([("suite", task.suite), *wrappers]), *filter(None, id_modules)]
 
 
 def own_modules(config: Config) -> list[str]:
-    """Those of the tasks and of the learner."""
+    """List the user's modules that the tasks and the learner need."""
     return sorted({*task_modules(config), *modules_of((kind, name) for _, kind, name in named_parts(config))})

@@ -1,4 +1,4 @@
-"""What makes two runs repeats of one experiment."""
+"""Decides which settings two runs must share to count as repeats of one experiment."""
 
 import json
 import zlib
@@ -7,7 +7,7 @@ from typing import Any
 from mtsac.settings import keys, privacy
 from mtsac.settings.schema import Config, OwnRecipe
 
-# Repeats may differ in these. A name ending in "." stands for its section.
+# Repeats may differ in these settings. A name that ends in "." stands for a whole section.
 _INCIDENTAL = (
     "seed", "metaworld.goal_seed", "log.", "eval.keep_top", "eval.final_scores", "eval.score_all",
     "train.save_every_seconds", "workers.port", "workers.bind", "workers.advertise", "workers.ray_address",
@@ -17,15 +17,17 @@ BUDGET = "train.total_steps", "train.max_minutes", "train.stop_at"
 
 
 def essentials(config: Config) -> dict[str, Any]:
-    """Return the settings that repeats share, by dotted key and fit to be shared."""
+    """Return the settings that repeats of an experiment share, by dotted key. Private values are withheld."""
     shared = privacy.shareable(config)
     settings = {key: value for key, value in keys.flatten(shared).items() if not key.startswith(_INCIDENTAL)}
-    if isinstance(recipe := shared.recipe, OwnRecipe):  # its content counts, and the folder that it was in does not
+    settings["network.critic_hidden"] = shared.network.critic_widths  # null and the actor's widths mean the same
+    if isinstance(recipe := shared.recipe, OwnRecipe):  # the file's name and content count, but not its folder
         settings["recipe"] = f"{recipe.name} ({_checksum([recipe.base, recipe.settings])})"
     return settings
 
 
 def fingerprint(config: Config) -> str:
+    """Return a short checksum that is the same for all repeats of an experiment."""
     return _checksum(essentials(config))
 
 

@@ -1,4 +1,4 @@
-"""Settings by dotted key, and the conversion of typed-in values to their types."""
+"""Reads and builds configs by dotted key, such as "sac.tau", and converts a user's values to the right types."""
 
 import re
 from collections.abc import Iterator
@@ -22,38 +22,46 @@ def _types_by_key() -> Iterator[tuple[str, Any]]:
             yield name, kind
 
 
-TYPES = dict(_types_by_key())
+TYPES = dict(_types_by_key())  # every setting's annotated type, by dotted key
 
 _WORDS = {"yes": True, "on": True, "true": True, "no": False, "off": False, "false": False, "none": None}
 
 
 def flatten(config: Config) -> dict[str, Any]:
+    """Return every setting of a config as a plain value, by dotted key."""
     plain = msgspec.to_builtins(config)
-    return {
-        key: plain[section][name] if name else plain[section]
-        for key in TYPES
-        for section, _, name in [key.partition(".")]
-    }
+    settings = {}
+    for key in TYPES:
+        section, _, name = key.rpartition(".")
+        settings[key] = plain[section][name] if section else plain[name]
+    return settings
 
 
 def nest(settings: dict[str, Any]) -> dict[str, Any]:
+    """Turn dotted keys into sections: {"sac.tau": 0.1} becomes {"sac": {"tau": 0.1}}."""
     nested: dict[str, Any] = {}
     for key, value in settings.items():
         section, _, name = key.rpartition(".")
-        (nested.setdefault(section, {}) if section else nested)[name] = value
+        parent = nested.setdefault(section, {}) if section else nested
+        parent[name] = value
     return nested
 
 
 def build(given: dict[str, Any], defaults: dict[str, Any] | None = None) -> Config:
-    """A config of these settings. With `defaults`, it knows which of its values nobody gave."""
+    """Make a config from settings by dotted key.
+
+    If `defaults` is passed, the config records every value that is not in `given` as a default.
+    """
     nested: dict[str, Any] = {section: {} for section in SECTIONS} | nest((defaults or {}) | given)
     config = msgspec.convert(msgspec.to_builtins(nested), Config)
-    filled = {key: value for key, value in flatten(config).items() if defaults is not None and key not in given}
+    if defaults is None:
+        return config
+    filled = {key: value for key, value in flatten(config).items() if key not in given}
     return msgspec.structs.replace(config, defaults=filled)
 
 
 def given(config: Config) -> dict[str, Any]:
-    """The settings that are no defaults. One that was replaced by hand afterwards counts too."""
+    """Return the settings that the user gave. A default that was replaced afterwards counts as given."""
     settings, defaults = flatten(config), config.defaults
     return {
         key: value
@@ -63,11 +71,12 @@ def given(config: Config) -> dict[str, Any]:
 
 
 def amended(config: Config, changes: dict[str, Any]) -> Config:
+    """Return a copy of a config with some settings changed. This computes no default again, and finds no conflict."""
     return msgspec.structs.replace(build(flatten(config) | changes), defaults=config.defaults)
 
 
 def convert(key: str, value: Any) -> Any:
-    """Give `value` the type of setting `key`. A ValueError says what the setting takes."""
+    """Convert `value` to the type of the setting `key`. Raise a ValueError that says what the setting takes."""
     for spelling in _spellings(value):
         try:
             return msgspec.convert(spelling, TYPES[key], strict=not isinstance(spelling, str | float | list))
@@ -80,12 +89,14 @@ def convert(key: str, value: Any) -> Any:
 
 
 def describe(key: str) -> str:
+    """Say in words which values a setting takes, such as "a whole number >= 1"."""
     if key == "recipe":  # only stored configs hold it as a mapping
         return "a shipped recipe's name, or a file"
     return _describe(inspect.type_info(TYPES[key]))
 
 
 def _spellings(value: Any) -> Iterator[Any]:
+    """Yield the values that the user may have meant: "yes" may mean True, and "20_000" may mean 20000."""
     if not isinstance(value, str):
         yield value
         return

@@ -1,4 +1,7 @@
-"""The one file of a run that holds its whole config, with what its other files withhold."""
+"""Reads and writes the one file of a run that holds its whole config, including the private values.
+
+The run's other files have placeholders in place of those values. See `privacy.py`.
+"""
 
 from pathlib import Path
 from typing import Any
@@ -13,20 +16,20 @@ FILE = Path("resume", "private.json")
 
 
 def encode(config: Config) -> bytes | None:
-    """None if nothing is withheld."""
+    """Return the content of the private file, or None if the config has no private value."""
     whole = keys.build(keys.flatten(config))
     return None if privacy.shareable(config) == whole else msgspec.json.encode(whole)
 
 
 def restore_config(shared: Config, folder: Path) -> Config:
-    """As far as the run's `folder` can."""
+    """Put the private values back into a config, as far as the run `folder` still has them."""
     if (private := _read(folder)) is None:
         return shared
     return keys.amended(privacy.restore(shared, private), {"log.sinks": private.log.sinks})
 
 
 def restore_settings(written: Any, folder: Path) -> Any:
-    """Of a config.yaml, as it was read."""
+    """Put the private values back into the plain values that were read from a run's config.yaml."""
     private = _read(folder) if any(privacy.marked(written)) else None
     return privacy.restore_plain(written, msgspec.to_builtins(private)) if private else written
 
@@ -34,7 +37,7 @@ def restore_settings(written: Any, folder: Path) -> Any:
 def _read(folder: Path) -> Config | None:
     try:
         return msgspec.json.decode((folder / FILE).read_bytes(), type=Config)
-    except OSError:  # there is none, or it is another user's
+    except OSError:  # the file is missing, or it belongs to another user
         return None
     except ValueError as error:
         raise InputError(

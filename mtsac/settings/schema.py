@@ -1,6 +1,7 @@
-"""Every setting, with its type, range, meaning and general default.
+"""Every setting, with its type, range, description and plain default.
 
-A recipe overrides these general defaults. `config/defaults.py` chooses it.
+A recipe overrides the plain defaults, and `config/defaults.py` chooses the recipe. The descriptions are Markdown:
+`tests/settings_tables.py` copies them into docs/reference/configuration.md.
 """
 
 from collections.abc import Mapping, Sequence
@@ -11,11 +12,12 @@ from msgspec import Meta, Struct, convert, field, structs
 
 
 def doc(text: str) -> Meta:
+    """Describe a setting that a resumed run may change."""
     return Meta(description=text)
 
 
 def fixed(text: str) -> Meta:
-    """As `doc`, for a setting that the stored state or the scores depend on, so that a resume cannot change it."""
+    """Describe a setting that a resumed run must keep, because its saved state or its scores depend on the value."""
     return Meta(description=text, extra={"fixed": True})
 
 
@@ -27,26 +29,28 @@ NonNegative = Annotated[float, Meta(ge=0, le=1e15)]
 Fraction = Annotated[float, Meta(ge=0, le=1)]
 Width = Annotated[int, Meta(ge=1, le=16384)]
 Widths = Annotated[tuple[Width, ...], Meta(min_length=1, max_length=16)]
-Few = Annotated[int, Meta(ge=1, le=16)]
-Processes = Annotated[int, Meta(ge=0, le=1024)]
-Parts = Annotated[tuple[str, ...], Meta(min_length=1)]
-Bound = float | tuple[float, ...]  # of all of an action's dimensions, or of each
-ENDLESS = 10**12  # steps, under a budget of minutes
+SmallCount = Annotated[int, Meta(ge=1, le=16)]
+ProcessCount = Annotated[int, Meta(ge=0, le=1024)]
+ObservationKeys = Annotated[tuple[str, ...], Meta(min_length=1)]
+Bound = float | tuple[float, ...]  # one bound for all dimensions, or one for each dimension
+ENDLESS = 10**12  # the budget in steps of a run that has only a budget in minutes
 MAX_EPISODE_STEPS = 100_000
 EpisodeSteps = Annotated[int, Meta(ge=1, le=MAX_EPISODE_STEPS)]
 
 
 class Section(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
-    pass
+    """The base class of a group of settings. A group cannot be changed, and it refuses unknown keys."""
 
 
 class Wrapper(Section, frozen=True):
-    kind: str = field(name="class")
+    """A Gymnasium wrapper that is put around a task's environment."""
+
+    kind: str = field(name="class")  # as module:Class
     kwargs: dict[str, Any] = field(default_factory=dict)
 
 
 class DeclaredArray(Section, frozen=True):
-    """An array of an external task, or with `choices`, its discrete actions."""
+    """The shape, type and bounds of an external task's observation or action. `choices` declares discrete actions."""
 
     shape: tuple[Annotated[int, Meta(ge=1)], ...] = ()
     dtype: str = "float32"
@@ -56,88 +60,97 @@ class DeclaredArray(Section, frozen=True):
 
 
 class External(Section, frozen=True):
-    """A task that mtsac never builds, probes or steps."""
+    """The spaces and the time limit of a task that runs in a user's own loop. mtsac never builds or steps that task."""
 
-    observation: dict[str, Any]  # one `DeclaredArray`, or several by name
+    observation: dict[str, Any]  # one `DeclaredArray`, or one for each observation key
     action: DeclaredArray
     max_steps: EpisodeSteps
 
     @property
     def parts(self) -> dict[str, DeclaredArray]:
-        """An observation that is one array has the name ""."""
-        is_one = not all(isinstance(value, dict) for value in self.observation.values())
-        return convert({"": self.observation} if is_one else self.observation, dict[str, DeclaredArray])
+        """Return the declared array of each observation key. An observation that is one array has the key ""."""
+        has_keys = all(isinstance(value, dict) for value in self.observation.values())
+        return convert(self.observation if has_keys else {"": self.observation}, dict[str, DeclaredArray])
 
 
 class Task(Section, frozen=True):
+    """One entry of `tasks`: how to make a task's environment, and when to train on the task."""
+
     name: Annotated[str, Meta(max_length=200)]
-    suite: str  # a part
-    gym: str | None = None  # the id, in the Gymnasium suite
-    dmc: str | None = None  # domain-task, in DeepMind Control
-    vector: str | None = None  # what makes a batched simulator, as module:callable
+    suite: str  # the plug-in that makes the environment
+    gym: str | None = None  # a Gymnasium id
+    dmc: str | None = None  # a DeepMind Control task, as domain-task
+    vector: str | None = None  # the function that makes a batched simulator, as module:callable
     kwargs: dict[str, Any] = field(default_factory=dict)
     wrappers: tuple[Wrapper, ...] = ()  # innermost first
-    instances: Literal[1] | None = None  # hardware, which is made once and then served as an external task
+    instances: Literal[1] | None = None  # 1 marks hardware, which is made once and then treated as an external task
     external: External | None = None
-    collect: bool | tuple[Count, Count | None] = True  # always, never, or from one step of the run up to another
-    acts_as: str | None = field(name="as", default=None)  # whose head plays a task that is never collected
-    # A new run fills these in from the task as it is made, where its entry does not.
-    return_range: tuple[float, float] | None = None  # what counts as 0 and as 1
-    success_at: Literal["any", "last"] | None = None  # of an episode's steps
-    action_range: tuple[Bound, Bound] | None = None  # in which the policy acts, where that is not the task's bounds
-    unwrap: tuple[str, ...] | None = None  # the classes of the wrappers that are taken off, by name
-    keeps_state: bool | None = None  # from one episode to the next, so that each scored one needs a new instance
-    observation_keys: tuple[str, ...] | None = None  # of a Dict observation, in the order in which the policy has them
+    collect: bool | tuple[Count, Count | None] = True  # always, never, or between two steps of the run
+    acts_as: str | None = field(name="as", default=None)  # if never collected: the task whose head acts in this task
+    # Where the entry leaves out one of the fields below, a new run makes the task and fills the field in.
+    return_range: tuple[float, float] | None = None  # the returns that give the normalised scores 0 and 1
+    success_at: Literal["any", "last"] | None = None  # the steps of an episode at which a success counts
+    action_range: tuple[Bound, Bound] | None = None  # the policy's action bounds, if they differ from the task's
+    unwrap: tuple[str, ...] | None = None  # the class names of the wrappers to remove
+    keeps_state: bool | None = None  # an episode depends on earlier ones, so each scored one needs a new environment
+    observation_keys: tuple[str, ...] | None = None  # the keys of a Dict observation, in the policy's order
 
     @property
     def id(self) -> str:
-        """What its suite makes it by."""
+        """Return the name by which the task's suite makes it."""
         return self.gym or self.dmc or self.vector or self.name
 
     @property
     def is_external(self) -> bool:
+        """Return whether the task runs on hardware or in a user's own loop."""
         return bool(self.external or self.instances)
 
     @property
     def turn(self) -> range:
-        """The steps of the run during which it is collected."""
-        first, last = self.collect if isinstance(self.collect, tuple) else (0, None if self.collect else 0)
-        return range(first, 10**15 if last is None else last)
+        """Return the task's phase, which is the range of the run's steps during which the task is collected."""
+        if self.collect is False:
+            return range(0)
+        first, end = (0, None) if self.collect is True else self.collect
+        return range(first, 10**15 if end is None else end)
 
     @property
     def served_by(self) -> str:
-        """The suite that answers for it in a run."""
+        """Return the suite that handles the task during a run. For hardware, that is the suite `external`."""
         return "external" if self.is_external else self.suite
 
     def filled_from(self, other: "Task") -> "Task":
+        """Return a copy in which each field of `PROBED` that is None has the value from `other`."""
         return structs.replace(self, **{key: getattr(other, key) for key in PROBED if getattr(self, key) is None})
 
 
+# The fields of a `Task` that a new run fills in by making the task.
 PROBED = "return_range", "success_at", "action_range", "unwrap", "keeps_state", "observation_keys", "external"
 
 
 def count_collected(tasks: Sequence[Task]) -> int:
+    """Count the tasks that are trained on. The result is at least 1."""
     return sum(bool(task.collect) for task in tasks) or 1
 
 
 def take_turns(tasks: Sequence[Task]) -> bool:
+    """Return whether the tasks form a sequence, in which some task is collected only during its own phase."""
     return any(isinstance(task.collect, tuple) for task in tasks)
 
 
 class Source(Section, frozen=True):
-    """Of demonstrations: a dataset, or so many episodes a task from the suite's experts."""
+    """One entry of `demonstrations`: a dataset, or episodes from a suite's scripted experts."""
 
     path: str | None = None
     task: str | None = None
     keys: dict[str, str | tuple[str, ...]] = field(default_factory=dict)
-    scripted: Annotated[int, Meta(ge=1, le=10_000)] | None = None
+    scripted: Annotated[int, Meta(ge=1, le=10_000)] | None = None  # the number of episodes for each task
 
 
 class OwnRecipe(Section, frozen=True):
-    """The content of a user's recipe file. A config carries it, so that the file is read only once."""
+    """The content of a user's recipe file. A config carries this copy, so that the file is read only once."""
 
     path: str
-    base: str | None  # the shipped recipe that it builds on. None: chosen by the tasks.
+    base: str | None  # the shipped recipe that this recipe builds on. With None, the tasks choose the base.
     settings: dict[str, Any]  # by dotted key
 
     @property
@@ -146,306 +159,623 @@ class OwnRecipe(Section, frozen=True):
 
 
 class MetaWorldSettings(Section, frozen=True):
+    """The section `metaworld`: the rewards, goals and cameras of Meta-World's tasks."""
+
     reward_version: Annotated[
         Literal["v1", "v2", "sparse"],
-        fixed("Which of Meta-World's reward functions runs. `sparse` pays v2's success flag."),
+        fixed("Which of Meta-World's reward functions is used. With `sparse`, the reward is v2's success flag."),
     ] = "v2"
-    goals: Annotated[Literal["varied", "fixed"], fixed("50 goals for each task, or only the first.")] = "varied"
+    goals: Annotated[
+        Literal["varied", "fixed"], fixed("`varied` gives each task 50 goals. `fixed` uses only the first of them.")
+    ] = "varied"
     goal_seed: Annotated[
-        Seed, fixed("Draws the goals, as in `metaworld.MT10(seed)`, and other suites' start states. Default: `seed`.")
+        Seed,
+        fixed(
+            "The seed of Meta-World's goals, as in `metaworld.MT10(seed)`. It also seeds the start states of other "
+            "suites. Default: the value of `seed`."
+        ),
     ] = 0
     protocol: Annotated[
         Literal["fast", "standard"],
         fixed(
-            "`standard`: an action at every step, from the raw observation and the task's index. It adds to the recipe."
+            "With `standard`, the policy acts at every step and sees only the raw observation and the task's index, "
+            "as in published work. `fast` allows an action repeat and derived features. Each has its own defaults."
         ),
     ] = "fast"
-    lean: Annotated[bool, doc("Use lean stepping. `false` forces stock Meta-World and DeepMind Control.")] = True
+    lean: Annotated[
+        bool,
+        doc(
+            "Use lean stepping, which is mtsac's faster way to step Meta-World and DeepMind Control. `false` uses "
+            "those packages' own environments."
+        ),
+    ] = True
     cameras: Annotated[
         tuple[str, ...],
-        fixed("[Those](cameras.md#meta-world) that the policy sees through, besides feeling its `hand`."),
+        fixed(
+            "The [cameras](../guides/cameras.md) whose images the policy sees. With cameras, the policy also gets the "
+            "observation key `hand`, and not the state."
+        ),
     ] = ()
-    image_size: Annotated[int, Meta(ge=8, le=1024), fixed("Of the cameras' square frames, in pixels.")] = 64
+    image_size: Annotated[
+        int, Meta(ge=8, le=1024), fixed("The width and height of each camera's images, in pixels.")
+    ] = 64
     look: Annotated[
-        Literal["plain", "stock"], fixed("`plain` draws no shadows, reflections, textures or arm, and is far faster.")
+        Literal["plain", "stock"],
+        fixed(
+            "How the cameras' images are drawn. `plain` leaves out shadows, reflections, textures and the arm, and is "
+            "far faster. `stock` is Meta-World's own look."
+        ),
     ] = "plain"
 
 
 class PolicySettings(Section, frozen=True):
-    action_repeat: Annotated[int, Meta(ge=1, le=100), fixed("Simulator steps for which an action is held.")] = 1
+    """The section `policy`: what the policy sees, and how often it acts."""
+
+    action_repeat: Annotated[
+        int,
+        Meta(ge=1, le=100),
+        fixed("Each action is held for this many simulator steps. One such choice of the policy is called a decision."),
+    ] = 1
     features: Annotated[
         Literal["raw", "motion"],
-        fixed("`motion` (Meta-World only): the frame, its change, the goal and two relative positions."),
+        fixed(
+            "What the networks get from an observation. `raw` is the observation itself. `motion` is for Meta-World: "
+            "the current state, its change since the previous step, the goal and two relative positions."
+        ),
     ] = "raw"
-    normalize: Annotated[bool, fixed("Standardise features by each task's running statistics.")] = True
-    sees: Annotated[Parts | None, fixed("The parts of a Dict observation that the actor gets. null: all.")] = None
+    normalize: Annotated[
+        bool, fixed("Standardise the features by each task's running mean and standard deviation.")
+    ] = True
+    sees: Annotated[
+        ObservationKeys | None, fixed("The keys of a Dict observation that the actor gets. null gives it every key.")
+    ] = None
     image_size: Annotated[
-        int, Meta(ge=8, le=4096), fixed("An image with a longer side is scaled down, inside the policy.")
+        int,
+        Meta(ge=8, le=4096),
+        fixed("The policy scales an image down if one of its sides is longer than this many pixels."),
     ] = 96
 
 
 class NetworkSettings(Section, frozen=True):
+    """The section `network`: the architecture of the actor and the critics."""
+
     family: Annotated[
         str,
         fixed(
-            "`mlp`, `multihead`, `separate`, `soft_modules`, `paco`, `moore`, `care`, `film`, "
-            "or your own as `module:Class`."
+            "The [architecture](methods.md#networks) of the networks: `mlp`, `multihead`, `separate`, `soft_modules`, "
+            "`paco`, `moore`, `care`, `film`, or your own as `module:Class`."
         ),
     ] = "multihead"
-    hidden: Annotated[Widths, fixed("Hidden widths; for `soft_modules`, those of the observation encoder.")] = (
+    hidden: Annotated[
+        Widths,
+        fixed(
+            "The widths of the actor's hidden layers. For `soft_modules`, these are the layers of the observation "
+            "encoder."
+        ),
+    ] = (
         128,
         128,
     )
-    critic_hidden: Annotated[Widths | None, fixed("The critics' `hidden`. null: the same as the actor's.")] = None
-    layer_norm: Annotated[bool, fixed("LayerNorm, without affine, before each hidden ReLU.")] = True
-    module_layers: Annotated[int, Meta(ge=2, le=16), fixed("`soft_modules`: layers of modules.")] = 2
-    modules: Annotated[Few, fixed("`soft_modules`: modules in each layer.")] = 2
-    module_width: Annotated[Width, fixed("`soft_modules`: width of a module.")] = 256
-    router_hidden: Annotated[Widths, fixed("`soft_modules`: hidden widths of the routing network.")] = (256, 256)
-    kwargs: Annotated[dict[str, Any], fixed("The family's own keyword arguments.")] = field(default_factory=dict)
-    critic_family: Annotated[str | None, fixed("The critics' `family`, where it differs from the actor's.")] = None
+    critic_hidden: Annotated[
+        Widths | None,
+        fixed("The widths of the critics' hidden layers. null makes the critics follow `network.hidden`."),
+    ] = None
+    layer_norm: Annotated[
+        bool, fixed("Apply LayerNorm, without a learned scale or shift, before each hidden ReLU.")
+    ] = True
+    module_layers: Annotated[int, Meta(ge=2, le=16), fixed("For `soft_modules`: the number of layers of modules.")] = 2
+    modules: Annotated[SmallCount, fixed("For `soft_modules`: the number of modules in each layer.")] = 2
+    module_width: Annotated[Width, fixed("For `soft_modules`: the width of each module.")] = 256
+    router_hidden: Annotated[
+        Widths, fixed("For `soft_modules`: the widths of the routing network's hidden layers.")
+    ] = (256, 256)
+    kwargs: Annotated[dict[str, Any], fixed("Keyword arguments for the class that `network.family` names.")] = field(
+        default_factory=dict
+    )
+    critic_family: Annotated[str | None, fixed("The architecture of the critics. null uses `network.family`.")] = None
     critic_kwargs: Annotated[
-        dict[str, Any] | None, fixed("The critics' `kwargs`. Without a `critic_family`, the default is the actor's.")
+        dict[str, Any] | None,
+        fixed(
+            "Keyword arguments for the critics' class. null uses `network.kwargs`, unless `network.critic_family` is "
+            "set."
+        ),
     ] = None
     encoder: Annotated[
-        str | None, fixed("Turns images into numbers: `conv`, or your own as `module:Class`. null flattens them.")
+        str | None,
+        fixed(
+            "The network that turns an image into features: `conv`, or your own as `module:Class`. null flattens the "
+            "image instead."
+        ),
     ] = "conv"
-    encoder_kwargs: Annotated[dict[str, Any], fixed("Its keyword arguments.")] = field(default_factory=dict)
+    encoder_kwargs: Annotated[dict[str, Any], fixed("Keyword arguments for the encoder.")] = field(default_factory=dict)
+
+    @property
+    def critic_widths(self) -> tuple[int, ...]:
+        """Return the widths of the critics' hidden layers, also if `critic_hidden` is None."""
+        return self.critic_hidden or self.hidden
 
 
 class TrainSettings(Section, frozen=True):
-    total_steps: Annotated[Size, doc("Budget in simulator steps over all tasks, repeated frames included.")] = 100_000
-    max_minutes: Annotated[Positive | None, doc("Budget in wall time, added up over resumes.")] = None
+    """The section `train`: the budget, the pace of updates, exploration, and what a run starts from."""
+
+    total_steps: Annotated[
+        Size, doc("The budget in simulator steps, summed over all tasks. Every step of a repeated action counts.")
+    ] = 100_000
+    max_minutes: Annotated[
+        Positive | None,
+        doc(
+            "The budget in minutes of wall-clock time, summed over resumes. Training ends when either budget is spent."
+        ),
+    ] = None
     stop_at: Annotated[
         float | None,
         doc(
-            "Training ends when the best version has this normalised score, else success rate, else return, "
-            "and its suite's official plan confirms it."
+            "End training when the best version reaches this score. The score is the normalised score if there is "
+            "one, else the success rate, else the return. If the suite has an official evaluation, that must confirm "
+            "the score."
         ),
     ] = None
-    warmup_steps: Annotated[Count, doc("Steps of random actions before the first update.")] = 1000
-    offline_updates: Annotated[Count, doc("Updates on the demonstrations alone, before the first step.")] = 0
-    updates_per_step: Annotated[NonNegative, doc("Critic updates for each simulator step.")] = 0.5
+    warmup_steps: Annotated[Count, doc("The number of steps with random actions before the first update.")] = 1000
+    offline_updates: Annotated[
+        Count, doc("The number of updates on the demonstrations alone, before the first step is collected.")
+    ] = 0
+    updates_per_step: Annotated[
+        NonNegative, doc("The number of critic updates for each simulator step (the update-to-data ratio).")
+    ] = 0.5
     spare_updates_per_step: Annotated[
-        NonNegative, doc("Further ones, which the learner makes only while it would otherwise wait for collectors.")
+        NonNegative,
+        doc(
+            "Up to this many extra updates for each simulator step. The learner makes them only while it would "
+            "otherwise wait for the collectors."
+        ),
     ] = 0.0
     episode_steps: Annotated[
         EpisodeSteps,
-        doc("A training episode is cut, and bootstrapped, here. A task's longer time limit lifts the default."),
+        doc(
+            "A training episode is truncated after this many steps, and its value is bootstrapped. The default rises "
+            "to a task's time limit if that is longer."
+        ),
     ] = 10_000
     balance: Annotated[
         Literal["even", "success"],
         doc(
-            "`success` collects and samples each task in proportion to 1.25 minus its training success, "
-            "or normalised return."
+            "How collection and batches are shared among the tasks. `even` gives equal shares. `success` weighs each "
+            "task by 1.25 minus its training success rate (or its normalised return), so that failing tasks get more."
         ),
     ] = "even"
     guided_share: Annotated[
-        Fraction, doc("Share of a failing task's episodes in which a solved task's policy acts for a while.")
+        Fraction,
+        doc(
+            "In up to this share of a failing task's episodes, the policy acts for a while as it would in a task that "
+            "it has solved."
+        ),
     ] = 0.0
     pushed_share: Annotated[
-        Fraction, doc("Share of a stuck task's episodes in which random offsets are held on the action.")
+        Fraction,
+        doc(
+            "In this share of a stuck task's episodes, random offsets are added to the actions for a while. A task is "
+            "stuck if it rarely succeeds after 100 episodes."
+        ),
     ] = 0.0
     noise_hold: Annotated[
-        float, Meta(ge=1, le=1000), doc("Decisions for which a collector keeps its noise, on average.")
+        float,
+        Meta(ge=1, le=1000),
+        doc(
+            "Exploration keeps each draw of its noise for this many decisions, on average. 1 draws new noise for "
+            "every decision."
+        ),
     ] = 1.0
     final_learning_rate: Annotated[
-        Fraction, doc("Learning rates fall linearly to this share of themselves over the budget.")
+        Fraction,
+        doc(
+            "Each learning rate falls linearly over the budget, to this share of its first value. 1 keeps the rates "
+            "constant."
+        ),
     ] = 1.0
     device: Annotated[
-        str, doc("`auto` (CUDA where there is one, unless `deterministic`), `cpu`, `cuda` or `cuda:N`.")
+        str,
+        doc(
+            "Where the learner runs: `auto`, `cpu`, `cuda` or `cuda:N`. `auto` uses CUDA if it is available, unless "
+            "`train.deterministic` is set."
+        ),
     ] = "auto"
     compile: Annotated[
-        bool | Literal["auto"], doc("Compile the update. `auto` does unless the run is too short to repay it.")
+        bool | Literal["auto"],
+        doc(
+            "Compile the update, which makes it faster. `auto` compiles unless the run is too short to win back the "
+            "time."
+        ),
     ] = "auto"
     precision: Annotated[
         Literal["auto", "float32", "bfloat16"],
-        doc("Of the compiled update's matrix products. `auto` is `bfloat16` on CPUs that have it in hardware."),
+        doc(
+            "The precision of matrix products in the compiled update. `auto` uses `bfloat16` on CPUs that support it "
+            "in hardware."
+        ),
     ] = "auto"
     threads: Annotated[
-        int, Meta(ge=1, le=1024), doc("The most that the learner uses. Default: half of the CPUs, up to 4.")
+        int,
+        Meta(ge=1, le=1024),
+        doc("The largest number of threads that the learner uses. Default: half of the CPUs, up to 4."),
     ] = 1
-    deterministic: Annotated[bool, doc("Lock-step schedule: one seed and worker count, one final digest.")] = False
-    publish_every: Annotated[Size, doc("Collectors get a new version after at least this many updates.")] = 20
-    max_debt: Annotated[Size, doc("Collectors wait while the learner owes more updates than this.")] = 200
-    save_every_seconds: Annotated[Positive, doc("How often the resume state is saved.")] = 120.0
+    deterministic: Annotated[
+        bool,
+        doc(
+            "Collect and learn in lock step. The same seed and the same number of workers then give the same final "
+            "weights."
+        ),
+    ] = False
+    publish_every: Annotated[Size, doc("The collectors get new weights after at least this many updates.")] = 20
+    max_debt: Annotated[
+        Size,
+        doc("The collectors wait while the learner is more than this many updates behind `train.updates_per_step`."),
+    ] = 200
+    save_every_seconds: Annotated[Positive, doc("How often the run saves the state that a resume continues from.")] = (
+        120.0
+    )
     teacher: Annotated[
-        str | None, fixed("A checkpoint that [labels](cameras.md#a-teacher) the run's own episodes with its actions.")
+        str | None,
+        fixed(
+            "A checkpoint to imitate. This [teacher](../guides/cameras.md) labels the run's own episodes with the "
+            "actions that it would take."
+        ),
     ] = None
-    init_from: Annotated[str | None, fixed("A checkpoint whose policy a new run starts from.")] = None
+    init_from: Annotated[
+        str | None, fixed("A checkpoint whose policy a new run starts from. `--init-from` sets this.")
+    ] = None
     init_critics: Annotated[
-        bool, fixed("Also take the critics and temperatures. `init_from` must then be a run folder with its `resume/`.")
+        bool,
+        fixed(
+            "Also start from that run's critics and temperatures. `train.init_from` must then be a run folder that "
+            "has its `resume/` folder."
+        ),
     ] = False
     init_tasks: Annotated[
         dict[str, str],
-        fixed("For a task of this run, the task in `init_from` that it starts as. Default: the one of its name."),
+        fixed(
+            "Maps a task of this run to the task in `train.init_from` whose weights it starts with. Other tasks are "
+            "matched by name."
+        ),
     ] = field(default_factory=dict)
     actor_freeze_updates: Annotated[
         Count | None,
         doc(
-            "With `init_from`, the actor waits so many updates for its new critics. "
-            "null: 2,000, or a quarter of the run if that is less; 0 with `init_critics`."
+            "With `train.init_from`, the actor is frozen for this many updates while its new critics learn. null "
+            "means 2,000, or a quarter of the run if that is less. With `train.init_critics`, null means 0."
         ),
     ] = None
 
     @property
     def planned_updates(self) -> float:
+        """Return the number of updates that the budget in steps pays for, without spare updates."""
         return max(self.total_steps - self.warmup_steps, 0) * self.updates_per_step + self.offline_updates
 
     def progress(self, steps: int, seconds: float) -> float:
-        """Of whichever budget is further spent, from 0 to 1."""
-        return min(1.0, max(steps / self.total_steps, seconds / 60 / self.max_minutes if self.max_minutes else 0.0))
+        """Return the share of the budget that is spent, from 0 to 1. Of the two budgets, the larger share counts."""
+        share_of_minutes = seconds / 60 / self.max_minutes if self.max_minutes else 0.0
+        return min(1.0, max(steps / self.total_steps, share_of_minutes))
 
     def learning_rate_share(self, progress: float) -> float:
+        """Return the factor on every learning rate when the share `progress` of the budget is spent."""
         return 1 - (1 - self.final_learning_rate) * progress
 
 
 class SacSettings(Section, frozen=True):
-    batch_size: Annotated[int, Meta(ge=1, le=2**20), doc("Transitions in an update, over all tasks.")] = 256
+    """The section `sac`: the hyperparameters of SAC and of every other off-policy algorithm."""
+
+    batch_size: Annotated[
+        int, Meta(ge=1, le=2**20), doc("The number of transitions in one update, summed over all tasks.")
+    ] = 256
     replay_size: Annotated[
-        Size, fixed("Stored transitions for each task. The default takes at most a quarter of the memory.")
+        Size,
+        fixed(
+            "The number of transitions that the replay buffer holds for each task. The default shrinks to fit a "
+            "quarter of the memory."
+        ),
     ] = 200_000
     discount: Annotated[
         float,
         Meta(ge=0, lt=1),
         fixed(
-            "For each decision, not each simulator step. The default follows the tasks' time limits, if all have one."
+            "The discount factor. It applies once for each decision, and not for each simulator step. The default "
+            "follows the tasks' time limits, if every task has one."
         ),
     ] = 0.99
-    n_step: Annotated[Few, fixed("Decisions whose rewards a target sums before it bootstraps.")] = 1
-    actor_learning_rate: Annotated[Positive, doc("Of the actor.")] = 1e-3
-    critic_learning_rate: Annotated[Positive, doc("Of the critics.")] = 1e-3
-    temperature_learning_rate: Annotated[NonNegative, doc("Of the log-temperatures.")] = 1e-3
-    initial_temperature: Annotated[Positive, doc("Each task's temperature at the start.")] = 0.1
+    n_step: Annotated[
+        SmallCount,
+        fixed("The n of n-step returns: a target sums the rewards of this many decisions before it bootstraps."),
+    ] = 1
+    actor_learning_rate: Annotated[Positive, doc("The learning rate of the actor.")] = 1e-3
+    critic_learning_rate: Annotated[Positive, doc("The learning rate of the critics.")] = 1e-3
+    temperature_learning_rate: Annotated[
+        NonNegative, doc("The learning rate of each task's log-temperature. 0 keeps the temperatures constant.")
+    ] = 1e-3
+    initial_temperature: Annotated[
+        Positive, doc("Each task's temperature at the start. The temperature is the weight of the entropy bonus.")
+    ] = 0.1
     target_entropy: Annotated[
         float,
         Meta(ge=-100, lt=0.69),
-        doc("For each action dimension, below 0.69. For n discrete actions it stands for log n · exp(this) / 2."),
+        doc(
+            "The entropy that the temperature is tuned to reach, for each action dimension. For n discrete actions, a "
+            "value h gives the target log(n) · exp(h) / 2."
+        ),
     ] = -1.0
     entropy_decline: Annotated[
         float, Meta(ge=0, le=100), doc("The target entropy falls linearly by this much over the budget.")
     ] = 0.0
-    tau: Annotated[float, Meta(gt=0, le=1), doc("How far the target critics move at each update.")] = 0.01
-    actor_every: Annotated[int, Meta(ge=1, le=64), doc("Critic updates for each actor update.")] = 2
-    twin_value: Annotated[Literal["min", "mean"], doc("How the critics' values are combined.")] = "min"
-    critic_loss: Annotated[Literal["mse", "huber"], doc("The loss on the temporal difference.")] = "mse"
-    max_grad_norm: Annotated[Positive | None, doc("Clips each network's gradient.")] = None
-    reward_scale: Annotated[Positive, fixed("Multiplies every reward.")] = 1.0
+    tau: Annotated[
+        float,
+        Meta(gt=0, le=1),
+        doc("The Polyak coefficient: at each update, the target networks move this share of the way to the critics."),
+    ] = 0.01
+    actor_every: Annotated[int, Meta(ge=1, le=64), doc("The number of critic updates for each actor update.")] = 2
+    twin_value: Annotated[
+        Literal["min", "mean"],
+        doc("How the critics' values are combined into one value: by their minimum or by their mean."),
+    ] = "min"
+    critic_loss: Annotated[Literal["mse", "huber"], doc("The loss on the critics' TD error.")] = "mse"
+    max_grad_norm: Annotated[
+        Positive | None, doc("Each network's gradient is clipped to this norm. null clips nothing.")
+    ] = None
+    reward_scale: Annotated[Positive, fixed("Every reward is multiplied by this number.")] = 1.0
     normalize_rewards: Annotated[
-        bool, fixed("Divide by the task's highest mean reward of any episode so far (at least 0.1).")
+        bool,
+        fixed(
+            "Divide each task's rewards by the highest mean reward that one of its episodes has had so far. The "
+            "divisor is at least 0.1."
+        ),
     ] = False
     normalize_returns: Annotated[
-        bool, fixed("Otherwise, scale each task's rewards so that its largest discounted return so far is 10.")
+        bool,
+        fixed(
+            "Scale each task's rewards so that its largest discounted return so far is 10. If `sac.normalize_rewards` "
+            "is set, that setting applies instead."
+        ),
     ] = False
     success_weight: Annotated[
         float,
         Meta(ge=1, le=1e6),
-        doc("The sampler `success` draws successes up to this many times as often, until they are 30% of a task's."),
+        doc(
+            "The sampler `success` draws the transitions of successful episodes up to this many times as often as "
+            "other transitions. It raises their share of a task's batch to 30% at most."
+        ),
     ] = 1.0
     imitation: Annotated[
         NonNegative,
-        doc("Weight of the squared error to a demonstration's, correction's or teacher's action in the actor's loss."),
+        doc(
+            "The weight of behaviour cloning in the actor's loss. That term is the squared error to the action of a "
+            "demonstration, a correction or a teacher."
+        ),
     ] = 0.0
-    temperature_weights: Annotated[bool, doc("Weigh each task's losses by N · softmax(-log temperature).")] = False
-    rescale_extremes: Annotated[bool, fixed("Standardise features however little they vary.")] = True
+    temperature_weights: Annotated[
+        bool,
+        doc(
+            "Weigh each task's losses by N · softmax(-log temperature), where N is the number of tasks. A task with a "
+            "low temperature then counts more, as in Soft Modularization."
+        ),
+    ] = False
+    rescale_extremes: Annotated[
+        bool,
+        fixed(
+            "With `policy.normalize`, standardise a feature however little it varies. `false` puts a floor under its "
+            "standard deviation."
+        ),
+    ] = True
     hindsight: Annotated[
         int,
         Meta(ge=0, le=16),
-        doc("Goals drawn for each real one, on tasks with Gymnasium's goal interface. Default, if any has it: 4."),
+        doc(
+            "The number of [relabelled goals](#hindsight) that are drawn for each real goal (hindsight experience "
+            "replay). Default: 4 if a task has Gymnasium's goal interface."
+        ),
     ] = 0
-    critics: Annotated[Few, fixed("How many critics are trained.")] = 2
-    critics_see: Annotated[Parts | None, fixed("The parts that they get. null: those that the policy sees.")] = None
+    critics: Annotated[SmallCount, fixed("The number of critics in the ensemble.")] = 2
+    critics_see: Annotated[
+        ObservationKeys | None,
+        fixed("The keys of a Dict observation that the critics get. null gives them the keys that the actor gets."),
+    ] = None
     objective: Annotated[
         str,
-        fixed("The losses: `sac` for the algorithm's, `categorical`, or your own `mtsac.Objective` as `module:Class`."),
+        fixed(
+            "The losses: `sac` for the algorithm's own, `categorical` for [distributional "
+            "critics](methods.md#categorical-critics), or your own `mtsac.Objective` as `module:Class`."
+        ),
     ] = "sac"
-    objective_kwargs: Annotated[dict[str, Any], doc("Its keyword arguments.")] = field(default_factory=dict)
-    optimizer: Annotated[str, fixed("`adam`, `adamw`, or your own `mtsac.Optimizer` as `module:Class`.")] = "adam"
-    optimizer_kwargs: Annotated[dict[str, Any], doc("Its keyword arguments.")] = field(default_factory=dict)
-    sampler: Annotated[str, doc("`success`, `uniform`, `prioritized`, or your own `mtsac.Sampler`.")] = "success"
-    sampler_kwargs: Annotated[dict[str, Any], doc("Its keyword arguments.")] = field(default_factory=dict)
+    objective_kwargs: Annotated[dict[str, Any], doc("Keyword arguments for the objective.")] = field(
+        default_factory=dict
+    )
+    optimizer: Annotated[
+        str, fixed("The optimiser: `adam`, `adamw`, or your own `mtsac.Optimizer` as `module:Class`.")
+    ] = "adam"
+    optimizer_kwargs: Annotated[dict[str, Any], doc("Keyword arguments for the optimiser.")] = field(
+        default_factory=dict
+    )
+    sampler: Annotated[
+        str,
+        doc(
+            "How batches are drawn from the replay buffer: `success`, `uniform`, `prioritized`, or your own "
+            "`mtsac.Sampler` as `module:Class`."
+        ),
+    ] = "success"
+    sampler_kwargs: Annotated[dict[str, Any], doc("Keyword arguments for the sampler.")] = field(default_factory=dict)
     gradient_rule: Annotated[
-        str, fixed("Combines the tasks' gradients: `mean`, `pcgrad`, `cagrad`, `famo`, or your own as `module:Class`.")
+        str,
+        fixed(
+            "How the tasks' gradients are combined: `mean`, `pcgrad`, `cagrad`, `famo`, or your own "
+            "`mtsac.GradientRule` as `module:Class`."
+        ),
     ] = "mean"
-    gradient_rule_kwargs: Annotated[dict[str, Any], doc("Its keyword arguments.")] = field(default_factory=dict)
+    gradient_rule_kwargs: Annotated[dict[str, Any], doc("Keyword arguments for the gradient rule.")] = field(
+        default_factory=dict
+    )
     gradient_rule_for: Annotated[
-        Literal["both", "actor", "critics"], doc("Whose gradients it combines. The other's are averaged.")
+        Literal["both", "actor", "critics"],
+        doc("The networks whose gradients the rule combines. The gradients of the other networks are averaged."),
     ] = "both"
 
 
 class A3cSettings(Section, frozen=True):
-    rollout_steps: Annotated[int, Meta(ge=1, le=100_000), doc("Most decisions behind one gradient.")] = 32
-    discount: Annotated[Fraction, fixed("For each decision.")] = 0.99
-    gae_lambda: Annotated[Fraction, doc("GAE's λ; 1 gives plain n-step returns.")] = 0.95
-    entropy_weight: Annotated[NonNegative, doc("Of the entropy bonus in the loss.")] = 0.01
-    value_weight: Annotated[NonNegative, doc("Of the critic's squared error in the loss.")] = 0.5
-    reward_scale: Annotated[Positive, fixed("Multiplies every reward.")] = 1.0
-    max_grad_norm: Annotated[Positive | None, doc("Clips the gradient of each optimiser step.")] = 1.0
-    optimizer: Annotated[Literal["adam", "rmsprop"], fixed("The one optimiser, in the trainer.")] = "adam"
-    learning_rate: Annotated[Positive, doc("At the start; see `train.final_learning_rate`.")] = 7e-4
-    max_staleness: Annotated[Count, doc("A gradient from more optimiser steps ago is rejected.")] = 32
-    pushes_per_step: Annotated[int, Meta(ge=1, le=4096), doc("Gradients that make one optimiser step.")] = 1
-    combine: Annotated[Literal["mean", "sum"], doc("How those gradients are combined.")] = "mean"
+    """The section `a3c`: the hyperparameters of A3C."""
+
+    rollout_steps: Annotated[
+        int, Meta(ge=1, le=100_000), doc("A worker computes one gradient from at most this many decisions.")
+    ] = 32
+    discount: Annotated[Fraction, fixed("The discount factor. It applies once for each decision.")] = 0.99
+    gae_lambda: Annotated[Fraction, doc("The λ of generalised advantage estimation. 1 gives plain n-step returns.")] = (
+        0.95
+    )
+    entropy_weight: Annotated[NonNegative, doc("The weight of the entropy bonus in the loss.")] = 0.01
+    value_weight: Annotated[NonNegative, doc("The weight of the critic's squared error in the loss.")] = 0.5
+    reward_scale: Annotated[Positive, fixed("Every reward is multiplied by this number.")] = 1.0
+    max_grad_norm: Annotated[
+        Positive | None, doc("The gradient of each optimiser step is clipped to this norm. null clips nothing.")
+    ] = 1.0
+    optimizer: Annotated[
+        Literal["adam", "rmsprop"],
+        fixed("The optimiser. It runs in the trainer, and applies the gradients of all workers."),
+    ] = "adam"
+    learning_rate: Annotated[
+        Positive, doc("The learning rate at the start. `train.final_learning_rate` says how far it falls.")
+    ] = 7e-4
+    max_staleness: Annotated[
+        Count, doc("A gradient is rejected if its weights are more than this many optimiser steps old.")
+    ] = 32
+    pushes_per_step: Annotated[
+        int, Meta(ge=1, le=4096), doc("The number of gradients that the trainer gathers for one optimiser step.")
+    ] = 1
+    combine: Annotated[Literal["mean", "sum"], doc("How the gradients of one optimiser step are combined.")] = "mean"
 
 
 class WorkerSettings(Section, frozen=True):
-    collectors: Annotated[Processes, doc("To start; 0 if they join from outside. Default: follows the CPUs.")] = 1
-    evaluators: Annotated[Processes, doc("To start; 0 if they join from outside. Default: follows the CPUs.")] = 1
-    chunk_episodes: Annotated[int, Meta(ge=1, le=256), doc("Episodes that a collector runs as one batch.")] = 2
+    """The section `workers`: the processes that collect and score, and how they reach the trainer."""
+
+    collectors: Annotated[
+        ProcessCount,
+        doc(
+            "The number of processes that the run starts to collect training episodes. Set 0 if you start them "
+            "yourself. The default follows the number of CPUs."
+        ),
+    ] = 1
+    evaluators: Annotated[
+        ProcessCount,
+        doc(
+            "The number of processes that the run starts to score the policy. Set 0 if you start them yourself. The "
+            "default follows the number of CPUs."
+        ),
+    ] = 1
+    chunk_episodes: Annotated[
+        int,
+        Meta(ge=1, le=256),
+        doc(
+            "The number of episodes that a collector runs side by side. Their steps go to the trainer together, as "
+            "one chunk."
+        ),
+    ] = 2
     turn_steps: Annotated[
-        Size | None, doc("An episode pauses after so many steps in a chunk, and goes on in a later one. null: never.")
+        Size | None,
+        doc(
+            "A collector pauses an episode after this many steps, and continues it in a later chunk. A long episode "
+            "then reaches the learner in slices. null never pauses an episode."
+        ),
     ] = 250
     timeout_seconds: Annotated[
-        float, Meta(ge=2, le=1e6), doc("A worker that makes no progress for this long is replaced.")
+        float, Meta(ge=2, le=1e6), doc("A worker is replaced if it makes no progress for this long.")
     ] = 30.0
-    launcher: Annotated[Literal["local", "ray"], doc("What starts the workers.")] = "local"
-    ray_address: Annotated[str | None, doc("The Ray cluster to join. Without it, a local Ray starts.")] = None
-    bind: Annotated[str, doc("The IPv4 address that the trainer listens on. With `ray_address`: `0.0.0.0`.")] = (
-        "127.0.0.1"
-    )
+    launcher: Annotated[
+        Literal["local", "ray"], doc("How the workers are started: as local processes, or through Ray.")
+    ] = "local"
+    ray_address: Annotated[
+        str | None,
+        doc("The address of the Ray cluster to join. With null, the launcher `ray` starts Ray on this machine."),
+    ] = None
+    bind: Annotated[
+        str, doc("The IPv4 address that the trainer listens on. With `workers.ray_address`, the default is `0.0.0.0`.")
+    ] = "127.0.0.1"
     port: Annotated[
-        int, Meta(ge=0, le=65535), doc("0 picks a free one by the run's folder, and keeps it over resumes.")
+        int,
+        Meta(ge=0, le=65535),
+        doc(
+            "The port that the trainer listens on. 0 picks a free port from the path of the run folder, and keeps "
+            "that port when the run resumes."
+        ),
     ] = 0
-    advertise: Annotated[str | None, doc("The host that workers dial. Default: from `bind`.")] = None
+    advertise: Annotated[str | None, doc("The host that workers connect to. null derives it from `workers.bind`.")] = (
+        None
+    )
 
 
 class EvalSettings(Section, frozen=True):
-    every_steps: Annotated[Size, doc("How often a version is offered for scoring.")] = 5000
+    """The section `eval`: when and how the policy is scored."""
+
+    every_steps: Annotated[
+        Size, doc("The number of simulator steps between two versions of the policy that are offered for scoring.")
+    ] = 5000
     step_share: Annotated[
         Positive | None,
-        doc("After the first, offer a version whenever the last score's steps are this share of those trained since."),
+        doc(
+            "Spaces the evaluations by their cost. With 0.1, an evaluation of N steps is followed by 10 N training "
+            "steps. `eval.every_steps` then places only the first evaluation."
+        ),
     ] = None
     averaged_updates: Annotated[
-        Count, doc("Those offered during training have the mean weights of about so many updates. 0: the latest.")
+        Count,
+        doc(
+            "During training, score a running mean of the weights over about this many updates. 0 scores the latest "
+            "weights."
+        ),
     ] = 0
-    episodes: Annotated[int, Meta(ge=0, le=100_000), fixed("Episodes for each task. 0 scores nothing.")] = 10
+    episodes: Annotated[
+        int,
+        Meta(ge=0, le=100_000),
+        fixed("The number of episodes for each task in one evaluation. 0 turns scoring off."),
+    ] = 10
     max_steps: Annotated[
         EpisodeSteps,
-        fixed("An episode that its task has not ended is cut here. A longer time limit lifts the default."),
+        fixed(
+            "An evaluation episode is truncated after this many steps. The default rises to a task's time limit if "
+            "that is longer."
+        ),
     ] = 10_000
-    stop_at_success: Annotated[bool, fixed("End an episode at its first success. Cuts the return short.")] = False
+    stop_at_success: Annotated[
+        bool, fixed("End an evaluation episode at its first success. Its return then lacks the later rewards.")
+    ] = False
     final_scores: Annotated[
         bool,
-        doc("End a run by breaking ties, and with the official and unseen scores of the best and the last version."),
+        doc(
+            "At the end of a run, break ties for the best version. Then give the best and the last version their "
+            "[official and unseen scores](evaluation.md)."
+        ),
     ] = True
-    score_all: Annotated[bool, doc("Skip no due version: those that wait go to disk. Sweeps and sequences set it.")] = (
-        False
-    )
-    keep_top: Annotated[int, Meta(ge=0, le=1000), doc("Also keep this many of the best checkpoints in `top/`.")] = 0
+    score_all: Annotated[
+        bool,
+        doc(
+            "Score every version that is offered, even if scoring falls behind. Versions that wait are kept on disk. "
+            "Sweeps and task sequences set this."
+        ),
+    ] = False
+    keep_top: Annotated[
+        int, Meta(ge=0, le=1000), doc("Also keep this many of the best checkpoints, in the run's `top/` folder.")
+    ] = 0
 
 
 class LogSettings(Section, frozen=True):
+    """The section `log`: what a run logs, and where."""
+
     every_seconds: Annotated[Positive, doc("How often a row is added to `metrics.jsonl`.")] = 10.0
-    tensorboard: Annotated[bool, doc("Write TensorBoard events, if the extra is installed.")] = True
-    label: Annotated[str | None, doc("What reports call this method.")] = None
+    tensorboard: Annotated[bool, doc("Write TensorBoard events, if the extra `tensorboard` is installed.")] = True
+    label: Annotated[str | None, doc("The name of this run's method in reports.")] = None
     sinks: Annotated[
         dict[str, dict[str, Any] | None],
-        doc("Where else the logs go: `wandb`, or your own `mtsac.Sink` as `module:Class`, each with its kwargs."),
+        doc(
+            "Further places to send the logs to. Maps `wandb`, or your own `mtsac.Sink` as `module:Class`, to its "
+            "keyword arguments."
+        ),
     ] = field(default_factory=dict)
-    info: Annotated[tuple[str, ...], doc("Keys of a task's `info` whose numbers go into the metrics.")] = ()
+    info: Annotated[tuple[str, ...], doc("Keys of a task's `info` dict. Their values are added to the metrics.")] = ()
 
 
-# The defaults of these follow what the tasks turn out to be, so they stand in until a run has made its tasks.
+# The defaults of these settings depend on what the tasks turn out to be. They are provisional until the tasks are made.
 FOLLOW_THE_TASKS = frozenset((
     "policy.normalize", "train.episode_steps", "train.noise_hold", "sac.discount", "sac.n_step", "sac.target_entropy",
     "sac.twin_value", "sac.objective", "sac.hindsight", "sac.imitation", "a3c.reward_scale", "eval.max_steps",
@@ -453,31 +783,38 @@ FOLLOW_THE_TASKS = frozenset((
 
 
 def is_off_policy(algorithm: str | None) -> bool:
-    """None stands for the default."""
+    """Return whether an algorithm learns from a replay buffer. None means the default algorithm."""
     return algorithm != "a3c"
 
 
 def algorithm_of(given: Mapping[str, Any]) -> str:
+    """Name the algorithm that these settings ask for. The default is `imitation` with a teacher, and else `sac`."""
     return str(given.get("algorithm", "imitation" if given.get("train.teacher") else "sac"))
 
 
 class Config(Section, frozen=True, kw_only=True, omit_defaults=True):
-    """A resolved config. Make one with `mtsac.load_config`, which fills in the defaults."""
+    """All the settings of a run. Make a config with `mtsac.load_config`, which fills in the defaults."""
 
     tasks: Annotated[
         tuple[Task, ...],
-        fixed("`MT10`, `MT25`, `MT50`, `DMC10`, or a list of entries, as described above. A resume may add some."),
+        fixed(
+            "The tasks: `MT10`, `MT25`, `MT50`, `DMC10`, or a list of the entries that are described above. A resume "
+            "may add tasks at the end."
+        ),
     ]
     demonstrations: Annotated[
-        tuple[Source, ...], fixed("[Datasets and scripted experts](demonstrations.md) to learn from.")
+        tuple[Source, ...], fixed("The [datasets and scripted experts](../guides/demonstrations.md) to learn from.")
     ]
-    seed: Annotated[Seed, fixed("Seeds the networks, exploration and sampling.")]
-    algorithm: Annotated[str, fixed("`sac`, `td3`, `a3c`, `imitation`, or your own `mtsac.Agent` as `module:Class`.")]
-    algorithm_kwargs: Annotated[dict[str, Any], doc("Its keyword arguments.")]
+    seed: Annotated[Seed, fixed("The seed of the networks' first weights, of exploration and of sampling.")]
+    algorithm: Annotated[
+        str,
+        fixed("The learning algorithm: `sac`, `td3`, `a3c`, `imitation`, or your own `mtsac.Agent` as `module:Class`."),
+    ]
+    algorithm_kwargs: Annotated[dict[str, Any], doc("Keyword arguments for the algorithm.")]
     recipe: Annotated[
         str | OwnRecipe,
-        fixed("The [recipe](#recipes) that gives the defaults. The default is chosen by the tasks."),
-    ] = field(default_factory=lambda: "general")  # unlike a plain default, this one is always written out
+        fixed("The [recipe](#recipes) that gives the other settings their defaults. Default: chosen by the tasks."),
+    ] = field(default_factory=lambda: "general")  # `omit_defaults` would drop a plain default from stored configs
     metaworld: MetaWorldSettings
     policy: PolicySettings
     network: NetworkSettings
@@ -487,19 +824,22 @@ class Config(Section, frozen=True, kw_only=True, omit_defaults=True):
     workers: WorkerSettings
     eval: EvalSettings
     log: LogSettings
-    # The values that nobody gave, by dotted key. They follow later overrides, and give way to a resumed run's own.
+    # The values that the user did not give, by dotted key. They are computed again when the config gets an override,
+    # and a resumed run replaces them with its stored values.
     defaults: dict[str, Any] = field(default_factory=dict)
 
     def __eq__(self, other: object) -> bool:
-        """Equal configs train alike."""
-        return isinstance(other, Config) and self._experiment == other._experiment
+        """Return whether two configs would train the same way."""
+        return isinstance(other, Config) and self._compared == other._compared
 
     def __ne__(self, other: object) -> bool:
         return not self == other
 
     @property
-    def _experiment(self) -> object:
-        return structs.astuple(self)[:-1], FOLLOW_THE_TASKS & self.defaults.keys()
+    def _compared(self) -> object:
+        """Return the values, and the keys whose values are provisional and may change once the tasks are made."""
+        *values, defaults = structs.astuple(self)
+        return values, FOLLOW_THE_TASKS & defaults.keys()
 
     @property
     def off_policy(self) -> bool:
@@ -511,6 +851,7 @@ class Config(Section, frozen=True, kw_only=True, omit_defaults=True):
 
     @property
     def collector_role(self) -> Literal["collect", "gradients"]:
+        """Name the command that the training workers run. A3C's workers send gradients instead of transitions."""
         return "collect" if self.off_policy else "gradients"
 
     @property
@@ -519,26 +860,31 @@ class Config(Section, frozen=True, kw_only=True, omit_defaults=True):
 
     @property
     def external(self) -> frozenset[int]:
-        """The tasks whose episodes come from users' own loops."""
+        """Return the indices of the tasks that run on hardware or in a user's own loop."""
         return frozenset(index for index, task in enumerate(self.tasks) if task.is_external)
 
     @property
     def simulated(self) -> list[int]:
+        """Return the indices of the tasks that mtsac's own workers step."""
         return [index for index, task in enumerate(self.tasks) if not task.is_external]
 
     @property
     def scores_same_points(self) -> bool:
+        """Return whether the steps at which the policy is scored must not depend on the machine's speed."""
         return self.eval.score_all or self.train.deterministic
 
     @property
     def paces_scores(self) -> bool:
+        """Return whether `eval.step_share` decides when the policy is scored."""
         return bool(self.eval.step_share and self.eval.episodes) and not self.scores_same_points
 
     @property
     def held_out(self) -> dict[str, str]:
-        """The tasks that are only scored, each with the head that acts in it."""
-        names = self.train.init_tasks
-        return {task.name: task.acts_as or names.get(task.name, task.name) for task in self.tasks if not task.collect}
+        """Map each task that is scored but never collected to the task whose head acts in it."""
+        starts_as = self.train.init_tasks
+        return {
+            task.name: task.acts_as or starts_as.get(task.name, task.name) for task in self.tasks if not task.collect
+        }
 
     @property
     def return_ranges(self) -> dict[str, tuple[float, float]]:
@@ -546,12 +892,18 @@ class Config(Section, frozen=True, kw_only=True, omit_defaults=True):
 
     @property
     def protocol(self) -> str | None:
-        """What Meta-World scores are stamped with: it follows how the policy acts, whichever recipe was asked for."""
+        """Return the protocol that Meta-World scores are labelled with, or None if no task is from Meta-World.
+
+        The label follows how the policy really acts, whatever `metaworld.protocol` says.
+        """
         tasks = [task for task in self.tasks if task.suite == "metaworld"]
-        plain = (self.policy.action_repeat, self.policy.features) == (1, "raw") and not self.metaworld.cameras
-        return ("standard" if plain and not any(task.wrappers for task in tasks) else "fast") if tasks else None
+        if not tasks:
+            return None
+        sees_raw_state = self.policy.features == "raw" and not self.metaworld.cameras
+        is_wrapped = any(task.wrappers for task in tasks)
+        return "standard" if self.policy.action_repeat == 1 and sees_raw_state and not is_wrapped else "fast"
 
     @property
     def start_seed(self) -> int:
-        """Draws the start states of every suite."""
+        """Return the seed of the start states, for the tasks of every suite."""
         return self.metaworld.goal_seed

@@ -1,14 +1,15 @@
-# For A3C on any tasks.
+# The recipe for A3C, on any tasks.
 policy:
   normalize: false
 network:
   hidden: [64, 64]
+  critic_hidden: [64, 64]
 train:
   total_steps: 1_000_000
-  warmup_steps: 0  # there is no replay to fill
-  updates_per_step: 0  # each gradient that arrives is an update
-  publish_every: 1  # gradients of old weights are worth little
+  warmup_steps: 0  # A3C has no replay buffer to fill
+  updates_per_step: 0  # unused: the trainer updates when a worker's gradient arrives
+  publish_every: 1  # a gradient that was computed on old weights is of little use
 workers:
-  chunk_episodes: 1
+  chunk_episodes: 1  # an A3C worker steps one episode at a time
 eval:
   every_steps: 20_000

@@ -1,9 +1,9 @@
-# For DeepMind Control.
+# The recipe for DeepMind Control. It changes a few values of the general recipe.
 recipe: general
 policy:
   action_repeat: 2
 train:
-  noise_hold: 2  # noise that lasts moves a body further
+  noise_hold: 2  # noise that is held for several decisions moves a body further
 sac:
   n_step: 3
-  twin_value: mean  # episodes never end early, and the minimum slows learning
+  twin_value: mean  # these episodes never end early, and the minimum of the critics slows learning

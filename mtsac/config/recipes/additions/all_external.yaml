@@ -1,4 +1,5 @@
-# Added under any recipe when all tasks run on hardware or in users' own loops. Workers have nothing to simulate.
+# Added to any recipe when all tasks run on hardware or in users' own loops.
+# Workers would have nothing to simulate.
 workers:
   collectors: 0
   evaluators: 0

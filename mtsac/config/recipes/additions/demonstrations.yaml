@@ -1,7 +1,7 @@
 # Added for off-policy algorithms when the run has demonstrations.
 train:
-  warmup_steps: 0  # the demonstrations fill replay
+  warmup_steps: 0  # the replay buffer starts with the demonstrations, so no random steps are needed
   offline_updates: 1000
 sac:
-  success_weight: 1000  # so that a few successes stay a large share of each batch
-  imitation: 1
+  success_weight: 1000  # keeps a few successful episodes a large share of each batch
+  imitation: 1  # the weight of behaviour cloning on the demonstrations

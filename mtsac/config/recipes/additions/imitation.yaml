@@ -1,4 +1,4 @@
-# The defaults of `algorithm: imitation`, which trains the actor alone.
+# The defaults of `algorithm: imitation`, which trains only the actor, by behaviour cloning.
 train:
   guided_share: 0
   pushed_share: 0

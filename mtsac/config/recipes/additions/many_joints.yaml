@@ -1,3 +1,3 @@
-# Added for a body with seven or more actions, where the recipe learns from rewards alone and keeps values near 10.
+# Added for a body with seven or more action dimensions, if the recipe learns from rewards alone and normalises returns.
 sac:
-  objective: categorical  # such critics learn more from each update, which costs about a third more
+  objective: categorical  # distributional critics learn more from each update, and an update costs about a third more

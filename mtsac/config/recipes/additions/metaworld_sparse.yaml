@@ -1,3 +1,3 @@
-# Added to the recipe `metaworld` under `metaworld.reward_version: sparse`.
+# Added to the recipe `metaworld` when `metaworld.reward_version` is `sparse`.
 sac:
-  initial_temperature: 0.03  # or entropy would pay more than a far success
+  initial_temperature: 0.03  # with a higher value, the entropy bonus would be worth more than a distant success

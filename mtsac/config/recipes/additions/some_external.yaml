@@ -1,5 +1,5 @@
-# Added under any recipe when a task runs on hardware or in a user's own loop.
+# Added to any recipe when a task runs on hardware or in a user's own loop.
 sac:
-  imitation: 1  # of a person's corrections
+  imitation: 1  # the weight of behaviour cloning on a person's corrections
 eval:
-  final_scores: false  # they would take the robot's time
+  final_scores: false  # the extra evaluations at the end of a run would take the robot's time

@@ -2,5 +2,5 @@
 train:
   warmup_steps: 0
 sac:
-  imitation: 1
-  success_weight: 1  # the teacher labels failures too
+  imitation: 1  # the weight of behaviour cloning on the teacher's actions
+  success_weight: 1  # failed episodes are as useful, because the teacher labels them too
