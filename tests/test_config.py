@@ -119,7 +119,7 @@ def test_the_resolved_config_of_many_tasks_and_json_with_emoji_read_back(tmp_pat
     config = load(tmp_path, json.dumps({"tasks": tasks}))
     assert (config.task_names[7], list(config.tasks[7].kwargs)) == ("🤖 7", ["g", "🔧"])
     assert flatten(load(tmp_path, resolved_yaml(config))) == flatten(config)
-    # The file of a run with 500 tasks would be within the limits too. A line has at most a key, a value and a list item.
+    # The file of a run with 500 tasks would fit the limits too. A line has at most three values.
     larger = resolved_yaml(config).encode() * 25
     assert len(larger) < MAX_BYTES
     assert 3 * larger.count(b"\n") < MAX_VALUES
