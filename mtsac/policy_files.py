@@ -1,4 +1,4 @@
-"""From a checkpoint file to a policy that acts."""
+"""Loads a checkpoint file as a policy that can act."""
 
 import logging
 import os
@@ -13,16 +13,21 @@ log = logging.getLogger(__name__)
 
 
 def load_policy(path: str | os.PathLike[str], *, trust_imports: bool = False) -> Policy:
-    """Load a checkpoint, or a run folder's best. A user's own network is imported only with `trust_imports`."""
-    checkpoint = with_private_settings(read_checkpoint(Path(path)), Path(path))
-    policy = policy_of(checkpoint, Path(path), trust_imports)
+    """Load the policy of a checkpoint file, or the best policy of a run folder.
+
+    If the policy has a user's own network, loading imports that module, and so needs `trust_imports=True`.
+    """
+    path = Path(path)
+    checkpoint = with_private_settings(read_checkpoint(path), path)
+    policy = policy_of(checkpoint, path, trust_imports)
     for change in checkpoint.origin.changes():
-        if "is not found" not in change:  # acting needs no module but the network's, which has just loaded
+        if "is not found" not in change:  # a missing task module is harmless: acting needs only the network's
             log.warning(f"{path} may not earn its score here: {change}")
     return policy
 
 
 def policy_of(checkpoint: Checkpoint, path: Path, trust_imports: bool) -> Policy:
+    """Build the policy of a checkpoint that has been read. `path` is only for error messages."""
     plugins.require_trust(path, checkpoint.snapshot.spec.imports, trust_imports)
     try:
         return Policy(checkpoint.snapshot, checkpoint.config.network)

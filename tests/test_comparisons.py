@@ -68,7 +68,7 @@ def test_a_sweep_refuses_to_go_on_after_what_it_was_given_has_changed(lab, kind)
     config = lab.config_file(ONE_TASK | (given if kind == "demonstrations" else {"train.teacher": "given.npz"}))
     sweep = "mtsac.sweep", "--config", config, "--out", "sweep", "--seeds"
     write(0)
-    with mock.patch("mtsac.sweeping.progress.carry_out", side_effect=mtsac.RunError("cut short")):
+    with mock.patch("mtsac.sweeping.progress.run_trials", side_effect=mtsac.RunError("cut short")):
         lab.call(*sweep, 1).finish(1)
     lab.python(*sweep, 0).finish()
     write(1)

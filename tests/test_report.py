@@ -1,8 +1,11 @@
+"""Reports: grouping, statistics, and output files that take any name."""
+
 import csv
 import io
 import re
 import shutil
 import subprocess
+import textwrap
 import warnings
 
 import numpy as np
@@ -13,20 +16,21 @@ from matplotlib.figure import Figure
 from helpers import SMALL_FILES, contents, fresh_snapshot, toy, toy_config
 from mtsac.envs.task_set import TaskSet
 from mtsac.records.scores import Outcome, summarise
-from mtsac.reporting import layouts, sheets, statistics
-from mtsac.reporting.groups import cautions, group_runs
+from mtsac.reporting import statistics, tables
+from mtsac.reporting.groups import find_cautions, group_runs
 from mtsac.reporting.latex import tabular
 from mtsac.reporting.plots import fonts_for
 from mtsac.reporting.runs import read_runs
 from mtsac.store.checkpoint import Checkpoint, write_checkpoint
 from mtsac.store.logs import append_row
 from mtsac.store.run_folder import Ending, Record, RunFolder
+from mtsac.table import Table
 
 HOSTILE = ("<script>alert(1)</script>", '=SUM(A1), "$\\broken{$" 振り子')
 
 
-def made_up_run(path, successes, finished=True, last=None, **settings):
-    """Of two tasks, with so many successes in four episodes at step 100, and as many or `last` at step 200."""
+def write_fake_run(path, successes, finished=True, last=None, **settings):
+    """Write a run of two tasks. Each has `successes` in four episodes at step 100, and as many or `last` at step 200."""
     config, folder = toy_config({"tasks": [toy(name) for name in HOSTILE], **settings}), RunFolder(path)
     path.mkdir(parents=True)
     folder.write_record(Record(config, Ending(100, 10.0) if finished else None))
@@ -73,8 +77,8 @@ def test_the_interval_is_over_whole_runs_and_the_plot_ends_on_it():
 def test_runs_that_differ_in_a_wrapper_get_two_names_and_a_failed_run_is_in_every_table(lab):
     for name, count, steps in (("a", 4, 5), ("b", 1, 6)):
         wrappers = [{"class": "gymnasium.wrappers:TimeLimit", "kwargs": {"max_episode_steps": steps}}]
-        made_up_run(lab.folder / name, (count, count), tasks=[toy(task) | {"wrappers": wrappers} for task in HOSTILE])
-    assert [row[1:] for row in layouts.tasks_by_method(group_runs(read_runs([lab.folder])))][1] == ["100.0%", "25.0%"]
+        write_fake_run(lab.folder / name, (count, count), tasks=[toy(task) | {"wrappers": wrappers} for task in HOSTILE])
+    assert tables.tasks_by_method(group_runs(read_runs([lab.folder]))).cells()[1][1:] == ["100.0%", "25.0%"]
     rates = {"sac.critic_learning_rate": 1e15, "sac.actor_learning_rate": 1e15, "sac.temperature_learning_rate": 1e15}
     lab.inline(rates | {"log.label": "Bold"}).finish(1)
     assert (
@@ -108,7 +112,11 @@ def test_latex_compiles_with_any_label_and_fits_its_pages(tmp_path):
         ]
         for label in header
     ]
-    body = tabular([header, *rows]) + tabular(summary, keys=2)
+    # Latin, Greek, Cyrillic, punctuation and mathematics: many have a macro that plain pdflatex lacks.
+    characters = "".join(map(chr, [*range(0x530), *range(0x1E00, 0x2300)]))
+    words = [[word] for word in textwrap.wrap(characters, 40)]
+    body = tabular(Table.of_text(header, rows)) + tabular(Table.of_text(summary[0], summary[1:], key_columns=2))
+    body += tabular(Table.of_text(["name"], words))
     (tmp_path / "a.tex").write_text(
         rf"\documentclass{{article}}\usepackage{{booktabs}}\begin{{document}}{body}\end{{document}}"
     )
@@ -116,11 +124,12 @@ def test_latex_compiles_with_any_label_and_fits_its_pages(tmp_path):
         ["pdflatex", "-halt-on-error", "a"], cwd=tmp_path, capture_output=True, stdin=subprocess.DEVNULL
     )
     assert (done.returncode, b"Overfull" in done.stdout) == (0, False), done.stdout.decode(errors="replace")[-1500:]
-    assert r"$\lambda$ $\leq$ 0.5, Gr\"{o}\ss{}e" in body
+    assert body.isascii()
+    assert r"\ensuremath{\lambda} \ensuremath{\leq} 0.5, Gr\"o{\ss}e" in body
 
 
 def test_a_report_replaces_only_its_own_files_and_a_full_disk_leaves_those_whole(lab):
-    made_up_run(lab.run, (4, 1))
+    write_fake_run(lab.run, (4, 1))
     (paper := lab.folder / "paper").mkdir()
     (paper / "methods.tex").write_text("mine")
     for _ in range(2):
@@ -133,39 +142,39 @@ def test_a_report_replaces_only_its_own_files_and_a_full_disk_leaves_those_whole
 
 def test_seeds_are_grouped_and_unfinished_or_unlike_runs_are_set_apart(tmp_path):
     for seed, successes in enumerate([(4, 0), (4, 2), (4, 1)]):
-        made_up_run(tmp_path / f"seed-{seed}", successes, seed=seed)
-    made_up_run(tmp_path / "seed-3", (0, 0), finished=False, seed=3)
-    made_up_run(tmp_path / "v1", (0, 0), **{"eval.max_steps": 5})
+        write_fake_run(tmp_path / f"seed-{seed}", successes, seed=seed)
+    write_fake_run(tmp_path / "seed-3", (0, 0), finished=False, seed=3)
+    write_fake_run(tmp_path / "v1", (0, 0), **{"eval.max_steps": 5})
     groups = group_runs(read_runs([tmp_path, tmp_path / "seed-0"]))
 
-    seeds, alone = sheets.summary(groups)
+    seeds, alone = tables.summary(groups).rows
     assert (seeds["runs"], seeds["mean"], seeds["iqm"]) == (3, 15 / 24, 11 / 16)
     assert seeds["mean_low"] < seeds["mean"] < seeds["mean_high"]
     assert (alone["runs"], alone["mean_low"]) == (1, None)
-    protocol, unfinished = cautions(groups)
+    protocol, unfinished = find_cautions(groups)
     assert "eval.max_steps" in protocol
     assert unfinished.endswith("aggregates: seed-3.")
 
 
 def test_the_main_table_is_of_the_last_version_or_a_named_step_and_groups_are_named_by_what_differs(tmp_path):
     for seed in range(2):
-        made_up_run(tmp_path / "a" / "x" / f"{seed}", (4, 4), last=(1, 0), seed=seed, **{"eval.every_steps": 100})
-        made_up_run(tmp_path / "b" / f"{seed}", (3, 3), seed=seed, algorithm="a3c", **{"eval.every_steps": 100})
+        write_fake_run(tmp_path / "a" / "x" / f"{seed}", (4, 4), last=(1, 0), seed=seed, **{"eval.every_steps": 100})
+        write_fake_run(tmp_path / "b" / f"{seed}", (3, 3), seed=seed, algorithm="a3c", **{"eval.every_steps": 100})
 
-    def table(layout, **options):
-        return [
-            [cell.partition(" [")[0] for cell in row] for row in layout(group_runs(read_runs([tmp_path], **options)))
-        ]
+    def table(make_table, **options):
+        """Return the table's cells without their intervals."""
+        cells = make_table(group_runs(read_runs([tmp_path], **options))).cells()
+        return [[cell.partition(" [")[0] for cell in row] for row in cells]
 
-    header, collapses, steady = table(layouts.summary)
+    header, collapses, steady = table(tables.summary)
     assert (header[3], header[5]) == ("last: mean", "best: mean")
     assert (collapses[0], collapses[3], collapses[5]) == ("algorithm=sac", "12.5%", "100.0%")
     assert (steady[0], steady[3]) == ("algorithm=a3c", "75.0%")
-    assert [row[1:] for row in table(layouts.tasks_by_method)[1:]] == [["25.0%", "75.0%"], ["0.0%", "75.0%"]]
-    header, collapses, _ = table(layouts.summary, at_steps=100, labels={tmp_path / "a": "Mine"})
+    assert [row[1:] for row in table(tables.tasks_by_method)[1:]] == [["25.0%", "75.0%"], ["0.0%", "75.0%"]]
+    header, collapses, _ = table(tables.summary, at_steps=100, labels={tmp_path / "a": "Mine"})
     assert (header[3], collapses[0], collapses[3]) == ("at 100 steps: mean", "Mine", "100.0%")
-    assert table(layouts.summary, at_steps=900)[1][3] == "-"
-    assert "No score at the step" in next(cautions(group_runs(read_runs([tmp_path], at_steps=900))))
+    assert table(tables.summary, at_steps=900)[1][3] == "-"
+    assert "No score at the step" in next(find_cautions(group_runs(read_runs([tmp_path], at_steps=900))))
 
 
 def test_a_band_lies_around_the_mean_and_score_curves_end_at_the_mean_of_the_last_versions():
@@ -179,9 +188,8 @@ def test_a_band_lies_around_the_mean_and_score_curves_end_at_the_mean_of_the_las
 
 
 def test_names_stay_text_in_latex():
-    assert r"{[}x] 5\% \& \textbackslash{}input\{y\}\_ & \raggedright \$" in tabular(
-        [["a", "b"], [r"[x] 5% & \input{y}_", "$"]]
-    )
+    latex = tabular(Table.of_text(["a", "b"], [[r"[x] 5% & \input{y}_", "$|"]]))
+    assert r"\raggedright [x] 5\% \& {\textbackslash}input\{y\}\_ & \raggedright \$\textbar{}" in latex
 
 
 def test_names_get_a_font_that_has_their_characters():
@@ -193,8 +201,8 @@ def test_names_get_a_font_that_has_their_characters():
 
 @pytest.mark.libraries
 def test_the_page_needs_no_other_file_and_names_stay_text(lab):
-    made_up_run(lab.folder / "@<b>run", (4, 1))
-    made_up_run(lab.folder / "_other", (3, 1), seed=1)
+    write_fake_run(lab.folder / "@<b>run", (4, 1))
+    write_fake_run(lab.folder / "_other", (3, 1), seed=1)
     (just_started := lab.folder / "empty").mkdir()
     RunFolder(just_started).write_record(Record(toy_config()))
     with (lab.folder / "_other" / "metrics.jsonl").open("a") as live:
@@ -216,5 +224,5 @@ def test_the_page_needs_no_other_file_and_names_stay_text(lab):
 def test_a_task_that_some_runs_lack_is_one_difference_and_not_one_for_each_of_its_details(tmp_path):
     both = [toy(name) for name in HOSTILE]
     for seed, tasks in enumerate((both, [*both, toy("third")], [*both, toy("third")])):
-        made_up_run(tmp_path / str(seed), (1, 2), tasks=tasks, **{"sac.tau": 0.1 + seed / 10})
+        write_fake_run(tmp_path / str(seed), (1, 2), tasks=tasks, **{"sac.tau": 0.1 + seed / 10})
     assert list(group_runs(read_runs([tmp_path]))[0].differences) == ["tasks", "sac.tau"]

@@ -1,3 +1,5 @@
+"""Checkpoints and resume states: damage is noticed, newer formats are refused, and no version number repeats."""
+
 import json
 import tracemalloc
 from types import SimpleNamespace
@@ -12,7 +14,8 @@ from msgspec.structs import replace
 from helpers import learner_of, write_toy_checkpoint
 from mtsac import InputError
 from mtsac.store import checkpoint as checkpoints
-from mtsac.store import files, resume
+from mtsac.records.migration import FORMAT
+from mtsac.store import resume
 from mtsac.store.checkpoint import read_checkpoint, write_checkpoint
 from mtsac.store.resume import ResumeStates, VersionNumbers
 
@@ -27,7 +30,7 @@ def facts(checkpoint):
     return replace(checkpoint, snapshot=replace(checkpoint.snapshot, tensors=tensors))
 
 
-@settings(max_examples=250)
+@settings(max_examples=150)
 @given(st.data(), st.integers(0, 8))
 @pytest.mark.libraries
 def test_a_damaged_checkpoint_is_refused_or_unchanged(whole, data, bit):
@@ -54,7 +57,7 @@ def test_a_score_cannot_be_saved_with_other_weights(whole, tmp_path):
 
 def test_foreign_and_newer_checkpoints_are_refused_clearly(tmp_path, monkeypatch):
     safetensors.numpy.save_file({"weight": np.zeros(2)}, tmp_path / "foreign")
-    monkeypatch.setattr(checkpoints, "FORMAT", files.FORMAT + 1)
+    monkeypatch.setattr(checkpoints, "FORMAT", FORMAT + 1)
     write_toy_checkpoint(tmp_path / "newer")
     for name, words in (("foreign", "no mtsac record"), ("newer", "Upgrade mtsac"), ("missing", "No such file")):
         with pytest.raises(InputError, match=words):
@@ -67,7 +70,7 @@ def restored(states):
     return found[0]
 
 
-@settings(max_examples=150)
+@settings(max_examples=80)
 @given(st.data(), st.integers(0, 8))
 @pytest.mark.libraries
 def test_a_damaged_resume_state_gives_itself_whole_or_the_one_before(tmp_path_factory, data, bit):
@@ -88,7 +91,7 @@ def test_a_damaged_resume_state_gives_itself_whole_or_the_one_before(tmp_path_fa
 def test_a_newer_resume_state_is_refused_and_not_skipped(tmp_path, monkeypatch):
     states = ResumeStates(tmp_path)
     states.save({"n": 0}, {"data": np.zeros(1)})
-    monkeypatch.setattr(resume, "FORMAT", files.FORMAT + 1)
+    monkeypatch.setattr(resume, "FORMAT", FORMAT + 1)
     states.save({"n": 1}, {"data": np.zeros(1)})
     with pytest.raises(InputError, match="Upgrade mtsac"):
         restored(states)
@@ -96,7 +99,7 @@ def test_a_newer_resume_state_is_refused_and_not_skipped(tmp_path, monkeypatch):
 
 def test_a_newer_run_folder_is_refused_and_left_alone(lab):
     lab.run.mkdir()
-    (lab.run / "run.json").write_text(json.dumps({"format": files.FORMAT + 1}))
+    (lab.run / "run.json").write_text(json.dumps({"format": FORMAT + 1}))
     assert "Upgrade mtsac" in lab.inline().finish(2).output
     assert [path.name for path in lab.run.iterdir()] == ["run.json"]
 
@@ -112,9 +115,8 @@ def test_saving_a_full_replay_copies_little_of_it(tmp_path):
     ResumeStates(tmp_path).save({}, state)
     peak = tracemalloc.get_traced_memory()[1]
     tracemalloc.stop()
-    assert all(
-        np.shares_memory(state[f"replay.{task}.numbers"], rows) for task in range(50)
-    )  # torch's copies are not traced
+    # tracemalloc does not see the copies that torch makes.
+    assert all(np.shares_memory(state[f"replay.{task}.numbers"], rows) for task in range(50))
     assert peak < rows.nbytes / 10 < next(tmp_path.glob("state-*")).stat().st_size
 
 

@@ -1,6 +1,6 @@
-"""Show what a checkpoint holds, and verify its digest. Imports neither torch nor anything that the file names.
+"""Show what a checkpoint holds, and verify its digest. This imports neither torch nor any module that the file names.
 
-Given a run folder, it also checks the best file against evaluations.jsonl. Given two, it shows how they differ.
+Given a run folder, it also checks the best file against evaluations.jsonl. Given two checkpoints, it compares them.
 Given a dataset, it shows what `demonstrations` would read from it.
 """
 
@@ -15,31 +15,34 @@ from mtsac.cli import common
 from mtsac.datasets.readers import Dataset, find_datasets
 from mtsac.errors import InputError, RunError
 from mtsac.records.origin import describe_given
-from mtsac.records.scores import outranked
+from mtsac.records.scores import Evaluation, find_better
 from mtsac.settings import privacy
 from mtsac.settings.keys import flatten
 from mtsac.store.checkpoint import Checkpoint, read_checkpoint
 from mtsac.store.run_folder import RECORD, RunFolder
+from mtsac.table import Table
 
 
 def main() -> None:
     parser = common.parser("mtsac.inspect_checkpoint", __doc__)
     parser.add_argument("path", type=Path, metavar="FILE_OR_RUN_DIR")
-    parser.add_argument("other", type=Path, nargs="?", metavar="OTHER", help="a second one, to compare with")
+    parser.add_argument("other", type=Path, nargs="?", metavar="OTHER", help="a second checkpoint or run, to compare with")
     parser.add_argument("--json", action="store_true", help="print one JSON object and nothing else")
     arguments = parser.parse_args()
 
     if not (arguments.path / RECORD).exists() and (datasets := find_datasets(arguments.path)):
         _show_datasets(datasets, arguments.json)
         return
-    checkpoint, audit = _shown(arguments.path)
+    checkpoint, log_verdict = _read(arguments.path)
+    facts: dict[str, Any]
     if arguments.other:
-        other, _ = _shown(arguments.other)
-        changes = differences(checkpoint, other)
-        facts: dict[str, Any] = {"a": as_json(checkpoint), "b": as_json(other), "differences": changes}
-        text = describe_pair(checkpoint, other, changes)
+        other, _ = _read(arguments.other)
+        differences = _find_differences(checkpoint, other)
+        facts = {"a": _as_json(checkpoint), "b": _as_json(other), "differences": differences}
+        text = _describe_pair(checkpoint, other, differences)
     else:
-        facts, text = as_json(checkpoint) | {"log": audit}, describe(checkpoint, audit)
+        facts = _as_json(checkpoint) | {"log": log_verdict}
+        text = _describe(checkpoint, log_verdict)
     if arguments.json:
         common.print_json(facts)
     else:
@@ -56,35 +59,42 @@ def _show_datasets(datasets: list[Dataset], as_json: bool) -> None:
         common.print_result("\n\n".join(map(overview.describe, facts)))
 
 
-def _shown(path: Path) -> tuple[Checkpoint, str | None]:
-    """Files of earlier formats withhold nothing."""
-    checkpoint, audit = _read(path)
-    return msgspec.structs.replace(checkpoint, config=privacy.shareable(checkpoint.config)), audit
-
-
 def _read(path: Path) -> tuple[Checkpoint, str | None]:
-    if not path.is_dir():
-        return read_checkpoint(path), None
+    """Read a checkpoint, without any secret in its config. For a run folder, also say whether the log agrees."""
+    checkpoint, log_verdict = _read_run(path) if path.is_dir() else (read_checkpoint(path), None)
+    return msgspec.structs.replace(checkpoint, config=privacy.shareable(checkpoint.config)), log_verdict
+
+
+def _read_run(path: Path) -> tuple[Checkpoint, str]:
+    """Read a run's best checkpoint, and check its score against evaluations.jsonl."""
     folder = RunFolder(path)
-    record, rows = folder.record(), folder.read_evaluations()  # before the file, which a live run writes first
-    if not rows and not (folder.best.exists() or folder.final.exists()):
+    record = folder.record()
+    logged = folder.read_evaluations()  # before the checkpoint, because a live run writes them in the opposite order
+    if not logged and not (folder.best.exists() or folder.final.exists()):
         raise InputError(f"{path} has no checkpoint" + (" yet." if record else ", and is not a run folder."))
-    checkpoint = read_checkpoint(folder.best if rows else path)
+    checkpoint = read_checkpoint(folder.best if logged else path)
     best = checkpoint.evaluation
     if best is None:
         return checkpoint, "nothing was scored"
-    if leader := outranked(best, rows, checkpoint.plan):
+    if better := find_better(best, logged, checkpoint.plan):
         raise RunError(
-            f"{folder.best} holds version {best.version}, but {folder.evaluations} ranks {leader.version} higher."
+            f"{folder.best} holds version {best.version}, but {folder.evaluations} ranks {better.version} higher."
         )
-    if [row for row in rows if (row.version, row.stage) == (best.version, best.stage)] == [best]:
-        return checkpoint, f"agrees: this is the best of its {len(rows)} rows"
-    if record and not record.finished and all(row.version < best.version or row.stage != best.stage for row in rows):
+    same_stage = [score for score in logged if score.stage == best.stage]
+    if [_results_of(score) for score in same_stage if score.version == best.version] == [_results_of(best)]:
+        return checkpoint, f"agrees: this is the best of its {len(logged)} rows"
+    if record and not record.finished and all(score.version < best.version for score in same_stage):
         return checkpoint, "does not have this newest score yet"
     raise RunError(f"{folder.best} and {folder.evaluations} disagree on the score of version {best.version}.")
 
 
-def as_json(checkpoint: Checkpoint) -> dict[str, Any]:
+def _results_of(score: Evaluation) -> object:
+    """Return what the log and the checkpoint must agree on: which weights were scored, when, and what they earned."""
+    tasks = {name: (task.success, task.mean_return, task.episodes, task.void) for name, task in score.all_tasks.items()}
+    return score.digest, score.env_steps, score.seconds, score.success, score.mean_return, score.normalised, tasks
+
+
+def _as_json(checkpoint: Checkpoint) -> dict[str, Any]:
     snapshot = checkpoint.snapshot
     unscored: dict[str, Any] = {"success": None, "return": None, "tasks": {}}
     return {
@@ -104,67 +114,92 @@ def as_json(checkpoint: Checkpoint) -> dict[str, Any]:
     }
 
 
-def describe(checkpoint: Checkpoint, audit: str | None) -> str:
-    snapshot, evaluation = checkpoint.snapshot, checkpoint.evaluation
-    weights = sum(array.size for array in snapshot.tensors.values())
+def _describe(checkpoint: Checkpoint, log_verdict: str | None) -> str:
+    snapshot = checkpoint.snapshot
     lines = [
         f"version  {snapshot.version}, published at {snapshot.env_steps:,} steps and {snapshot.seconds:.0f} s",
         f"digest   {snapshot.digest} (recomputed, matches)",
-        *([f"log      {audit}"] if audit else []),
-        *(f"code     {module} {digest}" for module, digest in checkpoint.origin.code.items()),
-        *(f"caution  this is not what earned the score: {change}" for change in _code_changes(checkpoint)),
-        f"plan     {tables.describe_plan(checkpoint.plan)}",
-        tables.score_lines(checkpoint) if evaluation else "score    none: this version is unscored",
-        *(["", tables.task_table(evaluation)] if evaluation else []),
-        f"\nnetwork  {snapshot.spec.network.family}, {weights:,} numbers",
-        *(f"  {name} {list(array.shape)}" for name, array in sorted(snapshot.tensors.items())),
-        "\nconfig",
     ]
+    if log_verdict:
+        lines.append(f"log      {log_verdict}")
+    lines += [f"code     {module} {digest}" for module, digest in checkpoint.origin.code.items()]
+    lines += [f"caution  this is not what earned the score: {change}" for change in _code_changes(checkpoint)]
+    lines.append(f"plan     {tables.describe_plan(checkpoint.plan)}")
+    if checkpoint.evaluation:
+        lines += [tables.score_lines(checkpoint), "", tables.task_table(checkpoint.evaluation)]
+    else:
+        lines.append("score    none: this version is unscored")
+
+    weights = sum(array.size for array in snapshot.tensors.values())
+    lines += ["", f"network  {snapshot.spec.network.family}, {weights:,} numbers"]
+    lines += [f"  {name} {list(array.shape)}" for name, array in sorted(snapshot.tensors.items())]
+    lines += ["", "config", *_config_lines(checkpoint)]
+    lines += ["", "packages " + ", ".join(f"{name} {version}" for name, version in checkpoint.packages.items())]
+    return "\n".join(lines)
+
+
+def _config_lines(checkpoint: Checkpoint) -> list[str]:
+    """Write the settings as KEY=VALUE, in one paragraph for each section."""
     sections: dict[str, list[str]] = {}
     for key, value in flatten(checkpoint.config).items():
-        sections.setdefault(key.rpartition(".")[0], []).append(f"{key}={_text(key, value)}")
-    for settings in sections.values():
-        lines += textwrap.wrap(
-            " ".join(settings), 110, initial_indent="  ", subsequent_indent="    ", break_on_hyphens=False
-        )
-    return "\n".join(
-        [*lines, "\npackages " + ", ".join(f"{name} {version}" for name, version in checkpoint.packages.items())]
-    )
+        sections.setdefault(key.rpartition(".")[0], []).append(f"{key}={_setting_text(key, value)}")
+    wrapper = textwrap.TextWrapper(110, initial_indent="  ", subsequent_indent="    ", break_on_hyphens=False)
+    return [line for settings in sections.values() for line in wrapper.wrap(" ".join(settings))]
 
 
 def _code_changes(checkpoint: Checkpoint) -> list[str]:
     return checkpoint.origin.code_differences(checkpoint.origin.here())
 
 
-def differences(a: Checkpoint, b: Checkpoint) -> dict[str, list[Any]]:
-    first, second = (
-        flatten(one.config)
-        | {f"packages.{name}": version for name, version in one.packages.items()}
-        | {f"code.{name}": digest for name, digest in one.origin.code.items()}
-        | {"given": describe_given(one.origin.given)}
-        for one in (a, b)
-    )
+def _find_differences(a: Checkpoint, b: Checkpoint) -> dict[str, list[Any]]:
+    """Return both values of each setting, package, module or help in which the checkpoints differ."""
+    first, second = _comparable_facts(a), _comparable_facts(b)
     return {key: [first.get(key), second.get(key)] for key in first | second if first.get(key) != second.get(key)}
 
 
-def describe_pair(a: Checkpoint, b: Checkpoint, changes: dict[str, list[Any]]) -> str:
-    rows = [["", "A", "B", "B - A"], ["version", str(a.snapshot.version), str(b.snapshot.version), ""]]
-    rows.append(["digest", a.snapshot.digest[:12], b.snapshot.digest[:12], ""])
-    scores = [{**one.evaluation.all_tasks, "(mean)": one.evaluation} if one.evaluation else {} for one in (a, b)]
-    by_success = any(one.evaluation and one.evaluation.success is not None for one in (a, b))
-    form = ".1%" if by_success else ".2f"
-    for name in [*dict.fromkeys(a.config.task_names + b.config.task_names), "(mean)"]:
-        x, y = (getattr(side.get(name), "success" if by_success else "mean_return", None) for side in scores)
-        cells = ["-" if value is None else format(value, form) for value in (x, y)]
-        rows.append([name, *cells, "" if x is None or y is None else format(y - x, f"+{form}")])
-    settings = [f"{key}: {_text(key, old)} -> {_text(key, new)}" for key, (old, new) in changes.items()]
-    caution = ["\nThe plans differ, so these scores are not directly comparable."] * (a.plan != b.plan)
-    if a.config.protocol != b.config.protocol:
-        caution.append(f"\nA is under the {a.config.protocol} protocol, and B under the {b.config.protocol} one.")
-    return "\n".join([tables.table(rows), *caution, "", *(settings or ["The configs are the same."])])
-
-
-def _text(key: str, value: Any) -> str:
+def _comparable_facts(checkpoint: Checkpoint) -> dict[str, Any]:
     return (
-        ",".join(task["name"] for task in value) if key == "tasks" else msgspec.json.encode(value).decode().strip('"')
+        flatten(checkpoint.config)
+        | {f"packages.{name}": version for name, version in checkpoint.packages.items()}
+        | {f"code.{name}": digest for name, digest in checkpoint.origin.code.items()}
+        | {"given": describe_given(checkpoint.origin.given)}
     )
+
+
+def _describe_pair(a: Checkpoint, b: Checkpoint, differences: dict[str, list[Any]]) -> str:
+    lines = [_compare_scores(a, b).as_text()]
+    if a.plan != b.plan:
+        lines.append("\nThe plans differ, so these scores are not directly comparable.")
+    if a.config.protocol != b.config.protocol:
+        lines.append(f"\nA is under the {a.config.protocol} protocol, and B under the {b.config.protocol} one.")
+    lines.append("")
+    lines += [f"{key}: {_setting_text(key, old)} -> {_setting_text(key, new)}" for key, (old, new) in differences.items()]
+    if not differences:
+        lines.append("The configs are the same.")
+    return "\n".join(lines)
+
+
+def _compare_scores(a: Checkpoint, b: Checkpoint) -> Table:
+    """Tabulate both checkpoints' success rates task by task, or their returns if neither has a success flag."""
+    by_success = any(side.evaluation and side.evaluation.success is not None for side in (a, b))
+    figure, number_format = ("success", ".1%") if by_success else ("mean_return", ".2f")
+    scores_a, scores_b = (
+        {**side.evaluation.all_tasks, "(mean)": side.evaluation} if side.evaluation else {} for side in (a, b)
+    )
+    rows = [
+        ["version", str(a.snapshot.version), str(b.snapshot.version), ""],
+        ["digest", a.snapshot.digest[:12], b.snapshot.digest[:12], ""],
+    ]
+    for name in [*dict.fromkeys(a.config.task_names + b.config.task_names), "(mean)"]:
+        value_a = getattr(scores_a.get(name), figure, None)
+        value_b = getattr(scores_b.get(name), figure, None)
+        cells = ["-" if value is None else format(value, number_format) for value in (value_a, value_b)]
+        change = "" if value_a is None or value_b is None else format(value_b - value_a, f"+{number_format}")
+        rows.append([name, *cells, change])
+    return Table.of_text(["", "A", "B", "B - A"], rows)
+
+
+def _setting_text(key: str, value: Any) -> str:
+    if key == "tasks":
+        return ",".join(task["name"] for task in value)
+    return msgspec.json.encode(value).decode().strip('"')

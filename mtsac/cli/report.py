@@ -1,6 +1,6 @@
 """Write a self-contained HTML page about runs, with its plots as PNG and PDF and its tables as CSV and LaTeX.
 
-Runs that differ only in their seed are grouped. A run may still be live.
+Runs that differ only in their seed are grouped. A run may still be training.
 """
 
 from pathlib import Path
@@ -11,10 +11,10 @@ from mtsac.errors import InputError, require_extra
 
 def main() -> None:
     parser = common.parser("mtsac.report", __doc__)
-    parser.add_argument("runs", type=Path, nargs="+", metavar="RUN_DIR", help="a run folder, or a folder with some")
+    parser.add_argument("runs", type=Path, nargs="+", metavar="RUN_DIR", help="a run folder, or a folder of runs")
     parser.add_argument("--out", type=Path, metavar="DIR", help="default: RUN_DIR/report, or ./report for several")
     parser.add_argument(
-        "--at-steps", type=common.positive_int, metavar="N", help="give the score there, and not the last"
+        "--at-steps", type=common.positive_int, metavar="N", help="compare the scores at this step, not the last"
     )
     parser.add_argument(
         "--label", action="append", default=[], metavar="DIR=NAME", help="name the runs in DIR; repeatable"
@@ -25,12 +25,13 @@ def main() -> None:
     from mtsac.reporting.writing import write_report
 
     out = arguments.out or (arguments.runs[0] if len(arguments.runs) == 1 else Path()) / "report"
-    common.print_result(write_report(arguments.runs, out, arguments.at_steps, dict(map(_label, arguments.label))))
+    labels = dict(map(_parse_label, arguments.label))
+    common.print_result(write_report(arguments.runs, out, arguments.at_steps, labels))
 
 
-def _label(text: str) -> tuple[Path, str]:
-    """Either side may have an "=" of its own."""
-    for at in reversed([index for index, letter in enumerate(text) if letter == "="]):
-        if at and Path(text[:at]).is_dir():
-            return Path(text[:at]).resolve(), text[at + 1 :]
+def _parse_label(text: str) -> tuple[Path, str]:
+    """Split DIR=NAME after the longest DIR that exists. Both sides may contain "=", as a sweep's folders do."""
+    for index in reversed(range(1, len(text))):
+        if text[index] == "=" and Path(text[:index]).is_dir():
+            return Path(text[:index]).resolve(), text[index + 1 :]
     raise InputError(f"--label {text}: expected DIR=NAME, with a folder that exists.")

@@ -1,4 +1,4 @@
-"""Train every seed of every combination of settings, and end with the report. The same command resumes.
+"""Train every combination of settings with every seed, and write a report. The same command resumes a sweep.
 
 Example: python -m mtsac.sweep --config mt10.yaml --seeds 0 1 2 --vary network.family=mlp,multihead --out runs/heads
 """
@@ -17,8 +17,8 @@ def main() -> None:
     require_extra("a sweep's report", "matplotlib", "report")
     from mtsac.reporting.writing import write_report
     from mtsac.sweeping.freezing import freeze
-    from mtsac.sweeping.places import PLACES
-    from mtsac.sweeping.progress import carry_out
+    from mtsac.sweeping.launching import on_ray, on_slurm, on_this_machine
+    from mtsac.sweeping.progress import run_trials
     from mtsac.sweeping.trials import plan_trials
 
     if arguments.slurm and arguments.on != "slurm":
@@ -26,9 +26,18 @@ def main() -> None:
     trials = plan_trials(
         arguments.config, arguments.seeds, arguments.vary, arguments.variants, arguments.set, arguments.out
     )
-    at_once = arguments.parallel or max(usable_cpus() // arguments.cpus_per_run, 1)
     freeze(trials, arguments.out)
-    failures = carry_out(trials, lambda: PLACES[arguments.on](at_once, arguments), arguments.cpus_per_run)
+
+    cpus_per_run = arguments.cpus_per_run
+    runs_at_once = arguments.parallel or max(usable_cpus() // cpus_per_run, 1)
+    if arguments.on == "slurm":
+        backend = on_slurm(arguments.out / "slurm", cpus_per_run, arguments.slurm)
+    elif arguments.on == "ray":
+        backend = on_ray(arguments.ray_address, local_cpus=runs_at_once * cpus_per_run)
+    else:
+        backend = on_this_machine(runs_at_once)
+    failures = run_trials(trials, backend, cpus_per_run)
+
     common.print_result(write_report([arguments.out], arguments.out / "report"))
     if failures:
         causes = "".join(f"\n  {name}: {cause}" for name, cause in failures.items())
@@ -39,14 +48,14 @@ def _parser() -> argparse.ArgumentParser:
     parser = common.parser("mtsac.sweep", __doc__)
     add = parser.add_argument
     add("--config", required=True, help="a YAML or JSON file, or the name of a shipped config")
-    add("--out", type=Path, required=True, metavar="DIR", help="for the run folders and the report")
-    add("--seeds", type=int, nargs="+", metavar="SEED", help="default: the config's")
-    add("--vary", action="append", default=[], metavar="KEY=A,B", help="a YAML list without its brackets; repeatable")
+    add("--out", type=Path, required=True, metavar="DIR", help="the folder for the runs and the report")
+    add("--seeds", type=int, nargs="+", metavar="SEED", help="the seeds to train with (default: the config's)")
+    add("--vary", action="append", default=[], metavar="KEY=A,B", help="try each of these values; repeatable")
     add("--variants", type=Path, metavar="FILE", help="YAML that maps each method's name to its settings")
-    add("--set", action="append", default=[], metavar="KEY=VALUE", help="override a setting in all; repeatable")
-    add("--cpus-per-run", type=common.positive_int, default=1, metavar="N", help="with 1, the default, runs are inline")
-    add("--parallel", type=common.positive_int, metavar="N", help="runs at once here (default: as the CPUs allow)")
-    add("--on", choices=("local", "slurm", "ray"), default="local", help="where they run; a cluster must share DIR")
+    add("--set", action="append", default=[], metavar="KEY=VALUE", help="override a setting in all runs; repeatable")
+    add("--cpus-per-run", type=common.positive_int, default=1, metavar="N", help="default: 1, which trains inline")
+    add("--parallel", type=common.positive_int, metavar="N", help="local runs at once (default: as the CPUs allow)")
+    add("--on", choices=("local", "slurm", "ray"), default="local", help="where to train; a cluster must share DIR")
     add("--slurm", action="append", default=[], metavar="KEY=VALUE", help="for submitit, such as timeout_min=120")
-    add("--ray-address", metavar="HOST:PORT", help="without it, a local Ray starts")
+    add("--ray-address", metavar="HOST:PORT", help="the Ray cluster to use (default: start a local one)")
     return parser

@@ -1,4 +1,4 @@
-"""What a score depends on besides the weights. It travels in checkpoints and in the handshake."""
+"""What a score depends on besides the weights: package versions, the user's code, and help such as demonstrations."""
 
 from collections.abc import Iterable
 from importlib import metadata
@@ -14,68 +14,84 @@ AssistanceKind = Literal["files", "scripted", "loop", "corrections", "teacher", 
 
 
 class Assistance(Struct, frozen=True, omit_defaults=True):
-    """Help that a run has had besides rewards.
+    """One source of help that a run has had besides its rewards.
 
-    Demonstrations come from `files`, from `scripted` experts or from a user's `loop`. A `policy` is one to start from.
+    Demonstrations come from `files`, from `scripted` experts, or from a client's `loop`. `corrections` are a person's
+    takeovers. A `teacher` labels the run's observations with actions, and a `policy` is what the run started from.
     """
 
     kind: AssistanceKind
     episodes: int
-    steps: int  # for a teacher or a policy, those that it was trained for
-    digest: str  # of the rows or the weights. For a loop's help, the id of the first such episode.
-    # Only of files, and since format 4:
-    labels: str | None = None  # a checksum of how each episode ended, and whether it succeeded
-    starts: str | None = None  # the fingerprint of each first observation, with spaces between
+    steps: int  # for a teacher or a policy: the steps that it was trained for
+    digest: str  # a hash of the rows or the weights. For help from a client: the id of the first such episode.
+    labels: str | None = None  # for files: a checksum of how each episode ended, and whether it succeeded
+    starts: str | None = None  # for files: the fingerprints of the first observations, separated by spaces
 
     def describe(self) -> str:
-        if self.kind in ("teacher", "policy"):
-            return f"a {'teacher' if self.kind == 'teacher' else 'starting policy'} of {self.steps:,} steps"
-        plural = "s" * (self.episodes != 1)
+        """Describe this help, as in "5 demonstrations of 300 steps in all"."""
+        if self.kind == "teacher":
+            return f"a teacher of {self.steps:,} steps"
+        if self.kind == "policy":
+            return f"a starting policy of {self.steps:,} steps"
         if self.kind == "corrections":
-            return f"{self.steps:,} corrected steps in {self.episodes:,} episode{plural}"
-        kind = "scripted demonstration" if self.kind == "scripted" else "demonstration"
-        source = " from its loop" if self.kind == "loop" else ""
-        return f"{self.episodes:,} {kind}{plural}{source} of {self.steps:,} steps in all"
+            return f"{self.steps:,} corrected steps in {self._count_episodes_as('episode')}"
+        return f"{self._describe_demonstrations()} of {self.steps:,} steps in all"
+
+    def describe_for_any_seed(self) -> str:
+        """Describe this help without the counts that depend on the run's seed."""
+        if self.kind == "corrections":
+            return "corrections"
+        if self.kind in ("scripted", "loop"):
+            return self._describe_demonstrations()
+        return f"{self.describe()} ({self.digest[:8]}{(self.labels or '')[:4]})"
+
+    def _describe_demonstrations(self) -> str:
+        text = self._count_episodes_as("scripted demonstration" if self.kind == "scripted" else "demonstration")
+        return f"{text} from its loop" if self.kind == "loop" else text
+
+    def _count_episodes_as(self, noun: str) -> str:
+        return f"1 {noun}" if self.episodes == 1 else f"{self.episodes:,} {noun}s"
 
 
 def describe_given(given: Iterable[Assistance]) -> str:
-    """Describe all help in words that are the same for two runs if they differ only in their seed."""
-
-    def describe(one: Assistance) -> str:
-        if one.kind == "corrections":
-            return "corrections"
-        if one.kind in ("scripted", "loop"):  # whose steps follow the seed
-            return one.describe().rpartition(" of ")[0]
-        return f"{one.describe()} ({one.digest[:8]}{(one.labels or '')[:4]})"
-
-    return "; ".join(map(describe, given)) or "nothing but rewards"
+    """Describe all of a run's help. Two runs that differ only in their seed get the same text."""
+    return "; ".join(assistance.describe_for_any_seed() for assistance in given) or "nothing but rewards"
 
 
 class Origin(Struct, frozen=True):
+    """The packages, code and help behind a run. Checkpoints store it, and workers compare it with the trainer's."""
+
     packages: dict[str, str] = field(default_factory=dict)  # the versions of mtsac and of the suites' packages
     code: dict[str, str] = field(default_factory=dict)  # the hash of each of the user's modules
     given: tuple[Assistance, ...] = ()
-    demonstrated_seeds: tuple[int, ...] = ()  # of the evaluation plans that have a start which was among the given
+    demonstrated_seeds: tuple[int, ...] = ()  # the seeds of evaluation plans that share a start with a demonstration
 
     @classmethod
     def of(cls, packages: Iterable[str], modules: Iterable[str]) -> "Origin":
+        """Look up the versions of these packages, and hash these modules."""
         return cls({name: package_version(name) for name in packages}, {name: code_hash(name) for name in modules})
 
     def with_given(self, given: Iterable[Assistance]) -> "Origin":
-        """Add help, or bring the counts of help that is listed already up to date."""
-        return replace(self, given=tuple({(one.kind, one.digest): one for one in (*self.given, *given)}.values()))
+        """Return a copy with this help added. Help that is listed already gets the new counts."""
+        latest = {(assistance.kind, assistance.digest): assistance for assistance in (*self.given, *given)}
+        return replace(self, given=tuple(latest.values()))
 
     def here(self) -> "Origin":
-        """The same packages and modules, as this process finds them."""
-        code = {name: code_hash(name, like=digest) for name, digest in self.code.items()}
-        return Origin({name: package_version(name) for name in self.packages}, code)
+        """Return the origin of the same packages and modules, as this process finds them now."""
+        hashes = {name: code_hash(name, like="") for name in self.code}
+        return Origin({name: package_version(name) for name in self.packages}, hashes)
 
     def changes(self) -> list[str]:
-        """What differs here that could change a score. mtsac itself keeps earlier releases' policies as they were."""
-        others = Origin({name: version for name, version in self.packages.items() if name != "mtsac"}, self.code)
-        return others.differences(others.here())
+        """Describe each change since this origin was recorded that could alter a score.
+
+        A new version of mtsac is not listed, because every release runs earlier policies exactly as they were.
+        """
+        packages = {name: version for name, version in self.packages.items() if name != "mtsac"}
+        recorded = Origin(packages, self.code)
+        return recorded.differences(recorded.here())
 
     def differences(self, other: "Origin", ours: str = "then", theirs: str = "now") -> list[str]:
+        """Describe each module and package that differs in `other`. `ours` and `theirs` name the two sides."""
         return self.code_differences(other, ours, theirs) + [
             f"{name} is {other.packages.get(name)} {theirs}, and {version} {ours}"
             for name, version in self.packages.items()
@@ -83,16 +99,20 @@ class Origin(Struct, frozen=True):
         ]
 
     def code_differences(self, other: "Origin", ours: str = "then", theirs: str = "now") -> list[str]:
-        return [
-            f"the module '{name}' is not found {theirs}"
-            if other.code.get(name, MISSING) == MISSING
-            else f"the code of '{name}' differs ({other.code[name]} {theirs}, {digest} {ours})"
-            for name, digest in self.code.items()
-            if name != SCRIPT and other.code.get(name) != digest  # each process has a script of its own
-        ]
+        """Describe each of the user's modules that differs in `other`, or is missing there."""
+        descriptions = []
+        for name, our_hash in self.code.items():
+            if name == SCRIPT or other.code.get(name) == our_hash:  # each process has its own main script
+                continue
+            their_hash = other.code.get(name, MISSING)
+            if their_hash == MISSING:
+                descriptions.append(f"the module '{name}' is not found {theirs}")
+            else:
+                descriptions.append(f"the code of '{name}' differs ({their_hash} {theirs}, {our_hash} {ours})")
+        return descriptions
 
     def library_versions(self) -> dict[str, str]:
-        """Of the installed libraries that the user's modules import."""
+        """Return the versions of the installed libraries that the user's modules import."""
         names = {name for module in self.code for name in imported_libraries(module)}
         distributions = metadata.packages_distributions() if names else {}
         return {package: package_version(package) for name in sorted(names) for package in distributions.get(name, ())}

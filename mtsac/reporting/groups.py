@@ -18,7 +18,8 @@ from mtsac.reporting.runs import RunLog
 from mtsac.settings.experiment import BUDGET, essentials
 from mtsac.settings.schema import PROBED
 
-_SCORING = (
+# Scores cannot be compared if the runs differ in one of these settings.
+_SCORING_KEYS = (
     "tasks",
     "metaworld.reward_version",
     "metaworld.goals",
@@ -27,38 +28,44 @@ _SCORING = (
     "eval.stop_at_success",
 )
 
-_GIVEN, _FIRST_STEPS = "given", "tasks' first steps"  # what a run finds out only once it begins
+# These two are compared like settings, but are known only once a run has begun.
+_GIVEN = "given"
+_FIRST_STEPS = "tasks' first steps"
 
-Settings = dict[str, Any]
+Settings = dict[str, Any]  # by dotted key
 
 
 @dataclass(frozen=True)
 class Group:
+    """The runs of one method: they differ only in their seed, and in settings that cannot change a result."""
+
     name: str
     runs: list[RunLog]
-    differences: Settings  # its values of the settings in which the groups differ
-    measure: str  # "normalised", "success" or "return"
+    differences: Settings  # this group's values of the settings in which the report's groups differ
+    measure: str  # what the group is scored by: "normalised", "success" or "return"
 
     @property
     def complete(self) -> list[RunLog]:
-        """The runs that aggregates count."""
+        """The runs that have finished with a score. Only these count in means and intervals."""
         return [run for run in self.runs if run.finished and run.best]
 
     @property
-    def missing(self) -> str:
-        """The others, as in "failed: seed 1"."""
-        seeds: dict[str, list[str]] = {}
+    def left_out(self) -> str:
+        """A description of the runs that have not finished, such as "failed: seed 1"."""
+        seeds_by_status: dict[str, list[str]] = {}
         for run in self.runs:
             if not run.finished:
-                seeds.setdefault(run.status, []).append(str(run.config.seed))
-        return "; ".join(f"{status}: seed {', '.join(some)}" for status, some in seeds.items())
+                seeds_by_status.setdefault(run.status, []).append(str(run.config.seed))
+        return "; ".join(f"{status}: seed {', '.join(seeds)}" for status, seeds in seeds_by_status.items())
 
     @property
     def title(self) -> str:
-        return f"{self.name} ({self.missing})" if self.missing else self.name
+        """The name, followed by the runs that are left out."""
+        return f"{self.name} ({self.left_out})" if self.left_out else self.name
 
     @property
     def given(self) -> str:
+        """A description of the demonstrations and other help that the runs had."""
         return describe_given(self.runs[0].origin.given)
 
     @property
@@ -67,41 +74,45 @@ class Group:
 
     @property
     def bounds(self) -> tuple[float, float]:
+        """The range that an interval of the group's measure is clipped to."""
         return (0.0, 1.0) if self.measure == "success" else (-np.inf, np.inf)
 
     def value(self, score: Evaluation | TaskScore) -> float:
+        """Return a task's score in the group's measure, or an evaluation's mean over its trained tasks."""
         if isinstance(score, Evaluation):
             return float(np.mean([self.value(task) for task in score.tasks.values()]))
         return {"normalised": score.value, "success": score.success or 0.0, "return": score.mean_return}[self.measure]
 
 
 def group_runs(runs: Sequence[RunLog]) -> list[Group]:
-    members: list[list[RunLog]] = []
-    for run in sorted(runs, key=lambda run: not run.metrics):  # those that never began go with those that did
-        if alike := next((some for some in members if _repeats(run, some[0])), None):
-            alike.append(run)
-        else:
-            members.append([run])
-    firsts = [(alike[0].label, _settings(alike[0])) for alike in members]
-    differing, groups = _differing([settings for _, settings in firsts]), list[Group]()
-    for alike, (label, settings) in zip(members, firsts, strict=True):
-        rivals = [other for other_label, other in firsts if other_label == label]
-        telling = [f"{key}={setting_text(settings.get(key))}" for key in _telling(rivals)]
-        name = ", ".join([label, *telling] if label else telling) or _shared_name(alike)
+    """Sort runs into groups. A group is named by its label, and by the settings that tell it from others of that label."""
+    repeats = _partition(runs)
+    labels = [same[0].label for same in repeats]
+    all_settings = [_comparable_settings(same[0]) for same in repeats]
+    differing = _differing_keys(all_settings)
+
+    groups: list[Group] = []
+    for same, label, settings in zip(repeats, labels, all_settings, strict=True):
+        with_this_label = [other for other_label, other in zip(labels, all_settings, strict=True) if other_label == label]
+        words = [label] if label else []
+        words += [f"{key}={setting_text(settings.get(key))}" for key in _distinguishing_keys(with_this_label)]
+        name = ", ".join(words) or os.path.commonpath([run.name for run in same]) or "all runs"
         while name in (group.name for group in groups):
             name += "'"
-        same_tasks = [run for run in runs if run.config.task_names == alike[0].config.task_names]
-        groups.append(Group(name, alike, {key: settings.get(key) for key in differing}, _measure(same_tasks)))
+        on_same_tasks = [run for run in runs if run.config.task_names == same[0].config.task_names]
+        groups.append(Group(name, same, {key: settings.get(key) for key in differing}, _choose_measure(on_same_tasks)))
     return groups
 
 
-def cautions(groups: Sequence[Group]) -> Iterator[str]:
-    runs, scored = [run for group in groups for run in group.runs], [group for group in groups if group.complete]
+def find_cautions(groups: Sequence[Group]) -> Iterator[str]:
+    """Yield a warning for each thing that could mislead a reader of the report."""
+    runs = [run for group in groups for run in group.runs]
+    scored = [group for group in groups if group.complete]
     if len({run.config.protocol for run in runs} - {None}) > 1:
-        stamps = "; ".join(f"{group.name}: {group.protocol}" for group in groups if group.protocol)
-        yield f"The runs mix Meta-World protocols, so their scores are not comparable ({stamps})."
-    for key in _differing([group.differences for group in scored]) if scored else ():
-        if key.startswith((*_SCORING, *BUDGET)):
+        protocols = "; ".join(f"{group.name}: {group.protocol}" for group in groups if group.protocol)
+        yield f"The runs mix Meta-World protocols, so their scores are not comparable ({protocols})."
+    for key in _differing_keys([group.differences for group in scored]):
+        if key.startswith((*_SCORING_KEYS, *BUDGET)):
             values = "; ".join(f"{group.name}: {setting_text(group.differences[key])}" for group in scored)
             yield f"The runs differ in '{key}', so their scores are not comparable ({values})."
     for group in groups:
@@ -124,83 +135,99 @@ def cautions(groups: Sequence[Group]) -> Iterator[str]:
 
 
 def setting_text(value: Any) -> str:
+    """Write a setting's value as a user would type it."""
     return value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)
 
 
-def _measure(runs: Sequence[RunLog]) -> str:
-    """One for all runs on the same tasks, though a task may show its flag only to those that solve it."""
-    rows = [row for run in runs for row in run.evaluations]
-    if any(row.normalised is not UNSET for row in rows):
+def _partition(runs: Sequence[RunLog]) -> list[list[RunLog]]:
+    """Split runs into lists that each repeat one experiment."""
+    repeats: list[list[RunLog]] = []
+    for run in sorted(runs, key=lambda run: not run.metrics):  # runs that never began come last, to join the others
+        if same := next((same for same in repeats if _is_repeat(run, same[0])), None):
+            same.append(run)
+        else:
+            repeats.append([run])
+    return repeats
+
+
+def _is_repeat(run: RunLog, other: RunLog) -> bool:
+    ours, theirs = _comparable_settings(run), _comparable_settings(other)
+    keys = ours.keys() | theirs.keys()
+    if not run.metrics:  # the run may not have built its tasks, so what follows from the tasks is not yet known
+        keys -= {*run.config.defaults, _GIVEN, _FIRST_STEPS}
+        keys = {key for key in keys if key in ours or not key.endswith(PROBED)}
+    return run.label == other.label and all(ours.get(key) == theirs.get(key) for key in keys)
+
+
+def _choose_measure(runs: Sequence[RunLog]) -> str:
+    """Choose one measure for all runs on the same tasks. A task may show its success flag only in runs that solve it."""
+    evaluations = [evaluation for run in runs for evaluation in run.evaluations]
+    if any(evaluation.normalised is not UNSET for evaluation in evaluations):
         return "normalised"
-    return "success" if any(row.success is not None for row in rows) else "return"
+    return "success" if any(evaluation.success is not None for evaluation in evaluations) else "return"
 
 
-def _repeats(run: RunLog, other: RunLog) -> bool:
-    own, others = _settings(run), _settings(other)
-    keys = own.keys() | others.keys()
-    if not run.metrics:  # it may not have made its tasks, and settled its defaults
-        keys = {
-            key for key in keys - {*run.config.defaults, _GIVEN, _FIRST_STEPS} if key in own or not key.endswith(PROBED)
-        }
-    return run.label == other.label and all(own.get(key) == others.get(key) for key in keys)
-
-
-def _settings(run: RunLog) -> Settings:
-    """With a key for each detail of a task, and for the code that has run."""
+def _comparable_settings(run: RunLog) -> Settings:
+    """Return all that can change a run's result: settings, each detail of each task, help, code and packages."""
     settings = essentials(run.config)
     found: Settings = {"tasks": ", ".join(run.config.task_names)}
     for entry in settings.pop("tasks"):
-        name, wrappers = entry.pop("name"), entry.pop("wrappers")
-        entry |= {f"kwargs.{key}": value for key, value in entry.pop("kwargs").items()}
-        entry["wrappers"] = (
-            ", ".join(
-                one["class"].removeprefix("gymnasium.wrappers:")
-                + (setting_text(one["kwargs"]) if one["kwargs"] else "")
-                for one in wrappers
-            )
-            or "none"
-        )
-        found |= {f"tasks.{name}.{key}": value for key, value in entry.items() if value is not None}
-    code = {f"code.{name}": digest[:8] for name, digest in run.origin.code.items() if name != SCRIPT}
-    packages = {f"packages.{name}": version for name, version in run.origin.packages.items()}
-    return found | settings | {_GIVEN: describe_given(run.origin.given)} | code | packages | _first_steps(run)
+        found |= _task_details(entry)
+    found |= settings
+    found[_GIVEN] = describe_given(run.origin.given)
+    found |= {f"code.{name}": digest[:8] for name, digest in run.origin.code.items() if name != SCRIPT}
+    found |= {f"packages.{name}": version for name, version in run.origin.packages.items()}
+    return found | _first_steps(run)
+
+
+def _task_details(entry: dict[str, Any]) -> Settings:
+    """Flatten a task's entry into keys such as "tasks.reach.kwargs.goal"."""
+    details = {key: value for key, value in entry.items() if key not in ("name", "kwargs", "wrappers")}
+    details |= {f"kwargs.{key}": value for key, value in entry["kwargs"].items()}
+    details["wrappers"] = ", ".join(map(_describe_wrapper, entry["wrappers"])) or "none"
+    return {f"tasks.{entry['name']}.{key}": value for key, value in details.items() if value is not None}
+
+
+def _describe_wrapper(wrapper: dict[str, Any]) -> str:
+    name: str = wrapper["class"].removeprefix("gymnasium.wrappers:")
+    return name + setting_text(wrapper["kwargs"]) if wrapper["kwargs"] else name
 
 
 def _first_steps(run: RunLog) -> Settings:
-    """Hash what the tasks gave from one seed. That shows a change in a file that they read, such as a model."""
-    own = [run.signatures.get(task.name, ()) for task in run.config.tasks if task.gym or task.vector]
-    text = " ".join(f"{round(number, 6) + 0:.4g}" for signature in own for number in signature)
+    """Hash the tasks' first numbers from a fixed seed. This shows a change in a file that a task reads, like a model."""
+    signatures = [run.signatures.get(task.name, ()) for task in run.config.tasks if task.gym or task.vector]
+    numbers = [round(number, 6) + 0 for signature in signatures for number in signature]  # adding 0 turns -0.0 into 0.0
+    text = " ".join(f"{number:.4g}" for number in numbers)
     return {_FIRST_STEPS: f"{zlib.crc32(text.encode()):08x}"} if text else {}
 
 
-def _differing(everyone: Sequence[Settings]) -> list[str]:
-    keys = dict.fromkeys(key for settings in everyone for key in settings)
-    same_tasks = len({settings.get("tasks") for settings in everyone}) == 1
-
-    def differs(key: str) -> bool:
-        """A task's detail, only among the runs that have that task."""
-        compared = [one for one in everyone if same_tasks or not key.startswith("tasks.") or _has_its_task(one, key)]
-        return any(other.get(key) != compared[0].get(key) for other in compared)
-
-    return list(filter(differs, keys))
-
-
-def _has_its_task(settings: Settings, key: str) -> bool:
-    return any(one.endswith(".suite") and key.startswith(one.removesuffix("suite")) for one in settings)
+def _differing_keys(all_settings: Sequence[Settings]) -> list[str]:
+    """List the keys whose values differ. A task's details are compared only among the runs that have that task."""
+    same_tasks = len({settings.get("tasks") for settings in all_settings}) == 1
+    differing = []
+    for key in dict.fromkeys(key for settings in all_settings for key in settings):
+        compared = all_settings
+        if key.startswith("tasks.") and not same_tasks:
+            compared = [settings for settings in all_settings if _has_task_of(key, settings)]
+        if any(settings.get(key) != compared[0].get(key) for settings in compared):
+            differing.append(key)
+    return differing
 
 
-def _telling(everyone: Sequence[Settings]) -> list[str]:
-    """The differing keys, less those that follow from the ones before, as defaults do from an algorithm."""
-    keys: list[str] = []
-
-    def kinds(by: list[str]) -> int:
-        return len({json.dumps([settings.get(key) for key in by], sort_keys=True) for settings in everyone})
-
-    for key in sorted(_differing(everyone), key=lambda key: key.endswith(PROBED)):
-        if kinds([*keys, key]) > kinds(keys):
-            keys.append(key)
-    return keys
+def _has_task_of(detail: str, settings: Settings) -> bool:
+    """Return whether `settings` has the task that a key such as "tasks.reach.wrappers" belongs to."""
+    task_prefixes = tuple(key.removesuffix("suite") for key in settings if key.endswith(".suite"))
+    return detail.startswith(task_prefixes)
 
 
-def _shared_name(runs: Sequence[RunLog]) -> str:
-    return os.path.commonpath([run.name for run in runs]) or "all runs"
+def _distinguishing_keys(all_settings: Sequence[Settings]) -> list[str]:
+    """Pick just enough keys to tell all groups apart. So `algorithm` is named, and not each default that follows it."""
+
+    def count_distinct(keys: list[str]) -> int:
+        return len({json.dumps([settings.get(key) for key in keys], sort_keys=True) for settings in all_settings})
+
+    chosen: list[str] = []
+    for key in sorted(_differing_keys(all_settings), key=lambda key: key.endswith(PROBED)):  # the user's own keys first
+        if count_distinct([*chosen, key]) > count_distinct(chosen):
+            chosen.append(key)
+    return chosen

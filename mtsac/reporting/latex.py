@@ -1,4 +1,4 @@
-"""Tables for a paper. They need the booktabs package and no other, and pdflatex takes them whatever their text."""
+"""Renders a table as LaTeX for a paper. It needs only the booktabs package, and pdflatex accepts any text in it."""
 
 import re
 import textwrap
@@ -6,102 +6,115 @@ import unicodedata
 from collections.abc import Iterator, Sequence
 
 from anyascii import anyascii
+from pylatexenc.latexencode import unicode_to_latex
 
-_ESCAPES = (
-    {letter: f"\\{letter}" for letter in "&%$#_{}"}
-    | {letter: f"{{{letter}}}" for letter in "[*"}  # after a row's end, either would be read as an option
-    | {"\\": r"\textbackslash{}", "~": r"\textasciitilde{}", "^": r"\textasciicircum{}", '"': "''"}
-    | {"<": r"\textless{}", ">": r"\textgreater{}", "|": r"\textbar{}", "ß": r"\ss{}"}
-)
-_GREEK = """
-    alpha beta gamma delta epsilon zeta eta theta iota kappa lambda mu nu xi - pi rho varsigma sigma tau upsilon phi chi
-    psi omega
-"""
-_MATH = dict(zip("αβγδεζηθικλμνξοπρςστυφχψω", _GREEK.split(), strict=True))
-_MATH |= {letter.upper(): _MATH[letter].capitalize() for letter in "γδθλξπσφψω"}
-_MATH |= {"≤": "leq", "≥": "geq", "≠": "neq", "≈": "approx", "±": "pm", "×": "times", "→": "to", "∞": "infty"}
-_ACCENTS = {"\u0300": "`", "\u0301": "'", "\u0302": "^", "\u0303": "~", "\u0308": '"', "\u030c": "v", "\u0327": "c"}
+from mtsac.table import Table
 
-# In characters of the table's font, on the narrowest of the usual pages.
-_LINE, _GAP, _WIDEST_COLUMN, _LINES = 84, 1.6, 16, 56
+Cells = Sequence[Sequence[str]]  # the headings, and then the rows
+
+# Sizes in characters of the table's font, on the narrowest of the usual pages.
+_LINE_WIDTH = 84
+_COLUMN_GAP = 1.6
+_MAX_COLUMN_WIDTH = 16
+_PAGE_LINES = 56
+_MAX_CELL_LENGTH = 400
+_MAX_UNBROKEN_WORD = 11
+
+# Many of pylatexenc's macros need further packages or fonts. It gets only the characters below, for which plain
+# pdflatex is enough. Any other character is spelled in ASCII first.
+_SYMBOLS = "αβγδεζηθικλμνξοπρςστυφχψωΓΔΘΛΞΠΣΦΨΩ≤≥≠≈±×→∞ß"
+_ACCENTS = "\u0300\u0301\u0302\u0303\u0308\u030c\u0327"  # grave, acute, circumflex, tilde, diaeresis, caron, cedilla
+
+_FIGURE = re.compile(r"[-\d.%,]+( \[[-\d.%, ]+\])?")  # a number, perhaps with its interval
 
 
-def tabular(rows: Sequence[Sequence[str]], keys: int = 1) -> str:
-    """What does not fit a page goes into further tables, each with the header and the first `keys` columns."""
-    widths = [_width(column) for column in zip(*rows, strict=True)]
-    parts = [
-        _tabular([[row[index] for index in columns] for row in page], [widths[index] for index in columns])
-        for columns in _side_by_side(widths, keys)
-        for page in _pages(rows, [(index, widths[index]) for index in columns])
-    ]
+def tabular(table: Table) -> str:
+    """Render a table. What does not fit a page goes into further tables, which repeat the headings and key columns."""
+    cells = table.cells()
+    widths = [_column_width(column) for column in zip(*cells, strict=True)]
+    pieces = []
+    for indices in _split_columns(widths, table.key_columns):
+        piece_cells = [[row[index] for index in indices] for row in cells]
+        piece_widths = [widths[index] for index in indices]
+        pieces += [_render(page, piece_widths) for page in _split_rows(piece_cells, piece_widths)]
     opening = r"\begingroup\scriptsize\setlength{\tabcolsep}{2.5pt}"
-    return "\n".join([opening, "\n\\par\\medskip\n".join(parts), r"\par\endgroup", ""])
+    return "\n".join([opening, "\n\\par\\medskip\n".join(pieces), r"\par\endgroup", ""])
 
 
-def _width(column: Sequence[str]) -> int:
-    """An interval goes below its figure, and a header may take several lines."""
-    header, *cells = column
-    pieces = [*header.split(), *(piece for cell in cells for piece in re.split(r" (?=\[)", cell))]
-    return min(max(4, *map(len, pieces), len(header) // 4), _WIDEST_COLUMN)
+def _column_width(column: Sequence[str]) -> int:
+    """Choose a width in characters. An interval may go below its number, and a heading may take four lines."""
+    heading, *cells = column
+    unbreakable = [*heading.split(), *(piece for cell in cells for piece in re.split(r" (?=\[)", cell))]
+    return min(max(4, len(heading) // 4, *map(len, unbreakable)), _MAX_COLUMN_WIDTH)
 
 
-def _side_by_side(widths: Sequence[int], keys: int) -> Iterator[list[int]]:
-    columns = list(range(keys))
-    for index in range(keys, len(widths)):
-        if sum(widths[one] + _GAP for one in [*columns, index]) > _LINE + _WIDEST_COLUMN:
-            yield columns
-            columns = list(range(keys))
-        columns.append(index)
-    yield columns
+def _split_columns(widths: Sequence[int], key_columns: int) -> Iterator[list[int]]:
+    """Yield lists of column indices, each of which fits the width of a page."""
+    indices = list(range(key_columns))
+    for new in range(key_columns, len(widths)):
+        if sum(widths[index] + _COLUMN_GAP for index in [*indices, new]) > _LINE_WIDTH + _MAX_COLUMN_WIDTH:
+            yield indices
+            indices = list(range(key_columns))
+        indices.append(new)
+    yield indices
 
 
-def _pages(rows: Sequence[Sequence[str]], widths: list[tuple[int, int]]) -> Iterator[list[Sequence[str]]]:
+def _split_rows(cells: Cells, widths: Sequence[int]) -> Iterator[Cells]:
+    """Yield the rows in pieces that each fit the height of a page, and begin with the headings."""
+
     def height(row: Sequence[str]) -> int:
-        return max(len(textwrap.wrap(row[index], width)) for index, width in widths)
+        return max(len(textwrap.wrap(cell, width)) for cell, width in zip(row, widths, strict=True))
 
-    page = [rows[0]]
-    for row in rows[1:]:
-        if len(page) > 1 and sum(map(height, [*page, row])) > _LINES:
+    headings, *rows = cells
+    page = [headings]
+    for row in rows:
+        if len(page) > 1 and sum(map(height, [*page, row])) > _PAGE_LINES:
             yield page
-            page = [rows[0]]
+            page = [headings]
         page.append(row)
     yield page
 
 
-def _tabular(rows: Sequence[Sequence[str]], widths: Sequence[int]) -> str:
-    whole = max(sum(width + _GAP for width in widths), _LINE)
-    columns = "".join(rf"p{{\dimexpr{(width + _GAP) / whole - 0.0005:.4f}\linewidth-2\tabcolsep}}" for width in widths)
-    header, *body = (" & ".join(rf"\raggedright {_text(cell)}" for cell in row) + r" \tabularnewline" for row in rows)
-    lines = [rf"\noindent\begin{{tabular}}{{{columns}}}", r"\toprule", header, r"\midrule", *body, r"\bottomrule"]
+def _render(cells: Cells, widths: Sequence[int]) -> str:
+    total_width = max(sum(width + _COLUMN_GAP for width in widths), _LINE_WIDTH)
+    shares = [(width + _COLUMN_GAP) / total_width - 0.0005 for width in widths]  # rounded down, to stay within a line
+    columns = "".join(rf"p{{\dimexpr{share:.4f}\linewidth-2\tabcolsep}}" for share in shares)
+    headings, *rows = (
+        " & ".join(rf"\raggedright {_render_cell(cell)}" for cell in row) + r" \tabularnewline" for row in cells
+    )
+    lines = [rf"\noindent\begin{{tabular}}{{{columns}}}", r"\toprule", headings, r"\midrule", *rows, r"\bottomrule"]
     return "\n".join([*lines, r"\end{tabular}"])
 
 
-def _text(cell: str) -> str:
-    cell = textwrap.shorten(cell, 400, placeholder="...") if len(cell) > 400 else cell
-    if figures := re.fullmatch(r"([-\d.%,]+)( \[[-\d.%, ]+\])?", cell):
-        return re.sub(r"-(?=\d)", "$-$", "".join(map(_letter, figures[0]))).replace(", ", r",\penalty500\ ")
-    return " ".join(map(_word, unicodedata.normalize("NFKC", cell).split()))
+def _render_cell(cell: str) -> str:
+    if len(cell) > _MAX_CELL_LENGTH:
+        cell = textwrap.shorten(cell, _MAX_CELL_LENGTH, placeholder="...")
+    if cell.isascii() and _FIGURE.fullmatch(cell):
+        with_minus_signs = re.sub(r"-(?=\d)", "$-$", _escape(cell))
+        return with_minus_signs.replace(", ", r",\penalty500\ ")  # prefer a line break before the interval
+    return " ".join(map(_render_word, unicodedata.normalize("NFKC", cell).split()))
 
 
-def _word(word: str) -> str:
-    """A long one may break anywhere, and rather after a sign."""
-    letters = [one for letter in word for one in (letter if _is_known(letter) else _in_ascii(letter))]
-    breaks = (r"\penalty50{}" if one in "._=/:-" else r"\penalty5000{}" for one in letters)
-    return "".join(map(_letter, letters) if len(letters) <= 11 else map(str.__add__, map(_letter, letters), breaks))
+def _render_word(word: str) -> str:
+    """Escape a word. A long word, such as a dotted key, may break anywhere, and preferably after punctuation."""
+    characters = "".join(map(_printable_by_pdflatex, word))
+    if len(characters) <= _MAX_UNBROKEN_WORD:
+        return _escape(characters)
+    return "".join(
+        _escape(character) + (r"\penalty50{}" if character in "._=/:-" else r"\penalty5000{}")
+        for character in characters
+    )
 
 
-def _in_ascii(letter: str) -> str:
-    return "".join(filter(str.isprintable, anyascii(letter))) or "?"
+def _printable_by_pdflatex(character: str) -> str:
+    """Return the character if plain pdflatex can print it, and otherwise its spelling in ASCII."""
+    base, *marks = list(unicodedata.normalize("NFD", character))
+    is_accented_letter = base.isascii() and base.isalpha() and len(marks) == 1 and marks[0] in _ACCENTS
+    if " " <= character <= "~" or ((character in _SYMBOLS or is_accented_letter) and _escape(character).isascii()):
+        return character
+    return "".join(filter(str.isprintable, anyascii(character))) or "?"
 
 
-def _is_known(letter: str) -> bool:
-    base, *marks = list(unicodedata.normalize("NFD", letter))
-    accented = base.isascii() and base.isalpha() and len(marks) == 1 and marks[0] in _ACCENTS
-    return " " <= letter <= "~" or letter in _ESCAPES or _MATH.get(letter, "-") != "-" or accented
-
-
-def _letter(letter: str) -> str:
-    base, *marks = list(unicodedata.normalize("NFD", letter))
-    if letter in _MATH:
-        return f"$\\{_MATH[letter]}$"
-    return f"\\{_ACCENTS[marks[0]]}{{{base}}}" if marks else _ESCAPES.get(letter, letter)
+def _escape(text: str) -> str:
+    escaped: str = unicode_to_latex(text, unknown_char_warning=False)
+    return escaped.replace("|", r"\textbar{}")  # LaTeX's default font has a dash in the place of "|"

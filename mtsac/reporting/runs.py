@@ -1,4 +1,4 @@
-"""Reads run folders, live ones too."""
+"""Reads what a report needs from run folders. A run may still be training."""
 
 import os
 from collections.abc import Mapping, Sequence
@@ -12,76 +12,82 @@ from mtsac.records.origin import Origin
 from mtsac.records.scores import Evaluation
 from mtsac.settings import privacy
 from mtsac.settings.schema import Config
-from mtsac.store.checkpoint import read_checkpoint
 from mtsac.store.logs import Row, read_rows
-from mtsac.store.run_folder import RECORD, RunFolder, find_run_folders
-
-Scores = dict[str, Evaluation]  # "selected", "official" and "unseen", as far as a version has them
+from mtsac.store.run_folder import RECORD, RunFolder, Scores, find_run_folders
 
 
 @dataclass(frozen=True)
 class RunLog:
-    name: str
-    label: str | None
+    """One run, as a report sees it."""
+
+    name: str  # the run's folder, relative to the folder that all reported runs share
+    label: str | None  # the name of the run's method, from --label or `log.label`
     config: Config
     finished: bool
     evaluations: list[Evaluation]
     metrics: list[Row]
     best: Scores
-    last: Scores  # or those at `at_steps`
+    last: Scores  # of the last version, or with `at_steps` of the version that was published at that step
     at_steps: int | None
     origin: Origin
     failure: str | None
-    signatures: dict[str, list[float]]
+    signatures: dict[str, list[float]]  # each task's first numbers from a fixed seed
 
     @property
     def status(self) -> str:
-        return "finished" if self.finished else "failed" if self.failure else "unfinished"
+        """One of "finished", "failed" and "unfinished"."""
+        if self.finished:
+            return "finished"
+        return "failed" if self.failure else "unfinished"
 
 
 def read_runs(paths: Sequence[Path], at_steps: int | None = None, labels: Mapping[Path, str] = {}) -> list[RunLog]:
-    """A folder that holds run folders stands for them."""
+    """Read every run at or below `paths`. `labels` names the method of all runs below a folder."""
     folders: list[Path] = []
     for path in paths:
-        if not (found := [folder.resolve() for folder in find_run_folders(path)]):
+        found = [folder.resolve() for folder in find_run_folders(path)]
+        if not found:
             raise InputError(f"{path} is not a run folder, and holds none: it has no {RECORD}.")
         folders += [folder for folder in found if folder not in folders]
-    shared = Path(os.path.commonpath([folder.parent for folder in folders]))
+    shared_parent = Path(os.path.commonpath([folder.parent for folder in folders]))
     runs = []
     for folder in folders:
         label = next((labels[above] for above in (folder, *folder.parents) if above in labels), None)
-        runs.append(_read_run(RunFolder(folder), str(folder.relative_to(shared)), label, at_steps))
+        runs.append(_read_run(RunFolder(folder), str(folder.relative_to(shared_parent)), label, at_steps))
     return runs
 
 
 def _read_run(folder: RunFolder, name: str, label: str | None, at_steps: int | None) -> RunLog:
     record = folder.record()
     assert record is not None
-    first_scores: dict[int, Evaluation] = {}  # a version that is scored again, after its task has changed, has two
-    for row in folder.read_evaluations():
-        first_scores.setdefault(row.version, row)
-    evaluations = list(first_scores.values())
     config = replace(privacy.shareable(record.config), defaults=record.as_asked.defaults)
-    best = read_checkpoint(folder.best).scores if folder.best.exists() else {}
-    last = read_checkpoint(folder.final).scores if record.finished and folder.final.exists() else {}
-    if last and best and last["selected"] == best["selected"]:
-        last = best | last  # format 1 has the further scores in the best file alone
+
+    first_scores: dict[int, Evaluation] = {}  # a version is scored a second time if its task has changed
+    for evaluation in folder.read_evaluations():
+        first_scores.setdefault(evaluation.version, evaluation)
+    evaluations = list(first_scores.values())
+
     if at_steps is not None:
-        # A version is published with the first chunk that passes its due step.
-        there = [row for row in evaluations if at_steps <= row.env_steps < at_steps + config.eval.every_steps]
-        last = {"selected": min(there, key=lambda row: row.env_steps)} if there else {}
-    finished, metrics = record.finished is not None, read_rows(folder.metrics)
+        last = _scores_at(at_steps, evaluations, config)
+    else:
+        last = folder.read_last_scores() if record.finished else {}
     return RunLog(
-        name,
-        label or config.log.label,
-        config,
-        finished,
-        evaluations,
-        metrics,
-        best,
-        last,
-        at_steps,
-        record.origin,
-        record.failure,
-        record.signatures,
+        name=name,
+        label=label or config.log.label,
+        config=config,
+        finished=record.finished is not None,
+        evaluations=evaluations,
+        metrics=read_rows(folder.metrics),
+        best=folder.read_best_scores(),
+        last=last,
+        at_steps=at_steps,
+        origin=record.origin,
+        failure=record.failure,
+        signatures=record.signatures,
     )
+
+
+def _scores_at(steps: int, evaluations: Sequence[Evaluation], config: Config) -> Scores:
+    """Find the score that was due at `steps`. Steps arrive in chunks, so its version was published a little later."""
+    candidates = [score for score in evaluations if steps <= score.env_steps < steps + config.eval.every_steps]
+    return {"selected": min(candidates, key=lambda score: score.env_steps)} if candidates else {}

@@ -1,4 +1,13 @@
-"""The owner of a run's life. It alone decides what stage a folder is at, and moves it to the next."""
+"""The life cycle of a run folder: new, resuming, waiting for its final scores, or done.
+
+A start of the trainer uses a `Run` in this order:
+
+    run = Run(folder, config)   # reads the folder and decides the stage; changes nothing
+    run.claim(...)              # once every check has passed; writes from here on
+    run.restore(...)            # then run.save(...) as training goes on
+    run.end_training(...)
+    run.finish()                # once the final scores are in
+"""
 
 import enum
 import itertools
@@ -18,14 +27,13 @@ from mtsac.datasets.inputs import InputHashes
 from mtsac.envs.task_set import TaskSet
 from mtsac.errors import InputError
 from mtsac.extensions import code
-from mtsac.records import identity, migration
-from mtsac.records.migration import FORMAT
+from mtsac.records import identity
 from mtsac.records.origin import Assistance, Origin
 from mtsac.service import provenance
 from mtsac.settings import keys, privacy
 from mtsac.settings.schema import FOLLOW_THE_TASKS, Config, take_turns
 from mtsac.store import logs
-from mtsac.store.checkpoint import write_checkpoint
+from mtsac.store.checkpoint import Checkpoint, write_checkpoint
 from mtsac.store.files import explained, replacing, write_file
 from mtsac.store.history import History
 from mtsac.store.pending import Pending
@@ -38,33 +46,63 @@ log = logging.getLogger(__name__)
 
 
 class Stage(enum.Enum):
+    """What a start of the trainer has left to do."""
+
     NEW = enum.auto()
-    RESUME = enum.auto()  # there is a saved state, and budget left
-    SCORE = enum.auto()  # training is over, and some of the last scores are missing
+    RESUME = enum.auto()  # there is a saved state, and some budget is left
+    SCORE = enum.auto()  # training is over, and some of the final scores are missing
     DONE = enum.auto()
 
 
 class Run:
-    """Opening one changes nothing in its folder. `config` is what was asked for, over what the folder holds."""
+    """A run folder that has been opened to train in. Only this class decides its stage, and moves it to the next.
+
+    `config` is the folder's stored config, with the settings that the user gave in `asked` on top.
+    """
 
     def __init__(self, folder: RunFolder, asked: Config, trusted: bool = False) -> None:
         self.folder = folder
-        if folder.is_held_before():
+        if folder.has_lock_file():
             folder.hold()
-        self._record = record = folder.record()
-        if record is None:
+        self._record = folder.record()
+        if self._record is None:
             self._require_empty()
         self.history = History(folder)
-        # A start that failed before it saved anything binds the folder to no settings.
-        bound = record and (folder.has_state() or record.trained or not self.history.is_empty)
-        self.config = resumed(record.config, asked, str(folder.shown)) if record and bound else asked
+
+        # If an earlier start failed before it saved anything, the folder may begin again with any settings.
+        earlier = self._record
+        if earlier and not (folder.has_state() or earlier.trained) and self.history.is_empty:
+            earlier = None
+        self.config = resumed(earlier.config, asked, str(folder.shown)) if earlier else asked
         provenance.require_own(folder, self.config, asked, trusted)
-        self.known_tasks = record.config.task_names if record and bound else ()
-        # Scores over other tasks, or with other heads, do not compare.
-        self.tasks_changed = bool(record and bound and _scored_tasks(record.config) != _scored_tasks(self.config))
-        self.stage = self._stage_of(record) if record and bound else Stage.NEW
+        self.known_tasks = earlier.config.task_names if earlier else ()
+        # Scores over other tasks, or with other heads for held-out tasks, cannot be compared with new scores.
+        self.tasks_changed = bool(earlier and _scored_tasks(earlier.config) != _scored_tasks(self.config))
+        self.stage = self._find_stage(earlier) if earlier else Stage.NEW
         if self.stage is Stage.RESUME:
-            _say_what_is_kept(asked, self.config)
+            _log_kept_settings(asked, self.config)
+
+    @property
+    def record(self) -> Record:
+        """The contents of run.json. A new run has none until it is claimed."""
+        assert self._record is not None
+        return self._record
+
+    @property
+    def ending(self) -> Ending:
+        """How far training got. Use this only once training has ended."""
+        assert self.record.trained
+        return self.record.trained
+
+    @property
+    def earlier_help(self) -> Origin:
+        """The origin that lists the demonstrations and other help that the run had before this start."""
+        return Origin() if self.stage is Stage.NEW else self.record.origin
+
+    @property
+    def repeatable_tasks(self) -> Collection[str]:
+        """The names of the tasks that give the same episode for the same seed and actions. Use this after `claim`."""
+        return self._new_record.signatures.keys()
 
     def require_same_inputs(self) -> None:
         """Refuse to begin a sweep's run with other demonstrations, or another teacher, than the sweep began with."""
@@ -72,132 +110,137 @@ class Run:
             raise InputError(f"{path} has changed since the sweep that {self.folder.shown} is part of began.")
 
     def changed_tasks(self, config: Config, signatures: dict[str, list[float]]) -> list[int]:
-        """List the tasks that have changed since the run's saved state was made."""
+        """List the tasks that have changed since the run last saved its state."""
         if self.stage is Stage.NEW:
             return []
         return sorted({*self.record.outdated, *provenance.changed_tasks(self.record, TaskSet(config), signatures)})
 
-    @property
-    def earlier_help(self) -> Origin:
-        """The origin that says what the run has been given before this start."""
-        return Origin() if self.stage is Stage.NEW else self.record.origin
-
-    @property
-    def repeatable_tasks(self) -> Collection[str]:
-        """The names of the tasks in which a seed decides everything."""
-        return self._next.signatures.keys()
-
     def claim(self, config: Config, copy: code.Copy, signatures: dict[str, list[float]], helped: Origin) -> None:
-        """Take the folder, to go on under `config`, with this copy of the user's modules, and with this help."""
+        """Lock the folder and begin to write in it. Call this once it is certain that the run goes on.
+
+        `copy` holds the user's modules, `signatures` each task's first numbers, and `helped` all help so far.
+        """
         self.folder.hold()
         if self.folder.record() != self._record:
             raise InputError(f"another trainer has just used {self.folder.shown}. Run the command again.")
         defaulted = tuple(self.config.defaults) if self.stage is Stage.NEW else self.record.defaulted
-        self.config, self.tasks, self._copy = config, TaskSet(config), copy
+        self.config = config
+        self._code_copy = copy
+        self.tasks = TaskSet(config)
         self.tasks.origin = replace(self.tasks.origin, given=helped.given, demonstrated_seeds=helped.demonstrated_seeds)
         self.folder.remove_partial_files()
         run_id = self._take_id()
-        inputs = self._record.inputs if self._record else {}
-        self._next = Record(
-            config, origin=self.tasks.origin, defaulted=defaulted, signatures=signatures, id=run_id, inputs=inputs
+        # A resumed run writes this record only after its saved state has loaded.
+        self._new_record = Record(
+            config,
+            origin=self.tasks.origin,
+            defaulted=defaulted,
+            signatures=signatures,
+            id=run_id,
+            inputs=self._record.inputs if self._record else {},
         )
         if self.stage is Stage.NEW:
             self._write_settings()
         else:
-            self._retire_scores()
-            if config.external or self.record.id:  # workers and loops go by the id as soon as they join
+            self._retire_stale_scores()
+            if config.external or self.record.id:  # workers and clients need the id as soon as they join
                 self._update_record(id=run_id)
 
-    @property
-    def record(self) -> Record:
-        assert self._record is not None
-        return self._record
-
     def restore(self, apply: Callable[[dict[str, Any], Arrays], None]) -> float:
-        """Pass the saved state to `apply`, bring the folder in line with it, and return the run's age in seconds."""
+        """Pass the saved state to `apply`, roll the logs back to that state, and return the run's age in seconds."""
         values = ResumeStates(self.folder.resume).restore(apply, self.record.config)
         saved_at = values.get("seconds", 0.0)
         if self.stage is Stage.RESUME:
-            self._say_how_rates_move(self.record.config, values["training"]["steps"] if values else 0, saved_at)
-            if ended := self.record.trained:
-                self._put_aside(f"at-{ended.env_steps}-steps", self.folder.best, self.folder.final)
+            steps = values["training"]["steps"] if values else 0
+            self._log_learning_rate_jump(self.record.config, steps, saved_at)
+            if ending := self.record.trained:
+                self._archive(f"at-{ending.env_steps}-steps", self.folder.best, self.folder.final)
             self._write_settings()
         self.history.repair_logs(saved_at)
         return max(saved_at, self.history.latest.seconds if self.history.latest else 0.0)
 
     def save(self, values: dict[str, Any], arrays: Arrays) -> None:
+        """Save the trainer's state, for a later resume."""
         ResumeStates(self.folder.resume).save(values, arrays)
         if self.record.outdated:
             self._update_record(outdated=())
 
     def add_given(self, given: Iterable[Assistance]) -> None:
-        """Record help that has come in while the run trains."""
-        if (origin := self.record.origin.with_given(given)) != self.record.origin:
+        """Record help, such as corrections, that has come in while the run trains."""
+        origin = self.record.origin.with_given(given)
+        if origin != self.record.origin:
             self._update_record(origin=origin)
 
     def log_metrics(self, row: logs.Row) -> None:
+        """Append a row to metrics.jsonl."""
         logs.append_row(self.folder.metrics, row)
 
     def version_numbers(self) -> VersionNumbers:
+        """Open the counter of policy versions, which goes on above every number that the run has used."""
         return VersionNumbers(self.folder, self.history.highest_version)
 
     def end_training(self, ending: Ending) -> None:
-        """Call once the state and the last version are saved."""
+        """Record that training is over. Call this after the state and the last version are saved."""
         self._update_record(trained=ending)
         self.stage = Stage.SCORE
 
-    @property
-    def ending(self) -> Ending:
-        assert self.record.trained
-        return self.record.trained
-
     def finish(self) -> None:
+        """Record that the final scores are in."""
         self._update_record(finished=self.ending)
         self.stage = Stage.DONE
 
-    def _stage_of(self, record: Record) -> Stage:
-        spent, history, where = record.is_over_under(self.config), self.history, self.folder.shown
-        history.require_best()
-        if self.tasks_changed and (ended := record.trained):
-            if self.config.train.progress(ended.env_steps, ended.seconds) >= 1:
+    def _find_stage(self, record: Record) -> Stage:
+        """Decide the stage of a run that has begun. Refuse a folder that has lost what that stage needs."""
+        where = self.folder.shown
+        self.history.require_best()
+        training_is_over = record.has_trained_enough(self.config)
+        if self.tasks_changed and record.trained:
+            if self.config.train.progress(record.trained.env_steps, record.trained.seconds) >= 1:
                 raise InputError(
                     f"{where} has spent its budget, so it cannot go on with other tasks. "
                     "Raise 'train.total_steps' or 'train.max_minutes' too."
                 )
-            spent = False
-        if spent and history.final:
-            checks = history.best.checks if history.best else {}
-            due = TaskSet(self.config).final_plans(record.origin.demonstrated_seeds).keys()
-            never_due = not migration.had_final_scores(record.format, is_benchmark="official" in due)
-            scored = history.final.evaluation or not self.config.eval.episodes
-            complete = scored and (never_due or due <= checks.keys())
-            return Stage.DONE if complete and record.finished else Stage.SCORE
-        if self.folder.has_state():
+            training_is_over = False
+
+        if training_is_over and self.history.final:
+            return Stage.DONE if record.finished and self._has_all_scores(self.history.final) else Stage.SCORE
+        killed_before_first_save = not (record.saved_at_start or record.trained) and self.folder.next_version.exists()
+        if self.folder.has_state() or killed_before_first_save:
             return Stage.RESUME
-        if not (migration.saved_at_the_start(record.format) or record.trained) and self.folder.next_version.exists():
-            return Stage.RESUME  # killed before its first save
-        lost = "final.safetensors, and no saved state to make it from" if spent else "saved state in resume/"
+        lost = "final.safetensors, and no saved state to make it from" if training_is_over else "saved state in resume/"
         raise InputError(
             f"{where} has no {lost}, so it cannot go on. Nothing was changed. To start from its policy, "
             f"use a new --run-dir with --init-from {where}."
         )
 
+    def _has_all_scores(self, last: Checkpoint) -> bool:
+        """Return whether the last version is scored, and the best version has the final scores that are due."""
+        if self.config.eval.episodes and not last.evaluation:
+            return False
+        due = TaskSet(self.config).final_plans(self.record.origin.demonstrated_seeds)
+        done = self.history.best.checks if self.history.best else {}
+        return not self.ending.has_final_scores or due.keys() <= done.keys()
+
     def _take_id(self) -> str:
-        """Return the run's id, and make this folder its home. A copy gets a new id, new keys and a new port."""
-        folder, homes = self.folder, identity.read_homes(self.folder.path)
+        """Return the run's id, and register this folder as the run's home. A copy gets a new id, keys and port."""
+        folder = self.folder
+        homes = identity.read_homes(folder.path)
         run_id = self._record.id if self._record else ""
         if not run_id and (key := listening.earlier_trainer_key(folder)):
             run_id = identity.id_from_key(key)
         if run_id and (original := identity.find_original(folder.path, run_id)):
             log.info(f"{folder.shown} is a copy of {original}, so it goes on as a run of its own")
             listening.forget_keys(folder)
-            homes[run_id], run_id = str(original), ""
+            homes[run_id] = str(original)
+            run_id = ""
         run_id = run_id or secrets.token_hex(8)
-        write_file(folder.path / identity.HOMES, json.dumps(homes | {run_id: str(folder.path.resolve())}).encode())
+        homes[run_id] = str(folder.path.resolve())
+        write_file(folder.path / identity.HOMES, json.dumps(homes).encode())
         identity.remember_home(run_id, folder.path)
         return run_id
 
     def _require_empty(self) -> None:
+        """Refuse a folder that is not a run, if a new run would overwrite any of its files."""
         folder = self.folder
         files = folder.best, folder.final, folder.evaluations, folder.metrics, folder.path / CONFIG, folder.top
         for path in (*files, folder.code, folder.episodes, folder.path / FILE_NAME, *folder.resume.glob("state-*")):
@@ -207,77 +250,96 @@ class Run:
                     "Choose another --run-dir; --init-from starts from a checkpoint."
                 )
 
-    def _retire_scores(self) -> None:
-        """Those of other code or other tasks go to earlier/. Where the tasks are the same, the best is scored again."""
-        folder, record, best, last = self.folder, self.record, self.history.best, self.history.final
-        changed = provenance.changed_tasks(record, self.tasks, self._next.signatures)
-        counted_otherwise = (
-            not migration.counted_voids_as_today(record.format) and best and best.evaluation and best.evaluation.void
-        )
-        if not (self.tasks_changed or changed or provenance.network_has_changed(record) or counted_otherwise):
+    def _retire_stale_scores(self) -> None:
+        """Move scores that other code or other tasks earned to earlier/, so that they compete with no new score.
+
+        If the run still has the same list of tasks, its best version is queued to be scored again.
+        """
+        folder, record = self.folder, self.record
+        changed = provenance.changed_tasks(record, self.tasks, self._new_record.signatures)
+        if not (self.tasks_changed or changed or record.stale_scores or provenance.network_has_changed(record)):
             return
-        names = ", ".join(f"'{self.config.task_names[task]}'" for task in changed)
-        why = "other tasks, so" if self.tasks_changed else "other code, so its best version is scored again, and"
-        log.info(
-            f"the run goes on with {why} no earlier score competes"
-            + f". Replay starts afresh for {names}." * bool(changed)
-        )
-        scored = [folder.best, folder.final, folder.evaluations, *folder.top.glob("version-*.safetensors")]
-        if self.tasks_changed:  # those that wait for a score have no head for a new task
-            scored += [path for name in ("waiting", "tied") for path in Pending(folder, name).files]
-        states = sorted(folder.resume.glob("state-*.npz"))[-1:] if changed else []
-        self._put_aside("other-tasks" if self.tasks_changed else "other-code", *scored, *states)
+        self._log_retirement(changed)
+
+        scored = [folder.best, folder.final, folder.evaluations, *folder.top_files()]
+        if self.tasks_changed:  # versions that wait for a score have no head for a new task
+            scored += [*Pending(folder, "waiting").files, *Pending(folder, "tied").files]
+        newest_state = sorted(folder.resume.glob("state-*.npz"))[-1:] if changed else []  # it has the old replay rows
+        self._archive("other-tasks" if self.tasks_changed else "other-code", *scored, *newest_state)
+
+        best, last = self.history.best, self.history.final
         if best and not self.tasks_changed:
             Pending(folder, "waiting").put(replace(best, evaluation=None, checks={}))
         if last and self.stage is Stage.SCORE:
             write_checkpoint(folder.final, replace(last, evaluation=None, checks={}, origin=self.tasks.origin))
             scored.remove(folder.final)
         with explained(folder.path):
-            for file in reversed(scored):  # rows without their best file would be taken for damage
+            for file in reversed(scored):  # the best file goes last: a log without it would look like damage
                 file.unlink(missing_ok=True)
-        self.history = History(folder, self.history.highest_version)
+
+        self.history = History(folder, retired_version=self.history.highest_version)
         self._update_record(
             origin=self.tasks.origin,
-            signatures=self._next.signatures,
+            signatures=self._new_record.signatures,
             finished=None,
+            stale_scores=False,
             outdated=tuple({*record.outdated, *changed}),
         )
         self._write_code()
 
+    def _log_retirement(self, changed_tasks: list[int]) -> None:
+        if self.tasks_changed:
+            message = "the run goes on with other tasks, so no earlier score competes"
+        else:
+            message = "the run goes on with other code, so its best version is scored again, and no earlier score competes"
+        if changed_tasks:
+            names = ", ".join(f"'{self.config.task_names[task]}'" for task in changed_tasks)
+            message += f". Replay starts afresh for {names}."
+        log.info(message)
+
     def _write_settings(self) -> None:
-        file, text = self.folder.path / CONFIG, resolved_yaml(self.config).encode()
+        """Write this start's run.json, config.yaml and code/."""
+        file = self.folder.path / CONFIG
+        text = resolved_yaml(self.config).encode()
         if file.is_file() and file.read_bytes() != text:
-            self._put_aside("settings", file)
-        self._record = replace(self._next, outdated=self._record.outdated if self._record else ())
+            self._archive("settings", file)
+        self._record = replace(self._new_record, outdated=self._record.outdated if self._record else ())
         self.folder.write_record(self._record)
         write_file(file, text)
         self._write_code()
 
     def _write_code(self) -> None:
-        if not (earlier := code.read_copy(self.folder.code)).items() <= self._copy.items():
-            self._put_aside("code", *(self.folder.code / name for name in earlier))
-        self.folder.write_code(self._copy)
+        earlier = code.read_copy(self.folder.code)
+        if any(self._code_copy.get(name) != source for name, source in earlier.items()):
+            self._archive("code", *(self.folder.code / name for name in earlier))
+        self.folder.write_code(self._code_copy)
         provenance.remember_as_own(self.folder, self.record.config)
 
     def _update_record(self, **changes: Any) -> None:
-        self._record = replace(self.record, format=FORMAT, **changes)
+        self._record = replace(self.record, **changes)
         self.folder.write_record(self._record)
 
-    def _put_aside(self, name: str, *files: Path) -> None:
-        """Keep a copy of what is about to be replaced."""
-        if not (found := [file.relative_to(self.folder.path) for file in files if file.exists()]):
+    def _archive(self, name: str, *files: Path) -> None:
+        """Copy files that are about to be replaced into earlier/NAME, or into earlier/NAME-2 if that exists."""
+        root = self.folder.path
+        existing = [file.relative_to(root) for file in files if file.exists()]
+        if not existing:
             return
-        names = itertools.chain([name], (f"{name}-{number}" for number in itertools.count(2)))
-        folder = next(path for one in names if not (path := self.folder.path / "earlier" / one).exists())
-        for file in found:
-            with explained(folder), (self.folder.path / file).open("rb") as source:
-                (folder / file).parent.mkdir(parents=True, exist_ok=True)
-                with replacing(folder / file) as target:
+        archive = root / "earlier" / name
+        numbers = itertools.count(2)
+        while archive.exists():
+            archive = archive.with_name(f"{name}-{next(numbers)}")
+        for file in existing:
+            with explained(archive), (root / file).open("rb") as source:
+                (archive / file).parent.mkdir(parents=True, exist_ok=True)
+                with replacing(archive / file) as target:
                     shutil.copyfileobj(source, target)
-        log.info(f"kept the earlier {', '.join(dict.fromkeys(file.parts[0] for file in found))} in {folder}")
+        log.info(f"kept the earlier {', '.join(dict.fromkeys(file.parts[0] for file in existing))} in {archive}")
 
-    def _say_how_rates_move(self, before: Config, steps: int, seconds: float) -> None:
-        old, new = (one.train.learning_rate_share(one.train.progress(steps, seconds)) for one in (before, self.config))
+    def _log_learning_rate_jump(self, old_config: Config, steps: int, seconds: float) -> None:
+        """Tell the user if a larger budget moves the run back to an earlier point of its learning rate schedule."""
+        old = old_config.train.learning_rate_share(old_config.train.progress(steps, seconds))
+        new = self.config.train.learning_rate_share(self.config.train.progress(steps, seconds))
         if new > 1.01 * old and not take_turns(self.config.tasks):
             log.info(f"schedules follow the new budget: learning rates go from {old:.0%} to {new:.0%} of their first")
 
@@ -286,9 +348,10 @@ def _scored_tasks(config: Config) -> object:
     return config.task_names, config.held_out
 
 
-def _say_what_is_kept(asked: Config, config: Config) -> None:
-    fresh, stored = (keys.flatten(privacy.shareable(one)) for one in (asked, config))
-    if kept := [
-        f"{key}={stored[key]}" for key in asked.defaults.keys() - FOLLOW_THE_TASKS if stored[key] != fresh[key]
-    ]:
+def _log_kept_settings(asked: Config, config: Config) -> None:
+    """Name the settings that the user left out, and whose stored values differ from today's defaults."""
+    defaults = keys.flatten(privacy.shareable(asked))
+    stored = keys.flatten(privacy.shareable(config))
+    left_out = asked.defaults.keys() - FOLLOW_THE_TASKS
+    if kept := [f"{key}={stored[key]}" for key in left_out if stored[key] != defaults[key]]:
         log.info(f"keeping the run's own {', '.join(sorted(kept))}")

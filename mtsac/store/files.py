@@ -1,4 +1,4 @@
-"""Writing files whole or not at all, and refusing formats from the future."""
+"""Atomic writes: a file is replaced whole or not at all, even if the process is killed or the power fails."""
 
 import os
 import re
@@ -9,32 +9,25 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import BinaryIO
 
-from mtsac.errors import InputError, RunError
-from mtsac.records.migration import FORMAT
+from mtsac.errors import RunError
 
-PARTIAL = ".partial"
+PARTIAL = ".partial"  # the suffix of a file that is still being written
 OWNER_ONLY = 0o600
 
 
-class NewerFormat(InputError):
-    pass
-
-
 def file_name(text: str, dots: bool = True) -> str:
-    """Safe on any file system. Where characters had to go, a checksum keeps unlike texts apart."""
-    safe = re.sub(r"[^\w=.-]+" if dots else r"[^\w-]+", "_", text).strip("._")[:60]
+    """Turn any text into a name that is safe on every file system. Without `dots`, it has no "." or "=" either.
+
+    If the text had to be changed, a checksum is appended, so that different texts get different names.
+    """
+    unsafe = r"[^\w=.-]+" if dots else r"[^\w-]+"
+    safe = re.sub(unsafe, "_", text).strip("._")[:60]
     return safe if safe == text else f"{safe}-{zlib.crc32(text.encode(errors='replace')):08x}"
-
-
-def check_format(path: Path, found: object) -> None:
-    if type(found) is not int or found < 1:
-        raise ValueError("it has no format number")
-    if found > FORMAT:
-        raise NewerFormat(f"{path} has format {found}, newer than this mtsac's {FORMAT}. Upgrade mtsac to open it.")
 
 
 @contextmanager
 def explained(path: Path) -> Iterator[None]:
+    """Turn an OSError from writing `path`, such as a full disk, into a RunError that says what to do."""
     try:
         yield
     except OSError as error:
@@ -46,8 +39,8 @@ def explained(path: Path) -> Iterator[None]:
 
 @contextmanager
 def replacing(path: Path, mode: int = 0o666) -> Iterator[BinaryIO]:
-    """Yield a file that takes the place of `path`, durably, once it is complete."""
-    partial = path.with_name(f"{path.name}.{secrets.token_hex(4)}{PARTIAL}")  # which is nobody else's name
+    """Open a temporary file for writing. If the block ends normally, sync that file and rename it to `path`."""
+    partial = path.with_name(f"{path.name}.{secrets.token_hex(4)}{PARTIAL}")  # random, so that two writers never clash
     try:
         with explained(path):
             with open(os.open(partial, os.O_RDWR | os.O_CREAT | os.O_EXCL, mode), "wb") as file:
@@ -62,12 +55,13 @@ def replacing(path: Path, mode: int = 0o666) -> Iterator[BinaryIO]:
 
 
 def write_file(path: Path, data: bytes, mode: int = 0o666) -> None:
+    """Replace the file at `path` atomically."""
     with replacing(path, mode) as file:
         file.write(data)
 
 
 def sync_folder(path: Path) -> None:
-    """Make the names in a folder outlast a power cut."""
+    """Flush a folder's entries to disk, so that a new or renamed file survives a power cut."""
     folder = os.open(path, os.O_RDONLY)
     try:
         os.fsync(folder)

@@ -1,4 +1,4 @@
-"""JSON-lines logs that read as one run, however often it was killed."""
+"""A run's logs: files with one JSON object on each line, which stay readable if the run is killed in mid-write."""
 
 import json
 import os
@@ -14,7 +14,7 @@ from mtsac.store.files import explained, write_file
 EVALUATIONS, METRICS = "evaluations.jsonl", "metrics.jsonl"
 UNDONE_METRICS = "metrics-undone.jsonl"
 
-# What the service logs itself, and so no part may.
+# The keys that the trainer logs itself. A plug-in may not log a value under any of them.
 METRIC_KEYS = frozenset((
     "env_steps", "seconds", "updates", "version", "steps_per_second", "updates_per_second", "debt", "policy_lag",
     "policy_lag_updates", "dropped_steps", "collectors", "evaluators", "eval_backlog", "skipped_candidates",
@@ -25,17 +25,21 @@ Row = dict[str, Any]
 
 
 def append_row(path: Path, row: Any, durable: bool = False) -> None:
+    """Append one row to a log. With `durable`, wait until the row is on disk."""
     with explained(path), path.open("ab") as file:
-        file.write(_line(row))
+        file.write(_encode_line(row))
         if durable:
             file.flush()
             os.fsync(file.fileno())
 
 
 def read_rows(path: Path) -> list[Row]:
-    """A last line without its newline was half written, or is being written, and is left out."""
+    """Read a log, which may be missing or live. A last line without a newline is incomplete, and is skipped."""
+    if not path.exists():
+        return []
+    *whole_lines, _incomplete = path.read_bytes().split(b"\n")
     rows = []
-    for number, line in enumerate(path.read_bytes().split(b"\n")[:-1] if path.exists() else [], 1):
+    for number, line in enumerate(whole_lines, 1):
         try:
             if line.strip():
                 rows.append(msgspec.json.decode(line, type=dict))
@@ -45,9 +49,10 @@ def read_rows(path: Path) -> list[Row]:
 
 
 def write_rows(path: Path, rows: Iterable[Row]) -> None:
-    write_file(path, b"".join(map(_line, rows)))
+    """Replace a whole log atomically."""
+    write_file(path, b"".join(map(_encode_line, rows)))
 
 
-def _line(row: Any) -> bytes:
-    # Through msgspec first, which writes null for a non-finite number.
-    return json.dumps(msgspec.json.decode(msgspec.json.encode(row)), ensure_ascii=False).encode() + b"\n"
+def _encode_line(row: Any) -> bytes:
+    plain = msgspec.json.decode(msgspec.json.encode(row))  # msgspec turns NaN and infinity into null
+    return json.dumps(plain, ensure_ascii=False).encode() + b"\n"

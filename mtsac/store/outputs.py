@@ -1,9 +1,14 @@
-"""Writes into a folder that the user names, and replaces nothing there but what it has written itself."""
+"""Writes reports and clips into a folder that the user names, without overwriting any file of the user's.
+
+A hidden index in the folder holds the name and hash of each file that mtsac wrote. Only a file that still has that
+hash is replaced. Otherwise the new file gets a number, as in methods-2.tex.
+"""
 
 import hashlib
 import itertools
 import logging
-from collections.abc import Mapping
+import os
+from collections.abc import Collection, Mapping
 from contextlib import ExitStack, suppress
 from pathlib import Path
 
@@ -14,28 +19,37 @@ from mtsac.store.files import explained, replacing, write_file
 log = logging.getLogger(__name__)
 
 
-def write_outputs(folder: Path, files: Mapping[str, bytes], kind: str, whole: bool = False) -> dict[str, Path]:
-    """Return where each went. A failure leaves all earlier ones. With `whole`, those that it no longer has go."""
-    index = folder / f".mtsac-{kind}.json"  # the name and hash of each file of ours
+def write_outputs(folder: Path, files: Mapping[str, bytes], kind: str, remove_stale: bool = False) -> dict[str, Path]:
+    """Write `files`, and return the path that each name got. If a write fails, all earlier files stay as they were.
+
+    `kind` names the index. With `remove_stale`, earlier outputs of this kind that are not among `files` are deleted.
+    """
+    index = folder / f".mtsac-{kind}.json"
     with explained(folder):
         folder.mkdir(parents=True, exist_ok=True)
-        known: list[tuple[str, str]] = []
-        with suppress(FileNotFoundError, ValueError):
-            known = msgspec.json.decode(index.read_bytes(), type=list[tuple[str, str]])
-        ours = {name: digest for name, digest in known if _is_unchanged(folder, name, digest)}
-        paths = {name: _free_path(folder / name, ours, files) for name in files}
+        replaceable = {name: digest for name, digest in _read_index(index) if _is_unchanged(folder, name, digest)}
+        paths = {name: _free_path(folder / name, replaceable, taken=files) for name in files}
         written = {paths[name].name: hashlib.sha256(data).hexdigest() for name, data in files.items()}
-        with ExitStack() as stack:
+        with ExitStack() as renames:  # no file is renamed into place until all of them are written
             for name, data in files.items():
-                (file := stack.enter_context(replacing(paths[name]))).write(data)
+                file = renames.enter_context(replacing(paths[name]))
+                file.write(data)
                 file.flush()
-            write_file(index, msgspec.json.encode([*ours.items(), *written.items()]))
-        for name in ours.keys() - written.keys() if whole else ():
-            (folder / name).unlink()
+            write_file(index, msgspec.json.encode([*replaceable.items(), *written.items()]))
+        if remove_stale:
+            for name in replaceable.keys() - written.keys():
+                (folder / name).unlink()
     for name, path in paths.items():
         if path.name != name:
             log.info(f"{folder / name} is not as mtsac wrote it, and is kept. The new one is {path.name}.")
     return paths
+
+
+def _read_index(index: Path) -> list[tuple[str, str]]:
+    try:
+        return msgspec.json.decode(index.read_bytes(), type=list[tuple[str, str]])
+    except (FileNotFoundError, ValueError):
+        return []
 
 
 def _is_unchanged(folder: Path, name: str, digest: str) -> bool:
@@ -44,7 +58,8 @@ def _is_unchanged(folder: Path, name: str, digest: str) -> bool:
     return is_plain_file and hashlib.sha256(path.read_bytes()).hexdigest() == digest
 
 
-def _free_path(path: Path, ours: Mapping[str, str], files: Mapping[str, bytes]) -> Path:
-    others = (path.with_stem(f"{path.stem}-{number}") for number in itertools.count(2))
-    candidates = itertools.chain([path], (one for one in others if one.name not in files))
-    return next(one for one in candidates if one.name in ours or not (one.exists() or one.is_symlink()))
+def _free_path(wanted: Path, replaceable: Collection[str], taken: Collection[str]) -> Path:
+    """Return `wanted` if it may be written, or else the first numbered name that may, and that is not `taken`."""
+    numbered = (wanted.with_stem(f"{wanted.stem}-{number}") for number in itertools.count(2))
+    candidates = itertools.chain([wanted], (path for path in numbered if path.name not in taken))
+    return next(path for path in candidates if path.name in replaceable or not os.path.lexists(path))

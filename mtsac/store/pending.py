@@ -1,4 +1,4 @@
-"""A folder of checkpoints that are named by their version, and needed only for a while."""
+"""Checkpoints that wait for a score or for a tiebreak. They are files under resume/, so that they survive a stop."""
 
 from collections.abc import Iterable
 from pathlib import Path
@@ -9,15 +9,19 @@ from mtsac.store.run_folder import RunFolder
 
 
 class Pending:
-    def __init__(self, run: RunFolder, name: str) -> None:
-        self._run, self._name = run, name
+    """The checkpoints in one subfolder of resume/, such as "waiting" or "tied", by version number."""
+
+    def __init__(self, run_folder: RunFolder, name: str) -> None:
+        self._run_folder = run_folder
+        self._name = name
 
     @property
     def _folder(self) -> Path:
-        return self._run.resume / self._name
+        return self._run_folder.resume / self._name
 
     @property
     def versions(self) -> list[int]:
+        """The stored versions, oldest first."""
         return sorted(int(path.stem) for path in self._folder.glob("[0-9]*.safetensors"))
 
     @property
@@ -25,6 +29,7 @@ class Pending:
         return list(map(self._file, self.versions))
 
     def put(self, checkpoint: Checkpoint) -> None:
+        """Store a checkpoint, in place of any with the same version."""
         with explained(self._folder):
             self._folder.mkdir(exist_ok=True)
         write_checkpoint(self._file(checkpoint.snapshot.version), checkpoint)

@@ -1,4 +1,4 @@
-"""Resume states, and the version numbers that no restart may use again."""
+"""What a run saves in order to resume: the trainer's state, and the next unused version number."""
 
 import json
 import logging
@@ -11,42 +11,52 @@ from typing import Any
 import numpy as np
 
 from mtsac.errors import InputError, RunError
-from mtsac.records.migration import FORMAT, migrate_state
+from mtsac.records.migration import FORMAT, check_format, migrate_state
 from mtsac.settings.schema import Config
-from mtsac.store.files import check_format, explained, replacing, write_file
+from mtsac.store.files import explained, replacing, write_file
 from mtsac.store.run_folder import RunFolder
 
 log = logging.getLogger(__name__)
 
 Arrays = Mapping[str, np.ndarray]
 
-_KEPT = 2
-_VERSION_BLOCK, _LOST_FILE_JUMP = 1000, 100_000
+_STATES_KEPT = 2
+_VERSIONS_RESERVED_AT_ONCE = 1000
+_VERSIONS_SKIPPED_IF_UNKNOWN = 100_000
 
 
 class ResumeStates:
-    """Each is an .npz: written array by array with no copy, checksummed by the zip format, free of pickles."""
+    """The newest saved states of a trainer: networks, optimisers, replay buffer, counters and random generators.
+
+    A state is an .npz file. Arrays are written one at a time, so saving does not copy the replay buffer. The zip format
+    gives each array a checksum, and nothing is pickled.
+    """
 
     def __init__(self, folder: Path) -> None:
         self._folder = folder
 
     def save(self, values: dict[str, Any], arrays: Arrays) -> None:
+        """Save plain `values` and `arrays` as the newest state, and delete the oldest."""
         earlier = self._newest_first()
         number = int(earlier[0].stem.removeprefix("state-")) + 1 if earlier else 1
         header = json.dumps({"format": FORMAT, "arrays": sorted(arrays), "values": values})
         with replacing(self._folder / f"state-{number:08d}.npz") as file:
             np.savez(file, allow_pickle=False, header=np.frombuffer(header.encode(), np.uint8), **arrays)
-        for path in earlier[_KEPT - 1 :]:
+        for path in earlier[_STATES_KEPT - 1 :]:
             path.unlink()
 
     def restore(
         self, apply: Callable[[dict[str, Any], Arrays], None], config: Config, tidy: bool = True
     ) -> dict[str, Any]:
-        """Pass the newest whole state to `apply`, which reads its arrays one at a time. Return its values, if any."""
+        """Call `apply(values, arrays)` with the newest undamaged state. Return the values, or {} if there is no state.
+
+        An array is read from disk when `apply` asks for it. With `tidy`, damaged states are renamed. Otherwise the next
+        save would keep a damaged state and delete the good one.
+        """
         damaged: list[Path] = []
         for path in self._newest_first():
             try:
-                values, found = _verified_values(path)
+                values, stored_format = _read_verified_header(path)
             except InputError:
                 raise
             except Exception as error:  # a flipped bit can surface as nearly anything in zipfile
@@ -54,12 +64,11 @@ class ResumeStates:
                 damaged.append(path)
                 continue
             with np.load(path, allow_pickle=False) as arrays:
-                apply(values, migrate_state(values, arrays, found, config))
-            for broken in (
-                damaged if tidy else ()
-            ):  # out of the rotation, or the next save would drop the whole one instead
-                with explained(broken):
-                    broken.replace(self._folder / f"damaged-{broken.name}")
+                apply(values, migrate_state(values, arrays, stored_format, config))
+            if tidy:
+                for broken in damaged:
+                    with explained(broken):
+                        broken.replace(self._folder / f"damaged-{broken.name}")
             return values
         if damaged:
             raise InputError(
@@ -72,7 +81,8 @@ class ResumeStates:
         return sorted(self._folder.glob(f"state-{'[0-9]' * 8}.npz"), reverse=True)
 
 
-def _verified_values(path: Path) -> tuple[dict[str, Any], int]:
+def _read_verified_header(path: Path) -> tuple[dict[str, Any], int]:
+    """Verify every checksum of a state, and return its plain values and its format."""
     with zipfile.ZipFile(path) as archive:
         if broken := archive.testzip():
             raise ValueError(f"checksum mismatch in {broken}")
@@ -85,23 +95,28 @@ def _verified_values(path: Path) -> tuple[dict[str, Any], int]:
 
 
 class VersionNumbers:
-    """Reserves numbers on disk in blocks, before their use. A killed run skips the rest of its block."""
+    """Numbers the policy's versions, so that no number is used twice, even after a kill.
+
+    Numbers are reserved on disk in blocks before they are used. A run that was killed skips the rest of its block.
+    """
 
     def __init__(self, folder: RunFolder, highest_seen: int = -1) -> None:
         self._folder = folder
         try:
             self._next = max(int(folder.next_version.read_text()), highest_seen + 1)
-        except (OSError, ValueError):  # new, or lost: more may have been published than any file names
-            self._next = 0 if highest_seen < 0 else highest_seen + _LOST_FILE_JUMP
+        except (OSError, ValueError):  # a new run, or a lost file: versions above `highest_seen` may have been used
+            self._next = 0 if highest_seen < 0 else highest_seen + _VERSIONS_SKIPPED_IF_UNKNOWN
         self._reserved = self._next
 
     def take(self) -> int:
+        """Return the next version number."""
         if self._next == self._reserved:
-            self._reserve(self._next + _VERSION_BLOCK)
+            self._reserve(self._next + _VERSIONS_RESERVED_AT_ONCE)
         self._next += 1
         return self._next - 1
 
     def close(self) -> None:
+        """Give back the unused rest of the block."""
         with suppress(RunError):  # on a full disk the next start only skips some numbers
             self._reserve(self._next)
 

@@ -1,4 +1,4 @@
-"""A run folder: reading one, and holding one to train in."""
+"""A run folder: the paths of its files, its run.json, and the lock that admits one trainer at a time."""
 
 import errno
 import fcntl
@@ -6,9 +6,9 @@ import logging
 import math
 import os
 from collections.abc import Iterator
-from contextlib import chdir, suppress
+from contextlib import chdir, contextmanager, suppress
 from pathlib import Path
-from typing import Annotated, BinaryIO, Literal
+from typing import Annotated, Any, BinaryIO, Literal
 
 import msgspec
 from msgspec import Meta, Struct, field
@@ -16,13 +16,13 @@ from msgspec.structs import replace
 
 from mtsac.errors import InputError, RunError
 from mtsac.extensions import code
-from mtsac.records.migration import FORMAT, migrate_record
+from mtsac.records import migration
 from mtsac.records.origin import Origin
 from mtsac.records.scores import Evaluation
 from mtsac.settings import keys, privacy, private_config
 from mtsac.settings.schema import Config
 from mtsac.store import checkpoint, logs
-from mtsac.store.files import OWNER_ONLY, PARTIAL, check_format, explained, write_file
+from mtsac.store.files import OWNER_ONLY, PARTIAL, explained, write_file
 
 log = logging.getLogger(__name__)
 
@@ -31,62 +31,75 @@ RECORD, CONFIG = "run.json", "config.yaml"
 _LOCK = Path("resume", "lock")
 
 StopCause = Literal["stop_at", "on_score"]
+Scores = dict[str, Evaluation]  # one version's scores by name, as in `Checkpoint.scores`
 
 
 class Ending(Struct, frozen=True):
-    """How far training got. `seconds` is when it ended, before the last scores."""
+    """How far training got. `seconds` is when training ended, and does not include the final scores."""
 
     env_steps: int
     seconds: float
     cause: StopCause | None = None  # None: the budget was spent
+    has_final_scores: bool = True  # False: the run is complete without the scores that `eval.final_scores` asks for
 
 
 class Record(Struct, frozen=True):
-    """`run.json`. It marks the folder as a run, and holds the config that a resume starts from."""
+    """The contents of run.json. That file marks a folder as a run, and holds the config that a resume starts from."""
 
     config: Config
-    finished: Ending | None = None  # once the last scores are in too
-    trained: Ending | None = None  # once the last version is saved
+    finished: Ending | None = None  # set once the final scores are in too
+    trained: Ending | None = None  # set once the last version is saved
     origin: Origin = field(default_factory=Origin)
-    format: int = FORMAT
-    defaulted: tuple[str, ...] = ()  # the keys that nobody gave when the run began
-    signatures: dict[str, list[float]] = field(default_factory=dict)  # a few numbers that each task gave
-    outdated: tuple[int, ...] = ()  # the tasks whose code has changed since the last save
-    failure: str | None = None  # of the latest start
-    id: Annotated[str, Meta(pattern="^[0-9a-f]*$")] = ""  # tells the run from a copy of its folder
+    defaulted: tuple[str, ...] | None = ()  # the settings that the user left out when the run began; None: unknown
+    signatures: dict[str, list[float]] = field(default_factory=dict)  # each task's first numbers from a fixed seed
+    outdated: tuple[int, ...] = ()  # the tasks that have changed since the last save, whose replay rows are stale
+    stale_scores: bool = False  # the scores were computed by another rule, so the best version must be scored again
+    saved_at_start: bool = True  # the run saved a state before its first step, so a missing state has been lost
+    failure: str | None = None  # why the latest start failed
+    id: Annotated[str, Meta(pattern="^[0-9a-f]*$")] = ""  # tells the run apart from a copy of its folder
     inputs: dict[str, str] = field(default_factory=dict)  # in a sweep: the hash of each file that the config names
 
     @property
     def as_asked(self) -> Config:
-        """Its config, knowing again which values were defaults."""
+        """The stored config, with `defaults` filled in again to say which values the user did not give."""
         settings = keys.flatten(self.config)
-        return replace(self.config, defaults={key: settings[key] for key in self.defaulted if key in settings})
+        return replace(self.config, defaults={key: settings[key] for key in self.defaulted or () if key in settings})
 
-    def is_over_under(self, config: Config) -> bool:
-        """Whether training has ended, and `config` asks for no more."""
+    def may_be_default(self, key: str) -> bool:
+        """Return whether the run took this setting from the defaults, or does not say."""
+        return self.defaulted is None or key in self.defaulted
+
+    def has_trained_enough(self, config: Config) -> bool:
+        """Return whether training has ended, and `config` asks for no more of it."""
         if self.trained is None:
             return False
-        then, now = self.config.train, config.train
-        if self.trained.cause == "stop_at" and now.stop_at is not None and now.stop_at <= (then.stop_at or 0):
+        old, new = self.config.train, config.train
+        if self.trained.cause == "stop_at" and new.stop_at is not None and new.stop_at <= (old.stop_at or 0):
             return True
-        more_time = (now.max_minutes or math.inf) > (then.max_minutes or math.inf)
-        if self.trained.cause == "on_score" and now.total_steps <= then.total_steps and not more_time:
+        more_steps = new.total_steps > old.total_steps
+        more_time = (new.max_minutes or math.inf) > (old.max_minutes or math.inf)
+        if self.trained.cause == "on_score" and not (more_steps or more_time):
             return True
-        return now.progress(self.trained.env_steps, self.trained.seconds) >= 1
+        return new.progress(self.trained.env_steps, self.trained.seconds) >= 1
 
 
 class RunFolder:
-    """While it is held, none of its paths leads into another folder that has taken its place."""
+    """Reads and writes the files of one run. What it reads is upgraded to today's format.
+
+    A user may move or delete the folder while the run trains, and start another run in its place. So once a trainer
+    holds the folder, every use of `path` checks that the path still leads to that trainer's own folder.
+    """
 
     def __init__(self, path: Path) -> None:
-        self.shown, self._path = path, path.absolute()  # the first is as the user wrote it
+        self.shown = path  # as the user wrote it, for messages
+        self._path = path.absolute()
         self._lock: BinaryIO | None = None
-        self._held = -1  # a descriptor of the folder itself
+        self._folder_descriptor = -1  # while the folder is held. It follows the folder if that is moved.
 
     @property
     def path(self) -> Path:
-        if self._lock and not _is(self._path / _LOCK, self._lock.fileno()):
-            self._deal_with_loss()
+        if self._lock and not _is_same_file(self._path / _LOCK, self._lock.fileno()):
+            self._handle_lost_lock()
         return self._path
 
     @property
@@ -99,7 +112,7 @@ class RunFolder:
 
     @property
     def top(self) -> Path:
-        return self.path / "top"
+        return self.path / checkpoint.TOP
 
     @property
     def code(self) -> Path:
@@ -129,37 +142,65 @@ class RunFolder:
     def next_version(self) -> Path:
         return self.resume / "next-version"
 
+    def top_files(self) -> list[Path]:
+        """List the checkpoints that `eval.keep_top` has kept."""
+        return list(self.top.glob("version-*.safetensors"))
+
+    def has_state(self) -> bool:
+        """Return whether the folder has a saved state to resume from."""
+        return any(self.resume.glob("state-*.npz"))
+
     def record(self) -> Record | None:
-        file = self.path / RECORD
-        try:
-            fields = msgspec.json.decode(file.read_bytes(), type=dict)
-            check_format(file, fields.get("format"))
-            migrate_record(fields, fields["format"])
-            record = msgspec.convert(fields, Record)
+        """Read run.json, with the secrets from the private file put back. Return None if the folder is not a run."""
+        with self._reading_record() as stored:
+            if stored is None:
+                return None
+            migration.migrate_record(stored, self.path, self._best_has_void_episodes)
+            record = msgspec.convert(stored, Record)
             return replace(record, config=private_config.restore_config(record.config, self.path))
-        except (FileNotFoundError, NotADirectoryError):
-            return None
-        except (OSError, ValueError, LookupError, TypeError) as error:
-            raise InputError(
-                f"{file}: cannot read it ({error}). Its checkpoints can still be scored, and used with --init-from."
-            ) from None
+
+    def read_evaluations(self) -> list[Evaluation]:
+        """Read the scores in evaluations.jsonl."""
+        rows = logs.read_rows(self.evaluations)
+        with suppress(InputError), self._reading_record() as stored:  # the log can be read without run.json
+            if stored is not None:
+                migration.migrate_log(rows, stored)
+        try:
+            return msgspec.convert(rows, list[Evaluation])
+        except msgspec.ValidationError as error:
+            raise InputError(f"{self.evaluations}: a row is not an evaluation: {error}.") from None
+
+    def read_best_scores(self) -> Scores:
+        """Return the scores of the best version, or {} if no version has been scored."""
+        return checkpoint.read_checkpoint(self.best).scores if self.best.exists() else {}
+
+    def read_last_scores(self) -> Scores:
+        """Return the scores of the version that training ended with, or {} if there are none."""
+        if not self.final.exists():
+            return {}
+        return migration.migrated_last_scores(checkpoint.read_checkpoint(self.final).scores, self.read_best_scores())
 
     def write_record(self, record: Record) -> None:
-        if whole := private_config.encode(record.config):
+        """Write run.json. The config's secrets go into a private file that only the owner can read."""
+        private_file = self.path / private_config.FILE
+        if config_with_secrets := private_config.encode(record.config):
             with explained(self.resume):
                 self.resume.mkdir(exist_ok=True)
-            write_file(self.path / private_config.FILE, whole, OWNER_ONLY)
+            write_file(private_file, config_with_secrets, OWNER_ONLY)
         else:
-            (self.path / private_config.FILE).unlink(missing_ok=True)
-        shared = replace(record, config=privacy.shareable(record.config), format=FORMAT)
-        write_file(self.path / RECORD, msgspec.json.format(msgspec.json.encode(shared)) + b"\n")
+            private_file.unlink(missing_ok=True)
+        shareable = replace(record, config=privacy.shareable(record.config))
+        fields = {"format": migration.FORMAT} | msgspec.structs.asdict(shareable)
+        write_file(self.path / RECORD, msgspec.json.format(msgspec.json.encode(fields)) + b"\n")
 
     def note_failure(self, cause: str) -> None:
+        """Record in run.json why the run failed, so that a report can say so."""
         if record := self.record():
-            line = privacy.scrub_message(cause, record.config).strip().partition("\n")[0]
-            self.write_record(replace(record, failure=line[:300]))
+            first_line = privacy.scrub_message(cause, record.config).strip().partition("\n")[0]
+            self.write_record(replace(record, failure=first_line[:300]))
 
     def write_code(self, copy: dict[str, bytes]) -> None:
+        """Make the code/ folder hold exactly this copy of the user's modules."""
         earlier = code.read_copy(self.code)
         with explained(self.code):
             for name in earlier.keys() - copy.keys():
@@ -168,21 +209,12 @@ class RunFolder:
                 (self.code / name).parent.mkdir(parents=True, exist_ok=True)
                 write_file(self.code / name, source)
 
-    def has_state(self) -> bool:
-        return any(self.resume.glob("state-*.npz"))
-
-    def read_evaluations(self) -> list[Evaluation]:
-        try:
-            return msgspec.convert(logs.read_rows(self.evaluations), list[Evaluation])
-        except msgspec.ValidationError as error:
-            raise InputError(f"{self.evaluations}: a row is not an evaluation: {error}.") from None
-
-    def is_held_before(self) -> bool:
-        """Whether a trainer has been here, and one could be now."""
+    def has_lock_file(self) -> bool:
+        """Return whether a trainer has held this folder before, so that `hold` would create no file."""
         return os.access(self._path / _LOCK, os.W_OK)
 
     def hold(self) -> None:
-        """Be the folder's only trainer. The system frees the lock however this process ends."""
+        """Lock the folder against other trainers. The system frees the lock however this process ends."""
         if self._lock:
             return
         try:
@@ -199,45 +231,72 @@ class RunFolder:
                     f"another trainer is running in {self.shown}. Stop it, or choose another --run-dir."
                 ) from None
             log.warning(f"the file system of {self.shown} has no locks, so nothing keeps a second trainer out of it")
-        self._lock, self._held = lock, os.open(self._path, os.O_RDONLY)
+        self._lock = lock
+        self._folder_descriptor = os.open(self._path, os.O_RDONLY)
 
     def remove_partial_files(self) -> None:
-        ours = f"*.{'[0-9a-f]' * 8}{PARTIAL}"
+        """Delete the half-written files that a killed trainer has left."""
+        temporary_name = f"*.{'[0-9a-f]' * 8}{PARTIAL}"  # exact, because the user may keep files in these folders too
         for leftover in (
             *self.resume.rglob(f"*{PARTIAL}"),
-            *self.top.glob(ours),
-            *self.episodes.rglob(ours),
-            *self.path.glob(ours),
+            *self.top.glob(temporary_name),
+            *self.episodes.rglob(temporary_name),
+            *self.path.glob(temporary_name),
         ):
             with explained(leftover):
                 leftover.unlink()
 
     def close(self) -> None:
+        """Release the lock, if this process holds it."""
         if self._lock:
             self._lock.close()
-            os.close(self._held)
+            os.close(self._folder_descriptor)
         self._lock = None
 
-    def _deal_with_loss(self) -> None:
-        if _is(self._path, self._held) and (self._path / RECORD).exists():
+    @contextmanager
+    def _reading_record(self) -> Iterator[dict[str, Any] | None]:
+        """Yield run.json as it is stored, or None if it is missing. An error in the block is blamed on the file."""
+        file = self.path / RECORD
+        try:
+            try:
+                stored = msgspec.json.decode(file.read_bytes(), type=dict)
+                migration.check_format(file, stored.get("format"))
+            except (FileNotFoundError, NotADirectoryError):
+                stored = None
+            yield stored
+        except (OSError, ValueError, LookupError, TypeError, AttributeError) as error:
+            raise InputError(
+                f"{file}: cannot read it ({error}). Its checkpoints can still be scored, and used with --init-from."
+            ) from None
+
+    def _best_has_void_episodes(self) -> bool:
+        selected = self.read_best_scores().get("selected")
+        return bool(selected and selected.void)
+
+    def _handle_lost_lock(self) -> None:
+        """Deal with a lock file that is no longer at its path: take it again if only resume/ is gone, or else stop."""
+        if _is_same_file(self._path, self._folder_descriptor) and (self._path / RECORD).exists():
             log.warning(f"{self.shown / 'resume'} was removed while the run is live, and is made again")
             self.close()
-            return self.hold()
+            self.hold()
+            return
         with suppress(OSError), chdir(os.curdir):
-            os.fchdir(self._held)
-            if self._lock and _is(_LOCK, self._lock.fileno()):  # the last save then goes there
-                earlier, self.shown, self._path = self.shown, Path.cwd(), Path.cwd()
+            os.fchdir(self._folder_descriptor)  # entering the folder is the portable way to learn its new path
+            if self._lock and _is_same_file(_LOCK, self._lock.fileno()):
+                old_path = self.shown
+                self.shown = self._path = Path.cwd()  # the last save goes to the new place
                 raise RunError(
-                    f"{earlier} was moved, so the run saves and stops. Resume it with --run-dir {self.shown}"
+                    f"{old_path} was moved, so the run saves and stops. Resume it with --run-dir {self.shown}"
                 )
         raise RunError(f"{self.shown} was deleted or moved to another disk, so the run stops and writes nothing more.")
 
 
-def _is(path: Path, descriptor: int) -> bool:
+def _is_same_file(path: Path, descriptor: int) -> bool:
     return path.exists() and os.path.samestat(path.stat(), os.fstat(descriptor))
 
 
 def find_run_folders(path: Path, depth: int = 8) -> Iterator[Path]:
+    """Yield `path` if it is a run folder, or else the run folders up to `depth` levels below it."""
     if (path / RECORD).exists():
         yield path
     elif depth:

@@ -1,4 +1,4 @@
-"""Where a run's logs go, besides its JSON files."""
+"""A sink is a plug-in that receives a run's logs, such as TensorBoard or Weights & Biases."""
 
 from collections.abc import Iterator, Mapping
 from pathlib import Path
@@ -8,24 +8,28 @@ from mtsac.settings.schema import Config
 
 
 class Sink:
-    """Override what you need. `__init__` gets the kwargs from `log.sinks`."""
+    """The base class of sinks. Override the methods that you need. `__init__` gets the kwargs from `log.sinks`."""
 
-    extra: ClassVar[tuple[str, str] | None] = None  # a module that it needs, and the extra that brings it
+    extra: ClassVar[tuple[str, str] | None] = None  # a module that the sink needs, and the pip extra that installs it
 
     def open(self, config: Config, folder: Path, resumed_at: int | None) -> None:
-        """Training goes on from step `resumed_at`. It is None where only the last scores are left."""
+        """Start logging. Training goes on from step `resumed_at`, which is None if only the final scores remain."""
 
     def write(self, step: int, values: dict[str, float]) -> None:
-        """A row of either log, under keys such as `train/q` and `eval/success`. Scores come late, at earlier steps."""
+        """Log one row of metrics or one score, under keys such as `train/q` and `eval/success`.
+
+        A score arrives after training has moved on, so `step` may be lower than in the call before.
+        """
 
     def finish(self, scores: dict[str, float]) -> None:
-        """The run is over. The keys are such as `best/official/success` and `last/selected/return`."""
+        """Log the scores of the finished run, under keys such as `best/official/success` and `last/selected/return`."""
 
     def close(self) -> None:
-        """However the run ends."""
+        """Release what `open` took. This is also called after a stop or an error."""
 
 
 def scalars(prefix: str, row: Mapping[str, Any]) -> Iterator[tuple[str, float]]:
+    """Yield each number in a nested row, under a key such as "train/tasks/reach/return"."""
     for name, value in row.items():
         if isinstance(value, Mapping):
             yield from scalars(f"{prefix}/{name}", value)

@@ -1,4 +1,4 @@
-"""Weights & Biases. Its kwargs go to `wandb.init`."""
+"""The sink that logs to Weights & Biases."""
 
 import secrets
 from pathlib import Path
@@ -14,28 +14,32 @@ from mtsac.store.sink import Sink
 
 
 class WeightsAndBiases(Sink):
+    """Logs all starts of a run to one W&B run. The sink's kwargs are passed to `wandb.init`."""
+
     extra = "wandb", "wandb"
 
     def __init__(self, **options: Any) -> None:
-        self._options, self._finished = options, False
+        self._options = options
+        self._finished = False
 
     def open(self, config: Config, folder: Path, resumed_at: int | None) -> None:
         import wandb
 
-        if not (id_file := folder / "wandb-id").exists():
+        id_file = folder / "wandb-id"
+        if not id_file.exists():
             write_file(id_file, secrets.token_hex(8).encode())
-        ours: dict[str, Any] = {
+        defaults: dict[str, Any] = {
             "project": "mtsac",
             "name": f"{config.log.label}, seed {config.seed}" if config.log.label else folder.name,
             "group": config.log.label or f"{config.algorithm}-{fingerprint(config)}",
             "dir": folder,
             "id": id_file.read_text(),
             "resume": "allow",
+            "reinit": "create_new",  # leave alone any W&B run that the calling program has open
         }
-        ours["reinit"] = "create_new"  # beside any run of the calling program's
-        self._run = wandb.init(**ours | self._options)
+        self._run = wandb.init(**defaults | self._options)
         self._run.config.update(msgspec.to_builtins(shareable(config)), allow_val_change=True)
-        # Its own step may never fall, and scores come late.
+        # W&B's own step may never decrease, but scores arrive late. So each group gets its own x-axis.
         for group in ("train", "eval"):
             self._run.define_metric(f"{group}/*", step_metric=f"{group}/env_steps")
 

@@ -1,1 +1,1 @@
-"""Many runs from one command: which they are, where they run, and how far they are."""
+"""A sweep is many runs from one command. This package plans them, freezes their settings, launches and watches them."""
