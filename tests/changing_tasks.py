@@ -32,7 +32,7 @@ class Point(gymnasium.Env):
 
 
 class Flagged(Point):
-    """Shows `key` at each step, which is true at the second."""
+    """Puts a success flag named `key` into every step's info. The flag is true only at the second step."""
 
     def __init__(self, key="success", value=True, **kwargs):
         super().__init__(**kwargs)
@@ -58,7 +58,7 @@ class Teleoperated(Point):
 
 
 class Curriculum(Point):
-    """Succeeds whatever is done, until the file `harder` exists. Then it never does."""
+    """Always succeeds until the file `harder` exists, and never after that."""
 
     def __init__(self, harder, noisy=False):
         super().__init__()

@@ -1,4 +1,4 @@
-"""A comparison compares one thing, and what worked keeps working after an edit."""
+"""Compared runs differ only in what was varied, and a run stays right after its task or its inputs are edited."""
 
 import csv
 import importlib
@@ -19,6 +19,7 @@ from mtsac.replay.ring import Ring
 from mtsac.store.checkpoint import read_checkpoint
 from mtsac.store.logs import append_row
 
+without_plots = mock.patch("mtsac.reporting.writing.draw_all", lambda groups: [])  # which take most of a report's time
 BRIEF = {"train.total_steps": 20, "train.warmup_steps": 10, "train.compile": False, "eval.episodes": 1}
 ONE_TASK = BRIEF | {"tasks": [toy("a")]}
 
@@ -31,10 +32,11 @@ def summary(folder):
     return list(csv.DictReader((folder / "summary.csv").read_text().splitlines()))
 
 
+@without_plots
 def test_a_report_tells_runs_apart_by_what_they_were_given_and_says_what_that_was(lab):
-    settings = ONE_TASK | {"demonstrations": ["shown.npz"], "train.offline_updates": 2}
+    settings = ONE_TASK | {"demonstrations": ["demonstration.npz"], "train.offline_updates": 2}
     for seed, content in enumerate([{}, {}, {"action": -0.5}, {"success": False}]):
-        save_demonstration(lab.folder / "shown.npz", **content)
+        save_demonstration(lab.folder / "demonstration.npz", **content)
         lab.inline(settings | {"seed": seed}, run=lab.folder / "runs" / str(seed)).finish()
     for seed in (0, 1):  # a starting policy that is replaced, under one path
         shutil.copy(lab.folder / "runs" / str(seed) / "best.safetensors", lab.folder / "start")
@@ -46,6 +48,7 @@ def test_a_report_tells_runs_apart_by_what_they_were_given_and_says_what_that_wa
     assert "a starting policy of" in (lab.folder / "report" / "report.html").read_text()
 
 
+@without_plots
 def test_seeds_with_scripted_demonstrations_are_one_group(lab):
     settings = BRIEF | {"tasks": ["reach-v3"], "demonstrations": [{"scripted": 1}], "train.offline_updates": 2}
     for seed in (0, 1):
@@ -57,6 +60,7 @@ def test_seeds_with_scripted_demonstrations_are_one_group(lab):
 
 
 @pytest.mark.parametrize("kind", ["demonstrations", "teacher"])
+@without_plots
 def test_a_sweep_refuses_to_go_on_after_what_it_was_given_has_changed(lab, kind):
     def write(version):
         if kind == "demonstrations":
@@ -70,7 +74,7 @@ def test_a_sweep_refuses_to_go_on_after_what_it_was_given_has_changed(lab, kind)
     write(0)
     with mock.patch("mtsac.sweeping.progress.run_trials", side_effect=mtsac.RunError("cut short")):
         lab.call(*sweep, 1).finish(1)
-    lab.python(*sweep, 0).finish()
+    lab.call(*sweep, 0).finish()
     write(1)
     assert "it was given given.npz, which has changed" in lab.call(*sweep, 0, 1).finish(2).output
     (waiting,) = lab.folder.glob("sweep/*/seed-1")  # as when the file changes while the sweep runs
@@ -103,29 +107,38 @@ class Suite(mtsac.Suite):
 """
 
 
-def train_paying(lab, reward, settings, *arguments, run=None):
-    (lab.folder / "paying.py").write_text(PAYING.format(reward=reward))
-    settings = BRIEF | {"tasks": [{"name": "a", "suite": "paying:Suite"}]} | settings
-    output = lab.train(settings, "--inline", *arguments, run=run, PYTHONDONTWRITEBYTECODE="1").finish().output
-    with np.load(max((run or lab.run).glob("resume/state-*"))) as state:
-        return dict(state), output
+@pytest.fixture
+def train_paying(lab, monkeypatch):
+    """A function that edits the task to pay `reward` a step, trains, and returns the saved state and the output."""
+    monkeypatch.syspath_prepend(lab.folder)
+    monkeypatch.setattr(sys, "dont_write_bytecode", True)
+
+    def train(reward, settings, *arguments, run=None):
+        (lab.folder / "paying.py").write_text(PAYING.format(reward=reward))
+        settings = BRIEF | {"tasks": [{"name": "a", "suite": "paying:Suite"}]} | settings
+        output = lab.inline(settings, *arguments, run=run).finish().output
+        del sys.modules["paying"]
+        with np.load(max((run or lab.run).glob("resume/state-*"))) as state:
+            return dict(state), output
+
+    return train
 
 
 @pytest.mark.parametrize("source", ["scripted", "file", "rewritten file", "deleted file"])
-def test_nothing_of_an_old_reward_is_left_after_a_resume(lab, source):
-    save_demonstration(file := lab.folder / "shown.npz", reward=1000)
-    settings = {"demonstrations": [{"scripted": 1} if source == "scripted" else "shown.npz"]}
+def test_nothing_of_an_old_reward_is_left_after_a_resume(lab, train_paying, source):
+    save_demonstration(file := lab.folder / "demonstration.npz", reward=1000)
+    settings = {"demonstrations": [{"scripted": 1} if source == "scripted" else "demonstration.npz"]}
     settings |= {"sac.normalize_returns": True, "sac.discount": 0.5, "train.offline_updates": 2}
-    assert train_paying(lab, 1000, settings)[0]["largest_return"] > 1000
+    assert train_paying(1000, settings)[0]["largest_return"] > 1000
     if source == "rewritten file":
         save_demonstration(file, reward=1)
     if source == "deleted file":
         file.unlink()
-    state, output = train_paying(lab, 1, settings | {"train.total_steps": 40})
-    shown, (rewards, discounts) = state["replay.0.demonstration"], state["replay.0.steps"][:, 1:].T
-    assert (state["largest_return"] < 2, state["best_reward"], rewards.max(), sum(~shown)) == (True, 1, 1, 20)
+    state, output = train_paying(1, settings | {"train.total_steps": 40})
+    is_expert, (rewards, discounts) = state["replay.0.demonstration"], state["replay.0.steps"][:, 1:].T
+    assert (state["largest_return"] < 2, state["best_reward"], rewards.max(), sum(~is_expert)) == (True, 1, 1, 20)
     is_known = source in ("scripted", "rewritten file")
-    assert (rewards[shown].max(), set(discounts[shown])) == ((1, {0.5}) if is_known else (0, {-1}))
+    assert (rewards[is_expert].max(), set(discounts[is_expert])) == ((1, {0.5}) if is_known else (0, {-1}))
     assert ("only imitated" in output) != is_known
 
 
@@ -141,19 +154,19 @@ def test_critics_learn_nothing_from_a_row_whose_reward_is_unknown():
     assert not torch.equal(critics_after(0)[0], before)
 
 
-def test_a3cs_reward_scale_follows_a_changed_reward(lab):
+def test_a3cs_reward_scale_follows_a_changed_reward(lab, train_paying):
     settings = {"algorithm": "a3c", "train.warmup_steps": 0}
-    train_paying(lab, 1000, settings)
+    train_paying(1000, settings)
     assert read_checkpoint(lab.final).config.a3c.reward_scale == 1e-3
-    train_paying(lab, 1, settings | {"train.total_steps": 40})
+    train_paying(1, settings | {"train.total_steps": 40})
     assert read_checkpoint(lab.final).config.a3c.reward_scale == 1
 
 
 @pytest.mark.parametrize(("reward", "inherits"), [(1000, True), (1, False)])
-def test_a_parents_reward_scale_is_taken_only_for_an_unchanged_task(lab, reward, inherits):
-    train_paying(lab, 1000, {"sac.normalize_returns": True})
+def test_a_parents_reward_scale_is_taken_only_for_an_unchanged_task(lab, train_paying, reward, inherits):
+    train_paying(1000, {"sac.normalize_returns": True})
     settings = {"sac.normalize_returns": True, "train.init_critics": True, "train.total_steps": 2}
-    state, _ = train_paying(lab, reward, settings, "--init-from", lab.run, run=lab.folder / "child")
+    state, _ = train_paying(reward, settings, "--init-from", lab.run, run=lab.folder / "child")
     assert (state["largest_return"] > 9000) == inherits
 
 

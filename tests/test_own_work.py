@@ -1,6 +1,7 @@
 """A score counts only the policy's own work, on starts that it was not given, while its task is unchanged."""
 
 import shutil
+from unittest import mock
 
 import numpy as np
 import pytest
@@ -14,6 +15,7 @@ from mtsac.envs.task_set import TaskSet
 from mtsac.records.scores import SEED_STRIDE, Plan
 from mtsac.store.checkpoint import read_checkpoint
 
+without_plots = mock.patch("mtsac.reporting.writing.draw_all", lambda groups: [])  # which take most of a report's time
 SHORT = {"train.total_steps": 20, "train.warmup_steps": 10, "train.compile": False, "eval.every_steps": 10**6}
 FORMS = "gym", "batch", "hardware"
 
@@ -30,7 +32,7 @@ def score(lab, entry, settings=None):
     """Return the last score of a run that ends before its first update, so that its weights follow from the seed."""
     settings = SHORT | {"tasks": [entry], "train.warmup_steps": 20, "policy.normalize": False} | (settings or {})
     if "instances" in entry:
-        lab.train(settings | {"workers.collectors": 0, "workers.evaluators": 0}, run=lab.folder / "run").finish()
+        mtsac.run(toy_config(settings | {"workers.collectors": 0, "workers.evaluators": 0}), lab.run)
     else:
         lab.inline(settings).finish()
     return lab.evaluations()[-1]["tasks"]["a"]
@@ -54,8 +56,8 @@ def test_a_takeover_as_gym_hil_reports_it_is_stored_and_makes_a_scored_episode_v
     result = score(lab, task("Teleoperated", form), {"train.total_steps": 30, "train.warmup_steps": 30})
     assert (result["success"], result["void"]) == (0, 2)
     with np.load(max(lab.run.glob("resume/state-*"))) as state:
-        shown, actions = state["replay.0.demonstration"], state["replay.0.steps"][:, 0]
-    assert (shown.mean(), set(actions[shown])) == (pytest.approx(0.2, abs=0.05), {0.25})
+        is_expert, actions = state["replay.0.demonstration"], state["replay.0.steps"][:, 0]
+    assert (is_expert.mean(), set(actions[is_expert])) == (pytest.approx(0.2, abs=0.05), {0.25})
 
 
 @pytest.mark.parametrize("form", FORMS[:2])
@@ -78,8 +80,8 @@ def test_one_task_is_scored_alike_alone_in_a_batch_and_as_hardware(lab, entry, s
     for form in FORMS:
         scores.append(score(lab, task("Flagged", form) | entry, settings | {"eval.episodes": 3}))
         shutil.rmtree(lab.run)
-    assert {(one["success"], one.get("cut")) for one in scores} == {(success, cut)}
-    assert [one["return"] for one in scores] == pytest.approx([scores[0]["return"]] * 3, rel=1e-5)
+    assert {(result["success"], result.get("cut")) for result in scores} == {(success, cut)}
+    assert [result["return"] for result in scores] == pytest.approx([scores[0]["return"]] * 3, rel=1e-5)
 
 
 def test_hardware_runs_without_a_wrapper_whose_statistics_no_checkpoint_would_hold(lab):
@@ -100,11 +102,11 @@ def test_record_plays_no_start_of_any_score_of_a_run_with_a_usual_seed():
         """As a seed of `reset`, and as Meta-World's goal set and goal."""
         return start.reset_seed, ((start.seed + start.goal // 50 * SEED_STRIDE) % 2**32, start.goal % 50)
 
-    recorded = {one for episode in range(5000) for one in goals(Plan(1, 0, 1, False).unscored_start(episode))}
+    recorded = {goal for episode in range(5000) for goal in goals(Plan(1, 0, 1, False).unscored_start(episode))}
     for seed in range(200):
         tasks = TaskSet(mtsac.load_config({"tasks": ["reach-v3"], "seed": seed}))
         for plan in tasks.plans().values():
-            assert not recorded & {one for episode in range(plan.episodes) for one in goals(plan.start(episode))}
+            assert not recorded & {goal for episode in range(plan.episodes) for goal in goals(plan.start(episode))}
 
 
 def demonstration(file, place):
@@ -149,6 +151,7 @@ def test_a_run_of_format_3_that_was_given_its_unseen_starts_goes_on_with_others(
 
 
 @pytest.mark.parametrize(("noisy", "changes_at"), [(False, 1), (True, 1), (False, 3)])
+@without_plots
 def test_a_score_from_an_easy_stage_does_not_stay_the_best(lab, noisy, changes_at):
     harder, seen = lab.folder / "harder", []
 
@@ -164,8 +167,8 @@ def test_a_score_from_an_easy_stage_does_not_stay_the_best(lab, noisy, changes_a
     assert result.best.stage == 1 or noisy  # where chance can look like a further change
     assert [read_checkpoint(path).evaluation.success for path in lab.run.glob("top/*")] == [0]
     # It is noticed by the first score after the change, and the last version is scored in the new stage.
-    assert all(one.stage for one in seen[changes_at + 1 :])
-    assert not any(one.stage for one in seen[:changes_at])
+    assert all(evaluation.stage for evaluation in seen[changes_at + 1 :])
+    assert not any(evaluation.stage for evaluation in seen[:changes_at])
     assert read_checkpoint(lab.final).evaluation.stage == result.best.stage
     assert "agrees" in lab.call("mtsac.inspect_checkpoint", lab.run).finish().output
     assert "changed while it trained" in lab.call("mtsac.report", lab.run).finish().output
@@ -185,7 +188,10 @@ def test_stock_tasks_are_never_played_again():
 
 
 def test_a_robots_score_from_an_easy_stage_does_not_stay_the_best(lab):
-    trainer, easy = lab.train(OWN | {"train.total_steps": 80, "eval.every_steps": 20, "eval.episodes": 4}), 4
+    trainer, easy = (
+        lab.train(OWN | {"train.compile": False, "train.total_steps": 80, "eval.every_steps": 20, "eval.episodes": 4}),
+        4,
+    )
     with CollectorClient(lab.run) as client:
         for episode in client.episodes():
             easy -= episode.scored
@@ -201,6 +207,6 @@ def test_two_episodes_never_share_one_simulator_object(tmp_path, kind):
     assert reached - place == pytest.approx(0.1 * action, abs=1e-6)
 
 
-def test_a_batch_whose_members_are_one_object_is_refused(lab):
+def test_a_batch_whose_sub_environments_are_one_object_is_refused(lab):
     entry = {"name": "a", "vector": "changing_tasks:batch_of_one_object"}
     assert "share one simulator object" in lab.inline({"tasks": [entry]}).finish(2).output

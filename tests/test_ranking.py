@@ -1,3 +1,5 @@
+"""The benchmark of methods calls one method ahead of another only if their intervals do not overlap."""
+
 import pytest
 
 from benchmarks.methods import ranking

@@ -7,6 +7,7 @@ import shutil
 import subprocess
 import textwrap
 import warnings
+from unittest import mock
 
 import numpy as np
 import pytest
@@ -26,11 +27,12 @@ from mtsac.store.logs import append_row
 from mtsac.store.run_folder import Ending, Record, RunFolder
 from mtsac.table import Table
 
+without_plots = mock.patch("mtsac.reporting.writing.draw_all", lambda groups: [])  # which take most of a report's time
 HOSTILE = ("<script>alert(1)</script>", '=SUM(A1), "$\\broken{$" 振り子')
 
 
 def write_fake_run(path, successes, finished=True, last=None, **settings):
-    """Write a run of two tasks. Each has `successes` in four episodes at step 100, and as many or `last` at step 200."""
+    """Write a run of two tasks, with `successes` in four episodes at step 100, and as many or `last` at step 200."""
     config, folder = toy_config({"tasks": [toy(name) for name in HOSTILE], **settings}), RunFolder(path)
     path.mkdir(parents=True)
     folder.write_record(Record(config, Ending(100, 10.0) if finished else None))
@@ -74,10 +76,13 @@ def test_the_interval_is_over_whole_runs_and_the_plot_ends_on_it():
     )
 
 
+@without_plots
 def test_runs_that_differ_in_a_wrapper_get_two_names_and_a_failed_run_is_in_every_table(lab):
     for name, count, steps in (("a", 4, 5), ("b", 1, 6)):
         wrappers = [{"class": "gymnasium.wrappers:TimeLimit", "kwargs": {"max_episode_steps": steps}}]
-        write_fake_run(lab.folder / name, (count, count), tasks=[toy(task) | {"wrappers": wrappers} for task in HOSTILE])
+        write_fake_run(
+            lab.folder / name, (count, count), tasks=[toy(task) | {"wrappers": wrappers} for task in HOSTILE]
+        )
     assert tables.tasks_by_method(group_runs(read_runs([lab.folder]))).cells()[1][1:] == ["100.0%", "25.0%"]
     rates = {"sac.critic_learning_rate": 1e15, "sac.actor_learning_rate": 1e15, "sac.temperature_learning_rate": 1e15}
     lab.inline(rates | {"log.label": "Bold"}).finish(1)
@@ -128,6 +133,13 @@ def test_latex_compiles_with_any_label_and_fits_its_pages(tmp_path):
     assert r"\ensuremath{\lambda} \ensuremath{\leq} 0.5, Gr\"o{\ss}e" in body
 
 
+ONE_LARGE_PLOT = """
+from mtsac.reporting import plots, writing
+writing.draw_all = lambda groups: [plots.Plot("curves", "large", "", png=bytes(10_000), pdf=b"")]
+"""
+
+
+@without_plots
 def test_a_report_replaces_only_its_own_files_and_a_full_disk_leaves_those_whole(lab):
     write_fake_run(lab.run, (4, 1))
     (paper := lab.folder / "paper").mkdir()
@@ -136,7 +148,11 @@ def test_a_report_replaces_only_its_own_files_and_a_full_disk_leaves_those_whole
         assert "The new one is methods-2.tex" in lab.call("mtsac.report", lab.run, "--out", paper).finish().output
     assert ((paper / "methods.tex").read_text(), len(list(paper.glob("*-[23].*")))) == ("mine", 1)
     before = contents(paper)
-    output = lab.python("mtsac.report", lab.run, "--out", paper, prefix=SMALL_FILES).finish(1).output
+    output = (
+        lab.python("mtsac.report", lab.run, "--out", paper, prefix=SMALL_FILES, preamble=ONE_LARGE_PLOT)
+        .finish(1)
+        .output
+    )
     assert (output.partition("error: ")[2].count("\n"), "cannot write" in output, contents(paper)) == (1, True, before)
 
 

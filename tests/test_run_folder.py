@@ -15,9 +15,9 @@ from mtsac.store.logs import read_rows
 from mtsac.wire.messages import Evaluate
 from simulation import simulate
 
-SHORT = {"train.total_steps": 300, "eval.every_steps": 100}
+SHORT = {"train.total_steps": 300, "eval.every_steps": 100, "train.compile": False}
 LONGER = SHORT | {"train.total_steps": 600}
-ENDLESS = SHORT | {"train.total_steps": 10**9, "train.compile": False}
+ENDLESS = SHORT | {"train.total_steps": 10**9}
 BENCHMARK = {"eval.final_scores": True, "tasks": [{"suite": "own_parts:Targets"}]}
 
 

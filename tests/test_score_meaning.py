@@ -1,6 +1,7 @@
 """A score means what it says: void episodes, tasks without a flag, ranges, and other code."""
 
 import sys
+from unittest import mock
 
 import numpy as np
 import pytest
@@ -12,12 +13,14 @@ from mtsac.records.scores import Outcome, Plan, summarise
 from mtsac.store.checkpoint import read_checkpoint
 from odd_tasks import odd
 
+without_plots = mock.patch("mtsac.reporting.writing.draw_all", lambda groups: [])  # which take most of a report's time
 PLAN = Plan(4, 0, 10, False)
 VOID = Outcome(0, 0, 0.0, None, void=True)
 
 
 def score(*episodes, bounds=None, version=0):
-    outcomes = [one if isinstance(one, Outcome) else Outcome(0, 10, one, None) for one in episodes]
+    """Score one task. An episode is an `Outcome`, or only its return."""
+    outcomes = [episode if isinstance(episode, Outcome) else Outcome(0, 10, episode, None) for episode in episodes]
     return summarise(version, "", 0, 0.0, {"a": outcomes}, {"a": bounds} if bounds else {})
 
 
@@ -46,6 +49,7 @@ def test_a_policy_that_breaks_a_costly_task_gets_no_more_than_chance_would():
     assert all(outcome.void and outcome.total_reward < -700 for outcome in outcomes)
 
 
+@without_plots
 def test_a_task_that_never_shows_its_flag_stays_in_the_mean_and_stops_nothing(lab):
     tasks = [toy("solved", "Flash"), odd("OddReach", "hopeless", rare_flag=True, solvable=False)]
     lab.inline({"tasks": tasks, "train.stop_at": 0.99, "train.total_steps": 1200}).finish()

@@ -13,8 +13,8 @@ from msgspec.structs import replace
 
 from helpers import learner_of, write_toy_checkpoint
 from mtsac import InputError
-from mtsac.store import checkpoint as checkpoints
 from mtsac.records.migration import FORMAT
+from mtsac.store import checkpoint as checkpoints
 from mtsac.store import resume
 from mtsac.store.checkpoint import read_checkpoint, write_checkpoint
 from mtsac.store.resume import ResumeStates, VersionNumbers

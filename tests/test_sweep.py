@@ -1,5 +1,9 @@
+"""Sweeps: which runs they make, and that they stay one experiment when they are stopped, resumed or grown."""
+
 import csv
 import signal
+import sys
+from unittest import mock
 
 import pytest
 
@@ -7,9 +11,11 @@ from helpers import contents, is_alive, toy
 from mtsac import InputError
 from mtsac.settings.schema import ENDLESS
 from mtsac.store.logs import read_rows
+from mtsac.sweeping.progress import run_trials
 from mtsac.sweeping.trials import plan_trials
 
-TINY = {"train.total_steps": 200, "eval.every_steps": 100}
+without_plots = mock.patch("mtsac.reporting.writing.draw_all", lambda groups: [])  # which take most of a report's time
+TINY = {"train.total_steps": 200, "eval.every_steps": 100, "train.compile": False}
 
 
 def methods_in_the_report(lab):
@@ -24,8 +30,8 @@ def test_the_runs_are_seeds_by_variants_by_values(lab):
     vary = ["network.hidden=[8, 8], [4]", "sac.actor_learning_rate=3e-4"]
     trials = plan_trials(str(lab.config_file()), [0, 1], vary, variants, ["sac.tau=0.2"], lab.folder / "out")
     settings = [
-        (one.config.seed, one.config.log.label.partition(",")[0], one.config.sac.tau, one.config.network.hidden)
-        for one in trials
+        (trial.config.seed, trial.config.log.label.partition(",")[0], trial.config.sac.tau, trial.config.network.hidden)
+        for trial in trials
     ]
     assert settings == [
         (seed, *variant, hidden)
@@ -33,9 +39,9 @@ def test_the_runs_are_seeds_by_variants_by_values(lab):
         for variant in (("plain", 0.2), ("../ünï", 0.5))
         for hidden in ((8, 8), (4,))
     ]
-    assert {(one.config.eval.score_all, one.config.sac.actor_learning_rate) for one in trials} == {(True, 3e-4)}
-    assert [one.config.metaworld.goal_seed for one in trials] == [0] * 4 + [1] * 4
-    assert len({one.folder.resolve().relative_to(lab.folder / "out") for one in trials}) == 8
+    assert {(trial.config.eval.score_all, trial.config.sac.actor_learning_rate) for trial in trials} == {(True, 3e-4)}
+    assert [trial.config.metaworld.goal_seed for trial in trials] == [0] * 4 + [1] * 4
+    assert len({trial.folder.resolve().relative_to(lab.folder / "out") for trial in trials}) == 8
 
 
 @pytest.mark.parametrize(
@@ -52,6 +58,7 @@ def test_a_bad_sweep_is_refused_before_anything_runs(lab, vary, words):
         plan_trials(str(lab.config_file()), [0], [vary], None, [], lab.folder / "out")
 
 
+@without_plots
 def test_a_stopped_sweep_resumes_trains_nothing_twice_and_names_the_run_that_failed(lab):
     slow = "slow: {tasks: [{name: a, gym: 'toys:Target-v0', kwargs: {delay: 0.01}}], train.total_steps: 400}"
     (lab.folder / "variants.yaml").write_text(f"quick: {{}}\n{slow}\nbroken: {{tasks: [{{gym: Nothing-v0}}]}}")
@@ -81,9 +88,9 @@ def test_a_stopped_sweep_resumes_trains_nothing_twice_and_names_the_run_that_fai
 def test_all_methods_have_one_budget(tmp_path, common, budget):
     trials = plan_trials("mt10.yaml", [0], ["algorithm=sac,a3c"], None, common, tmp_path)
     assert {
-        (one.config.train.total_steps, one.config.train.max_minutes, one.config.train.stop_at) for one in trials
+        (trial.config.train.total_steps, trial.config.train.max_minutes, trial.config.train.stop_at) for trial in trials
     } == {(*budget, None)}
-    assert {(one.config.eval.averaged_updates, one.config.paces_scores) for one in trials} == {(0, False)}
+    assert {(trial.config.eval.averaged_updates, trial.config.paces_scores) for trial in trials} == {(0, False)}
 
 
 @pytest.mark.parametrize(
@@ -100,7 +107,9 @@ def test_vary_reaches_into_a_tasks_entry(lab, key, goals):
     assert ([task.kwargs["goal"] for task in trial.config.tasks], trial.config.log.label) == (goals, f"{key}=2")
 
 
-def test_a_sweep_takes_no_later_edit_grows_by_seeds_and_is_never_mixed_or_stale(lab):
+@without_plots
+def test_a_sweep_takes_no_later_edit_grows_by_seeds_and_is_never_mixed_or_stale(lab, monkeypatch):
+    monkeypatch.syspath_prepend(lab.folder)
     method = (
         "import mtsac\nclass Loss(mtsac.Objective):\n    def target(self, nets, batch): return 0 * batch.reward + {}"
     )
@@ -109,13 +118,16 @@ def test_a_sweep_takes_no_later_edit_grows_by_seeds_and_is_never_mixed_or_stale(
     written = config.read_text()
 
     def sweep(*options):
-        return lab.python("mtsac.sweep", "--config", config, "--out", "out", "--parallel", 1, *options)
+        sys.modules.pop("method", None)
+        return lab.call("mtsac.sweep", "--config", config, "--out", "out", "--parallel", 1, *options)
 
-    first = sweep("--seeds", 0, 1)
-    first.wait_for("runs: 2")
-    (lab.folder / "method.py").write_text(method.format(9))
-    config.write_text(written.replace("200", "300"))
-    first.finish()
+    def edit_and_then_run(*arguments):
+        (lab.folder / "method.py").write_text(method.format(9))
+        config.write_text(written.replace("200", "300"))
+        return run_trials(*arguments)
+
+    with mock.patch("mtsac.sweeping.progress.run_trials", edit_and_then_run):
+        sweep("--seeds", 1).finish()
     last = read_rows(next(lab.folder.glob("out/*/seed-1/metrics.jsonl")))[-1]
     assert (last["q"], last["env_steps"]) == (7, 200)
     config.write_text(written)
@@ -123,16 +135,18 @@ def test_a_sweep_takes_no_later_edit_grows_by_seeds_and_is_never_mixed_or_stale(
     assert "the code of 'method' differs" in sweep("--seeds", 2).finish(2).output
     (lab.folder / "method.py").write_text(method.format("7  # as it was"))
     for setting in ("sac.tau=0.5", "sac.objective_kwargs.size=1", "train.total_steps=400"):
-        assert "another experiment" in sweep("--seeds", 0, "--set", setting).finish(2).output
+        assert "another experiment" in sweep("--seeds", 1, "--set", setting).finish(2).output
     assert contents(lab.folder / "out") == before
     sweep("--seeds", 1, 2).finish()
-    assert methods_in_the_report(lab) == [(config.stem, "3")]
+    assert methods_in_the_report(lab) == [(config.stem, "2")]
+    sys.modules.pop("method", None)
 
 
 @pytest.mark.libraries
+@without_plots
 def test_a_sweep_through_submitit_saves_when_it_is_stopped_and_goes_on(lab):
     """On its local stand-in for Slurm."""
-    slow = {"tasks": [toy("a", delay=0.01)], "train.total_steps": 500}
+    slow = {"tasks": [toy("a", delay=0.01)], "train.total_steps": 300, "train.compile": False}
     command = (
         "mtsac.sweep",
         "--config",
@@ -150,6 +164,6 @@ def test_a_sweep_through_submitit_saves_when_it_is_stopped_and_goes_on(lab):
     sweep.finish(128 + signal.SIGTERM)
     assert "resumes it" in lab.run.with_suffix(".log").read_text()
     steps = lab.latest("env_steps")
-    lab.python(*command).finish()
+    lab.call(*command).finish()
     assert f"resuming from {steps} steps" in lab.run.with_suffix(".log").read_text()
     assert methods_in_the_report(lab) == [("config-0", "1")]

@@ -5,6 +5,7 @@ import json
 import shlex
 import shutil
 import sys
+from unittest import mock
 
 import pytest
 import safetensors.numpy
@@ -16,7 +17,8 @@ from mtsac.records.snapshot import digest_of
 from mtsac.settings import privacy
 from odd_tasks import odd
 
-SHORT = {"train.total_steps": 200}
+without_plots = mock.patch("mtsac.reporting.writing.draw_all", lambda groups: [])  # which take most of a report's time
+SHORT = {"train.total_steps": 200, "train.compile": False}
 SECRET = "s3cr3t-0f-mine"
 
 
@@ -30,7 +32,7 @@ def marker(lab, monkeypatch):
 
 
 def forge(path, change):
-    """As anybody can: the checksum and the digest are done again."""
+    """Edit a checkpoint as anybody can, and recompute its checksum and its digest."""
     with safe_open(path, "numpy") as file:
         header, tensors = json.loads(file.metadata()["mtsac"]), safetensors.numpy.load_file(path)
     record = header["checkpoint"]
@@ -84,6 +86,7 @@ def test_a_forged_checkpoint_imports_nothing_however_it_spells_a_name(lab, marke
         ("run.json", "workers", "bind", "0.0.0.0"),
     ],
 )
+@without_plots
 def test_someone_elses_run_folder_does_nothing_unasked(lab, marker, file, section, key, value):
     settings = SHORT | {"sac.normalize_returns": True}  # which leaves the objective unstated
     lab.inline(settings).finish()
@@ -130,7 +133,9 @@ class Mine(toys.Target):
 gymnasium.register("Mine-v0", Mine, kwargs={"delay": 0.003})
 """
     (lab.folder / "mine.py").write_text(source)
-    trainer = lab.train({"tasks": [{"name": "a", "gym": "mine:Mine-v0"}], "train.total_steps": 2000})
+    trainer = lab.train(
+        {"tasks": [{"name": "a", "gym": "mine:Mine-v0"}], "train.total_steps": 2000, "train.compile": False}
+    )
     trainer.wait_until(lambda: lab.latest("env_steps"))
     (lab.folder / "mine.py").write_text(source.replace("reward *", "100 + reward *"))
     trainer.workers("collect")[0].kill()

@@ -26,7 +26,9 @@ from mtsac.table import Table
 def main() -> None:
     parser = common.parser("mtsac.inspect_checkpoint", __doc__)
     parser.add_argument("path", type=Path, metavar="FILE_OR_RUN_DIR")
-    parser.add_argument("other", type=Path, nargs="?", metavar="OTHER", help="a second checkpoint or run, to compare with")
+    parser.add_argument(
+        "other", type=Path, nargs="?", metavar="OTHER", help="a second checkpoint or run, to compare with"
+    )
     parser.add_argument("--json", action="store_true", help="print one JSON object and nothing else")
     arguments = parser.parse_args()
 
@@ -173,7 +175,9 @@ def _describe_pair(a: Checkpoint, b: Checkpoint, differences: dict[str, list[Any
     if a.config.protocol != b.config.protocol:
         lines.append(f"\nA is under the {a.config.protocol} protocol, and B under the {b.config.protocol} one.")
     lines.append("")
-    lines += [f"{key}: {_setting_text(key, old)} -> {_setting_text(key, new)}" for key, (old, new) in differences.items()]
+    lines += [
+        f"{key}: {_setting_text(key, old)} -> {_setting_text(key, new)}" for key, (old, new) in differences.items()
+    ]
     if not differences:
         lines.append("The configs are the same.")
     return "\n".join(lines)

@@ -85,7 +85,7 @@ class Group:
 
 
 def group_runs(runs: Sequence[RunLog]) -> list[Group]:
-    """Sort runs into groups. A group is named by its label, and by the settings that tell it from others of that label."""
+    """Sort runs into groups. A group's name is its label, and the settings that tell it from others of that label."""
     repeats = _partition(runs)
     labels = [same[0].label for same in repeats]
     all_settings = [_comparable_settings(same[0]) for same in repeats]
@@ -93,7 +93,9 @@ def group_runs(runs: Sequence[RunLog]) -> list[Group]:
 
     groups: list[Group] = []
     for same, label, settings in zip(repeats, labels, all_settings, strict=True):
-        with_this_label = [other for other_label, other in zip(labels, all_settings, strict=True) if other_label == label]
+        with_this_label = [
+            other for other_label, other in zip(labels, all_settings, strict=True) if other_label == label
+        ]
         words = [label] if label else []
         words += [f"{key}={setting_text(settings.get(key))}" for key in _distinguishing_keys(with_this_label)]
         name = ", ".join(words) or os.path.commonpath([run.name for run in same]) or "all runs"
@@ -160,7 +162,7 @@ def _is_repeat(run: RunLog, other: RunLog) -> bool:
 
 
 def _choose_measure(runs: Sequence[RunLog]) -> str:
-    """Choose one measure for all runs on the same tasks. A task may show its success flag only in runs that solve it."""
+    """Choose one measure for all runs on the same tasks. A task may show its flag only in runs that solve it."""
     evaluations = [evaluation for run in runs for evaluation in run.evaluations]
     if any(evaluation.normalised is not UNSET for evaluation in evaluations):
         return "normalised"
@@ -194,7 +196,7 @@ def _describe_wrapper(wrapper: dict[str, Any]) -> str:
 
 
 def _first_steps(run: RunLog) -> Settings:
-    """Hash the tasks' first numbers from a fixed seed. This shows a change in a file that a task reads, like a model."""
+    """Hash the tasks' first numbers from a fixed seed. This reveals an edit to a file that a task reads."""
     signatures = [run.signatures.get(task.name, ()) for task in run.config.tasks if task.gym or task.vector]
     numbers = [round(number, 6) + 0 for signature in signatures for number in signature]  # adding 0 turns -0.0 into 0.0
     text = " ".join(f"{number:.4g}" for number in numbers)

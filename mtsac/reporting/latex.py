@@ -30,7 +30,7 @@ _FIGURE = re.compile(r"[-\d.%,]+( \[[-\d.%, ]+\])?")  # a number, perhaps with i
 
 def tabular(table: Table) -> str:
     """Render a table. What does not fit a page goes into further tables, which repeat the headings and key columns."""
-    cells = table.cells()
+    cells = [[_printable_text(cell) for cell in row] for row in table.cells()]
     widths = [_column_width(column) for column in zip(*cells, strict=True)]
     pieces = []
     for indices in _split_columns(widths, table.key_columns):
@@ -87,26 +87,30 @@ def _render(cells: Cells, widths: Sequence[int]) -> str:
 
 
 def _render_cell(cell: str) -> str:
-    if len(cell) > _MAX_CELL_LENGTH:
-        cell = textwrap.shorten(cell, _MAX_CELL_LENGTH, placeholder="...")
-    if cell.isascii() and _FIGURE.fullmatch(cell):
+    if _FIGURE.fullmatch(cell):
         with_minus_signs = re.sub(r"-(?=\d)", "$-$", _escape(cell))
         return with_minus_signs.replace(", ", r",\penalty500\ ")  # prefer a line break before the interval
-    return " ".join(map(_render_word, unicodedata.normalize("NFKC", cell).split()))
+    return " ".join(map(_render_word, cell.split()))
 
 
 def _render_word(word: str) -> str:
     """Escape a word. A long word, such as a dotted key, may break anywhere, and preferably after punctuation."""
-    characters = "".join(map(_printable_by_pdflatex, word))
-    if len(characters) <= _MAX_UNBROKEN_WORD:
-        return _escape(characters)
+    if len(word) <= _MAX_UNBROKEN_WORD:
+        return _escape(word)
     return "".join(
-        _escape(character) + (r"\penalty50{}" if character in "._=/:-" else r"\penalty5000{}")
-        for character in characters
+        _escape(character) + (r"\penalty50{}" if character in "._=/:-" else r"\penalty5000{}") for character in word
     )
 
 
-def _printable_by_pdflatex(character: str) -> str:
+def _printable_text(cell: str) -> str:
+    """Shorten a very long cell, and replace each character that plain pdflatex cannot print."""
+    if len(cell) > _MAX_CELL_LENGTH:
+        cell = textwrap.shorten(cell, _MAX_CELL_LENGTH, placeholder="...")
+    on_one_line = " ".join(unicodedata.normalize("NFKC", cell).split())
+    return "".join(map(_printable_character, on_one_line))
+
+
+def _printable_character(character: str) -> str:
     """Return the character if plain pdflatex can print it, and otherwise its spelling in ASCII."""
     base, *marks = list(unicodedata.normalize("NFD", character))
     is_accented_letter = base.isascii() and base.isalpha() and len(marks) == 1 and marks[0] in _ACCENTS

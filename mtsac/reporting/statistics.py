@@ -61,7 +61,7 @@ def curve(x: Sequence[float], y: Sequence[float | None]) -> Curve:
 
 
 def mean_and_band(curves: Sequence[Curve], hold: bool = False) -> tuple[np.ndarray, np.ndarray, np.ndarray, np.ndarray]:
-    """Average the runs' curves where all have data. Return the grid of x, the mean, and its interval's low and high end.
+    """Average the runs' curves where all have data. Return the grid of x, the mean, and the two ends of its band.
 
     With `hold`, a run that ends early keeps its last value. The mean then ends at the value in the summary table.
     """

@@ -82,7 +82,7 @@ def _describe_score(row: Row) -> str:
 
 
 def task_means(groups: Sequence[Group]) -> Table:
-    """Tabulate the last version's mean over runs, for each group and task. Use the official score if all runs have it."""
+    """Tabulate the last version's mean over runs, by group and task. Use the official score if all runs have it."""
     every_last = [run.last for group in groups for run in group.complete]
     score = "official" if _all_have(every_last, "official") else "selected"
     rows = []

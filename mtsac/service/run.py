@@ -291,7 +291,9 @@ class Run:
         if self.tasks_changed:
             message = "the run goes on with other tasks, so no earlier score competes"
         else:
-            message = "the run goes on with other code, so its best version is scored again, and no earlier score competes"
+            message = (
+                "the run goes on with other code, so its best version is scored again, and no earlier score competes"
+            )
         if changed_tasks:
             names = ", ".join(f"'{self.config.task_names[task]}'" for task in changed_tasks)
             message += f". Replay starts afresh for {names}."

@@ -9,7 +9,7 @@ import itertools
 import logging
 import os
 from collections.abc import Collection, Mapping
-from contextlib import ExitStack, suppress
+from contextlib import ExitStack
 from pathlib import Path
 
 import msgspec

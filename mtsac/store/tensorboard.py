@@ -27,7 +27,9 @@ class TensorBoard(Sink):
             self._write_event(step=resumed_at + 1, session_log={"status": event_pb2.SessionLog.START})
 
     def write(self, step: int, values: dict[str, float]) -> None:
-        self._write_event(step=step, summary={"value": [{"tag": tag, "simple_value": value} for tag, value in values.items()]})
+        self._write_event(
+            step=step, summary={"value": [{"tag": tag, "simple_value": value} for tag, value in values.items()]}
+        )
 
     def close(self) -> None:
         self._writer.close()

@@ -101,6 +101,8 @@ def _prepare_folder(trial: Trial, hashes: InputHashes, is_new: bool) -> None:
         if is_new:
             folder.hold()
             origin = TaskSet(config).origin
-            folder.write_record(Record(config, origin=origin, defaulted=tuple(config.defaults), inputs=hashes.of(config)))
+            folder.write_record(
+                Record(config, origin=origin, defaulted=tuple(config.defaults), inputs=hashes.of(config))
+            )
             folder.write_code(code.take_copy(plugins.own_modules(config)))
         write_file(folder.path / SETTINGS, msgspec.json.encode(keys.given(config)), OWNER_ONLY)
