@@ -166,27 +166,23 @@ class LiveEpisode:
             return self._resting_action
         batch_of_one = {name: array[None] for name, array in zip(self._names, arrays, strict=True)}
         action = self._actor.act(batch_of_one.get("", batch_of_one))[0]
-        if math.isnan(self._actor.decisions.sum()):
+        if math.isnan(np.vdot(self._actor.decisions, self._actor.decisions)):
             return self._resting_action
         return int(action) if self._space.choices else action
 
     def _checked(self, observation: Any) -> list[np.ndarray]:
-        given, arrays = {"": observation} if "" in self._names else observation, []
+        """Return a copy of each of the observation's arrays, in its declared dtype."""
+        given = {"": observation} if "" in self._names else observation
+        if not isinstance(given, Mapping):
+            given = {}
+        arrays = []
         for name, dtype, shape in self._columns:
-            what = f"the observation's part '{name}'" if name else "the observation"
-            if not isinstance(given, Mapping) or name not in given:
-                raise ValueError(f"{what} is missing. Task '{self.task}' has {', '.join(self._names)}")
-            try:
-                array = np.asarray(given[name])
-                with np.errstate(all="ignore"):
-                    arrays.append(stored := array.astype(dtype))
-            except (TypeError, ValueError) as error:
-                raise ValueError(f"{what} is no array of numbers: {error}") from None
+            if name not in given:
+                raise ValueError(f"{_describe(name)} is missing. Task '{self.task}' has {', '.join(self._names)}")
+            array = _converted(name, given[name], dtype)
             if array.shape != shape:
-                raise ValueError(f"{what} has shape {array.shape}, and task '{self.task}' declares {shape}")
-            is_exact = stored.dtype.kind == "f" or array.dtype == stored.dtype or np.array_equal(stored, array)
-            if not (is_exact and is_finite(stored)):
-                raise ValueError(f"{what} has a value that is not finite, is past ±1e30, or that {dtype} cannot hold")
+                raise ValueError(f"{_describe(name)} has shape {array.shape}, and task '{self.task}' declares {shape}")
+            arrays.append(array)
         return arrays
 
     def _within_bounds(self, action: Any) -> Any:
@@ -194,6 +190,27 @@ class LiveEpisode:
         if space.choices:
             return int(action)
         return np.clip(np.ravel(action), space.low, space.high).astype(space.dtype).reshape(space.shape)
+
+
+def _describe(key: str) -> str:
+    return f"the observation's part '{key}'" if key else "the observation"
+
+
+def _converted(key: str, value: Any, dtype: str) -> np.ndarray:
+    """Return a copy of the value in this dtype. Raise a ValueError if that would change it by more than rounding."""
+    try:
+        array = np.asarray(value)
+        # The usual case takes one product: if the sum of squares is small, so is each number.
+        if dtype in ("float32", "float64") and array.dtype.kind == "f" and float(np.vdot(array, array)) < LARGEST_NUMBER:
+            return array.astype(dtype)
+        with np.errstate(all="ignore"):
+            stored = array.astype(dtype)
+    except (TypeError, ValueError) as error:
+        raise ValueError(f"{_describe(key)} is no array of numbers: {error}") from None
+    is_exact = stored.dtype.kind == "f" or array.dtype == stored.dtype or np.array_equal(stored, array)
+    if not (is_exact and is_finite(stored)):
+        raise ValueError(f"{_describe(key)} has a value that is not finite, is past ±1e30, or that {dtype} cannot hold")
+    return stored
 
 
 def _checked_flag(name: str, value: Any) -> bool | None:

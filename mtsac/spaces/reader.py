@@ -55,6 +55,7 @@ class FeatureReader:
                     self._add_segment({field.name: keys[field.name]}, layout.derivation(field.raw), field.start)
         else:
             self._add_segment(keys, layout.derivation(layout.spaces.observation_shape), 0)
+        self._fills_the_row = not layout.by_parts and self.width == self._segments[0].derivation.width
         self.uses_previous = any(segment.derivation.uses_previous for segment in self._segments)
 
     def parse(self, observations: Any) -> Parsed:
@@ -65,7 +66,10 @@ class FeatureReader:
         else:
             columns = [self._read_numbers(name, key, observations, flat) for name, key in self._number_keys.items()]
         images = [self._read_image(field, key, observations, flat) for field, key in self._image_keys]
-        numbers = np.concatenate(columns or [np.zeros((len(images[0]), 0))], 1, dtype=np.float64, casting="unsafe")
+        if len(columns) == 1:
+            numbers = columns[0].astype(np.float64)
+        else:
+            numbers = np.concatenate(columns or [np.zeros((len(images[0]), 0))], 1, dtype=np.float64)
         return Parsed(numbers / 255 if self._spaces.observation_bytes else numbers, images)
 
     def features(self, parsed: Parsed, previous: Numbers | None = None) -> Floats:
@@ -75,6 +79,8 @@ class FeatureReader:
         """
         numbers = parsed.numbers
         previous = numbers if previous is None else previous
+        if self._fills_the_row:
+            return self._segments[0].derivation.derive(numbers, previous).astype(np.float32)
         rows = np.zeros((len(numbers), self._size), np.float32)
         for source, derivation, start in self._segments:
             derived = derivation.derive(numbers[:, source], previous[:, source])
