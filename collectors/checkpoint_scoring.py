@@ -1,4 +1,4 @@
-"""Scores a checkpoint with nothing but the file."""
+"""Scores a checkpoint from the file alone, and says whether that repeats its recorded score."""
 
 import argparse
 import dataclasses
@@ -26,7 +26,7 @@ if TYPE_CHECKING:
 log = logging.getLogger(__name__)
 
 
-_ROUNDING = 1e-3  # of a return, on another CPU
+_ROUNDING = 1e-3  # the share by which a return may differ on another CPU
 
 
 def score_checkpoint(arguments: argparse.Namespace) -> None:
@@ -44,7 +44,7 @@ def _score(checkpoint: Checkpoint, arguments: argparse.Namespace) -> None:
     with common.reserved_stdout() as stdout:
         if clips:
             video.prepare(chosen.config, clips)
-        from mtsac.policy_files import policy_of  # only after the file has passed
+        from mtsac.policy_files import policy_of  # slow to load, so only once the file has been checked
 
         differences = checkpoint.origin.changes()
         for difference in differences:
@@ -73,6 +73,7 @@ def _score(checkpoint: Checkpoint, arguments: argparse.Namespace) -> None:
 
 
 def evaluate(checkpoint: Checkpoint, chosen: ChosenTasks, policy: "Policy", plan: Plan) -> Evaluation:
+    """Play the whole plan in each chosen task."""
     from collectors.evaluator import play_all
     from mtsac.envs.pool import EnvPool
 
@@ -109,6 +110,7 @@ def _repeats(evaluation: Evaluation, recorded: Evaluation, rounding: float = 0.0
 
 
 def _recorded(checkpoint: Checkpoint, plan: Plan) -> Evaluation | None:
+    """Return the score that the file records for this plan, if any."""
     if plan == checkpoint.plan:
         return checkpoint.evaluation
     return next((check.evaluation for check in checkpoint.checks.values() if check.plan == plan), None)
@@ -132,6 +134,7 @@ def _verdict(
 
 
 def _cause(checkpoint: Checkpoint) -> str:
+    """Name the likeliest reason why a score has not repeated."""
     if place := next(privacy.marked(keys.flatten(checkpoint.config)["tasks"], "tasks"), None):
         return f"the file withholds '{place}', which --task can give"
     here = package_versions(*checkpoint.packages.keys() - {"python"})

@@ -1,4 +1,4 @@
-"""The tasks that a saved policy is to play: its own, some of them, changed ones, or ones that it never saw."""
+"""Reads `--task`: a saved policy can play its own tasks, some of them, changed ones, or ones that it never saw."""
 
 import dataclasses
 from collections.abc import Iterator, Sequence
@@ -31,16 +31,18 @@ _DROPPED = (
 
 @dataclasses.dataclass(frozen=True)
 class ChosenTasks:
+    """The tasks that a command will play."""
+
     config: Config  # keeps all of the file's tasks, since a task's goals may depend on those before it
     played: dict[int, str]  # from each task that is played to the policy's task that acts in it
-    as_recorded: bool
+    as_recorded: bool  # no task has been changed, so the file's scores apply
 
     def name(self, task: int) -> str:
         return self.config.tasks[task].name
 
     @property
     def held_out(self) -> dict[str, str]:
-        """Of those that are played, with the heads that act in them."""
+        """The played tasks that were never trained, each with the task whose head acts in it."""
         heads = {self.name(task): acted_as for task, acted_as in self.played.items()}
         return {
             name: head if heads[name] == name else heads[name]
@@ -49,7 +51,7 @@ class ChosenTasks:
         }
 
     def checked(self, spec: PolicySpec) -> tuple["ChosenTasks", dict[int, "TaskTraits"]]:
-        """With what the entries of changed tasks leave open, and the traits of all that are played."""
+        """Make each played task, and check it against the policy. Return the completed entries, and the traits."""
         from mtsac.envs.checks import completed, undisturbed
         from mtsac.envs.key_order import ordered_like
         from mtsac.envs.spaces import spaces_of
@@ -71,7 +73,7 @@ class ChosenTasks:
 
 @contextmanager
 def opened(path: Path, trusted: bool, run_code: bool = False) -> Iterator[Checkpoint]:
-    """A checkpoint whose modules may be imported. The run's copy serves if asked for, or if one is not found."""
+    """Open a checkpoint, and allow its modules. The run's copy of them is used if asked for, or if one is missing."""
     checkpoint = with_private_settings(read_checkpoint(path), path)
     modules = plugins.task_modules(checkpoint.config) + checkpoint.snapshot.spec.imports
     plugins.require_trust(path, modules, trusted)
@@ -85,6 +87,7 @@ def opened(path: Path, trusted: bool, run_code: bool = False) -> Iterator[Checkp
 
 
 def choose_tasks(checkpoint: Checkpoint, asked: Sequence[str]) -> ChosenTasks:
+    """Apply the `--task` options to the checkpoint's tasks. Without any, choose all that are simulated."""
     config, known = checkpoint.config, checkpoint.config.task_names
     entries: dict[str, Any] = {entry["name"]: entry for entry in msgspec.to_builtins(config.tasks)}
     played = {} if asked else {known[task]: known[task] for task in config.simulated}
@@ -114,7 +117,7 @@ def _hinting_at_what_is_withheld(task: Task) -> Iterator[None]:
 
 
 def _entry(text: str, entries: dict[str, Any], known: tuple[str, ...], inherited: bool) -> tuple[dict[str, Any], str]:
-    """One --task as a config's whole entry, and the policy's task that acts in it."""
+    """Return one --task option as a whole task entry, and the policy's task that acts in it."""
     from mtsac.config.document import parse_document
     from mtsac.config.task_list import parse_tasks
 

@@ -1,4 +1,4 @@
-"""A3C's worker job: act on one frozen model, then take the gradient on that same model."""
+"""An A3C worker's job: act on one version of the model, and compute the gradient on that same version."""
 
 import numpy as np
 import torch

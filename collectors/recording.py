@@ -1,4 +1,4 @@
-"""A policy's episodes as Minari datasets."""
+"""Records a policy's episodes as Minari datasets."""
 
 import argparse
 import logging
@@ -59,12 +59,12 @@ def _record(checkpoint: Checkpoint, arguments: argparse.Namespace) -> None:
 
 
 def _is_flattened(space: Space[Any]) -> bool:
-    """Images keep their shapes and their bytes."""
+    """Return whether a dataset holds these observations flattened. With images, they keep their keys and shapes."""
     return not isinstance(space, Box) and not any(images_in(space))
 
 
 def _env_spec(chosen: ChosenTasks, task: int, flat: bool) -> EnvSpec:
-    """For Minari's `recover_environment`."""
+    """Return the spec from which Minari's `recover_environment` makes the task again."""
     settings = keys.flatten(privacy.shareable(chosen.config))
     config = {key: value for key, value in settings.items() if key.startswith(("tasks", "metaworld.", "policy."))}
     flatten = WrapperSpec("FlattenObservation", "gymnasium.wrappers:FlattenObservation", {})

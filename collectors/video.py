@@ -1,4 +1,4 @@
-"""Clips of a policy, rendered with no display."""
+"""Writes video clips of a policy, with no display."""
 
 import logging
 import os
@@ -31,7 +31,7 @@ _GL_PROBE = "import mujoco; c = mujoco.GLContext(8, 8); c.make_current(); c.free
 
 
 def prepare(config: Config, folder: Path) -> None:
-    """Call before MuJoCo loads, which is when it settles on a way to render."""
+    """Find a way to render. Call this before MuJoCo loads, since it chooses its backend then."""
     require_extra("--video", "imageio_ffmpeg", "video")
     try:
         folder.mkdir(parents=True, exist_ok=True)
@@ -82,6 +82,8 @@ def record(
 
 
 class Frame(NamedTuple):
+    """One frame of a clip."""
+
     scene: np.ndarray  # it has no axes where the task renders nothing
     seen: list[np.ndarray]  # the images of the latest decision, as the policy had them
 
@@ -110,7 +112,7 @@ def _film(env: Any, policy: "Policy", acted_as: str, plan: Plan, task: int) -> t
 
 
 def _composed(frame: Frame, size: tuple[int, int] | None) -> "Image":
-    """The scene, and to its right what the policy sees, each pixel as a square."""
+    """Draw the scene, and to its right the policy's own images, with each of their pixels as a square."""
     from PIL import Image, ImageOps
 
     scene = Image.fromarray(np.ascontiguousarray(frame.scene)) if frame.scene.ndim or not frame.seen else None

@@ -1,4 +1,4 @@
-"""The process of a task with `instances: 1`. It makes the task once, and is a user's own loop around it."""
+"""The process of a task with `instances: 1`. It makes the task once, and runs it as a user's own loop would."""
 
 import fcntl
 import hashlib
@@ -60,6 +60,7 @@ def play(env: Environment, episode: LiveEpisode, task: Task, suite: Suite) -> No
 
 
 def drive(config: Config, task: Task, answers: IO[bytes]) -> None:
+    """Make the task, tell the trainer its spaces, and then play episodes until the run ends."""
     suite = suite_class(task.suite)(config)
     with _exclusively(task), closing(suite.build(task)) as env:
         if task.unwrap is None:
@@ -104,7 +105,7 @@ def _completed(env: Environment, task: Task, config: Config) -> Task:
 
 
 def _exclusively(task: Task) -> IO[bytes]:
-    """A killed trainer's driver may still be ending its episode, or another run may have the same hardware."""
+    """Lock the hardware. A killed trainer's driver may still be ending its episode, or another run may be using it."""
     (folder := state_folder() / "hardware").mkdir(mode=0o700, parents=True, exist_ok=True)
     lock = (folder / hashlib.sha256(repr((task.suite, task.id, task.kwargs)).encode()).hexdigest()).open("ab")
     try:

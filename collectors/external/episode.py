@@ -36,8 +36,9 @@ def _while_open(method: Callable[..., Any]) -> Callable[..., Any]:
 
 
 class LiveEpisode:
-    """`version` is the one that acts in it, and `scored` says that the trainer wants it for a score.
+    """An episode that a user's own loop is playing.
 
+    `version` is the version of the policy that acts in it. `scored` says that the trainer wants it for a score.
     A call that raises a ValueError has changed nothing.
     """
 
@@ -201,7 +202,11 @@ def _converted(key: str, value: Any, dtype: str) -> np.ndarray:
     try:
         array = np.asarray(value)
         # The usual case takes one product: if the sum of squares is small, so is each number.
-        if dtype in ("float32", "float64") and array.dtype.kind == "f" and float(np.vdot(array, array)) < LARGEST_NUMBER:
+        if (
+            dtype in ("float32", "float64")
+            and array.dtype.kind == "f"
+            and float(np.vdot(array, array)) < LARGEST_NUMBER
+        ):
             return array.astype(dtype)
         with np.errstate(all="ignore"):
             stored = array.astype(dtype)

@@ -1,6 +1,7 @@
-"""From an actor's outputs to decisions. Workers run these on numpy's arrays, and the learner on torch's tensors.
+"""Action heads turn the actor network's outputs into decisions.
 
-A decision has `size` numbers: an action that runs from -1 to 1, or the probability of each discrete one.
+A decision has `size` numbers: an action that runs from -1 to 1, or the probability of each discrete action. Workers
+run a head on numpy arrays, and the learner runs the same code on torch tensors.
 """
 
 import math
@@ -21,35 +22,40 @@ def library_of(array: Array) -> Any:
 
 
 class TanhGaussian:
-    """SAC's."""
+    """SAC's head: a Gaussian that is squashed by a tanh."""
 
     def __init__(self, size: int) -> None:
         self.size = size
 
     @property
     def outputs(self) -> int:
+        """How many numbers the actor network has to give."""
         return 2 * self.size
 
     def distribution(self, outputs: Array) -> tuple[Array, Array]:
-        """The mean and the log-deviation, before the tanh."""
+        """Return the mean and the log of the standard deviation, before the tanh."""
         spread = (library_of(outputs).tanh(outputs[..., self.size :]) + 1) / 2
         return outputs[..., : self.size], MIN_LOG_STD + (MAX_LOG_STD - MIN_LOG_STD) * spread
 
     def greedy(self, outputs: Array) -> Array:
+        """Return the decision without noise, which scores use."""
         return library_of(outputs).tanh(outputs[..., : self.size])
 
     def noise(self, rng: np.random.Generator, *rows: int) -> np.ndarray:
+        """Draw the noise that `explore` and `at_random` take."""
         return rng.standard_normal((*rows, self.size), np.float32)
 
     def explore(self, outputs: np.ndarray, noise: np.ndarray) -> Array:
+        """Return a sampled decision, for a training episode."""
         mean, log_std = self.distribution(outputs)
         return np.tanh(mean + np.exp(log_std) * noise)
 
     def at_random(self, noise: np.ndarray) -> Array:
-        return np.tanh(0.9 * noise)  # which is close to uniform
+        """Return a decision that is close to uniform, for the warm-up."""
+        return np.tanh(0.9 * noise)
 
     def sample(self, outputs: Array, normal: Array) -> tuple[Array, Array]:
-        """For the learner: a differentiable decision, and each of its numbers' share in the log-probability."""
+        """Return a differentiable decision for the learner, and each dimension's term of its log-probability."""
         mean, log_std = self.distribution(outputs)
         raw = mean + log_std.exp() * normal
         size = raw.abs()
@@ -57,12 +63,12 @@ class TanhGaussian:
         return raw.tanh(), -normal.square() / 2 - log_std - _LOG_ROOT_TAU - log_slope
 
     def imitation_loss(self, outputs: Array, decisions: Array) -> Array:
-        """For each of a decision's numbers."""
+        """Return the loss of imitating these decisions, for each dimension."""
         return (self.greedy(outputs) - decisions).square()
 
 
 class Deterministic(TanhGaussian):
-    """TD3's. Collectors add noise to the action."""
+    """TD3's head: the tanh of the outputs. Collectors add Gaussian noise to the action."""
 
     _EXPLORATION = 0.2
 
@@ -81,7 +87,7 @@ class Deterministic(TanhGaussian):
 
 
 class Gaussian(TanhGaussian):
-    """A3C's, whose actions are clipped only on their way to the task."""
+    """A3C's head: a plain Gaussian. Its actions are clipped only on their way to the task."""
 
     def distribution(self, outputs: Array) -> tuple[Array, Array]:
         return outputs[..., : self.size], outputs[..., self.size :].clip(MIN_LOG_STD, MAX_LOG_STD)
@@ -100,7 +106,7 @@ class Gaussian(TanhGaussian):
 
 
 class Categorical(Deterministic):
-    """The learner's decision is the whole distribution, so that what it computes from one is an exact expectation."""
+    """The head of Discrete actions. The learner takes the whole distribution, so its expectations are exact."""
 
     def distribution(self, outputs: Array) -> tuple[Array, Array]:
         raise TypeError("Discrete actions have no mean and deviation: `nets.act` gives their probabilities")

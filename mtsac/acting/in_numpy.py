@@ -1,4 +1,4 @@
-"""The default networks in numpy: torch takes seconds to load, and its overhead is many times their arithmetic."""
+"""Runs the default actor networks in numpy. Torch takes seconds to load, and its overhead dwarfs their arithmetic."""
 
 import numpy as np
 
@@ -7,8 +7,9 @@ from mtsac.records.spec import PolicySpec
 
 
 def actor(tensors: Tensors, spec: PolicySpec) -> "Perceptron | None":
+    """Return the snapshot's actor network, or None if only torch can run it."""
     network = spec.network
-    if network.family not in ("mlp", "multihead") or any(slot.image_format for slot in spec.layout.actor):
+    if network.family not in ("mlp", "multihead") or any(field.image_format for field in spec.layout.actor):
         return None
     return Perceptron(tensors, network.kwargs.get("layer_norm", network.layer_norm))
 
@@ -25,7 +26,7 @@ class Perceptron:
 
     def __call__(self, features: np.ndarray, tasks: list[int] | int) -> np.ndarray:
         if not isinstance(tasks, int) and len(tasks) == 1:
-            return self._one(features[0], tasks[0])[None]
+            return self._run_row(features[0], tasks[0])[None]
         x = features
         for index, (weight, bias) in enumerate(self._trunk):
             x = x @ weight.T
@@ -38,8 +39,8 @@ class Perceptron:
         outputs: np.ndarray = (x @ weight.T if isinstance(tasks, int) else np.matvec(weight, x)) + bias
         return outputs
 
-    def _one(self, x: np.ndarray, task: int) -> np.ndarray:
-        """Twice as fast as a batch of one, and it is what every score runs on."""
+    def _run_row(self, x: np.ndarray, task: int) -> np.ndarray:
+        """Run a single row. This is twice as fast as a batch of one, and every single environment is scored on it."""
         for index, (weight, bias) in enumerate(self._trunk):
             x = weight.dot(x) + bias
             if not index:

@@ -1,4 +1,7 @@
-"""Features for tensors, read off the code that acts, for exports and for a loss that has raw observations."""
+"""Computes features from torch tensors, for an ONNX export and for a loss that has raw observations.
+
+The derivations and image formats are those of `spaces/reader.py`, which does the same job on numpy arrays.
+"""
 
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
@@ -13,11 +16,11 @@ from mtsac.spaces.images import as_bytes
 from mtsac.spaces.layout import Field
 from mtsac.spaces.task_spaces import WHOLE
 
-Observed = Tensor | Mapping[str, Tensor]  # flat, or by part where the policy has images or hidden parts
+Observed = Tensor | Mapping[str, Tensor]  # flat, or by key if the policy has images or hidden keys
 
 
 def standardised(features: Tensor, mean: Tensor, scale: Tensor) -> Tensor:
-    """The statistics are those of the first so many features, and the others stay as they are."""
+    """Standardise as many features as there are statistics. The pixels after them stay as they are."""
     count = mean.shape[1]
     numbers: Tensor = standardise(features[:, :count], mean, scale)
     return numbers if count == features.shape[1] else torch.cat([numbers, features[:, count:]], 1)
@@ -65,5 +68,5 @@ def _field_reader(spec: PolicySpec, field: Field) -> Callable[[Tensor, Any, Tens
 
 
 def _constant(rows: list[list[float]], beside: Tensor) -> Tensor:
-    """From an array or a tensor it would be copied to the device in each round, which a CUDA graph cannot do."""
+    """Make a constant on this device. From an array, it would be copied over in each round, and a CUDA graph cannot."""
     return torch.tensor(rows, dtype=torch.float32, device=beside.device)

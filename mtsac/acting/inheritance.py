@@ -1,4 +1,4 @@
-"""Starting a new run from a saved policy, with tasks matched by name."""
+"""Starts a new run's networks from those of a saved policy, the *parent*. Tasks are matched by name."""
 
 import math
 from collections.abc import Mapping
@@ -15,6 +15,7 @@ from mtsac.settings.privacy import withhold
 
 
 def check_inheritable(old: PolicySpec, new: PolicySpec, source: str) -> None:
+    """Refuse a parent whose networks, or whose way of acting, differ from the new run's."""
     by_parts = old.layout.by_parts or new.layout.by_parts
     before, after = _outline(old, by_parts), _outline(new, by_parts)
     if changes := [
@@ -38,7 +39,7 @@ def require_same_keys(old: PolicySpec, new: PolicySpec, matched: Mapping[int, in
 
 
 def matched_tasks(old: PolicySpec, new: PolicySpec, renamed: Mapping[str, str]) -> dict[int, int]:
-    """For each task that has one, the index of the parent's task that it starts as."""
+    """Map each new task's index to that of the parent's task that it starts as, where there is one."""
     if unknown := [name for name in renamed.values() if name not in old.task_names]:
         raise InputError(
             f"'train.init_tasks': that policy has no task '{unknown[0]}'.{suggest(unknown[0], old.task_names)}"
@@ -48,11 +49,12 @@ def matched_tasks(old: PolicySpec, new: PolicySpec, renamed: Mapping[str, str]) 
 
 
 def is_by_task(name: str) -> bool:
+    """Return whether the tensor of this name has a row for each task."""
     return name.rpartition(".")[2].startswith("task_")
 
 
 def inherit(parent: Tensors, fresh: Tensors, matched: Mapping[int, int]) -> Tensors:
-    """The parent's tensors. A task without a match keeps its rows of `fresh` in those that have a row for each task."""
+    """Return a copy of the parent's tensors. A task without a match keeps its own rows of the `fresh` tensors."""
     tensors = {}
     for name, array in fresh.items():
         shared_axes = slice(1, None) if is_by_task(name) else slice(None)
@@ -65,14 +67,15 @@ def inherit(parent: Tensors, fresh: Tensors, matched: Mapping[int, int]) -> Tens
 
 
 def _outline(spec: PolicySpec, by_parts: bool) -> dict[str, object]:
+    """List everything that a parent and a new run must have in common, under the names that an error shows."""
     settings = {f"network.{key}": value for key, value in msgspec.structs.asdict(withhold(spec.network)).items()}
     settings |= {f"policy.{key}": value for key, value in msgspec.structs.asdict(spec.acting).items()}
     unused = ["policy.sees", "policy.image_size", *["network.critic_"] * (not spec.value_head)]
     unused += [
         "network.encoder_kwargs",
-        *["network.encoder"] * (not any(slot.image_format for slot in spec.layout.actor)),
+        *["network.encoder"] * (not any(field.image_format for field in spec.layout.actor)),
     ]
-    seen = {slot.name: slot.image_format.shape if slot.image_format else slot.raw for slot in spec.layout.actor}
+    seen = {field.name: field.image_format.shape if field.image_format else field.raw for field in spec.layout.actor}
     return {
         "the algorithm's head": spec.head,
         "the observation shape": list(seen.items()) if by_parts else spec.spaces.observation_shape,
@@ -82,7 +85,7 @@ def _outline(spec: PolicySpec, by_parts: bool) -> dict[str, object]:
 
 
 def inherit_vector(parent: np.ndarray, fresh: Mapping[str, Any], tasks: int, matched: Mapping[int, int]) -> np.ndarray:
-    """As `inherit`, for tensors end to end. The parent has so many `tasks`."""
+    """Do as `inherit`, for a network whose tensors are joined into one vector. The parent has so many `tasks`."""
     own = {name: np.asarray(tensor) for name, tensor in fresh.items()}
     shapes = {name: (tasks, *array.shape[1:]) if is_by_task(name) else array.shape for name, array in own.items()}
     ends = np.cumsum([math.prod(shape) for shape in shapes.values()])
@@ -96,9 +99,9 @@ def inherit_vector(parent: np.ndarray, fresh: Mapping[str, Any], tasks: int, mat
 
 
 def grown(saved: np.ndarray, fresh: np.ndarray, named: Any, tasks: int) -> np.ndarray:
-    """Of a run that has since got more than its `tasks`: `saved`, with what `fresh` has for the new ones.
+    """Extend an array that was saved for so many `tasks`, with the values that `fresh` has for the added tasks.
 
-    `named` splits a network's vector into its tensors. Without it, the first axis is the one by task.
+    `named` splits a network's vector into its tensors. Without it, the array has a row for each task.
     """
     if saved.shape == fresh.shape:
         return saved

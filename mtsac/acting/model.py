@@ -13,26 +13,26 @@ from mtsac.records.spec import PolicySpec
 
 
 def action_mask(spec: PolicySpec) -> Tensor | None:
-    """[tasks, actions], with 0 where a task has no such dimension. None if all have all."""
+    """Return a [tasks, actions] mask with 0 where a task lacks a dimension, or None if no task lacks any."""
     sizes = torch.tensor(spec.spaces.action_sizes)
     return (torch.arange(spec.action_size) < sizes[:, None]).float() if sizes.min() < spec.action_size else None
 
 
 def views(spec: PolicySpec) -> list[View]:
-    """Of the actor and, if the snapshot has one, the value network."""
+    """Return what the actor network sees, and what the value network sees if the snapshot has one."""
     return [View.of(spec, head_of(spec).outputs), *([View.of(spec, 1, critic=True)] if spec.value_head else [])]
 
 
 def layouts(spec: PolicySpec) -> dict[str, Layout]:
-    """A snapshot's networks, by name."""
+    """Return the blueprint of each of a snapshot's networks, by name."""
     actor, *value = views(spec)
     encoder = next((view.encoder for view in (actor, *value) if view.encoder), None)
-    found = {"actor": actor.layout, "encoder": encoder, "value": value[0].layout if value else None}
+    found = {"actor": actor.blueprint, "encoder": encoder, "value": value[0].blueprint if value else None}
     return {name: layout for name, layout in found.items() if layout}
 
 
 class Model(nn.Module):
-    """Its state_dict is a snapshot's tensors."""
+    """A module whose state_dict is a snapshot's tensors."""
 
     task_mean: Tensor
     task_scale: Tensor
@@ -50,7 +50,7 @@ class Model(nn.Module):
         return self.call("actor", features, task)[0]
 
     def call(self, name: str, features: Tensor, task: Tensor) -> tuple[Tensor, Tensor | None]:
-        """A network's outputs and its auxiliary loss, from features that are not yet standardised."""
+        """Return a network's outputs and its auxiliary loss, from features that are not yet standardised."""
         if self.spec.acting.normalize:
             features = standardised(features, self.task_mean[task], self.task_scale[task])
         encode = lambda pixels: with_auxiliary_loss(self.get_submodule("encoder")(pixels, task))[0]  # noqa: E731
@@ -62,7 +62,7 @@ class Model(nn.Module):
         return outputs
 
     def tensors(self) -> Tensors:
-        """Live views, not copies."""
+        """Return the weights and statistics as numpy arrays. They are views, and not copies."""
         return {name: tensor.numpy() for name, tensor in self.state_dict().items()}
 
     def load(self, tensors: Tensors) -> None:

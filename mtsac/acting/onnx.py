@@ -1,4 +1,4 @@
-"""A policy as one ONNX model: raw observations in, and the tasks' own actions out."""
+"""Exports a policy as one ONNX model, which takes raw observations and gives the tasks' own actions."""
 
 import json
 import logging
@@ -18,6 +18,8 @@ from mtsac.spaces.layout import Field
 
 
 class _Deployed(nn.Module):
+    """The whole policy as one module: features, network, action head and bounds."""
+
     def __init__(self, policy: Policy) -> None:
         super().__init__()
         self.model, self.spec = policy.model, policy.spec
@@ -45,19 +47,22 @@ class _Deployed(nn.Module):
 
 
 def _example(spec: PolicySpec) -> dict[str, Tensor]:
-    """The inputs by name. Numbers are flat, and an image is as its camera gives it."""
+    """Return dummy inputs, by name. Numbers are flat, and an image is as its camera gives it."""
     layout, rows = spec.layout, 3
-    slots = {f"/{slot.name}": slot for slot in layout.actor}
+    fields = {f"/{field.name}": field for field in layout.actor}
     if not layout.by_parts:
-        slots = {"": Field("", spec.spaces.observation_shape, layout.size)}
+        fields = {"": Field("", spec.spaces.observation_shape, layout.size)}
+    scaled = {name for task in range(len(spec.task_names)) for name in spec.spaces.of(task).image_ranges}
     inputs = {
-        f"observation{name}": torch.zeros(rows, *slot.raw, dtype=torch.uint8)
-        if slot.image_format
-        else torch.zeros(rows, math.prod(slot.raw))
-        for name, slot in slots.items()
+        f"observation{name}": torch.zeros(
+            rows, *field.raw, dtype=torch.float32 if field.name in scaled else torch.uint8
+        )
+        if field.image_format
+        else torch.zeros(rows, math.prod(field.raw))
+        for name, field in fields.items()
     }
     earlier = [
-        name for name, slot in slots.items() if not slot.image_format and layout.derivation(slot.raw).uses_previous
+        name for name, field in fields.items() if not field.image_format and layout.derivation(field.raw).uses_previous
     ]
     previous = {f"previous{name}": inputs[f"observation{name}"].clone() for name in earlier}
     return inputs | {"task": torch.zeros(rows, dtype=torch.long)} | previous

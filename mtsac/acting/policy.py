@@ -1,4 +1,4 @@
-"""A policy: one snapshot, ready to act."""
+"""A policy is one snapshot of the weights, loaded and ready to act."""
 
 import functools
 import math
@@ -22,14 +22,14 @@ if TYPE_CHECKING:
     from mtsac.acting.model import Model
 
 
-_STATISTICS = "task_mean", "task_scale"
-
-
 class Policy:
-    """Public: `episode`, `batch`, `images`, `tasks`, `version` and `digest`."""
+    """Acts in the tasks that it was trained on.
+
+    Users call `episode`, `batch` and `images`, and read `tasks`, `version` and `digest`. The rest is internal.
+    """
 
     def __init__(self, snapshot: Snapshot, network: NetworkSettings | None = None) -> None:
-        """`network` has the settings that the snapshot withholds, if any."""
+        """Load a snapshot. `network` supplies any private network settings, which a snapshot leaves out."""
         self.spec = spec = snapshot.spec
         if network:
             self.spec = replace(spec, network=privacy.restore(spec.network, network))
@@ -52,7 +52,7 @@ class Policy:
         self.tensors, self._in_numpy = tensors, in_numpy.actor(tensors, self.spec)
 
     def __reduce__(self) -> tuple[Any, ...]:
-        """So that a copy, or a pickle, has views of its own weights."""
+        """Rebuild a copy or a pickle from the tensors, so that its numpy network views its own weights."""
         return Policy, (Snapshot(self.version, self.digest, self.spec_json, self.tensors), self.spec.network)
 
     @property
@@ -61,7 +61,7 @@ class Policy:
 
     @property
     def digest(self) -> str:
-        """Of the weights that are loaded now, not of those that were sent."""
+        """The digest of the weights that are loaded now. It is computed anew, and not taken from the snapshot."""
         return digest_of(self.spec_json, self.tensors)
 
     def load(self, snapshot: Snapshot) -> None:
@@ -113,13 +113,14 @@ class Policy:
         }
 
     def task_index(self, task: str) -> int:
+        """Return the index of the head that acts in this task."""
         if task not in self.tasks:
             known = ", ".join(self.tasks)
             raise InputError(f"this policy has no task '{task}'.{suggest(task, self.tasks)} It has: {known}.")
         return self.spec.head_index(task)
 
     def decide(self, features: Floats, tasks: list[int], rng: np.random.Generator | None = None) -> Any:
-        """Decisions for a batch: sampled with `rng`, and deterministic without."""
+        """Return a decision for each row of features. It is sampled with `rng`, and deterministic without."""
         outputs = self.outputs(features, tasks)
         return self.head.explore(outputs, self.head.noise(rng, len(tasks))) if rng else self.head.greedy(outputs)
 
@@ -129,19 +130,20 @@ class Policy:
         return int(action) if self.spec.spaces.choices else action
 
     def outputs(self, features: Floats, tasks: list[int] | int) -> np.ndarray:
-        """`tasks` are those of the rows, or one for all."""
+        """Run the actor network. `tasks` has the task of each row, or is one task for all rows."""
         if self._in_numpy is None:
             return self.model.in_numpy(features, [tasks] * len(features) if isinstance(tasks, int) else tasks)
         features = features[:, : self.spec.layout.actor_number_size]
         if self.spec.acting.normalize:
-            features = standardise(features, *(self.tensors[name].take(tasks, 0) for name in _STATISTICS))
+            rows = tasks[0] if isinstance(tasks, list) and len(tasks) == 1 else tasks  # one row needs no copy
+            features = standardise(features, self.tensors["task_mean"][rows], self.tensors["task_scale"][rows])
         return self._in_numpy(features, tasks)
 
 
 def load(policy: Policy | None, snapshot: Snapshot | None, config: Config) -> Policy:
-    """A worker's policy, at the version that its work is for."""
+    """Bring a worker's policy to the snapshot's version, and return it."""
     assert snapshot is not None, "work comes with weights, unless the worker holds them"
-    if policy is None or policy.spec_json != snapshot.spec_json:  # as between a release's version and today's
+    if policy is None or policy.spec_json != snapshot.spec_json:  # as after a version that an earlier release stored
         return Policy(snapshot, config.network)
     if policy.version != snapshot.version:
         policy.load(snapshot)

@@ -1,4 +1,4 @@
-"""A saved policy that says what it would do in a student's place, from the parts of the observation that it knows."""
+"""A teacher is a saved policy that labels a student's observations with the actions that it would take there."""
 
 from collections.abc import Collection, Iterator
 
@@ -12,7 +12,7 @@ from mtsac.spaces.task_spaces import WHOLE, WHOLE_IMAGE
 
 
 class Teacher:
-    """A ValueError says why it cannot teach this student."""
+    """Reads the observation keys that it knows from the student's features. A ValueError says why it cannot."""
 
     def __init__(self, policy: Policy, student: PolicySpec, held_out: Collection[str] = ()) -> None:
         self._policy, spec = policy, policy.spec
@@ -27,7 +27,7 @@ class Teacher:
         self._actions = student.action_size
 
     def labels(self, chunk: Trajectories) -> Floats:
-        """A decision for each of the chunk's observations."""
+        """Return the teacher's decision for each of the chunk's observations."""
         owners, width = np.repeat(chunk.tasks, np.add(chunk.lengths, 1)), chunk.numbers.shape[1]
         features, heads = np.zeros((len(owners), self._policy.spec.feature_size), np.float32), np.zeros_like(owners)
         for task in set(chunk.tasks):
@@ -44,19 +44,35 @@ class Teacher:
 
 
 def _matched(teacher: PolicySpec, own: int, student: PolicySpec, task: int) -> Iterator[tuple[range, range]]:
-    """The columns of each part that the teacher sees, and those of the same part in the student's rows."""
-    known, met, name = teacher.spaces.of(own), student.spaces.of(task), student.task_names[task]
-    if (known.choices, known.tasks[0].low, known.tasks[0].high) != (met.choices, met.tasks[0].low, met.tasks[0].high):
+    """Yield the columns of each key that the teacher sees, with the columns of that key in the student's rows."""
+    teachers, students, name = teacher.spaces.of(own), student.spaces.of(task), student.task_names[task]
+    if (teachers.choices, teachers.tasks[0].low, teachers.tasks[0].high) != (
+        students.choices,
+        students.tasks[0].low,
+        students.tasks[0].high,
+    ):
         raise ValueError(f"its task '{name}' has other actions")
-    seen, stored = {slot.name for slot in teacher.layout.actor}, student.layout.places(task)
-    for part, columns in teacher.layout.places(own).items():
-        if teacher.layout.by_parts and part not in seen:
+    seen, stored = {field.name for field in teacher.layout.actor}, student.layout.places(task)
+    for key_name, columns in teacher.layout.places(own).items():
+        if teacher.layout.by_parts and key_name not in seen:
             continue
-        shape, is_image = known.leaves[part].shape, part in known.images
-        alike = [one for one, leaf in met.leaves.items() if (leaf.shape, one in met.images) == (shape, is_image)]
-        if part not in alike and not (part in (WHOLE, WHOLE_IMAGE) and len(alike) == 1):  # which has no name to go by
-            has = ", ".join(f"{one} {list(leaf.shape)}" for one, leaf in met.leaves.items())
-            raise ValueError(f"it sees '{part}' {list(shape)}, and task '{name}' has no one such part: it has {has}")
-        if len(theirs := stored.get(part if part in alike else alike[0], range(0))) != len(columns):
-            raise ValueError(f"it sees the image '{part}', which the policy or its critics must see too, as large")
+        shape, is_image = teachers.leaves[key_name].shape, key_name in teachers.images
+        alike = [
+            other
+            for other, key in students.leaves.items()
+            if (key.shape, other in students.images) == (shape, is_image)
+        ]
+        if key_name not in alike and not (
+            key_name in (WHOLE, WHOLE_IMAGE) and len(alike) == 1
+        ):  # a lone array has no name
+            has = ", ".join(f"{other} {list(key.shape)}" for other, key in students.leaves.items())
+            raise ValueError(
+                f"it sees '{key_name}' {list(shape)}, and task '{name}' has no one such part: it has {has}"
+            )
+        if len(theirs := stored.get(key_name if key_name in alike else alike[0], range(0))) != len(columns):
+            raise ValueError(f"it sees the image '{key_name}', which the policy or its critics must see too, as large")
+        if teachers.image_ranges.get(key_name) != students.image_ranges.get(
+            key_name if key_name in alike else alike[0]
+        ):
+            raise ValueError(f"it has 'image_ranges: {teachers.image_ranges}' for task '{name}'. Set that here too")
         yield columns, theirs

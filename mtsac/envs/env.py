@@ -1,4 +1,4 @@
-"""The interface that rollouts step."""
+"""The interface of a single environment, which each suite implements. `interface.py` steps several of them."""
 
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager, suppress
@@ -16,7 +16,7 @@ Environment = gymnasium.Env[Any, Any]
 
 
 def layers(env: Any) -> Iterator[Any]:
-    """Its wrappers from the outside in, and then the task itself."""
+    """Yield an environment's wrappers from the outside in, and then the unwrapped environment."""
     while isinstance(env, gymnasium.Wrapper | gymnasium.vector.VectorWrapper):
         yield env
         env = env.env
@@ -29,18 +29,20 @@ def close_quietly(env: Any) -> None:
 
 
 class Step(NamedTuple):
+    """What holding one action has given."""
+
     observation: NDArray[Any]
-    reward: float
+    reward: float  # the sum over the steps, divided by the number of steps that was asked for
     terminated: bool = False
     truncated: bool = False
     success: bool | None = None  # None: the task reports none
     steps: int = 1  # simulator steps taken
-    info: Mapping[str, Any] = {}  # of the last of them
+    info: Mapping[str, Any] = {}  # of the last step
     executed: Any = None  # where somebody took over: the action that was executed at each of the steps
 
 
 class Camera(NamedTuple):
-    """How a video is taken. None leaves it to the task."""
+    """The camera of a video. A value of None leaves the choice to the task."""
 
     name: str | None = None
     size: tuple[int, int] | None = None  # width and height
@@ -65,16 +67,16 @@ def heartbeats_to(heartbeat: Callable[[], None]) -> Iterator[None]:
 
 
 class Env(Protocol):
-    reports_success: bool  # known without stepping
+    reports_success: bool  # it is known in advance that every step has a success flag
     pays_at_decisions: bool  # a held action is paid as if each of its steps had the reward of the last
     steps_per_frame: int  # in a video
 
     def reset(self, start: Start) -> NDArray[Any]: ...
 
     def step(self, action: Any, repeat: int = 1, look: bool = True) -> Step:
-        """Hold `action` for `repeat` simulator steps, or to the episode's end. The reward is a per-step one.
+        """Hold `action` for `repeat` simulator steps, or to the episode's end.
 
-        If nobody is going to `look` at the observation, its images may be those from before.
+        With `look=False` nobody will read the observation's images, so the environment need not render new ones.
         """
 
     def render(self) -> NDArray[Any]: ...

@@ -1,4 +1,4 @@
-"""A Gymnasium environment, as rollouts step it."""
+"""Puts a Gymnasium environment behind the `Env` interface."""
 
 import copy
 import random
@@ -19,7 +19,7 @@ from mtsac.spaces.structure import describe, rebuild
 
 
 def array_maker(space: gymnasium.Space[Any]) -> Callable[[Any], NDArray[Any]]:
-    """What is no Box is flattened, exactly as a loaded policy does it."""
+    """Return a function from an observation to one array. An observation that is no Box is flattened."""
     if isinstance(space, gymnasium.spaces.Box):
         return np.asarray
     plain = rebuild(describe(space))
@@ -27,7 +27,7 @@ def array_maker(space: gymnasium.Space[Any]) -> Callable[[Any], NDArray[Any]]:
 
 
 def seed_globals(seed: int) -> None:
-    """Many tasks draw from the process's own streams, and not from `np_random`."""
+    """Seed the global random streams, since many tasks draw from those and not from their `np_random`."""
     random.seed(seed)
     np.random.seed(seed)
     if torch := sys.modules.get("torch"):
@@ -35,6 +35,8 @@ def seed_globals(seed: int) -> None:
 
 
 class GymEnv:
+    """Holds actions, and reads success and corrections from `info`."""
+
     reports_success = False
     pays_at_decisions = False
     steps_per_frame = 1
@@ -47,7 +49,7 @@ class GymEnv:
         self._renderer = getattr(env.unwrapped, "mujoco_renderer", None)
 
     def record(self) -> EpisodeLog:
-        """From now on, keep each episode's steps for hindsight."""
+        """Keep each episode's steps for hindsight from now on, and return the log that holds them."""
         if self.tape is None:
             self.tape = EpisodeLog()
             self._stack.enter_context(self.tape.listening(goal_layer(self._env)))
@@ -58,6 +60,7 @@ class GymEnv:
         return self.begin(start.reset_seed)
 
     def begin(self, seed: int | None = None) -> NDArray[Any]:
+        """Reset the environment, and leave the global random streams alone."""
         self._take_context()
         observation = self._as_array(self._env.reset(seed=seed)[0])
         if self.tape:
@@ -69,14 +72,14 @@ class GymEnv:
         total, steps, success, corrections = 0.0, 0, None, {}
         terminated = truncated = False
         while steps < repeat and not (terminated or truncated):
-            observation, reward, terminated, truncated, info = self._env.step(copy.copy(action))  # it may write to it
+            observation, reward, terminated, truncated, info = self._env.step(copy.copy(action))  # some write into it
             total += np.asarray(reward, dtype=float).item()
             steps += 1
             if (correction := read_correction(info)) is not None:
                 corrections[steps] = correction
             if (flag := read_success(info, bool(terminated or truncated) or not self._only_last_success)) is not None:
                 success = success or flag
-        # Over `repeat`, not `steps`: a reward at a terminal step then keeps its weight beside the others.
+        # Divided by `repeat` and not by `steps`, so that a terminal step's reward keeps its weight beside the others.
         step = Step(
             self._as_array(observation), total / repeat, bool(terminated), bool(truncated), success, steps, info
         )
@@ -97,6 +100,6 @@ class GymEnv:
         self._env.close()
 
     def _take_context(self) -> None:
-        """Gymnasium's MuJoCo tasks draw in whichever OpenGL context was made last, which may be another task's."""
+        """Make this task's OpenGL context current. Gymnasium would draw in the one that was made last."""
         if viewer := getattr(self._renderer, "viewer", None):
             viewer.make_context_current()

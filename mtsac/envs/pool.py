@@ -1,4 +1,4 @@
-"""Environments that are built when first needed, reused, and all closed in the end."""
+"""A worker's environments. Each is built when it is first needed, and is then reused."""
 
 from collections import defaultdict
 
@@ -13,6 +13,8 @@ from mtsac.settings.schema import Config
 
 
 class EnvPool:
+    """Lends environments out, and closes all of them in the end."""
+
     def __init__(self, config: Config, camera: Camera | None = None) -> None:
         self.config, self.suite_of = config, TaskSet(config).suite_of
         self._camera = camera
@@ -22,7 +24,7 @@ class EnvPool:
         self._simulators: dict[int, VectorSimulator] = {}
 
     def take(self, task: int, new: bool = False) -> Env:
-        """An environment for the caller alone, to give back or, if it has raised, to discard."""
+        """Lend out an environment. The caller gives it back, or discards it if it has raised."""
         if self._idle[task] and not new:
             return self._idle[task].pop()
         env = self.suite_of[task].open(self.config.tasks[task], self._camera)
@@ -38,13 +40,14 @@ class EnvPool:
         return env
 
     def judge(self, task: int, batched: bool) -> GoalRelabeler:
+        """Return the task's relabeler, which has an instance of the task to itself."""
         if task not in self._judges:
             self._judges[task] = GoalRelabeler(self.suite_of[task].build(self.config.tasks[task]), batched)
             self._open.append(self._judges[task])
         return self._judges[task]
 
     def simulator(self, task: int) -> VectorSimulator:
-        """The whole batch of a `vector` task. There is one, until it is discarded."""
+        """Return the batched simulator of a `vector` task. It is the same object until it is discarded."""
         if self._simulators.get(task) not in self._open:
             suite = self.suite_of[task]
             assert isinstance(suite, Vector)

@@ -1,4 +1,4 @@
-"""The spaces of a task list: those that all share, or else room for the widest."""
+"""Reads the tasks' Gymnasium spaces into `Spaces`, and refuses those that a policy cannot have."""
 
 import math
 from collections.abc import Mapping, Sequence
@@ -17,6 +17,7 @@ _AS_GOOD_AS_INFINITE = 1e15  # people write "no bound" as the largest float too
 
 
 def shared_spaces(tasks: Sequence[Task], traits: Mapping[str, TaskTraits], encodes: bool) -> Spaces:
+    """Return the spaces that all tasks share. If the tasks differ, return spaces that are wide enough for each."""
     found = {task.name: spaces_of(task, traits[task.name], encodes) for task in tasks}
     first_name, first = next(iter(found.items()))
     for name, spaces in found.items():
@@ -39,7 +40,7 @@ def _actions(spaces: Spaces) -> str:
 
 
 def spaces_of(task: Task, traits: TaskTraits, encodes: bool = True) -> Spaces:
-    """Without a network that `encodes` them, images are numbers like any others."""
+    """Return one task's spaces. Without a network that `encodes` them, images are numbers like any others."""
     name, observations, actions = task.name, traits.observations, traits.actions
     try:
         structure = None if isinstance(observations, Box) else describe(observations)

@@ -1,4 +1,4 @@
-"""What acting on a version gives, as collectors make it and learners take it."""
+"""Experience: what collectors and clients produce, and what learners take."""
 
 import zlib
 from collections.abc import Sequence
@@ -13,11 +13,11 @@ from mtsac.records.scores import Outcome
 from mtsac.settings.schema import Count
 from mtsac.spaces.features import packed
 
-Role = Literal["collect", "gradients", "evaluate", "loop"]  # the last is a user's own; the others are commands
+Role = Literal["collect", "gradients", "evaluate", "loop"]  # "loop" is a client: a user's own loop
 
 
 class Fault(Struct, frozen=True):
-    """An exception in a task."""
+    """An exception that a task has raised."""
 
     task: Count
     traceback: Annotated[str, Meta(max_length=20_000)]
@@ -32,7 +32,7 @@ class TaskProgress(Struct, frozen=True, array_like=True):
 
 
 class StepCount(Struct, frozen=True, array_like=True):
-    """Simulator steps taken in one episode of one task, and the mean of each logged `info` key over them."""
+    """How many simulator steps one slice has taken, and the mean of each logged `info` key over those steps."""
 
     task: Count
     steps: Annotated[int, Meta(ge=0, le=10**7)]
@@ -62,27 +62,27 @@ class Steps(NamedTuple):
 
 
 class Trajectory(Struct, frozen=True):
-    """n decisions in one episode: n + 1 feature rows, n actions as the policy gave them, n rewards."""
+    """n consecutive decisions of one episode: n + 1 rows of features, n decisions and n rewards."""
 
     task: Count
     features: np.ndarray
     actions: np.ndarray
     rewards: np.ndarray
     terminated: bool
-    episode: Count = 0  # a key that all pieces of the episode share
+    episode: Count = 0  # a key that all trajectories of the episode share
     solved: bool = False  # the episode ends here, and was a success
-    demonstrated: np.ndarray | None = None  # for each decision: whether it was shown, and not the policy's
-    earlier_return: float = 0.0  # the episode's discounted sum before this piece, which alone would understate returns
+    demonstrated: np.ndarray | None = None  # for each decision: whether an expert made it
+    earlier_return: float = 0.0  # the episode's discounted sum of rewards before this trajectory
 
 
 class Trajectories(Struct, frozen=True):
-    """Several of them end to end, so that a chunk costs the trainer a few array operations and not a few each."""
+    """Trajectories joined end to end, so that a whole chunk costs the trainer only a few array operations."""
 
     tasks: tuple[Count, ...]
     lengths: tuple[Annotated[int, Meta(ge=1, le=10**7)], ...]
     terminated: tuple[bool, ...]
-    numbers: np.ndarray  # the features that are no bytes
-    pixels: np.ndarray  # the others, as bytes
+    numbers: np.ndarray  # the features that are no pixels
+    pixels: np.ndarray  # the other features, as bytes
     actions: np.ndarray
     rewards: np.ndarray
     demonstrated: np.ndarray
@@ -91,32 +91,37 @@ class Trajectories(Struct, frozen=True):
     earlier_returns: tuple[float, ...]
 
     @classmethod
-    def join(cls, parts: Sequence[Trajectory], byte_size: int = 0) -> "Trajectories":
+    def join(cls, pieces: Sequence[Trajectory], byte_size: int = 0) -> "Trajectories":
+        """Join single trajectories. The last `byte_size` features of each row are pixels."""
         return cls(
-            tuple(part.task for part in parts),
-            tuple(len(part.rewards) for part in parts),
-            tuple(part.terminated for part in parts),
-            *packed(np.concatenate([part.features for part in parts]), byte_size),
-            np.concatenate([part.actions for part in parts]),
-            np.concatenate([part.rewards for part in parts]),
+            tuple(piece.task for piece in pieces),
+            tuple(len(piece.rewards) for piece in pieces),
+            tuple(piece.terminated for piece in pieces),
+            *packed(np.concatenate([piece.features for piece in pieces]), byte_size),
+            np.concatenate([piece.actions for piece in pieces]),
+            np.concatenate([piece.rewards for piece in pieces]),
             np.concatenate(
-                [np.zeros(len(p.rewards), bool) if p.demonstrated is None else p.demonstrated for p in parts]
+                [
+                    np.zeros(len(piece.rewards), bool) if piece.demonstrated is None else piece.demonstrated
+                    for piece in pieces
+                ]
             ),
-            tuple(part.episode for part in parts),
-            tuple(part.solved for part in parts),
-            tuple(part.earlier_return for part in parts),
+            tuple(piece.episode for piece in pieces),
+            tuple(piece.solved for piece in pieces),
+            tuple(piece.earlier_return for piece in pieces),
         )
 
     @classmethod
-    def chain(cls, parts: Sequence["Trajectories"]) -> "Trajectories | None":
-        if len(parts) < 2:
-            return parts[0] if parts else None
-        columns = zip(*map(structs.astuple, parts), strict=True)
-        return cls(*(sum(one, ()) if isinstance(one[0], tuple) else np.concatenate(one) for one in columns))  # type: ignore[arg-type]
+    def chain(cls, pieces: Sequence["Trajectories"]) -> "Trajectories | None":
+        """Join several of these, or return None if there are none."""
+        if len(pieces) < 2:
+            return pieces[0] if pieces else None
+        columns = zip(*map(structs.astuple, pieces), strict=True)
+        return cls(*(sum(column, ()) if isinstance(column[0], tuple) else np.concatenate(column) for column in columns))  # type: ignore[arg-type]
 
 
 class Experience(Struct, frozen=True, tag=True, kw_only=True):
-    """What acting on one version gave."""
+    """What a worker reports after acting on one version of the policy."""
 
     version: Count
     ticket: Count
@@ -130,24 +135,28 @@ class Experience(Struct, frozen=True, tag=True, kw_only=True):
 
 
 class Transitions(Experience, frozen=True, kw_only=True):
+    """A collector's chunk, for an off-policy learner."""
+
     trajectories: Trajectories | None  # None if faults left nothing to learn from
-    relabelled: Trajectories | None = None  # steps of those, towards other goals
+    relabelled: Trajectories | None = None  # the same steps, with the goals that hindsight gave them
     goal_rules: tuple[tuple[Count, GoalRule], ...] = ()  # by task, where this chunk has added to what was known
 
 
 class Gradients(Experience, frozen=True, kw_only=True):
+    """What an A3C worker pushes."""
+
     gradient: np.ndarray | None  # of all parameters, in name order; None if a fault left nothing to learn from
     feature_moments: np.ndarray | None = None  # of its steps, with `policy.normalize`
 
 
 class Recording(Struct, frozen=True, kw_only=True):
-    """A whole episode from a user's own loop, step by step. A discarded one has no steps."""
+    """An episode of a user's own loop, with what the trainer needs to store and count it. A discarded one is empty."""
 
     id: Annotated[str, Meta(pattern="^[0-9a-f]{32}$")]
     task: str
     purpose: Literal["training", "score", "demonstration"]
     version: Count | None  # that acted in it
-    observations: dict[str, np.ndarray]  # by part, and one more than the actions
+    observations: dict[str, np.ndarray]  # by key, and one more than the actions
     actions: np.ndarray
     rewards: np.ndarray
     corrected: np.ndarray
@@ -170,7 +179,7 @@ class Recording(Struct, frozen=True, kw_only=True):
         )
 
     def outcome(self, task: int) -> Outcome:
-        """Judge it as the policy's own work: an episode in which it was helped, or that was discarded, fails."""
+        """Return the outcome of the policy's own work. An episode that was corrected or discarded is a failure."""
         steps, start = len(self.actions), 0
         spoilt = bool(self.corrected.any()) or not steps
         success = None if self.success is None else self.success and not spoilt

@@ -1,4 +1,4 @@
-"""Everything besides tensors that decides how a policy behaves. It is stored under the digest."""
+"""A policy's spec: everything besides its tensors that decides how it behaves. The digest covers it."""
 
 import functools
 from collections.abc import Callable
@@ -24,11 +24,11 @@ class PolicySpec(Struct, frozen=True, forbid_unknown_fields=True, dict=True):
     spaces: Spaces
     acting: PolicySettings
     network: NetworkSettings
-    head: Head = "tanh_gaussian"  # of Box actions
+    head: Head = "tanh_gaussian"  # the action head, for Box actions
     value_head: bool = False  # the snapshot carries a state-value network too
     format: int = FORMAT
-    critics_see: Names = None  # which decides what collectors send
-    stand_ins: dict[str, str] = field(default_factory=dict)  # for a task that was never trained, whose head acts in it
+    critics_see: Names = None  # collectors have to send these keys too
+    stand_ins: dict[str, str] = field(default_factory=dict)  # for each untrained task: whose head acts in it
 
     @property
     def task_names(self) -> tuple[str, ...]:
@@ -55,7 +55,7 @@ class PolicySpec(Struct, frozen=True, forbid_unknown_fields=True, dict=True):
 
     @property
     def imports(self) -> list[str]:
-        """The user's modules that building the network would import."""
+        """The user's own modules that building the network would import."""
         families = {self.network.family, (self.value_head and self.network.critic_family) or self.network.family}
         encoders = [self.network.encoder] if self.network.encoder else []
         return plugins.modules_of([*(("network", one) for one in families), *(("encoder", one) for one in encoders)])

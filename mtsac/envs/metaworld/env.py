@@ -1,4 +1,4 @@
-"""Meta-World tasks, lean or stock."""
+"""Puts a Meta-World task behind the `Env` interface, with lean or with stock stepping."""
 
 import functools
 import logging
@@ -22,7 +22,7 @@ log = logging.getLogger(__name__)
 
 
 class MetaWorldEnv:
-    """Goals 0 to 49 are those of `metaworld.MT10(seed)` or its like. Higher ones come from further seeds."""
+    """One task. Goals 0 to 49 are those of `metaworld.MT10(seed)` or its like, and higher ones are of further seeds."""
 
     reports_success = True
     pays_at_decisions = True

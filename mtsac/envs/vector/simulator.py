@@ -1,4 +1,4 @@
-"""A batched simulator, as rollouts step it: in numpy's arrays, and alike under every autoreset mode."""
+"""Steps a Gymnasium `VectorEnv` in numpy arrays, and hides the differences between its autoreset modes."""
 
 import operator
 import warnings
@@ -13,28 +13,29 @@ from numpy.typing import NDArray
 from mtsac.envs.gym_env import seed_globals
 from mtsac.envs.info_keys import Info, Mask, read_batch_corrections, read_batch_success
 from mtsac.settings.schema import Task
+from mtsac.spaces import trees
 
 # Where Gymnasium, EnvPool and Isaac Lab keep it.
 _TIME_LIMITS = "max_episode_steps", "spec.max_episode_steps", "spec.config.max_episode_steps", "max_episode_length"
 
 
 class Steps(NamedTuple):
-    """An entry for each member."""
+    """One step of the batch. Each array has an entry for each sub-environment."""
 
     observations: Any  # to act on next
     rewards: NDArray[np.float64]
     terminated: Mask
     ended: Mask
-    real: Mask  # one that was only reset has taken no step
+    real: Mask  # false where the simulator has only reset the sub-environment
     success: NDArray[np.int8]  # 1, 0 or NO_FLAG
     info: Mapping[str, Any]
-    last: Any = None  # of only those that have ended, where `observations` are of their next episodes
-    blind: bool = False  # those that have ended have no last observation
+    last: Any = None  # the last observations of the ended episodes, if `observations` shows the next ones
+    blind: bool = False  # the simulator has not shown the last observations of the episodes that ended
     correction: tuple[Mask, Any] | None = None  # where somebody took over, and the actions that were executed there
 
 
 class VectorSimulator:
-    """One that `keeps_state` is made anew, from the seed, whenever it is reset."""
+    """A batched simulator. If its task `keeps_state`, it is made anew from the seed at each seeded reset."""
 
     def __init__(self, make: Callable[[int], Any], task: Task) -> None:
         self._make, self.task = make, task
@@ -47,19 +48,21 @@ class VectorSimulator:
                 self.env.close()
                 self._adopt(self._make(seed))
         with warnings.catch_warnings():
-            warnings.filterwarnings("ignore", ".*seed")  # that it takes one only when it is made
+            warnings.filterwarnings("ignore", ".*seed")  # EnvPool warns that it takes a seed only when it is made
             given = self.env.reset(seed=seed)[0]
-        self._device = next((leaf.device for leaf in _leaves(given) if hasattr(leaf, "detach")), None)
-        self._have_ended, observations = np.zeros(self.members, bool), _each(as_array, given)
-        if (rows := len(_leaves(observations)[0])) != self.members:
-            raise ValueError(f"it has {self.members} members, and gives {rows} observations. All must step together.")
+        self._device = next((leaf.device for leaf in trees.list_arrays(given) if hasattr(leaf, "detach")), None)
+        self._have_ended, observations = np.zeros(self.members, bool), trees.map_arrays(as_array, given)
+        if (rows := len(trees.list_arrays(observations)[0])) != self.members:
+            raise ValueError(
+                f"it has {self.members} sub-environments, and gives {rows} observations. All must step together."
+            )
         return observations
 
     def step(self, actions: NDArray[Any]) -> Steps:
         observations, rewards, terminated, truncated, info = self.env.step(self._native(actions))
         rewards, terminated = self._column(rewards, np.float64), self._column(terminated, bool)
         ended = terminated | self._column(truncated, bool)
-        real, observations = self._real(rewards, ended), _each(as_array, observations)
+        real, observations = self._real(rewards, ended), trees.map_arrays(as_array, observations)
         terminated, ended = terminated & real, ended & real
         success, final = read_batch_success(info, self.members, self._read), info.get("final_info")
         if isinstance(final, Mapping):
@@ -81,18 +84,17 @@ class VectorSimulator:
 
     @property
     def can_reset_some(self) -> bool:
-        """Whether it is known to take Gymnasium's `reset_mask`. Any other might reset all of its members instead."""
+        """Whether it is known to take Gymnasium's `reset_mask`. Any other might reset the whole batch instead."""
         is_envpool = any(kind.__module__.startswith("envpool.") for kind in type(self.env).__mro__)
         is_gymnasiums = isinstance(self.env.unwrapped, SyncVectorEnv | AsyncVectorEnv)
         return is_envpool or is_gymnasiums or self.mode is AutoresetMode.DISABLED
 
     def reset_some(self, which: Mask) -> Any:
-        """Start new episodes in these members, and return their first observations."""
+        """Start new episodes in these sub-environments, and return their first observations."""
         self._have_ended = self._have_ended & ~which
-        observations = _each(as_array, self.env.reset(options={"reset_mask": which.copy()})[0])
-        return _each(
-            lambda part: part[which] if len(part) == self.members else part, observations
-        )  # EnvPool gives theirs
+        observations = trees.map_arrays(as_array, self.env.reset(options={"reset_mask": which.copy()})[0])
+        # EnvPool returns only the rows that were asked for, and Gymnasium returns all.
+        return trees.map_arrays(lambda array: array[which] if len(array) == self.members else array, observations)
 
     def close(self) -> None:
         self.env.close()
@@ -103,26 +105,29 @@ class VectorSimulator:
         self.mode = AutoresetMode(mode) if mode else None
 
     def _real(self, rewards: NDArray[Any], ended: Mask) -> Mask:
-        """Where no mode is stated, a step that could have been only a reset is taken for one."""
+        """Return who has really stepped. Without a stated mode, a step that may have been a reset counts as one."""
         if self.mode is None and (self._have_ended & (ended | (rewards != 0))).any():
             self.mode = AutoresetMode.SAME_STEP
         return ~self._have_ended if self.mode in (None, AutoresetMode.NEXT_STEP) else np.ones(self.members, bool)
 
     def _with_last(self, steps: Steps) -> Steps:
+        """Add the last observations of the episodes that have ended, from wherever this mode keeps them."""
         ended = steps.ended
         if self.mode is AutoresetMode.DISABLED:
-            last = _each(lambda part: part[ended], steps.observations)
+            last = trees.map_arrays(lambda array: array[ended], steps.observations)
             fresh = self.env.reset(options={"reset_mask": ended.copy()})[0]
-            return steps._replace(observations=_each(as_array, fresh), last=last)
+            return steps._replace(observations=trees.map_arrays(as_array, fresh), last=last)
         if (final := steps.info.get("final_obs", steps.info.get("final_observation"))) is None:
             return steps._replace(blind=True)
         self.mode = AutoresetMode.SAME_STEP
-        if isinstance(final, np.ndarray) and final.dtype == object:  # one for each member, and not a batch
-            return steps._replace(last=_each(lambda *parts: np.stack(list(map(as_array, parts))), *final[ended]))
-        return steps._replace(last=_each(lambda part: as_array(part)[ended], final))
+        if isinstance(final, np.ndarray) and final.dtype == object:  # a list of observations, and not a batch
+            return steps._replace(
+                last=trees.map_arrays(lambda *arrays: np.stack(list(map(as_array, arrays))), *final[ended])
+            )
+        return steps._replace(last=trees.map_arrays(lambda array: as_array(array)[ended], final))
 
     def _correction(self, info: Info, final: Any, ended: Mask, actions: Any) -> tuple[Mask, Any] | None:
-        """Return who was helped, and what was executed there. A member that has ended has that in `final`."""
+        """Return who was corrected, and what was executed there. For an ended episode, `final` says so."""
         found = read_batch_corrections(info, actions, self._read)
         if isinstance(final, Mapping):
             nobody = np.zeros(self.members, bool), actions
@@ -132,7 +137,7 @@ class VectorSimulator:
         return (found[0], found[1][found[0]]) if found and found[0].any() else None
 
     def _read(self, info: Info, key: str) -> tuple[Mask, NDArray[Any]]:
-        """Return which members have given a key, and their values. Gymnasium fills in zeros or None for the others."""
+        """Return who has given a key of `info`, and their values. Gymnasium fills in zeros or None for the others."""
         values, given = as_array(info[key]), self._column(info.get(f"_{key}", np.ones(self.members)), bool)
         if values.dtype != object:
             return given, values[given]
@@ -143,6 +148,7 @@ class VectorSimulator:
         return as_array(values).astype(kind).reshape(self.members)  # a copy, since a simulator may use its buffer again
 
     def _native(self, array: NDArray[Any]) -> Any:
+        """Copy an array into the type that the simulator itself uses: numpy, or torch on its device."""
         if self._device is None:
             return array.copy()
         import torch
@@ -151,23 +157,8 @@ class VectorSimulator:
 
 
 def first_of(observations: Any) -> Any:
-    return _each(lambda part: part[0].copy(), observations)
+    return trees.map_arrays(lambda array: array[0].copy(), observations)
 
 
 def as_array(values: Any) -> NDArray[Any]:
     return np.asarray(values.detach().cpu() if hasattr(values, "detach") else values)
-
-
-def _each(change: Callable[..., Any], *observations: Any) -> Any:
-    """Part by part, over observations of one structure."""
-    if isinstance(first := observations[0], Mapping):
-        return {key: _each(change, *(one[key] for one in observations)) for key in first}
-    if isinstance(first, tuple):
-        return tuple(_each(change, *parts) for parts in zip(*observations, strict=True))
-    return change(*observations)
-
-
-def _leaves(observations: Any) -> list[Any]:
-    found: list[Any] = []
-    _each(found.append, observations)
-    return found
