@@ -1,4 +1,4 @@
-"""Deliver a robot's episodes to a live trainer: one long camera episode over a slow link, or many short ones."""
+"""Measure the delivery of a robot's episodes: one long camera episode over a slow link, or many short episodes."""
 
 import argparse
 import tempfile
@@ -16,7 +16,8 @@ from benchmarks.trainer_process import TrainerProcess, assignments
 from collectors.client import CollectorClient
 from mtsac.cli import common
 
-VGA, RATE = (480, 640, 3), 30
+VGA = (480, 640, 3)
+FRAMES_PER_SECOND = 30
 ACTION = {"shape": [4], "low": -1, "high": 1}
 SETTINGS = {
     "train": {"total_steps": 10**9, "updates_per_step": 0.01, "spare_updates_per_step": 0, "compile": False},
@@ -35,7 +36,9 @@ def start_trainer(folder: Path, observation: dict[str, Any], steps: int) -> Trai
 
 def camera_episode(folder: Path, seconds: int, megabits: float) -> dict[str, Any]:
     """Send two VGA cameras. Each frame is a smooth scene with sensor noise of two grey levels."""
-    rng, steps, process = np.random.default_rng(0), seconds * RATE, psutil.Process()
+    rng = np.random.default_rng(0)
+    steps = seconds * FRAMES_PER_SECOND
+    process = psutil.Process()
     scene = 128 + 80 * np.sin(np.indices(VGA).T @ [0.011, 0.017, 1.0]).T
     frames = [(scene + rng.normal(0, 2, VGA)).astype(np.uint8) for _ in range(8)]
     cameras = dict.fromkeys(("front", "wrist"), {"shape": VGA, "dtype": "uint8"})  # noqa: RUF024
@@ -43,13 +46,15 @@ def camera_episode(folder: Path, seconds: int, megabits: float) -> dict[str, Any
         closing(start_trainer(folder, cameras, steps)) as run,
         closing(BadLink(run.folder.path / "connection.json", folder / "robot.json")) as link,
     ):
-        link.bytes_a_second, times = megabits * 1e6 / 8, []
+        link.bytes_a_second = megabits * 1e6 / 8
+        act_seconds = []
         with CollectorClient(link.file) as client:
-            episode, memory = next(client.episodes()), [process.memory_info().rss]
+            episode = next(client.episodes())
+            memory = [process.memory_info().rss]
             for step in range(steps):
                 began = time.perf_counter()
                 episode.act({"front": frames[step % 8], "wrist": frames[(step + 4) % 8]})
-                times.append(time.perf_counter() - began)
+                act_seconds.append(time.perf_counter() - began)
                 memory.append(process.memory_info().rss)
             episode.end({"front": frames[0], "wrist": frames[1]}, success=True)
             began = time.perf_counter()
@@ -59,13 +64,13 @@ def camera_episode(folder: Path, seconds: int, megabits: float) -> dict[str, Any
                 return bool(run.latest("replay"))
 
             run.wait_until(has_arrived, every=1, patience=float("inf"))
-            took = time.perf_counter() - began
+            delivery_seconds = time.perf_counter() - began
     return {
         "episode_megabytes": round(2 * (steps + 1) * frames[0].nbytes / 1e6),
         "sent_megabytes": round(link.carried_up / 1e6),
-        "minutes_to_arrive": round(took / 60, 1),
+        "minutes_to_arrive": round(delivery_seconds / 60, 1),
         "growth_of_clients_memory_megabytes": round((max(memory) - memory[0]) / 1e6),
-        "median_act_milliseconds": round(1e3 * float(np.median(times)), 2),
+        "median_act_milliseconds": round(1e3 * float(np.median(act_seconds)), 2),
     }
 
 
@@ -90,7 +95,11 @@ def measure(arguments: argparse.Namespace) -> dict[str, Any]:
 
 if __name__ == "__main__":
     parser = measuring.parser("delivery", __doc__)
-    parser.add_argument("--seconds", type=common.positive_int, default=60, help="of the cameras (default: %(default)s)")
-    parser.add_argument("--megabits", type=float, default=10, help="a second, on the link (default: %(default)s)")
-    parser.add_argument("--episodes", type=common.positive_int, help="send so many one-step episodes instead")
+    parser.add_argument(
+        "--seconds", type=common.positive_int, default=60, help="the camera episode's length (default: %(default)s)"
+    )
+    parser.add_argument(
+        "--megabits", type=float, default=10, help="the link's megabits a second (default: %(default)s)"
+    )
+    parser.add_argument("--episodes", type=common.positive_int, help="send this many one-step episodes instead")
     measuring.main(parser, measure)

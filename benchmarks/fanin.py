@@ -1,7 +1,10 @@
-"""Many simulated collectors speak the real, encrypted protocol to one mt50.yaml trainer that has one core.
+"""Measure how many collectors one trainer can serve.
 
-intake: they send as fast as it takes, while its learner does just enough to keep versions moving.
-serving: they send at a real collector's pace, and a learner that always has work is timed with and without them.
+Simulated collectors speak the real, encrypted protocol to an mt50.yaml trainer that has one core.
+
+intake: the collectors send as fast as the trainer accepts. The learner updates just enough to make new versions.
+
+serving: the collectors send at a real collector's pace. A learner that always has work is timed with and without them.
 """
 
 import argparse
@@ -46,16 +49,19 @@ ALONE = {
 INTAKE = ALONE | {"train.updates_per_step": 1e-5, "train.publish_every": 1}
 
 
-class Crowd:
-    """Threads that send real episodes again and again, under the tasks that the trainer asks for."""
+class SimulatedCollectors:
+    """Threads that send the same real chunk again and again, labelled with the tasks that the trainer asks for."""
 
     def __init__(self, run_dir: Path, sample: Transitions) -> None:
         self.sent: Counter[str] = Counter()
-        self._run_dir, self._sample = run_dir, sample
+        self._run_dir = run_dir
+        self._sample = sample
 
     @contextmanager
     def sending(self, collectors: int, seconds_per_chunk: float) -> Iterator[None]:
-        stop, joined = threading.Event(), threading.Barrier(collectors + 1)
+        """Keep this many collectors sending for the duration of the block."""
+        stop = threading.Event()
+        joined = threading.Barrier(collectors + 1)
         threads = [
             threading.Thread(target=self._send, args=(index / collectors, seconds_per_chunk, joined, stop), daemon=True)
             for index in range(collectors)
@@ -69,25 +75,28 @@ class Crowd:
         for thread in threads:
             thread.join()
 
-    def _send(self, phase: float, period: float, joined: threading.Barrier, stop: threading.Event) -> None:
+    def _send(self, offset: float, period: float, joined: threading.Barrier, stop: threading.Event) -> None:
+        """Send a chunk every `period` seconds. `offset` is the share of a period by which this thread starts late."""
         with closing(Client(self._run_dir, "collect")) as client:
             client.join()
             joined.wait()
             body: Ask = Poll()
-            due = time.monotonic() + phase * period
+            due = time.monotonic() + offset * period
             while not stop.wait(max(due - time.monotonic(), 0)):
-                due, held = due + period, client.snapshot
+                due = due + period
+                held = client.snapshot
                 work = client.ask(body)
                 self.sent.update(answers=1, snapshots=client.snapshot is not held)
                 body = self._chunk(work, client) if isinstance(work, Act) else Poll()
 
     def _chunk(self, work: Act, client: Client) -> Transitions:
-        sample, tasks = self._sample, work.tasks
+        sample = self._sample
+        tasks = work.tasks
         assert client.snapshot and sample.trajectories
         return Transitions(
             version=client.snapshot.version,
             ticket=work.ticket,
-            step_counts=tuple(replace(span, task=task) for span, task in zip(sample.step_counts, tasks, strict=True)),
+            step_counts=tuple(replace(count, task=task) for count, task in zip(sample.step_counts, tasks, strict=True)),
             outcomes=tuple(replace(outcome, task=task) for outcome, task in zip(sample.outcomes, tasks, strict=True)),
             trajectories=replace(sample.trajectories, tasks=tasks),
         )
@@ -95,28 +104,31 @@ class Crowd:
 
 def measure(arguments: argparse.Namespace) -> dict[str, Any]:
     with tempfile.TemporaryDirectory() as name:
-        scratch, seconds = Path(name), arguments.seconds
+        scratch = Path(name)
+        seconds = arguments.seconds
         sample, seconds_per_chunk = _real_chunk()
         figures: dict[str, Any] = {"real_collector_steps_per_second": round(sample.steps / seconds_per_chunk)}
         with _trainer(scratch / "intake", INTAKE, sample) as (run, crowd):
-            figures["intake"] = {f"{n} collectors": _intake(run, crowd, n, seconds) for n in arguments.collectors}
+            figures["intake"] = {
+                f"{number} collectors": _intake(run, crowd, number, seconds) for number in arguments.collectors
+            }
         with _trainer(scratch / "serving", ALONE | {"train.updates_per_step": 10}, sample) as (run, crowd):
             figures["serving"] = {
-                f"{n} collectors": _serving(run, crowd, n, seconds, seconds_per_chunk, arguments.rounds)
-                for n in arguments.collectors
+                f"{number} collectors": _serving(run, crowd, number, seconds, seconds_per_chunk, arguments.rounds)
+                for number in arguments.collectors
             }
     return figures
 
 
 def _real_chunk() -> tuple[Transitions, float]:
-    """And the median time that a real collector takes for one, on an untrained policy."""
+    """Return a real chunk from an untrained policy, and the median time that a collector takes for a chunk."""
     measuring.tell("timing a real collector")
     config, spaces, *_ = settle(mtsac.load_config(CONFIG))
-    spec, balance, times = policy_spec(config, spaces), Balance(len(config.tasks), by_success=False), []
-    policy, collect = (
-        Policy(take_snapshot(0, spec, Model(spec).tensors())),
-        Collector(config, EnvPool(config), lambda: None),
-    )
+    spec = policy_spec(config, spaces)
+    balance = Balance(len(config.tasks), by_success=False)
+    times = []
+    policy = Policy(take_snapshot(0, spec, Model(spec).tensors()))
+    collect = Collector(config, EnvPool(config), lambda: None)
     for seed in range(40):
         began = time.perf_counter()
         chunk = collect(Act(0, balance.draw(config.workers.chunk_episodes), seed, balance.progress(), 10**9), policy)
@@ -125,13 +137,15 @@ def _real_chunk() -> tuple[Transitions, float]:
 
 
 @contextmanager
-def _trainer(run_dir: Path, settings: dict[str, Any], sample: Transitions) -> Iterator[tuple[TrainerProcess, Crowd]]:
+def _trainer(
+    run_dir: Path, settings: dict[str, Any], sample: Transitions
+) -> Iterator[tuple[TrainerProcess, SimulatedCollectors]]:
     with measuring.on_core(0):
         run = TrainerProcess(CONFIG, run_dir, assignments(settings))
     with closing(run), measuring.on_core(1):
         run.wait_until(lambda: run.latest("engine") == "compiled")
-        crowd = Crowd(run_dir, sample)
-        with crowd.sending(16, 0):  # the burn-in: until replay is full, each chunk takes fresh memory
+        crowd = SimulatedCollectors(run_dir, sample)
+        with crowd.sending(16, 0):  # fill replay first: until it is full, each chunk takes new memory
             run.wait_until(lambda: _replay_is_full(run))
         yield run, crowd
 
@@ -142,6 +156,7 @@ def _replay_is_full(run: TrainerProcess) -> bool:
 
 
 def _rate(run: TrainerProcess, key: str, seconds: float) -> float:
+    """Return by how much a metric grows in a second, measured over the next `seconds`."""
     skipped = len(run.rows())
     time.sleep(seconds)
     run.wait_until(lambda: len(run.rows()) > skipped + 1)
@@ -149,11 +164,12 @@ def _rate(run: TrainerProcess, key: str, seconds: float) -> float:
     return float((last[key] - first[key]) / (last["seconds"] - first["seconds"]))
 
 
-def _intake(run: TrainerProcess, crowd: Crowd, collectors: int, seconds: float) -> dict[str, Any]:
+def _intake(run: TrainerProcess, crowd: SimulatedCollectors, collectors: int, seconds: float) -> dict[str, Any]:
     measuring.tell(f"intake from {collectors}")
     with crowd.sending(collectors, 0):
         crowd.sent.clear()
-        rates, megabytes = [], []
+        rates = []
+        megabytes = []
         for _ in range(3):
             rates.append(_rate(run, "env_steps", seconds))
             megabytes.append(round(run.process.memory_info().rss / 1e6))
@@ -166,11 +182,17 @@ def _intake(run: TrainerProcess, crowd: Crowd, collectors: int, seconds: float) 
 
 
 def _serving(
-    run: TrainerProcess, crowd: Crowd, collectors: int, seconds: float, seconds_per_chunk: float, rounds: int
+    run: TrainerProcess,
+    crowd: SimulatedCollectors,
+    collectors: int,
+    seconds: float,
+    seconds_per_chunk: float,
+    rounds: int,
 ) -> dict[str, Any]:
     measuring.tell(f"serving {collectors}")
     rates: dict[str, list[float]] = {"serving": [], "alone": []}
-    lags, steps = [], []
+    lags = []
+    steps = []
     for _ in range(rounds):
         with crowd.sending(collectors, seconds_per_chunk):
             rates["serving"].append(_rate(run, "updates", seconds))
@@ -188,5 +210,5 @@ def _serving(
 if __name__ == "__main__":
     parser = measuring.parser("fanin", __doc__, rounds=3)
     parser.add_argument("--collectors", type=common.positive_int, nargs="+", default=[1, 16, 64, 256], metavar="N")
-    parser.add_argument("--seconds", type=common.positive_int, default=4, help="of each timed stretch")
+    parser.add_argument("--seconds", type=common.positive_int, default=4, help="the length of each measurement")
     measuring.main(parser, measure)

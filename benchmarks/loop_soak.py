@@ -1,4 +1,7 @@
-"""The soak's second half: a user's own loop, behind a bad link. Run as a module, this is that loop."""
+"""The second half of `benchmarks.soak`: faults around a user's own loop, which is behind a bad link.
+
+When this module is run as a program, it is that loop.
+"""
 
 import math
 import random
@@ -22,8 +25,9 @@ from benchmarks.trainer_process import TrainerProcess, assignments
 from collectors.client import CollectorClient
 from mtsac.errors import RunError
 
-STEPS, PATIENCE = 5, 180
-NOISE = 2000  # 16-bit numbers in each observation, which make an episode 24 kB that cannot be compressed
+STEPS = 5
+PATIENCE = 180
+NOISE = 2000  # the 16-bit numbers in each observation. They make an episode 24 kB, even compressed.
 OBSERVATION = {"state": {"shape": [2], "dtype": "float64"}, "noise": {"shape": [NOISE], "dtype": "uint16"}}
 TASK = {"observation": OBSERVATION, "action": {"shape": [1], "low": -1, "high": 1}, "max_steps": STEPS}
 SETTINGS = {
@@ -40,7 +44,7 @@ SETTINGS = {
 
 @contextmanager
 def full_disk(process_id: int) -> Iterator[None]:
-    """Make each write of a process fail, once its file has a kilobyte."""
+    """Simulate a full disk: make a process's writes fail once a file has a kilobyte."""
     usual = resource.prlimit(process_id, resource.RLIMIT_FSIZE)
     resource.prlimit(process_id, resource.RLIMIT_FSIZE, (1000, usual[1]))
     yield
@@ -49,6 +53,8 @@ def full_disk(process_id: int) -> Iterator[None]:
 
 
 class LoopSoak:
+    """A trainer, a loop and the link between them. `faults` maps each fault's name to the function that causes it."""
+
     def __init__(self, run_dir: Path, rng: random.Random) -> None:
         self._start = partial(TrainerProcess, "smoke.yaml", run_dir, assignments(SETTINGS))
         self.run = self._start()
@@ -67,15 +73,20 @@ class LoopSoak:
         }
 
     def check(self) -> None:
-        """Each episode that the loop has ended arrives once, on disk and in the trainer's count, and scores go on."""
-        run, (ended, scored) = self.run, (len(self._ended), len(self.run.folder.read_evaluations()))
+        """Check that scoring goes on, and that each ended episode is stored once and counted once."""
+        run = self.run
+        ended = len(self._ended)
+        scored = len(run.folder.read_evaluations())
         run.wait_until(lambda: len(self._ended) > ended and len(run.folder.read_evaluations()) > scored, 0.1, PATIENCE)
         wanted = set(self._ended)
         run.wait_until(lambda: wanted <= dict(self._kept()).keys(), 0.5, PATIENCE)
-        least, rows = self._training_steps(), len(run.rows())
+        least = self._training_steps()
+        rows = len(run.rows())
         run.wait_until(lambda: len(run.rows()) > rows + 1, 0.1, PATIENCE)
-        counted, rows = run.latest("env_steps"), len(run.rows())
-        run.wait_until(lambda: len(run.rows()) > rows + 1, 0.1, PATIENCE)  # by when the dataset lists all of those
+        counted = run.latest("env_steps")
+        rows = len(run.rows())
+        # By then the dataset lists every counted episode.
+        run.wait_until(lambda: len(run.rows()) > rows + 1, 0.1, PATIENCE)
         kept = self._kept()
         if len(dict(kept)) != len(kept) or not least <= counted <= self._training_steps():
             raise RunError(f"an episode was lost or counted twice: {counted} steps, where the disk had {least}")
@@ -92,19 +103,23 @@ class LoopSoak:
         return loop
 
     def _kept(self) -> list[tuple[int, str]]:
+        """List the number and the purpose of each episode that the run has stored."""
         if not (data := self.run.folder.episodes / "loop" / "mtsac-v0" / "data").joinpath("metadata.json").exists():
             return []
         dataset = minari.MinariDataset(data)
-        facts = dataset.storage.get_episode_metadata(dataset.episode_indices)
+        metadata = dataset.storage.get_episode_metadata(dataset.episode_indices)
         return [
-            (int(one.observations["state"][0, 0]), fact["purpose"]) for one, fact in zip(dataset, facts, strict=False)
+            (int(episode.observations["state"][0, 0]), entry["purpose"])
+            for episode, entry in zip(dataset, metadata, strict=False)
         ]
 
     def _training_steps(self) -> int:
         return STEPS * sum(purpose == "training" for _, purpose in self._kept())
 
-    def _while_the_loop_goes_on(self) -> None:
-        ended, deadline = len(self._ended), time.monotonic() + PATIENCE
+    def _await_ended_episodes(self) -> None:
+        """Wait until the loop has ended five more episodes, which it must do even without its trainer."""
+        ended = len(self._ended)
+        deadline = time.monotonic() + PATIENCE
         while len(self._ended) < ended + 5:
             if time.monotonic() > deadline:
                 raise RunError("the loop was held up")
@@ -113,12 +128,12 @@ class LoopSoak:
     def _kill_trainer(self) -> None:
         self.run.process.send_signal(signal.SIGKILL)
         self.run.process.wait()
-        self._while_the_loop_goes_on()
+        self._await_ended_episodes()
         self.run = self._start()
 
     def _cut_link(self, then: Callable[[], object] = lambda: None) -> None:
         self._link.is_down = True
-        self._while_the_loop_goes_on()
+        self._await_ended_episodes()
         then()
         self._link.is_down = False
 
@@ -128,28 +143,29 @@ class LoopSoak:
         self._loop = self._start_loop()
 
     def _deliver_through(self, limit: str, value: float) -> None:
-        """Hold the link to a limit under which no episode crosses in one go, until two have arrived."""
+        """Limit the link so that no episode crosses it in one piece, until two episodes have arrived."""
         setattr(self._link, limit, value)
-        self._await_episodes(2)
+        self._await_stored_episodes(2)
         setattr(self._link, limit, math.inf)
 
     def _fill_loops_disk(self) -> None:
-        """Episodes must arrive from memory. With the trainer away too, the loop must wait, and hold one."""
+        """Check that episodes still arrive from memory, and that the loop waits if the trainer is away too."""
         with full_disk(self._loop.pid):
-            self._await_episodes(5)
-            self._link.is_down, ended = True, len(self._ended)
+            self._await_stored_episodes(5)
+            self._link.is_down = True
+            ended = len(self._ended)
             time.sleep(6)
-            if len(self._ended) > ended + 2:  # one may have arrived just before, and one been running
+            if len(self._ended) > ended + 2:  # one episode may have just arrived, and one may have been running
                 raise RunError("the loop went on with episodes that it could neither store nor send")
         self._link.is_down = False
 
     def _fill_trainers_disk(self) -> None:
         with full_disk(self.run.process.pid):
             self.run.process.wait(PATIENCE)
-        self._while_the_loop_goes_on()
+        self._await_ended_episodes()
         self.run = self._start()
 
-    def _await_episodes(self, count: int) -> None:
+    def _await_stored_episodes(self, count: int) -> None:
         wanted = len(self._kept()) + count
         self.run.wait_until(lambda: len(self._kept()) >= wanted, 0.5, PATIENCE)
 

@@ -1,4 +1,4 @@
-"""A CollectorClient beside a live trainer: the time that it takes to start, and that of `act` while weights arrive."""
+"""Measure a CollectorClient beside a live trainer: its time to start, and the time of `act` while weights arrive."""
 
 import argparse
 import subprocess
@@ -21,7 +21,9 @@ _FIRST_EPISODE = "import os, sys, collectors.client as c; next(c.CollectorClient
 
 
 def measure(arguments: argparse.Namespace) -> dict[str, Any]:
-    observation, times, versions = {"hand": np.ones(3), "gripper": 0.0, "to_cube": np.ones(3)}, list[float](), set()
+    observation = {"hand": np.ones(3), "gripper": 0.0, "to_cube": np.ones(3)}
+    times = list[float]()
+    versions = set()
     settings = ["train.total_steps=1e9", "eval.episodes=0", "train.updates_per_step=0.1", "train.compile=false"]
     settings += ["train.spare_updates_per_step=0"]
     with (
@@ -41,10 +43,16 @@ def measure(arguments: argparse.Namespace) -> dict[str, Any]:
                     break
         began = time.perf_counter()
         subprocess.run([sys.executable, "-c", _FIRST_EPISODE, run.folder.path], check=True)
-        start = time.perf_counter() - began
-    shares = {"median": 50, "99.9%": 99.9, "slowest": 100}
-    milliseconds = {name: round(1e3 * float(np.percentile(times, share)), 3) for name, share in shares.items()}
-    return {"act_milliseconds": milliseconds, "versions": len(versions), "seconds_to_first_episode": round(start, 2)}
+        start_seconds = time.perf_counter() - began
+    percentiles = {"median": 50, "99.9%": 99.9, "slowest": 100}
+    milliseconds = {
+        name: round(1e3 * float(np.percentile(times, percentile)), 3) for name, percentile in percentiles.items()
+    }
+    return {
+        "act_milliseconds": milliseconds,
+        "versions": len(versions),
+        "seconds_to_first_episode": round(start_seconds, 2),
+    }
 
 
 if __name__ == "__main__":

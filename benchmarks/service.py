@@ -1,6 +1,6 @@
-"""The real mt10.yaml run, beside the same run without evaluation and with --inline.
+"""Measure the real mt10.yaml run against the same run without evaluation, and with --inline.
 
-Rates are over the steps from the first evaluation on. Caches are warm.
+Rates are measured from the step of the first evaluation on. The compiler's cache is warm.
 """
 
 import argparse
@@ -26,7 +26,9 @@ NO_EVALUATION = {"workers.evaluators": 0, "eval.every_steps": 10**15}
 def measure(arguments: argparse.Namespace) -> dict[str, Any]:
     first = mtsac.load_config("mt10.yaml").eval.every_steps
     last = first + arguments.steps
-    rates, starts, peaks = defaultdict(list), [], []
+    rates = defaultdict(list)
+    starts = []
+    peaks = []
     with tempfile.TemporaryDirectory() as name:
         scratch = Path(name)
         replay = _warm_the_cache("mt10.yaml")
@@ -52,7 +54,7 @@ def measure(arguments: argparse.Namespace) -> dict[str, Any]:
 
 
 def _warm_the_cache(name: str) -> tuple[int, int]:
-    """Return how many rows its replay takes, and the bytes of each."""
+    """Compile a config's update into the cache. Return its replay buffer's number of rows, and the bytes of a row."""
     config, spaces, *_ = settle(mtsac.load_config(name))
     with closing(OffPolicy(config, spec := policy_spec(config, spaces))) as learner:
         learner.engine.await_build()
@@ -60,18 +62,21 @@ def _warm_the_cache(name: str) -> tuple[int, int]:
 
 
 def _gigabytes_when_full(run: TrainerProcess, replay: tuple[int, int]) -> float:
-    """Replay takes memory only as it fills, so the rest is added to the measured peak."""
-    return round((run.peak_bytes + (replay[0] - int(run.latest("replay"))) * replay[1]) / 1e9, 2)
+    """Estimate the peak memory with a full replay buffer: the measured peak, plus the rows that are still empty."""
+    rows, bytes_per_row = replay
+    empty_rows = rows - int(run.latest("replay"))
+    return round((run.peak_bytes + empty_rows * bytes_per_row) / 1e9, 2)
 
 
 def _rate(run: TrainerProcess, first: int, last: int) -> float:
+    """Return the steps per second between the run's steps `first` and `last`."""
     run.wait_until(lambda: run.latest("env_steps") >= last, every=2)
     begin, end = (next(row for row in run.rows() if row["env_steps"] >= steps) for steps in (first, last))
     return float((end["env_steps"] - begin["env_steps"]) / (end["seconds"] - begin["seconds"]))
 
 
 def _mt50_gigabytes(scratch: Path) -> float:
-    """Until every process has built all 50 tasks, which one score takes."""
+    """Measure MT50's memory up to its first score, by when every process has built all 50 tasks."""
     measuring.tell("measuring MT50's memory")
     replay = _warm_the_cache("mt50.yaml")
     settings = WATCHED | {"eval.every_steps": 60_000, "eval.episodes": 1}
@@ -82,6 +87,6 @@ def _mt50_gigabytes(scratch: Path) -> float:
 
 if __name__ == "__main__":
     parser = measuring.parser("service", __doc__, rounds=3)
-    parser.add_argument("--steps", type=common.positive_int, default=150_000, help="timed, in each run")
+    parser.add_argument("--steps", type=common.positive_int, default=150_000, help="the steps to time in each run")
     parser.add_argument("--no-mt50", action="store_true", help="skip the run that measures MT50's memory")
     measuring.main(parser, measure)

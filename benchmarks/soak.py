@@ -1,7 +1,8 @@
 """Kill or freeze a real run's trainer and workers at random, and check after each fault that nothing broke.
 
-It exits 1 at the first failed resume, orphan, reused version, best file that does not earn its score, or episode of a
-user's own loop that is lost or counted twice.
+The command exits with status 1 at the first of these: a failed resume, a worker that outlives its trainer, a version
+number that is used twice, a best file that does not earn its score, or a client's episode that is lost or counted
+twice.
 """
 
 import argparse
@@ -38,10 +39,13 @@ SETTINGS = {
     "eval": {"every_steps": 800, "episodes": 1, "keep_top": 2},
     "log": {"every_seconds": 0.2, "tensorboard": False},
 }
-PATIENCE, ORPHAN_SECONDS = 180, 10
+PATIENCE = 180
+ORPHAN_SECONDS = 10
 
 
 class Soak:
+    """A run with simulated tasks. `faults` maps each fault's name to the function that causes it."""
+
     def __init__(self, run_dir: Path, rng: random.Random) -> None:
         self._rng = rng
         self._start = partial(TrainerProcess, "smoke.yaml", run_dir, assignments(SETTINGS))
@@ -59,11 +63,13 @@ class Soak:
         }
 
     def check(self) -> None:
-        """The run collects and scores again, and its files hold up."""
+        """Check that the run collects and scores again, and that its best file earns the best score."""
         run = self.run
-        steps, scored = run.latest("env_steps"), len(run.folder.read_evaluations())
+        steps = run.latest("env_steps")
+        scored = len(run.folder.read_evaluations())
         self._wait(lambda: run.latest("env_steps") > steps and len(run.folder.read_evaluations()) > scored)
-        rows, best = run.folder.read_evaluations(), read_checkpoint(run.folder.best)
+        rows = run.folder.read_evaluations()
+        best = read_checkpoint(run.folder.best)
         versions = [row.version for row in rows]
         _require(versions == sorted(set(versions)), "a version was scored twice, or out of order")
         earned = evaluate(best, choose_tasks(best, ()), Policy(best.snapshot), best.plan)
@@ -87,7 +93,7 @@ class Soak:
         return found()[0]
 
     def _freeze(self, process: psutil.Process) -> None:
-        """For less than the workers' timeout, or for more."""
+        """Pause a process for a random time, which may be shorter or longer than the workers' timeout."""
         process.suspend()
         time.sleep(self._rng.uniform(0.5, 7))
         with suppress(psutil.NoSuchProcess):
@@ -106,7 +112,8 @@ class Soak:
         self._end_trainer(signal.SIGKILL)
 
     def _end_trainer(self, number: int) -> None:
-        old, workers = self.run, self.run.process.children(recursive=True)
+        old = self.run
+        workers = self.run.process.children(recursive=True)
         old.process.send_signal(number)
         _require(old.process.wait(20) in (-signal.SIGKILL, 128 + signal.SIGTERM), f"an unclean stop:\n{old.output}")
         deadline = time.monotonic() + ORPHAN_SECONDS
@@ -116,16 +123,18 @@ class Soak:
         self._resume()
 
     def _resume(self) -> None:
-        scores, metrics = self.run.folder.read_evaluations(), self.run.rows()
+        """Start the trainer again. Check that it resumes, and uses no version number a second time."""
+        scores = self.run.folder.read_evaluations()
+        metrics = self.run.rows()
         used = max(scores[-1].version, self.run.latest("version"))
         self.run = run = self._start()
 
         def logged() -> list[int]:
-            """By the new trainer, which may have scores before its first row of metrics."""
+            """List the versions in the new trainer's rows of metrics."""
             return [row["version"] for row in run.rows() if row not in metrics]
 
         def scored() -> list[int]:
-            """The first new score may be an old one, rebuilt from its file."""
+            """List the newly scored versions. The first new row is skipped, as it may be rebuilt from an old file."""
             return [row.version for row in run.folder.read_evaluations()[len(scores) + 1 :]]
 
         self._wait(lambda: scored() and logged())
@@ -146,7 +155,8 @@ def _require(condition: object, failure: str) -> None:
 
 
 def measure(arguments: argparse.Namespace) -> dict[str, Any]:
-    rng, done = random.Random(arguments.seed), Counter[str]()
+    rng = random.Random(arguments.seed)
+    done = Counter[str]()
     reached = {}
     for kind in (Soak, LoopSoak):
         with tempfile.TemporaryDirectory() as scratch, closing(kind(Path(scratch, "run"), rng)) as soak:
@@ -155,12 +165,14 @@ def measure(arguments: argparse.Namespace) -> dict[str, Any]:
 
 
 def _survive(soak: Any, faults: int, rng: random.Random, done: Counter[str]) -> dict[str, int]:
+    """Cause `faults` faults in random order, with a check after each. Return how far the run got."""
     soak.check()
     deck: list[str] = []
     for _ in range(faults):
         deck = deck or rng.sample(list(soak.faults), len(soak.faults))  # so that a short round has every kind
         time.sleep(rng.uniform(0, 0.7))
-        measuring.tell(f"fault {done.total() + 1}: {(kind := deck.pop())}")
+        kind = deck.pop()
+        measuring.tell(f"fault {done.total() + 1}: {kind}")
         soak.faults[kind]()
         soak.check()
         done[kind] += 1
@@ -169,6 +181,8 @@ def _survive(soak: Any, faults: int, rng: random.Random, done: Counter[str]) -> 
 
 if __name__ == "__main__":
     parser = measuring.parser("soak", __doc__)
-    parser.add_argument("--faults", type=common.positive_int, default=100, help="of each half (default: %(default)s)")
-    parser.add_argument("--seed", type=int, default=0, help="of the faults' order and timing")
+    parser.add_argument(
+        "--faults", type=common.positive_int, default=100, help="the faults in each half (default: %(default)s)"
+    )
+    parser.add_argument("--seed", type=int, default=0, help="decides the faults' order and timing")
     measuring.main(parser, measure)

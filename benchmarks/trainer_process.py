@@ -1,4 +1,4 @@
-"""A real `mtsac.train` command, watched from outside."""
+"""Runs a real `mtsac.train` command for a benchmark, and watches it from outside."""
 
 import json
 import subprocess
@@ -17,14 +17,20 @@ from mtsac.store.run_folder import RunFolder
 
 
 def assignments(settings: Mapping[str, Any]) -> list[str]:
+    """Turn settings into the KEY=VALUE words that `--set` takes."""
     return [f"{key}={json.dumps(value)}" for key, value in settings.items()]
 
 
 class TrainerProcess:
-    """`peak_bytes` sums the resident memory of all its processes, so shared libraries count once in each."""
+    """A trainer process and its run folder.
+
+    `peak_bytes` is the largest sum of resident memory over the trainer and its workers. A shared library counts once in
+    each process.
+    """
 
     def __init__(self, config: str, run_dir: Path, overrides: Iterable[str], inline: bool = False) -> None:
-        self.folder, self.peak_bytes = RunFolder(run_dir), 0
+        self.folder = RunFolder(run_dir)
+        self.peak_bytes = 0
         self._log = run_dir.with_name(f"{run_dir.name}.log")
         self._log.parent.mkdir(parents=True, exist_ok=True)
         options = [word for override in overrides for word in ("--set", override)] + ["--inline"] * inline
@@ -45,9 +51,11 @@ class TrainerProcess:
         return read_rows(self.folder.metrics)
 
     def latest(self, key: str) -> Any:
+        """Return a metric from the latest row, or 0 if there is no row yet."""
         return rows[-1][key] if (rows := self.rows()) else 0
 
     def wait_until(self, condition: Callable[[], object], every: float = 0.5, patience: float = 3600) -> None:
+        """Poll `condition`, and track the peak memory. Raise `RunError` if the trainer ends or `patience` runs out."""
         deadline = time.monotonic() + patience
         while True:
             ended = self.process.poll() is not None
@@ -57,7 +65,7 @@ class TrainerProcess:
                 raise RunError(f"the trainer {'ended early' if ended else 'is stuck'}:\n{self.output[-3000:]}")
             with suppress(psutil.Error):
                 family = [self.process, *self.process.children(recursive=True)]
-                self.peak_bytes = max(self.peak_bytes, sum(member.memory_info().rss for member in family))
+                self.peak_bytes = max(self.peak_bytes, sum(process.memory_info().rss for process in family))
             time.sleep(every)
 
     def finish(self) -> None:

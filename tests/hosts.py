@@ -14,6 +14,8 @@ def ip(*arguments):
 
 
 class Host:
+    """One network namespace. Put `prefix` before a command to run it there."""
+
     def __init__(self, address):
         self.name, self.address = f"mtsac-{secrets.token_hex(3)}", address
         self.prefix = ("ip", "netns", "exec", self.name)
@@ -22,6 +24,7 @@ class Host:
         return subprocess.run([*self.prefix, "ip", *arguments], check=True, capture_output=True, text=True).stdout
 
     def processes(self, word=""):
+        """List the host's processes whose command line contains `word`."""
         found = []
         for pid in ip("netns", "pids", self.name).split():
             with suppress(psutil.Error):

@@ -6,7 +6,6 @@ import shutil
 import signal
 import sys
 import tempfile
-import time
 from pathlib import Path
 
 import numpy as np
@@ -99,7 +98,7 @@ def test_a_ray_that_is_not_there_is_refused(lab, hosts):
 def test_a_run_heals_after_a_partition_and_counts_nothing_twice(lab, hosts):
     here, there = hosts
     settings = {"workers.collectors": 0, "workers.evaluators": 0, "sac.replay_size": 10**6, "train.warmup_steps": 0}
-    settings |= {"workers.bind": "0.0.0.0", "workers.advertise": here.address}
+    settings |= {"workers.bind": "0.0.0.0", "workers.advertise": here.address, "workers.timeout_seconds": 15}
     trainer = lab.train(ENDLESS | settings | {"tasks": [toy("a", "Counting", delay=0.01)]}, prefix=here.prefix)
     trainer.wait_until((lab.run / "connection.json").exists)
     copy = shutil.copy(lab.run / "connection.json", lab.folder / "copy.json")
@@ -108,12 +107,17 @@ def test_a_run_heals_after_a_partition_and_counts_nothing_twice(lab, hosts):
     lab.wait_for_progress(trainer)
 
     # Answers are lost first, so that requests are applied and then sent again. Then the link goes altogether.
+    repeats = [worker.output.count("waiting for the trainer") for worker in workers]
     here.ip("route", "add", "blackhole", there.address)
-    time.sleep(2)
+    for worker, earlier in zip(workers, repeats, strict=True):
+        worker.wait_until(
+            lambda worker=worker, earlier=earlier: worker.output.count("waiting for the trainer") > earlier
+        )
     there.ip("link", "set", "link0", "down")
-    time.sleep(1)
+    logged = len(lab.metrics())
+    trainer.wait_until(lambda: len(lab.metrics()) > logged + 1)
     cut_at = lab.latest("env_steps")
-    time.sleep(29)
+    trainer.wait_until(lambda: lab.latest("collectors") == lab.latest("evaluators") == 0)  # they have timed out
     assert lab.latest("env_steps") == cut_at
     there.ip("link", "set", "link0", "up")
     here.ip("route", "delete", "blackhole", there.address)

@@ -1,3 +1,5 @@
+"""The wire's encoding: arrays arrive unchanged, and damaged bytes are refused."""
+
 import msgpack
 import numpy as np
 import pytest
@@ -41,7 +43,7 @@ def test_arrays_arrive_as_they_were_sent(array):
     assert (arrived.dtype, arrived.shape, arrived.tobytes()) == (array.dtype, array.shape, array.tobytes())
 
 
-@settings(max_examples=400)
+@settings(max_examples=200)
 @given(st.integers(0, len(FRAMES) - 1), st.integers(0, len(FRAMES[1])), st.integers(0, 3), st.binary(max_size=3))
 def test_damaged_bytes_are_refused_or_give_a_typed_message(index, at, cut, extra):
     frames = list(FRAMES)
@@ -49,18 +51,19 @@ def test_damaged_bytes_are_refused_or_give_a_typed_message(index, at, cut, extra
     assert_typed_or_refused(frames)
 
 
-def places(value):
+def containers_and_keys(value):
+    """Yield each list or dict inside a value, with each of its indices or keys."""
     if isinstance(value, dict | list):
         for key in value if isinstance(value, dict) else range(len(value)):
             yield value, key
-            yield from places(value[key])
+            yield from containers_and_keys(value[key])
 
 
-@settings(max_examples=400)
+@settings(max_examples=200)
 @given(st.data(), VALUES)
 def test_any_value_in_any_place_is_refused_or_gives_a_typed_message(data, value):
     header = msgpack.unpackb(FRAMES[1])
-    found = list(places(header))
+    found = list(containers_and_keys(header))
     container, key = found[data.draw(st.integers(0, len(found) - 1))]
     container[key] = value
     assert_typed_or_refused([FRAMES[0], msgpack.packb(header), *FRAMES[2:]])

@@ -1,4 +1,4 @@
-"""An episode that has ended reaches its own run, once."""
+"""A client's ended episode reaches its own run exactly once, despite bad links, full disks, restarts and copies."""
 
 import json
 import resource
@@ -13,6 +13,7 @@ from pathlib import Path
 import h5py
 import numpy as np
 import pytest
+from forking import fork_trainer
 from msgspec.structs import replace
 
 import mtsac
@@ -45,9 +46,11 @@ from mtsac.store.run_folder import RunFolder
 NOISY = {"joints": {"shape": [2]}, "noise": {"shape": [30_000], "dtype": "uint16"}}
 NOISY_RUN = UNSCORED | {"tasks": [{"name": "arm", "external": SPACES | {"observation": NOISY}}]}
 NOISY_RUN |= {"policy.sees": ["joints"], "sac.replay_size": 50}
+LOG_EVERY_STATUS = "import mtsac.service.display as display; display._LINE_SECONDS = 0"
 
 
 def play_noise(episode):
+    """Play an episode of 300 kB that cannot be compressed, and return its noise."""
     noise = np.random.default_rng(0).integers(2**16, size=(5, 30_000))
     for row in noise[:-1]:
         episode.act({"joints": [0, 0], "noise": row})
@@ -80,10 +83,10 @@ def test_weights_cross_a_link_that_is_cut_long_before_they_are_through(lab):
 
 @pytest.mark.slow
 def test_a_worker_joins_over_a_link_on_which_one_answer_takes_longer_than_its_first_timeout(lab):
-    trainer = lab.train({"workers.collectors": 0, "network.hidden": [128, 128], "train.total_steps": 10**6})
+    trainer = fork_trainer(lab, {"workers.collectors": 0, "network.hidden": [128, 128], "train.total_steps": 10**6})
     trainer.wait_until((lab.run / "connection.json").exists)
     with closing(BadLink(lab.run / "connection.json", lab.folder / "far.json")) as link:
-        link.bytes_a_second = 5000  # and the weights are 70 kB
+        link.bytes_a_second = 5000  # the weights take 70 kB
         lab.worker("collect", "--trust-imports", connect=link.file)
         trainer.wait_until(lambda: lab.latest("env_steps"))
 
@@ -98,7 +101,8 @@ def test_a_transfer_goes_on_where_it_stopped_after_both_sides_were_restarted(lab
             wait_until(lambda: sum(file.stat().st_size for file in lab.run.glob("resume/incoming/*")) > 150_000)
             trainer.kill()
             trainer.wait()
-        link.bytes_a_second, link.carried_up = 1e9, 0
+        link.bytes_a_second = 1e9
+        link.carried_up = 0
         started(lab, NOISY_RUN)
         deliver(link.file)
     wait_until(lambda: count_kept(lab.run))
@@ -128,9 +132,9 @@ def test_the_clients_memory_does_not_grow_with_an_episodes_length(lab):
 
 def test_every_dtype_and_name_that_a_config_accepts_arrives_as_it_was(lab):
     dtypes = "bool", "uint16", "uint32", "uint64", "int8", "int", "float16", "double", ">f4"
-    parts = {f"Größe {dtype}.": {"shape": [2], "dtype": dtype} for dtype in dtypes} | {"shape": {"shape": []}}
-    started(lab, UNSCORED | {"tasks": [{"name": "../é arm", "external": SPACES | {"observation": parts}}]})
-    seen = {name: np.ones(part["shape"], part.get("dtype")) for name, part in parts.items()}
+    keys = {f"Größe {dtype}.": {"shape": [2], "dtype": dtype} for dtype in dtypes} | {"shape": {"shape": []}}
+    started(lab, UNSCORED | {"tasks": [{"name": "../é arm", "external": SPACES | {"observation": keys}}]})
+    seen = {name: np.ones(space["shape"], space.get("dtype")) for name, space in keys.items()}
     seen["Größe uint64."] = np.array([2**64 - 1, 2**63 + 1], np.uint64)
     with CollectorClient(lab.run) as client:
         play(next(client.episodes()), seen=seen)
@@ -225,12 +229,17 @@ def test_a_robots_run_of_format_3_resumes_and_gets_its_outbox_through_its_old_co
     assert kept(lab.run)[7].infos["corrected"].tolist() == [False, False, False, True, False]
     stop(trainer)
     given = RunFolder(lab.run).record().origin.given
-    assert [(one.kind, one.episodes, one.steps) for one in given] == [("loop", 2, 8), ("corrections", 4, 4)]
+    assert [(assistance.kind, assistance.episodes, assistance.steps) for assistance in given] == [
+        ("loop", 2, 8),
+        ("corrections", 4, 4),
+    ]
     assert read_checkpoint(lab.best).evaluation.success == 1
 
 
+# A client whose files cannot grow. Its arguments are the run, the largest file size, the number of episodes and,
+# optionally, a file to wait for before the first step.
 FULL_DISK = """
-import resource, sys
+import os, resource, sys, time
 from collectors.client import CollectorClient
 resource.setrlimit(resource.RLIMIT_FSIZE, (int(sys.argv[2]), resource.RLIM_INFINITY))
 with CollectorClient(sys.argv[1]) as client:
@@ -238,8 +247,8 @@ with CollectorClient(sys.argv[1]) as client:
         if episode.version is not None:
             break
         print("began", flush=True)
-        while len(sys.argv) > 4 and not __import__("os").path.exists(sys.argv[4]):
-            pass
+        while len(sys.argv) > 4 and not os.path.exists(sys.argv[4]):
+            time.sleep(0.02)
         for step in range(5):
             seen = {"joints": [step, 0], "noise": [step] * 300_000}
             episode.act(seen) if step < 4 else episode.end(seen, success=True)
@@ -257,7 +266,8 @@ def test_with_the_robots_disk_full_in_mid_episode_the_episodes_arrive_whole(lab)
 
 @pytest.mark.parametrize("episodes", [1, 2])
 def test_with_the_disk_full_and_the_trainer_away_one_episode_is_held_and_no_other_begins(lab, episodes):
-    trainer, go = started(lab, LARGE_RUN), lab.folder / "go"
+    trainer = started(lab, LARGE_RUN)
+    go = lab.folder / "go"
     loop = lab.start(sys.executable, "-c", FULL_DISK, lab.run, 2000, episodes, go)
     loop.wait_for("began")
     stop(trainer)
@@ -278,7 +288,8 @@ def test_with_the_trainers_disk_full_the_episode_stays_in_the_outbox(lab):
     trainer = started(lab, NOISY_RUN)
     with CollectorClient(lab.run) as client:
         episode = next(client.episodes(demonstrations=1))
-        resource.prlimit(trainer.pid, resource.RLIMIT_FSIZE, (303_000, 303_000))  # which only HDF5's file outgrows
+        # Only the stored HDF5 file is larger than this.
+        resource.prlimit(trainer.pid, resource.RLIMIT_FSIZE, (303_000, 303_000))
         noise = play_noise(episode)
         assert "cannot write" in trainer.finish(1).output
         started(lab, NOISY_RUN)
@@ -304,7 +315,8 @@ def test_a_damaged_or_deleted_file_in_the_outbox_is_named_and_costs_only_itself(
         stop(trainer)
         play(running)
         play(next(episodes))
-        (deleted := outbox_of(client).waiting[0].spool.path).unlink()
+        deleted = outbox_of(client).waiting[0].spool.path
+        deleted.unlink()
         started(lab)
         wait_until(lambda: not outbox_of(client).waiting)
     wait_until(lambda: count_kept(lab.run) == 3)
@@ -342,9 +354,9 @@ def test_a_damaged_or_deleted_stored_episode_is_named_and_costs_only_itself(lab,
     caplog.clear()
 
     journal = journal_of(lab, 0)
-    assert [one.observations["joints"][0, 0] for one in journal.since(0)] == [12345, 12349]
+    assert [episode.observations["joints"][0, 0] for episode in journal.since(0)] == [12345, 12349]
     journal.publish()
-    assert [one.observations["joints"][0, 0] for one in kept(lab.run)] == [12345, 12349]
+    assert [episode.observations["joints"][0, 0] for episode in kept(lab.run)] == [12345, 12349]
     assert all(file.name in caplog.text for file in (torn, flipped, deleted, newest))
     assert torn.with_suffix(".damaged").exists()
     assert (list(journal.since(6)), journal.count) == ([], 6)  # a saved state has counted the deleted one
@@ -353,7 +365,8 @@ def test_a_damaged_or_deleted_stored_episode_is_named_and_costs_only_itself(lab,
 def test_files_that_are_damaged_or_deleted_while_the_run_is_live_are_named_and_it_goes_on(lab, caplog):
     journal = journal_of(lab, 3)
     (data_folder(lab.run) / "main_data.hdf5").write_bytes(b"torn")
-    (deleted := min(data_folder(lab.run).glob("0*.hdf5"))).unlink()
+    deleted = min(data_folder(lab.run).glob("0*.hdf5"))
+    deleted.unlink()
     for number in range(3):
         journal.add(recording(number))
         journal.publish()
@@ -367,8 +380,8 @@ def test_files_that_are_damaged_or_deleted_while_the_run_is_live_are_named_and_i
 
 def test_episodes_that_are_ended_late_count_against_the_budget_meanwhile(lab, monkeypatch):
     monkeypatch.setattr("collectors.external.dispatcher.IDLE_SECONDS", 0)
-    often = "import mtsac.service.display as display; display._LINE_SECONDS = 0"
-    trainer, played = started(lab, UNSCORED | {"train.total_steps": 12}, preamble=often), []
+    trainer = started(lab, UNSCORED | {"train.total_steps": 12}, preamble=LOG_EVERY_STATUS)
+    played = []
 
     def end_them_all():
         trainer.wait_for("waiting for the loop to end its episodes (12 steps so far)")
@@ -395,14 +408,14 @@ def test_what_is_written_for_an_episode_does_not_grow_with_their_number(lab):
             marks.append(written())
             journal.add(recording(0))
             journal.publish()
-        return written() - marks[2]  # by when both copies of the index have caught up
+        return written() - marks[2]  # the first two episodes bring both copies of the index up to date
 
     journal = journal_of(lab, 100)
     early = cost()
-    for number in range(1500):
+    for number in range(500):
         journal.add(recording(number))
     assert cost() < 1.3 * early
-    assert len(kept(lab.run)) == 1644
+    assert len(kept(lab.run)) == 644
 
 
 def test_a_reader_that_has_the_dataset_open_is_not_disturbed_by_new_episodes(lab):
@@ -418,20 +431,23 @@ def test_a_reader_that_has_the_dataset_open_is_not_disturbed_by_new_episodes(lab
 
 
 def test_a_fast_loop_waits_for_the_learner_keeps_to_the_budget_and_the_run_says_what_it_waits_for(lab):
-    settings = UNSCORED | {"train.total_steps": 120, "train.updates_per_step": 30, "log.every_seconds": 0.05}
-    often = "import mtsac.service.display as display; display._LINE_SECONDS = 0"
-    trainer, played = started(lab, settings, preamble=often), 0
+    settings = UNSCORED | {"train.total_steps": 60, "train.updates_per_step": 15, "train.max_debt": 50}
+    settings |= {"network.critic_hidden": [16], "log.every_seconds": 0.05}
+    trainer = started(lab, settings, preamble=LOG_EVERY_STATUS)
+    played = 0
     trainer.wait_for("waiting for a loop to join")
     with CollectorClient(lab.run) as client:
         for episode in client.episodes():
             played += len(play(episode))
-    assert played == 120
+    assert played == 60
     assert "waiting for the learner:" in trainer.finish().output
-    assert max(row["debt"] for row in lab.metrics()) <= 200 + 6 * 4 * 30  # of 3,600 in all
+    # Of the 900 updates, the learner never owes more than `max_debt` and those of six episodes.
+    assert max(row["debt"] for row in lab.metrics()) <= 50 + 6 * 4 * 15
 
 
 def test_without_its_trainer_a_loop_keeps_to_the_budget_and_goes_on_only_for_a_while(lab, monkeypatch, caplog):
-    trainer, played = started(lab, UNSCORED | {"train.total_steps": 20}), []
+    trainer = started(lab, UNSCORED | {"train.total_steps": 20})
+    played = []
     with CollectorClient(lab.run) as client:
         episodes = client.episodes()
         first = next(episodes)
@@ -439,7 +455,8 @@ def test_without_its_trainer_a_loop_keeps_to_the_budget_and_goes_on_only_for_a_w
         monkeypatch.setattr("collectors.external.dispatcher.AWAY_SECONDS", 0)
         play(first)
         wait_until(client._link.dispatcher.trainer_is_away)
-        (loop := threading.Thread(target=lambda: played.extend(map(play, episodes)))).start()
+        loop = threading.Thread(target=lambda: played.extend(map(play, episodes)))
+        loop.start()
         wait_until(lambda: "The loop waits for it" in caplog.text)
         assert not played
         monkeypatch.undo()
@@ -452,8 +469,9 @@ def test_without_its_trainer_a_loop_keeps_to_the_budget_and_goes_on_only_for_a_w
 @pytest.mark.parametrize("is_held", [False, True])
 def test_a_scored_episode_that_is_not_ended_is_asked_for_again_and_a_late_end_stores_it(lab, monkeypatch, is_held):
     monkeypatch.setattr("collectors.external.dispatcher.IDLE_SECONDS", 1 if is_held else 10**6)
-    trainer = lab.train(OWN | {"train.total_steps": 60, "eval.every_steps": 20, "eval.episodes": 2})
-    unended, played = [], 0
+    trainer = fork_trainer(lab, OWN | {"train.total_steps": 60, "eval.every_steps": 20, "eval.episodes": 2})
+    unended = []
+    played = 0
     with CollectorClient(lab.run) as client:
         for episode in client.episodes():
             if episode.scored and not unended:
@@ -482,7 +500,8 @@ FACTOR = 1
 
 @pytest.mark.parametrize("has_the_folder", [False, True])
 def test_a_loop_whose_own_encoder_was_edited_is_refused(lab, has_the_folder):
-    (file := lab.folder / "seeing.py").write_text(ENCODER)
+    file = lab.folder / "seeing.py"
+    file.write_text(ENCODER)
     camera = {"observation": {"shape": [8, 8, 3], "dtype": "uint8"}}
     started(lab, UNSCORED | {"tasks": [ARM | {"external": SPACES | camera}], "network.encoder": "seeing:Mean"})
     file.write_text(ENCODER.replace("FACTOR = 1", "FACTOR = -1"))

@@ -1,3 +1,5 @@
+"""The live view and the plain progress lines."""
+
 import io
 import logging
 import sys
@@ -26,14 +28,14 @@ def test_the_live_view_shows_the_return_and_the_losses_with_their_trend():
     assert "critic loss            1  █▇▆▅▄▃▂▁" in screen.getvalue()
 
 
-def test_a_line_has_them_too_and_fits_120_columns(caplog):
+def test_a_plain_line_shows_the_return_and_a_loss_within_120_columns(caplog):
     with caplog.at_level(logging.INFO, "mtsac"):
         display.Lines().show(status(3, [f"button-press-topdown-wall-v{number}" for number in range(50)]))
     assert "return 3  critic loss 5" in caplog.messages[0]
     assert max(map(len, caplog.messages)) == 120
 
 
-def test_the_live_view_makes_way_for_a_debugger(monkeypatch):
+def test_the_live_view_stops_at_a_breakpoint(monkeypatch):
     monkeypatch.setattr(sys.stdout, "isatty", lambda: True)
     monkeypatch.setattr(sys, "breakpointhook", lambda: running.append(view._live.is_started))
     with display.display(live=True) as view:

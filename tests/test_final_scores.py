@@ -6,9 +6,10 @@ import mtsac
 from helpers import toy, toy_config
 from mtsac.errors import RunError
 from mtsac.service.display import Lines
+from mtsac.service.saving import Ties
 from mtsac.store.checkpoint import read_checkpoint
 
-# Every version has 100% in selection, and later ones do worse elsewhere.
+# Every version has 100% on the selection plan, and later versions do worse on other start states.
 TIED = {"tasks": [{"suite": "own_parts:EasyFirst", "kwargs": {"skill": True}}], "eval.stop_at_success": True}
 TIED |= {"eval.final_scores": True, "eval.every_steps": 100, "train.total_steps": 300, "sac.actor_learning_rate": 0.01}
 TIED |= {
@@ -30,18 +31,17 @@ def test_any_run_ends_with_a_score_on_other_start_states_which_repeats(lab, task
 
 
 def test_the_progress_line_names_the_awaited_score_until_the_last_is_in(lab, monkeypatch):
-    shown = []
-    monkeypatch.setattr(Lines, "show", lambda _, status: shown.append(status.activity))
+    activities = []
+    monkeypatch.setattr(Lines, "show", lambda _, status: activities.append(status.activity))
     settings = {"eval.final_scores": True, "train.total_steps": 200, "log.every_seconds": 1e-6}
     result = mtsac.run(toy_config(settings), lab.run, inline=True)
-    assert shown[-2].startswith(f"waiting for the unseen score of version {result.best.version} (")
-    assert shown[-1] == "the last scores are in"
+    assert activities[-2].startswith(f"waiting for the unseen score of version {result.best.version} (")
+    assert activities[-1] == "the last scores are in"
 
 
 def test_further_start_states_choose_between_versions_that_tie_even_across_a_stop(lab, monkeypatch):
-    from mtsac.service.saving import Ties
-
-    scores, record = [], Ties.record
+    scores = []
+    record = Ties.record
 
     def spy(ties, check):
         record(ties, check)
@@ -52,7 +52,8 @@ def test_further_start_states_choose_between_versions_that_tie_even_across_a_sto
     monkeypatch.setattr(Ties, "record", spy)
     lab.inline(TIED).finish(1)
     assert "wins the tiebreak" in lab.inline(TIED).finish().output
-    rows, best = lab.evaluations(), read_checkpoint(lab.best)
+    rows = lab.evaluations()
+    best = read_checkpoint(lab.best)
     assert {row["success"] for row in rows} == {1}
     assert [score.version for score in scores] == [row["version"] for row in rows[-3:]]
     assert best.scores["tiebreak"] == max(scores, key=lambda score: (score.success, score.version))

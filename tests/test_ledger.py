@@ -1,3 +1,5 @@
+"""The ledger credits each score to the version that earned it, whatever evaluators lose, repeat or spoil."""
+
 import functools
 import math
 from dataclasses import replace as replace_fields
@@ -28,7 +30,7 @@ def candidate(version, check=None):
 
 
 def true_outcome(version, task, episode):
-    """Each episode has a bit of its own in the return, and each version a factor: any mix-up shows in the sum."""
+    """Return an outcome whose return encodes its version and its episode, so that any mix-up shows in the sum."""
     return Outcome(task, 1, (version + 1.0) * 2.0**episode, (version * 5 + episode * 3 + task) % 7 < version % 5)
 
 
@@ -53,9 +55,15 @@ EVENTS = ["offer", "wait", "lose", "double", *["lease", "deliver"] * 5, *SPOILER
 
 
 class World:
+    """A ledger, and evaluators whose answers are delayed, lost, doubled or spoiled by the given events."""
+
     def __init__(self):
-        self.ledger, self.now, self.offered = Ledger(config_of(TASKS)), 0.0, 0
-        self.in_flight, self.scored, self.skipped = [], [], []
+        self.ledger = Ledger(config_of(TASKS))
+        self.now = 0.0
+        self.offered = 0
+        self.in_flight = []
+        self.scored = []
+        self.skipped = []
 
     def happen(self, event, choice):
         ledger = self.ledger
@@ -93,7 +101,7 @@ def test_scores_stay_whole_under_any_faults_and_finish_once_they_stop(events):
     world = World()
     for event, choice in [("offer", 0), *events]:
         world.happen(event, choice)
-        assert world.offered - len(world.scored) - len(world.skipped) <= 2  # all that is retained
+        assert world.offered - len(world.scored) - len(world.skipped) <= 2  # only the open and the waiting candidate
 
     world.now += LEASE_SECONDS
     world.in_flight.clear()
@@ -117,8 +125,8 @@ def test_a_job_is_offered_again_only_when_its_holder_has_gone_quiet():
     assert ledger.lease("other", LEASE_SECONDS + 10) == job
 
 
-def replace_plan(one, **changes):
-    return Candidate(one.snapshot, replace(one.plan, **changes), one.check)
+def replace_plan(original, **changes):
+    return Candidate(original.snapshot, replace(original.plan, **changes), original.check)
 
 
 def test_a_further_score_never_becomes_the_best():
@@ -141,7 +149,7 @@ def test_a_further_score_never_becomes_the_best():
         (False, (None, 1.0), (None, 1.0), "later"),
     ],
 )
-def test_the_tie_rule(stop_at_success, earlier, later, winner):
+def test_success_ranks_before_return_and_the_later_version_wins_a_tie(stop_at_success, earlier, later, winner):
     plan = replace(PLAN, stop_at_success=stop_at_success)
     ranks = {
         name: summarise(version, "", 0, 0.0, {"a": [Outcome(0, 1, total, success)]}).rank(plan)
@@ -159,8 +167,12 @@ def test_the_interval_is_wilsons(successes):
 
 
 def play(ledger, fails):
-    """Until there is a verdict. Return it, and the tasks of the jobs that it took."""
-    tasks, scored = [], None
+    """Answer jobs until the candidate is settled.
+
+    Return its result, and the task of each job. `fails` lists (task, episode).
+    """
+    tasks = []
+    scored = None
     while scored is None:
         job = ledger.lease("worker", 0.0)
         episodes = range(job.first, job.first + job.count)
@@ -172,21 +184,19 @@ def play(ledger, fails):
 
 @pytest.mark.parametrize(("failures", "tasks"), [(2, [1, 1, 0, 0]), (3, [1])])
 def test_a_check_starts_with_the_weak_tasks_and_is_given_up_once_its_value_is_out_of_reach(failures, tasks):
-    ledger, fails = Ledger(config_of(TASKS)), {(1, episode) for episode in range(failures)}
+    ledger = Ledger(config_of(TASKS))
+    fails = {(1, episode) for episode in range(failures)}
     ledger.offer(candidate(1))
     selected, order = play(ledger, fails)
     assert (order, selected.steps) == ([0, 0, 1, 1], 42)
     ledger.offer(replace_fields(candidate(1, "official"), required_value=12 / 14 - 1e-9))
     scored, order = play(ledger, fails)
-    assert (order, scored.evaluation is None, ledger.open, ledger.best) == (
-        tasks,
-        failures > 2,
-        None,
-        selected.evaluation,
-    )
+    assert order == tasks
+    assert (scored.evaluation is None) == (failures > 2)
+    assert (ledger.open, ledger.best) == (None, selected.evaluation)
 
 
-def test_the_failures_of_a_task_that_is_not_trained_give_no_check_up():
+def test_failures_of_a_held_out_task_do_not_end_a_check_early():
     ledger = Ledger(toy_config({"tasks": [toy("a") | {"collect": False, "as": "b"}, toy("b")]}))
     ledger.offer(replace_fields(candidate(1, "official"), required_value=1.0))
     assert play(ledger, {(0, episode) for episode in range(7)})[0].evaluation.success == 1

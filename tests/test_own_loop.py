@@ -4,13 +4,13 @@ import json
 import signal
 import sys
 import threading
-import time
 import uuid
 import zlib
 
 import msgspec
 import numpy as np
 import pytest
+from forking import fork_trainer
 from msgspec.structs import replace
 
 import mtsac
@@ -29,8 +29,8 @@ from mtsac.wire.client import Client
 from mtsac.wire.messages import ClientReply, ClientRequest, EvalJobRef, Evaluate, Piece
 
 
-class Handed(list):
-    """The recording and the claim of each episode that has ended, and the file of the last."""
+class HandedIn(list):
+    """The recording and the job of each episode that has ended. `content` is the last episode's file."""
 
     def take(self, assignment, spool):
         self.content = spool.read(0, spool.size)
@@ -38,7 +38,9 @@ class Handed(list):
 
 
 def episode_of(settings=OWN, claim=None, weights=None):
-    config, handed = toy_config(settings), Handed()
+    """Return a live episode that no trainer is behind, and the list that it is handed in to."""
+    config = toy_config(settings)
+    handed = HandedIn()
     policy = Policy(fresh_snapshot(config, version=3))
     if weights is not None:
         policy.tensors["actor.head.task_bias"][:] = weights
@@ -48,7 +50,8 @@ def episode_of(settings=OWN, claim=None, weights=None):
 
 def test_an_episode_holds_what_was_executed_with_rewards_where_they_were_put():
     episode, handed = episode_of()
-    joints, own = np.float32([1, 2]), []
+    joints = np.float32([1, 2])
+    own = []
     for step in range(3):
         own.append(episode.act({"joints": joints, "force": step}).item())
         joints += 1  # in place, as drivers do
@@ -68,21 +71,24 @@ def test_an_episode_holds_what_was_executed_with_rewards_where_they_were_put():
 @pytest.mark.parametrize(
     ("call", "words"),
     [
-        (lambda one: one.act({"joints": [1, 2, 3], "force": 1}), r"part 'joints' has shape \(3,\)"),
-        (lambda one: one.act({"joints": [1, np.nan], "force": 1}), "part 'joints' has a value that is not finite"),
-        (lambda one: one.act({"joints": [1, 2], "force": 300}), "part 'force' .* uint8 cannot hold"),
-        (lambda one: one.act({"joints": [1, 2]}), "part 'force' is missing"),
-        (lambda one: one.act({"joints": "ab", "force": 1}), "part 'joints' is no array"),
-        (lambda one: one.correct([np.inf]), "a correction must be finite"),
-        (lambda one: one.reward(np.nan), "must be finite"),
-        (lambda one: one.reward(1, step=1), "there is no step 1"),
-        (lambda one: one.end(SEEN), "needs `success` or rewards"),
+        (lambda episode: episode.act({"joints": [1, 2, 3], "force": 1}), r"part 'joints' has shape \(3,\)"),
+        (
+            lambda episode: episode.act({"joints": [1, np.nan], "force": 1}),
+            "part 'joints' has a value that is not finite",
+        ),
+        (lambda episode: episode.act({"joints": [1, 2], "force": 300}), "part 'force' .* uint8 cannot hold"),
+        (lambda episode: episode.act({"joints": [1, 2]}), "part 'force' is missing"),
+        (lambda episode: episode.act({"joints": "ab", "force": 1}), "part 'joints' is no array"),
+        (lambda episode: episode.correct([np.inf]), "a correction must be finite"),
+        (lambda episode: episode.reward(np.nan), "must be finite"),
+        (lambda episode: episode.reward(1, step=1), "there is no step 1"),
+        (lambda episode: episode.end(SEEN), "needs `success` or rewards"),
         *(
-            (lambda one, flag=flag: one.end(SEEN, success=flag), "`success` must be True, False, 0, 1 or None")
+            (lambda episode, flag=flag: episode.end(SEEN, success=flag), "`success` must be True, False, 0, 1 or None")
             for flag in ("n", "1", 0.2, 2, -1, np.nan, [True], np.array([1]), b"")
         ),
-        (lambda one: one.end(SEEN, terminated="no", success=True), "`terminated` must be"),
-        (lambda one: one.end(None, success=True), "'joints' is missing"),
+        (lambda episode: episode.end(SEEN, terminated="no", success=True), "`terminated` must be"),
+        (lambda episode: episode.end(None, success=True), "'joints' is missing"),
     ],
 )
 def test_a_wrong_call_raises_at_once_and_changes_nothing(call, words):
@@ -111,15 +117,21 @@ def test_an_action_is_finite_and_within_bounds_whatever_the_weights(weights, act
 
 
 def test_a_scored_episode_has_no_noise_and_help_or_a_discard_makes_it_void():
-    claim, outcomes = EvalJobRef("start", 1, ""), []
-    for spoil in (lambda one: None, lambda one: one.correct([1]), LiveEpisode.discard):
+    claim = EvalJobRef("start", 1, "")
+    outcomes = []
+    for spoil in (lambda episode: None, lambda episode: episode.correct([1]), LiveEpisode.discard):
         episode, handed = episode_of(claim=claim)
         assert episode.act(SEEN) == episode._policy.episode("arm")(SEEN)
         spoil(episode)
-        episode.over or episode.end(SEEN, success=True)
+        if not episode.over:
+            episode.end(SEEN, success=True)
         outcomes.append(handed[0][0].outcome(0))
         assert handed[0][1].digest == episode._policy.digest
-    assert [(bool(one.success), one.void) for one in outcomes] == [(True, False), (False, True), (False, True)]
+    assert [(bool(outcome.success), outcome.void) for outcome in outcomes] == [
+        (True, False),
+        (False, True),
+        (False, True),
+    ]
 
 
 @pytest.mark.parametrize(
@@ -142,37 +154,50 @@ def test_by_default_no_worker_starts_nothing_is_random_and_scores_take_a_sixth_a
     assert config.eval.every_steps == 5 * config.eval.episodes * 4
 
 
+# A client that loads no heavy library. After its first episode, it waits until the file in its second argument exists.
 LIGHT = """
-import sys, time
+import os, sys, time
 from collectors.client import CollectorClient
 with CollectorClient(sys.argv[1], tasks=["game"]) as client:
     for episode in client.episodes():
         assert episode.act([0.0]) in range(3)
-        time.sleep(0.1)
         episode.end([1.0], success=True)
+        while not os.path.exists(sys.argv[2]):
+            time.sleep(0.02)
 assert not {"torch", "mujoco", "toys"} & sys.modules.keys()
 """
 
 
 def test_two_loops_and_a_simulator_train_one_policy_whose_score_is_of_one_version(lab):
     game = {"name": "game", "external": {"observation": {"shape": [1]}, "action": {"choices": 3}, "max_steps": 1}}
-    settings = {"tasks": [game, game | {"name": "other"}, toy("pick", "Pick", goal=1, delay=0.02)], "eval.episodes": 3}
-    settings |= {"train.total_steps": 400, "eval.every_steps": 200, "workers.collectors": 1, "workers.evaluators": 1}
-    trainer, scored = lab.train(OWN | settings), {}
-    light = lab.start(sys.executable, "-c", LIGHT, lab.run)
+    settings = {"tasks": [game, game | {"name": "other"}, toy("pick", "Pick", goal=1)], "eval.episodes": 3}
+    settings |= {"train.total_steps": 400, "eval.every_steps": 200, "workers.evaluators": 1}
+    trainer = fork_trainer(lab, OWN | settings)
+    scored = {}
+    all_have_played = lab.folder / "all have played"
+    light = lab.start(sys.executable, "-c", LIGHT, lab.run, all_have_played)
+
+    def wait_for_an_episode_of(task):
+        trainer.wait_until(lambda: lab.metrics() and lab.latest("tasks")[task]["episodes"])
+
+    # The three tasks begin one after another, so that none can use up the budget before the others have joined.
+    wait_for_an_episode_of("game")
     with CollectorClient(lab.run, tasks=["other"]) as client:
-        for episode in client.episodes():
+        for number, episode in enumerate(client.episodes()):
             success = episode.act([0.0]) == 2
-            time.sleep(0.1)
             episode.end([1.0], terminated=True, success=success)
+            if number == 80:
+                lab.worker("collect")
+                wait_for_an_episode_of("pick")
+                all_have_played.touch()
             if episode.scored:
                 scored.setdefault(episode.version, []).append(success)
     trainer.finish()
     light.finish()
     rows = lab.evaluations()
-    # A best version that is beaten by none plays again, to show that the tasks have not changed.
+    # A best version that no later version beats is played again, to show that the tasks have not changed.
     assert {row["version"]: {row["tasks"]["other"]["success"]} for row in rows} == {
-        k: set(v) for k, v in scored.items()
+        version: set(successes) for version, successes in scored.items()
     }
     assert all(len(successes) % 3 == 0 for successes in scored.values())
     assert rows[-1]["tasks"]["other"]["success"] == 1
@@ -185,12 +210,14 @@ def test_two_loops_and_a_simulator_train_one_policy_whose_score_is_of_one_versio
 def test_through_a_kill_each_episode_counts_once_and_the_robot_keeps_a_trained_policy(lab):
     settings = OWN | {"train.total_steps": 100, "eval.episodes": 0, "train.save_every_seconds": 1000}
     settings |= {"train.updates_per_step": 4, "train.max_debt": 2, "sac.actor_learning_rate": 1e-2}
-    settings |= {"sac.imitation": 100}  # or the untrained critics may draw the policy anywhere
-    trainer, first_actions = lab.train(settings), []
+    settings |= {"sac.imitation": 100}  # otherwise the untrained critics may pull the policy anywhere
+    trainer = fork_trainer(lab, settings)
+    first_actions = []
     with CollectorClient(lab.run) as client:
         episodes = client.episodes(demonstrations=10)
         for _ in range(10):
-            (episode := next(episodes)).act(SEEN)
+            episode = next(episodes)
+            episode.act(SEEN)
             episode.correct([3.5])
             episode.end(SEEN, terminated=True, success=True)
         trainer.wait_until(lambda: lab.latest("updates") == 40)
@@ -203,20 +230,20 @@ def test_through_a_kill_each_episode_counts_once_and_the_robot_keeps_a_trained_p
         for _ in range(3):
             play(next(episodes))
         assert len(kept(lab.run)) == 10
-        trainer = lab.train(settings)
+        trainer = fork_trainer(lab, settings)
         late.end(SEEN, success=False)
         for episode in episodes:
             first_actions.append((episode.version, episode._policy.episode("arm")(SEEN).item()))
             play(episode)
             wait_until(lambda: not outbox_of(client).waiting)
     assert "resuming from 0 steps" in trainer.finish().output
-    assert next(action for version, action in first_actions if version >= 1000) > 2.8  # an untrained one has 2
+    assert next(action for version, action in first_actions if version >= 1000) > 2.8  # untrained, it is 2
     dataset = kept(lab.run)
     assert (len(dataset), dataset.total_steps) == (14 + len(first_actions), 23 + 4 * len(first_actions))
     assert (dataset[0].actions.tolist(), dataset[0].infos["corrected"].tolist()) == ([[3.5]], [False, True])
     assert lab.latest("replay") == lab.latest("env_steps") + 10
     assert not lab.evaluations()
-    assert "is finished" in lab.train(settings).finish().output
+    assert "is finished" in fork_trainer(lab, settings).finish().output
     settings = {"tasks": [toy("arm", "Unpaid", shape=[3], low=0.0, high=4.0)], "train.total_steps": 1}
     settings |= {"demonstrations": {"path": str(lab.run), "keys": {"observation": ["joints", "force"]}}}
     assert (
@@ -226,13 +253,15 @@ def test_through_a_kill_each_episode_counts_once_and_the_robot_keeps_a_trained_p
 
 
 def test_a_loop_can_send_only_its_own_kind_of_message_and_a_resent_episode_counts_once(lab):
-    trainer = lab.train(OWN | {"train.total_steps": 10**6, "eval.every_steps": 4})
+    trainer = fork_trainer(lab, OWN | {"train.total_steps": 10**6, "eval.every_steps": 4})
     episode, handed = episode_of()
     play(episode)
     length = int.from_bytes(handed.content[-20:-12], "little")
-    rows, good = handed.content[: -20 - length], handed.content[-20 - length : -20]
+    rows = handed.content[: -20 - length]
+    good = handed.content[-20 - length : -20]
     good = msgspec.msgpack.decode(good, type=episode_file.Trailer)
-    (client := Client(lab.run, "loop")).join()
+    client = Client(lab.run, "loop")
+    client.join()
     assert client.config.log.sinks == {}
 
     def send(trailer, rows=rows):
@@ -252,10 +281,10 @@ def test_a_loop_can_send_only_its_own_kind_of_message_and_a_resent_episode_count
         in client.ask(ClientRequest((0,), piece=Piece("ab", 10**9, 0, b"x"))).receipt.refusal
     )
     assert isinstance(client.ask(Gradients(version=0, ticket=0, step_counts=(), gradient=None)), ClientReply)
-    turn = wait_until(lambda: (turn := client.ask(ClientRequest((0,), wants_job=True))).job and turn)
-    claim = EvalJobRef(client.start, turn.job.job, "another digest")
+    reply = wait_until(lambda: (reply := client.ask(ClientRequest((0,), wants_job=True))).job and reply)
+    claim = EvalJobRef(client.start, reply.job.job, "another digest")
     with pytest.raises(mtsac.InputError, match="it scored version"):
-        refusal(purpose="score", version=turn.snapshot.version, claim=claim)
+        refusal(purpose="score", version=reply.snapshot.version, claim=claim)
     client.close()
     trainer.wait_until(lambda: lab.latest("bad_messages") == 7)
     assert (lab.latest("env_steps"), lab.evaluations()) == (4, [])
@@ -269,12 +298,13 @@ def hardware(lab, **kwargs):
 
 
 def test_hardware_is_made_once_never_probed_and_never_left_in_mid_episode(lab):
-    settings, diary = hardware(lab, helped_every=1), lab.folder / "diary"
-    trainer = lab.train(settings | {"train.total_steps": 10**6})
+    settings = hardware(lab, helped_every=1)
+    diary = lab.folder / "diary"
+    trainer = fork_trainer(lab, settings | {"train.total_steps": 10**6})
     trainer.wait_until(lambda: lab.evaluations() and diary.read_text().endswith(" ss"))
     trainer.send_signal(signal.SIGKILL)
     steps = diary.read_text().count("s")
-    lab.train(settings | {"train.total_steps": steps + 20}).finish()
+    fork_trainer(lab, settings | {"train.total_steps": steps + 20}).finish()
     for life in diary.read_text().removesuffix(" C").split(" C"):
         assert set(life.removeprefix("M").split()) == {"sssss"}
     assert diary.read_text().count("M") == 2
@@ -287,7 +317,7 @@ def test_hardware_is_made_once_never_probed_and_never_left_in_mid_episode(lab):
 
 
 def test_hardware_that_fails_is_not_started_again(lab):
-    output = lab.train(hardware(lab, breaks_after=3)).finish(1).output
+    output = fork_trainer(lab, hardware(lab, breaks_after=3)).finish(1).output
     assert "the arm is stuck" in output
     assert (lab.folder / "diary").read_text() == "M sssss sssss C"
 
@@ -296,8 +326,8 @@ def test_on_any_task_a_takeover_is_what_replay_holds_and_is_never_the_policys_su
     task = toy("a", "Hardware", diary=str(lab.folder / "diary"))
     lab.inline({"tasks": [task], "train.total_steps": 100, "workers.chunk_episodes": 1}).finish()
     with np.load(max(lab.run.glob("resume/state-*"))) as state:
-        shown = state["replay.0.demonstration"]
-        assert (np.flatnonzero(shown).tolist(), set(state["replay.0.steps"][shown, 0])) == (
+        is_expert = state["replay.0.demonstration"]
+        assert (np.flatnonzero(is_expert).tolist(), set(state["replay.0.steps"][is_expert, 0])) == (
             list(range(2, 100, 10)),
             {0.5},
         )

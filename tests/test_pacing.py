@@ -1,3 +1,5 @@
+"""The ratio of updates to steps, and the balance between tasks."""
+
 import pytest
 
 from mtsac.records.experience import StepCount

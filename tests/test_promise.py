@@ -19,10 +19,11 @@ def test_the_best_file_earns_its_score_with_evaluation_far_behind(lab, caplog):
     def script(world):
         world.turn_seconds = {"evaluate-0": 0.3, "evaluate-1": 0.5, "evaluate-2": 0.8}
         yield far_behind_for_long
-        world.stop()  # so that no version is scored after training has stood still
+        world.stop()  # otherwise a version would be scored after training has ended
 
     simulate(lab, settings | slow_learning, script)
-    rows, kept = lab.evaluations(), sorted((lab.run / "top").iterdir())
+    rows = lab.evaluations()
+    kept = sorted((lab.run / "top").iterdir())
     assert len({row["return"] for row in rows}) == len(rows) == len(kept)
     assert read_checkpoint(lab.best).evaluation.mean_return == max(row["return"] for row in rows)
     for path in (lab.best, *kept):
@@ -33,7 +34,9 @@ def test_the_best_file_earns_its_score_with_evaluation_far_behind(lab, caplog):
 def test_a_run_without_any_success_has_a_best_and_its_last_version_is_scored(lab):
     trainer = lab.train({"tasks": [toy("out of reach", goal=5.0, flag="success")], "eval.keep_top": 2}).finish()
 
-    rows, best, final = lab.evaluations(), read_checkpoint(lab.best), read_checkpoint(lab.final)
+    rows = lab.evaluations()
+    best = read_checkpoint(lab.best)
+    final = read_checkpoint(lab.final)
     assert {row["success"] for row in rows} == {0.0}
     assert best.evaluation.mean_return == max(row["return"] for row in rows)
     assert (final.evaluation.version, final.snapshot.env_steps) == (rows[-1]["version"], 1500)

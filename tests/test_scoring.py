@@ -1,4 +1,4 @@
-"""What is scored, what a score can end, and where the logs go."""
+"""Which versions are scored, when a score ends training, and what the sinks receive."""
 
 import json
 import sys
@@ -22,7 +22,8 @@ SHORT = {"train.total_steps": 300, "eval.every_steps": 100}
 
 def test_stop_at_ends_the_run_on_the_version_that_the_official_plan_confirmed(lab):
     output = lab.inline(QUICK | BENCHMARK | {"train.stop_at": 1.0}).finish().output
-    best, last = read_checkpoint(lab.best), read_checkpoint(lab.final)
+    best = read_checkpoint(lab.best)
+    last = read_checkpoint(lab.final)
     assert (best.evaluation.success, best.scores["official"].success, last.scores) == (1, 1, best.scores)
     assert lab.latest("env_steps") < 2000
     official, unseen = (next(line for line in output.splitlines() if line.startswith(name)) for name in best.checks)
@@ -69,8 +70,10 @@ def test_averaging_changes_what_is_scored_and_not_what_is_trained_and_its_score_
     for span in (0, 50):
         settings = SHORT | {"train.deterministic": True, "eval.averaged_updates": span, "eval.keep_top": 3}
         mtsac.run(toy_config(settings | {"eval.score_all": True}), lab.folder / str(span), inline=True)
-        kept = sorted(map(read_checkpoint, lab.folder.glob(f"{span}/top/*")), key=lambda one: one.snapshot.version)
-        digests.append([one.snapshot.digest for one in kept])
+        kept = sorted(
+            map(read_checkpoint, lab.folder.glob(f"{span}/top/*")), key=lambda checkpoint: checkpoint.snapshot.version
+        )
+        digests.append([checkpoint.snapshot.digest for checkpoint in kept])
     assert [plain == averaged for plain, averaged in zip(*digests, strict=True)][-2:] == [False, True]
     averaged = lab.folder / "50" / "top" / f"version-{kept[-2].snapshot.version}.safetensors"
     lab.call("collectors.evaluate", "--checkpoint", averaged, "--strict", "--trust-imports").finish()
@@ -80,7 +83,7 @@ def test_averaging_changes_what_is_scored_and_not_what_is_trained_and_its_score_
 def test_a_version_waits_until_training_has_outweighed_the_last_score(lab, score_all, steps):
     settings = {"train.total_steps": 1000, "eval.every_steps": 100, "eval.score_all": score_all}
     lab.inline(settings | {"eval.step_share": 0.1, "eval.episodes": 4, "tasks": [toy("a")]}).finish()
-    assert [row["env_steps"] for row in lab.evaluations()] == steps  # each plays 40 steps
+    assert [row["env_steps"] for row in lab.evaluations()] == steps  # each score plays 40 steps
 
 
 def test_without_an_official_plan_or_a_success_flag_the_return_ends_the_run(lab):
@@ -89,7 +92,8 @@ def test_without_an_official_plan_or_a_success_flag_the_return_ends_the_run(lab)
 
 
 def test_on_score_sees_each_evaluation_and_ends_training_as_a_spent_budget_does(lab):
-    seen, config = [], toy_config({"eval.every_steps": 100})
+    seen = []
+    config = toy_config({"eval.every_steps": 100})
     result = mtsac.run(config, lab.run, inline=True, on_score=lambda score: seen.append(score) or len(seen) >= 2)
     assert [score.version for score in seen] == [row["version"] for row in lab.evaluations()]
     assert read_checkpoint(result.final_file).evaluation == seen[-1]
@@ -121,7 +125,8 @@ def test_score_all_keeps_waiting_versions_on_disk_through_a_stop_and_training_ne
 def test_the_last_version_gets_the_final_scores_too(lab):
     lab.inline(QUICK | BENCHMARK | {"train.total_steps": 500}).finish()
     lab.inline(QUICK | BENCHMARK | {"train.total_steps": 600, "sac.actor_learning_rate": 10.0}).finish()
-    best, last = read_checkpoint(lab.best), read_checkpoint(lab.final)
+    best = read_checkpoint(lab.best)
+    last = read_checkpoint(lab.final)
     assert best.snapshot.version < last.snapshot.version
     assert best.checks.keys() == last.checks.keys() == {"official", "unseen"}
     lab.call("collectors.evaluate", "--checkpoint", lab.final, "--episodes", 7, "--strict", "--trust-imports").finish()

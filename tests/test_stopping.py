@@ -1,4 +1,4 @@
-"""Stopping and resuming, where it takes real processes."""
+"""Stopping and resuming a trainer that is a real process: by signal, by kill, and on a full disk."""
 
 import json
 import signal
@@ -6,6 +6,7 @@ import sys
 
 import numpy as np
 import pytest
+from forking import fork_trainer
 
 from helpers import ENDLESS, assert_earns_its_score, is_alive, toy, wait_until
 from mtsac.store.checkpoint import read_checkpoint
@@ -35,11 +36,11 @@ def open_tasks(lab):
 
 @pytest.mark.parametrize("algorithm", ["sac", "a3c"])
 def test_an_interrupted_deterministic_run_ends_on_the_digest_of_an_unbroken_inline_one(lab, algorithm):
-    """Anything that resuming left out, or did twice, would change the digest. So would timing."""
+    """The digest would change if the resume left anything out or did it twice, or if timing mattered."""
     settings = {"algorithm": algorithm, "train.deterministic": True, "train.total_steps": 1600}
     settings |= {"train.final_learning_rate": 0.1, "workers.collectors": 2, "eval.every_steps": 10**6}
     slow = {"tasks": [toy("a", delay=0.004), toy("b", goal=0.0)]}
-    trainer = lab.train(settings | slow | {"workers.evaluators": 0})
+    trainer = fork_trainer(lab, settings | slow | {"workers.evaluators": 0})
     trainer.wait_until(lambda: lab.latest("updates") > 4)
     workers = trainer.workers()
     trainer.send_signal(signal.SIGTERM)
@@ -55,7 +56,7 @@ def test_an_interrupted_deterministic_run_ends_on_the_digest_of_an_unbroken_inli
 
 def test_a_second_ctrl_c_exits_at_once(lab):
     slow_save = "import time, numpy; numpy.savez = lambda *_, **__: [print('saving', flush=True), time.sleep(3600)]"
-    trainer = lab.train({"workers.collectors": 0, "workers.evaluators": 0}, preamble=slow_save)
+    trainer = fork_trainer(lab, {"workers.collectors": 0, "workers.evaluators": 0}, preamble=slow_save)
     trainer.wait_for("saving")
     wait_until(lambda: trainer.send_signal(signal.SIGINT) or trainer.poll() is not None, 10)
     trainer.finish(128 + signal.SIGINT)
@@ -63,17 +64,19 @@ def test_a_second_ctrl_c_exits_at_once(lab):
 
 def test_a_killed_run_closes_its_tasks_and_resumes_past_half_written_and_damaged_files(lab, caplog):
     settings = SAVING | with_simulators(lab)
-    trainer = lab.train(settings)
+    trainer = fork_trainer(lab, settings)
     lab.wait_for_progress(trainer)
     trainer.wait_until(lambda: lab.latest("env_steps") > 1200)
     workers = trainer.workers()
-    workers[0].suspend()  # even a frozen worker has to go
+    workers[0].suspend()  # even a frozen worker must end with its trainer
     assert open_tasks(lab)
     trainer.kill()
     wait_until(lambda: not any(map(is_alive, workers)), 10)
     assert not open_tasks(lab)
 
-    used, best, logged = lab.latest("version"), read_checkpoint(lab.best).evaluation, lab.metrics()
+    used = lab.latest("version")
+    best = read_checkpoint(lab.best).evaluation
+    logged = lab.metrics()
     *_, before, newest = sorted((lab.run / "resume").glob("state-*.npz"))
     content = bytearray(newest.read_bytes())
     content[content.index(b"replay.0") + 300] ^= 1
@@ -81,7 +84,8 @@ def test_a_killed_run_closes_its_tasks_and_resumes_past_half_written_and_damaged
     for log in ("metrics.jsonl", "evaluations.jsonl"):
         with (lab.run / log).open("a") as file:
             file.write('{"version": 12')
-    scored, steps = len(lab.evaluations()), saved_steps(before)
+    scored = len(lab.evaluations())
+    steps = saved_steps(before)
 
     def until_a_worse_score(world):
         yield lambda: any(row["return"] < best.mean_return for row in lab.evaluations()[scored + 1 :])
@@ -90,7 +94,8 @@ def test_a_killed_run_closes_its_tasks_and_resumes_past_half_written_and_damaged
     simulate(lab, settings | {"sac.target_entropy": 0.6, "sac.actor_learning_rate": 10.0}, until_a_worse_score)
     assert f"resuming from {steps:,} steps" in caplog.text
     assert f"{newest.name} is damaged" in caplog.text
-    rows, undone = lab.evaluations(), read_rows(lab.run / "metrics-undone.jsonl")
+    rows = lab.evaluations()
+    undone = read_rows(lab.run / "metrics-undone.jsonl")
     assert min(row["version"] for row in rows[scored + 1 :]) > used
     assert read_checkpoint(lab.best).evaluation.mean_return == max(row["return"] for row in rows)
     assert len(list((lab.run / "resume").glob("state-*"))) == 2
@@ -105,7 +110,7 @@ def test_a_disk_that_takes_no_more_gives_a_clear_error_and_leaves_files_whole_an
     import resource
 
     settings = SAVING | with_simulators(lab) | {"network.hidden": [128, 128]}
-    trainer = lab.train(settings)
+    trainer = fork_trainer(lab, settings)
     lab.wait_for_progress(trainer)
     resource.prlimit(trainer.pid, resource.RLIMIT_FSIZE, (50_000, 50_000))  # writes fail part of the way through
     output = trainer.finish(1).output

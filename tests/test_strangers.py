@@ -1,4 +1,4 @@
-"""Wrong keys, other versions and bad messages, sent to a real trainer."""
+"""A real trainer refuses wrong keys, other versions and bad messages."""
 
 import json
 import socketserver
@@ -10,6 +10,7 @@ import numpy as np
 import psutil
 import pytest
 import zmq
+from forking import fork_trainer
 from msgspec.structs import replace
 
 from helpers import ENDLESS, assert_earns_its_score
@@ -39,7 +40,7 @@ def with_connection(lab, **changes):
 
 @pytest.mark.libraries
 def test_only_holders_of_the_keys_get_in_and_the_keys_stay_in_their_files(lab):
-    trainer = lab.train(ENDLESS)
+    trainer = fork_trainer(lab, ENDLESS)
     lab.wait_for_progress(trainer)
     connection = json.loads((lab.run / "connection.json").read_text())
 
@@ -57,8 +58,8 @@ def test_only_holders_of_the_keys_get_in_and_the_keys_stay_in_their_files(lab):
         plain.send_multipart(codec.encode(Request("", "stranger", 1, None, Hello("collect"))))
         assert not plain.poll(500)
 
-    listening = [one for one in psutil.Process(trainer.pid).net_connections() if one.status == "LISTEN"]
-    assert [one.laddr.ip for one in listening] == ["127.0.0.1"]
+    listening = [socket for socket in psutil.Process(trainer.pid).net_connections() if socket.status == "LISTEN"]
+    assert [socket.laddr.ip for socket in listening] == ["127.0.0.1"]
     commands = [" ".join(worker.cmdline()).encode() for worker in trainer.workers()]
     trainer.terminate()
     trainer.wait()
@@ -72,7 +73,7 @@ def test_only_holders_of_the_keys_get_in_and_the_keys_stay_in_their_files(lab):
 
 def test_a_worker_with_other_versions_code_or_protocol_is_told_so(lab, monkeypatch):
     settings = {"tasks": ["reach-v3"], "sac.objective": "own_parts:Cautious"}
-    trainer = lab.train(settings | {"workers.collectors": 0, "workers.evaluators": 0})
+    trainer = fork_trainer(lab, settings | {"workers.collectors": 0, "workers.evaluators": 0})
 
     def refusal(target, value):
         with monkeypatch.context() as patch, closing(Client(lab.run, "collect")) as client:
@@ -92,7 +93,8 @@ def test_a_worker_with_other_versions_code_or_protocol_is_told_so(lab, monkeypat
 
 
 def test_a_port_forward_with_nothing_behind_it_is_waited_out_and_the_keys_are_not_blamed(lab):
-    with socketserver.TCPServer(("127.0.0.1", 0), socketserver.BaseRequestHandler) as forward:  # accepts, and closes
+    # It accepts and closes at once.
+    with socketserver.TCPServer(("127.0.0.1", 0), socketserver.BaseRequestHandler) as forward:
         threading.Thread(target=forward.serve_forever, daemon=True).start()
         keys = {"trainer_key": public_key(new_secret()), "worker_secret": new_secret()}
         (lab.folder / "copy.json").write_text(
@@ -104,7 +106,7 @@ def test_a_port_forward_with_nothing_behind_it_is_waited_out_and_the_keys_are_no
 
 
 def test_bad_messages_are_dropped_and_counted_and_a_resent_chunk_counts_once(lab):
-    trainer = lab.train(ENDLESS | {"workers.collectors": 0})
+    trainer = fork_trainer(lab, ENDLESS | {"workers.collectors": 0})
     bad = [
         chunk(replace(GOOD, numbers=np.full((3, 2), np.nan, "f"))),
         chunk(replace(GOOD, rewards=np.full(2, np.inf, "f"))),
@@ -140,7 +142,7 @@ def test_bad_messages_are_dropped_and_counted_and_a_resent_chunk_counts_once(lab
 
 
 def test_an_evaluator_that_scored_other_weights_is_refused(lab):
-    trainer = lab.train({"workers.evaluators": 0})
+    trainer = fork_trainer(lab, {"workers.evaluators": 0})
     with closing(Client(lab.run, "evaluate")) as client:
         assert client.join()
         while not isinstance(job := client.ask(Poll()), Evaluate):

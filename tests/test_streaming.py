@@ -12,7 +12,7 @@ from simulation import simulate
 LONG = {"tasks": [toy("a", "Counting", length=100)], "workers.turn_steps": 30, "workers.chunk_episodes": 1}
 
 
-def test_a_long_episode_reaches_replay_piece_by_piece_with_no_step_lost_or_doubled(tmp_path):
+def test_a_long_episode_reaches_replay_in_slices_with_no_step_lost_or_doubled(tmp_path):
     config = toy_config(LONG)
     collect, policy = Collector(config, EnvPool(config), lambda: None), Policy(fresh_snapshot(config))
     chunks, learner = [collect(work((0,)), policy) for _ in range(5)], learner_of(LONG)
@@ -54,5 +54,8 @@ def test_a_budget_is_met_to_the_step_by_any_number_of_collectors(lab, settings):
 @pytest.mark.parametrize(("inline", "updates"), [(False, 0.25), (True, 0.05)])
 def test_a_learner_makes_spare_updates_while_it_waits_and_never_keeps_a_collector_waiting(lab, inline, updates):
     settings = {"train.spare_updates_per_step": 0.2, "train.total_steps": 500}
-    lab.inline(settings).finish() if inline else simulate(lab, settings)
+    if inline:
+        lab.inline(settings).finish()
+    else:
+        simulate(lab, settings)
     assert lab.latest("updates") == pytest.approx(400 * updates, abs=6)

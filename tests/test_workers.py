@@ -1,8 +1,9 @@
-"""Workers as real processes: ones that die, hang, pause or come from outside."""
+"""Workers that are real processes, and that die, hang, pause or join from outside."""
 
 from contextlib import suppress
 
 import psutil
+from forking import fork_trainer
 
 from helpers import ENDLESS, assert_earns_its_score, is_alive, toy
 from mtsac.wire.client import Client
@@ -12,8 +13,8 @@ OUTSIDE = {"workers.collectors": 0, "workers.evaluators": 0}
 
 
 def niceness_asked(worker):
-    """Return by how much the trainer has told a worker to lower its priority, whatever the tests' own is."""
-    with suppress(psutil.Error, StopIteration):  # it has just ended, or not begun
+    """Return the niceness that a worker's command line asks for, which does not depend on the tests' own niceness."""
+    with suppress(psutil.Error, StopIteration):  # the process has just ended, or has not begun
         return next(int(word.removeprefix("--nice=")) for word in worker.cmdline() if word.startswith("--nice="))
     return -1
 
@@ -22,7 +23,7 @@ def test_workers_that_die_or_hang_are_replaced_at_the_same_priority(lab):
     trigger = lab.folder / "hang now"
     tasks = [toy("a", "Faulty", fault="hang", delay=0.003, trigger=str(trigger))]
     settings = {"tasks": tasks, "workers.timeout_seconds": 4, "workers.collectors": 2}
-    trainer = lab.train(ENDLESS | settings, SLURM_CPUS_PER_TASK="2")
+    trainer = fork_trainer(lab, ENDLESS | settings, SLURM_CPUS_PER_TASK="2")
 
     def priorities():  # the evaluator, and a collector beyond the free CPUs, run in the background
         return sorted(map(niceness_asked, trainer.workers()))
@@ -41,7 +42,7 @@ def test_workers_that_die_or_hang_are_replaced_at_the_same_priority(lab):
 
 
 def test_collectors_yield_to_scores_whose_cost_is_bounded(lab):
-    trainer = lab.train(ENDLESS | {"workers.collectors": 2, "eval.step_share": 0.1}, SLURM_CPUS_PER_TASK="2")
+    trainer = fork_trainer(lab, ENDLESS | {"workers.collectors": 2, "eval.step_share": 0.1}, SLURM_CPUS_PER_TASK="2")
     trainer.wait_until(lambda: lab.latest("collectors") == 2 and lab.latest("evaluators"))
     nice = [sorted(map(niceness_asked, trainer.workers(role))) for role in ("collect", "evaluate")]
     assert nice == [[8, 16], [2]]
@@ -50,16 +51,18 @@ def test_collectors_yield_to_scores_whose_cost_is_bounded(lab):
 def test_a_paused_worker_costs_no_memory_and_wakes_to_the_newest_version(lab):
     big = {"network.hidden": [512, 512], "network.critic_hidden": [8], "sac.batch_size": 4, "train.publish_every": 1}
     quiet = {"workers.evaluators": 0, "eval.every_steps": 10**9, "train.max_debt": 2, "tasks": [toy("a", length=20)]}
-    trainer = lab.train(ENDLESS | big | quiet)
+    unlimited = "import mtsac.service.coordinator as coordinator; coordinator.WEIGHT_BYTES_PER_SECOND = 1e12"
+    trainer = fork_trainer(lab, ENDLESS | big | quiet, preamble=unlimited)
     paused = Client(lab.run, "collect")
     assert paused.join()
-    paused.send(Poll())  # and does not read the answer
+    paused.send(Poll())  # it does not read the answer
 
     def memory_at(version):
         trainer.wait_until(lambda: lab.latest("version") >= version)
         return psutil.Process(trainer.pid).memory_info().rss
 
-    before, first = memory_at(20), lab.latest("version")
+    before = memory_at(20)
+    first = lab.latest("version")
     assert memory_at(first + 60) - before < 40e6  # a queue of those snapshots would be 63 MB
     newest = lab.latest("version")
     paused.receive()
@@ -72,9 +75,10 @@ def test_a_paused_worker_costs_no_memory_and_wakes_to_the_newest_version(lab):
 def test_outside_workers_start_first_outlive_a_restart_and_exit_0_at_the_end(lab):
     collector = lab.worker("collect")
     collector.wait_for("waiting for")
-    trainer = lab.train(ENDLESS | OUTSIDE | {"train.save_every_seconds": 0.5})
+    trainer = fork_trainer(lab, ENDLESS | OUTSIDE | {"train.save_every_seconds": 0.5})
     trainer.wait_until((lab.run / "connection.json").exists)
-    (copy := lab.folder / "copied.json").write_bytes((lab.run / "connection.json").read_bytes())
+    copy = lab.folder / "copied.json"
+    copy.write_bytes((lab.run / "connection.json").read_bytes())
     evaluator = lab.worker("evaluate", connect=copy)
     lab.wait_for_progress(trainer)
     trainer.kill()

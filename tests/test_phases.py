@@ -1,4 +1,4 @@
-"""`collect`: held-out tasks, sequences, and tasks that join a run."""
+"""A task's `collect` key: held-out tasks, sequences of phases, and tasks that join a run on a resume."""
 
 import csv
 
@@ -15,8 +15,10 @@ from mtsac.service.pacing import Balance, TaskPhases
 from mtsac.store.checkpoint import read_checkpoint
 from mtsac.store.logs import write_rows
 from mtsac.store.run_folder import RunFolder
+from simulation import simulate
 
-LEFT, RIGHT = toy("left", goal=-0.5, flag="success"), toy("right", goal=0.5, flag="success")
+LEFT = toy("left", goal=-0.5, flag="success")
+RIGHT = toy("right", goal=0.5, flag="success")
 QUICK = {"train.updates_per_step": 0.2, "train.total_steps": 2000}
 SEEN = np.float32([1, 1])
 
@@ -51,7 +53,8 @@ def test_a_held_out_task_is_scored_apart_by_its_stand_in_and_never_trained(lab):
 
 
 def test_a_held_out_tasks_episodes_are_never_taken_for_demonstrations_of_another(lab):
-    file, data = write_toy_checkpoint(lab.folder / "policy"), lab.folder / "data"
+    file = write_toy_checkpoint(lab.folder / "policy")
+    data = lab.folder / "data"
     options = "--episodes", 1, "--task", "right", "--trust-imports"
     lab.call("collectors.record", "--checkpoint", file, "--out", data, *options).finish()
     settings = {"tasks": [LEFT, RIGHT | {"collect": False, "as": "left"}], "demonstrations": [str(data)]}
@@ -59,7 +62,8 @@ def test_a_held_out_tasks_episodes_are_never_taken_for_demonstrations_of_another
 
 
 def test_init_from_keeps_the_head_of_a_listed_task_and_names_those_that_it_drops(lab):
-    parent, new = lab.folder / "parent", toy("new", goal=0.0)
+    parent = lab.folder / "parent"
+    new = toy("new", goal=0.0)
     lab.inline(QUICK | {"tasks": [LEFT, RIGHT]}, run=parent).finish()
     borrowed = toy("twin", goal=-0.5) | {"collect": False, "as": "left"}
     for name, kept in (("left", LEFT | {"collect": False}), ("twin", borrowed)):
@@ -77,9 +81,9 @@ def test_init_from_keeps_the_head_of_a_listed_task_and_names_those_that_it_drops
     assert "has no head 'new'" in unknown.output
 
 
-def test_tasks_are_collected_in_their_turns_only_and_the_report_has_what_was_forgotten(lab):
+def test_tasks_are_collected_in_their_phases_only_and_the_report_has_what_was_forgotten(lab):
     tasks = [LEFT | {"collect": [0, 705]}, RIGHT | {"collect": [705, 1500]}]
-    lab.train({"tasks": tasks, "workers.collectors": 2}).finish()
+    simulate(lab, {"tasks": tasks, "workers.collectors": 2})
     assert {name: task["steps"] for name, task in lab.latest("tasks").items()} == {"left": 705, "right": 795}
     assert all(not row["tasks"]["right"]["steps"] for row in lab.metrics() if row["env_steps"] <= 705)
     scores = {row["env_steps"]: row["tasks"]["left"]["success"] for row in lab.evaluations()}
@@ -91,9 +95,10 @@ def test_tasks_are_collected_in_their_turns_only_and_the_report_has_what_was_for
     assert float(mean["final"]) == lab.evaluations()[-1]["success"]
 
 
-def test_after_its_turn_the_actor_is_held_to_what_it_did_then_whatever_the_critics_say():
+def test_after_its_phase_the_actor_is_held_to_what_it_did_then_whatever_the_critics_say():
     learner = learner_of({"tasks": [LEFT | {"collect": [0, 9]}, RIGHT], "sac.critic_learning_rate": 0.01})
-    rng, features = np.random.default_rng(0), np.ones((501, 2), "f")
+    rng = np.random.default_rng(0)
+    features = np.ones((501, 2), "f")
     actions = rng.uniform(-1, 1, (500, 1)).astype("f")
     learner.replay.add(
         Trajectories.join([Trajectory(task, features, actions, actions[:, 0], False) for task in (0, 1)])
@@ -109,11 +114,12 @@ def test_after_its_turn_the_actor_is_held_to_what_it_did_then_whatever_the_criti
         learner.learn(2)
     held, free = decisions() - before
     assert abs(held) < 0.15 < 0.4 < free
-    (again := learner_of({"tasks": [LEFT, RIGHT]})).restore(learner.state())
+    again = learner_of({"tasks": [LEFT, RIGHT]})
+    again.restore(learner.state())
     assert (again.replay.tensors["steps"][0, :500, 0].numpy() == actions[:, 0]).all()
 
 
-def test_forgetting_is_the_score_after_a_turn_less_the_last(lab):
+def test_forgetting_is_the_score_after_a_phase_less_the_last(lab):
     tasks = [toy("a", "Steady", terminal=True) | {"collect": [0, 100]}, toy("b") | {"collect": [100, 200]}]
     lab.inline({"tasks": tasks, "train.total_steps": 200}).finish()
     rows = lab.evaluations()
@@ -124,14 +130,14 @@ def test_forgetting_is_the_score_after_a_turn_less_the_last(lab):
         assert [float(row["forgetting"]) for row in csv.DictReader(sheet)] == [3.0, 0.0, 1.5]
 
 
-def test_each_turn_has_the_whole_schedule_and_earlier_tasks_a_third_of_a_batch():
+def test_each_phase_has_the_whole_schedule_and_earlier_tasks_a_third_of_a_batch():
     ends = [0, 100], [100, 500], [500, 1500]
-    turns = TaskPhases(toy_config({"tasks": [toy(str(turn)) | {"collect": turn} for turn in ends]}))
-    assert [turns.progress(steps) for steps in (50, 100, 400, 750, 1500)] == [0.5, 0.0, 0.75, 0.25, 1.0]
-    assert [turns.batch_shares(steps, [1, 1, 2]) for steps in (0, 100, 500)] == [[1, 0, 0], [0.5, 1, 0], [0.5, 0.5, 2]]
+    phases = TaskPhases(toy_config({"tasks": [toy(str(phase)) | {"collect": phase} for phase in ends]}))
+    assert [phases.progress(steps) for steps in (50, 100, 400, 750, 1500)] == [0.5, 0.0, 0.75, 0.25, 1.0]
+    assert [phases.batch_shares(steps, [1, 1, 2]) for steps in (0, 100, 500)] == [[1, 0, 0], [0.5, 1, 0], [0.5, 0.5, 2]]
 
 
-def test_a_task_whose_turn_begins_is_owed_nothing_for_the_time_before():
+def test_a_task_whose_phase_begins_is_owed_nothing_for_the_time_before():
     balance = Balance(2, by_success=False)
     assert balance.draw(50, among=[0]) == (0,) * 50
     assert sorted(balance.draw(10, among=[0, 1])) == [0] * 5 + [1] * 5
@@ -142,7 +148,9 @@ def test_a_task_whose_turn_begins_is_owed_nothing_for_the_time_before():
 )
 def test_a_task_joins_on_a_resume_with_all_else_kept_and_no_earlier_score_competes(lab, more):
     lab.inline(more | {"tasks": [LEFT], "train.total_steps": 600}).finish()
-    before, old, updates = state_of(lab.run), mtsac.load_policy(lab.final), lab.latest("updates")
+    before = state_of(lab.run)
+    old = mtsac.load_policy(lab.final)
+    updates = lab.latest("updates")
     assert "spent its budget" in lab.inline(more | {"tasks": [LEFT, RIGHT], "train.total_steps": 600}).finish(2).output
     lab.inline(more | {"tasks": [LEFT, RIGHT], "train.total_steps": 1000, "eval.keep_top": 9}).finish()
     assert all(list(row["tasks"]) == ["left", "right"] for row in lab.evaluations())
@@ -156,8 +164,9 @@ def test_a_task_joins_on_a_resume_with_all_else_kept_and_no_earlier_score_compet
     assert_earns_its_score(lab.best)
 
 
-def test_a_sequence_grows_by_a_turn_on_a_resume(lab):
-    first, second = LEFT | {"collect": [0, 300]}, RIGHT | {"collect": [300, 500]}
+def test_a_sequence_grows_by_a_phase_on_a_resume(lab):
+    first = LEFT | {"collect": [0, 300]}
+    second = RIGHT | {"collect": [300, 500]}
     settings = {key: value for key, value in toy_settings().items() if key != "train.total_steps"}
     for tasks in ([first], [first, second]):
         mtsac.run(mtsac.load_config(settings | {"tasks": tasks}), lab.run, inline=True)
@@ -191,10 +200,10 @@ def test_a_task_that_cannot_join_changes_nothing(lab, tasks, said):
         ([LEFT, toy("wide", shape=[5]) | {"collect": False, "as": "left"}], "cannot act as 'left'"),
     ],
 )
-def test_turns_that_cannot_work_are_refused(lab, tasks, said):
+def test_phases_that_cannot_work_are_refused(lab, tasks, said):
     assert said in lab.inline({"tasks": tasks}).finish(2).output
 
 
-def test_steps_may_be_written_as_floats_and_a_turn_may_have_no_end():
+def test_steps_may_be_written_as_floats_and_a_phase_may_have_no_end():
     config = toy_config({"tasks": [LEFT | {"collect": [0, 1e3]}, RIGHT | {"collect": ["5e2", None]}]})
     assert [task.collect for task in config.tasks] == [(0, 1000), (500, None)]
