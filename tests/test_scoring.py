@@ -47,15 +47,15 @@ def test_a_score_that_may_end_the_run_gets_more_evaluators_and_training_does_not
     def script(world):
         yield lambda: isinstance(work := world.work_of("evaluate-0"), Evaluate) and work.plan.episodes == 7
         world.frozen |= {"evaluate-0", "evaluate-1"}
-        yield world.after(1)
+        yield world.after(0.3)
         steps = lab.latest("env_steps")
-        yield world.after(2)
+        yield world.after(0.5)
         assert (lab.latest("env_steps") > steps, "evaluate-1" in world.workers) == (True, True)
         world.stop()
 
     monkeypatch.setattr("mtsac.service.coordinator.usable_cpus", lambda: 3)
     settings = {"tasks": [{"suite": "own_parts:EasyFirst"}], "train.stop_at": 0.9, "train.total_steps": 10**6}
-    simulate(lab, settings | {"eval.every_steps": 100, "log.every_seconds": 0.5, "workers.collectors": 2}, script)
+    simulate(lab, settings | {"eval.every_steps": 100, "log.every_seconds": 0.1, "workers.collectors": 2}, script)
 
 
 def test_the_average_weighs_each_version_by_the_updates_that_led_to_it():

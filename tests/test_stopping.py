@@ -5,6 +5,7 @@ import signal
 import sys
 
 import numpy as np
+import psutil
 import pytest
 from forking import fork_trainer
 
@@ -15,6 +16,19 @@ from odd_tasks import odd
 from simulation import simulate
 
 SAVING = ENDLESS | {"train.save_every_seconds": 0.5}
+# Code for the trainer's process, which then freezes itself once, while a round's work is with the collectors.
+FREEZE_IN_MID_ROUND = """
+import os, signal
+from mtsac.service.coordinator import LockStep
+usual = LockStep.assign
+def assign(schedule, *arguments):
+    work = usual(schedule, *arguments)
+    if work and schedule.training.pacing.steps >= 400:
+        LockStep.assign = usual
+        os.kill(os.getpid(), signal.SIGSTOP)
+    return work
+LockStep.assign = assign
+"""
 
 
 def newest_state(lab):
@@ -37,19 +51,21 @@ def open_tasks(lab):
 @pytest.mark.parametrize("algorithm", ["sac", "a3c"])
 def test_an_interrupted_deterministic_run_ends_on_the_digest_of_an_unbroken_inline_one(lab, algorithm):
     """The digest would change if the resume left anything out or did it twice, or if timing mattered."""
-    settings = {"algorithm": algorithm, "train.deterministic": True, "train.total_steps": 1600}
+    settings = {"algorithm": algorithm, "train.deterministic": True, "train.total_steps": 800}
     settings |= {"train.final_learning_rate": 0.1, "workers.collectors": 2, "eval.every_steps": 10**6}
-    slow = {"tasks": [toy("a", delay=0.004), toy("b", goal=0.0)]}
-    trainer = fork_trainer(lab, settings | slow | {"workers.evaluators": 0})
-    trainer.wait_until(lambda: lab.latest("updates") > 4)
+    settings |= {"tasks": [toy("a"), toy("b", goal=0.0)]}
+    trainer = fork_trainer(lab, settings | {"workers.evaluators": 0}, preamble=FREEZE_IN_MID_ROUND)
+    trainer.wait_until(lambda: psutil.Process(trainer.pid).status() == psutil.STATUS_STOPPED)
     workers = trainer.workers()
     trainer.send_signal(signal.SIGTERM)
+    trainer.send_signal(signal.SIGCONT)
     assert "resumes it" in trainer.finish(128 + signal.SIGTERM).output
     assert (len(workers), any(map(is_alive, workers)), lab.final.exists()) == (2, False, False)
-    assert saved_steps(newest_state(lab)) == lab.latest("env_steps")
+    assert saved_steps(newest_state(lab)) == lab.latest("env_steps") < 800
+    assert lab.latest("updates") > 4
 
-    assert "resuming from" in lab.inline(settings | slow).finish().output
-    lab.inline(settings | {"tasks": [toy("a"), toy("b", goal=0.0)]}, run=lab.folder / "unbroken").finish()
+    assert "resuming from" in lab.inline(settings).finish().output
+    lab.inline(settings, run=lab.folder / "unbroken").finish()
     digests = {read_checkpoint(run / "final.safetensors").snapshot.digest for run in (lab.run, lab.folder / "unbroken")}
     assert len(digests) == 1
 
