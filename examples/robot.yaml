@@ -1,4 +1,4 @@
-# gym-hil's pick, as a task that lives in examples/robot.py.
+# A simulated arm picks up a cube. The task is external: the loop in examples/robot.py plays its episodes.
 tasks:
   - name: pick
     external:

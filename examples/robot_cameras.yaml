@@ -1,4 +1,5 @@
-# gym-hil's pick from its two cameras, with no word of where the cube is: python examples/robot.py RUN_DIR --cameras
+# The task of robot.yaml, with two cameras in place of the cube's position.
+# Start its loop with: python examples/robot.py RUN_DIR --cameras
 tasks:
   - name: pick
     external:
@@ -9,6 +10,6 @@ tasks:
         wrist: {shape: [64, 64, 3], dtype: uint8}
       action: {shape: [4], low: -1, high: 1}
       max_steps: 100
-algorithm: imitation  # of the demonstrations and corrections
+algorithm: imitation  # learn from the demonstrations and corrections, and not from rewards
 train:
   total_steps: 7500

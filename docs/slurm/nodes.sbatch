@@ -1,7 +1,8 @@
 #!/usr/bin/env bash
-# The trainer and its evaluators on the first node, and a collector on each CPU of the others. RUN_DIR must be shared.
+# Trains one run on several nodes. The first node has the trainer and its evaluators, and every other node has a
+# collector on each CPU. All nodes must see RUN_DIR. Activate the virtualenv that has mtsac, and submit it:
 #   sbatch docs/slurm/nodes.sbatch CONFIG RUN_DIR [--set KEY=VALUE]...
-# For A3C, set WORKER=gradients in the environment.
+# For A3C, set the environment variable WORKER=gradients.
 #SBATCH --job-name=mtsac
 #SBATCH --nodes=3
 #SBATCH --ntasks-per-node=4
@@ -18,13 +19,14 @@ others=$((SLURM_JOB_NUM_NODES - 1))
 python -m mtsac.train --run-code --config "$config" --run-dir "$run" \
     --set workers.bind=0.0.0.0 --set workers.collectors=0 "$@" &
 trainer=$!
-# A step for each collector, started again if it fails, so that one crash takes no other with it.
+# Each collector is its own job step, and is restarted if it fails. So one crash does not end the other collectors.
 for ((index = 0; index < others * SLURM_NTASKS_PER_NODE; index++)); do
     until srun --relative=$((1 + index % others)) --nodes=1 --ntasks=1 --ntasks-per-node=1 --exact \
         python -m "collectors.${WORKER:-collect}" --connect "$run" --quiet; do sleep 10; done &
 done
 
-# USR1 comes a minute before the time limit. TERM comes with pre-emption, where Slurm requeues by itself, and scancel.
+# Slurm sends USR1 a minute before the time limit: the trainer saves and stops, and this script requeues the job.
+# Slurm sends TERM at scancel and at pre-emption: the trainer saves and stops, and after pre-emption Slurm requeues.
 trap 'requeue=1; kill -USR1 $trainer' USR1
 trap 'kill -TERM $trainer' TERM
 while kill -0 $trainer 2>/dev/null; do wait $trainer; done

@@ -1,5 +1,5 @@
 #!/usr/bin/env bash
-# One run for each seed. With the environment that has mtsac active:
+# Trains one run for each seed, as a job array. Activate the virtualenv that has mtsac, and submit it:
 #   sbatch docs/slurm/seeds.sbatch CONFIG RUNS_DIR [--set KEY=VALUE]...
 #SBATCH --job-name=mtsac
 #SBATCH --array=0-4
@@ -16,12 +16,13 @@ python -m mtsac.train --run-code --config "$config" --run-dir "$runs/seed-$SLURM
     --set "seed=$SLURM_ARRAY_TASK_ID" "$@" &
 trainer=$!
 
-# USR1 comes a minute before the time limit. TERM comes with pre-emption, where Slurm requeues by itself, and scancel.
+# Slurm sends USR1 a minute before the time limit: the trainer saves and stops, and this script requeues the job.
+# Slurm sends TERM at scancel and at pre-emption: the trainer saves and stops, and after pre-emption Slurm requeues.
 trap 'requeue=1; kill -USR1 $trainer' USR1
 trap 'kill -TERM $trainer' TERM
 while kill -0 $trainer 2>/dev/null; do wait $trainer; done
 wait $trainer
 status=$?
-# The last task's SLURM_JOB_ID is the whole array's.
+# Name this array task in full: the SLURM_JOB_ID of the last one stands for the whole array.
 if [[ $requeue && $status != 0 ]]; then scontrol requeue "${SLURM_ARRAY_JOB_ID}_$SLURM_ARRAY_TASK_ID"; fi
 exit $status
