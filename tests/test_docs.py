@@ -186,6 +186,7 @@ def test_the_comparison_guide_ends_with_a_table_of_its_methods(lab, installed):
     table = (lab.folder / "runs/idea/report/summary.tex").read_text()
     for method in ("SAC", "Ours"):
         assert re.search(rf"{method} & \\raggedright selected return & \\raggedright 2 & ", table)
+        assert best(lab, f"idea/{method}/seed-1", "return") > SWINGS_UP
     assert last_metrics(lab, "idea/Ours/seed-1")["critic_largest_weight"] > 1
 
 
@@ -283,7 +284,8 @@ def test_the_configuration_page_is_that_of_the_settings():
 def test_links_lead_somewhere(page):
     for file, anchor in re.findall(r"\]\((?!https:)([^)#]*)#?([^)]*)\)", page.read_text()):
         target = page.parent / file if file else page
-        assert target.exists()
+        assert target.exists(), file
         if anchor:
-            headings = re.findall(r"(?m)^#+ (.*)", target.read_text())
-            assert anchor in [re.sub(r"[^\w -]", "", heading.lower()).replace(" ", "-") for heading in headings]
+            prose = re.sub(r"(?ms)^```.*?^```", "", target.read_text())  # a comment in a program is no heading
+            headings = re.findall(r"(?m)^#+ (.*)", prose)
+            assert anchor in [re.sub(r"[^\w -]", "", heading.lower()).replace(" ", "-") for heading in headings], file
