@@ -163,12 +163,20 @@ def test_a_copied_config_remembers_which_of_its_values_are_defaults():
     assert settle(mtsac.load_config(replace(config, sac=replace(config.sac, discount=0.5)))).config.sac.discount == 0.5
 
 
-def test_a3cs_recipe_learns_a_toy_with_its_own_rates_and_networks(tmp_path):
-    """A user who stood still would earn 5, and the best earns 10. tests/test_learning.py has the other recipes."""
-    tasks = [toy("left", goal=-0.5, lean=0), toy("right", goal=0.5, lean=0)]
-    small = {"tasks": tasks, "train.total_steps": 6000, "eval.every_steps": 10**9, "eval.final_scores": False}
-    small |= {"eval.episodes": 2, "log.tensorboard": False}
-    assert mtsac.run(mtsac.load_config("a3c_pendulum.yaml", small), tmp_path, inline=True).best.mean_return > 7.5
+@pytest.mark.parametrize(
+    ("overrides", "learns"),
+    [({}, True), pytest.param({"a3c.discount": 0}, False, marks=pytest.mark.slow)],
+    ids=["learns", "needs later rewards"],
+)
+def test_a3cs_recipe_learns_a_task_whose_reward_is_delayed(tmp_path, overrides, learns):
+    """tests/test_learning.py has the same test for the off-policy recipes."""
+    goals = {"left": -0.6, "right": 0.6}
+    small = {"tasks": [toy(name, "Delayed", goal=goal) for name, goal in goals.items()], "train.total_steps": 6000}
+    small |= {"eval.episodes": 0, "log.tensorboard": False}
+    result = mtsac.run(mtsac.load_config("a3c_pendulum.yaml", small | overrides), tmp_path, inline=True)
+    policy = mtsac.load_policy(result.final_file, trust_imports=True)
+    largest_miss = max(abs(policy.episode(name)(np.full(1, 0.5)).item() - goal) for name, goal in goals.items())
+    assert (largest_miss < 0.3) == learns
 
 
 @pytest.mark.parametrize(
