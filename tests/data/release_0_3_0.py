@@ -329,7 +329,7 @@ ALGORITHMS = {
 for name, algorithm in ALGORITHMS.items():
     mtsac.run(mtsac.load_config(plain | algorithm), name, inline=True)
     assert last_row(f"{name}/metrics.jsonl")["updates"] > 0
-assert "model_surprise" in last_row("curious/metrics.jsonl") or "surprise" in last_row("curious/metrics.jsonl")
+assert "surprise" in last_row("curious/metrics.jsonl")
 assert int(Path("reset").read_text()) > 0
 
 # Tasks: a batch, a sequence with a held-out task, and a copy of a task for the user's own loop
