@@ -184,7 +184,7 @@ def _time_limits(traits: Mapping[str, TaskTraits]) -> list[int]:
 
 def _total_steps(recipe: Mapping[str, Any], steps_per_task: int) -> int:
     default = ENDLESS if recipe.get("train.max_minutes") else steps_per_task * count_collected(recipe["tasks"])
-    return int(recipe.get("train.total_steps", default))
+    return int(recipe.get("train.total_steps") or default)  # an offline run gets the schedule of a later online one
 
 
 def _clip(value: float, low: float, high: float) -> float:

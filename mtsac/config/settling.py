@@ -13,7 +13,7 @@ from mtsac.config.defaults import stated_settings
 from mtsac.config.idle import idle_settings_for_tasks
 from mtsac.config.loading import ConfigSource, load_config, resolve
 from mtsac.config.recipe_checks import check_overrides
-from mtsac.envs.checks import completed, goal_rule, undisturbed
+from mtsac.envs.checks import completed, goal_rule, require_task_for_hindsight, undisturbed
 from mtsac.envs.env import Environment
 from mtsac.envs.probe import TaskTraits
 from mtsac.envs.spaces import shared_spaces
@@ -79,7 +79,7 @@ def try_tasks(asked: Config, begun: Collection[str] = ()) -> TriedTasks:
         traits = {task.name: task_traits for task, task_traits in found}
         spaces = shared_spaces(tasks, traits, encodes=bool(asked.network.encoder))
         # A new run tries the goals under `sac.hindsight: 0` too, so that this override changes no other default.
-        tries_goals = asked.off_policy and not spaces.choices and bool(asked.sac.hindsight or not begun)
+        tries_goals = asked.off_policy and bool(asked.sac.hindsight or not begun)
         goal_rules = {
             index: goal_rule(suites[index], task, task_traits)
             for index, (task, task_traits) in enumerate(found)
@@ -91,11 +91,8 @@ def try_tasks(asked: Config, begun: Collection[str] = ()) -> TriedTasks:
 def settle_tried(asked: Config, tried: TriedTasks, begun: bool = False, inline: bool = False) -> Settled:
     """Compute the final defaults for tasks that have been made, and check the settings against those tasks."""
     stated = stated_settings(asked)
-    if stated.get("sac.hindsight") and not tried.goal_rules:
-        raise InputError(
-            "'sac.hindsight' needs a task with Gymnasium's goal interface: a Dict observation with achieved_goal and "
-            "desired_goal, and compute_reward. None of these has it."
-        )
+    if stated.get("sac.hindsight") and not begun:
+        require_task_for_hindsight(asked.task_names, tried.goal_rules)
     config = replace(asked, tasks=tried.tasks) if begun else _resolve_new_run(asked, tried, stated)
     _log_changed_defaults(asked, config)
     config = _limit_to_one_episode(replace(config, defaults={}), tried.traits, inline)

@@ -18,6 +18,8 @@ _PLAIN_SAC = {
     "metaworld.goals": "fixed",
     "train.balance": "even",
     "train.guided_share": 0.0,
+    "train.pushed_share": 0.0,
+    "sac.success_weight": 1.0,
     "train.final_learning_rate": 1.0,
     "sac.n_step": 1,
     "sac.actor_every": 1,

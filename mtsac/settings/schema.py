@@ -65,6 +65,7 @@ class External(Section, frozen=True):
     observation: dict[str, Any]  # one `DeclaredArray`, or one for each observation key
     action: DeclaredArray
     max_steps: EpisodeSteps
+    fps: Positive | None = None  # the control rate, in steps a second. Datasets are checked against it.
 
     @property
     def parts(self) -> dict[str, DeclaredArray]:
@@ -94,6 +95,8 @@ class Task(Section, frozen=True):
     unwrap: tuple[str, ...] | None = None  # the class names of the wrappers to remove
     keeps_state: bool | None = None  # an episode depends on earlier ones, so each scored one needs a new environment
     observation_keys: tuple[str, ...] | None = None  # the keys of a Dict observation, in the policy's order
+    # For each image that is not 8-bit: the values that become black and white.
+    image_ranges: dict[str, tuple[float, float]] | None = None
 
     @property
     def id(self) -> str:
@@ -124,7 +127,10 @@ class Task(Section, frozen=True):
 
 
 # The fields of a `Task` that a new run fills in by making the task.
-PROBED = "return_range", "success_at", "action_range", "unwrap", "keeps_state", "observation_keys", "external"
+PROBED = (
+    "return_range", "success_at", "action_range", "unwrap", "keeps_state", "observation_keys", "image_ranges",
+    "external",
+)  # fmt: skip
 
 
 def count_collected(tasks: Sequence[Task]) -> int:
@@ -143,6 +149,10 @@ class Source(Section, frozen=True):
     path: str | None = None
     task: str | None = None
     keys: dict[str, str | tuple[str, ...]] = field(default_factory=dict)
+    select: str | None = None  # one of the dataset's own tasks, or a named subset of its episodes
+    exclude: tuple[Count, ...] = ()  # episodes, as `mtsac episodes` numbers them
+    observed: Literal["before", "after"] | None = None  # whether a row's observation is from before its action
+    map: str | None = None  # a function from an `Episode` to an `Episode` or None, as module:callable
     scripted: Annotated[int, Meta(ge=1, le=10_000)] | None = None  # the number of episodes for each task
 
 
@@ -299,7 +309,11 @@ class TrainSettings(Section, frozen=True):
     """The section `train`: the budget, the pace of updates, exploration, and what a run starts from."""
 
     total_steps: Annotated[
-        Size, doc("The budget in simulator steps, summed over all tasks. Every step of a repeated action counts.")
+        Count,
+        doc(
+            "The budget in simulator steps, summed over all tasks. Every step of a repeated action counts. With 0, the "
+            "run trains offline: it makes `train.offline_updates` updates on its demonstrations, and ends."
+        ),
     ] = 100_000
     max_minutes: Annotated[
         Positive | None,
@@ -450,10 +464,19 @@ class TrainSettings(Section, frozen=True):
         """Return the number of updates that the budget in steps pays for, without spare updates."""
         return max(self.total_steps - self.warmup_steps, 0) * self.updates_per_step + self.offline_updates
 
-    def progress(self, steps: int, seconds: float) -> float:
-        """Return the share of the budget that is spent, from 0 to 1. Of the two budgets, the larger share counts."""
+    @property
+    def is_offline(self) -> bool:
+        """Return whether the run collects nothing, and learns from its demonstrations alone."""
+        return self.total_steps == 0
+
+    def progress(self, steps: int, seconds: float, updates: float = ENDLESS) -> float:
+        """Return the share of the budget that is spent, from 0 to 1. Of the two budgets, the larger share counts.
+
+        An offline run's budget is in updates, and not in steps.
+        """
+        share_of_work = updates / max(self.offline_updates, 1) if self.is_offline else steps / self.total_steps
         share_of_minutes = seconds / 60 / self.max_minutes if self.max_minutes else 0.0
-        return min(1.0, max(steps / self.total_steps, share_of_minutes))
+        return min(1.0, max(share_of_work, share_of_minutes))
 
     def learning_rate_share(self, progress: float) -> float:
         """Return the factor on every learning rate when the share `progress` of the budget is spent."""
@@ -867,6 +890,11 @@ class Config(Section, frozen=True, kw_only=True, omit_defaults=True):
     def simulated(self) -> list[int]:
         """Return the indices of the tasks that mtsac's own workers step."""
         return [index for index, task in enumerate(self.tasks) if not task.is_external]
+
+    @property
+    def is_scored(self) -> bool:
+        """Return whether versions get scores. An offline run has no loop and no hardware that could play them."""
+        return bool(self.eval.episodes) and not (self.train.is_offline and self.external)
 
     @property
     def scores_same_points(self) -> bool:
