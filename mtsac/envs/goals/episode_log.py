@@ -110,7 +110,8 @@ def copy_arrays(value: Any) -> Any:
         return value.copy()
     import optree  # here, since tasks without goals never need it
 
-    leaves, structure = optree.tree_flatten(dict(value) if isinstance(value, dict) else value)
+    tree: Any = dict(value) if isinstance(value, dict) else value  # optree would take a subclass of dict for a leaf
+    leaves, structure = optree.tree_flatten(tree)
     return structure.unflatten([leaf.copy() if isinstance(leaf, np.ndarray) else leaf for leaf in leaves])
 
 
