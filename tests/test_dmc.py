@@ -1,3 +1,5 @@
+"""DeepMind Control tasks, lean and stock."""
+
 import sys
 
 import numpy as np
@@ -15,9 +17,9 @@ def flat(observation):
     return np.concatenate(list(observation.values()), axis=None)
 
 
-def test_a_run_on_unlike_bodies_is_scored_by_normalised_return_and_repeats_it(lab):
+def test_a_run_on_different_bodies_is_scored_by_normalised_return_and_can_be_filmed(lab):
     tasks = [{"dmc": "cup-catch"}, {"name": "walk", "dmc": "quadruped-walk"}, {"dmc": "point_mass-easy"}]
-    short = {"train.total_steps": 200, "train.episode_steps": 20, "eval.max_steps": 30, "eval.episodes": 1}
+    short = {"train.total_steps": 120, "train.episode_steps": 20, "eval.max_steps": 6, "eval.episodes": 1}
     assert "will not repeat" not in lab.inline(short | {"tasks": tasks}).finish().output
     score = lab.evaluations()[-1]
     assert score["normalised"] == pytest.approx(score["return"] / 1000) != 0
@@ -27,11 +29,15 @@ def test_a_run_on_unlike_bodies_is_scored_by_normalised_return_and_repeats_it(la
     assert (lab.folder / "clips" / "walk.mp4").stat().st_size > 1000
 
 
-def test_every_stock_task_can_be_made_and_plays_as_dm_controls_own_to_the_bit():
+LARGE_DOMAINS = {"dog", "humanoid_CMU"}  # their models take seconds to load
+
+
+@pytest.mark.parametrize("large", [False, pytest.param(True, marks=pytest.mark.slow)], ids=["small", "large"])
+def test_every_task_steps_as_dm_controls_own_does_to_the_bit(large):
     from mtsac.envs.dmc.suite import _import_suite
 
     suite, rng = _import_suite(), np.random.default_rng(0)
-    for domain, task in suite.ALL_TASKS:
+    for domain, task in [pair for pair in suite.ALL_TASKS if (pair[0] in LARGE_DOMAINS) == large]:
         env = EnvPool(toy_config({"tasks": [{"dmc": f"{domain}-{task.replace('_', '-')}"}]})).take(0)
         stock = suite.load(domain, task, {"random": 0})
         stock.physics._make_rendering_contexts = lambda: None

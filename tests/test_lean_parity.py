@@ -1,4 +1,4 @@
-"""Lean stepping against Meta-World as it comes."""
+"""Lean stepping gives the same goals, observations and rewards as stock Meta-World."""
 
 import logging
 import pickle
@@ -14,7 +14,7 @@ from metaworld.types import Task
 from mtsac.envs.metaworld import env as metaworld_env
 from mtsac.envs.metaworld import lean
 from mtsac.envs.metaworld.env import MetaWorldEnv
-from mtsac.envs.metaworld.names import MT10, MT50
+from mtsac.envs.metaworld.names import BENCHMARKS, MT10, MT50
 from mtsac.records.scores import Start
 from mtsac.settings.schema import MetaWorldSettings
 
@@ -37,7 +37,7 @@ def expert(name):
 
 
 def assert_same_episode(stock, ours, name, goal, act, steps):
-    """Return whether it succeeded. It runs on for a little after that."""
+    """Compare an episode step by step, until a few steps after its first success. Return whether it succeeded."""
     observation = stock_reset(stock, lean.goals((name,), name, SEED, True)[goal])
     np.testing.assert_allclose(ours.reset(Start(SEED, goal)), observation, rtol=0, atol=1e-9)
     successes = 0
@@ -78,24 +78,28 @@ def official_goals(benchmark, name):
     return [pickle.loads(task.data)["rand_vec"] for task in benchmark.train_tasks if task.env_name == name]
 
 
-def test_mt10_has_the_official_goals():
-    benchmark = metaworld.MT10(seed=SEED)
-    for name in MT10:
-        np.testing.assert_array_equal(lean.goals(MT10, name, SEED, True), official_goals(benchmark, name))
+def test_a_task_has_all_fifty_of_its_official_goals():
+    benchmark = metaworld.MT1("push-v3", seed=SEED)
+    goals = lean.goals(("push-v3",), "push-v3", SEED, True)
+    np.testing.assert_array_equal(goals, official_goals(benchmark, "push-v3"))
 
 
-@pytest.mark.slow
-def test_all_fifty_tasks_draw_goals_as_stock_does(monkeypatch):
-    """One stream serves the list, so a draw too many or too few would shift every later task's goals."""
-    monkeypatch.setattr(metaworld, "_N_GOALS", 3)
-    monkeypatch.setattr(lean.goal_sets, "GOALS", 3)
-    benchmark = metaworld.MT50(seed=99)  # a seed of its own, since drawn goals are cached
-    for name in MT50:
-        np.testing.assert_array_equal(lean.goals(MT50, name, 99, True), official_goals(benchmark, name))
+@pytest.mark.parametrize(
+    ("benchmark_name", "goals"),
+    [("MT10", 3), pytest.param("MT10", 50, marks=pytest.mark.slow), pytest.param("MT50", 3, marks=pytest.mark.slow)],
+)
+def test_a_benchmarks_tasks_draw_goals_as_stock_does(monkeypatch, benchmark_name, goals):
+    """One generator serves all tasks, so a draw too many or too few would shift every later task's goals."""
+    monkeypatch.setattr(metaworld, "_N_GOALS", goals)
+    monkeypatch.setattr(lean.goal_sets, "GOALS", goals)
+    seed = 9900 + goals  # no other test uses it, since drawn goals are cached
+    benchmark, names = getattr(metaworld, benchmark_name)(seed=seed), BENCHMARKS[benchmark_name]
+    for name in names:
+        np.testing.assert_array_equal(lean.goals(names, name, seed, True), official_goals(benchmark, name))
 
 
 @pytest.mark.parametrize("name", MT10)
-def test_a_held_training_action_is_stocks_physics_and_then_one_full_step(name):
+def test_a_held_action_runs_stock_physics_and_is_observed_at_its_last_step(name):
     stock, ours = ALL_V3_ENVIRONMENTS[name](), MetaWorldEnv(name, (name,), MetaWorldSettings())
     observation, act = stock_reset(stock, lean.goals((name,), name, SEED, True)[0]), expert(name)
     ours.reset(Start(SEED, 0))

@@ -6,6 +6,7 @@ import pytest
 import mtsac
 from mtsac.store.checkpoint import read_checkpoint
 
+# For each shipped reference config: its number of tasks, its network family, its goals, and its episode length.
 REFERENCES = {
     "mt10_mtsac": (10, "mlp", "varied", 500),
     "mt10_mtmhsac": (10, "multihead", "varied", 500),
@@ -18,6 +19,7 @@ REFERENCES = {
 
 def test_a_run_ends_with_scores_that_a_users_own_loop_on_stock_meta_world_repeats(lab):
     settings = ["tasks=[drawer-close-v3]", "train.total_steps=6000", "eval.final_scores=true", "seed=2"]
+    settings += ["train.compile=false"]
     options = [word for setting in settings for word in ("--set", setting)]
     trainer = lab.call("mtsac.train", "--inline", "--config", "smoke.yaml", "--run-dir", lab.run, *options).finish()
     checkpoint, policy = read_checkpoint(lab.best), mtsac.load_policy(lab.best)
@@ -42,7 +44,7 @@ def test_a_run_ends_with_scores_that_a_users_own_loop_on_stock_meta_world_repeat
 
 @pytest.mark.parametrize("name", REFERENCES)
 def test_a_reference_config_trains_scores_and_saves(tmp_path, name):
-    """With its own networks and batch, on two of its tasks."""
+    """The run has the config's own networks, on two of its tasks, and makes one update."""
     full = mtsac.load_config(name)
     assert (len(full.tasks), full.network.family, full.metaworld.goals, full.train.episode_steps) == REFERENCES[name]
     assert (full.policy.action_repeat, full.policy.features, full.policy.normalize) == (1, "raw", False)
@@ -50,6 +52,7 @@ def test_a_reference_config_trains_scores_and_saves(tmp_path, name):
 
     steps = 2 * full.train.episode_steps
     short = {"train.total_steps": steps, "train.warmup_steps": steps - 50, "train.updates_per_step": 0.02}
+    short |= {"sac.batch_size": 64, "sac.replay_size": 2000, "train.compile": False}
     short |= {"tasks": full.task_names[:2], "workers": {"chunk_episodes": 2, "collectors": 1, "evaluators": 1}}
     short |= {"eval": {"episodes": 1, "max_steps": 20, "final_scores": False}, "log.tensorboard": False}
     result = mtsac.run(mtsac.load_config(name, short), tmp_path, inline=True)

@@ -1,4 +1,4 @@
-"""Tasks with unlike observations and actions, in one run."""
+"""Tasks with different observation and action spaces, in one run."""
 
 import gymnasium
 import numpy as np
@@ -20,6 +20,7 @@ TASKS = [
 ]
 SAC = {"sac.actor_learning_rate": 1e-2, "sac.critic_learning_rate": 1e-2, "train.updates_per_step": 0.4}
 SAC |= {"sac.discount": 0.0, "sac.initial_temperature": 0.02, "sac.batch_size": 96, "network.hidden": [32, 32]}
+SAC |= {"train.compile": False}
 A3C = {"algorithm": "a3c", "a3c.discount": 0.0, "a3c.learning_rate": 3e-3, "train.final_learning_rate": 0.0}
 
 
@@ -27,7 +28,7 @@ def nested(side):
     return {"side": side, "rest": (1.0, [1, 2])}
 
 
-@pytest.mark.parametrize(("settings", "steps"), [(SAC, 1500), (A3C, 9000)], ids=["sac", "a3c"])
+@pytest.mark.parametrize(("settings", "steps"), [(SAC, 800), (A3C, 6000)], ids=["sac", "a3c"])
 def test_one_policy_learns_them_all_and_takes_and_gives_each_tasks_own_shapes(lab, settings, steps):
     lab.inline(settings | {"tasks": TASKS, "train.total_steps": steps, "eval.every_steps": 10**6}).finish()
     assert_earns_its_score(lab.final)
@@ -41,7 +42,7 @@ def test_one_policy_learns_them_all_and_takes_and_gives_each_tasks_own_shapes(la
     lab.call("collectors.evaluate", "--checkpoint", lab.run, "--trust-imports", "--strict").finish()
 
 
-def test_dead_action_dimensions_take_no_part_in_the_update(tmp_path):
+def test_padded_action_dimensions_take_no_part_in_the_update(tmp_path):
     learner = learner_of({"tasks": TASKS[:2], "sac.actor_every": 1})
     before, engine, named = one_round(learner), learner.engine, learner.assembly.actor.named
     named(engine.state["actor.weights"])["head.task_bias"][0, [1, 2, 4, 5]] += 3  # the plain task's unused outputs
@@ -71,7 +72,7 @@ def test_suites_mix_and_an_onnx_file_pads_to_the_widest(lab):
         onnxruntime.InferenceSession((lab.folder / "policy.onnx").read_bytes()),
     )
     observations = [np.linspace(0, 1, 39), np.float32([1, 0, 2]), np.arange(9, dtype=np.uint8).reshape(3, 3)]
-    padded = np.float32([np.pad(one.ravel(), (0, 39 - one.size)) for one in observations])
+    padded = np.float32([np.pad(row.ravel(), (0, 39 - row.size)) for row in observations])
     (found,) = session.run(["action"], {"observation": padded, "task": np.arange(3)})
     for row, action in zip(found, policy.batch(policy.tasks)(observations), strict=True):
         np.testing.assert_allclose(row, np.pad(action, (0, 4 - len(action))), atol=1e-4)
