@@ -19,7 +19,6 @@ REFERENCES = {
 
 def test_a_run_ends_with_scores_that_a_users_own_loop_on_stock_meta_world_repeats(lab):
     settings = ["tasks=[drawer-close-v3]", "train.total_steps=6000", "eval.final_scores=true", "seed=2"]
-    settings += ["train.compile=false"]
     options = [word for setting in settings for word in ("--set", setting)]
     trainer = lab.call("mtsac.train", "--inline", "--config", "smoke.yaml", "--run-dir", lab.run, *options).finish()
     checkpoint, policy = read_checkpoint(lab.best), mtsac.load_policy(lab.best)
