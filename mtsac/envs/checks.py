@@ -7,7 +7,7 @@ import signal
 import sys
 import threading
 import warnings
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import ExitStack, closing, contextmanager, suppress
 from functools import partial
 
@@ -69,6 +69,18 @@ def goal_rule(suite: Suite, task: Task, traits: TaskTraits) -> GoalRule:
         (bounds,) = spaces_of(task, traits).tasks
         return find_goal_rule(partial(suite.build, task), suite.config.policy.action_repeat, bounds)
     return GoalRule().refused(reason)
+
+
+def require_task_for_hindsight(names: Sequence[str], rules: Mapping[int, GoalRule]) -> None:
+    """Refuse a stated `sac.hindsight` if no task can have hindsight. `rules` is keyed by the index into `names`."""
+    if not rules:
+        raise InputError(
+            "'sac.hindsight' needs a task with Gymnasium's goal interface: a Dict observation with achieved_goal and "
+            "desired_goal, and compute_reward. None of these has it."
+        )
+    if all(rule.refusal for rule in rules.values()):
+        reasons = "; ".join(f"task '{names[task]}' cannot have it: {rule.refusal}" for task, rule in rules.items())
+        raise InputError(f"'sac.hindsight' has no effect, since {reasons}. Remove it.")
 
 
 @contextmanager
