@@ -158,9 +158,8 @@ def _run_stages(opened: Run, code_copy: code.Copy, setup: Setup, stop: StopReque
         demonstrations = read_again(config, spec, settled.traits, goal_rules, changed_tasks, opened.earlier_help.given)
         config = with_new_reward_scale(config, opened.record.as_asked, settled.traits)
     has_default_replay_size = opened.stage is Stage.NEW and "sac.replay_size" not in stated_settings(opened.config)
-    config = fitted_replay(
-        config, spec, has_default_replay_size, max(demonstrations.rows.values(), default=0) if demonstrations else 0
-    )
+    demonstration_rows = max(demonstrations.rows.values(), default=0) if demonstrations else 0
+    config = fitted_replay(config, spec, has_default_replay_size, demonstration_rows)
     if opened.known_tasks and opened.known_tasks != config.task_names:
         _require_state_fits_new_tasks(opened, config, spec)
 
