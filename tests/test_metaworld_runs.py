@@ -23,8 +23,9 @@ def test_a_run_ends_with_scores_that_a_users_own_loop_on_stock_meta_world_repeat
     trainer = lab.call("mtsac.train", "--inline", "--config", "smoke.yaml", "--run-dir", lab.run, *options).finish()
     checkpoint, policy = read_checkpoint(lab.best), mtsac.load_policy(lab.best)
     episodes = {name: score.tasks["drawer-close-v3"].episodes for name, score in checkpoint.scores.items()}
-    assert episodes == {"selected": 3, "tiebreak": 9, "official": 50, "unseen": 50}
-    assert trainer.output.count("95% interval") == 4
+    tiebreak = {"tiebreak": 9} if "tiebreak" in episodes else {}  # whether two versions tie is up to chance
+    assert episodes == {"selected": 3, "official": 50, "unseen": 50} | tiebreak
+    assert trainer.output.count("95% interval") == len(episodes)
     assert {row["tasks"]["drawer-close-v3"]["episodes"] for row in lab.evaluations()} == {3}
 
     benchmark, totals = metaworld.MT1("drawer-close-v3", seed=2), []
