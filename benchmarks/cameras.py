@@ -1,7 +1,9 @@
-"""What cameras cost on one core: a frame beside stock Meta-World's, and a SAC update from pixels beside a peer's.
+"""Measures what cameras cost on one core.
 
-The updates have equal shapes and work: one 64 px image, the default encoder shared by actor and twin critics, 2 x 256,
-a batch of 64, the actor at every step, float32, sampling included. Only ours shifts its images.
+Drawing a frame is compared with stock Meta-World. A SAC update from pixels is compared with Stable-Baselines3.
+Both updates use one 64 px image, mtsac's default encoder shared by the actor and twin critics, two hidden layers of
+256 units, a batch of 64 and float32. Both step the actor at every update, and both times include sampling.
+Only mtsac also shifts its images at random.
 """
 
 import argparse
@@ -20,9 +22,16 @@ from benchmarks import measuring
 from benchmarks.measuring import Contender
 from benchmarks.update import compiled_updates
 
-SIDE, BATCH, HIDDEN, CODES, ROWS, UPDATES = 64, 64, [256, 256], 96, 10_000, 30
-TASK, CAMERA = "pick-place-v3", "corner2"
-_IMAGE, _ACTION = {"shape": [SIDE, SIDE, 3], "dtype": "uint8"}, {"shape": [4], "low": -1, "high": 1}
+SIDE = 64  # pixels
+BATCH = 64
+HIDDEN = [256, 256]
+ENCODER_OUTPUTS = 96
+ROWS = 10_000  # in replay
+UPDATES = 30  # that are timed together
+TASK = "pick-place-v3"
+CAMERA = "corner2"
+_IMAGE = {"shape": [SIDE, SIDE, 3], "dtype": "uint8"}
+_ACTION = {"shape": [4], "low": -1, "high": 1}
 FROM_PIXELS = {
     "tasks": [{"name": "pixels", "external": {"observation": _IMAGE, "action": _ACTION, "max_steps": 100}}],
     "network": {"family": "mlp", "layer_norm": False, "hidden": HIDDEN, "critic_hidden": HIDDEN},
@@ -35,9 +44,13 @@ FROM_PIXELS = {
 def measure(arguments: argparse.Namespace) -> dict[str, Any]:
     os.environ.update(MUJOCO_GL="egl", LP_NUM_THREADS="0")
     torch.set_num_threads(1)
-    frames = {"stock": _stock_frames(), "stock_look": _our_frames("stock", 2), "plain_look": _our_frames("plain", 100)}
+    frames = {
+        "stock": _stock_frames(),
+        "stock_look": _mtsac_frames("stock", 2),
+        "plain_look": _mtsac_frames("plain", 100),
+    }
     drawing = measuring.interleave(frames, arguments.rounds)
-    peers = {"stable_baselines3": _peers_updates()} if importlib.util.find_spec("stable_baselines3") else {}
+    peers = {"stable_baselines3": _stable_baselines3_updates()} if importlib.util.find_spec("stable_baselines3") else {}
     updating = measuring.interleave({"mtsac": compiled_updates(FROM_PIXELS, {}, UPDATES)} | peers, arguments.rounds)
     return {
         "frame_milliseconds": measuring.medians(drawing, 1e3),
@@ -53,34 +66,41 @@ def _stock_frames() -> Contender:
     env = lean.build(TASK, False, render_mode="rgb_array", camera_name=CAMERA, width=SIDE, height=SIDE)
     lean.reset_to(env, lean.goals((TASK,), TASK, 0, True)[0])
     env.render()
-    atexit.register(env.close)  # before the display that its first frame has opened is shut
+    atexit.register(env.close)  # This must run before the display is shut, which the first frame opened.
     return lambda: len([env.render() for _ in range(2)])
 
 
-def _our_frames(look: str, count: int) -> Contender:
+def _mtsac_frames(look: str, count: int) -> Contender:
     from mtsac.envs.metaworld import lean
     from mtsac.envs.metaworld.cameras import stage
 
-    lean.reset_to(env := lean.build(TASK, True), lean.goals((TASK,), TASK, 0, True)[0])
-    drawn = stage(env.fullpath, look, SIDE, SIDE)
-    return lambda: len([drawn.frames(env, lean.goal_marks(env), [CAMERA]) for _ in range(count)])
+    env = lean.build(TASK, True)
+    lean.reset_to(env, lean.goals((TASK,), TASK, 0, True)[0])
+    renderer = stage(env.fullpath, look, SIDE, SIDE)
+    return lambda: len([renderer.frames(env, lean.goal_marks(env), [CAMERA]) for _ in range(count)])
 
 
 class _Spaces(Env[Any, Any]):
-    observation_space, action_space = Box(0, 255, (3, SIDE, SIDE), np.uint8), Box(-1, 1, (4,))
+    """An environment that is never stepped. It only tells Stable-Baselines3 the spaces."""
+
+    observation_space = Box(0, 255, (3, SIDE, SIDE), np.uint8)
+    action_space = Box(-1, 1, (4,))
 
 
 class _Encoder(nn.Sequential):
-    features_dim = CODES
+    """The layers of mtsac's default encoder, as a feature extractor for Stable-Baselines3."""
+
+    features_dim = ENCODER_OUTPUTS
 
     def __init__(self, space: Box) -> None:
-        sizes = (3, 16, 4), (16, 32, 2), (32, 48, 2)
-        layers = [layer for a, b, side in sizes for layer in (nn.Conv2d(a, b, side, side), nn.ReLU())]
-        normalised = nn.LayerNorm(CODES, elementwise_affine=False), nn.Tanh()
-        super().__init__(*layers, nn.Flatten(), nn.Linear(48 * (SIDE // 16) ** 2, CODES), *normalised)
+        layers: list[nn.Module] = []
+        for inputs, outputs, kernel in ((3, 16, 4), (16, 32, 2), (32, 48, 2)):
+            layers += [nn.Conv2d(inputs, outputs, kernel, stride=kernel), nn.ReLU()]
+        normalised = nn.LayerNorm(ENCODER_OUTPUTS, elementwise_affine=False), nn.Tanh()
+        super().__init__(*layers, nn.Flatten(), nn.Linear(48 * (SIDE // 16) ** 2, ENCODER_OUTPUTS), *normalised)
 
 
-def _peers_updates() -> Contender:
+def _stable_baselines3_updates() -> Contender:
     from stable_baselines3 import SAC
     from stable_baselines3.common.logger import Logger
 

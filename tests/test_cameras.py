@@ -7,7 +7,6 @@ from unittest import mock
 import imageio_ffmpeg
 import numpy as np
 import onnxruntime
-import pytest
 
 import mtsac
 from collectors.evaluator import play_all
@@ -22,8 +21,8 @@ SEEING = {"tasks": ["reach-v3", "drawer-open-v3"], "metaworld.cameras": ["front"
 ACTION = np.float32([0.5, 1, -0.5, 1])
 
 
-def test_cameras_leave_the_task_as_it_is_and_show_each_instance_its_own_scene():
-    blind, seeing = (EnvPool(mtsac.load_config(one)) for one in ({"tasks": SEEING["tasks"]}, SEEING))
+def test_cameras_leave_the_task_as_it_is_and_show_each_environment_its_own_scene():
+    blind, seeing = EnvPool(mtsac.load_config({"tasks": SEEING["tasks"]})), EnvPool(mtsac.load_config(SEEING))
     starts = [(0, Start(0, 0)), (1, Start(0, 0)), (0, Start(0, 1))]
 
     def played(pool, chosen):
@@ -33,22 +32,22 @@ def test_cameras_leave_the_task_as_it_is_and_show_each_instance_its_own_scene():
 
     together = played(seeing, starts)
     np.testing.assert_array_equal(together[..., :39], played(blind, starts))
-    np.testing.assert_array_equal(together, np.concatenate([played(seeing, [one]) for one in starts], axis=1))
+    np.testing.assert_array_equal(together, np.concatenate([played(seeing, [start]) for start in starts], axis=1))
     assert len(np.unique(together[..., 43:].reshape(12, -1), axis=0)) == 12
 
 
-@pytest.mark.parametrize("task", ["reach-v3", "drawer-open-v3"])
-def test_the_stock_look_is_what_meta_world_draws(lab, task):
-    script = f"""
+def test_the_stock_look_is_what_meta_world_draws(lab):
+    script = """
 import numpy as np, mtsac
 from mtsac.envs.metaworld import lean
-cameras = {{"cameras": ["corner2"], "look": "stock", "image_size": 48, "goals": "fixed"}}
-ours = mtsac.make_task({{"tasks": ["{task}"], "metaworld": cameras}}, "{task}")
-stock = lean.build("{task}", False, render_mode="rgb_array", camera_name="corner2", width=48, height=48)
-lean.reset_to(stock, lean.goals(("{task}",), "{task}", 0, True)[0]), ours.reset(), stock.render()
-for _ in range(2):  # in turns, so each has to find its own context
-    stock.step(action := np.float32([1, 1, 0, 0]))
-    assert np.abs(ours.step(action)[0]["corner2"] - stock.render().astype(int)).mean() < 0.05
+cameras = {"cameras": ["corner2"], "look": "stock", "image_size": 48, "goals": "fixed"}
+for task in ("reach-v3", "drawer-open-v3"):
+    ours = mtsac.make_task({"tasks": [task], "metaworld": cameras}, task)
+    stock = lean.build(task, False, render_mode="rgb_array", camera_name="corner2", width=48, height=48)
+    lean.reset_to(stock, lean.goals((task,), task, 0, True)[0]), ours.reset(), stock.render()
+    for _ in range(2):  # The two draw alternately, so each has to find its own OpenGL context.
+        stock.step(action := np.float32([1, 1, 0, 0]))
+        assert np.abs(ours.step(action)[0]["corner2"] - stock.render().astype(int)).mean() < 0.05, task
 """
     lab.start(sys.executable, "-c", script, MUJOCO_GL="egl").finish()
 
@@ -88,7 +87,7 @@ def test_the_policy_sees_cameras_and_hand_alone_in_python_and_in_onnx():
         act(first)
         later = env.step(ACTION)[0]
     inputs = {f"observation/{name}": later[name][None] for name in first} | {"previous/hand": first["hand"][None]}
-    inputs = {name: one if one.dtype == np.uint8 else np.float32(one) for name, one in inputs.items()}
+    inputs = {name: array if array.dtype == np.uint8 else np.float32(array) for name, array in inputs.items()}
     (found,) = onnxruntime.InferenceSession(as_onnx(policy)).run(None, inputs | {"task": np.zeros(1, np.int64)})
     np.testing.assert_allclose(found[0], act(later), atol=1e-4)
 
@@ -96,7 +95,8 @@ def test_the_policy_sees_cameras_and_hand_alone_in_python_and_in_onnx():
 def test_a_state_policy_teaches_a_camera_policy_whose_clip_shows_what_it_sees(lab):
     teacher = write_toy_checkpoint(lab.folder / "teacher", mtsac.load_config({"tasks": SEEING["tasks"][::-1]}))
     settings = {"train.teacher": str(teacher), "train.total_steps": 320, "eval.episodes": 1, "eval.max_steps": 8}
-    result = mtsac.run(mtsac.load_config(SEEING | settings | {"eval.final_scores": False}), lab.run, inline=True)
+    settings |= {"eval.final_scores": False, "train.compile": False, "sac.batch_size": 8, "sac.replay_size": 200}
+    result = mtsac.run(mtsac.load_config(SEEING | settings), lab.run, inline=True)
     with np.load(max(lab.run.glob("resume/state-*"))) as state:
         label, numbers = state["replay.0.steps"][:, 4:8], state["replay.0.numbers"]
     np.testing.assert_allclose(label, mtsac.load_policy(teacher).decide(numbers[:, 8:], [1] * len(label)), atol=1e-6)
@@ -106,8 +106,8 @@ def test_a_state_policy_teaches_a_camera_policy_whose_clip_shows_what_it_sees(la
     facts, frame, *_ = imageio_ffmpeg.read_frames(str(lab.folder / "clips/reach-v3.mp4"))
     assert facts["size"] == (192, 128)
     env = mtsac.make_task(SEEING | {"metaworld.goals": "fixed"}, "reach-v3")
-    shown = np.frombuffer(frame, np.uint8).reshape(128, 192, 3)[64:, 128:]
-    assert np.abs(shown - env.reset()[0]["gripperPOV"].astype(int)).mean() < 8
+    in_clip = np.frombuffer(frame, np.uint8).reshape(128, 192, 3)[64:, 128:]
+    assert np.abs(in_clip - env.reset()[0]["gripperPOV"].astype(int)).mean() < 8
 
 
 def test_a_machine_that_cannot_render_is_told_so_at_once(lab):

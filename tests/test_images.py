@@ -1,4 +1,4 @@
-"""Images and hidden parts, in tasks of a user's own."""
+"""Images, and observation keys that the policy does not see, in a user's own tasks."""
 
 import minari
 import numpy as np
@@ -22,17 +22,18 @@ from mtsac.store.checkpoint import read_checkpoint
 from toys import Spot
 
 SPOT = {"tasks": [toy("spot", "Spot")], "policy.sees": ["camera", "noise"], "network.hidden": [32]}
+SPOT |= {"train.compile": False}
 QUICK = {"sac.discount": 0, "train.updates_per_step": 0.5, "train.total_steps": 1000, "sac.initial_temperature": 0.02}
 
 
 def miss(policy, task="spot", **kwargs):
-    """The mean distance from the square. It is 0.35 at best for a policy that does not see it."""
+    """Return the mean distance from the square. A policy that does not see the square gets 0.35 at best."""
     env, act = Spot(**kwargs), policy.episode(task)
     return np.mean([abs(act(env.reset(seed=seed)[0])[0] - env.sign * env.place) for seed in range(50)])
 
 
 def untrained(settings):
-    """With outputs that are large enough to show what goes in."""
+    """Return a new policy whose outputs are large enough to show which inputs reach it."""
     policy = Policy(fresh_snapshot(toy_config(settings), seed=1))
     policy.tensors["actor.head.task_weight"] *= 50
     return policy
@@ -42,7 +43,8 @@ def untrained(settings):
 def teacher(tmp_path_factory):
     tasks = [toy("spot", "Spot"), toy("mirror", "Spot", sign=-1)]
     settings = QUICK | {"tasks": tasks, "policy.sees": ["place"], "sac.actor_learning_rate": 5e-3}
-    config = toy_config(settings | {"sac.critic_learning_rate": 5e-3})
+    settings |= {"sac.critic_learning_rate": 5e-3, "train.compile": False, "eval.every_steps": 10**9}
+    config = toy_config(settings)
     return mtsac.run(config, tmp_path_factory.mktemp("teacher"), inline=True).final_file
 
 
@@ -60,13 +62,14 @@ def teacher(tmp_path_factory):
     ],
 )
 def test_any_layout_is_seen_with_its_channels_last_and_no_larger_than_the_limit(shape, seen):
-    image, image = ImageFormat.of(shape, 96), np.random.default_rng(0).integers(256, size=shape, dtype=np.uint8)
-    frames = image.reshape(image.frames, *image.shape[-3:]) if image.ndim > 2 else image[None, ..., None]
-    whole = np.concatenate(list(np.moveaxis(frames, 1, -1) if image.channels_first else frames), axis=-1)
-    found, side = image.seen(image).reshape(seen), image.factor
-    assert image.shape == seen
+    image_format = ImageFormat.of(shape, 96)
+    image = np.random.default_rng(0).integers(256, size=shape, dtype=np.uint8)
+    frames = image.reshape(image_format.frames, *image.shape[-3:]) if image.ndim > 2 else image[None, ..., None]
+    whole = np.concatenate(list(np.moveaxis(frames, 1, -1) if image_format.channels_first else frames), axis=-1)
+    found, side = image_format.seen(image).reshape(seen), image_format.factor
+    assert image_format.shape == seen
     np.testing.assert_array_equal(found[2, 3], whole[2 * side : 3 * side, 3 * side : 4 * side].mean((0, 1)).round())
-    np.testing.assert_array_equal(image.seen(torch.from_numpy(image).float()).reshape(seen), found)
+    np.testing.assert_array_equal(image_format.seen(torch.from_numpy(image).float()).reshape(seen), found)
     encoder = Convolutions(0, 8, 1, {"": (seen[2], *seen[:2])})
     assert encoder({"": torch.rand(5, seen[2], *seen[:2])}, None).shape == (5, 8)
 
@@ -85,13 +88,13 @@ def test_the_encoder_is_strided_convolutions_and_shifts_only_in_training():
 @pytest.mark.parametrize("sees", [["camera", "noise"], ["noise"]])
 def test_what_the_policy_does_not_see_cannot_reach_it(sees):
     policy, env = untrained(SPOT | {"policy.sees": sees, "sac.critics_see": ["camera", "place"]}), Spot()
-    one, other = env.reset(seed=0)[0], env.reset(seed=1)[0]
-    action, seen = policy.episode("spot")(one), {name: one[name] for name in sees}
+    first, other = env.reset(seed=0)[0], env.reset(seed=1)[0]
+    action, seen = policy.episode("spot")(first), {name: first[name] for name in sees}
     for observation in (seen, other | seen, other | {"place": np.float32([np.nan])} | seen):
         assert policy.episode("spot")(observation) == action
-        row = policy.spec.features()(other | observation)  # a collector's, which has all parts
+        row = policy.spec.features()(other | observation)  # a collector's row, which has all keys
         assert policy.to_env(0, policy.decide(row[None], [0])[0]) == action
-    assert all(policy.episode("spot")(one | {name: other[name]}) != action for name in sees)
+    assert all(policy.episode("spot")(first | {name: other[name]}) != action for name in sees)
 
 
 @pytest.mark.parametrize(("critics_see", "moved"), [(None, "critics"), (["place"], "actor")])
@@ -99,7 +102,7 @@ def test_the_critics_train_the_encoder_if_they_see_its_images_and_otherwise_the_
     for stepped in ("actor", "critics"):
         learner = learner_of(SPOT | {"sac.critics_see": critics_see})
         loss = getattr(learner.assembly.objective, f"{stepped.rstrip('s')}_loss")
-        monkeypatch.setattr(mtsac.SAC, "round", lambda _, nets, rows, one=(stepped, loss): nets.step(*one, rows))
+        monkeypatch.setattr(mtsac.SAC, "round", lambda _, nets, rows, step=(stepped, loss): nets.step(*step, rows))
         state, _ = one_round(learner)
         assert torch.equal(state["encoder.weights"], learner.engine.state["encoder.weights"]) == (stepped != moved)
         monkeypatch.undo()
@@ -117,24 +120,26 @@ def test_the_critics_train_the_encoder_if_they_see_its_images_and_otherwise_the_
     ],
 )
 def test_sac_learns_from_pixels_and_rewards_alone(tmp_path, kwargs, settings):
-    policy, learner = train(tmp_path, SPOT | QUICK | {"tasks": [toy("spot", "Spot", **kwargs)]} | settings)
+    kwargs = kwargs | {"size": 16}
+    settings = settings | {"tasks": [toy("spot", "Spot", **kwargs)], "train.total_steps": 700}
+    policy, learner = train(tmp_path, SPOT | QUICK | settings)
     assert miss(policy, **kwargs) < 0.15
     saved = learner.replay.rings[0].state()
-    assert saved["pixels"].nbytes + saved["last_pixels"].nbytes == 1100 * 32 * 32 * 3  # ten steps have 11 frames
+    assert saved["pixels"].nbytes + saved["last_pixels"].nbytes == 770 * 16 * 16 * 3  # ten steps have 11 frames
 
 
 def test_a_student_learns_from_its_teachers_labels_resumes_without_it_and_goes_on_by_rl(lab, teacher):
     (copy := lab.folder / "teacher.safetensors").write_bytes(teacher.read_bytes())
     student = SPOT | {"tasks": [toy("mirror", "Spot", sign=-1)], "train.teacher": str(copy), "train.warmup_steps": 0}
-    lab.train(student | {"train.total_steps": 300, "train.updates_per_step": 0.5}).finish()
+    lab.inline(student | {"train.total_steps": 300, "train.updates_per_step": 0.5}).finish()
     copy.unlink()
-    lab.call("mtsac.train", "--inline", "--run-dir", lab.run, "--set", "train.total_steps=600").finish()
+    lab.call("mtsac.train", "--inline", "--run-dir", lab.run, "--set", "train.total_steps=400").finish()
     assert miss(mtsac.load_policy(lab.final), "mirror", sign=-1) < 0.15
     assert_earns_its_score(lab.best)
     (given,) = read_checkpoint(lab.best).origin.given
     assert (given.kind, given.digest) == ("teacher", mtsac.load_policy(teacher).digest)
     assert lab.latest("estimation_loss") < 0.1
-    further = student | QUICK | {"train.teacher": None, "sac.critics_see": ["place"], "train.total_steps": 900}
+    further = student | QUICK | {"train.teacher": None, "sac.critics_see": ["place"], "train.total_steps": 700}
     further |= {"train.actor_freeze_updates": 250, "sac.critic_learning_rate": 1e-2}
     lab.inline(further, "--init-from", lab.run, run=lab.folder / "rl").finish()
     assert miss(mtsac.load_policy(lab.folder / "rl/final.safetensors"), "mirror", sign=-1) < 0.15
@@ -168,9 +173,9 @@ def test_what_cannot_work_is_refused_before_anything_is_written(tmp_path, teache
 @pytest.mark.parametrize(
     ("change", "complaint"),
     [
-        (lambda one: {"noise": one["noise"]}, "part 'camera': it is missing"),
-        (lambda one: one | {"camera": one["camera"] / 255}, "part 'camera': an image is whole numbers"),
-        (lambda one: one | {"camera": one["camera"].T}, r"shape \(32, 32, 3\), not \(3, 32, 32\)"),
+        (lambda seen: {"noise": seen["noise"]}, "part 'camera': it is missing"),
+        (lambda seen: seen | {"camera": seen["camera"] / 255}, "part 'camera': an image is whole numbers"),
+        (lambda seen: seen | {"camera": seen["camera"].T}, r"shape \(32, 32, 3\), not \(3, 32, 32\)"),
     ],
 )
 def test_a_wrong_image_is_refused_in_deployment(change, complaint):
@@ -179,13 +184,13 @@ def test_a_wrong_image_is_refused_in_deployment(change, complaint):
 
 
 @pytest.mark.libraries
-def test_batches_and_onnx_take_large_frames_as_they_are_and_only_the_parts_that_are_seen():
+def test_batches_and_onnx_take_large_frames_as_they_are_and_only_the_keys_that_are_seen():
     kwargs = {"size": 200, "channels_first": True}
     policy = untrained(SPOT | {"tasks": [toy("spot", "Spot", **kwargs)]})
     observations = SyncVectorEnv([lambda: Spot(**kwargs)] * 4).reset(seed=0)[0]
     del observations["place"]
     each = [{name: rows[row] for name, rows in observations.items()} for row in range(4)]
-    expected = np.array([policy.episode("spot")(one) for one in each])
+    expected = np.array([policy.episode("spot")(observation) for observation in each])
     assert policy.images("spot", each[0])["camera"].shape == (66, 66, 3)
     assert np.ptp(expected) > 0.01
     np.testing.assert_allclose(policy.batch(["spot"] * 4)(observations), expected, atol=1e-5)
@@ -216,15 +221,15 @@ def test_recorded_images_stay_images_and_teach_a_policy_that_only_imitates(lab, 
     lab.call("collectors.record", "--checkpoint", teacher, "--trust-imports", "--episodes=20", "--out=demos").finish()
     (episode, *_) = minari.MinariDataset(lab.folder / "demos/spot/mtsac-v0/data")
     assert (episode.observations["camera"].shape, episode.observations["camera"].dtype) == ((11, 32, 32, 3), np.uint8)
-    settings = {"algorithm": "imitation", "demonstrations": [str(lab.folder / "demos")], "train.offline_updates": 300}
+    settings = {"algorithm": "imitation", "demonstrations": [str(lab.folder / "demos")], "train.offline_updates": 150}
     assert miss(train(lab.folder, SPOT | settings | {"train.total_steps": 1, "train.warmup_steps": 0})[0]) < 0.15
 
 
 @pytest.mark.parametrize("version", ["v2", "v3"])
 @pytest.mark.libraries
 def test_lerobots_videos_and_pictures_are_read_frame_for_frame(lab, version):
-    parts = {"wrist": {"shape": [3, 64, 64], "dtype": "uint8"}, "top": {"shape": [64, 64, 3], "dtype": "uint8"}}
-    external = {"observation": parts | {"state": {"shape": [2]}}, "action": {"shape": [1], "low": -1, "high": 1}}
+    keys = {"wrist": {"shape": [3, 64, 64], "dtype": "uint8"}, "top": {"shape": [64, 64, 3], "dtype": "uint8"}}
+    external = {"observation": keys | {"state": {"shape": [2]}}, "action": {"shape": [1], "low": -1, "high": 1}}
     settings = {"tasks": [{"name": "toy", "external": external | {"max_steps": 9}}]}
     config = mtsac.load_config(settings | {"demonstrations": [str(TESTS / f"data/datasets/lerobot-{version}")]})
     config, spaces, rules, traits = settle(config)
@@ -236,8 +241,8 @@ def test_lerobots_videos_and_pictures_are_read_frame_for_frame(lab, version):
 
 
 def test_a_loop_of_ones_own_sends_images_and_acts_on_them(lab):
-    parts = {"camera": {"shape": [32, 32, 3], "dtype": "uint8"}, "noise": {"shape": [2]}, "place": {"shape": [1]}}
-    external = {"observation": parts, "action": {"shape": [1], "low": -1, "high": 1}, "max_steps": 10}
+    keys = {"camera": {"shape": [32, 32, 3], "dtype": "uint8"}, "noise": {"shape": [2]}, "place": {"shape": [1]}}
+    external = {"observation": keys, "action": {"shape": [1], "low": -1, "high": 1}, "max_steps": 10}
     settings = SPOT | {"tasks": [{"name": "spot", "external": external}], "workers.collectors": 0}
     settings |= {"workers.evaluators": 0, "algorithm": "imitation", "train.total_steps": 20, "train.warmup_steps": 0}
     trainer, env = lab.train(settings | {"train.updates_per_step": 2, "train.spare_updates_per_step": 0}), Spot()
