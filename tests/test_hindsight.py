@@ -256,3 +256,35 @@ def test_fetch_runs_as_shipped_with_hindsight_and_its_own_convention(lab):
 
 def test_hindsight_needs_a_task_with_goals(lab):
     assert "None of these has it" in lab.inline({"tasks": [toy("a")], "sac.hindsight": 4}).finish(2).output
+
+
+@pytest.mark.parametrize("first_action", [0, 3])
+def test_a_relabelled_discrete_step_keeps_its_action_and_ends_at_its_new_goal(first_action):
+    rule, real, relabelled = collect(goal_task("BitFlip", first_action=first_action), 12)
+    assert (rule.refusal, rule.effect.ends, len(relabelled) > len(real)) == (None, True, True)
+    for before, action, reward, terminal, after in relabelled:
+        (bits, goal, _), (next_bits, _, _) = np.split(before, 3), np.split(after, 3)
+        assert (bits != next_bits).tolist() == (action == 1).tolist()
+        assert (bits != goal).any()  # an episode would have ended there
+        assert (reward, terminal) == ((0, True) if (next_bits == goal).all() else (-1, False))
+
+
+def test_demonstrations_with_discrete_actions_are_relabelled(lab):
+    assert not lines_about_hindsight(train_on_demonstrations(lab, goal_task("BitFlip", bits=8)))
+    assert lab.latest("replay") > 30 + 5 * 20  # more than the demonstrated steps, and 20 steps with 4 goals each
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("hindsight", "lowest", "highest"), [(4, 0.9, 1.0), (0, 0.0, 0.2)])
+def test_flipping_eight_bits_is_learned_with_hindsight_and_not_without(tmp_path, hindsight, lowest, highest):
+    settings = {"tasks": [goal_task("BitFlip", bits=8, max_episode_steps=10)], "sac.hindsight": hindsight}
+    settings |= {"network.hidden": [64, 64], "network.critic_hidden": [128, 128], "sac.batch_size": 64}
+    settings |= {"train.total_steps": 10_000, "train.stop_at": 0.9, "train.compile": False, "log.tensorboard": False}
+    settings |= {"eval.episodes": 30, "eval.every_steps": 1000, "eval.final_scores": False}
+    assert lowest <= mtsac.run(mtsac.load_config(settings), tmp_path, inline=True).best.success <= highest
+
+
+def test_asking_for_hindsight_that_no_task_can_have_is_refused_with_the_reason(lab):
+    output = lab.inline({"tasks": [goal_task("NoComputeReward")], "sac.hindsight": 4}).finish(2).output
+    assert "'sac.hindsight' has no effect" in output
+    assert "it has no compute_reward" in output
