@@ -229,3 +229,13 @@ def test_a_run_under_gymnasiums_frame_stack_samples_the_stacks_that_the_task_gav
     assert torch.equal(now[..., 1:, :], later[..., :-1, :])
     assert not torch.equal(now, later)
     assert saved_bytes(learner.replay) < 1.3 * 50 * 32 * 32 * 3
+
+
+def test_a_policy_that_labels_stored_rows_is_given_their_whole_stacks(mixed):
+    replay = Replay(mixed.spec, mixed.settings, uniform_sampler(), labelled=True)
+    replay.add(chunk_of(mixed.spec, 0, 5, stride=1))
+    policy = mock.Mock(**{"head.greedy.return_value": np.full((5, 1), 0.5)})
+    replay.retain(1, policy)
+    features, _ = policy.outputs.call_args.args
+    np.testing.assert_array_equal(features, [observation(mixed.spec, number, stride=1) for number in range(5)])
+    assert every_row(replay).label.flatten().tolist() == [0.5] * 5

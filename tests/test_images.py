@@ -44,7 +44,7 @@ def teacher(tmp_path_factory):
     tasks = [toy("spot", "Spot"), toy("mirror", "Spot", sign=-1)]
     settings = QUICK | {"tasks": tasks, "policy.sees": ["place"], "sac.actor_learning_rate": 5e-3}
     settings |= {"sac.critic_learning_rate": 5e-3, "train.compile": False, "eval.every_steps": 10**9}
-    config = toy_config(settings)
+    config = toy_config(settings | {"train.total_steps": 700})
     return mtsac.run(config, tmp_path_factory.mktemp("teacher"), inline=True).final_file
 
 
@@ -130,21 +130,22 @@ def test_sac_learns_from_pixels_and_rewards_alone(tmp_path, kwargs, settings):
 
 def test_a_student_learns_from_its_teachers_labels_resumes_without_it_and_goes_on_by_rl(lab, teacher):
     (copy := lab.folder / "teacher.safetensors").write_bytes(teacher.read_bytes())
-    student = SPOT | {"tasks": [toy("mirror", "Spot", sign=-1)], "train.teacher": str(copy), "train.warmup_steps": 0}
+    mirror = {"sign": -1, "size": 16}
+    student = SPOT | {"tasks": [toy("mirror", "Spot", **mirror)], "train.teacher": str(copy), "train.warmup_steps": 0}
     lab.inline(student | {"train.total_steps": 300, "train.updates_per_step": 0.5}).finish()
     copy.unlink()
     lab.call("mtsac.train", "--inline", "--run-dir", lab.run, "--set", "train.total_steps=400").finish()
-    assert miss(mtsac.load_policy(lab.final), "mirror", sign=-1) < 0.15
+    assert miss(mtsac.load_policy(lab.final), "mirror", **mirror) < 0.15
     assert_earns_its_score(lab.best)
     (given,) = read_checkpoint(lab.best).origin.given
     assert (given.kind, given.digest) == ("teacher", mtsac.load_policy(teacher).digest)
     assert lab.latest("estimation_loss") < 0.1
-    further = student | QUICK | {"train.teacher": None, "sac.critics_see": ["place"], "train.total_steps": 700}
-    further |= {"train.actor_freeze_updates": 250, "sac.critic_learning_rate": 1e-2}
+    further = student | QUICK | {"train.teacher": None, "sac.critics_see": ["place"], "train.total_steps": 600}
+    further |= {"train.actor_freeze_updates": 200, "sac.critic_learning_rate": 1e-2}
     lab.inline(further, "--init-from", lab.run, run=lab.folder / "rl").finish()
-    assert miss(mtsac.load_policy(lab.folder / "rl/final.safetensors"), "mirror", sign=-1) < 0.15
+    assert miss(mtsac.load_policy(lab.folder / "rl/final.safetensors"), "mirror", **mirror) < 0.15
     assert (
-        f"given    a teacher of 1,000 steps ({given.digest[:12]})" in lab.call("mtsac.inspect_checkpoint", "rl").output
+        f"given    a teacher of 700 steps ({given.digest[:12]})" in lab.call("mtsac.inspect_checkpoint", "rl").output
     )
 
 
