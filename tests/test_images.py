@@ -144,9 +144,7 @@ def test_a_student_learns_from_its_teachers_labels_resumes_without_it_and_goes_o
     further |= {"train.actor_freeze_updates": 200, "sac.critic_learning_rate": 1e-2}
     lab.inline(further, "--init-from", lab.run, run=lab.folder / "rl").finish()
     assert miss(mtsac.load_policy(lab.folder / "rl/final.safetensors"), "mirror", **mirror) < 0.15
-    assert (
-        f"given    a teacher of 700 steps ({given.digest[:12]})" in lab.call("mtsac.inspect_checkpoint", "rl").output
-    )
+    assert f"given    a teacher of 700 steps ({given.digest[:12]})" in lab.call("mtsac.inspect_checkpoint", "rl").output
 
 
 @pytest.mark.parametrize(
