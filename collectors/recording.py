@@ -27,7 +27,8 @@ from mtsac.extensions import plugins
 from mtsac.policy_files import policy_of
 from mtsac.records.scores import Plan
 from mtsac.settings import keys, privacy
-from mtsac.spaces.structure import images_in
+from mtsac.spaces.images import has_image_shape, is_image
+from mtsac.spaces.structure import boxes_in
 from mtsac.store.checkpoint import Checkpoint
 
 log = logging.getLogger(__name__)
@@ -60,7 +61,9 @@ def _record(checkpoint: Checkpoint, arguments: argparse.Namespace) -> None:
 
 def _is_flattened(space: Space[Any]) -> bool:
     """Return whether a dataset holds these observations flattened. With images, they keep their keys and shapes."""
-    return not isinstance(space, Box) and not any(images_in(space))
+    return not isinstance(space, Box) and not any(
+        is_image(box.shape, box.dtype) or has_image_shape(box.shape) for _, box in boxes_in(space)
+    )
 
 
 def _env_spec(chosen: ChosenTasks, task: int, flat: bool) -> EnvSpec:

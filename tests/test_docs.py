@@ -94,7 +94,7 @@ def test_getting_started_trains_resumes_and_repeats_its_score(lab, installed):
 
     row = last_metrics(lab, "first")
     assert undocumented([*row, *row["tasks"]["reach-v3"]]) == []
-    assert {*row, "loops"} == METRIC_KEYS | OWN_KEYS  # the keys that plug-ins may not log
+    assert {*row, "loops", "validation_error"} == METRIC_KEYS | OWN_KEYS  # the keys that plug-ins may not log
 
 
 @pytest.mark.slow

@@ -24,6 +24,7 @@ from mtsac.cli import common
 from mtsac.envs import external
 from mtsac.envs.env import Environment
 from mtsac.envs.gym_env import seed_globals
+from mtsac.envs.image_ranges import find_image_ranges
 from mtsac.envs.info_keys import read_correction, read_success
 from mtsac.envs.normalizers import find_normalizers, without
 from mtsac.envs.probe import is_scored_at_the_end, time_limits
@@ -97,9 +98,12 @@ def _completed(env: Environment, task: Task, config: Config) -> Task:
         actions = Box(low.reshape(actions.shape), high.reshape(actions.shape), dtype=np.float64)
     limit = min(time_limits(env), default=config.train.episode_steps)
     external.spaces_of(declared := convert(external.declared(env.observation_space, actions, limit), External))
+    has_begun = task.external is not None  # and then the run's networks are fixed
+    image_ranges = task.image_ranges if has_begun else find_image_ranges(task, env.observation_space, lambda: env)
     return replace(
         task,
         external=declared,
+        image_ranges=image_ranges,
         success_at=task.success_at or ("last" if is_scored_at_the_end(env) else "any"),
     )
 

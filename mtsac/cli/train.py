@@ -93,7 +93,8 @@ def closing_words(result: "Result") -> str:
     checkpoint = read_checkpoint(path)
     file, folder = _quoted(path), _quoted(result.run_dir)
     if best := result.best:
-        summary = f"Best: version {best.version}, from {best.env_steps:,} steps and {best.seconds:.0f} s, in {file}\n"
+        source = "offline training" if checkpoint.config.train.is_offline else f"{best.env_steps:,} steps"
+        summary = f"Best: version {best.version}, from {source} and {best.seconds:.0f} s, in {file}\n"
         summary += tables.score_lines(checkpoint)
     else:
         summary = f"Nothing was scored. The last version is in {file}, marked unscored."

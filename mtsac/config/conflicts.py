@@ -93,7 +93,10 @@ def _with_missing_settings(config: Config) -> Iterator[Conflict]:
     if unknown := {source.task for source in config.demonstrations if source.task} - set(config.task_names):
         yield "demonstrations", f"names '{min(unknown)}', which is not among this run's tasks."
     if train.is_offline and not (config.demonstrations and train.offline_updates):
-        yield "train.total_steps", "is 0, which trains offline. That needs 'demonstrations' and 'train.offline_updates'."
+        yield (
+            "train.total_steps",
+            "is 0, which trains offline. That needs 'demonstrations' and 'train.offline_updates'.",
+        )
     if train.stop_at is not None and config.eval.episodes and not config.is_scored:
         yield "train.stop_at", "needs scores, and an offline run of an external task has none."
     if train.stop_at is not None and not config.eval.episodes:

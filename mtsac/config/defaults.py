@@ -127,6 +127,8 @@ def _additions_for_experts(situation: Mapping[str, Any], traits: Mapping[str, Ta
         yield "demonstrations"
         if _all_have_goals(traits):
             yield "demonstrations_with_goals"
+        if situation.get("train.total_steps") == 0:
+            yield "offline"
     elif situation.get("train.teacher"):
         yield "teacher"
 

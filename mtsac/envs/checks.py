@@ -16,6 +16,7 @@ from msgspec.structs import replace
 
 from mtsac.envs.action_range import find_useful_range
 from mtsac.envs.goals.trials import find_goal_rule
+from mtsac.envs.image_ranges import find_image_ranges
 from mtsac.envs.key_order import list_keys
 from mtsac.envs.normalizers import find_normalizers
 from mtsac.envs.probe import TaskTraits
@@ -38,6 +39,7 @@ def completed(suite: Suite, task: Task) -> tuple[Task, TaskTraits]:
         if task.unwrap:
             traits = suite.traits(task)
             log.info(f"task '{task.name}' runs without {' and '.join(task.unwrap)}: give its policy raw observations")
+    task = replace(task, image_ranges=find_image_ranges(task, traits.observations, partial(suite.build, task)))
     _refuse_keys_without_effect(task, traits)
     if not (task.action_range or task.is_external):
         task = _with_useful_action_range(suite, task, traits)

@@ -15,6 +15,7 @@ from mtsac.envs.env import Environment
 from mtsac.records.spec import PolicySpec
 from mtsac.settings import keys
 from mtsac.settings.schema import Config, Task
+from mtsac.spaces.images import has_image_shape
 
 
 def list_keys(space: gymnasium.Space[Any], prefix: str = "") -> tuple[str, ...]:
@@ -52,7 +53,7 @@ def with_keys_in_order(env: Environment, task: Task) -> Environment:
 
 
 def ordered_like(config: Config, policy: PolicySpec, renamed: Mapping[str, str]) -> Config:
-    """Give each task the key order that a trained policy has for it, unless the task has an order already.
+    """Give each task the key order and the image ranges that a trained policy has for it, unless the task has its own.
 
     `renamed` maps a task's name to its name in the policy. A task that the policy lacks follows the policy's first.
     """
@@ -60,6 +61,11 @@ def ordered_like(config: Config, policy: PolicySpec, renamed: Mapping[str, str])
     def ordered(task: Task) -> Task:
         name = renamed.get(task.name, task.name)
         spaces = policy.spaces.of(policy.task_names.index(name) if name in policy.task_names else 0)
+        has_deep_arrays = any(
+            has_image_shape(key.shape) and name not in spaces.images for name, key in spaces.leaves.items()
+        )
+        if task.image_ranges is None and (spaces.image_ranges or has_deep_arrays):
+            task = replace(task, image_ranges=spaces.image_ranges)
         is_dict = "dict" in (spaces.structure or ())
         return replace(task, observation_keys=tuple(spaces.leaves)) if is_dict and not task.observation_keys else task
 

@@ -49,15 +49,22 @@ def spaces_of(task: Task, traits: TaskTraits, encodes: bool = True) -> Spaces:
     seen = (
         ((flatdim(observations),), False) if structure else (observations.shape or (), observations.dtype == np.uint8)
     )
-    images = tuple(images_in(observations)) if encodes else ()
+    ranges = (task.image_ranges or {}) if encodes else {}
+    images = tuple(dict.fromkeys([*images_in(observations), *ranges])) if encodes else ()
     if isinstance(actions, Discrete):
         first = TaskActions(name, (float(actions.start),), (), "int64")
-        return Spaces(*seen, (), int(actions.n), (first,), structure, images=images)
+        return Spaces(*seen, (), int(actions.n), (first,), structure, images=images, image_ranges=ranges)
     if not isinstance(actions, Box) or not np.issubdtype(actions.low.dtype, np.floating):
         raise InputError(f"task '{name}': actions in {actions} are not supported, only a float Box or Discrete.")
     low, high = _bounds(task, actions)
     return Spaces(
-        *seen, actions.shape, 0, (TaskActions(name, low, high, str(actions.dtype)),), structure, images=images
+        *seen,
+        actions.shape,
+        0,
+        (TaskActions(name, low, high, str(actions.dtype)),),
+        structure,
+        images=images,
+        image_ranges=ranges,
     )
 
 
@@ -69,7 +76,7 @@ def _bounds(task: Task, actions: Box) -> tuple[tuple[float, ...], tuple[float, .
         low, high = np.maximum(low, task.action_range[0]), np.minimum(high, task.action_range[1])
         if (low > high).any() or (low == high).all():
             raise InputError(f"task '{task.name}': 'action_range' leaves no room within {actions}.")
-    # Only a run of an earlier format has unbounded actions and no range.
+    # Where neither the task nor its `action_range` gives a bound, the action gets a range of width 2.
     has_low, has_high = np.abs(low) < _AS_GOOD_AS_INFINITE, np.abs(high) < _AS_GOOD_AS_INFINITE
     low = np.where(has_low, low, np.where(has_high, high - 2, -1))
     return tuple(low.tolist()), tuple(np.where(has_high, high, low + 2).tolist())

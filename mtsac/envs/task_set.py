@@ -82,7 +82,7 @@ class TaskSet:
 
     def final_plans(self, demonstrated_seeds: Collection[int] = ()) -> dict[str, Plan]:
         """Make the plans on which the best and the last version are scored when the run ends."""
-        if not (self.config.eval.final_scores and self.config.eval.episodes):
+        if not (self.config.eval.final_scores and self.config.is_scored):
             return {}
         return {name: plan for name, plan in self.plans(demonstrated_seeds).items() if name != TIEBREAK}
 

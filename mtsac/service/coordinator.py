@@ -180,7 +180,7 @@ class Coordinator:
         # Inline workers cannot be late, however long a breakpoint holds them. So their roster's clock stands still.
         self.roster = Roster(config.workers.timeout_seconds, (lambda: 0.0) if pool.is_inline else now)
         self.roster.on_leaving = self._release
-        self.clients = ExternalClients(run, scoring) if config.external else None
+        self.clients = ExternalClients(run, scoring) if config.external and not config.train.is_offline else None
         self.schedule: FreeRunning | None = None  # None until training begins
 
         self._config = keys.amended(config, {"log.sinks": {}})  # workers are sent this config, and need no sinks
@@ -304,7 +304,7 @@ class Coordinator:
         config = self._config
         origin = self._origin
         if hello.role == "loop" and not self.clients:
-            return m.Refused("this run has no external tasks.")
+            return m.Refused("this run trains offline." if config.external else "this run has no external tasks.")
         if hello.role != "loop" and not config.simulated:
             return m.Refused("all of this run's tasks are external, so it takes only CollectorClients.")
         if hello.role not in ("loop", "evaluate", self._collector_role):

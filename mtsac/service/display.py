@@ -23,12 +23,13 @@ from mtsac.store.logs import Row
 
 log = logging.getLogger(__name__)
 
+TRAINING_OFFLINE = "training offline"  # an activity
 _LINE_SECONDS = 15.0  # the time between two plain lines
 _COLUMNS = 120
 _MAX_STUCK_NAMES = 5
 _TREND_POINTS = 40
 _BARS = "▁▂▃▄▅▆▇█"
-_PLOTTED_METRICS = "return", "critic_loss", "actor_loss", "q", "entropy", "gradient_norm"
+_PLOTTED_METRICS = "validation_error", "return", "critic_loss", "actor_loss", "q", "entropy", "gradient_norm"
 
 
 @dataclass(frozen=True)
@@ -47,7 +48,9 @@ class Status:
     def position(self) -> str:
         """Describe how far the run is, in steps and in time."""
         left = "" if self.seconds_left is None else f", {timedelta(seconds=round(self.seconds_left))} left"
-        return f"{self.progress:.0%}  {self.env_steps:,} steps  {timedelta(seconds=round(self.seconds))}{left}"
+        is_offline = self.row and self.activity == TRAINING_OFFLINE
+        count = f"{self.row['updates']:,} updates" if self.row and is_offline else f"{self.env_steps:,} steps"
+        return f"{self.progress:.0%}  {count}  {timedelta(seconds=round(self.seconds))}{left}"
 
     def pace(self) -> str:
         """Describe how fast the run goes, and how far collectors and evaluators lag behind."""
@@ -88,8 +91,9 @@ class Lines:
             return
         self._next_line_at = status.seconds + _LINE_SECONDS
         words = [status.position()]
-        if status.row and status.activity == "training":
-            words.append(f"{status.row['steps_per_second']:,.0f} steps/s")
+        if status.row and status.activity in ("training", TRAINING_OFFLINE):
+            unit = "steps" if status.activity == "training" else "updates"
+            words.append(f"{status.row[f'{unit}_per_second']:,.0f} {unit}/s")
             words += [f"{key} {value:.3g}" for key, value in list(status.learning().items())[:2]]
         else:
             words.append(status.activity)

@@ -215,7 +215,7 @@ class Run:
 
     def _has_all_scores(self, last: Checkpoint) -> bool:
         """Return whether the last version is scored, and the best version has the final scores that are due."""
-        if self.config.eval.episodes and not last.evaluation:
+        if self.config.is_scored and not last.evaluation:
             return False
         due = TaskSet(self.config).final_plans(self.record.origin.demonstrated_seeds)
         done = self.history.best.checks if self.history.best else {}

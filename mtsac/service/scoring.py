@@ -166,7 +166,7 @@ class Scoring:
 
     def offer(self, snapshot: Snapshot) -> None:
         """Queue a version for scoring. With `eval.score_all` it waits on disk. Otherwise a newer one may replace it."""
-        if not self._config.eval.episodes:
+        if not self._config.is_scored:
             return
         if self._config.eval.score_all:
             self._waiting.put(self.saver.checkpoint(snapshot))
@@ -189,7 +189,7 @@ class Scoring:
         latest = self.saver.latest
         if last and latest and not last.evaluation and latest.version == last.snapshot.version:
             self.saver.keep_last(replace(last, evaluation=latest))  # the run was killed after logging this score
-        self._training_is_over = self._config.eval.episodes > 0
+        self._training_is_over = self._config.is_scored
         self._open_next()
 
     def record(self, score: Score) -> None:

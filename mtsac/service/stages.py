@@ -18,7 +18,7 @@ from mtsac.errors import Interrupted, MtsacError
 from mtsac.processes import StopRequest
 from mtsac.records.experience import Role
 from mtsac.service.coordinator import Coordinator, FreeRunning, LockStep
-from mtsac.service.display import Lines, Status
+from mtsac.service.display import TRAINING_OFFLINE, Lines, Status
 from mtsac.service.run import Run
 from mtsac.service.scoring import Scoring
 from mtsac.service.sinks import Sinks
@@ -35,6 +35,7 @@ log = logging.getLogger(__name__)
 # After this long without a worker of a role, training logs a warning, and the last scores are left for a later start.
 ABSENCE_SECONDS = 60.0
 EARLY_SCORE_SECONDS = 15.0  # a run that has no score by then gets one ahead of `eval.every_steps`
+OFFLINE_SCORES = 10  # in the course of an offline run
 _HOUSEKEEPING_SECONDS = 0.5
 
 
@@ -102,14 +103,14 @@ class TrainingStage(_Stage):
 
         self._clock.earlier_seconds = self._run.restore(self._apply_saved_state)
         if demonstrations:
-            assert training.replay_learner  # the config's checks refuse demonstrations for A3C
-            training.replay_learner.demonstrate(demonstrations.chunks)
+            training.demonstrate(demonstrations.chunks)
         trainer.sinks.open(resumed_at=training.pacing.steps)
         self._coordinator.schedule = self._schedule
         training.begin()
         if self._clients:
             self._clients.start_training(training)
         self._saved_at = self._logged_at = self._clock()
+        self._scored_interval = self._offline_interval()
 
     def run(self) -> None:
         """Train, and then save the resume state and the last version. Save the state after an error too."""
@@ -147,14 +148,29 @@ class TrainingStage(_Stage):
             # On a cluster, further evaluators would get no CPU while the collectors still run.
             if scoring.is_confirming and self._config.workers.launcher == "local":
                 self._coordinator.add_evaluators()
-            learner_is_busy = training.learn(spare=not self._is_lock_step)
+            # Inline workers run only while the learner rests, and offline no collecting makes it rest.
+            rests = self._config.train.is_offline and self._coordinator.pool.is_inline and scoring.ledger.open
+            learner_is_busy = not rests and training.learn(spare=not self._is_lock_step)
             did_housekeeping = self._serve(learner_is_busy)
             if did_housekeeping and not training.is_over:
                 self._log_and_save_if_due()
                 self._warn_of_absent_workers()
-            if self._score_is_due(offered_at) and not (training.pacing.collected_all or scoring.stop_cause):
+            if self._config.train.is_offline:
+                self._score_offline_if_due()
+            elif self._score_is_due(offered_at) and not (training.pacing.collected_all or scoring.stop_cause):
                 offered_at = training.pacing.steps
                 scoring.offer(training.candidate())
+
+    def _score_offline_if_due(self) -> None:
+        """Offer a version for scoring at evenly spaced updates. The last version gets its score after training."""
+        training = self._training
+        interval = self._offline_interval()
+        if interval > self._scored_interval and not (training.is_over or self._scoring.stop_cause):
+            self._scored_interval = interval
+            self._scoring.offer(training.candidate())
+
+    def _offline_interval(self) -> int:
+        return OFFLINE_SCORES * self._training.learner.updates // max(self._config.train.offline_updates, 1)
 
     def _score_is_due(self, offered_at: int) -> bool:
         """Return whether to offer a version for scoring. The previous version was offered at step `offered_at`."""
@@ -189,6 +205,8 @@ class TrainingStage(_Stage):
         if not self._config.simulated:
             return
         verbs: dict[Role, str] = {self._config.collector_role: "collected", "evaluate": "scored"}
+        if self._config.train.is_offline:
+            del verbs[self._config.collector_role]
         absent = {role for role in verbs if self._roster.seconds_without(role) > ABSENCE_SECONDS}
         for role in absent - self._absent_roles:
             command = f"python -m collectors.{role} --connect {self._run.folder.shown}"
@@ -200,7 +218,7 @@ class TrainingStage(_Stage):
         seconds = self._clock()
         return Status(
             activity=self._activity(),
-            progress=self._config.train.progress(steps, seconds),
+            progress=self._config.train.progress(steps, seconds, self._training.learner.updates),
             seconds=seconds,
             seconds_left=self._seconds_left(steps, seconds),
             env_steps=steps,
@@ -219,6 +237,8 @@ class TrainingStage(_Stage):
         estimates = [60 * train.max_minutes - seconds] if train.max_minutes else []
         if self._steps_per_second:
             estimates.append((train.total_steps - steps) / self._steps_per_second)
+        if train.is_offline and self._latest_metrics and (rate := self._latest_metrics["updates_per_second"]):
+            estimates.append(self._training.pacing.debt / rate)
         return max(min(estimates), 0) if estimates else None
 
     def _activity(self) -> str:
@@ -226,6 +246,8 @@ class TrainingStage(_Stage):
         pacing = self._training.pacing
         roster = self._roster
         ledger = self._scoring.ledger
+        if self._config.train.is_offline:
+            return TRAINING_OFFLINE
         if self._clients and (transfer := self._clients.describe_transfer(roster.now)):
             return transfer
         if self._training.can_learn and (pacing.collected_all or not self._steps_per_second):
@@ -256,7 +278,7 @@ class TrainingStage(_Stage):
             "round": msgspec.to_builtins(self._schedule.round),
             "seconds": self._clock(),
         }
-        self._run.save(values, training.learner.state())
+        self._run.save(values, training.arrays())
         self._saved_at = self._clock()
 
     def _apply_saved_state(self, values: dict[str, Any], arrays: Arrays) -> None:

@@ -17,7 +17,7 @@ import msgspec
 from msgspec.structs import replace
 
 from mtsac.agents.learner import Learner, ReplayLearner, fitted_replay, make_learner, policy_spec
-from mtsac.config.defaults import stated_settings
+from mtsac.config.defaults import has_default_replay_size
 from mtsac.config.loading import load_config
 from mtsac.config.resuming import require_heads, with_new_reward_scale
 from mtsac.config.settling import settle
@@ -118,6 +118,8 @@ def start(config: Config, run_dir: Path | None, setup: Setup) -> Result:
                     if opened.ending.cause == "stop_at"
                     else "A larger 'train.total_steps' or 'train.max_minutes'"
                 )
+                if opened.config.train.is_offline:
+                    remedy = "A larger 'train.offline_updates', or a 'train.total_steps' above 0,"
                 log.info(f"{folder.shown} is finished. {remedy} continues it.")
             else:
                 code_copy = code.take_copy(plugins.own_modules(opened.config))
@@ -131,7 +133,8 @@ def start(config: Config, run_dir: Path | None, setup: Setup) -> Result:
 def _run_stages(opened: Run, code_copy: code.Copy, setup: Setup, stop: StopRequest, hardware: ExitStack) -> None:
     """Check the input, claim the folder, start the workers, train, and wait for the last scores."""
     _require_no_withheld_settings(opened)
-    if opened.config.external and setup.make_workers is inline_workers:
+    is_offline = opened.config.train.is_offline
+    if opened.config.external and setup.make_workers is inline_workers and not is_offline:
         raise InputError("external tasks reach the trainer through its socket, which an inline run does not have.")
     config, drivers = start_hardware(_with_known_key_order(opened), code_copy, hardware)
     settled = settle(config, opened.known_tasks, setup.make_workers is inline_workers)
@@ -157,9 +160,9 @@ def _run_stages(opened: Run, code_copy: code.Copy, setup: Setup, stop: StopReque
     elif trains and changed_tasks:
         demonstrations = read_again(config, spec, settled.traits, goal_rules, changed_tasks, opened.earlier_help.given)
         config = with_new_reward_scale(config, opened.record.as_asked, settled.traits)
-    has_default_replay_size = opened.stage is Stage.NEW and "sac.replay_size" not in stated_settings(opened.config)
+    may_resize = opened.stage is Stage.NEW and has_default_replay_size(opened.config)
     demonstration_rows = max(demonstrations.rows.values(), default=0) if demonstrations else 0
-    config = fitted_replay(config, spec, has_default_replay_size, demonstration_rows)
+    config = fitted_replay(config, spec, may_resize, demonstration_rows)
     if opened.known_tasks and opened.known_tasks != config.task_names:
         _require_state_fits_new_tasks(opened, config, spec)
 
@@ -180,9 +183,9 @@ def _run_stages(opened: Run, code_copy: code.Copy, setup: Setup, stop: StopReque
         if coordinator.clients:
             stack.callback(coordinator.clients.close)
         trainer = Trainer(opened, coordinator, scoring, sinks, view, clock, stop, drivers)
-        for driver in drivers:
+        for driver in () if is_offline else drivers:
             driver.begin(opened.folder.path)
-        if trains:
+        if trains and not is_offline:
             pool.start(config.collector_role, config.workers.collectors)
         pool.start("evaluate", config.workers.evaluators)
         if opened.stage is Stage.SCORE:
@@ -299,7 +302,10 @@ def _log_start(opened: Run) -> None:
     log.info(f"{doing}{config.algorithm} on {counted(len(config.tasks), 'task')}, in {opened.folder.shown}")
     if len({task.served_by for task in config.tasks}) > 1 and config.recipe == "general":
         log.info("the tasks are from several suites, so the general defaults apply, and no suite's recipe")
-    if config.train.warmup_steps >= config.train.total_steps:
+    if config.train.is_offline:
+        scores = "" if config.is_scored else ", and no score"
+        log.info(f"training offline: {config.train.offline_updates:,} updates on the demonstrations{scores}")
+    elif config.train.warmup_steps >= config.train.total_steps:
         log.warning("'train.warmup_steps' takes the whole of 'train.total_steps', so nothing will be learned")
 
 

@@ -11,6 +11,7 @@ from typing import Any
 import msgspec
 import numpy as np
 
+from mtsac.acting.policy import Policy
 from mtsac.agents.learner import Learner, ReplayLearner
 from mtsac.errors import BadMessage, RunError
 from mtsac.records.experience import Experience, Recording, StepCount, Transitions
@@ -20,6 +21,7 @@ from mtsac.records.spec import PolicySpec
 from mtsac.replay.episodes import trajectories_of
 from mtsac.service.monitor import Monitor
 from mtsac.service.pacing import STUCK_SUCCESS, Balance, Pacing, TaskPhases, TaskTally
+from mtsac.service.validation import Chunk, Validation
 from mtsac.settings.schema import Config
 from mtsac.store.logs import Row
 from mtsac.store.resume import Arrays, VersionNumbers
@@ -28,6 +30,7 @@ from mtsac.wire.messages import Act
 log = logging.getLogger(__name__)
 
 _REMEMBERED_VERSIONS = 10_000  # the number of recent versions whose update counts are kept, to measure policy lag
+_UPDATES_PER_SCHEDULE = 50  # offline, learning rates and the target entropy move once in so many updates
 
 
 class WeightAverage:
@@ -136,6 +139,8 @@ class Training:
         self._first_versions: dict[str, int] = {}  # by task name: the first version published after its code changed
         span = config.eval.averaged_updates
         self._average = WeightAverage(span) if span else None
+        self._validation: Validation | None = None
+        self._scheduled_at = 0  # the update count at which the learner's schedules were last set
         self.latest: Snapshot  # the newest published version. `begin` publishes the first.
 
     @property
@@ -162,9 +167,26 @@ class Training:
         needed_steps = experience.steps if self.config.off_policy else 1
         return is_in_phase and self.steps_left_in_phase >= needed_steps
 
+    @property
+    def progress(self) -> float:
+        """The share of the budget that is spent. A deterministic run's schedules must not depend on the time."""
+        train = self.config.train
+        return train.progress(self.pacing.steps, 0.0 if train.deterministic else self.seconds(), self.learner.updates)
+
+    def demonstrate(self, chunks: list[Chunk]) -> None:
+        """Put demonstrations into replay for good. A new offline run first holds a few out, to validate on."""
+        assert self.replay_learner  # the config's checks refuse demonstrations for A3C
+        if self.config.train.is_offline and not self.learner.updates:
+            self._validation = Validation.split_off(chunks)
+        self.replay_learner.demonstrate(chunks)
+
     def begin(self) -> None:
         """Publish the first version of this start. Call this after any saved state has been restored."""
         self._relabelling.announce()
+        if self._validation and not self.config.train.is_offline:  # the run goes on online, and uses all its data
+            episodes, self._validation = self._validation.episodes, None
+            counts = tuple(map(StepCount, episodes.tasks, episodes.lengths))
+            self.learner.take(Transitions(version=0, ticket=0, step_counts=counts, trajectories=episodes), lag=0)
         # The first logged rates count from here.
         self.monitor.rates(self.pacing.steps, self.learner.updates, self.seconds())
         self._schedule_learner()
@@ -180,6 +202,8 @@ class Training:
         if spare and not updates:
             updates = self.replay_learner.learn(self.pacing.spare)
             self.pacing.spare -= updates
+        if self.config.train.is_offline and self.learner.updates >= self._scheduled_at + _UPDATES_PER_SCHEDULE:
+            self._schedule_learner()  # no chunk comes in to do that
         return updates > 0
 
     def check_finite(self) -> None:
@@ -282,11 +306,14 @@ class Training:
             name: collected | learned.get("tasks", {}).get(name, {})
             for name, collected in self.monitor.by_task(self.balance.tallies, seconds).items()
         }
+        if self._validation and not self.learner.not_finite():
+            policy = Policy(take_snapshot(0, self.spec, self.learner.tensors()), self.config.network)
+            learned["validation_error"] = self._validation.error(policy)
         rates = self.monitor.rates(steps, updates, seconds)
         return position | rates | {"debt": round(self.pacing.debt, 1)} | learned | {"tasks": tasks}
 
     def state(self) -> dict[str, Any]:
-        """Return the plain values that a resumed run needs. The learner's arrays are saved apart."""
+        """Return the plain values that a resumed run needs."""
         counts = {
             "steps": self.pacing.steps,
             "debt": self.pacing.debt,
@@ -296,6 +323,10 @@ class Training:
         }
         return counts | {"tallies": msgspec.to_builtins(self.balance.tallies), "goal_rules": self._relabelling.state()}
 
+    def arrays(self) -> dict[str, np.ndarray]:
+        """Return the arrays that a resumed run needs."""
+        return self.learner.state() | (self._validation.state() if self._validation else {})
+
     def restore(self, values: Mapping[str, Any], arrays: Arrays, changed: Sequence[int]) -> None:
         """Load a saved state, without the experience of the tasks whose code has `changed` since."""
         self.learner.restore(arrays)
@@ -303,7 +334,9 @@ class Training:
             self.replay_learner.forget(changed)
         self._relabelling.restore(values["goal_rules"], except_for=changed)
         self.pacing.steps = values["steps"]
-        self.pacing.debt = values["debt"]
+        train = self.config.train
+        self.pacing.debt = max(train.offline_updates - self.learner.updates, 0) if train.is_offline else values["debt"]
+        self._validation = None if changed else Validation.restore(arrays)
         self._tickets = values["tickets"]
         self.recordings = values["recordings"]
         self._first_versions = values["first_versions"]
@@ -325,11 +358,11 @@ class Training:
 
         The schedules start again in each phase, so that a late task learns as an early task does.
         """
-        train = self.config.train
+        self._scheduled_at = self.learner.updates
         steps = self.pacing.steps
         progress = self.phases.progress(steps)
         if progress is None:
-            progress = train.progress(steps, 0.0 if train.deterministic else self.seconds())
+            progress = self.progress
         else:  # while a task still fails, its learning rate and entropy should not decay in full
             rates = (self.balance.tallies[task].success for task in self.phases.collected(steps))
             lowest_success = min((rate for rate in rates if rate is not None), default=1.0)

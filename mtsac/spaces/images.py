@@ -6,11 +6,19 @@ from typing import Any, NamedTuple
 from mtsac.spaces.task_spaces import Shape
 
 _SMALLEST_GREY = 32  # a table of bytes with a shorter side, and no axis for channels, is taken for numbers
+_SMALLEST_SIDE = 16  # a block of floats with a shorter side is taken for numbers
 
 
 def is_image(shape: Shape, dtype: object) -> bool:
     """Return whether an array is an 8-bit image, or a stack of them."""
     return dtype == "uint8" and (len(shape) in (3, 4) or (len(shape) == 2 and min(shape) >= _SMALLEST_GREY))
+
+
+def has_image_shape(shape: Shape) -> bool:
+    """Return whether an array is large enough to be taken for an image, whatever its dtype."""
+    if len(shape) == 2:
+        return min(shape) >= _SMALLEST_GREY
+    return len(shape) in (3, 4) and min(ImageFormat.of(shape, max(shape)).shape[:2]) >= _SMALLEST_SIDE
 
 
 def as_bytes(images: Any, black: Any, white: Any) -> Any:

@@ -18,7 +18,7 @@ UNDONE_METRICS = "metrics-undone.jsonl"
 METRIC_KEYS = frozenset((
     "env_steps", "seconds", "updates", "version", "steps_per_second", "updates_per_second", "debt", "policy_lag",
     "policy_lag_updates", "dropped_steps", "collectors", "evaluators", "eval_backlog", "skipped_candidates",
-    "bad_messages", "task_faults", "replaced_workers", "loops", "tasks",
+    "bad_messages", "task_faults", "replaced_workers", "loops", "validation_error", "tasks",
 ))  # fmt: skip
 
 Row = dict[str, Any]

@@ -78,6 +78,9 @@ class Record(Struct, frozen=True):
             return True
         more_steps = new.total_steps > old.total_steps
         more_time = (new.max_minutes or math.inf) > (old.max_minutes or math.inf)
+        if new.is_offline:  # its budget is in updates
+            ran_out_of_time = self.trained.seconds >= 60 * (old.max_minutes or math.inf)
+            return not (more_time if ran_out_of_time else new.offline_updates > old.offline_updates)
         if self.trained.cause == "on_score" and not (more_steps or more_time):
             return True
         return new.progress(self.trained.env_steps, self.trained.seconds) >= 1
