@@ -130,13 +130,8 @@ class Update:
         inputs, tasks = self.inputs, self.assembly.tasks
         generator = torch.Generator().manual_seed(0)
         size = min(_DUMMY_ROWS_PER_TASK, self.settings.replay_size)
-        columns = {name: inputs[name][:, :size] for name in ("numbers", "pixels", "steps", "ahead", "demonstration")}
-        earlier = copied({name: tensor for name, tensor in inputs.items() if name not in columns})
-
-        integer_limits = {"pixels": 255, "ahead": size, "demonstration": 2}
-        for name, column in columns.items():
-            numbers = torch.rand(column.shape, generator=generator)
-            column.copy_((integer_limits[name] * numbers).floor() if name in integer_limits else numbers)
+        earlier = copied({name: tensor for name, tensor in inputs.items() if name not in self.replay.column_names})
+        self.replay.fill_with_dummy_rows(size, generator)
         inputs["uniform"].copy_(torch.rand(inputs["uniform"].shape, generator=generator))
         inputs["normal"].copy_(torch.randn(inputs["normal"].shape, generator=generator))
         inputs["cumulative_shares"].copy_(torch.arange(1, tasks + 1) / tasks)
