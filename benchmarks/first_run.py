@@ -1,4 +1,4 @@
-"""The first minutes of mt10.yaml with nothing cached, beside the same command once its update is compiled."""
+"""Measure what compiling costs: the first minutes of mt10.yaml with an empty cache (cold), and then again (warm)."""
 
 import argparse
 import os
@@ -11,7 +11,7 @@ from benchmarks import measuring
 from benchmarks.trainer_process import TrainerProcess, assignments
 from mtsac.cli import common
 
-WATCHED = {"log.every_seconds": 1, "train.stop_at": None, "train.device": "cpu"}
+SETTINGS = {"log.every_seconds": 1, "train.stop_at": None, "train.device": "cpu"}
 
 
 def measure(arguments: argparse.Namespace) -> dict[str, Any]:
@@ -22,17 +22,19 @@ def measure(arguments: argparse.Namespace) -> dict[str, Any]:
 
 
 def _watch(folder: Path, seconds: int) -> dict[str, Any]:
+    """Train for this many seconds, and return how far the run got and when its scores arrived."""
     measuring.tell(f"the {folder.name} run")
-    arrivals: dict[int, float] = {}
-    with closing(TrainerProcess("mt10.yaml", folder, assignments(WATCHED))) as run:
+    arrivals: dict[int, float] = {}  # for each version, the run's age when its score was first seen
+    with closing(TrainerProcess("mt10.yaml", folder, assignments(SETTINGS))) as run:
 
-        def over() -> bool:
+        def time_is_up() -> bool:
             for row in run.folder.read_evaluations():
                 arrivals.setdefault(row.version, run.age)
             return run.age > seconds + 1
 
-        run.wait_until(over, every=1)
-    rows, scores = [row for row in run.rows() if row["seconds"] <= seconds], run.folder.read_evaluations()
+        run.wait_until(time_is_up, every=1)
+    rows = [row for row in run.rows() if row["seconds"] <= seconds]
+    scores = run.folder.read_evaluations()
     delays = [round(arrivals[row.version] - row.seconds) for row in scores if row.version in arrivals]
     return {
         "steps": rows[-1]["env_steps"],
@@ -46,5 +48,5 @@ def _watch(folder: Path, seconds: int) -> dict[str, Any]:
 
 if __name__ == "__main__":
     parser = measuring.parser("first_run", __doc__)
-    parser.add_argument("--seconds", type=common.positive_int, default=240, help="of each run (default: %(default)s)")
+    parser.add_argument("--seconds", type=common.positive_int, default=240, help="for each run (default: %(default)s)")
     measuring.main(parser, measure)

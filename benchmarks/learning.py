@@ -1,11 +1,12 @@
-"""Train a config on several seeds, and score each run's best or last version on the unmodified tasks.
+"""Train a config with several seeds, and score each run's best or last weights on the unmodified tasks.
 
-Scores are success rates, or else returns: on unseen start states and, where the suite has one, under its official
-plan. The same command resumes, and skips finished runs.
+A score is a success rate, or a return if the tasks report no success. It is measured on unseen start states, and also
+under the suite's official plan if there is one. Running the command again resumes it, and skips the finished runs.
 """
 
 import argparse
 import json
+import math
 import os
 import statistics
 import subprocess
@@ -29,47 +30,59 @@ SOLVED = 0.9
 
 
 def measure(arguments: argparse.Namespace) -> dict[str, Any]:
-    name, seeds = arguments.name or Path(arguments.config).stem, {}
+    name = arguments.name or Path(arguments.config).stem
+    seeds = {}
     for seed in arguments.seeds:
         overrides = [*arguments.set, f"seed={seed}"]
         plans = TaskSet(mtsac.load_config(arguments.config, [*overrides, "eval.final_scores=true"])).final_plans()
-        folder = RunFolder(arguments.runs / name / f"seed-{seed}")
-        measuring.tell(f"training in {folder.path}")
-        command = arguments.config, folder.path, overrides, arguments.inline
-        with _caches(arguments.cold), closing(TrainerProcess(*command)) as run:
-            run.finish()
-            cost = {"command_minutes": round(run.age / 60, 2), "peak_gigabytes": round(run.peak_bytes / 1e9, 2)}
-        scores, rows = _stock_scores(folder.final if arguments.last else folder.best, plans), folder.read_evaluations()
-        seeds[f"seed {seed}"] = figures = {
-            **{kind: _value(score) for kind, score in scores.items()},
-            "minutes_to_90": next((round(row.seconds / 60, 2) for row in rows if (row.success or 0) >= SOLVED), None),
-            "env_steps": run.latest("env_steps"),
-            **cost,
+        seeds[f"seed {seed}"] = _measure_run(arguments, name, seed, overrides, plans)
+    means = {f"mean_{kind}": round(statistics.mean(run[kind] for run in seeds.values()), 4) for kind in plans}
+    minutes = statistics.median(run["minutes_to_90"] or math.inf for run in seeds.values())
+    return means | {"median_minutes_to_90": minutes if minutes < math.inf else None} | seeds
+
+
+def _measure_run(
+    arguments: argparse.Namespace, name: str, seed: int, overrides: list[str], plans: dict[str, Plan]
+) -> dict[str, Any]:
+    """Train and score one run, and return its figures. With --curves, also write them and its curve to a file."""
+    folder = RunFolder(arguments.runs / name / f"seed-{seed}")
+    measuring.tell(f"training in {folder.path}")
+    command = arguments.config, folder.path, overrides, arguments.inline
+    with _caches(arguments.cold), closing(TrainerProcess(*command)) as run:
+        run.finish()
+        cost = {"command_minutes": round(run.age / 60, 2), "peak_gigabytes": round(run.peak_bytes / 1e9, 2)}
+    scores = _stock_scores(folder.final if arguments.last else folder.best, plans)
+    evaluations = folder.read_evaluations()
+    solved_minutes = (round(row.seconds / 60, 2) for row in evaluations if (row.success or 0) >= SOLVED)
+    figures = {
+        **{kind: _value(score) for kind, score in scores.items()},
+        "minutes_to_90": next(solved_minutes, None),
+        "env_steps": run.latest("env_steps"),
+        **cost,
+    }
+    if arguments.curves:
+        record = {
+            "config": arguments.config,
+            "set": overrides,
+            "last": arguments.last,
+            "inline": arguments.inline,
+            **figures,
+            "tasks": {task: [_value(scores[kind]["tasks"][task]) for kind in scores] for task in evaluations[0].tasks},
+            "curve": measuring.curve(evaluations),
         }
-        if arguments.curves:
-            tasks = {task: [_value(scores[kind]["tasks"][task]) for kind in scores] for task in rows[0].tasks}
-            record = {
-                "config": arguments.config,
-                "set": overrides,
-                "last": arguments.last,
-                "inline": arguments.inline,
-                **figures,
-                "tasks": tasks,
-                "curve": measuring.curve(rows),
-            }
-            arguments.curves.mkdir(parents=True, exist_ok=True)
-            write_file(arguments.curves / f"{name}-seed-{seed}.json", f"{json.dumps(record)}\n".encode())
-    means = {f"mean_{kind}": round(statistics.mean(one[kind] for one in seeds.values()), 4) for kind in plans}
-    to_90 = statistics.median(one["minutes_to_90"] or float("inf") for one in seeds.values())
-    return means | {"median_minutes_to_90": to_90 if to_90 < float("inf") else None} | seeds
+        arguments.curves.mkdir(parents=True, exist_ok=True)
+        write_file(arguments.curves / f"{name}-seed-{seed}.json", f"{json.dumps(record)}\n".encode())
+    return figures
 
 
 def _value(score: dict[str, Any]) -> float:
+    """Return a score's success rate, or its return if it has no success rate."""
     return round(float(score["return"] if score["success"] is None else score["success"]), 4)
 
 
 @contextmanager
 def _caches(empty: bool) -> Iterator[None]:
+    """With `empty`, point the runs that start inside the block at empty compiler caches."""
     with tempfile.TemporaryDirectory() as scratch:
         if empty:
             os.environ.update(MTSAC_CACHE=f"{scratch}/cache", TORCHINDUCTOR_CACHE_DIR=f"{scratch}/inductor")
@@ -77,14 +90,16 @@ def _caches(empty: bool) -> Iterator[None]:
 
 
 def _stock_scores(checkpoint: Path, plans: dict[str, Plan]) -> dict[str, Any]:
+    """Score a checkpoint under each plan on the suite's own unmodified tasks, with all the plans in parallel."""
     command = [sys.executable, "-m", "collectors.evaluate", "--checkpoint", str(checkpoint), "--stock", "--json"]
-    command.append("--trust-imports")  # of the config that has just been trained
+    command.append("--trust-imports")  # the modules are those of the config that was just trained
     workers = {
         kind: subprocess.Popen([*command, f"--episodes={plan.episodes}", f"--seed={plan.seed}"], stdout=subprocess.PIPE)
         for kind, plan in plans.items()
     }
     outputs = {kind: worker.communicate()[0] for kind, worker in workers.items()}
-    if not all(outputs.values()):  # stock physics may round otherwise than the recorded score's, which exits with 1
+    # The exit status is ignored: it is 1 whenever the unmodified tasks do not repeat the recorded score exactly.
+    if not all(outputs.values()):
         raise RunError(f"scoring {checkpoint} failed. The cause is above.")
     return {kind: json.loads(output) for kind, output in outputs.items()}
 
@@ -94,10 +109,10 @@ if __name__ == "__main__":
     parser.add_argument("--config", default="mt10.yaml", help="default: %(default)s")
     parser.add_argument("--seeds", type=int, nargs="+", default=[0, 1, 2, 3, 4], metavar="SEED")
     parser.add_argument("--set", action="append", default=[], metavar="KEY=VALUE", help="override a setting")
-    parser.add_argument("--last", action="store_true", help="score the last version, which no score has chosen")
+    parser.add_argument("--last", action="store_true", help="score the last weights instead of the best")
     parser.add_argument("--inline", action="store_true", help="train in one process, on one core")
     parser.add_argument("--cold", action="store_true", help="start each run with nothing compiled")
-    parser.add_argument("--name", help="of this experiment (default: the config's)")
-    parser.add_argument("--runs", type=Path, default=Path("runs"), metavar="DIR", help="where its run folders go")
+    parser.add_argument("--name", help="the experiment's name (default: the config's)")
+    parser.add_argument("--runs", type=Path, default=Path("runs"), metavar="DIR", help="where the runs go")
     parser.add_argument("--curves", type=Path, metavar="DIR", help="write each seed's figures and curve here")
     measuring.main(parser, measure)

@@ -1,4 +1,4 @@
-"""What the benchmarks share: taking turns, medians, keeping results, and printing."""
+"""What the benchmarks share: their command line, interleaved timing, cached results, and printing."""
 
 import argparse
 import json
@@ -18,20 +18,23 @@ from mtsac.machine import package_versions, usable_cpus
 from mtsac.records.scores import Evaluation
 from mtsac.store.files import write_file
 
-Contender = Callable[[], int]  # does some work, and returns how many units
+Contender = Callable[[], int]  # one of the things compared: it does some work, and returns how many units it did
 
 
 def parser(name: str, description: str | None, rounds: int | None = None) -> argparse.ArgumentParser:
+    """Make a benchmark's argument parser. It has `--json`, and also `--rounds` if `rounds` gives that a default."""
     parser = common.parser(f"benchmarks.{name}", description)
     parser.add_argument("--json", action="store_true", help="print one JSON object and nothing else")
     if rounds:
         parser.add_argument(
-            "--rounds", type=common.positive_int, default=rounds, help="timed turns (default: %(default)s)"
+            "--rounds", type=common.positive_int, default=rounds, help="how many rounds to time (default: %(default)s)"
         )
     return parser
 
 
 def main(parser: argparse.ArgumentParser, measure: Callable[[argparse.Namespace], dict[str, Any]]) -> None:
+    """Run `measure` as a command, and print the figures that it returns with a description of this machine."""
+
     def command() -> None:
         arguments = parser.parse_args()
         with common.reserved_stdout() as stdout:
@@ -46,11 +49,12 @@ def main(parser: argparse.ArgumentParser, measure: Callable[[argparse.Namespace]
 
 
 def tell(text: str) -> None:
+    """Print a line of progress to stderr, which leaves stdout to the figures."""
     print(text, file=sys.stderr, flush=True)
 
 
 def kept(file: Path, measure: Callable[..., Any], *arguments: Any) -> Any:
-    """What `file` holds. It is measured and written first if there is none, so a long benchmark resumes."""
+    """Return the result stored in `file`. If there is none, measure and store it first, so a long benchmark can resume."""
     if not file.exists():
         file.parent.mkdir(parents=True, exist_ok=True)
         write_file(file, f"{json.dumps(measure(*arguments))}\n".encode())
@@ -58,7 +62,7 @@ def kept(file: Path, measure: Callable[..., Any], *arguments: Any) -> Any:
 
 
 def curve(evaluations: Sequence[Evaluation]) -> list[list[float]]:
-    """Steps, seconds, and the selection's success or else its return."""
+    """Return [steps, seconds, score] for each evaluation. The score is the success rate if any, or else the return."""
     return [
         [row.env_steps, round(row.seconds), round(row.mean_return if row.success is None else row.success, 4)]
         for row in evaluations
@@ -67,7 +71,7 @@ def curve(evaluations: Sequence[Evaluation]) -> list[list[float]]:
 
 @contextmanager
 def on_core(index: int) -> Iterator[None]:
-    """Threads and processes that start inside stay on that core."""
+    """Pin this thread to one core inside the block. Threads and processes that start there stay on that core."""
     cores = sorted(os.sched_getaffinity(0))
     os.sched_setaffinity(0, {cores[index % len(cores)]})
     try:
@@ -77,7 +81,10 @@ def on_core(index: int) -> Iterator[None]:
 
 
 def interleave(contenders: Mapping[str, Contender], rounds: int) -> dict[str, list[float]]:
-    """Seconds for each unit of work, round by round, after one round of burn-in."""
+    """Run each contender once in every round, and return its seconds per unit of work for each round.
+
+    A first round warms up and is not counted. Interleaving lets a slow spell of the machine hit all contenders alike.
+    """
     times: dict[str, list[float]] = {name: [] for name in contenders}
     for _ in range(rounds + 1):
         for name, work in contenders.items():
@@ -88,11 +95,12 @@ def interleave(contenders: Mapping[str, Contender], rounds: int) -> dict[str, li
 
 
 def medians(values: Mapping[str, list[float]], scale: float = 1.0) -> dict[str, float]:
+    """Return each contender's median over the rounds, multiplied by `scale`."""
     return {name: round(scale * statistics.median(rounds), 2) for name, rounds in values.items()}
 
 
 def ratio(values: Mapping[str, list[float]], top: str, bottom: str) -> float | None:
-    """The median of each round's ratio, so a slow spell of the machine cancels. None for a peer that is missing."""
+    """Return the median over the rounds of `top` / `bottom`, or None if either contender was not measured."""
     if top not in values or bottom not in values:
         return None
     return round(statistics.median(a / b for a, b in zip(values[top], values[bottom], strict=True)), 3)
@@ -105,6 +113,7 @@ def _cpu_name() -> str:
 
 
 def _lines(figures: Mapping[str, Any], indent: str = "") -> Iterator[str]:
+    """Yield nested figures as indented lines of text."""
     for name, value in figures.items():
         if isinstance(value, Mapping):
             yield f"{indent}{name}"

@@ -1,7 +1,7 @@
-"""Rank the methods of benchmarks/methods.yaml on MT10, by the official score of each run's last version.
+"""Rank the methods of benchmarks/methods.yaml on MT10, by the official score of each run's last weights.
 
-Each seed is one sweep, whose scores go into one file. A seed that has its file is not run again, so seeds can be
-run apart. A method is ahead of another where their 95% intervals over the seeds do not overlap.
+Each seed is one sweep over all the methods, and its scores go into one file. A seed whose file exists is not run again,
+so seeds can be run separately. A method is ahead of another if their 95% intervals over the seeds do not overlap.
 """
 
 import argparse
@@ -30,7 +30,10 @@ def measure(arguments: argparse.Namespace) -> dict[str, Any]:
 
 
 def ranking(runs: dict[str, list[dict[str, Any]]]) -> dict[str, Any]:
-    scores = {method: np.array([list(run["tasks"].values()) for run in some]) for method, some in runs.items()}
+    """Summarise each method's runs, one for each seed, with the best method first."""
+    scores = {
+        method: np.array([list(run["tasks"].values()) for run in method_runs]) for method, method_runs in runs.items()
+    }
     means = {method: statistics.mean(100 * matrix).within(0, 100) for method, matrix in scores.items()}
     order = sorted(means, key=lambda method: -means[method].value)
     return {
@@ -45,11 +48,12 @@ def ranking(runs: dict[str, list[dict[str, Any]]]) -> dict[str, Any]:
     }
 
 
-def _is_ahead(one: statistics.Estimate, other: statistics.Estimate) -> bool:
-    return one.low is not None and other.high is not None and one.low > other.high
+def _is_ahead(estimate: statistics.Estimate, other: statistics.Estimate) -> bool:
+    return estimate.low is not None and other.high is not None and estimate.low > other.high
 
 
 def _sweep(seed: int, out: Path) -> dict[str | None, Any]:
+    """Train every method with this seed, and return each run's figures by method."""
     command = [sys.executable, "-m", "mtsac.sweep", *SWEEP, f"--seeds={seed}", f"--out={out}"]
     if subprocess.run(command, stdout=sys.stderr).returncode:
         raise RunError(f"the sweep in {out} failed. The cause is above.")
@@ -67,6 +71,6 @@ def _figures(run: RunLog) -> dict[str, Any]:
 if __name__ == "__main__":
     parser = measuring.parser("methods", __doc__)
     parser.add_argument("--seeds", type=int, nargs="+", default=[1, 2, 3, 4, 5], metavar="SEED")
-    parser.add_argument("--runs", type=Path, default=Path("runs/methods"), metavar="DIR", help="for its run folders")
-    parser.add_argument("--curves", type=Path, default=Path("runs/methods"), metavar="DIR", help="for each seed's file")
+    parser.add_argument("--runs", type=Path, default=Path("runs/methods"), metavar="DIR", help="where the runs go")
+    parser.add_argument("--curves", type=Path, default=Path("runs/methods"), metavar="DIR", help="where the scores go")
     measuring.main(parser, measure)

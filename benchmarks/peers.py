@@ -1,7 +1,7 @@
-"""Default SAC of mtsac, SBX and Stable-Baselines3 on one Gymnasium task at a time, each for the same wall time.
+"""Compare the default SAC of mtsac, SBX and Stable-Baselines3 on single Gymnasium tasks, for equal wall time.
 
-Each has the whole machine, and its start-up and compiling count. All are scored by their last weights, with
-deterministic actions, from the same start states. The same command resumes, and skips finished runs.
+Each run has the whole machine, and its start-up and compiling count towards its time. Each run's last weights are
+scored with deterministic actions, from the same start states. Running the command again skips the finished runs.
 """
 
 import argparse
@@ -45,14 +45,15 @@ def measure(arguments: argparse.Namespace) -> dict[str, Any]:
 
 
 def _run(agent: str, task: str, seed: int, minutes: float, path: Path) -> dict[str, float]:
+    """Train and score one run. A peer library runs in a fresh process, so that its imports count towards its time."""
     measuring.tell(f"training {path}")
     if agent not in PEERS:
-        return _ours(task, seed, minutes, path)
+        return _train_mtsac(task, seed, minutes, path)
     with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as process:
-        return process.submit(_peer, PEERS[agent], task, seed, minutes).result()
+        return process.submit(_train_peer, PEERS[agent], task, seed, minutes).result()
 
 
-def _ours(task: str, seed: int, minutes: float, folder: Path) -> dict[str, float]:
+def _train_mtsac(task: str, seed: int, minutes: float, folder: Path) -> dict[str, float]:
     config = folder.with_suffix(".yaml")
     config.write_text(json.dumps({"tasks": [{"gym": task}]}))
     with closing(TrainerProcess(str(config), folder, assignments({"seed": seed, "train.max_minutes": minutes}))) as run:
@@ -61,19 +62,22 @@ def _ours(task: str, seed: int, minutes: float, folder: Path) -> dict[str, float
     return {"return": _mean_return(task, lambda: policy.episode(task)), "steps": run.latest("env_steps")}
 
 
-def _peer(module: str, task: str, seed: int, minutes: float) -> dict[str, float]:
+def _train_peer(module: str, task: str, seed: int, minutes: float) -> dict[str, float]:
     deadline = time.monotonic() + 60 * minutes
     model = importlib.import_module(module).SAC("MlpPolicy", gymnasium.make(task), seed=seed)
     model.learn(10**9, callback=lambda *_: time.monotonic() < deadline)
-    mean_return = _mean_return(task, lambda: lambda seen: model.predict(seen, deterministic=True)[0])
+    mean_return = _mean_return(task, lambda: lambda observation: model.predict(observation, deterministic=True)[0])
     return {"return": mean_return, "steps": model.num_timesteps}
 
 
 def _mean_return(task: str, new_episode: Callable[[], Callable[[Any], Any]]) -> float:
+    """Score a policy on the fixed start states. `new_episode()` returns the function that acts in one episode."""
     total = 0.0
     with gymnasium.make(task) as env:
         for seed in START_SEEDS:
-            (observation, _), act, terminated, truncated = env.reset(seed=seed), new_episode(), False, False
+            observation, _ = env.reset(seed=seed)
+            act = new_episode()
+            terminated = truncated = False
             while not (terminated or truncated):
                 observation, reward, terminated, truncated, _ = env.step(act(observation))
                 total += float(reward)
@@ -85,6 +89,8 @@ if __name__ == "__main__":
     parser.add_argument("--tasks", nargs="+", default=["HalfCheetah-v4", "Hopper-v4", "Walker2d-v4"], metavar="ID")
     parser.add_argument("--agents", nargs="+", choices=["mtsac", *PEERS], default=["mtsac", *PEERS])
     parser.add_argument("--minutes", type=float, default=10, help="for each run (default: %(default)s)")
-    parser.add_argument("--seeds", type=int, nargs="+", default=[1, 2, 3], metavar="SEED", help="peers run the first")
-    parser.add_argument("--runs", type=Path, default=Path("runs/peers"), metavar="DIR", help="where its files go")
+    parser.add_argument(
+        "--seeds", type=int, nargs="+", default=[1, 2, 3], metavar="SEED", help="a peer runs only the first"
+    )
+    parser.add_argument("--runs", type=Path, default=Path("runs/peers"), metavar="DIR", help="where the runs go")
     measuring.main(parser, measure)

@@ -1,4 +1,4 @@
-"""Draw the curve files of benchmarks.learning: selection success against wall time."""
+"""Draw the curve files that benchmarks.learning writes: the evaluations' success rate against wall time."""
 
 import json
 from pathlib import Path
@@ -12,6 +12,7 @@ from mtsac.store.files import replacing
 
 
 def draw(files: list[Path]) -> Figure:
+    """Return a figure with one line for each curve file."""
     figure = Figure((7, 3.6), dpi=150, layout="constrained")
     axes = figure.subplots()
     for file in files:

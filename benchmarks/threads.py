@@ -1,6 +1,6 @@
-"""How much faster the update is on several threads than on one, with no worker beside it.
+"""Measure how much faster the update is on several threads than on one, while no worker runs.
 
-At the sizes of mt50.yaml, of SAC from one 64 px image, and of mt10_cameras.yaml's student with its three.
+The sizes are those of mt50.yaml, of SAC from one 64 px image, and of mt10_cameras.yaml's student with three images.
 """
 
 import argparse
@@ -16,7 +16,7 @@ SIZES: dict[str, tuple[Any, dict[str, Any]]] = {
     "sac_from_pixels": (FROM_PIXELS, {}),
     "student": ("mt10_cameras.yaml", {"sac.replay_size": 1000}),
 }
-ROUNDS_A_TURN = 30
+ROUNDS_PER_TIMING = 30
 
 
 def measure(arguments: argparse.Namespace) -> dict[str, Any]:
@@ -25,7 +25,7 @@ def measure(arguments: argparse.Namespace) -> dict[str, Any]:
         measuring.tell(f"measuring {name}")
         base, settings = SIZES[name]
         contenders = {
-            key: compiled_updates(base, settings | {"train.threads": threads}, ROUNDS_A_TURN)
+            key: compiled_updates(base, settings | {"train.threads": threads}, ROUNDS_PER_TIMING)
             for key, threads in (("one", 1), ("several", arguments.threads))
         }
         times = measuring.interleave(contenders, arguments.rounds)

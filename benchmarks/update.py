@@ -1,7 +1,9 @@
-"""Time of one plain SAC update on one core, with equal work for all.
+"""Time one plain SAC update on one core, in mtsac and in other libraries that do the same work.
 
-Twin critics, the actor at every step, float32, sampling included, and MT10's sizes: 39 inputs and a one-hot of 10.
-With --methods: the update of each built-in method instead, as mt10_standard.yaml runs it, over the plain one.
+The update has twin critics, an actor step for each critic step, and float32 throughout. Sampling is included. The sizes
+are MT10's: 39 inputs and a one-hot vector of 10 tasks.
+
+With --methods, time each built-in method's update as mt10_standard.yaml runs it, relative to the plain method's.
 """
 
 import argparse
@@ -25,8 +27,12 @@ from mtsac.config.settling import settle
 from mtsac.errors import InputError, RunError
 from mtsac.records.experience import Trajectories, Trajectory
 
+# For each shape: the hidden layers, the batch size, and how many updates to time at once.
 SHAPES = {"2x128": ([128, 128], 320, 200), "2x256": ([256, 256], 320, 80), "3x400": ([400, 400, 400], 1280, 10)}
-TASKS, FEATURES, ACTIONS, REPLAY = 10, 39, 4, 100_000
+TASKS = 10
+FEATURES = 39
+ACTIONS = 4
+REPLAY = 100_000  # rows for each task
 PLAIN = {
     "tasks": "MT10",
     "policy": {"action_repeat": 1, "features": "raw", "normalize": False},
@@ -41,10 +47,10 @@ METHODS = Path(__file__).with_name("methods.yaml")
 @measuring.on_core(0)
 def measure(arguments: argparse.Namespace) -> dict[str, Any]:
     if arguments.methods is not None:
-        return _methods(arguments.methods, arguments.rounds)
+        return _measure_methods(arguments.methods, arguments.rounds)
     peers = {name: module for name, module in PEERS.items() if importlib.util.find_spec(module)}
     if peers != PEERS:
-        measuring.tell("Peers are left out. For them: ./run setup peers")
+        measuring.tell("Libraries that are not installed are left out. To install them: ./run setup peers")
     shapes = {}
     for shape in arguments.shapes:
         measuring.tell(f"measuring {shape}")
@@ -52,19 +58,19 @@ def measure(arguments: argparse.Namespace) -> dict[str, Any]:
         settings = {"network.hidden": hidden, "sac.batch_size": batch}
         contenders = {
             "mtsac": compiled_updates(PLAIN, settings, updates),
-            "products": _products(hidden, batch, updates),
+            "products": _products_only(hidden, batch, updates),
         }
         contenders |= {name: _peer(module, hidden, batch, updates) for name, module in peers.items()}
-        if shape == "2x128":
+        if shape == "2x128":  # also check that neither a large buffer nor a long run slows the update
             contenders["mtsac_default_precision"] = compiled_updates(
                 PLAIN, settings | {"train.precision": "auto"}, updates
             )
             contenders["mtsac_replay_x10"] = compiled_updates(
                 PLAIN, settings | {"sac.replay_size": 10 * REPLAY}, updates
             )
-            contenders["mtsac_run_length_x10"] = aged = compiled_updates(PLAIN, settings, updates)
+            contenders["mtsac_run_length_x10"] = long_run = compiled_updates(PLAIN, settings, updates)
             for _ in range(10 * arguments.rounds):
-                aged()
+                long_run()
         times = measuring.interleave(contenders, arguments.rounds)
         shapes[shape] = {
             "milliseconds": measuring.medians(times, 1e3),
@@ -74,8 +80,10 @@ def measure(arguments: argparse.Namespace) -> dict[str, Any]:
     return {f"vs_{name}": shapes[arguments.shapes[0]][f"vs_{name}"] for name in PEERS} | shapes
 
 
-def _methods(names: list[str], rounds: int) -> dict[str, Any]:
-    variants, contenders = read_document(METHODS).value, {}
+def _measure_methods(names: list[str], rounds: int) -> dict[str, Any]:
+    """Time the named methods of methods.yaml, or all of them, relative to the first method in that file."""
+    variants = read_document(METHODS).value
+    contenders = {}
     plain = next(iter(variants))
     if unknown := set(names) - variants.keys():
         raise InputError(f"there is no method '{min(unknown)}'. There are {', '.join(variants)}.")
@@ -88,12 +96,17 @@ def _methods(names: list[str], rounds: int) -> dict[str, Any]:
 
 
 def compiled_updates(base: Any, settings: dict[str, Any], rounds: int) -> Contender:
-    """Of that config's learner, on one thread unless `settings` say otherwise, with its replay full of noise."""
+    """Return a contender that runs `rounds` rounds of the config's learner, on a replay buffer full of random rows.
+
+    The learner uses one CPU thread unless `settings` say otherwise.
+    """
     config, spaces, *_ = settle(mtsac.load_config(base, ONE_CORE | settings))
-    learner, rng = OffPolicy(config, spec := policy_spec(config, spaces)), np.random.default_rng(0)
+    spec = policy_spec(config, spaces)
+    learner = OffPolicy(config, spec)
+    rng = np.random.default_rng(0)
     sizes = spec.feature_size, spec.action_size, 1
     for task, _ in itertools.product(range(len(config.tasks)), range(config.sac.replay_size // 1000)):
-        # No row repeats, as in the peers' replay. Critics that learn rows by heart keep more of their ReLUs alive.
+        # All rows differ, as for the peers. Critics that memorise rows have fewer zeros, which changes the timing.
         features, actions, rewards = (rng.random((1001, size), np.float32) for size in sizes)
         episode = Trajectory(task, features, actions[1:], rewards[1:, 0], False)
         learner.replay.add(Trajectories.join([episode], spec.byte_size))
@@ -104,40 +117,46 @@ def compiled_updates(base: Any, settings: dict[str, Any], rounds: int) -> Conten
 
     def learn() -> int:
         updates = sum(learner.learn(debt=config.sac.actor_every) for _ in range(rounds))
-        if culprit := learner.not_finite():  # asking also awaits a GPU's work
+        if culprit := learner.not_finite():  # this also waits for a GPU to finish
             raise RunError(f"{culprit} is not finite.")
         return updates
 
     return learn
 
 
-class _Spaces(gymnasium.Env[Any, Any]):
+class _SpacesOnly(gymnasium.Env[Any, Any]):
+    """A task that has only MT10's spaces, from which a peer library takes the sizes of its networks."""
+
     observation_space = gymnasium.spaces.Box(-1, 1, (FEATURES + TASKS,))
     action_space = gymnasium.spaces.Box(-1, 1, (ACTIONS,))
 
 
 def _peer(module: str, hidden: list[int], batch: int, updates: int) -> Contender:
+    """Return a contender that runs SAC updates in SBX or Stable-Baselines3, on a replay buffer full of random rows."""
     from stable_baselines3.common.logger import Logger
 
     options = {"buffer_size": TASKS * REPLAY, "policy_kwargs": {"net_arch": hidden}, "device": "cpu"}
-    model = importlib.import_module(module).SAC("MlpPolicy", _Spaces(), batch_size=batch, **options)
+    model = importlib.import_module(module).SAC("MlpPolicy", _SpacesOnly(), batch_size=batch, **options)
     model.set_logger(Logger(None, []))
-    replay, rng = model.replay_buffer, np.random.default_rng(0)
+    replay = model.replay_buffer
+    rng = np.random.default_rng(0)
     for column in (replay.observations, replay.next_observations, replay.actions, replay.rewards):
         column[:] = rng.random(column.shape, np.float32)
     replay.full = True
 
     def train() -> int:
-        model.train(gradient_steps=updates, batch_size=batch)  # both end by reading a loss, which awaits the work
+        model.train(gradient_steps=updates, batch_size=batch)  # this reads a loss, so it waits for the work to end
         return updates
 
     return train
 
 
-def _products(hidden: list[int], batch: int, updates: int) -> Contender:
-    """The matrix products of one update, on operands that stay in the cache."""
-    actor, critic = [FEATURES, *hidden, 2 * ACTIONS], [FEATURES + ACTIONS, *hidden, 1]
+def _products_only(hidden: list[int], batch: int, updates: int) -> Contender:
+    """Return a contender that runs only an update's matrix products, in torch, on operands that stay in the cache."""
+    actor = [FEATURES, *hidden, 2 * ACTIONS]
+    critic = [FEATURES + ACTIONS, *hidden, 1]
     sizes: list[tuple[int, int, int]] = []
+    # An update has this many forward passes, and backward passes to the weights and to the inputs, of each network.
     for widths, forward, to_weights, to_inputs in ((actor, 2, 1, 1), (critic, 6, 2, 4)):
         for layer, (inputs, outputs) in enumerate(itertools.pairwise(widths)):
             sizes += [(batch, inputs, outputs)] * forward + [(inputs, batch, outputs)] * to_weights
@@ -154,6 +173,8 @@ def _products(hidden: list[int], batch: int, updates: int) -> Contender:
 
 if __name__ == "__main__":
     parser = measuring.parser("update", __doc__, rounds=7)
-    parser.add_argument("--shapes", nargs="+", choices=SHAPES, default=list(SHAPES), help="the first is the headline")
-    parser.add_argument("--methods", nargs="*", metavar="NAME", help=f"those of {METHODS.name}, or only these")
+    parser.add_argument(
+        "--shapes", nargs="+", choices=SHAPES, default=list(SHAPES), help="the first gives the headline figures"
+    )
+    parser.add_argument("--methods", nargs="*", metavar="NAME", help=f"time these, or all in {METHODS.name}")
     measuring.main(parser, measure)
