@@ -54,7 +54,7 @@ def tell(text: str) -> None:
 
 
 def kept(file: Path, measure: Callable[..., Any], *arguments: Any) -> Any:
-    """Return the result stored in `file`. If there is none, measure and store it first, so a long benchmark can resume."""
+    """Return the result stored in `file`. If there is none, measure and store it first, so that benchmarks resume."""
     if not file.exists():
         file.parent.mkdir(parents=True, exist_ok=True)
         write_file(file, f"{json.dumps(measure(*arguments))}\n".encode())

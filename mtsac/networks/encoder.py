@@ -76,8 +76,8 @@ class _Tower(nn.Module):
         """Return the centred pixels as [rows, lines, numbers], where a line is one row of pixels of one patch."""
         rows, colours, height, width = image.shape
         patch = self._patch
-        y, x = self.get_buffer("_starts")
         row = torch.arange(rows, device=image.device)[:, None]
+        y, x = self.get_buffer("_starts")
         if self.training and self._max_shift:
             shifts = torch.randint(-self._max_shift, self._max_shift + 1, (2, *row.shape), device=image.device)
             y, x = y + shifts[0], x + shifts[1]
