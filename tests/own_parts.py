@@ -1,4 +1,4 @@
-"""Parts as users write them, sound and unsound."""
+"""Plug-ins as users write them. Some keep the rules, and some break a rule on purpose."""
 
 import collections
 import json
@@ -16,6 +16,8 @@ from toys import Target
 
 
 class Targets(mtsac.Suite):
+    """A suite of two tasks, which declares a default setting."""
+
     tasks = ("down", "up")
     packages = ("numpy",)
     official_episodes = 7
@@ -29,6 +31,8 @@ class Targets(mtsac.Suite):
 
 
 class Cautious(mtsac.Objective):
+    """Penalises large actions, and logs their size."""
+
     def actor_loss(self, nets, batch):
         loss = super().actor_loss(nets, batch)
         action, _ = nets.act(batch.features, batch.task)
@@ -37,7 +41,7 @@ class Cautious(mtsac.Objective):
 
 
 class Doubled(mtsac.Objective):
-    """Also asks the critics about other rows than the batch's."""
+    """Also calls the critics on rows that are not the batch's."""
 
     def critic_loss(self, nets, batch):
         twice = (torch.cat([column, column]) for column in (batch.next_features, batch.action, batch.task))
@@ -45,9 +49,9 @@ class Doubled(mtsac.Objective):
 
 
 class WholeRound(mtsac.Objective):
-    """Also asks the critics about all of the round's rows."""
+    """Also calls the critics on all the rows of the round."""
 
-    rows: ClassVar = []  # by class, so that they are no state
+    rows: ClassVar = []  # a class attribute, so that it does not count as state
 
     def target(self, nets, batch):
         self.rows[:] = batch.features, batch.action, batch.task
@@ -58,7 +62,7 @@ class WholeRound(mtsac.Objective):
 
 
 class Restless(mtsac.Objective):
-    """Keeps state in both ways, and draws random numbers in several."""
+    """Keeps state in a buffer and in a plain tensor, and draws random numbers in several ways."""
 
     def __init__(self):
         super().__init__()
@@ -75,7 +79,7 @@ class Restless(mtsac.Objective):
 
 
 class Anchored(mtsac.Objective):
-    """Knows a raw observation, and logs a plain number."""
+    """Calls the policy on a fixed raw observation, and logs a plain number."""
 
     def actor_loss(self, nets, batch):
         self.log("anchors", 1.0)
@@ -103,6 +107,8 @@ class Distributional(mtsac.Objective):
 
 
 class Branching(mtsac.Objective):
+    """Reads a tensor's value into Python, which prevents compiling."""
+
     def __init__(self, how):
         self.how = how
 
@@ -116,6 +122,8 @@ class Branching(mtsac.Objective):
 
 
 class Unsound(mtsac.Objective):
+    """Breaks the rule that `how` names."""
+
     def __init__(self, how):
         self.how, self.count, self.seen, self.late, self.grows = how, 0, [], None, torch.zeros(1)
         if how == "trains":
@@ -146,7 +154,9 @@ class Unsound(mtsac.Objective):
 
 
 class Spy(mtsac.GradientRule):
-    seen: ClassVar = collections.deque(maxlen=6)  # by class, so that it is no state
+    """Records the gradients and losses that a rule is given."""
+
+    seen: ClassVar = collections.deque(maxlen=6)  # a class attribute, so that it does not count as state
 
     def combine(self, gradients, losses):
         self.seen.append((gradients, losses))
@@ -155,21 +165,29 @@ class Spy(mtsac.GradientRule):
 
 
 class FirstOnly(mtsac.GradientRule):
+    """Trains only the first task, by weighing the losses."""
+
     def weigh(self, losses):
         return torch.eye(self.tasks)[0] * self.tasks
 
 
 class FirstGradient(mtsac.GradientRule):
+    """Trains only the first task, by picking its gradient."""
+
     def combine(self, gradients, losses):
         return gradients[0]
 
 
 class Unreduced(mtsac.GradientRule):
+    """Returns a gradient of the wrong shape."""
+
     def combine(self, gradients, losses):
         return gradients
 
 
 class Net(nn.Module):
+    """A network with a random tensor outside its state_dict. `how` adds an auxiliary loss, or breaks a rule."""
+
     def __init__(self, inputs, outputs, tasks, how=""):
         super().__init__()
         self.how, self.pulled = how, nn.Parameter(torch.zeros(()))
@@ -195,7 +213,7 @@ class Net(nn.Module):
 
 
 class Shrunk(Separate):
-    """With a loss for each row."""
+    """Returns an auxiliary loss for each row."""
 
     takes_settings, vectorisable, takes_rows_by_task = Separate.takes_settings, True, True
 
@@ -205,7 +223,7 @@ class Shrunk(Separate):
 
 
 class EasyFirst(mtsac.Suite):
-    """The first two start states always succeed. With `skill`, others do for a policy that has not learned yet."""
+    """The first two start states always succeed. With `skill`, the rest succeed while the policy is untrained."""
 
     tasks = ("only",)
     official_episodes = 7
@@ -223,6 +241,8 @@ class EasyFirst(mtsac.Suite):
 
 
 class Notebook(mtsac.Sink):
+    """Writes every call that it gets to a file."""
+
     def __init__(self, file):
         self.file = file
 
@@ -268,6 +288,8 @@ class Mute(mtsac.Sink):
 
 
 class Normed(nn.Module):
+    """A network with BatchNorm and Dropout."""
+
     def __init__(self, inputs, outputs, tasks, drop=0.0):
         super().__init__()
         self.norm = nn.BatchNorm1d(inputs, momentum=0.2)
@@ -278,6 +300,8 @@ class Normed(nn.Module):
 
 
 class Infinite(mtsac.Objective):
+    """Has an infinite actor loss once 60% of the budget is spent."""
+
     def actor_loss(self, nets, batch):
         return super().actor_loss(nets, batch) / (nets.progress < 0.6)
 
@@ -297,6 +321,8 @@ class WithModel(mtsac.SAC):
 
 
 class Latest(mtsac.Sampler):
+    """Always draws each task's newest row."""
+
     def __init__(self):
         self.latest = torch.zeros(self.tasks, dtype=torch.long)
 
@@ -309,6 +335,8 @@ class Latest(mtsac.Sampler):
 
 
 class Shrinking(mtsac.SAC):
+    """Shrinks and perturbs the critics every 8 updates, and counts how often."""
+
     def __init__(self):
         self.resets = torch.zeros(())
 
@@ -319,7 +347,7 @@ class Shrinking(mtsac.SAC):
 
 
 class ByName(nn.Module):
-    """As an encoder or as a network: a linear map of each part, and of an image's mean over its rows."""
+    """An encoder or a network that takes its inputs by name, and sums a linear map of each observation key."""
 
     def __init__(self, inputs, outputs, tasks, parts):
         super().__init__()
@@ -332,6 +360,8 @@ class ByName(nn.Module):
 
 
 class PlainBodies(mtsac.Suite):
+    """A suite whose body has many joints, and which still asks for SAC's plain critics."""
+
     tasks = ("wide",)
 
     def make(self, name):

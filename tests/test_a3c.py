@@ -1,3 +1,5 @@
+"""A3C: its loss, how the learner applies pushed gradients, and the workers and clients that push them."""
+
 import copy
 from contextlib import closing
 
@@ -35,11 +37,11 @@ OUTSIDE = A3C | {"workers.collectors": 0, "workers.evaluators": 0, "train.total_
         (True, 0.5, [1 + 0.25 * -2, -2]),
     ],
 )
-def test_advantages_by_hand(terminated, gae_lambda, expected):
+def test_the_advantages_match_values_worked_out_by_hand(terminated, gae_lambda, expected):
     assert advantages(np.array([1.0, 2]), np.array([2.0, 4, 8]), terminated, 0.5, gae_lambda).tolist() == expected
 
 
-def test_the_loss_and_its_gradient_by_hand():
+def test_the_loss_and_its_gradient_match_values_worked_out_by_hand():
     """With all weights at zero, three actions are equally likely and the value is its head's bias."""
     model = Model(fresh_snapshot(toy_config(A3C | {"tasks": [toy("a", "Pick")]})).spec)
     for parameter in model.parameters():
@@ -61,7 +63,7 @@ def push(learner, value, lag=0):
 
 
 @pytest.mark.parametrize(("combine", "gradient"), [("sum", 4e-4), ("mean", 2e-4)])
-def test_two_pushes_make_one_rmsprop_step_by_hand_and_rejected_ones_make_none(tmp_path, combine, gradient):
+def test_two_pushes_make_one_rmsprop_step_by_hand_and_rejected_ones_make_none(combine, gradient):
     settings = {"a3c.optimizer": "rmsprop", "a3c.learning_rate": 0.1, "a3c.max_staleness": 3}
     learner = learner_of(A3C | settings | {"a3c.pushes_per_step": 2, "a3c.combine": combine})
     before = copy.deepcopy(learner.tensors())
@@ -114,7 +116,7 @@ def test_one_worker_in_lock_step_equals_a_plain_loop(lab, optimizer):
 
 
 def test_a_worker_acts_and_differentiates_on_the_version_that_it_names(lab):
-    """While another's pushes move the weights, a slow worker's gradient is still that of its own frozen version."""
+    """While another worker moves the weights, a slow worker's gradient is still that of the version it was given."""
     settings = A3C | {
         "tasks": [toy("a")],
         "workers.collectors": 2,
@@ -151,7 +153,7 @@ def test_over_the_wire_each_push_is_applied_once_or_counted_as_rejected(lab):
         good = take_gradient(Policy(client.snapshot).model) + 1
         for gradient in (good, good[1:], good * np.inf, good, good):  # the last is two steps behind
             client.ask(Gradients(version=0, ticket=1, step_counts=(StepCount(0, 1),), gradient=gradient))
-            client._transmit(client._frames)  # as after a lost answer
+            client._transmit(client._frames)  # send it again, as after a lost reply
         client.ask(Poll())
     trainer.wait_until(lambda: lab.latest("env_steps") == 3)
     assert lab.latest("pushes") == {"applied": 2, "too_stale": 1, "wrong_shape": 1, "not_finite": 1}
@@ -187,7 +189,7 @@ def test_the_client_syncs_after_each_push_or_by_hand(lab):
 )
 def test_discrete_and_box_tasks_with_any_observations_are_learned(tmp_path, kind, goals, observations):
     tasks = [toy(str(goal), kind, goal=goal, **observations) for goal in goals]
-    settings = {"tasks": tasks, "train.total_steps": 4000, "a3c.discount": 0.0, "a3c.learning_rate": 5e-3}
+    settings = {"tasks": tasks, "train.total_steps": 2500, "a3c.discount": 0.0, "a3c.learning_rate": 5e-3}
     policy = train(tmp_path, A3C | settings | {"train.final_learning_rate": 0.0})[0]
     observation = np.ones(observations["shape"], observations["dtype"])
     for goal in goals:

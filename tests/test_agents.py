@@ -1,4 +1,4 @@
-"""Algorithms, optimisers, samplers and networks with state: the built-in ones, and users'."""
+"""Built-in and users' algorithms, optimisers, samplers, and networks that keep state."""
 
 import numpy as np
 import pytest
@@ -6,12 +6,12 @@ import torch
 
 import mtsac
 from helpers import assert_earns_its_score, learner_of, nets_of, one_round, toy, train
+from mtsac.agents.network_set import Weights
 from mtsac.agents.optimizers import Adam, AdamW
-from mtsac.agents.update import Weights
 from mtsac.replay.batches import Batch
 
 QUICK = {"sac.actor_learning_rate": 1e-2, "sac.critic_learning_rate": 1e-2, "train.updates_per_step": 0.5}
-QUICK |= {"train.total_steps": 600, "sac.discount": 0.0, "sac.initial_temperature": 0.02}
+QUICK |= {"train.total_steps": 400, "sac.discount": 0.0, "sac.initial_temperature": 0.02}
 
 
 def test_td3_learns_and_its_checkpoint_earns_its_score(lab):
@@ -27,7 +27,7 @@ def test_td3_learns_and_its_checkpoint_earns_its_score(lab):
         assert words in lab.inline({"algorithm": "td3"} | settings, run="other").finish(2).output
 
 
-def test_td3s_target_is_the_lower_slow_critic_at_the_slow_actors_action_with_bounded_noise():
+def test_td3s_target_is_the_lower_target_critic_at_the_target_actors_action_with_clipped_noise():
     learner = learner_of({"algorithm": "td3", "sac.objective_kwargs": {"noise": 100.0, "noise_limit": 0.25}})
     learner.assembly.actor.named(learner.engine.state["actor.target"].zero_())["head.task_bias"].fill_(np.arctanh(0.5))
     nets, ones = nets_of(learner, [0] * 50), torch.ones(50)
@@ -46,7 +46,7 @@ def test_sac_learns_discrete_actions_and_their_values(tmp_path):
 
 
 @pytest.mark.parametrize(("ours", "theirs", "kwargs"), [(Adam, "Adam", {}), (AdamW, "AdamW", {"weight_decay": 0.5})])
-def test_the_optimisers_are_torchs(ours, theirs, kwargs):
+def test_the_optimisers_take_the_same_steps_as_torchs(ours, theirs, kwargs):
     weights, kwargs = torch.nn.Parameter(torch.linspace(-1, 1, 5)), kwargs | {"betas": (0.8, 0.99)}
     theirs, ours = getattr(torch.optim, theirs)([weights], lr=0.01, **kwargs), ours.create(kwargs)
     params, state = weights.detach().clone(), ours.init(weights.detach())
@@ -78,16 +78,16 @@ def test_batch_norm_and_dropout_work_in_training_and_the_policy_acts_without_the
     assert not torch.equal(nets.q(*rows, training=True), nets.q(*rows, training=True))
 
 
-def test_an_own_algorithm_trains_a_network_of_its_own_and_an_own_sampler_keeps_state(lab):
+def test_a_users_algorithm_trains_an_extra_network_and_a_users_sampler_keeps_state(lab):
     settings = {"algorithm": "own_parts:WithModel", "tasks": [toy("a", lean=0)], "log.every_seconds": 0.01}
     lab.inline(QUICK | settings).finish()
     losses = [row["model_loss"] for row in lab.metrics() if row["updates"]]
     assert losses[-1] < losses[0] / 5
-    lab.inline(QUICK | settings | {"sac.sampler": "own_parts:Latest", "train.total_steps": 640}).finish()
-    assert lab.latest("place") == 639
+    lab.inline(QUICK | settings | {"sac.sampler": "own_parts:Latest", "train.total_steps": 440}).finish()
+    assert lab.latest("place") == 439
 
 
-def test_a_reset_draws_a_network_anew_with_its_slow_copy_and_its_optimiser(tmp_path):
+def test_a_reset_reinitialises_a_network_with_its_target_network_and_its_optimiser(tmp_path):
     learner = train(tmp_path, {"train.total_steps": 300})[1]
     state = learner.engine.state
     before = {name: tensor.clone() for name, tensor in state.items()}

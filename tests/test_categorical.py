@@ -26,14 +26,14 @@ def test_the_target_is_the_pooled_distribution_moved_onto_the_atoms(twin_value, 
     settings = {"sac.objective_kwargs": {"atoms": 5, "limit": 2.0}, "sac.twin_value": twin_value}
     learner = learner_of(CATEGORICAL | settings | {"sac.initial_temperature": 1e-12})
     nets = nets_of(learner, [0])
-    nets.critics = lambda features, action, target: 99 * target * torch.eye(5)[[4, 1], None]  # sure of 2, and of -1
+    nets.critics = lambda features, action, target: 99 * target * torch.eye(5)[[4, 1], None]  # certain of 2, and of -1
     batch = Batch(nets.task, None, None, *torch.tensor([[reward], [discount]]), torch.ones(1, 2), *[None] * 6)
     assert learner.assembly.objective.target(nets, batch)[0].tolist() == pytest.approx(expected, abs=1e-6)
 
 
 def test_values_are_learned_and_reported(tmp_path):
     tasks = [toy("cut", "Steady", terminal=False, length=4), toy("ends", "Steady", terminal=True, length=1)]
-    settings = {"tasks": tasks, "train.total_steps": 700, "sac.discount": 0.8, "sac.tau": 0.5}
+    settings = {"tasks": tasks, "train.total_steps": 400, "sac.discount": 0.8, "sac.tau": 0.5}
     settings |= {"sac.initial_temperature": 1e-9, "sac.temperature_learning_rate": 0}
     settings |= {"sac.critic_learning_rate": 2e-2, "train.updates_per_step": 1.0}
     learner = train(tmp_path, CATEGORICAL | settings)[1]
@@ -51,12 +51,12 @@ def test_values_are_learned_and_reported(tmp_path):
         ({"joints": 6}, {}, "sac"),
         ({}, {"algorithm": "td3"}, "sac"),
         ({}, {"algorithm": "mtsac:SAC"}, "categorical"),
-        # Under these, values could lie beyond the atoms.
+        # With these time limits, values could lie beyond the atoms.
         ({"max_episode_steps": None}, {}, "sac"),
         ({"max_episode_steps": 20}, {}, "sac"),
     ],
 )
-def test_they_are_the_default_for_many_joints_where_values_are_bounded(task, settings, objective):
+def test_categorical_critics_are_the_default_for_many_joints_where_values_are_bounded(task, settings, objective):
     tasks = [toy("body", "Wide", **{"joints": 8, "max_episode_steps": 1000} | task)]
     assert settle(mtsac.load_config({"tasks": tasks} | settings))[0].sac.objective == objective
 
@@ -72,7 +72,7 @@ def test_they_are_the_default_for_many_joints_where_values_are_bounded(task, set
     ],
     ids=str,
 )
-def test_a_setting_that_they_cannot_work_with_is_refused_until_they_are_switched_off(setting):
+def test_a_setting_that_conflicts_with_categorical_critics_is_refused_until_they_are_off(setting):
     settings = {"tasks": [toy("body", "Wide", joints=8, max_episode_steps=1000)]} | setting
     with pytest.raises(mtsac.InputError, match=f"{next(iter(setting))}.* Set 'sac.objective: sac'"):
         settle(mtsac.load_config(settings))
@@ -80,13 +80,15 @@ def test_a_setting_that_they_cannot_work_with_is_refused_until_they_are_switched
 
 
 @pytest.mark.parametrize(("discount", "warns"), [(0.99, False), (0.999, True)])
-def test_they_stay_under_any_discount_with_a_warning_where_values_may_be_clipped(caplog, discount, warns):
+def test_categorical_critics_stay_under_any_discount_with_a_warning_where_values_may_be_clipped(
+    caplog, discount, warns
+):
     tasks = [toy("body", "Wide", joints=8, max_episode_steps=1000)]
     assert settle(mtsac.load_config({"tasks": tasks, "sac.discount": discount})).config.sac.objective == "categorical"
     assert ("may be clipped" in caplog.text) == warns
 
 
-def test_they_give_way_to_the_objective_that_a_suite_declares(monkeypatch):
+def test_categorical_critics_give_way_to_the_objective_that_a_suite_declares(monkeypatch):
     def objective():
         return settle(mtsac.load_config({"tasks": [{"suite": "own_parts:PlainBodies"}]}))[0].sac.objective
 
@@ -95,7 +97,7 @@ def test_they_give_way_to_the_objective_that_a_suite_declares(monkeypatch):
     assert objective() == "categorical"
 
 
-def test_they_are_not_the_default_for_a_batch_whose_episodes_grow_slowly():
+def test_categorical_critics_are_not_the_default_for_a_batch_whose_episodes_grow_slowly():
     kwargs = {"id": "toys:Wide-v0", "num_envs": 2, "joints": 8, "max_episode_steps": 1000}
     config = settle(
         mtsac.load_config({"tasks": [{"name": "batch", "vector": "gymnasium:make_vec", "kwargs": kwargs}]})
@@ -104,7 +106,7 @@ def test_they_are_not_the_default_for_a_batch_whose_episodes_grow_slowly():
 
 
 @pytest.mark.parametrize("task", [torch.arange(90) % 3, torch.tensor([[2], [0], [1]])], ids=["mixed", "by task"])
-def test_wide_heads_give_many_rows_what_they_give_each_alone(task):
+def test_task_heads_give_the_same_outputs_for_many_rows_as_for_each_row_alone(task):
     heads, rows = TaskHeads(7, 5, 3), torch.randn((90, 7) if task.ndim == 1 else (3, 30, 7))
-    each = zip(rows.view(90, 1, 7), task.expand(rows.shape[:-1]).reshape(90, 1), strict=True)
-    torch.testing.assert_close(heads(rows, task).view(90, 5), torch.cat([heads(*pair) for pair in each]))
+    single_rows = zip(rows.view(90, 1, 7), task.expand(rows.shape[:-1]).reshape(90, 1), strict=True)
+    torch.testing.assert_close(heads(rows, task).view(90, 5), torch.cat([heads(*pair) for pair in single_rows]))

@@ -17,7 +17,7 @@ EAGER = {"train.device": "cuda", "train.compile": False}
 SMALL = {"sac.actor_every": 2, "sac.batch_size": 30}
 CAMERA = {"tasks": [toy(name, "Spot", size=16) for name in ("one", "other")], "policy.sees": ["camera", "noise"]}
 
-# Between them they have most built-in parts. None draws numbers of its own, so devices can be compared.
+# Together these use most built-in plug-ins. None draws its own random numbers, so devices can be compared.
 RECIPES = {
     "plain": {"sac.twin_value": "mean", "sac.critic_loss": "huber", "sac.sampler": "success", "sac.imitation": 1.0},
     "categorical": {"sac.objective": "categorical", "network.critic_family": "separate"},
@@ -31,7 +31,7 @@ RECIPES = {
     "own network": {"algorithm": "own_parts:WithModel", "network.critic_family": "own_parts:Normed"},
     "own objective": {"sac.objective": "own_parts:Anchored"},
 }
-# These make tensors without naming a device, in a round and between rounds, and draw random numbers.
+# These plug-ins make tensors without naming a device, in a round and between rounds, and draw random numbers.
 RESTLESS = CAMERA | {
     "algorithm": "own_parts:Shrinking",
     "sac": {"objective": "own_parts:Restless", "sampler": "own_parts:Latest", "gradient_rule": "pcgrad"},
@@ -40,9 +40,10 @@ RESTLESS = CAMERA | {
 
 @pytest.mark.parametrize("settings", [*RECIPES.values(), RESTLESS], ids=[*RECIPES, "restless"])
 def test_a_round_on_another_device_leaves_nothing_on_the_host(monkeypatch, settings):
-    """A CUDA graph could not capture that. Torch's `meta` device, which has shapes and no numbers, stands in."""
-    learner, meta = learner_of(SMALL | settings), torch.device("meta")
-    monkeypatch.setattr(torch, "autocast", lambda *given, **options: nullcontext())  # which refuses that device
+    """A CUDA graph cannot capture a CPU tensor. Torch's `meta` device, which has no values, stands in for a GPU."""
+    learner = learner_of(SMALL | settings | {"sac.actor_every": 1})  # tracing takes time for each step
+    meta = torch.device("meta")
+    monkeypatch.setattr(torch, "autocast", lambda *given, **options: nullcontext())  # autocast refuses that device
     learner.assembly.to(meta)
     for tensors in (learner.engine.state, learner.engine.inputs, learner.replay.tensors):
         tensors |= {name: tensor.to(meta) for name, tensor in tensors.items()}
@@ -89,7 +90,7 @@ def test_a_graph_learns_what_eager_cuda_learns_and_never_waits_for_the_host(tmp_
 
 
 @needs_cuda
-def test_own_parts_need_not_know_of_the_device_and_draw_anew_in_each_round(tmp_path):
+def test_users_plug_ins_need_not_know_of_the_device_and_draw_anew_in_each_round(tmp_path):
     learner = train(tmp_path, SMALL | RESTLESS | GRAPH | {"train.total_steps": 500})[1]
     engine, losses = learner.engine, set()
     assert (engine.name, engine.state["agent.resets"].item()) == ("cuda graph", 2)
@@ -106,10 +107,10 @@ def test_own_parts_need_not_know_of_the_device_and_draw_anew_in_each_round(tmp_p
 @needs_cuda
 def test_replay_is_the_same_on_either_device_after_it_has_wrapped(tmp_path):
     random = {"train.total_steps": 600, "train.warmup_steps": 600, "sac.replay_size": 70}
-    here, there = (train(tmp_path, CAMERA | random | placed)[1].replay.state() for placed in ({}, EAGER))
-    for state in (here, there):
+    on_cpu, on_gpu = (train(tmp_path, CAMERA | random | placed)[1].replay.state() for placed in ({}, EAGER))
+    for state in (on_cpu, on_gpu):
         assert state["replay.0.counts"][1] > 70
-    np.testing.assert_equal(there, here)
+    np.testing.assert_equal(on_gpu, on_cpu)
 
 
 @needs_cuda

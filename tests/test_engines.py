@@ -1,3 +1,5 @@
+"""The engines that run the update: compiling, its cache, and falling back when an engine does not work."""
+
 import logging
 import shutil
 
@@ -14,7 +16,7 @@ needs_compiler = pytest.mark.skipif(not shutil.which(compiler.compiler_name()), 
 
 SHORT = {"train.total_steps": 500, "train.precision": "float32", "train.deterministic": True}
 RECIPE = {"network.hidden": [16, 16], "sac.twin_value": "mean", "sac.critic_loss": "huber"}
-# The published settings for the actor and the losses, with an objective that keeps state and draws random numbers.
+# What RECIPE leaves out: Soft Modularization, images, and plug-ins that keep state and draw random numbers.
 EVERYTHING_ELSE = {
     "network": {"family": "soft_modules", "module_width": 8, "router_hidden": [8], "layer_norm": False},
     "network.critic_family": "own_parts:Normed",
@@ -33,16 +35,16 @@ def trained(settings, folder):
     return learner.engine
 
 
-def engine_of(settings, folder):
+def engine_of(settings):
     return learner_of(SHORT | settings).engine
 
 
-def assert_agree(one, other):
-    torch.testing.assert_close((one.state, one.report()), (other.state, other.report()), atol=2e-4, rtol=1e-3)
+def assert_agree(engine, other):
+    torch.testing.assert_close((engine.state, engine.report()), (other.state, other.report()), atol=2e-4, rtol=1e-3)
 
 
 @needs_compiler
-@pytest.mark.parametrize("settings", [RECIPE, EVERYTHING_ELSE], ids=["recipe", "own parts"])
+@pytest.mark.parametrize("settings", [RECIPE, EVERYTHING_ELSE], ids=["recipe", "plug-ins"])
 @pytest.mark.slow
 def test_compiled_and_eager_updates_agree_and_the_library_is_kept(tmp_path, monkeypatch, settings):
     monkeypatch.setenv("MTSAC_CACHE", str(cache := tmp_path / "cache"))
@@ -51,21 +53,21 @@ def test_compiled_and_eager_updates_agree_and_the_library_is_kept(tmp_path, monk
     assert compiled.name == "compiled"
     assert_agree(compiled, trained(settings | {"train.compile": False}, tmp_path))
 
-    later = engine_of(settings | {"seed": 5, "sac.tau": 0.5, "sac.actor_learning_rate": 0.1}, tmp_path)
+    later = engine_of(settings | {"seed": 5, "sac.tau": 0.5, "sac.actor_learning_rate": 0.1})
     (archive,) = cache.iterdir()
     archive.write_bytes(archive.read_bytes()[:-9000])
-    assert (later.ready(), later.name) == (True, "compiled")  # at once, and whatever has become of the file
+    assert (later.ready(), later.name) == (True, "compiled")  # at once, and even though the file is now damaged
     with later.update.made_up():
         later.step()
 
-    rebuilding = engine_of(settings, tmp_path)
+    rebuilding = engine_of(settings)
     assert not rebuilding.ready()
     rebuilding.close()
 
 
-def test_the_cache_key_follows_whatever_changes_the_update_even_a_patch(tmp_path, monkeypatch):
+def test_the_cache_key_follows_whatever_changes_the_update_even_a_patch(monkeypatch):
     def key(settings):
-        engine = engine_of({"sac.actor_every": 1, "sac.critics": 1} | settings, tmp_path)
+        engine = engine_of({"sac.actor_every": 1, "sac.critics": 1} | settings)
         return Traced(engine.update, engine.state, engine.inputs, low_precision=False).source().digest()
 
     plain = key({})
@@ -78,11 +80,11 @@ def test_the_cache_key_follows_whatever_changes_the_update_even_a_patch(tmp_path
     assert len(keys) == 3
 
 
-def test_tracing_leaves_the_parts_their_real_tensors(tmp_path):
-    engine = engine_of({"sac.sampler": "success", "sac.objective": "own_parts:Restless"}, tmp_path)
+def test_tracing_leaves_the_plug_ins_their_real_tensors():
+    engine = engine_of({"sac.sampler": "success", "sac.objective": "own_parts:Restless", "sac.actor_every": 1})
     Traced(engine.update, engine.state, engine.inputs, low_precision=False)
-    for part in (engine.update.assembly.sampler, engine.update.assembly.parts):
-        assert {type(tensor) for tensor in part.buffers()} == {torch.Tensor}
+    for module in (engine.update.assembly.sampler, engine.update.assembly.parts):
+        assert {type(tensor) for tensor in module.buffers()} == {torch.Tensor}
 
 
 @pytest.mark.parametrize(
@@ -106,8 +108,8 @@ def test_without_a_working_compiler_updates_run_eagerly_and_say_so(tmp_path, mon
     assert sum(words in message for message in caplog.messages) == 1
 
 
-def test_bfloat16_products_give_nearly_the_gradients_of_float32_and_the_state_stays_float32(tmp_path):
-    engine = engine_of(RECIPE, tmp_path)
+def test_bfloat16_products_give_nearly_the_gradients_of_float32_and_the_state_stays_float32():
+    engine = engine_of(RECIPE)
     with engine.update.made_up():
         exact, rounded = (engine.update(engine.state, engine.inputs, low)[0] for low in (False, True))
     assert {tensor.dtype for tensor in rounded.values()} == {torch.float32, torch.int64}
@@ -133,16 +135,18 @@ class Overflowing(Eager):
 
 
 @pytest.mark.parametrize(("objective", "passes"), [("sac", Eager), ("own_parts:Restless", Drifting)])
-def test_an_engine_that_fails_or_differs_is_stepped_down_from(tmp_path, caplog, objective, passes):
-    """Under an objective that draws its own random numbers, only a failure can be told."""
+def test_an_engine_that_fails_or_differs_is_replaced_by_the_next(caplog, objective, passes):
+    """If the objective draws its own random numbers, only an error or a value that is not finite can be detected."""
 
     def update():
-        return engine_of({"sac.objective": objective}, tmp_path).update
+        return engine_of({"sac.objective": objective}).update
 
     kinds = Crashing, Overflowing, Drifting, Eager
-    trials = [(kind.__name__, lambda kind=kind: kind(update(), placement.CPU), 0.01) for kind in kinds]
-    engine = placement.first_that_agrees(update(), trials)
-    assert (type(engine), engine.report()) == (passes, None)  # the trial's numbers are not the run's
+    candidates = [
+        placement.Candidate(kind.__name__, lambda kind=kind: kind(update(), placement.CPU), 0.01) for kind in kinds
+    ]
+    engine = placement.first_that_agrees(update(), candidates)
+    assert (type(engine), engine.report()) == (passes, None)  # the trial round leaves no report
     torch.testing.assert_close(engine.state, update().start(placement.CPU)[0], atol=0, rtol=0)
     assert caplog.messages[0] == "not using Crashing: RuntimeError: no kernel image is available"
     assert all("differs from the CPU's" in line for line in caplog.messages[1:])

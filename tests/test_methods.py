@@ -1,4 +1,4 @@
-"""The field's baselines: each one's defining property, against values worked out by hand."""
+"""The built-in multi-task methods. Each method's defining property is checked against values worked out by hand."""
 
 import itertools
 import json
@@ -19,7 +19,6 @@ from mtsac.networks.paco import Composed, PaCo
 from mtsac.networks.separate import Separate
 from mtsac.store.checkpoint import read_checkpoint
 
-QUICK = {"sac.actor_learning_rate": 5e-3, "sac.critic_learning_rate": 5e-3, "train.updates_per_step": 0.5}
 FAMILIES = ["paco", "moore", "care", "film", "separate"]
 
 
@@ -45,7 +44,7 @@ def test_pcgrad_projects_in_a_random_order_against_the_unchanged_gradients():
 
     gradients = np.array([[1.0, 0], [-1, 1], [-1, -2]])
     orders = [(a, b, c) for a in ((1, 2), (2, 1)) for b in ((0, 2), (2, 0)) for c in ((0, 1), (1, 0))]
-    possible = {tuple(np.mean(list(by_the_paper(gradients, one)), 0).round(3)) for one in orders}
+    possible = {tuple(np.mean(list(by_the_paper(gradients, order)), 0).round(3)) for order in orders}
     torch.manual_seed(0)
     assert {tuple(np.round(combined(PCGrad, gradients), 3)) for _ in range(200)} == possible
 
@@ -55,7 +54,7 @@ def test_cagrad_leans_towards_the_worst_off_task(scale):
     # The mean is (2, ½). The second task gains least from it, so the step adds c |mean| along (0, 1).
     expected = np.array([2, 0.5 + 0.2 * math.hypot(2, 0.5)]) / 1.04
     assert combined(CAGrad, scale * np.array([[4, 0], [0, 1]]), c=0.2) == pytest.approx(scale * expected, rel=0.02)
-    # Of two that are alike, neither is worse off: (½, ½) (1 + c) / (1 + c²).
+    # Neither of two equally long gradients is worse off: (½, ½) (1 + c) / (1 + c²).
     assert combined(CAGrad, [[1, 0], [0, 1]], c=0.5) == pytest.approx([0.6, 0.6])
     assert combined(CAGrad, [[4, 0], [0, 1]], c=0) == [2, 0.5]
     assert combined(CAGrad, [[0, 0], [0, 0]]) == [0, 0]
@@ -89,28 +88,31 @@ def test_a_paco_layer_is_the_layer_of_the_mixed_weights_and_all_tasks_start_alik
     torch.testing.assert_close(first, second)
 
 
-def test_paco_shares_its_vectors_and_leaves_out_and_resets_a_task_whose_loss_explodes(tmp_path):
+def test_paco_shares_its_vectors_and_leaves_out_and_resets_a_task_whose_loss_explodes():
     tasks = [toy(name) for name in "abc"]
-    learner, results = learner_of({"tasks": tasks, "network.family": "paco", "sac.critics": 1}), []
-    for reward in (1e3, 1e4):
+    learner = learner_of({"tasks": tasks, "network.family": "paco", "sac.critics": 1})
 
-        def change(inputs, reward=reward):
+    def round_with_huge_reward(reward):
+        def change(inputs):
             inputs["steps"][2, :, 1] = reward
             inputs["actor.rate"].fill_(1e-9)
 
-        results.append(one_round(learner, change))
-    ((state, report), (other, _)), first, update = results, learner.engine.state, learner.assembly
-    assert all(
-        torch.equal(state[name], other[name]) for name in ("actor.weights", "critics.weights")
-    )  # it took no part
+        return one_round(learner, change)
+
+    state, report = round_with_huge_reward(1e3)
+    other_state, _ = round_with_huge_reward(1e4)
+    for name in ("actor.weights", "critics.weights"):  # the third task was left out, so its reward changes nothing
+        assert torch.equal(state[name], other_state[name])
     assert report.logged["tasks_reset"] == 1
-    before, after = (update.actor.named(one["actor.weights"])["task_mix"] for one in (first, state))
+    before, after = (
+        learner.assembly.actor.named(source["actor.weights"])["task_mix"] for source in (learner.engine.state, state)
+    )
     shares = torch.linalg.lstsq(after[:2].T, after[2]).solution
     torch.testing.assert_close(shares @ after[:2], after[2])
     assert shares.min() > 0 and shares.sum() == pytest.approx(1)
     for critic in state["critics.weights"]:
-        torch.testing.assert_close(update.critic.named(critic)["task_mix"], before, atol=3e-4, rtol=0)
-    assert (after[:2] - before[:2]).abs().max() > 1e-4  # the critic has moved the actor's
+        torch.testing.assert_close(learner.assembly.critic.named(critic)["task_mix"], before, atol=3e-4, rtol=0)
+    assert (after[:2] - before[:2]).abs().max() > 1e-4  # the critic's step has moved the actor's mixes
 
 
 def test_moores_experts_are_orthonormal_and_see_no_task():
@@ -159,10 +161,10 @@ def test_bad_contexts_are_refused(lab, text, words):
 
 
 @pytest.mark.parametrize(("family", "encoder"), [("care", "encoders"), ("film", "encoder.0")])
-def test_a_critic_encodes_the_state_alone_and_joins_the_action_afterwards(tmp_path, family, encoder):
+def test_a_critic_encodes_the_state_alone_and_joins_the_action_afterwards(family, encoder):
     critic, seen = learner_of({"network.family": family}).assembly.critic.module, []
-    for part in (critic.get_submodule(encoder), critic.trunk):
-        part.register_forward_pre_hook(lambda _, inputs: seen.append(inputs[0][0].tolist()))
+    for module in (critic.get_submodule(encoder), critic.trunk):
+        module.register_forward_pre_hook(lambda _, inputs: seen.append(inputs[0][0].tolist()))
     critic(torch.tensor([[1.0, 2, 3]]), torch.tensor([0]))
     assert (seen[0], len(seen[1]), seen[1][-1]) == ([1, 2], 101, 3)
 
@@ -186,7 +188,7 @@ def test_a_separate_networks_row_reaches_its_own_tasks_weights_alone():
 
 
 @pytest.mark.parametrize(("family", "rule"), [("separate", "mean"), ("own_parts:Shrunk", "own_parts:FirstOnly")])
-def test_separate_critics_learn_the_same_from_rows_by_task_as_from_rows_in_any_order(tmp_path, family, rule):
+def test_separate_critics_learn_the_same_from_rows_by_task_as_from_rows_in_any_order(family, rule):
     settings = {"tasks": [toy(name) for name in "abc"], "network.critic_family": family, "sac.gradient_rule": rule}
     learner, shapes = learner_of(settings), []
     learner.assembly.critic.module.register_forward_pre_hook(lambda _, arguments: shapes.append(arguments[0].ndim))
@@ -219,14 +221,14 @@ def test_in_an_update_a_rule_steps_the_critics_as_its_paper_says_and_not_along_t
     assert (stepped - mean).norm() > 0.3 * mean.norm()
 
 
-@pytest.mark.parametrize(
-    "method",
-    [{"network.family": name} for name in FAMILIES],
-    ids=lambda method: next(iter(method.values())),
-)
-def test_each_learns_two_tasks_that_want_opposite_actions(tmp_path, method):
-    settings = {"train.total_steps": 700, "sac.discount": 0.0, "sac.initial_temperature": 0.02}
-    policy = train(tmp_path, QUICK | settings | method)[0]
+@pytest.mark.parametrize("family", FAMILIES)
+def test_each_family_learns_two_tasks_that_need_opposite_actions(tmp_path, family):
+    settings = {"sac.discount": 0.0, "sac.initial_temperature": 0.02, "sac.batch_size": 64}
+    settings |= {"train.warmup_steps": 300, "train.total_steps": 420, "train.updates_per_step": 1.25}
+    settings |= {"sac.actor_learning_rate": 3e-3, "sac.critic_learning_rate": 1e-2, "train.final_learning_rate": 0.1}
+    if family in ("care", "film"):  # these are deeper, and need a slower actor
+        settings |= {"sac.actor_learning_rate": 1e-3, "train.total_steps": 460}
+    policy = train(tmp_path, settings | {"network.family": family})[0]
     assert [policy.episode(task)(np.ones(2))[0] for task in policy.tasks] == pytest.approx([-0.5, 0.5], abs=0.25)
 
 
@@ -237,16 +239,16 @@ def test_each_learns_two_tasks_that_want_opposite_actions(tmp_path, method):
         ("multihead", "own_parts:WholeRound"),
     ],
 )
-def test_one_backward_pass_gives_the_gradients_that_one_for_each_task_does(tmp_path, family, objective):
+def test_one_backward_pass_gives_the_gradients_of_a_separate_pass_for_each_task(family, objective):
     settings = {"network.family": family, "sac.gradient_rule": "own_parts:Spy", "sac.objective": objective}
     one_round(learner := learner_of(settings | ({"network.module_width": 8} if family == "soft_modules" else {})))
-    quick = list(own_parts.Spy.seen)[-3:]
+    from_one_pass = list(own_parts.Spy.seen)[-3:]
     learner.assembly.actor.vectorisable = learner.assembly.critic.vectorisable = False
     one_round(learner)
-    torch.testing.assert_close(quick, list(own_parts.Spy.seen)[-3:], atol=1e-6, rtol=1e-3)
+    torch.testing.assert_close(from_one_pass, list(own_parts.Spy.seen)[-3:], atol=1e-6, rtol=1e-3)
 
 
-def test_a_rule_gets_plain_means_whatever_the_shares_and_a_task_without_rows_takes_no_part(tmp_path):
+def test_a_rule_gets_each_tasks_plain_mean_whatever_its_share_and_zero_for_a_task_without_rows():
     settings = {"tasks": [toy(name) for name in "abc"], "sac.gradient_rule": "own_parts:Spy"}
 
     def unevenly(inputs):

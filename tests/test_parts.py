@@ -1,4 +1,4 @@
-"""Own objectives, gradient rules, networks and suites."""
+"""Users' plug-ins: objectives, gradient rules, networks and suites."""
 
 import json
 import sys
@@ -23,11 +23,11 @@ from helpers import (
 from mtsac.extensions.code import code_hash
 from mtsac.store.checkpoint import read_checkpoint
 
-SHORT = {"train.total_steps": 400, "eval.every_steps": 10**6}
+SHORT = {"train.total_steps": 300, "eval.every_steps": 10**6}
 QUICK = {"sac.actor_learning_rate": 1e-2, "sac.critic_learning_rate": 1e-2, "train.updates_per_step": 0.5}
 
 
-def stepped(settings):
+def state_after_a_round(settings):
     return one_round(learner_of(settings))[0]
 
 
@@ -48,11 +48,11 @@ def test_per_task_metrics_are_each_tasks_own(lab):
     assert lab.latest("critic_loss") == pytest.approx((rich["critic_loss"] + poor["critic_loss"]) / 2)
 
 
-def test_a_parts_state_and_random_numbers_follow_the_seed_through_a_resume(lab):
+def test_a_plug_ins_state_and_random_numbers_follow_the_seed_through_a_resume(lab):
     settings = SHORT | {"sac.objective": "own_parts:Restless", "train.deterministic": True}
-    for run, steps, seed in (("whole", 400, 0), ("pieces", 200, 0), ("pieces", 400, 0)):
-        torch.manual_seed(steps + len(run))  # the caller's stream takes no part
-        lab.inline(settings | {"train.total_steps": steps, "seed": seed}, run=lab.folder / run).finish()
+    for run, steps in (("whole", 400), ("pieces", 200), ("pieces", 400)):
+        torch.manual_seed(steps + len(run))  # the caller's random state must not matter
+        lab.inline(settings | {"train.total_steps": steps}, run=lab.folder / run).finish()
     whole, pieces = (read_checkpoint(lab.folder / run / lab.final.name).snapshot for run in ("whole", "pieces"))
     assert whole.digest == pieces.digest
     lab.run = lab.folder / "pieces"
@@ -62,31 +62,31 @@ def test_a_parts_state_and_random_numbers_follow_the_seed_through_a_resume(lab):
 @pytest.mark.parametrize("critics", [1, 3])
 def test_any_number_of_critics_with_any_outputs_learns(tmp_path, critics):
     settings = {"sac.objective": "own_parts:Distributional", "sac.critics": critics, "sac.discount": 0.0}
-    policy, learner = train(tmp_path, QUICK | settings | {"train.total_steps": 600, "sac.initial_temperature": 0.02})
+    policy, learner = train(tmp_path, QUICK | settings | {"train.total_steps": 350, "sac.initial_temperature": 0.02})
     assert policy.episode("left")(np.ones(2)) == pytest.approx(-0.5, abs=0.25)
     assert len(learner.engine.state["critics.target"]) == critics
 
 
-def test_a_rule_gets_each_tasks_own_gradient_and_their_mean_is_the_plain_one(tmp_path):
-    plain = stepped({})
-    torch.testing.assert_close(stepped({"sac.gradient_rule": "own_parts:Spy"}), plain)
+def test_a_rule_gets_each_tasks_own_gradient_and_their_mean_is_the_plain_one():
+    plain = state_after_a_round({})
+    torch.testing.assert_close(state_after_a_round({"sac.gradient_rule": "own_parts:Spy"}), plain)
     gradients, losses = own_parts.Spy.seen[-1]
     assert (gradients.shape, losses.shape) == ((2, len(plain["actor.weights"])), (2,))
     named = learner_of().assembly.actor.named
     assert [named(gradient)["head.task_bias"].any(1).tolist() for gradient in gradients] == [[1, 0], [0, 1]]
 
 
-def test_weighing_the_losses_equals_combining_the_gradients_and_pays_for_none(tmp_path, monkeypatch):
+def test_weighing_the_losses_equals_combining_the_gradients_and_computes_no_per_task_gradients(monkeypatch):
     network = {"network.family": "own_parts:Net"}  # which needs no vmap of its own
-    combined = stepped(network | {"sac.gradient_rule": "own_parts:FirstGradient"})
+    combined = state_after_a_round(network | {"sac.gradient_rule": "own_parts:FirstGradient"})
     monkeypatch.delattr(torch.func, "vmap")
-    torch.testing.assert_close(stepped(network | {"sac.gradient_rule": "own_parts:FirstOnly"}), combined)
-    assert not torch.allclose(stepped(network)["critics.weights"], combined["critics.weights"])
+    torch.testing.assert_close(state_after_a_round(network | {"sac.gradient_rule": "own_parts:FirstOnly"}), combined)
+    assert not torch.allclose(state_after_a_round(network)["critics.weights"], combined["critics.weights"])
 
 
-def test_a_rule_can_be_limited_to_the_actor(tmp_path):
-    limited = stepped({"sac.gradient_rule": "own_parts:FirstOnly", "sac.gradient_rule_for": "actor"})
-    plain = stepped({})
+def test_a_rule_can_be_limited_to_the_actor():
+    limited = state_after_a_round({"sac.gradient_rule": "own_parts:FirstOnly", "sac.gradient_rule_for": "actor"})
+    plain = state_after_a_round({})
     assert torch.equal(limited["critics.weights"], plain["critics.weights"])
     assert not torch.equal(limited["actor.weights"], plain["actor.weights"])
 
@@ -156,13 +156,22 @@ def network(how):
     ],
     ids=lambda value: value if isinstance(value, str) else "",
 )
-def test_a_part_that_breaks_a_rule_is_refused_at_the_start_with_the_rule(lab, settings, rule):
+def test_a_plug_in_that_breaks_a_rule_is_refused_at_the_start_with_the_rule(lab, settings, rule):
     assert rule in lab.inline(settings).finish(2).output
     assert not lab.metrics()
-    lab.inline({"train.total_steps": 20}).finish()  # the folder is bound to nothing
 
 
-def test_an_own_suite_brings_its_tasks_recipe_packages_and_final_scores(lab):
+@pytest.mark.parametrize(
+    "settings",
+    [objective("counts"), network("noisy"), {"log.sinks": {"own_parts:Mute": None}}, {"sac.objective": "nowhere:Loss"}],
+    ids=["in the dry run", "while building networks", "while opening sinks", "while importing"],
+)
+def test_the_folder_of_a_refused_run_can_be_used_for_another_config(lab, settings):
+    lab.inline(settings).finish(2)
+    lab.inline({"train.total_steps": 20}).finish()
+
+
+def test_a_users_suite_brings_its_tasks_recipe_packages_and_final_scores(lab):
     config = toy_config(SHORT | {"tasks": [{"suite": "own_parts:Targets", "kwargs": {"size": 0.1}}]})
     config = mtsac.load_config(config, {"eval.final_scores": True})
     assert (config.task_names, config.sac.tau) == (("down", "up"), 0.2)
@@ -247,8 +256,8 @@ print("scored", result.best.env_steps, os.listdir("runs"))
 """
 
 
-def test_inline_takes_tasks_and_parts_from_the_script_and_never_imports_meta_world(lab):
+def test_inline_takes_tasks_and_plug_ins_from_the_script_and_never_imports_meta_world(lab):
     output = lab.start(sys.executable, "-c", SCRIPT, json.dumps(toy_settings(SHORT))).finish().output
     assert "refused: task 'InScript-v0': 'InScript-v0' is registered only in this process" in output
-    assert "refused: a part or task named '__main__:...' lives only in this process" in output
-    assert "scored 400 []" in output
+    assert "or task named '__main__:...' lives only in this process" in output
+    assert "scored 300 []" in output

@@ -1,3 +1,5 @@
+"""The plot of the learning benchmark's curves."""
+
 import pytest
 
 from benchmarks.plot import draw
@@ -11,7 +13,7 @@ def test_each_curve_is_drawn_in_minutes_under_its_name(tmp_path):
 
 
 @pytest.mark.parametrize("text", [None, "", "[]", "{}", '{"curve": []}'])
-def test_another_file_is_refused_by_name(tmp_path, text):
+def test_a_file_that_is_not_a_curve_is_refused_by_name(tmp_path, text):
     if text is not None:
         (tmp_path / "other").write_text(text)
     with pytest.raises(InputError, match="other is not a curve file"):

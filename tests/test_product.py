@@ -1,4 +1,4 @@
-"""Our matrix product, on the shapes and layouts that a user's network may bring."""
+"""Our C++ kernels, on the shapes and memory layouts that a user's network may bring, and the graph rewrites."""
 
 import subprocess
 import sys
@@ -32,7 +32,7 @@ def layouts(rows, columns, least=-9):
 
 def product_of(pair, kernel=library.aoti_torch_cpu_product):
     capsules = torch._C._aoti.unsafe_alloc_void_ptrs_from_tensors(pair)
-    handles = [ctypes.c_void_p(pointer(ctypes.py_object(one), None)) for one in capsules]
+    handles = [ctypes.c_void_p(pointer(ctypes.py_object(wrapped), None)) for wrapped in capsules]
     assert kernel(*handles, ctypes.byref(result := ctypes.c_void_p())) == 0
     return torch._C._aoti.alloc_tensor_by_stealing_from_void_ptr(capsule(result, None, None))
 
@@ -41,11 +41,11 @@ for rows, depth, columns in itertools.product((1, 6, 71), (1, 7, 16, 801), (1, 1
     for pair in itertools.product([*layouts(rows, depth), *layouts(rows, depth, least=0)], layouts(depth, columns)):
         found = product_of(pair)
         torch.testing.assert_close(found, pair[0] @ pair[1], atol=1e-3, rtol=1e-4)
-        assert all(torch.equal(found, product_of(pair)) for _ in range(2))  # the kernels take turns
-        alone = [one[:1] for one in pair]  # which threads share in another way
+        assert all(torch.equal(found, product_of(pair)) for _ in range(2))  # successive calls use different kernels
+        alone = [stack[:1] for stack in pair]  # threads split a single matrix in another way
         torch.testing.assert_close(product_of(alone), found[:1], atol=1e-3, rtol=1e-4)
         count += 1
-for least in ((-9, 0.5), (0.5, -9)):  # the gradient by a layer's weights, with the zeros on either side
+for least in ((-9, 0.5), (0.5, -9)):  # the gradient of a layer's weights, with the zeros on either side
     pair = [torch.threshold(torch.randn(2, 90, size), at, 0) for size, at in zip((64, 128), least)]
     torch.testing.assert_close(product_of([pair[0].mT, pair[1]]), pair[0].mT @ pair[1], atol=1e-3, rtol=1e-4)
 for shape, axis in (((5,), 0), ((5, 3, 16), 0), ((2, 5, 64), 1)):  # the gradients of lookups
@@ -55,14 +55,14 @@ for shape, axis in (((5,), 0), ((5, 3, 16), 0), ((2, 5, 64), 1)):  # the gradien
         torch.testing.assert_close(product._index_put(*arguments), torch.ops.aten.index_put(*arguments))
 for width in (1, 4, 13):
     pixels, ends, index = torch.randint(256, (99,)).byte(), torch.tensor([-0.5, 0.5]), torch.randint(-20, 20, (5, 7))
-    whole, scaled = (one.as_strided((20, width), (3, 1)) for one in (pixels, pixels / 255 - 0.5))
+    whole, scaled = (image.as_strided((20, width), (3, 1)) for image in (pixels, pixels / 255 - 0.5))
     for source, given, wanted in ((whole, ends, scaled), (whole, ends[:0], whole), (scaled, ends[:0], scaled)):
         found = product_of([source, index, given], library.aoti_torch_cpu_windows)
         torch.testing.assert_close(found, wanted[index.flatten()], atol=2e-7 if len(given) else 0, rtol=0)
-replay, task, slot = torch.randn(3, 40_000, 9), torch.randint(-3, 3, (50,)), torch.randint(-40_000, 40_000, (50,))
+replay, task, row = torch.randn(3, 40_000, 9), torch.randint(-3, 3, (50,)), torch.randint(-40_000, 40_000, (50,))
 windows = lambda *operands: product_of(operands, library.aoti_torch_cpu_windows)
 with mock.patch.object(torch.ops.mtsac, "windows", windows, create=True):
-    assert torch.equal(product._index(replay, [task, slot]), replay[task, slot])
+    assert torch.equal(product._index(replay, [task, row]), replay[task, row])
     for outside in ((3, 0), (-4, 0), (0, 40_000), (1, -40_001)):
         with pytest.raises(AssertionError):
             product._index(replay, list(torch.tensor(outside)[:, None]))
@@ -73,14 +73,14 @@ print(count, "products agree")
 @needs_compiler
 @pytest.mark.parametrize("threads", [1, 4])
 @pytest.mark.slow
-def test_the_product_is_torchs_and_the_same_bits_from_each_kernel(tmp_path, threads):
-    """In a process of its own, since it registers an operation, and a wrong index would be a crash."""
+def test_the_product_matches_torchs_and_every_kernel_gives_the_same_bits(tmp_path, threads):
+    """This runs in its own process, because a wrong index in a kernel would crash the process."""
     done = subprocess.run([sys.executable, "-c", SCRIPT, tmp_path, str(threads)], capture_output=True, text=True)
     assert done.stdout == "1296 products agree\n", done.stderr
 
 
 def shape_of_product_after(rewrite, read):
-    """The rewrite must leave what is read of it as it was."""
+    """Rewrite the graph of `read(product)`, check that its result is unchanged, and return the product's new shape."""
     operands, bmm = (torch.randn(2, 4, 5), torch.randn(2, 5, 6)), torch.ops.aten.bmm.default
     graph = trace(lambda left, right: read(bmm(left, right)), operands)
     rewrite(graph, bmm)
@@ -114,7 +114,7 @@ def test_a_product_loses_only_the_columns_that_nothing_reads(read, columns):
         (lambda c: c.permute(0, 2, 1).flatten(1) + c.flatten(1), False),
     ],
 )
-def test_a_product_that_is_only_read_transposed_is_computed_so(read, swapped):
+def test_a_product_that_is_only_read_transposed_is_computed_transposed(read, swapped):
     assert shape_of_product_after(transpose_products, read) == ((2, 6, 4) if swapped else (2, 4, 6))
 
 

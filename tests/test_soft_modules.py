@@ -1,3 +1,5 @@
+"""Soft Modularization: its routing, and its weights on the tasks' losses."""
+
 import math
 
 import pytest
@@ -11,7 +13,7 @@ from mtsac.settings.schema import NetworkSettings
 LOG_3 = math.log(3)
 
 
-def test_the_routing_by_hand():
+def test_the_routing_matches_values_worked_out_by_hand():
     settings = NetworkSettings(family="soft_modules", hidden=(1,), layer_norm=False, module_width=1, router_hidden=(1,))
     network = Layout.of(settings, inputs=1, outputs=1, tasks=2).build()
     weights = {
@@ -52,7 +54,7 @@ def test_a_deep_router_sees_all_earlier_mixes():
         torch.testing.assert_close(mix.sum(-1), torch.ones(mix.shape[:2]))
 
 
-def test_losses_are_weighted_towards_the_task_with_the_lower_temperature(tmp_path):
+def test_losses_are_weighted_towards_the_task_with_the_lower_temperature():
     weights = loss_weights(torch.tensor([1.0, 3.0]))
     assert weights.tolist() == pytest.approx([1.5, 0.5])  # 2 x (1, 1/3) / (4/3)
 
