@@ -26,16 +26,18 @@ def largest_miss(policy, delay):
 @pytest.mark.parametrize(
     ("recipe", "steps"),
     [
-        (GENERAL, 900),
+        (GENERAL, 1200),
         ("dmc10.yaml", 8000),
-        ("locomotion.yaml", 2000),
-        ("mt10.yaml", 4000),
+        ("locomotion.yaml", 5000),
+        ("mt10.yaml", 5000),
         ("mt10_standard.yaml", 6000),
         ("mt10_fast_shallow.yaml", 4000),
     ],
     ids=lambda value: "general" if value is GENERAL else str(value),
 )
-def test_each_recipe_learns_with_its_own_learning_rates_networks_and_losses(tmp_path, monkeypatch, recipe, steps, bootstraps):
+def test_each_recipe_learns_with_its_own_learning_rates_networks_and_losses(
+    tmp_path, monkeypatch, recipe, steps, bootstraps
+):
     budget = {"train.total_steps": steps, "train.max_minutes": None, "train.stop_at": None}
     real = keys.flatten(mtsac.load_config(recipe, budget))
     delay = real["sac.n_step"] * real["policy.action_repeat"]

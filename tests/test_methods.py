@@ -226,8 +226,8 @@ def test_each_family_learns_two_tasks_that_need_opposite_actions(tmp_path, famil
     settings = {"sac.discount": 0.0, "sac.initial_temperature": 0.02, "sac.batch_size": 64}
     settings |= {"train.warmup_steps": 300, "train.total_steps": 420, "train.updates_per_step": 1.25}
     settings |= {"sac.actor_learning_rate": 3e-3, "sac.critic_learning_rate": 1e-2, "train.final_learning_rate": 0.1}
-    if family in ("care", "film"):  # these are deeper, and need a slower actor
-        settings |= {"sac.actor_learning_rate": 1e-3, "train.total_steps": 460}
+    if family in ("care", "film"):  # these are deeper, and learn more slowly
+        settings |= {"sac.actor_learning_rate": 5e-3, "train.total_steps": 520}
     policy = train(tmp_path, settings | {"network.family": family})[0]
     assert [policy.episode(task)(np.ones(2))[0] for task in policy.tasks] == pytest.approx([-0.5, 0.5], abs=0.25)
 

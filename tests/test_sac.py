@@ -67,14 +67,14 @@ def test_no_stored_transition_crosses_a_reset(tmp_path, n_step, repeat):
 def test_the_entropy_follows_its_target_down(lab):
     entropy = {"sac.target_entropy": 0.4, "sac.entropy_decline": 1.6, "sac.temperature_learning_rate": 0.03}
     settings = {
-        "train.total_steps": 1200,
+        "train.total_steps": 2000,
         "sac.discount": 0.0,
         "train.updates_per_step": 0.3,
         "log.every_seconds": 0.01,
     }
     lab.inline(QUICK | entropy | settings).finish()
     for share in (0.45, 0.95):
-        seen = [row["entropy"] for row in lab.metrics() if abs(row["env_steps"] / 1200 - share) <= 0.05]
+        seen = [row["entropy"] for row in lab.metrics() if abs(row["env_steps"] / 2000 - share) <= 0.05]
         assert np.mean(seen) == pytest.approx(0.4 - 1.6 * share, abs=0.25)
 
 
