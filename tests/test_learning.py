@@ -24,19 +24,19 @@ def largest_miss(policy, delay):
 
 @both_ways
 @pytest.mark.parametrize(
-    ("recipe", "steps"),
+    ("recipe", "steps", "batch_size"),
     [
-        (GENERAL, 1200),
-        ("dmc10.yaml", 8000),
-        ("locomotion.yaml", 5000),
-        ("mt10.yaml", 5000),
-        ("mt10_standard.yaml", 6000),
-        ("mt10_fast_shallow.yaml", 4000),
+        (GENERAL, 1500, 192),
+        ("dmc10.yaml", 8000, 64),
+        ("locomotion.yaml", 2000, 768),
+        ("mt10.yaml", 5000, 64),
+        ("mt10_standard.yaml", 6000, 64),
+        ("mt10_fast_shallow.yaml", 4000, 64),
     ],
     ids=lambda value: "general" if value is GENERAL else str(value),
 )
 def test_each_recipe_learns_with_its_own_learning_rates_networks_and_losses(
-    tmp_path, monkeypatch, recipe, steps, bootstraps
+    tmp_path, monkeypatch, recipe, steps, batch_size, bootstraps
 ):
     budget = {"train.total_steps": steps, "train.max_minutes": None, "train.stop_at": None}
     real = keys.flatten(mtsac.load_config(recipe, budget))
@@ -44,7 +44,7 @@ def test_each_recipe_learns_with_its_own_learning_rates_networks_and_losses(
     tasks = [toy(name, "Delayed", goal=goal, delay=delay) for name, goal in GOALS.items()]
     small = {"tasks": tasks, "policy.features": "raw", "eval.episodes": 0, "metaworld.protocol": "fast"}
     small |= {"train.warmup_steps": min(real["train.warmup_steps"], 400), "sac.replay_size": 10_000}
-    small |= {"log.tensorboard": False, "train.compile": False, "sac.batch_size": 64}
+    small |= {"log.tensorboard": False, "train.compile": False, "sac.batch_size": batch_size}
     # A recipe that updates rarely would spend this test on collecting.
     small |= {"train.updates_per_step": max(real["train.updates_per_step"], 1 / 32)}
     if not bootstraps:
