@@ -55,7 +55,7 @@ def measure(arguments: argparse.Namespace) -> dict[str, Any]:
     for shape in arguments.shapes:
         measuring.tell(f"measuring {shape}")
         hidden, batch, updates = SHAPES[shape]
-        settings = {"network.hidden": hidden, "sac.batch_size": batch}
+        settings = {"network.hidden": hidden, "network.critic_hidden": hidden, "sac.batch_size": batch}
         contenders = {
             "mtsac": compiled_updates(PLAIN, settings, updates),
             "products": _products_only(hidden, batch, updates),

@@ -29,7 +29,7 @@ class BatchEpisodes:
     def __init__(self, task: int, pool: EnvPool, policy: Policy, slice_steps: int | None) -> None:
         config = self._config = pool.config
         self._task, self._suite, self.simulator = task, pool.suite_of[task], pool.simulator(task)
-        slots = self.simulator.members
+        slots = self.simulator.num_envs
         self._envs = VectorEnvs(self.simulator, config.log.info)
         self._explorer = Explorer(slots, policy.head, np.random.default_rng(0), config.train)
         self._actor = PolicyActor(policy, [task] * slots, self._explorer, for_replay=True)
@@ -79,7 +79,7 @@ class BatchEpisodes:
 
     def _reset(self, rng: np.random.Generator) -> None:
         """Begin new episodes in all sub-environments."""
-        config, rollout, slots = self._config, self._rollout, self.simulator.members
+        config, rollout, slots = self._config, self._rollout, self.simulator.num_envs
         start = Start(config.start_seed, self._suite.training_goal(rng))
         self._envs.reset(None if self._has_begun and self._steps_each else start.reset_seed)
         self._has_begun = True

@@ -11,7 +11,7 @@ from msgspec.structs import replace
 
 from collectors import video
 from collectors.chosen_tasks import ChosenTasks, checked_seed, choose_tasks, opened
-from mtsac import tables
+from mtsac import score_text
 from mtsac.cli import common
 from mtsac.errors import RunError
 from mtsac.extensions import plugins
@@ -44,16 +44,16 @@ def _score(checkpoint: Checkpoint, arguments: argparse.Namespace) -> None:
     with common.reserved_stdout() as stdout:
         if clips:
             video.prepare(chosen.config, clips)
-        from mtsac.policy_files import policy_of  # slow to load, so only once the file has been checked
+        from mtsac.policy_files import build_policy  # slow to load, so only once the file has been checked
 
         differences = checkpoint.origin.changes()
         for difference in differences:
             log.warning(f"this is not what earned the score: {difference}")
-        policy = policy_of(checkpoint, arguments.checkpoint, arguments.trust_imports)
+        policy = build_policy(checkpoint, arguments.checkpoint, arguments.trust_imports)
         chosen, _ = chosen.checked(policy.spec)
         if clips:
             video.record(chosen, policy, plan, clips, arguments.camera, arguments.size)
-        log.info(f"scoring version {policy.version}: {tables.describe_plan(plan)}")
+        log.info(f"scoring version {policy.version}: {score_text.describe_plan(plan)}")
         evaluation = evaluate(checkpoint, chosen, policy, plan)
         recorded = _recorded(checkpoint, plan) if chosen.as_recorded else None
         repeats = _repeats(evaluation, recorded) if recorded else None
@@ -65,9 +65,11 @@ def _score(checkpoint: Checkpoint, arguments: argparse.Namespace) -> None:
             )
         else:
             stamp = f", under the {evaluation.protocol} protocol" if chosen.config.protocol else ""
-            stamp += f", seeing {seen}" if (seen := tables.describe_sight(chosen.config)) else ""
+            stamp += f", seeing {seen}" if (seen := score_text.describe_observed_keys(chosen.config)) else ""
             stamp += "".join(f", given {given.describe()}" for given in checkpoint.origin.given)
-            common.print_result(f"{tables.task_table(evaluation)}\n{evaluation.headline()}{stamp}\n{verdict}", stdout)
+            common.print_result(
+                f"{score_text.task_table(evaluation)}\n{evaluation.headline()}{stamp}\n{verdict}", stdout
+            )
     if (arguments.strict and not repeats) or (recorded and not _repeats(evaluation, recorded, _ROUNDING)):
         raise RunError(verdict)
 
@@ -89,7 +91,7 @@ def evaluate(checkpoint: Checkpoint, chosen: ChosenTasks, policy: "Policy", plan
                 raise RunError(f"task '{name}' failed in every episode:\n{faults[-1].traceback}")
             if faults:
                 log.warning(
-                    f"task '{name}' failed in {tables.counted(len(faults), 'episode')}:\n{faults[-1].traceback}"
+                    f"task '{name}' failed in {score_text.counted(len(faults), 'episode')}:\n{faults[-1].traceback}"
                 )
     ranges, protocol = chosen.config.return_ranges, chosen.config.protocol
     when = policy.version, policy.digest, snapshot.env_steps, snapshot.seconds

@@ -18,8 +18,8 @@ from collectors.external.link import Link
 from mtsac.acting.policy import Policy, load
 from mtsac.errors import InputError
 from mtsac.records.experience import Gradients, StepCount
+from mtsac.score_text import counted
 from mtsac.settings.schema import Config
-from mtsac.tables import counted
 from mtsac.wire.client import Client
 from mtsac.wire.messages import Act, Poll, Rejoin, Stop, Wait, Work
 

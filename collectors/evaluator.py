@@ -101,12 +101,12 @@ def _play_batch(
 ) -> tuple[list[Outcome], Fault | None]:
     """Play the first episode of up to `wanted` sub-environments, however long the slowest takes."""
     simulator = pool.simulator(task)
-    envs, count = VectorEnvs(simulator), min(simulator.members, wanted)
-    rollout = Rollout(envs, make_actor(simulator.members), plan.max_steps, plan.stop_at_success)
+    envs, count = VectorEnvs(simulator), min(simulator.num_envs, wanted)
+    rollout = Rollout(envs, make_actor(simulator.num_envs), plan.max_steps, plan.stop_at_success)
     try:
         envs.reset(start.reset_seed)
         checksums = [_checksum(trees.take_rows(envs.observations, slot)) for slot in range(count)]
-        rollout.begin(np.arange(simulator.members) < count)
+        rollout.begin(np.arange(simulator.num_envs) < count)
         while rollout.running.any():
             rollout.step(rollout.running)
     except TASK_ERRORS:

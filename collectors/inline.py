@@ -66,12 +66,12 @@ class InlineWorkers:
     def wait(self, seconds: float) -> bool:
         if seconds and not self.requests:
             if self.answers:
-                self.take_turn(min(self.answers, key=lambda name: not name.startswith("evaluate")))
+                self.run_worker(min(self.answers, key=lambda name: not name.startswith("evaluate")))
             else:
                 time.sleep(seconds / 50)  # all workers wait for the trainer, which may be waiting for its compiler
         return bool(self.requests)
 
-    def take_turn(self, name: str) -> None:
+    def run_worker(self, name: str) -> None:
         """Give a worker its answer, and run the worker until its next request."""
         try:
             self.requests.append(self.workers[name].send(self.answers.pop(name)))

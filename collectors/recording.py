@@ -24,7 +24,7 @@ from mtsac.envs.pool import EnvPool
 from mtsac.envs.probe import TaskTraits
 from mtsac.errors import InputError, RunError
 from mtsac.extensions import plugins
-from mtsac.policy_files import policy_of
+from mtsac.policy_files import build_policy
 from mtsac.records.scores import Plan
 from mtsac.settings import keys, privacy
 from mtsac.spaces.images import has_image_shape, is_image
@@ -46,7 +46,7 @@ def _record(checkpoint: Checkpoint, arguments: argparse.Namespace) -> None:
     if taken := [name for name in ids.values() if os.path.lexists(out / name)]:
         raise InputError(f"{out / taken[0]} exists. Remove it, or choose another --out.")
     common.end_tidily_on_signals()
-    policy = policy_of(checkpoint, arguments.checkpoint, arguments.trust_imports)
+    policy = build_policy(checkpoint, arguments.checkpoint, arguments.trust_imports)
     chosen, traits = chosen.checked(policy.spec)
     with closing(EnvPool(chosen.config)) as pool:
         for task, name in ids.items():

@@ -143,7 +143,7 @@ class SingleEpisodes:
             if slot not in self._hindsight or episode not in actions or not rule or rule.refusal:
                 continue
             try:
-                relabeler = self._pool.judge(task, rule.batched)
+                relabeler = self._pool.relabeler(task, rule.batched)
                 found, rules[task] = self._hindsight[slot].relabel(actions[episode], relabeler, rule, rng)
                 relabelled += found
             except NOT_FAULTS:

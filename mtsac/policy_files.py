@@ -19,14 +19,14 @@ def load_policy(path: str | os.PathLike[str], *, trust_imports: bool = False) ->
     """
     path = Path(path)
     checkpoint = with_private_settings(read_checkpoint(path), path)
-    policy = policy_of(checkpoint, path, trust_imports)
+    policy = build_policy(checkpoint, path, trust_imports)
     for change in checkpoint.origin.changes():
         if "is not found" not in change:  # a missing task module is harmless: acting needs only the network's
             log.warning(f"{path} may not earn its score here: {change}")
     return policy
 
 
-def policy_of(checkpoint: Checkpoint, path: Path, trust_imports: bool) -> Policy:
+def build_policy(checkpoint: Checkpoint, path: Path, trust_imports: bool) -> Policy:
     """Build the policy of a checkpoint that has been read. `path` is only for error messages."""
     plugins.require_trust(path, checkpoint.snapshot.spec.imports, trust_imports)
     try:

@@ -29,13 +29,14 @@ from mtsac.cli import common
 from mtsac.config.settling import settle
 from mtsac.envs.checks import undisturbed
 from mtsac.envs.task_set import TaskSet
+from mtsac.records.experience import TaskProgress
 from mtsac.records.scores import SEED_STRIDE, Outcome, summarise
 from mtsac.records.snapshot import take_snapshot
 from mtsac.replay import rows
 from mtsac.replay.batches import sample
 from mtsac.store.checkpoint import Checkpoint, read_checkpoint, with_private_settings, write_checkpoint
 from mtsac.store.logs import read_rows
-from mtsac.wire.messages import Act, TaskProgress
+from mtsac.wire.messages import Act
 
 TESTS = Path(__file__).parent
 ROOT = TESTS.parent
@@ -131,7 +132,7 @@ def break_bootstrapping(monkeypatch):
 
 def one_round(learner, change=lambda inputs: None):
     """On made-up rows. Return the state and the report that it gives."""
-    with learner.update.made_up(), torch.random.fork_rng():
+    with learner.update.dummy_inputs(), torch.random.fork_rng():
         change(learner.engine.inputs)
         torch.manual_seed(0)
         return learner.update(learner.engine.state, learner.engine.inputs)

@@ -5,9 +5,9 @@ import shutil
 import signal
 
 import minari
-from forking import fork_trainer
 
 from collectors.client import CollectorClient
+from forking import fork_trainer
 from helpers import wait_until
 
 SPACES = {"observation": {"joints": {"shape": [2]}, "force": {"shape": [], "dtype": "uint8"}}, "max_steps": 4}

@@ -24,7 +24,7 @@ class Simulation(InlineWorkers):
         super().__init__(config)
         self.seconds = 0.0
         self.frozen = set()  # the names of the workers that do not run
-        self.turn_seconds = {}  # by worker: how long each piece of its work takes
+        self.work_seconds = {}  # by worker: how long each piece of its work takes
         self.script = iter(())
         self.awaited = lambda: True
         self._due = {}
@@ -44,7 +44,7 @@ class Simulation(InlineWorkers):
 
     def send(self, route, answer):
         super().send(route, answer)
-        self._due[route.decode()] = self.seconds + self.turn_seconds.get(route.decode(), 0)
+        self._due[route.decode()] = self.seconds + self.work_seconds.get(route.decode(), 0)
 
     def wait(self, seconds):
         assert self.seconds < LONGEST_SECONDS, "the script is stuck"
@@ -54,7 +54,7 @@ class Simulation(InlineWorkers):
         if seconds and not self.requests:
             self.seconds += 0.01 if ready else 0.25
             for name in ready:
-                self.take_turn(name)
+                self.run_worker(name)
         return bool(self.requests)
 
     def after(self, seconds):

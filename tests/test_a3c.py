@@ -126,12 +126,12 @@ def test_a_worker_acts_and_differentiates_on_the_version_that_it_names(lab):
     pushes = []
 
     def script(world):
-        world.turn_seconds["gradients-0"] = 0.1
+        world.work_seconds["gradients-0"] = 0.1
         for _ in range(4):
             yield lambda: isinstance(world.work_of("gradients-0"), Act)
             work, snapshot = (answer := world.answers["gradients-0"]).work, answer.snapshot
             yield world.after(0.08)
-            world.take_turn("gradients-0")
+            world.run_worker("gradients-0")
             pushes.append((work, snapshot, world.requests[-1].body))
         world.stop()
 

@@ -9,7 +9,7 @@ import torch
 
 import mtsac
 from helpers import assert_earns_its_score, learner_of, needs_cuda, toy, train
-from mtsac.engine.part import copied
+from mtsac.engine.plug_in import copied
 from mtsac.engine.tracing import Traced
 
 GRAPH = {"train.device": "cuda", "train.compile": True}
@@ -56,7 +56,7 @@ def test_a_round_on_another_device_leaves_nothing_on_the_host(monkeypatch, setti
 
 def after_rounds(learner, rounds=3):
     engine = learner.engine
-    with learner.update.made_up():
+    with learner.update.dummy_inputs():
         for _ in range(rounds):
             engine.step()
     return [tensor.cpu() for tensor in learner.update.tensors_to_compare(engine.state, engine.report())]

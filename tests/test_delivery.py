@@ -13,12 +13,12 @@ from pathlib import Path
 import h5py
 import numpy as np
 import pytest
-from forking import fork_trainer
 from msgspec.structs import replace
 
 import mtsac
 from benchmarks.bad_link import BadLink
 from collectors.client import CollectorClient
+from forking import fork_trainer
 from helpers import TESTS, toy_config, wait_until
 from loops import (
     ARM,

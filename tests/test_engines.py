@@ -57,7 +57,7 @@ def test_compiled_and_eager_updates_agree_and_the_library_is_kept(tmp_path, monk
     (archive,) = cache.iterdir()
     archive.write_bytes(archive.read_bytes()[:-9000])
     assert (later.ready(), later.name) == (True, "compiled")  # at once, and even though the file is now damaged
-    with later.update.made_up():
+    with later.update.dummy_inputs():
         later.step()
 
     rebuilding = engine_of(settings)
@@ -83,7 +83,7 @@ def test_the_cache_key_follows_whatever_changes_the_update_even_a_patch(monkeypa
 def test_tracing_leaves_the_plug_ins_their_real_tensors():
     engine = engine_of({"sac.sampler": "success", "sac.objective": "own_parts:Restless", "sac.actor_every": 1})
     Traced(engine.update, engine.state, engine.inputs, low_precision=False)
-    for module in (engine.update.assembly.sampler, engine.update.assembly.parts):
+    for module in (engine.update.assembly.sampler, engine.update.assembly.plug_ins):
         assert {type(tensor) for tensor in module.buffers()} == {torch.Tensor}
 
 
@@ -110,7 +110,7 @@ def test_without_a_working_compiler_updates_run_eagerly_and_say_so(tmp_path, mon
 
 def test_bfloat16_products_give_nearly_the_gradients_of_float32_and_the_state_stays_float32():
     engine = engine_of(RECIPE)
-    with engine.update.made_up():
+    with engine.update.dummy_inputs():
         exact, rounded = (engine.update(engine.state, engine.inputs, low)[0] for low in (False, True))
     assert {tensor.dtype for tensor in rounded.values()} == {torch.float32, torch.int64}
     for name in ("actor.optimizer.mean", "critics.optimizer.mean"):

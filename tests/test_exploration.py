@@ -11,13 +11,13 @@ from mtsac.acting import exploration
 from mtsac.acting.exploration import Explorer, Guide, draw_guide
 from mtsac.acting.policy import Policy
 from mtsac.envs.pool import EnvPool
+from mtsac.records.experience import TaskProgress
 from mtsac.records.scores import Outcome
 from mtsac.records.snapshot import take_snapshot
 from mtsac.service.display import Status
 from mtsac.service.monitor import Monitor
 from mtsac.service.pacing import Balance
 from mtsac.store.checkpoint import read_checkpoint, write_checkpoint
-from mtsac.wire.messages import TaskProgress
 from toys import Trap
 
 

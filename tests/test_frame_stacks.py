@@ -63,7 +63,7 @@ def noise(seed, size):
 def observation(spec, number, stride):
     """Return features whose images move on by `stride` frames from one number to the next."""
     features = np.full(spec.feature_size, number, np.float32)
-    for field in spec.layout.slots:
+    for field in spec.layout.fields:
         if image := field.image_format:
             height, width, planes = image.shape
             first = number * stride * (3 if planes % 3 == 0 else 1)

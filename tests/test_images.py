@@ -172,8 +172,8 @@ def test_what_cannot_work_is_refused_before_anything_is_written(tmp_path, teache
 @pytest.mark.parametrize(
     ("change", "complaint"),
     [
-        (lambda seen: {"noise": seen["noise"]}, "part 'camera': it is missing"),
-        (lambda seen: seen | {"camera": seen["camera"] / 255}, "part 'camera': an image is whole numbers"),
+        (lambda seen: {"noise": seen["noise"]}, "key 'camera': it is missing"),
+        (lambda seen: seen | {"camera": seen["camera"] / 255}, "key 'camera': an image is whole numbers"),
         (lambda seen: seen | {"camera": seen["camera"].T}, r"shape \(32, 32, 3\), not \(3, 32, 32\)"),
     ],
 )

@@ -10,13 +10,13 @@ import zlib
 import msgspec
 import numpy as np
 import pytest
-from forking import fork_trainer
 from msgspec.structs import replace
 
 import mtsac
 from collectors.client import CollectorClient
 from collectors.external.dispatcher import Assignment
 from collectors.external.episode import LiveEpisode
+from forking import fork_trainer
 from helpers import fresh_snapshot, stored_rows, toy, toy_config, train, wait_until
 from loops import ARM, OWN, SEEN, SPACES, count_kept, kept, outbox_of, play
 from mtsac.acting.policy import Policy
@@ -71,14 +71,14 @@ def test_an_episode_holds_what_was_executed_with_rewards_where_they_were_put():
 @pytest.mark.parametrize(
     ("call", "words"),
     [
-        (lambda episode: episode.act({"joints": [1, 2, 3], "force": 1}), r"part 'joints' has shape \(3,\)"),
+        (lambda episode: episode.act({"joints": [1, 2, 3], "force": 1}), r"key 'joints' has shape \(3,\)"),
         (
             lambda episode: episode.act({"joints": [1, np.nan], "force": 1}),
-            "part 'joints' has a value that is not finite",
+            "key 'joints' has a value that is not finite",
         ),
-        (lambda episode: episode.act({"joints": [1, 2], "force": 300}), "part 'force' .* uint8 cannot hold"),
-        (lambda episode: episode.act({"joints": [1, 2]}), "part 'force' is missing"),
-        (lambda episode: episode.act({"joints": "ab", "force": 1}), "part 'joints' is no array"),
+        (lambda episode: episode.act({"joints": [1, 2], "force": 300}), "key 'force' .* uint8 cannot hold"),
+        (lambda episode: episode.act({"joints": [1, 2]}), "key 'force' is missing"),
+        (lambda episode: episode.act({"joints": "ab", "force": 1}), "key 'joints' is no array"),
         (lambda episode: episode.correct([np.inf]), "a correction must be finite"),
         (lambda episode: episode.reward(np.nan), "must be finite"),
         (lambda episode: episode.reward(1, step=1), "there is no step 1"),

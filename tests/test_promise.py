@@ -17,7 +17,7 @@ def test_the_best_file_earns_its_score_with_evaluation_far_behind(lab, caplog):
         return sum(lag >= 20 for lag in behind.values()) >= 3
 
     def script(world):
-        world.turn_seconds = {"evaluate-0": 0.3, "evaluate-1": 0.5, "evaluate-2": 0.8}
+        world.work_seconds = {"evaluate-0": 0.3, "evaluate-1": 0.5, "evaluate-2": 0.8}
         yield far_behind_for_long
         world.stop()  # otherwise a version would be scored after training has ended
 

@@ -134,7 +134,7 @@ def test_the_last_version_gets_the_final_scores_too(lab):
 
 def test_a_slow_start_gets_one_early_score(lab):
     def script(world):
-        world.turn_seconds["collect-0"] = 1
+        world.work_seconds["collect-0"] = 1
         yield world.after(2 * EARLY_SCORE_SECONDS)
         world.stop()
 

@@ -7,7 +7,7 @@ import torch
 
 from helpers import learner_of, one_round
 from mtsac.agents.round import loss_weights
-from mtsac.networks.building import Layout
+from mtsac.networks.building import Blueprint
 from mtsac.settings.schema import NetworkSettings
 
 LOG_3 = math.log(3)
@@ -15,7 +15,7 @@ LOG_3 = math.log(3)
 
 def test_the_routing_matches_values_worked_out_by_hand():
     settings = NetworkSettings(family="soft_modules", hidden=(1,), layer_norm=False, module_width=1, router_hidden=(1,))
-    network = Layout.of(settings, inputs=1, outputs=1, tasks=2).build()
+    network = Blueprint.of(settings, inputs=1, outputs=1, tasks=2).build()
     weights = {
         "encoder.layers.0.weight": [2],  # the observation 1 is encoded as 2
         "task_embedding": [0.5, 0],  # so the router sees 1 for task 0, and 0 for task 1
@@ -46,7 +46,7 @@ def test_the_routing_matches_values_worked_out_by_hand():
 
 def test_a_deep_router_sees_all_earlier_mixes():
     settings = NetworkSettings(family="soft_modules", hidden=(8,), module_layers=4, modules=4, router_hidden=(8,))
-    router = Layout.of(settings, inputs=3, outputs=1, tasks=2).build().router
+    router = Blueprint.of(settings, inputs=3, outputs=1, tasks=2).build().router
     mixes = router(torch.randn(5, 8))
     assert [tuple(mix.shape) for mix in mixes] == [(5, 4, 4)] * 3 + [(5, 1, 4)]
     assert [condition.weight.shape[1] for condition in router.conditions] == [16, 32, 48]

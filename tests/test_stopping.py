@@ -7,8 +7,8 @@ import sys
 import numpy as np
 import psutil
 import pytest
-from forking import fork_trainer
 
+from forking import fork_trainer
 from helpers import ENDLESS, assert_earns_its_score, is_alive, toy, wait_until
 from mtsac.store.checkpoint import read_checkpoint
 from mtsac.store.logs import read_rows

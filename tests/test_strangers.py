@@ -10,9 +10,9 @@ import numpy as np
 import psutil
 import pytest
 import zmq
-from forking import fork_trainer
 from msgspec.structs import replace
 
+from forking import fork_trainer
 from helpers import ENDLESS, assert_earns_its_score
 from mtsac import InputError
 from mtsac.machine import package_version
@@ -85,7 +85,7 @@ def test_a_worker_with_other_versions_code_or_protocol_is_told_so(lab, monkeypat
     for package in ("mtsac", "metaworld", "mujoco"):
         other = lambda name, package=package: "0.0" if name == package else package_version(name)  # noqa: E731
         assert f"{package} is 0.0 on the worker" in refusal("mtsac.records.origin.package_version", other)
-    assert "the code of 'own_parts' differs" in refusal("mtsac.records.origin.code_hash", lambda name, like: "edited")
+    assert "the code of 'own_parts' differs" in refusal("mtsac.records.origin.code_hash", lambda name: "edited")
     assert "speaks protocol 4" in refusal("mtsac.wire.codec.PROTOCOL", 5)
     trainer.wait_for("refused worker")
     with closing(Client(lab.run, "collect")) as client:

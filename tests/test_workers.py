@@ -3,8 +3,8 @@
 from contextlib import suppress
 
 import psutil
-from forking import fork_trainer
 
+from forking import fork_trainer
 from helpers import ENDLESS, assert_earns_its_score, is_alive, toy
 from mtsac.wire.client import Client
 from mtsac.wire.messages import Act, Poll

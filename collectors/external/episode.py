@@ -194,7 +194,7 @@ class LiveEpisode:
 
 
 def _describe(key: str) -> str:
-    return f"the observation's part '{key}'" if key else "the observation"
+    return f"the observation's key '{key}'" if key else "the observation"
 
 
 def _converted(key: str, value: Any, dtype: str) -> np.ndarray:

@@ -31,7 +31,7 @@ def features_of(spec: PolicySpec, fields: Sequence[Field]) -> Callable[[Observed
 
     Only the observation keys of `fields` need be given. The other features are zero.
     """
-    if not spec.layout.by_parts:
+    if not spec.layout.by_keys:
         whole: Any = _field_reader(spec, Field(WHOLE, spec.spaces.observation_shape, spec.feature_size))
         return whole  # type: ignore[no-any-return]
     readers = {field.name: _field_reader(spec, field) for field in fields}
@@ -39,7 +39,7 @@ def features_of(spec: PolicySpec, fields: Sequence[Field]) -> Callable[[Observed
     def features(observation: Any, previous: Any, task: Tensor) -> Tensor:
         read = {name: reader(observation[name], previous.get(name), task) for name, reader in readers.items()}
         unseen = task.new_zeros(task.shape[0], 1, dtype=torch.float32)
-        return torch.cat([read.get(field.name, unseen.expand(-1, field.size)) for field in spec.layout.slots], 1)
+        return torch.cat([read.get(field.name, unseen.expand(-1, field.size)) for field in spec.layout.fields], 1)
 
     return features
 

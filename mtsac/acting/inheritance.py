@@ -16,8 +16,8 @@ from mtsac.settings.privacy import withhold
 
 def check_inheritable(old: PolicySpec, new: PolicySpec, source: str) -> None:
     """Refuse a parent whose networks, or whose way of acting, differ from the new run's."""
-    by_parts = old.layout.by_parts or new.layout.by_parts
-    before, after = _outline(old, by_parts), _outline(new, by_parts)
+    by_keys = old.layout.by_keys or new.layout.by_keys
+    before, after = _outline(old, by_keys), _outline(new, by_keys)
     if changes := [
         f"{key} is {before[key]} there and {after[key]} here" for key in before if before[key] != after[key]
     ]:
@@ -28,7 +28,7 @@ def check_inheritable(old: PolicySpec, new: PolicySpec, source: str) -> None:
 
 def require_same_keys(old: PolicySpec, new: PolicySpec, matched: Mapping[int, int], source: str) -> None:
     """Refuse a task whose observation has other keys, or other sizes under them, than the task that it starts as."""
-    for ours, theirs in () if old.layout.by_parts or new.layout.by_parts else matched.items():
+    for ours, theirs in () if old.layout.by_keys or new.layout.by_keys else matched.items():
         before, after = old.spaces.of(theirs), new.spaces.of(ours)
         sizes = [{key: leaf.size for key, leaf in spaces.leaves.items()} for spaces in (before, after)]
         if before.structure and after.structure and sizes[0] != sizes[1]:
@@ -66,7 +66,7 @@ def inherit(parent: Tensors, fresh: Tensors, matched: Mapping[int, int]) -> Tens
     return tensors
 
 
-def _outline(spec: PolicySpec, by_parts: bool) -> dict[str, object]:
+def _outline(spec: PolicySpec, by_keys: bool) -> dict[str, object]:
     """List everything that a parent and a new run must have in common, under the names that an error shows."""
     settings = {f"network.{key}": value for key, value in msgspec.structs.asdict(withhold(spec.network)).items()}
     settings["network.critic_hidden"] = spec.network.critic_widths
@@ -79,7 +79,7 @@ def _outline(spec: PolicySpec, by_parts: bool) -> dict[str, object]:
     seen = {field.name: field.image_format.shape if field.image_format else field.raw for field in spec.layout.actor}
     return {
         "the algorithm's head": spec.head,
-        "the observation shape": list(seen.items()) if by_parts else spec.spaces.observation_shape,
+        "the observation shape": list(seen.items()) if by_keys else spec.spaces.observation_shape,
         "the actor's output size": head_of(spec).outputs,
         **{key: None if key.startswith(tuple(unused)) else value for key, value in settings.items()},
     }

@@ -6,7 +6,7 @@ from torch import Tensor, nn
 
 from mtsac.acting.heads import head_of
 from mtsac.acting.in_torch import standardised
-from mtsac.networks.building import Layout, build_all, plain_torch, with_auxiliary_loss
+from mtsac.networks.building import Blueprint, build_all, plain_torch, with_auxiliary_loss
 from mtsac.networks.views import View
 from mtsac.records.snapshot import Tensors, copy_into
 from mtsac.records.spec import PolicySpec
@@ -23,7 +23,7 @@ def views(spec: PolicySpec) -> list[View]:
     return [View.of(spec, head_of(spec).outputs), *([View.of(spec, 1, critic=True)] if spec.value_head else [])]
 
 
-def layouts(spec: PolicySpec) -> dict[str, Layout]:
+def blueprints(spec: PolicySpec) -> dict[str, Blueprint]:
     """Return the blueprint of each of a snapshot's networks, by name."""
     actor, *value = views(spec)
     encoder = next((view.encoder for view in (actor, *value) if view.encoder), None)
@@ -39,7 +39,11 @@ class Model(nn.Module):
 
     def __init__(self, spec: PolicySpec, seed: int = 0) -> None:
         super().__init__()
-        self.spec, self._views, planned = spec, dict(zip(("actor", "value"), views(spec), strict=False)), layouts(spec)
+        self.spec, self._views, planned = (
+            spec,
+            dict(zip(("actor", "value"), views(spec), strict=False)),
+            blueprints(spec),
+        )
         for name, network in zip(planned, build_all([one.build for one in planned.values()], seed), strict=True):
             self.add_module(name, network)
         shape = len(spec.task_names), spec.layout.actor_number_size

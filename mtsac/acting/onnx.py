@@ -32,7 +32,7 @@ class _Deployed(nn.Module):
 
     def forward(self, *inputs: Tensor) -> Any:
         given = dict(zip(self.names, inputs, strict=True))
-        if self.spec.layout.by_parts:
+        if self.spec.layout.by_keys:
             observation: Any = {name.removeprefix("observation/"): one for name, one in given.items()}
             previous: Any = {name.removeprefix("previous/"): one for name, one in given.items()}
         else:
@@ -50,7 +50,7 @@ def _example(spec: PolicySpec) -> dict[str, Tensor]:
     """Return dummy inputs, by name. Numbers are flat, and an image is as its camera gives it."""
     layout, rows = spec.layout, 3
     fields = {f"/{field.name}": field for field in layout.actor}
-    if not layout.by_parts:
+    if not layout.by_keys:
         fields = {"": Field("", spec.spaces.observation_shape, layout.size)}
     scaled = {name for task in range(len(spec.task_names)) for name in spec.spaces.of(task).image_ranges}
     inputs = {

@@ -54,7 +54,7 @@ def _matched(teacher: PolicySpec, own: int, student: PolicySpec, task: int) -> I
         raise ValueError(f"its task '{name}' has other actions")
     seen, stored = {field.name for field in teacher.layout.actor}, student.layout.places(task)
     for key_name, columns in teacher.layout.places(own).items():
-        if teacher.layout.by_parts and key_name not in seen:
+        if teacher.layout.by_keys and key_name not in seen:
             continue
         shape, is_image = teachers.leaves[key_name].shape, key_name in teachers.images
         alike = [

@@ -4,7 +4,7 @@ from typing import Any, ClassVar
 
 from mtsac.agents.network_set import Trained, Weights
 from mtsac.agents.round import Round
-from mtsac.engine.part import Part, optional
+from mtsac.engine.plug_in import PlugIn, optional
 from mtsac.records.spec import Head
 from mtsac.replay.batches import Batch
 from mtsac.spaces.layout import ObservationLayout
@@ -12,7 +12,7 @@ from mtsac.spaces.layout import ObservationLayout
 __all__ = ["Agent", "Trained"]  # a subclass needs both
 
 
-class Agent(Part):
+class Agent(PlugIn):
     """An off-policy algorithm: the networks that it trains, and what one round of updates does.
 
     The network named "actor" is the policy. Workers act with that network, and checkpoints hold it.
@@ -26,7 +26,7 @@ class Agent(Part):
     # This is set after `__init__`: an instance of `losses`, or of the subclass that `sac.objective` names.
     objective: Any
 
-    losses: ClassVar[type[Part]]  # `Objective`, which is the default, or a subclass of it
+    losses: ClassVar[type[PlugIn]]  # `Objective`, which is the default, or a subclass of it
     head: ClassVar[Head] = "tanh_gaussian"  # how the actor's outputs become a continuous action
     defaults: ClassVar[dict[str, Any]] = {}  # settings by dotted key, which override the recipe
     hooks = "networks", "round", "between_rounds", "losses", "head", "defaults"

@@ -5,7 +5,7 @@ from collections.abc import Callable
 import torch
 from torch import Tensor, nn
 
-from mtsac.acting.model import layouts
+from mtsac.acting.model import blueprints
 from mtsac.agents.agent import Agent
 from mtsac.agents.network_set import NetworkSet, metric_prefix
 from mtsac.agents.sac import Objective
@@ -29,14 +29,14 @@ class Assembly(NetworkSet):
             self._make_plug_ins(config)
             with plugins.blamed(f"cannot make the networks of the algorithm '{config.algorithm}'"):
                 self._build_networks(self.agent.networks(), self.objective.critic_outputs, config.seed)
-        self.published = [name for name in layouts(spec) if name in self.networks]  # the networks that workers get
+        self.published = [name for name in blueprints(spec) if name in self.networks]  # the networks that workers get
         # A resume state stores the plug-ins' tensors under these names.
-        self.parts = nn.ModuleDict({"agent": self.agent, "objective": self.objective})
+        self.plug_ins = nn.ModuleDict({"agent": self.agent, "objective": self.objective})
         for name, network in self.networks.items():
             if name in ("actor", "critics"):
-                self.parts[f"{metric_prefix(name)}_rule"] = network.rule
+                self.plug_ins[f"{metric_prefix(name)}_rule"] = network.rule
         for name, network in self.networks.items():
-            self.parts[f"{name}_optimizer"] = network.optimizer
+            self.plug_ins[f"{name}_optimizer"] = network.optimizer
 
     def q_value(self, outputs: Tensor) -> Tensor:
         return self.objective.q_value(outputs)
@@ -47,7 +47,7 @@ class Assembly(NetworkSet):
 
     def to(self, device: torch.device) -> None:
         """Move the plug-ins and the networks to a device."""
-        self.parts.to(device)
+        self.plug_ins.to(device)
         self.sampler.to(device)
         for network in self.networks.values():
             network.flat.module.to(device)

@@ -25,7 +25,7 @@ def checked_update(config: Config, spec: PolicySpec, reserved_keys: frozenset[st
     The dry run also tells the update how many normal numbers a round takes.
     """
     update = Update(Assembly(config, spec))
-    modules = nn.ModuleDict({**update.assembly.parts, "sampler": update.assembly.sampler})
+    modules = nn.ModuleDict({**update.assembly.plug_ins, "sampler": update.assembly.sampler})
     culprit = _name_user_plug_ins(config)
     if trainable := [name for name, weights in modules.named_parameters() if weights.requires_grad]:
         raise InputError(
@@ -36,7 +36,7 @@ def checked_update(config: Config, spec: PolicySpec, reserved_keys: frozenset[st
     generators_before = _python_and_numpy_generators()
     with plugins.blamed(f"the first update fails in {culprit}"), torch.random.fork_rng(devices=[]):
         before, inputs = update.start(torch.device("cpu"))
-        with update.made_up():
+        with update.dummy_inputs():
             after, report = update(before, inputs)
 
     changed = [name for name, value in _plain_attributes(modules).items() if attributes_before.get(name) != value]
@@ -62,7 +62,7 @@ def checked_update(config: Config, spec: PolicySpec, reserved_keys: frozenset[st
 
 def _name_user_plug_ins(config: Config) -> str:
     """Name the user's plug-ins for an error message. The dry run cannot tell which of them broke a rule."""
-    names = [f"the {kind} '{name}'" for _, kind, name in plugins.named_parts(config) if plugins.is_own(kind, name)]
+    names = [f"the {kind} '{name}'" for _, kind, name in plugins.named_plugins(config) if plugins.is_own(kind, name)]
     return " or ".join(dict.fromkeys(names)) or "a built-in plug-in"
 
 

@@ -5,10 +5,10 @@ import functools
 import torch
 from torch import Tensor
 
-from mtsac.engine.part import Part, optional, overrides, shaped
+from mtsac.engine.plug_in import PlugIn, checked_shape, optional, overrides
 
 
-class GradientRule(Part):
+class GradientRule(PlugIn):
     """The base class of a gradient rule, which by itself is the rule `mean`.
 
     The actor and the critics each have their own instance.
@@ -42,7 +42,7 @@ def gradients_by(
     `companions` are the weights of the networks that the same loss trains, such as an image encoder.
     """
     if overrides(rule, "weigh"):
-        factors = shaped(rule.weigh(losses.detach()), losses.shape, "weigh", "one factor for each task")
+        factors = checked_shape(rule.weigh(losses.detach()), losses.shape, "weigh", "one factor for each task")
         losses = losses * factors.detach()
     if not overrides(rule, "combine"):
         return list(torch.autograd.grad(losses.mean(), [weights, *companions], materialize_grads=bool(companions)))
@@ -50,7 +50,7 @@ def gradients_by(
     if companions:
         companion_gradients = torch.autograd.grad(losses.mean(), companions, retain_graph=True, materialize_grads=True)
     combined = rule.combine(_task_gradients(losses, weights, task_copies).flatten(1), losses.detach())
-    combined = shaped(combined, (weights.numel(),), "combine", "one number for each weight")
+    combined = checked_shape(combined, (weights.numel(),), "combine", "one number for each weight")
     return [combined.detach().view_as(weights), *companion_gradients]
 
 

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from mtsac.acting.in_torch import Observed
 from mtsac.agents.network_set import NetworkSet, metric_prefix
-from mtsac.engine.part import State
+from mtsac.engine.plug_in import State
 from mtsac.extensions import logged_values
 from mtsac.replay.batches import Batch, standardised
 

@@ -19,16 +19,16 @@ from mtsac.acting.model import action_mask, views
 from mtsac.agents.gradient_rules import GradientRule
 from mtsac.agents.optimizers import Optimizer
 from mtsac.engine.flat import FlatNetwork, vector_of
-from mtsac.engine.part import State, on_device_of, overrides
+from mtsac.engine.plug_in import State, on_device_of, overrides
 from mtsac.errors import InputError
 from mtsac.extensions import plugins
 from mtsac.extensions.catalog import Kind
 from mtsac.extensions.hooks import check_hooks
-from mtsac.networks.building import Layout, build_all, prepare
+from mtsac.networks.building import Blueprint, build_all, prepare
 from mtsac.networks.checks import check_network, check_size
 from mtsac.networks.views import View
 from mtsac.records.spec import PolicySpec
-from mtsac.settings.schema import Config, take_turns
+from mtsac.settings.schema import Config, has_phases
 
 
 class Trained(NamedTuple):
@@ -47,7 +47,7 @@ class Network(NamedTuple):
 
     plan: Trained
     flat: FlatNetwork
-    first: Tensor  # the weights before any training: [weights], or [members, weights] for an ensemble
+    initial_weights: Tensor  # the weights before any training: [weights], or [members, weights] for an ensemble
     build: Callable[[], nn.Module]
     optimizer: Optimizer
     rule: GradientRule
@@ -62,7 +62,7 @@ class NetworkSet(ABC):
     networks: dict[str, Network]
     actor: FlatNetwork
     critic: FlatNetwork | None
-    parts: nn.ModuleDict  # the plug-ins whose tensors belong to the update's state
+    plug_ins: nn.ModuleDict  # the plug-ins whose tensors belong to the update's state
     rows_per_task: int  # where a batch holds equally many rows of each task, one task after another; otherwise 0
 
     def __init__(self, config: Config, spec: PolicySpec) -> None:
@@ -71,12 +71,12 @@ class NetworkSet(ABC):
         self.tasks = len(spec.task_names)
         self.head = head_of(spec)
         self.action_mask = action_mask(spec)
-        self.features = features_of(spec, spec.layout.slots)
+        self.features = features_of(spec, spec.layout.fields)
         self.views = {"actor": views(spec)[0], "critics": View.of(spec, 1, critic=True)}
         self.has_teacher = config.train.teacher is not None
         self.has_demonstrations = bool(config.demonstrations)
         # In a sequence of tasks, the actor keeps imitating what it did at the end of each finished phase.
-        self.retains = take_turns(config.tasks) and not self.has_teacher
+        self.retains = has_phases(config.tasks) and not self.has_teacher
 
     @abstractmethod
     def q_value(self, outputs: Tensor) -> Tensor:
@@ -118,14 +118,14 @@ class NetworkSet(ABC):
         self.critic = self.networks["critics"].flat if "critics" in self.networks else None
         self.rows_per_task = math.ceil(self.settings.batch_size / self.tasks) if self._needs_rows_by_task() else 0
 
-    def _critic_blueprint(self, outputs: int) -> Layout:
+    def _critic_blueprint(self, outputs: int) -> Blueprint:
         """Describe a critic, which takes a continuous action as an input, or has outputs for each Discrete action."""
         spec = self.spec
         if spec.spaces.choices:
             return View.of(spec, outputs * spec.action_size, critic=True).blueprint
         return View.of(spec, outputs, critic=True, actions=spec.action_size).blueprint
 
-    def _check_blueprints(self, blueprints: dict[str, Layout], plans: dict[str, Trained]) -> None:
+    def _check_blueprints(self, blueprints: dict[str, Blueprint], plans: dict[str, Trained]) -> None:
         members = [blueprint for name, blueprint in blueprints.items() for _ in range(plans[name].members or 1)]
         check_size(members, rows=self.settings.batch_size * self.settings.actor_every)
         for name, blueprint in blueprints.items():

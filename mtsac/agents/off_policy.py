@@ -13,9 +13,10 @@ from mtsac.acting.inheritance import grown, inherit_vector
 from mtsac.acting.policy import Policy
 from mtsac.acting.teacher import Teacher
 from mtsac.agents.dry_run import checked_update
-from mtsac.agents.update import Report, Update, Weights, fresh_state
-from mtsac.engine.part import State, overrides, writing_to
+from mtsac.agents.network_set import Weights, fresh_state
+from mtsac.agents.update import Report, Update
 from mtsac.engine.placement import start_engine
+from mtsac.engine.plug_in import State, overrides, updating_state
 from mtsac.engine.threads import Threads
 from mtsac.errors import BadMessage, InputError, RunError
 from mtsac.extensions import plugins
@@ -45,7 +46,7 @@ class OffPolicy:
         self._config = config
         self._spec = spec
         self._reserved_keys = reserved_keys | OWN_KEYS
-        has_user_plugins = any(plugins.is_own(kind, name) for _, kind, name in plugins.named_parts(config))
+        has_user_plugins = any(plugins.is_own(kind, name) for _, kind, name in plugins.named_plugins(config))
         with plain_torch(config.train.threads), within_memory():
             self.engine = start_engine(
                 lambda: checked_update(config, spec, self._reserved_keys), config.train, has_user_plugins
@@ -113,16 +114,16 @@ class OffPolicy:
             engine.inputs["normal"].normal_()
             engine.step()
             self.updates += self._config.sac.actor_every
-            if overrides(self.assembly.sampler, "update") and (sampler_feedback := engine.report().judged):
+            if overrides(self.assembly.sampler, "update") and (sampler_feedback := engine.report().sampler_feedback):
                 self.replay.report(*sampler_feedback)
             if overrides(agent, "between_rounds"):
-                with writing_to(self.assembly.parts, engine.state):
+                with updating_state(self.assembly.plug_ins, engine.state):
                     agent.between_rounds(Weights(self.assembly, engine.state), self.updates)
         return self._config.sac.actor_every
 
     def not_finite(self) -> str | None:
         if position := int(self.engine.state["diverged"]):
-            return self.update.suspects[position - 1]
+            return self.update.checked_names[position - 1]
         sums = {name: self.engine.state[f"{name}.weights"].sum() for name in self.assembly.networks}
         return next((f"a weight of the {name}" for name, total in sums.items() if not math.isfinite(total)), None)
 
@@ -209,7 +210,7 @@ class OffPolicy:
         Return None if the entry is not laid out like a network's weights.
         """
         network = self.assembly.networks.get(key.partition(".")[0])
-        if network is None or self.engine.state[key].shape[-1:] != network.first.shape[-1:]:
+        if network is None or self.engine.state[key].shape[-1:] != network.initial_weights.shape[-1:]:
             return None
         return lambda vector: network.flat.named(torch.from_numpy(vector))
 

@@ -5,10 +5,10 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
-from mtsac.engine.part import Part, State
+from mtsac.engine.plug_in import PlugIn, State
 
 
-class Optimizer(Part):
+class Optimizer(PlugIn):
     """The base class of an optimiser, which by itself is plain gradient descent. Each network has its own instance.
 
     `params` is one vector of all the network's weights, or [members, weights] for an ensemble.

@@ -10,7 +10,7 @@ from torch import Tensor
 from mtsac.agents.gradient_rules import GradientRule, gradients_by
 from mtsac.agents.nets import CriticPass, Nets
 from mtsac.agents.network_set import metric_prefix
-from mtsac.engine.part import copied, holding, load_state, overrides, shaped, state_of
+from mtsac.engine.plug_in import checked_shape, copied, load_state, overrides, state_of, using_state
 from mtsac.extensions import logged_values
 from mtsac.replay.batches import Batch
 
@@ -36,7 +36,7 @@ class Round(Nets):
         """Return the rows with `batch.target` filled in. One forward pass serves all the batches of the round."""
         values = target(self._nets_for(rows), rows)
         shape = len(rows.task), *getattr(values, "shape", ())[1:]
-        values = shaped(values, shape, "target", "one value for each row")
+        values = checked_shape(values, shape, "target", "one value for each row")
         self.must_be_finite.append((_name_of(target), values.detach().sum()))
         return rows._replace(target=values.detach())
 
@@ -89,8 +89,8 @@ class Round(Nets):
 
     def peek(self, loss: Loss, batch: Batch) -> Tensor:
         """Return each row's loss, without changing a plug-in's state and without logging."""
-        parts = self.network_set.parts
-        with holding(parts, copied(state_of(parts))), logged_values.recording():
+        plug_ins = self.network_set.plug_ins
+        with using_state(plug_ins, copied(state_of(plug_ins))), logged_values.recording():
             return self._row_losses(self._nets_for(batch), loss, batch).detach()
 
     def _nets_for(self, batch: Batch, trained: str | None = None, task_copies: Tensor | None = None) -> Nets:
@@ -121,13 +121,15 @@ class Round(Nets):
         actor: Any = self.network_set.actor.module
         row_losses = sum(self.peek(loss, batch) for loss in (critic_loss, *self.network_set.policy_losses()))
         task_losses = (in_task * row_losses).sum(1) / in_task.sum(1).clamp(min=1)
-        admitted = shaped(actor.admit_tasks(task_losses), task_losses.shape, "admit_tasks", "a bool for each task")
+        admitted = checked_shape(
+            actor.admit_tasks(task_losses), task_losses.shape, "admit_tasks", "a bool for each task"
+        )
         self.admitted = admitted.bool() if self.admitted is None else admitted.bool() & self.admitted
 
     def _row_losses(self, nets: Nets, loss: Loss, batch: Batch) -> Tensor:
         """Return each row's loss, with the terms and factors that the settings add to any algorithm's loss."""
         settings = self.network_set.settings
-        losses = shaped(loss(nets, batch), batch.task.shape, loss.__name__, "one value for each row")
+        losses = checked_shape(loss(nets, batch), batch.task.shape, loss.__name__, "one value for each row")
         if nets.trained == "critics" and self.network_set.has_demonstrations:
             losses = losses * batch.has_reward
         if nets.trained == "actor" and settings.imitation:
@@ -144,7 +146,7 @@ class Round(Nets):
 
     def _detach_leftovers(self) -> None:
         """Detach the tensors that outlive a loss from its autograd graph, so that later losses can use them."""
-        load_state(self.network_set.parts, state_of(self.network_set.parts))
+        load_state(self.network_set.plug_ins, state_of(self.network_set.plug_ins))
         self.actor_passes[:] = [kept._replace(outputs=kept.outputs.detach()) for kept in self.actor_passes]
         self.encoder_passes[:] = [kept._replace(embeddings=kept.embeddings.detach()) for kept in self.encoder_passes]
 
@@ -158,7 +160,9 @@ class Round(Nets):
         prefix = f"{name}.optimizer."
         old_state = {key.removeprefix(prefix): tensor for key, tensor in self.state.items() if key.startswith(prefix)}
         new_weights, new_state = network.optimizer.step(weights, gradient, old_state, self.inputs[f"{name}.rate"])
-        new_weights = shaped(new_weights, weights.shape, "an optimiser's step", "new weights, and then its state")
+        new_weights = checked_shape(
+            new_weights, weights.shape, "an optimiser's step", "new weights, and then its state"
+        )
         # Weight decay must not change buffers or frozen weights, so their earlier values are put back.
         self.state[f"{name}.weights"] = network.flat.replaced(new_weights, network.flat.untrained(weights))
         self.state |= {prefix + key: tensor for key, tensor in new_state.items()}

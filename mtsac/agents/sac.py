@@ -13,11 +13,11 @@ from torch import Tensor, nn
 from mtsac.agents.agent import Agent, Trained
 from mtsac.agents.nets import Nets
 from mtsac.agents.round import Round
-from mtsac.engine.part import Part
+from mtsac.engine.plug_in import PlugIn
 from mtsac.replay.batches import Batch
 
 
-class Objective(Part):
+class Objective(PlugIn):
     """SAC's losses. To change a loss, derive a class from this one and override that method."""
 
     features: int  # the width of `batch.features`

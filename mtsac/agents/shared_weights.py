@@ -11,7 +11,7 @@ from torch import Tensor
 
 from mtsac.agents.network_set import NetworkSet
 from mtsac.agents.round import Round
-from mtsac.engine.part import State
+from mtsac.engine.plug_in import State
 
 
 def copy_to_critics(network_set: NetworkSet, state: State) -> State:

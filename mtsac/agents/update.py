@@ -16,17 +16,15 @@ from torch import Tensor
 from mtsac.agents import shared_weights
 from mtsac.agents.assembly import Assembly
 from mtsac.agents.nets import Noise
-from mtsac.agents.network_set import Weights, fresh_state
+from mtsac.agents.network_set import fresh_state
 from mtsac.agents.round import Round, task_mask
 from mtsac.engine.flat import mean_values
-from mtsac.engine.part import State, copied, holding, on_device_of, overrides, state_of
+from mtsac.engine.plug_in import State, copied, on_device_of, overrides, state_of, using_state
 from mtsac.errors import InputError
 from mtsac.extensions import logged_values
 from mtsac.replay.batches import sample, tasks_by_share, tasks_in_groups
 from mtsac.replay.buffer import Replay
 from mtsac.replay.rows import row_bytes
-
-__all__ = ["Report", "Update", "Weights", "fresh_state"]
 
 _DUMMY_ROWS_PER_TASK = 16
 
@@ -37,7 +35,9 @@ class Report(NamedTuple):
     overall: State
     by_task: State  # NaN for a task that had no row in the batch
     logged: State  # what the plug-ins and the networks logged
-    judged: list[Tensor]  # if the sampler has `update`: the task, index and critic loss of every row of the round
+    sampler_feedback: list[
+        Tensor
+    ]  # if the sampler has `update`: the task, index and critic loss of every row of the round
 
 
 class Update:
@@ -52,7 +52,7 @@ class Update:
         self.settings = assembly.settings
         # Each round sets the next two.
         self.noise_size = 0  # how many normal numbers a round takes
-        self.suspects: list[str] = []
+        self.checked_names: list[str] = []
         self._batch_size = assembly.rows_per_task * assembly.tasks or self.settings.batch_size
 
     def start(self, device: torch.device) -> tuple[State, State]:
@@ -61,9 +61,9 @@ class Update:
         if device.type == "cuda":
             _check_gpu_memory(2 * assembly.tasks * self.settings.replay_size * row_bytes(assembly.spec), device)
         assembly.to(device)
-        state = state_of(assembly.parts) | {"diverged": torch.zeros((), dtype=torch.long)}
+        state = state_of(assembly.plug_ins) | {"diverged": torch.zeros((), dtype=torch.long)}
         for name, network in assembly.networks.items():
-            state |= fresh_state(assembly, name, network.first.to(device))
+            state |= fresh_state(assembly, name, network.initial_weights.to(device))
 
         scalars = [*(f"{name}.rate" for name in assembly.networks), "tau", "progress", "imitation"]
         has_labels = assembly.has_teacher or assembly.retains
@@ -78,11 +78,11 @@ class Update:
 
     def __call__(self, state: State, inputs: State, low_precision: bool = False) -> tuple[State, Report]:
         """Run one round. Return the new state and the metrics."""
-        parts = self.assembly.parts
+        plug_ins = self.assembly.plug_ins
         for network in self.assembly.networks.values():
             network.flat.low_precision = low_precision
-        plug_in_state = copied({name: state[name] for name in state_of(parts)})  # plug-ins may change it in place
-        with logged_values.recording() as logged, holding(parts, plug_in_state), on_device_of(inputs["tau"]):
+        plug_in_state = copied({name: state[name] for name in state_of(plug_ins)})  # plug-ins may change it in place
+        with logged_values.recording() as logged, using_state(plug_ins, plug_in_state), on_device_of(inputs["tau"]):
             nets = self._run_round(state, inputs)
             overall = {key: values.mean() for key, (values, _) in nets.row_metrics.items()}
             by_task = {
@@ -90,7 +90,7 @@ class Update:
                 for key, (values, task) in nets.row_metrics.items()
                 if key != "actor_loss"
             }
-            new_state = nets.state | state_of(parts)
+            new_state = nets.state | state_of(plug_ins)
             return new_state, Report(overall, by_task, mean_values(logged), self._sampler_feedback(nets))
 
     def _run_round(self, state: State, inputs: State) -> Round:
@@ -110,7 +110,7 @@ class Update:
             raise TypeError("round must call nets.step")
         self.noise_size = noise.used
 
-        self.suspects = [name for name, _ in nets.must_be_finite]
+        self.checked_names = [name for name, _ in nets.must_be_finite]
         is_broken = ~torch.stack([number for _, number in nets.must_be_finite]).isfinite()
         diverged = (1 + is_broken.long().argmax()) * is_broken.any()
         nets.state["diverged"] = torch.where(state["diverged"] > 0, state["diverged"], diverged)
@@ -122,7 +122,7 @@ class Update:
         return [torch.cat(column) for column in zip(*nets.critic_losses, strict=True)]
 
     @contextmanager
-    def made_up(self) -> Iterator[None]:
+    def dummy_inputs(self) -> Iterator[None]:
         """Fill the inputs with dummy values that are the same on every device, and restore the inputs afterwards.
 
         Use this only while the replay buffer is empty, because its first rows are overwritten and not restored.

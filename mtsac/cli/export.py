@@ -38,10 +38,10 @@ def main() -> None:
     if out.suffix.lower() == ".onnx":
         require_extra("an .onnx file", "onnxscript", "onnx")
         from mtsac.acting.onnx import as_onnx
-        from mtsac.policy_files import policy_of
+        from mtsac.policy_files import build_policy
 
         what = "the policy"
-        data = as_onnx(policy_of(checkpoint, arguments.checkpoint, arguments.trust_imports))
+        data = as_onnx(build_policy(checkpoint, arguments.checkpoint, arguments.trust_imports))
     else:
         what = f"{len(snapshot.tensors)} tensors"
         data = _encode_tensors(out, snapshot)

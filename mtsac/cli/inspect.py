@@ -10,7 +10,7 @@ from typing import Any
 
 import msgspec
 
-from mtsac import tables
+from mtsac import score_text
 from mtsac.cli import common
 from mtsac.datasets.readers import Dataset, find_datasets
 from mtsac.errors import InputError, RunError
@@ -126,9 +126,9 @@ def _describe(checkpoint: Checkpoint, log_verdict: str | None) -> str:
         lines.append(f"log      {log_verdict}")
     lines += [f"code     {module} {digest}" for module, digest in checkpoint.origin.code.items()]
     lines += [f"caution  this is not what earned the score: {change}" for change in _code_changes(checkpoint)]
-    lines.append(f"plan     {tables.describe_plan(checkpoint.plan)}")
+    lines.append(f"plan     {score_text.describe_plan(checkpoint.plan)}")
     if checkpoint.evaluation:
-        lines += [tables.score_lines(checkpoint), "", tables.task_table(checkpoint.evaluation)]
+        lines += [score_text.score_lines(checkpoint), "", score_text.task_table(checkpoint.evaluation)]
     else:
         lines.append("score    none: this version is unscored")
 

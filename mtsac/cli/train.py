@@ -15,7 +15,7 @@ from contextlib import nullcontext
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from mtsac import tables
+from mtsac import score_text
 from mtsac.cli import common
 
 if TYPE_CHECKING:
@@ -63,7 +63,7 @@ def main() -> None:
     from mtsac.service.start import Setup, start
     from mtsac.settings.schema import OwnRecipe
     from mtsac.store.run_folder import RunFolder
-    from mtsac.workers.pool import ProcessWorkers, inline_workers
+    from mtsac.workers.pool import inline_workers, process_workers
 
     trusted = arguments.trust_imports
     folder = arguments.run_dir and RunFolder(arguments.run_dir)
@@ -72,13 +72,13 @@ def main() -> None:
     if not (source := arguments.config):
         if not record:
             parser.error("--config is required, unless --run-dir holds a run")
-        provenance.require_own(folder, record.config, None, trusted)
+        provenance.require_trusted(folder, record.config, None, trusted)
         # A run that stopped before it trained starts afresh, from the settings that it was given.
         source = record.config if folder.has_state() or record.trained else record.as_asked
-    workers = inline_workers if arguments.inline else ProcessWorkers
+    workers = inline_workers if arguments.inline else process_workers
     name = Path(arguments.config or "run").stem
     setup = Setup(workers, began=began, live_view=True, name=name, trusted=trusted)
-    with provenance.on_the_runs_code(folder, trusted) if folder and arguments.run_code else nullcontext():
+    with provenance.using_the_runs_code(folder, trusted) if folder and arguments.run_code else nullcontext():
         config, _ = load_with_places(source, _overrides(arguments), stored_recipe)
         result = start(config, arguments.run_dir, setup)
     log.info(closing_words(result))
@@ -95,7 +95,7 @@ def closing_words(result: "Result") -> str:
     if best := result.best:
         source = "offline training" if checkpoint.config.train.is_offline else f"{best.env_steps:,} steps"
         summary = f"Best: version {best.version}, from {source} and {best.seconds:.0f} s, in {file}\n"
-        summary += tables.score_lines(checkpoint)
+        summary += score_text.score_lines(checkpoint)
     else:
         summary = f"Nothing was scored. The last version is in {file}, marked unscored."
 

@@ -21,7 +21,7 @@ from mtsac.settings.schema import (
     TrainSettings,
     algorithm_of,
     count_collected,
-    take_turns,
+    has_phases,
 )
 
 # The steps for each task, if the user gives no budget.
@@ -62,8 +62,8 @@ def for_machine(recipe: Mapping[str, Any], is_metaworld: bool) -> dict[str, Any]
 
 def for_phases(tasks: Sequence[Task]) -> dict[str, Any]:
     """End a task sequence with its last phase, and skip none of its scores, since they measure forgetting."""
-    values: dict[str, Any] = {"eval.score_all": True} if take_turns(tasks) else {}
-    last_step = max(task.turn.stop for task in tasks)
+    values: dict[str, Any] = {"eval.score_all": True} if has_phases(tasks) else {}
+    last_step = max(task.phase.stop for task in tasks)
     if 0 < last_step < ENDLESS:
         values["train.total_steps"] = last_step
     return values

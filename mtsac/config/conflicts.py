@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from mtsac.envs.task_set import TaskSet
 from mtsac.extensions import plugins
 from mtsac.settings.keys import flatten
-from mtsac.settings.schema import Config, OwnRecipe, take_turns
+from mtsac.settings.schema import Config, OwnRecipe, has_phases
 
 Conflict = tuple[str, str]  # the key to change, and the rest of a sentence that starts with that key
 
@@ -57,13 +57,13 @@ def _with_phases(config: Config) -> Iterator[Conflict]:
     if untrained := {source.task for source in config.demonstrations} & held_out.keys():
         yield "demonstrations", f"names '{untrained.pop()}', which has 'collect: false', and so is never trained."
     gap, total = _first_step_without_a_task(config), config.train.total_steps
-    if take_turns(config.tasks) and gap < total:
+    if has_phases(config.tasks) and gap < total:
         yield "tasks", f"has none that is collected at step {gap:,}, of {total:,}. Check 'collect'."
 
 
 def _first_step_without_a_task(config: Config) -> int:
     """Return the first step of the run at which no simulated task is collected."""
-    phases = sorted((config.tasks[index].turn for index in config.simulated), key=lambda phase: phase.start)
+    phases = sorted((config.tasks[index].phase for index in config.simulated), key=lambda phase: phase.start)
     covered_until = 0
     for phase in phases:
         if phase.start <= covered_until:
@@ -72,11 +72,11 @@ def _first_step_without_a_task(config: Config) -> int:
 
 
 def _with_plugin_names(config: Config) -> Iterator[Conflict]:
-    for key, kind, name in plugins.named_parts(config):
-        if problem := plugins.misnaming(kind, name):
+    for key, kind, name in plugins.named_plugins(config):
+        if problem := plugins.problem_with_name(kind, name):
             yield key, problem
     for name in config.log.sinks:
-        if problem := plugins.misnaming("sink", name):
+        if problem := plugins.problem_with_name("sink", name):
             yield "log.sinks", f"has a name that {problem}"
 
 

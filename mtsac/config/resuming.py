@@ -49,7 +49,7 @@ def _merge_settings(stored: Config, asked: Config, where: str) -> dict[str, Any]
     old = keys.flatten(stored)
     restored = privacy.restore(asked, stored)
     given = keys.given(restored)
-    new = old | given | {"tasks": completed_like(stored, restored)}
+    new = old | given | {"tasks": tasks_filled_from(stored, restored)}
     if _recipe_name(asked) == _recipe_name(stored):  # later edits to the recipe's file are ignored
         new["recipe"] = old["recipe"]
     elif "recipe" in given:
@@ -113,7 +113,7 @@ def _starts_with_tasks(entries: Sequence[dict[str, Any]], earlier: Sequence[dict
     return [entry | ignored for entry in entries[: len(earlier)]] == [entry | ignored for entry in earlier]
 
 
-def completed_like(stored: Config, asked: Config) -> tuple[Task, ...]:
+def tasks_filled_from(stored: Config, asked: Config) -> tuple[Task, ...]:
     """Return the tasks of `asked`, with the fields that the stored run filled in when it first made them."""
     known = {task.name: task for task in stored.tasks}
     return tuple(task.filled_from(known.get(task.name, task)) for task in asked.tasks)

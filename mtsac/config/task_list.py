@@ -61,13 +61,13 @@ def _implied_suite(entry: dict[str, Any]) -> str:
 
 def _check_entry(task: Task) -> None:
     """Raise a ValueError if the fields of a task's entry do not go together."""
-    if problem := plugins.misnaming("suite", task.suite):
+    if problem := plugins.problem_with_name("suite", task.suite):
         raise ValueError(f"'suite' {problem}")
     if task.return_range and not task.return_range[0] < task.return_range[1]:
         raise ValueError("'return_range' must be a lower and then a higher return, as in [0, 4000].")
     if task.dmc and task.suite != "dmc":
         raise ValueError("an entry with 'dmc' has no 'gym' and no other 'suite'.")
-    if task.collect and not task.turn:
+    if task.collect and not task.phase:
         raise ValueError("'collect' must be false, or a first and then a later step, as in [0, 200_000].")
     if task.acts_as and task.collect:
         raise ValueError("'as' is for a task with 'collect: false'. A task that is trained has its own head.")
@@ -76,7 +76,7 @@ def _check_entry(task: Task) -> None:
     if task.vector and task.suite != "vector":
         raise ValueError("an entry with 'vector' has no 'gym', 'dmc', 'external' or other 'suite'.")
     for wrapper in task.wrappers:
-        if problem := plugins.misnaming("wrapper", wrapper.kind):
+        if problem := plugins.problem_with_name("wrapper", wrapper.kind):
             raise ValueError(f"the wrapper '{wrapper.kind}' {problem}")
 
 

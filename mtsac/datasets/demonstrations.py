@@ -93,7 +93,7 @@ class Demonstrations:
 
     def _recorded(self, task: int) -> Recorded | None:
         rule = self._rules.get(task)
-        return Recorded(self._pool.judge(task, rule.batched), rule, self._spec, task) if rule else None
+        return Recorded(self._pool.relabeler(task, rule.batched), rule, self._spec, task) if rule else None
 
     def _in_hindsight(self, task: int, episode: Episode, real: Trajectories) -> list[Trajectory]:
         recorded = self._recorded(task)

@@ -15,7 +15,7 @@ from mtsac.errors import BadMessage
 from mtsac.records.experience import Recording
 from mtsac.records.origin import Assistance, AssistanceKind
 from mtsac.settings.schema import Config
-from mtsac.store.files import explained
+from mtsac.store.files import explain_write_errors
 from mtsac.store.run_folder import RunFolder
 
 log = logging.getLogger(__name__)
@@ -55,7 +55,7 @@ class Journal:
         name, entry = recording.task, Entry(self.count, len(recording.actions), recording.id)
         if not self._folder(name).exists():
             self.drop_missing()
-        with explained(self._folder(name)):
+        with explain_write_errors(self._folder(name)):
             self._folder(name).mkdir(parents=True, exist_ok=True)
         journal_files.write_episode(self._path(name, entry), recording, len(self._entries[name]))
         self._enter(name, entry, recording.purpose, int(recording.corrected.sum()))
@@ -106,7 +106,7 @@ class Journal:
 
     def _set_aside(self, name: str, entry: Entry, error: Exception) -> None:
         path = self._path(name, entry)
-        with explained(path), suppress(FileNotFoundError):
+        with explain_write_errors(path), suppress(FileNotFoundError):
             path.replace(path.with_suffix(".damaged"))
         log.warning(f"the episode {path} is damaged ({error}). It is set aside as .damaged, and the others are used.")
         self._indices[name].forget()

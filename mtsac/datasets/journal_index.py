@@ -16,7 +16,7 @@ from mtsac.datasets.journal_files import INDEX, Entry
 from mtsac.datasets.minari import dataset_id
 from mtsac.envs.external import spaces_of
 from mtsac.settings.schema import External
-from mtsac.store.files import explained, write_file
+from mtsac.store.files import explain_write_errors, write_file
 
 _SPARE, _RETIRING = ".spare-index", ".retiring-index"
 
@@ -41,7 +41,7 @@ class Index:
         if len(entries) == self._published and (folder / INDEX).exists():
             return
         try:
-            with explained(folder / INDEX):
+            with explain_write_errors(folder / INDEX):
                 try:
                     self._fill_spare(folder / _SPARE, entries)
                 except (OSError, ValueError, RuntimeError):  # somebody has damaged it. A full disk fails again.

@@ -14,7 +14,7 @@ from typing import Any, NamedTuple
 
 from mtsac import processes
 from mtsac.errors import RunError
-from mtsac.store.files import explained, file_name
+from mtsac.store.files import explain_write_errors, file_name
 
 
 class Header(NamedTuple):
@@ -32,7 +32,7 @@ def dataset_id(task: str) -> str:
 def write_dataset(root: Path, header: Header, episodes: Iterable[Any]) -> int:
     """Return the number of steps in these `EpisodeBuffer`s, which are written one at a time."""
     steps, (command, environment) = 0, processes.python("-m", __name__)
-    with explained(root):
+    with explain_write_errors(root):
         root.mkdir(parents=True, exist_ok=True)
         with tempfile.TemporaryDirectory(dir=root, prefix=".partial-") as partial:
             environment["MINARI_DATASETS_PATH"] = partial

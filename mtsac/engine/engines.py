@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from mtsac.engine.compiler import Build, Library
-from mtsac.engine.part import State
+from mtsac.engine.plug_in import State
 from mtsac.engine.tracing import Program, Traced
 from mtsac.errors import NOT_FAULTS, first_line
 

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor, nn
 from torch.utils._pytree import tree_map
 
-from mtsac.engine.part import State, register_plain_tensors
+from mtsac.engine.plug_in import State, register_plain_tensors
 from mtsac.extensions.logged_values import recording
 from mtsac.networks.building import with_auxiliary_loss
 

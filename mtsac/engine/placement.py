@@ -10,7 +10,7 @@ from torch import Tensor
 
 from mtsac.engine.compiler import compiler_name
 from mtsac.engine.engines import Compiled, CudaGraph, Eager
-from mtsac.engine.part import copied
+from mtsac.engine.plug_in import copied
 from mtsac.engine.tracing import Program
 from mtsac.errors import NOT_FAULTS, InputError, first_line
 from mtsac.machine import keep_freed_memory
@@ -106,7 +106,7 @@ def _gpu_candidates(make_update: Callable[[], Program], train: TrainSettings, de
 def _trial_round(engine: Eager, seed: int) -> list[Tensor]:
     """Run one round on dummy inputs, undo it, and return the tensors to compare."""
     before = copied(engine.state)
-    with engine.update.made_up(), torch.random.fork_rng(devices=[]):
+    with engine.update.dummy_inputs(), torch.random.fork_rng(devices=[]):
         torch.default_generator.manual_seed(seed)
         engine.step()
     results = [tensor.cpu().clone() for tensor in engine.update.tensors_to_compare(engine.state, engine.report())]

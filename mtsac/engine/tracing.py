@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 from torch.utils._pytree import tree_flatten, tree_unflatten
 
-from mtsac.engine.part import State
+from mtsac.engine.plug_in import State
 
 
 class Program(Protocol):
@@ -25,7 +25,7 @@ class Program(Protocol):
     def start(self, device: torch.device) -> tuple[State, State]:
         """Return the initial state and the inputs. The caller changes the inputs in place between calls."""
 
-    def made_up(self) -> AbstractContextManager[None]:
+    def dummy_inputs(self) -> AbstractContextManager[None]:
         """Return a context in which the inputs hold dummy values that are the same on every device."""
 
     def tensors_to_compare(self, state: State, report: Any) -> list[Tensor]:

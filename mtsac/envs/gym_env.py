@@ -42,7 +42,7 @@ class GymEnv:
     steps_per_frame = 1
 
     def __init__(self, env: Environment, only_last_success: bool = False) -> None:
-        self.tape: EpisodeLog | None = None
+        self.episode_log: EpisodeLog | None = None
         self._only_last_success, self._stack = only_last_success, ExitStack()
         self._env, self._as_array = env, array_maker(env.observation_space)
         self.simulator = env.unwrapped
@@ -50,10 +50,10 @@ class GymEnv:
 
     def record(self) -> EpisodeLog:
         """Keep each episode's steps for hindsight from now on, and return the log that holds them."""
-        if self.tape is None:
-            self.tape = EpisodeLog()
-            self._stack.enter_context(self.tape.listening(goal_layer(self._env)))
-        return self.tape
+        if self.episode_log is None:
+            self.episode_log = EpisodeLog()
+            self._stack.enter_context(self.episode_log.logging_steps_of(goal_layer(self._env)))
+        return self.episode_log
 
     def reset(self, start: Start) -> NDArray[Any]:
         seed_globals(start.reset_seed)
@@ -63,8 +63,8 @@ class GymEnv:
         """Reset the environment, and leave the global random streams alone."""
         self._take_context()
         observation = self._as_array(self._env.reset(seed=seed)[0])
-        if self.tape:
-            self.tape.note(None, 0, Step(observation, 0.0))
+        if self.episode_log:
+            self.episode_log.log_decision(None, 0, Step(observation, 0.0))
         return observation
 
     def step(self, action: Any, repeat: int = 1, look: bool = True) -> Step:
@@ -86,8 +86,8 @@ class GymEnv:
         if corrections:
             executed = [np.reshape(corrections.get(one + 1, action), np.shape(action)) for one in range(steps)]
             step = step._replace(executed=np.array(executed))
-        if self.tape:
-            self.tape.note(action, repeat, step)
+        if self.episode_log:
+            self.episode_log.log_decision(action, repeat, step)
         return step
 
     def render(self) -> NDArray[Any]:

@@ -20,7 +20,7 @@ class EnvPool:
         self._camera = camera
         self._idle: dict[int, list[Env]] = defaultdict(list)
         self._open: list[Env | GoalRelabeler | VectorSimulator] = []
-        self._judges: dict[int, GoalRelabeler] = {}
+        self._relabelers: dict[int, GoalRelabeler] = {}
         self._simulators: dict[int, VectorSimulator] = {}
 
     def take(self, task: int, new: bool = False) -> Env:
@@ -39,12 +39,12 @@ class EnvPool:
         self._open.append(env)
         return env
 
-    def judge(self, task: int, batched: bool) -> GoalRelabeler:
+    def relabeler(self, task: int, batched: bool) -> GoalRelabeler:
         """Return the task's relabeler, which has an instance of the task to itself."""
-        if task not in self._judges:
-            self._judges[task] = GoalRelabeler(self.suite_of[task].build(self.config.tasks[task]), batched)
-            self._open.append(self._judges[task])
-        return self._judges[task]
+        if task not in self._relabelers:
+            self._relabelers[task] = GoalRelabeler(self.suite_of[task].build(self.config.tasks[task]), batched)
+            self._open.append(self._relabelers[task])
+        return self._relabelers[task]
 
     def simulator(self, task: int) -> VectorSimulator:
         """Return the batched simulator of a `vector` task. It is the same object until it is discarded."""
@@ -64,6 +64,6 @@ class EnvPool:
 
     def close(self) -> None:
         self._idle.clear()
-        self._judges.clear()
+        self._relabelers.clear()
         while self._open:
             close_quietly(self._open.pop())

@@ -65,7 +65,7 @@ def _first_features(pool: EnvPool, spec: PolicySpec, plan: Plan) -> Iterator[Flo
             if entry.vector:
                 simulator = pool.simulator(task)
                 to_features = spec.reader(task).read_starts
-                for first in range(0, plan.episodes, simulator.members):
+                for first in range(0, plan.episodes, simulator.num_envs):
                     yield from to_features(simulator.reset(plan.start(first).reset_seed))[: plan.episodes - first]
                 continue
             for episode in range(plan.episodes):

@@ -38,7 +38,7 @@ class _Dependencies(NamedTuple):
     libraries: set[str]  # the top-level names of installed packages
 
 
-def code_hash(module: str, like: str = "") -> str:
+def code_hash(module: str) -> str:
     """Hash a module and the user's modules that it imports. Comments and blank lines do not count."""
     sources = read_sources(module)
     if module not in sources:

@@ -41,7 +41,7 @@ def require_trust(source: object, needs: Iterable[str], trusted: bool) -> None:
         )
 
 
-def misnaming(kind: Kind, name: str) -> str | None:
+def problem_with_name(kind: Kind, name: str) -> str | None:
     """Say what is wrong with the form of a plug-in's name, or return None. This imports nothing."""
     if not is_own(kind, name) or re.fullmatch(r"\w[\w.]*:\w[\w.]*", name):
         return None
@@ -54,7 +54,7 @@ def misnaming(kind: Kind, name: str) -> str | None:
 
 def resolve(kind: Kind, name: str, base: type = object) -> Any:
     """Import a plug-in's class, and check that it is a subclass of `base`."""
-    if problem := misnaming(kind, name):
+    if problem := problem_with_name(kind, name):
         raise InputError(f"the {kind} '{name}' {problem}")
     try:
         found = pkgutil.resolve_name(BUILT_IN[kind].get(name, name))
@@ -82,7 +82,7 @@ def declared(algorithm: str, attribute: str, default: Any) -> Any:
 
     SAC, A3C and imitation are known to have the default, so they are not imported. That avoids loading torch.
     """
-    if algorithm in ("sac", "a3c", "imitation") or misnaming("algorithm", algorithm):
+    if algorithm in ("sac", "a3c", "imitation") or problem_with_name("algorithm", algorithm):
         return default
     return getattr(resolve("algorithm", algorithm), attribute, default)
 
@@ -111,7 +111,7 @@ def blamed(what: str, advice: str = "", kind: type[MtsacError] = InputError) -> 
         raise kind(f"{what}: {type(error).__name__}: {error}\n{where}\n{advice}".strip()) from None
 
 
-def named_parts(config: Config) -> Iterator[tuple[str, Kind, str]]:
+def named_plugins(config: Config) -> Iterator[tuple[str, Kind, str]]:
     """Yield the key, kind and name of each plug-in that the learner uses."""
     yield "network.family", "network", config.network.family
     if config.network.critic_family:
@@ -128,7 +128,7 @@ def named_parts(config: Config) -> Iterator[tuple[str, Kind, str]]:
 def acting_modules(config: Config) -> list[str]:
     """List the user's modules that the policy needs in order to act."""
     acting = "network.family", "network.encoder"
-    return modules_of((kind, name) for key, kind, name in named_parts(config) if key in acting)
+    return modules_of((kind, name) for key, kind, name in named_plugins(config) if key in acting)
 
 
 def task_modules(config: Config) -> list[str]:
@@ -150,4 +150,4 @@ def modules_of_task(task: Task) -> list[str]:
 
 def own_modules(config: Config) -> list[str]:
     """List the user's modules that the tasks and the learner need."""
-    return sorted({*task_modules(config), *modules_of((kind, name) for _, kind, name in named_parts(config))})
+    return sorted({*task_modules(config), *modules_of((kind, name) for _, kind, name in named_plugins(config))})

@@ -25,7 +25,7 @@ INTERFACE = (
 )
 
 
-class Layout(NamedTuple):
+class Blueprint(NamedTuple):
     """All that is needed to build one network."""
 
     family: str  # a built-in name, or "module:Class"
@@ -39,7 +39,7 @@ class Layout(NamedTuple):
     @classmethod
     def of(
         cls, settings: NetworkSettings, inputs: int, outputs: int, tasks: int, critic: bool = False, actions: int = 0
-    ) -> "Layout":
+    ) -> "Blueprint":
         """Describe the actor or a critic by the `network` settings. The last `actions` of the inputs are an action."""
         family, kwargs = settings.family, settings.kwargs
         if critic and settings.critic_family:

@@ -10,7 +10,7 @@ from mtsac.errors import InputError, is_out_of_memory
 from mtsac.extensions import plugins
 from mtsac.extensions.hooks import check_hooks
 from mtsac.machine import usable_memory
-from mtsac.networks.building import INTERFACE, Layout, build_all, plain_torch, with_auxiliary_loss
+from mtsac.networks.building import INTERFACE, Blueprint, build_all, plain_torch, with_auxiliary_loss
 
 _DUMMY_ROWS = 5
 _HOOKS = "forward", "prepare_for_tasks", "admit_tasks", "revise_shared"
@@ -20,7 +20,7 @@ _OUTPUT_COPIES = 1.5
 _SIZE_ADVICE = "Lower 'network.hidden', 'sac.batch_size' or 'sac.replay_size'."
 
 
-def check_size(blueprints: list[Layout], rows: int) -> None:
+def check_size(blueprints: list[Blueprint], rows: int) -> None:
     """Refuse networks that cannot fit in memory when they train on `rows` rows at once.
 
     This runs before they are built, because the system would otherwise kill the process without a message.
@@ -55,7 +55,7 @@ def within_memory() -> Iterator[None]:
         raise InputError(f"the learner does not fit in the memory that this process may use. {_SIZE_ADVICE}") from None
 
 
-def check_network(blueprint: Layout, acts: bool) -> None:
+def check_network(blueprint: Blueprint, acts: bool) -> None:
     """Refuse a user's network that breaks a rule, by calling it on dummy inputs.
 
     With `acts`, workers run the network too. Its outputs must then depend only on its inputs and its state_dict.

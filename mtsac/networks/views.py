@@ -6,7 +6,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from mtsac.networks.building import Layout
+from mtsac.networks.building import Blueprint
 from mtsac.records.spec import PolicySpec
 from mtsac.spaces.layout import Field
 
@@ -19,13 +19,9 @@ class View(NamedTuple):
     The inputs are the `direct` fields as they are, followed by the encoder's embeddings of the images.
     """
 
-    blueprint: Layout
+    blueprint: Blueprint
     direct: tuple[Field, ...]
-    encoder: Layout | None  # None if the network sees no image, or takes its images directly
-
-    @property
-    def layout(self) -> Layout:
-        return self.blueprint
+    encoder: Blueprint | None  # None if the network sees no image, or takes its images directly
 
     @classmethod
     def of(cls, spec: PolicySpec, outputs: int, critic: bool = False, actions: int = 0) -> "View":
@@ -34,7 +30,7 @@ class View(NamedTuple):
         tasks = len(spec.task_names)
         fields = tuple(spec.layout.critics if critic else spec.layout.actor)
         inputs = sum(field.size for field in fields) + actions
-        blueprint = Layout.of(settings, inputs, outputs, tasks, critic, actions)
+        blueprint = Blueprint.of(settings, inputs, outputs, tasks, critic, actions)
         if blueprint.takes_inputs_by_name:
             action = [Field("action", (actions,), actions)] if actions else []
             return cls(blueprint._replace(fields=(*fields, *action)), fields, None)
@@ -45,7 +41,9 @@ class View(NamedTuple):
             return cls(blueprint, numbers, None)
         pixels = sum(image.size for image in images)
         embeddings = _EMBEDDING_SIZE * len(images)
-        encoder = Layout(str(settings.encoder), pixels, embeddings, tasks, settings.encoder_kwargs, images, "encoder")
+        encoder = Blueprint(
+            str(settings.encoder), pixels, embeddings, tasks, settings.encoder_kwargs, images, "encoder"
+        )
         return cls(blueprint._replace(inputs=inputs - pixels + embeddings), numbers, encoder)
 
     def inputs(self, features: Tensor, encode: Callable[[Tensor], Tensor]) -> Tensor:

@@ -78,7 +78,7 @@ class Origin(Struct, frozen=True):
 
     def here(self) -> "Origin":
         """Return the origin of the same packages and modules, as this process finds them now."""
-        hashes = {name: code_hash(name, like="") for name in self.code}
+        hashes = {name: code_hash(name) for name in self.code}
         return Origin({name: package_version(name) for name in self.packages}, hashes)
 
     def changes(self) -> list[str]:

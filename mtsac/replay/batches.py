@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from mtsac.acting import in_torch
-from mtsac.engine.part import State, holding, shaped
+from mtsac.engine.plug_in import State, checked_shape, using_state
 from mtsac.records.spec import PolicySpec
 from mtsac.replay.rows import REWARD_UNKNOWN
 from mtsac.replay.samplers import Sampler
@@ -67,9 +67,9 @@ def standardised(stored: State, features: Tensor, task: Tensor) -> Tensor:
 
 def sample(stored: State, sampler: Sampler, task: Tensor, weight: Tensor, uniform: Tensor, spec: PolicySpec) -> Batch:
     """Draw one row for each entry of `task`. `uniform` holds a random number from 0 to 1 for each row."""
-    with holding(sampler, stored, "sampler"):
+    with using_state(sampler, stored, "sampler"):
         place, correction = sampler.draw(task, uniform, stored["sizes"][task])
-    weight = weight * shaped(correction, task.shape, "draw", "an index and a weight for each row")
+    weight = weight * checked_shape(correction, task.shape, "draw", "an index and a weight for each row")
     steps = stored["steps"][task, place]
     ahead = stored["ahead"][task, place].long()
     reward = steps[:, -2] * stored["reward_scale"][task]

@@ -9,7 +9,7 @@ import torch
 from mtsac.acting.inheritance import grown
 from mtsac.acting.policy import Policy
 from mtsac.acting.teacher import Teacher
-from mtsac.engine.part import copied, state_of, writing_to
+from mtsac.engine.plug_in import copied, state_of, updating_state
 from mtsac.records.experience import Trajectories
 from mtsac.records.spec import PolicySpec
 from mtsac.replay.batches import pixels_at
@@ -130,12 +130,12 @@ class Replay:
     def announce(self, task: int, index: np.ndarray, solved: np.ndarray) -> None:
         """Tell the sampler which of a task's rows are new, and which of all its rows are from successes."""
         device = self.tensors["sizes"].device
-        with writing_to(self._sampler, self.tensors, "sampler"):
+        with updating_state(self._sampler, self.tensors, "sampler"):
             self._sampler.add(task, torch.from_numpy(index).to(device), torch.from_numpy(solved).to(device))
 
     def report(self, task: torch.Tensor, index: torch.Tensor, losses: torch.Tensor) -> None:
         """Tell the sampler the critics' loss on each row of the latest round."""
-        with writing_to(self._sampler, self.tensors, "sampler"):
+        with updating_state(self._sampler, self.tensors, "sampler"):
             self._sampler.update(task, index, losses)
 
     def fill_with_dummy_rows(self, count: int, generator: torch.Generator) -> None:

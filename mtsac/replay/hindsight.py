@@ -156,7 +156,7 @@ class Recorded:
         repeat = self._spec.acting.action_repeat
         episode_log = EpisodeLog()
         episode_log.raw_steps.append(raw_steps[0])
-        episode_log.note(None, 0, Step(self._flat_observation(raw_steps[0]), 0.0))
+        episode_log.log_decision(None, 0, Step(self._flat_observation(raw_steps[0]), 0.0))
         for index, (step, reward) in enumerate(zip(raw_steps[1:], episode.rewards, strict=True)):
             is_last = index == len(episode.rewards) - 1
             terminated = is_last and episode.terminated
@@ -168,7 +168,7 @@ class Recorded:
                 first = index - index % repeat  # the step at which this decision began
                 mean_reward = episode.rewards[first : index + 1].sum() / repeat
                 result = Step(self._flat_observation(step), mean_reward, terminated)
-                episode_log.note(episode.actions[first], repeat, result)
+                episode_log.log_decision(episode.actions[first], repeat, result)
         return episode_log
 
     def _flat_observation(self, step: RawStep) -> np.ndarray:

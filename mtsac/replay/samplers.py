@@ -5,10 +5,10 @@ import math
 import torch
 from torch import Tensor
 
-from mtsac.engine.part import Part, optional
+from mtsac.engine.plug_in import PlugIn, optional
 
 
-class Sampler(Part):
+class Sampler(PlugIn):
     """The base class of samplers, and itself the sampler `uniform`, which draws every row equally often.
 
     `draw` is compiled with the round, and must not change the sampler. `add` and `update` run between rounds.

@@ -46,7 +46,7 @@ def stacks_of(spec: PolicySpec) -> list[Stack]:
     """Return the images whose consecutive observations may share frames, in the order of their columns."""
     first_pixel = spec.feature_size - spec.byte_size
     stacks: list[Stack] = []
-    for field in spec.layout.slots:
+    for field in spec.layout.fields:
         image = field.image_format
         if image is None or field.start < first_pixel:
             continue

@@ -7,8 +7,8 @@ from html import escape
 from mtsac.reporting import tables
 from mtsac.reporting.groups import Group
 from mtsac.reporting.plots import Plot
+from mtsac.score_text import SCORE_MEANINGS
 from mtsac.table import Table
-from mtsac.tables import SCORE_MEANINGS
 
 _HEAD = """<!doctype html><html lang="en"><meta charset="utf-8"><title>mtsac report</title>
 <meta name="viewport" content="width=device-width, initial-scale=1">

@@ -19,7 +19,7 @@ from matplotlib.ticker import EngFormatter, MaxNLocator, PercentFormatter
 from mtsac.reporting.groups import Group
 from mtsac.reporting.runs import RunLog
 from mtsac.reporting.statistics import GRID_POINTS, Curve, curve, mean_and_band
-from mtsac.settings.schema import take_turns
+from mtsac.settings.schema import has_phases
 from mtsac.store.logs import METRIC_KEYS, Row
 
 _STYLE = {
@@ -95,7 +95,7 @@ class _Painter:
             for x_axis in (_STEPS, _TIME):
                 caption = f"Selection {measure} against {x_axis.label}. {_BANDS} Unfinished runs are dashed."
                 yield _render("curves", f"{measure}_by_{x_axis.name}", caption, self._mean_scores(groups, x_axis))
-            has_phases = any(take_turns(group.runs[0].config.tasks) for group in groups)
+            has_phases = any(has_phases(group.runs[0].config.tasks) for group in groups)
             caption = f"Each task's {measure}.{' Its phase is shaded.' if has_phases else ''} {_BANDS}"
             yield _render("tasks", f"task_{measure}_by_steps", caption, self._task_scores(groups))
         for number, group in enumerate(scored, 1):
@@ -149,8 +149,8 @@ class _Painter:
         for task in config.tasks:
             if task.name == name and isinstance(task.collect, tuple):
                 last_scored = max(score.env_steps for run in group.runs for score in run.evaluations)
-                end = min(task.turn.stop, last_scored)
-                axes.axvspan(min(task.turn.start, end), end, color=self._colours[group.name], alpha=0.1, linewidth=0)
+                end = min(task.phase.stop, last_scored)
+                axes.axvspan(min(task.phase.start, end), end, color=self._colours[group.name], alpha=0.1, linewidth=0)
 
     def _metrics(self, keys: Sequence[str]) -> Figure:
         figure, panels = _make_panels(["Q" if key == "q" else key.replace("_", " ") for key in keys])

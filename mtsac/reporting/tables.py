@@ -146,7 +146,7 @@ def _sequence_rows(group: Group) -> Iterator[Row]:
 
 def _score_after_phase(group: Group, run: RunLog, task: Task) -> float:
     """Return the task's score at the end of its phase, or NaN if no version was scored then."""
-    end = min(task.turn.stop, run.config.train.total_steps)
+    end = min(task.phase.stop, run.config.train.total_steps)
     scores = [score for score in run.evaluations if end <= score.env_steps < end + run.config.eval.every_steps]
     return group.value(scores[0].tasks[task.name]) if scores else np.nan
 

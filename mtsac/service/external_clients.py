@@ -20,7 +20,7 @@ from mtsac.records.snapshot import Snapshot
 from mtsac.service.run import Run
 from mtsac.service.scoring import Scoring
 from mtsac.service.training import Training
-from mtsac.store.files import explained
+from mtsac.store.files import explain_write_errors
 from mtsac.store.run_folder import RunFolder
 from mtsac.wire import episode_file
 from mtsac.wire.messages import (
@@ -59,7 +59,7 @@ class Inbox:
         path = self._folder.incoming / piece.name
         if len(data) == piece.size:
             return memoryview(data)
-        with explained(path):
+        with explain_write_errors(path):
             path.parent.mkdir(exist_ok=True)
             with path.open("ab") as file:
                 if file.tell() == piece.offset:  # any other piece is a repeat, or follows a piece that was lost

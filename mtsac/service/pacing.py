@@ -66,7 +66,7 @@ class TaskPhases:
     """
 
     def __init__(self, config: Config) -> None:
-        self._phases = [task.turn for task in config.tasks]
+        self._phases = [task.phase for task in config.tasks]
         self._simulated = config.simulated
         self._total_steps = config.train.total_steps
         self.boundaries = sorted(

@@ -11,7 +11,7 @@ from mtsac.acting.teacher import Teacher
 from mtsac.agents.learner import Learner, ReplayLearner
 from mtsac.errors import InputError
 from mtsac.extensions import plugins
-from mtsac.policy_files import policy_of
+from mtsac.policy_files import build_policy
 from mtsac.records.origin import Assistance
 from mtsac.records.spec import PolicySpec
 from mtsac.settings import privacy
@@ -102,7 +102,7 @@ class TeacherCheckpoint:
         snapshot = self._checkpoint.snapshot
         trusted = trusted or set(snapshot.spec.imports) <= set(plugins.own_modules(config))
         try:
-            self._teacher = Teacher(policy_of(self._checkpoint, path, trusted), spec, config.held_out)
+            self._teacher = Teacher(build_policy(self._checkpoint, path, trusted), spec, config.held_out)
         except ValueError as error:
             raise InputError(f"{path} cannot be this run's teacher: {error}.") from None
         self.origin = self._checkpoint.origin.with_given(

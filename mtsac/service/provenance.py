@@ -20,7 +20,7 @@ def remember_as_own(folder: RunFolder, config: Config) -> None:
     consent.remember(*_trusted_facts(folder, config))
 
 
-def require_own(folder: RunFolder, config: Config, asked: Config | None, trusted: bool) -> None:
+def require_trusted(folder: RunFolder, config: Config, asked: Config | None, trusted: bool) -> None:
     """Refuse a stranger's folder if its `config` imports modules or opens connections that the user has not `asked`."""
     modules = _imported_modules(config)
     connections = _network_settings(config)
@@ -38,7 +38,7 @@ def require_own(folder: RunFolder, config: Config, asked: Config | None, trusted
 
 
 @contextmanager
-def on_the_runs_code(folder: RunFolder, trusted: bool) -> Iterator[None]:
+def using_the_runs_code(folder: RunFolder, trusted: bool) -> Iterator[None]:
     """Import the user's modules from the run's own copy inside this block, as `--run-code` asks."""
     copy = code.read_copy(folder.code) if folder.record() else {}
     plugins.require_trust(folder.shown, [f"{code.FOLDER}/{name}" for name in copy], trusted or _is_own(folder))

@@ -31,12 +31,12 @@ from mtsac.records import identity
 from mtsac.records.origin import Assistance, Origin
 from mtsac.service import provenance
 from mtsac.settings import keys, privacy
-from mtsac.settings.schema import FOLLOW_THE_TASKS, Config, take_turns
+from mtsac.settings.schema import FOLLOW_THE_TASKS, Config, has_phases
 from mtsac.store import logs
 from mtsac.store.checkpoint import Checkpoint, write_checkpoint
-from mtsac.store.files import explained, replacing, write_file
+from mtsac.store.files import explain_write_errors, replacing, write_file
 from mtsac.store.history import History
-from mtsac.store.pending import Pending
+from mtsac.store.pending import PendingCheckpoints
 from mtsac.store.resume import Arrays, ResumeStates, VersionNumbers
 from mtsac.store.run_folder import CONFIG, RECORD, Ending, Record, RunFolder
 from mtsac.wire.connection import FILE_NAME
@@ -74,7 +74,7 @@ class Run:
         if earlier and not (folder.has_state() or earlier.trained) and self.history.is_empty:
             earlier = None
         self.config = resumed(earlier.config, asked, str(folder.shown)) if earlier else asked
-        provenance.require_own(folder, self.config, asked, trusted)
+        provenance.require_trusted(folder, self.config, asked, trusted)
         self.known_tasks = earlier.config.task_names if earlier else ()
         # Scores over other tasks, or with other heads for held-out tasks, cannot be compared with new scores.
         self.tasks_changed = bool(earlier and _scored_tasks(earlier.config) != _scored_tasks(self.config))
@@ -95,7 +95,7 @@ class Run:
         return self.record.trained
 
     @property
-    def earlier_help(self) -> Origin:
+    def earlier_assistance(self) -> Origin:
         """The origin that lists the demonstrations and other help that the run had before this start."""
         return Origin() if self.stage is Stage.NEW else self.record.origin
 
@@ -263,17 +263,17 @@ class Run:
 
         scored = [folder.best, folder.final, folder.evaluations, *folder.top_files()]
         if self.tasks_changed:  # versions that wait for a score have no head for a new task
-            scored += [*Pending(folder, "waiting").files, *Pending(folder, "tied").files]
+            scored += [*PendingCheckpoints(folder, "waiting").files, *PendingCheckpoints(folder, "tied").files]
         newest_state = sorted(folder.resume.glob("state-*.npz"))[-1:] if changed else []  # it has the old replay rows
         self._archive("other-tasks" if self.tasks_changed else "other-code", *scored, *newest_state)
 
         best, last = self.history.best, self.history.final
         if best and not self.tasks_changed:
-            Pending(folder, "waiting").put(replace(best, evaluation=None, checks={}))
+            PendingCheckpoints(folder, "waiting").put(replace(best, evaluation=None, checks={}))
         if last and self.stage is Stage.SCORE:
             write_checkpoint(folder.final, replace(last, evaluation=None, checks={}, origin=self.tasks.origin))
             scored.remove(folder.final)
-        with explained(folder.path):
+        with explain_write_errors(folder.path):
             for file in reversed(scored):  # the best file goes last: a log without it would look like damage
                 file.unlink(missing_ok=True)
 
@@ -332,7 +332,7 @@ class Run:
         while archive.exists():
             archive = archive.with_name(f"{name}-{next(numbers)}")
         for file in existing:
-            with explained(archive), (root / file).open("rb") as source:
+            with explain_write_errors(archive), (root / file).open("rb") as source:
                 (archive / file).parent.mkdir(parents=True, exist_ok=True)
                 with replacing(archive / file) as target:
                     shutil.copyfileobj(source, target)
@@ -342,7 +342,7 @@ class Run:
         """Tell the user if a larger budget moves the run back to an earlier point of its learning rate schedule."""
         old = old_config.train.learning_rate_share(old_config.train.progress(steps, seconds))
         new = self.config.train.learning_rate_share(self.config.train.progress(steps, seconds))
-        if new > 1.01 * old and not take_turns(self.config.tasks):
+        if new > 1.01 * old and not has_phases(self.config.tasks):
             log.info(f"schedules follow the new budget: learning rates go from {old:.0%} to {new:.0%} of their first")
 
 

@@ -15,7 +15,7 @@ from mtsac.settings.schema import Config
 from mtsac.store import logs
 from mtsac.store.checkpoint import Check, Checkpoint, write_checkpoint
 from mtsac.store.history import History
-from mtsac.store.pending import Pending
+from mtsac.store.pending import PendingCheckpoints
 from mtsac.store.run_folder import RunFolder
 
 MAX_TIED = 3  # the most recent tied checkpoints that take part in the tiebreak
@@ -98,7 +98,7 @@ class Ties:
     They are stored as files, so that they outlast a stop. The best checkpoint is among them as soon as it has a rival.
     """
 
-    def __init__(self, pending: Pending, best: Checkpoint | None) -> None:
+    def __init__(self, pending: PendingCheckpoints, best: Checkpoint | None) -> None:
         self._pending = pending
         if not (best and best.snapshot.version in pending.versions):  # the files tied with an earlier best
             self.clear()

@@ -21,7 +21,7 @@ from mtsac.settings.schema import Config
 from mtsac.store import logs
 from mtsac.store.checkpoint import Check
 from mtsac.store.history import History
-from mtsac.store.pending import Pending
+from mtsac.store.pending import PendingCheckpoints
 from mtsac.store.run_folder import RunFolder, StopCause
 from mtsac.wire.messages import Score
 
@@ -139,8 +139,8 @@ class Scoring:
         self.saver = Saver(self._config, self._plan, origin, folder, history)
         best = history.best.evaluation if history.best else None
         self.ledger = Ledger(self._config, best)
-        self._waiting = Pending(folder, "waiting")
-        self._ties = Ties(Pending(folder, "tied"), history.best)
+        self._waiting = PendingCheckpoints(folder, "waiting")
+        self._ties = Ties(PendingCheckpoints(folder, "tied"), history.best)
         self.stop_cause: StopCause | None = None
         self._skipped = 0
         self._training_is_over = False

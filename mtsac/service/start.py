@@ -33,6 +33,7 @@ from mtsac.processes import StopRequest
 from mtsac.records.origin import Origin
 from mtsac.records.scores import Evaluation
 from mtsac.records.spec import PolicySpec
+from mtsac.score_text import counted
 from mtsac.service.coordinator import Coordinator
 from mtsac.service.display import display
 from mtsac.service.parent import Parent, TeacherCheckpoint
@@ -47,10 +48,9 @@ from mtsac.store.checkpoint import BEST, FINAL, read_checkpoint
 from mtsac.store.logs import METRIC_KEYS
 from mtsac.store.resume import ResumeStates
 from mtsac.store.run_folder import RunFolder
-from mtsac.tables import counted
 from mtsac.workers.clocks import Now, RunClock
 from mtsac.workers.hardware import start_hardware
-from mtsac.workers.pool import ProcessWorkers, WorkerPool, inline_workers
+from mtsac.workers.pool import WorkerPool, inline_workers, process_workers
 
 log = logging.getLogger(__name__)
 
@@ -75,7 +75,7 @@ class Result:
 class Setup:
     """The choices about how a run is carried out that are not in its config."""
 
-    make_workers: Callable[[Config, RunFolder], AbstractContextManager[WorkerPool]] = ProcessWorkers
+    make_workers: Callable[[Config, RunFolder], AbstractContextManager[WorkerPool]] = process_workers
     now: Now = time.monotonic
     began: float = field(default_factory=time.monotonic)  # when the command started, by `now`
     live_view: bool = False
@@ -98,7 +98,7 @@ def run(
     returning true. With `trust_imports`, someone else's run may import modules that its stored settings name and
     `config` does not.
     """
-    pool = inline_workers if inline else ProcessWorkers
+    pool = inline_workers if inline else process_workers
     setup = Setup(pool, on_score=on_score or (lambda evaluation: False), trusted=trust_imports)
     return start(load_config(config), None if run_dir is None else Path(run_dir), setup)
 
@@ -141,7 +141,7 @@ def _run_stages(opened: Run, code_copy: code.Copy, setup: Setup, stop: StopReque
     config = settled.config
     goal_rules = settled.goal_rules
     spec = policy_spec(config, settled.spaces)
-    if setup.make_workers is ProcessWorkers:
+    if setup.make_workers is process_workers:
         _require_importable(config)
 
     trains = opened.stage is not Stage.SCORE
@@ -158,7 +158,9 @@ def _run_stages(opened: Run, code_copy: code.Copy, setup: Setup, stop: StopReque
     if is_first_start and config.demonstrations:
         demonstrations = Demonstrations(config, spec, settled.traits, goal_rules)
     elif trains and changed_tasks:
-        demonstrations = read_again(config, spec, settled.traits, goal_rules, changed_tasks, opened.earlier_help.given)
+        demonstrations = read_again(
+            config, spec, settled.traits, goal_rules, changed_tasks, opened.earlier_assistance.given
+        )
         config = with_new_reward_scale(config, opened.record.as_asked, settled.traits)
     may_resize = opened.stage is Stage.NEW and has_default_replay_size(opened.config)
     demonstration_rows = max(demonstrations.rows.values(), default=0) if demonstrations else 0
@@ -167,7 +169,7 @@ def _run_stages(opened: Run, code_copy: code.Copy, setup: Setup, stop: StopReque
         _require_state_fits_new_tasks(opened, config, spec)
 
     sinks = Sinks(config, opened.folder)  # made now, so that a bad sink is refused before anything is written
-    origin = _with_assistance(opened.earlier_help, parent, teacher, demonstrations)
+    origin = _with_assistance(opened.earlier_assistance, parent, teacher, demonstrations)
     if is_first_start or changed_tasks or opened.tasks_changed:
         origin = replace(origin, demonstrated_seeds=find_demonstrated_seeds(TaskSet(config), spec, origin))
     opened.claim(config, code_copy, settled.signatures, origin)

@@ -239,9 +239,9 @@ class Training:
         return take_snapshot(self._versions.take(), self.spec, self._average.tensors, latest.env_steps, latest.seconds)
 
     def publish_if_due(self) -> Snapshot:
-        """Return the latest version. First publish a new one if `train.publish_every` updates have been made since."""
+        """Return the latest version. First publish a new one if enough updates have been made since."""
         updates_since = self.learner.updates - self._updates_at[self.latest.version]
-        return self.publish() if updates_since >= self.config.train.publish_every else self.latest
+        return self.publish() if updates_since >= self.config.publish_every else self.latest
 
     def new_work(self, ahead: bool, most_steps: int | None = None) -> Act:
         """Choose the tasks and the seed of a collector's next chunk. `Act` describes both arguments."""

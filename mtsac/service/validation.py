@@ -11,8 +11,8 @@ import numpy as np
 
 from mtsac.acting.policy import Policy
 from mtsac.records.experience import Trajectories
+from mtsac.score_text import counted
 from mtsac.spaces.features import unpacked
-from mtsac.tables import counted
 
 log = logging.getLogger(__name__)
 

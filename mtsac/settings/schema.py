@@ -109,7 +109,7 @@ class Task(Section, frozen=True):
         return bool(self.external or self.instances)
 
     @property
-    def turn(self) -> range:
+    def phase(self) -> range:
         """Return the task's phase, which is the range of the run's steps during which the task is collected."""
         if self.collect is False:
             return range(0)
@@ -138,7 +138,7 @@ def count_collected(tasks: Sequence[Task]) -> int:
     return sum(bool(task.collect) for task in tasks) or 1
 
 
-def take_turns(tasks: Sequence[Task]) -> bool:
+def has_phases(tasks: Sequence[Task]) -> bool:
     """Return whether the tasks form a sequence, in which some task is collected only during its own phase."""
     return any(isinstance(task.collect, tuple) for task in tasks)
 
@@ -890,6 +890,11 @@ class Config(Section, frozen=True, kw_only=True, omit_defaults=True):
     def simulated(self) -> list[int]:
         """Return the indices of the tasks that mtsac's own workers step."""
         return [index for index, task in enumerate(self.tasks) if not task.is_external]
+
+    @property
+    def publish_every(self) -> int:
+        """Return after how many updates the collectors get new weights."""
+        return self.train.publish_every
 
     @property
     def is_scored(self) -> bool:

@@ -44,8 +44,8 @@ class ObservationLayout:
         self._features_class: type[Features] = plugins.resolve("features", settings.features)
         tasks = spaces.own or (spaces,)
         # Whether keys are placed one by one. Otherwise each task's flattened observation starts at column 0.
-        self.by_parts = settings.sees is not None or critics_see is not None or any(task.images for task in tasks)
-        if self.by_parts or (spaces.structure and settings.features == "raw"):
+        self.by_keys = settings.sees is not None or critics_see is not None or any(task.images for task in tasks)
+        if self.by_keys or (spaces.structure and settings.features == "raw"):
             fields = self._fields_of(tasks)
         else:
             fields = [self._number_field(WHOLE, spaces.observation_shape)]
@@ -54,14 +54,14 @@ class ObservationLayout:
         fields = [field for field in fields if not field.image_format or field.name in actor | critics]
         fields.sort(key=lambda field: (bool(field.image_format), field.name not in actor))
         *starts, self.size = itertools.accumulate((field.size for field in fields), initial=0)
-        self.slots = [field._replace(start=start) for field, start in zip(fields, starts, strict=True)]
-        self.actor = [field for field in self.slots if field.name in actor]
-        self.critics = [field for field in self.slots if field.name in critics]
-        self.number_size = sum(field.size for field in self.slots if not field.image_format)
+        self.fields = [field._replace(start=start) for field, start in zip(fields, starts, strict=True)]
+        self.actor = [field for field in self.fields if field.name in actor]
+        self.critics = [field for field in self.fields if field.name in critics]
+        self.number_size = sum(field.size for field in self.fields if not field.image_format)
         self.actor_number_size = sum(field.size for field in self.actor if not field.image_format)
         self.has_images = self.size > self.number_size
         for task in tasks:
-            if self.by_parts and not actor & task.leaves.keys():
+            if self.by_keys and not actor & task.leaves.keys():
                 raise InputError(
                     f"'policy.sees' names no observation key of task '{task.tasks[0].name}': {', '.join(task.leaves)}."
                 )
@@ -77,18 +77,18 @@ class ObservationLayout:
 
     def deviation_floor(self) -> Floats:
         """Return the smallest standard deviation of each feature that is no pixel."""
-        floors = (self.derivation(field.raw).deviation_floor() for field in self.slots if not field.image_format)
+        floors = (self.derivation(field.raw).deviation_floor() for field in self.fields if not field.image_format)
         return np.concatenate([np.zeros(0, np.float32), *floors])
 
     def places(self, task: int) -> dict[str, range]:
         """Return the columns that each of this task's observation keys fills."""
         keys = self.spaces.of(task).leaves
         sizes = {name: self.derivation(key.shape).size for name, key in keys.items()}
-        if not self.by_parts:
+        if not self.by_keys:
             return {name: range(key.start, key.start + sizes[name]) for name, key in keys.items()}
         return {
             field.name: range(field.start, field.start + (field.size if field.image_format else sizes[field.name]))
-            for field in self.slots
+            for field in self.fields
             if field.name in sizes
         }
 

@@ -42,20 +42,20 @@ class FeatureReader:
 
     def __init__(self, layout: ObservationLayout, task: int, only_actor: bool = False) -> None:
         spaces = self._spaces = layout.spaces.of(task)
-        keys, self._size, self._by_keys = spaces.leaves, layout.size, layout.by_parts
+        keys, self._size, self._by_keys = spaces.leaves, layout.size, layout.by_keys
         self._number_keys: dict[str, ObservationKey] = {}
         self._image_keys: list[tuple[Field, ObservationKey]] = []
         self._segments: list[_Segment] = []
         self.width = 0  # of `Parsed.numbers`
-        if layout.by_parts:
-            for field in layout.actor if only_actor else layout.slots:
+        if layout.by_keys:
+            for field in layout.actor if only_actor else layout.fields:
                 if field.name in keys and field.image_format:
                     self._image_keys.append((field, keys[field.name]))
                 elif field.name in keys:
                     self._add_segment({field.name: keys[field.name]}, layout.derivation(field.raw), field.start)
         else:
             self._add_segment(keys, layout.derivation(layout.spaces.observation_shape), 0)
-        self._fills_the_row = not layout.by_parts and self.width == self._segments[0].derivation.width
+        self._fills_the_row = not layout.by_keys and self.width == self._segments[0].derivation.width
         self.uses_previous = any(segment.derivation.uses_previous for segment in self._segments)
 
     def parse(self, observations: Any) -> Parsed:
@@ -196,4 +196,4 @@ def _one_hot(name: str, key: ObservationKey, values: NDArray[Any]) -> NDArray[An
 
 
 def _wrong_key(name: str, problem: str) -> ValueError:
-    return ValueError(f"the observation's part '{name}': {problem}")
+    return ValueError(f"the observation's key '{name}': {problem}")

@@ -26,7 +26,7 @@ def file_name(text: str, dots: bool = True) -> str:
 
 
 @contextmanager
-def explained(path: Path) -> Iterator[None]:
+def explain_write_errors(path: Path) -> Iterator[None]:
     """Turn an OSError from writing `path`, such as a full disk, into a RunError that says what to do."""
     try:
         yield
@@ -42,7 +42,7 @@ def replacing(path: Path, mode: int = 0o666) -> Iterator[BinaryIO]:
     """Open a temporary file for writing. If the block ends normally, sync that file and rename it to `path`."""
     partial = path.with_name(f"{path.name}.{secrets.token_hex(4)}{PARTIAL}")  # random, so that two writers never clash
     try:
-        with explained(path):
+        with explain_write_errors(path):
             with open(os.open(partial, os.O_RDWR | os.O_CREAT | os.O_EXCL, mode), "wb") as file:
                 yield file
                 file.flush()

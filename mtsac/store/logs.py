@@ -9,7 +9,7 @@ from typing import Any
 import msgspec
 
 from mtsac.errors import InputError
-from mtsac.store.files import explained, write_file
+from mtsac.store.files import explain_write_errors, write_file
 
 EVALUATIONS, METRICS = "evaluations.jsonl", "metrics.jsonl"
 UNDONE_METRICS = "metrics-undone.jsonl"
@@ -26,7 +26,7 @@ Row = dict[str, Any]
 
 def append_row(path: Path, row: Any, durable: bool = False) -> None:
     """Append one row to a log. With `durable`, wait until the row is on disk."""
-    with explained(path), path.open("ab") as file:
+    with explain_write_errors(path), path.open("ab") as file:
         file.write(_encode_line(row))
         if durable:
             file.flush()

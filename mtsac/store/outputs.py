@@ -14,7 +14,7 @@ from pathlib import Path
 
 import msgspec
 
-from mtsac.store.files import explained, replacing, write_file
+from mtsac.store.files import explain_write_errors, replacing, write_file
 
 log = logging.getLogger(__name__)
 
@@ -25,7 +25,7 @@ def write_outputs(folder: Path, files: Mapping[str, bytes], kind: str, remove_st
     `kind` names the index. With `remove_stale`, earlier outputs of this kind that are not among `files` are deleted.
     """
     index = folder / f".mtsac-{kind}.json"
-    with explained(folder):
+    with explain_write_errors(folder):
         folder.mkdir(parents=True, exist_ok=True)
         replaceable = {name: digest for name, digest in _read_index(index) if _is_unchanged(folder, name, digest)}
         paths = {name: _free_path(folder / name, replaceable, taken=files) for name in files}

@@ -4,11 +4,11 @@ from collections.abc import Iterable
 from pathlib import Path
 
 from mtsac.store.checkpoint import Checkpoint, read_checkpoint, write_checkpoint
-from mtsac.store.files import explained
+from mtsac.store.files import explain_write_errors
 from mtsac.store.run_folder import RunFolder
 
 
-class Pending:
+class PendingCheckpoints:
     """The checkpoints in one subfolder of resume/, such as "waiting" or "tied", by version number."""
 
     def __init__(self, run_folder: RunFolder, name: str) -> None:
@@ -30,7 +30,7 @@ class Pending:
 
     def put(self, checkpoint: Checkpoint) -> None:
         """Store a checkpoint, in place of any with the same version."""
-        with explained(self._folder):
+        with explain_write_errors(self._folder):
             self._folder.mkdir(exist_ok=True)
         write_checkpoint(self._file(checkpoint.snapshot.version), checkpoint)
 

@@ -13,7 +13,7 @@ import numpy as np
 from mtsac.errors import InputError, RunError
 from mtsac.records.migration import FORMAT, check_format, migrate_state
 from mtsac.settings.schema import Config
-from mtsac.store.files import explained, replacing, write_file
+from mtsac.store.files import explain_write_errors, replacing, write_file
 from mtsac.store.run_folder import RunFolder
 
 log = logging.getLogger(__name__)
@@ -67,7 +67,7 @@ class ResumeStates:
                 apply(values, migrate_state(values, arrays, stored_format, config))
             if tidy:
                 for broken in damaged:
-                    with explained(broken):
+                    with explain_write_errors(broken):
                         broken.replace(self._folder / f"damaged-{broken.name}")
             return values
         if damaged:

@@ -22,7 +22,7 @@ from mtsac.records.scores import Evaluation
 from mtsac.settings import keys, privacy, private_config
 from mtsac.settings.schema import Config
 from mtsac.store import checkpoint, logs
-from mtsac.store.files import OWNER_ONLY, PARTIAL, explained, write_file
+from mtsac.store.files import OWNER_ONLY, PARTIAL, explain_write_errors, write_file
 
 log = logging.getLogger(__name__)
 
@@ -187,7 +187,7 @@ class RunFolder:
         """Write run.json. The config's secrets go into a private file that only the owner can read."""
         private_file = self.path / private_config.FILE
         if config_with_secrets := private_config.encode(record.config):
-            with explained(self.resume):
+            with explain_write_errors(self.resume):
                 self.resume.mkdir(exist_ok=True)
             write_file(private_file, config_with_secrets, OWNER_ONLY)
         else:
@@ -205,7 +205,7 @@ class RunFolder:
     def write_code(self, copy: dict[str, bytes]) -> None:
         """Make the code/ folder hold exactly this copy of the user's modules."""
         earlier = code.read_copy(self.code)
-        with explained(self.code):
+        with explain_write_errors(self.code):
             for name in earlier.keys() - copy.keys():
                 (self.code / name).unlink()
             for name, source in copy.items() - earlier.items():
@@ -246,7 +246,7 @@ class RunFolder:
             *self.episodes.rglob(temporary_name),
             *self.path.glob(temporary_name),
         ):
-            with explained(leftover):
+            with explain_write_errors(leftover):
                 leftover.unlink()
 
     def close(self) -> None:

@@ -10,7 +10,7 @@ from pathlib import Path
 
 import msgspec
 
-from mtsac.config.resuming import completed_like
+from mtsac.config.resuming import tasks_filled_from
 from mtsac.datasets.inputs import InputHashes
 from mtsac.envs.task_set import TaskSet
 from mtsac.errors import InputError
@@ -19,7 +19,7 @@ from mtsac.service import provenance
 from mtsac.settings import keys
 from mtsac.settings.experiment import BUDGET, essentials
 from mtsac.settings.schema import FOLLOW_THE_TASKS, Config
-from mtsac.store.files import OWNER_ONLY, explained, write_file
+from mtsac.store.files import OWNER_ONLY, explain_write_errors, write_file
 from mtsac.store.run_folder import Record, RunFolder, find_run_folders
 from mtsac.sweeping.trials import Trial
 
@@ -42,7 +42,7 @@ def freeze(trials: Sequence[Trial], out: Path) -> None:
             )
     for trial in trials:
         if trial.folder in begun:
-            provenance.require_own(RunFolder(trial.folder), begun[trial.folder].config, trial.config, trusted=False)
+            provenance.require_trusted(RunFolder(trial.folder), begun[trial.folder].config, trial.config, trusted=False)
     for trial in trials:
         _prepare_folder(trial, hashes, is_new=trial.folder not in begun)
 
@@ -77,7 +77,7 @@ def _budget_of(config: Config) -> tuple[object, ...]:
 
 def _describe_other_settings(record: Record, config: Config) -> Iterator[str]:
     stored = essentials(record.config)
-    asked = essentials(keys.amended(config, {"tasks": completed_like(record.config, config)}))
+    asked = essentials(keys.amended(config, {"tasks": tasks_filled_from(record.config, config)}))
     for key in stored:
         # Some defaults are final only once the run has started, so they cannot be compared yet.
         is_undecided = key in config.defaults and (key in FOLLOW_THE_TASKS or key.startswith(_MACHINE_KEYS))
@@ -96,7 +96,7 @@ def _prepare_folder(trial: Trial, hashes: InputHashes, is_new: bool) -> None:
     with closing(RunFolder(trial.folder)) as folder:
         if is_new and folder.record() is None and any(folder.path.glob("*")):
             raise InputError(f"{trial.folder} is in the way: it holds files, and is no run. Choose another --out.")
-        with explained(folder.resume):
+        with explain_write_errors(folder.resume):
             folder.resume.mkdir(parents=True, exist_ok=True)
         if is_new:
             folder.hold()

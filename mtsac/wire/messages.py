@@ -10,8 +10,7 @@ from typing import Annotated, Protocol
 from msgspec import Meta, Struct
 
 from mtsac.errors import BadMessage
-from mtsac.records.experience import Fault, Gradients, Role, Transitions
-from mtsac.records.experience import TaskProgress as TaskProgress
+from mtsac.records.experience import Fault, Gradients, Role, TaskProgress, Transitions
 from mtsac.records.goal_rule import GoalRule
 from mtsac.records.origin import Origin
 from mtsac.records.scores import Outcome, Plan

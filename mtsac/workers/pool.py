@@ -30,7 +30,7 @@ class WorkerPool:
 
 
 @contextmanager
-def ProcessWorkers(config: Config, folder: RunFolder) -> Iterator[WorkerPool]:
+def process_workers(config: Config, folder: RunFolder) -> Iterator[WorkerPool]:
     """Open the trainer's socket, and yield a pool whose workers are processes. End the processes on exit."""
     settings = config.workers
     with listening(settings, folder) as server:

@@ -8,7 +8,7 @@ import numpy as np
 import torch
 
 from mtsac.acting.inheritance import grown, inherit
-from mtsac.acting.model import Model, layouts
+from mtsac.acting.model import Model, blueprints
 from mtsac.agents.a3c.loss import trained
 from mtsac.errors import BadMessage
 from mtsac.networks.building import prepare
@@ -35,9 +35,9 @@ class A3c:
         self.pushes = dict.fromkeys(_PUSH_FATES, 0)
         self._settings = settings = config.a3c
         self._rate_share = config.train.learning_rate_share
-        check_size(list(layouts(spec).values()), rows=0)
+        check_size(list(blueprints(spec).values()), rows=0)
         with within_memory():
-            for layout in layouts(spec).values():
+            for layout in blueprints(spec).values():
                 check_network(layout, acts=True)
             self._model = Model(spec, config.seed)
         prepare(self._model.children(), spec.task_names)

@@ -72,7 +72,7 @@ class EpisodeLog:
         self.raw_steps: list[RawStep] = []
         self.decisions: list[LoggedDecision] = []
 
-    def listening(self, layer: Any) -> AbstractContextManager[Any]:
+    def logging_steps_of(self, layer: Any) -> AbstractContextManager[Any]:
         """Return a context in which the goal layer's steps are logged. Each reset starts the log anew."""
         real_reset = layer.reset
         real_step = layer.step
@@ -95,7 +95,7 @@ class EpisodeLog:
 
         return patched(vars(layer), {"reset": logged_reset, "step": logged_step})
 
-    def note(self, action: Any, repeat: int, result: Step) -> None:
+    def log_decision(self, action: Any, repeat: int, result: Step) -> None:
         """Log a decision that ends at the latest raw step. For the reset, the action is None."""
         result = result._replace(observation=result.observation.copy())
         self.decisions.append(LoggedDecision(action, repeat, result, len(self.raw_steps) - 1))

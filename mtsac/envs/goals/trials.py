@@ -124,12 +124,12 @@ class _TrialRunner:
     def _play(self, seed: int, actions: list[Any], forcing: AbstractContextManager[Any]) -> _PlayedEpisode | None:
         """Play and log an episode inside the context `forcing`. Return None if the task raises."""
         log = EpisodeLog()
-        with forcing, log.listening(self._layer):
+        with forcing, log.logging_steps_of(self._layer):
             try:
-                log.note(None, 0, Step(self._env.reset(Start(0, seed)), 0.0))
+                log.log_decision(None, 0, Step(self._env.reset(Start(0, seed)), 0.0))
                 for action in actions:
                     step = self._env.step(action, self._action_repeat)
-                    log.note(action, self._action_repeat, step)
+                    log.log_decision(action, self._action_repeat, step)
                     if step.terminated or step.truncated:
                         break
             except NOT_FAULTS:

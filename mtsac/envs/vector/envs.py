@@ -20,7 +20,7 @@ class VectorEnvs:
     def __init__(self, simulator: VectorSimulator, info_keys: Sequence[str] = ()) -> None:
         self.simulator, self._info_keys = simulator, info_keys
         self.observations: Any = None
-        self.have_ended = np.zeros(simulator.members, bool)  # in the latest step
+        self.have_ended = np.zeros(simulator.num_envs, bool)  # in the latest step
         self._next_observations: Any = None  # as the simulator gave them, so after any reset of its own
 
     def reset(self, seed: int | None) -> None:

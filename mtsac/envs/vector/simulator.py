@@ -51,10 +51,10 @@ class VectorSimulator:
             warnings.filterwarnings("ignore", ".*seed")  # EnvPool warns that it takes a seed only when it is made
             given = self.env.reset(seed=seed)[0]
         self._device = next((leaf.device for leaf in trees.list_arrays(given) if hasattr(leaf, "detach")), None)
-        self._have_ended, observations = np.zeros(self.members, bool), trees.map_arrays(as_array, given)
-        if (rows := len(trees.list_arrays(observations)[0])) != self.members:
+        self._have_ended, observations = np.zeros(self.num_envs, bool), trees.map_arrays(as_array, given)
+        if (rows := len(trees.list_arrays(observations)[0])) != self.num_envs:
             raise ValueError(
-                f"it has {self.members} sub-environments, and gives {rows} observations. All must step together."
+                f"it has {self.num_envs} sub-environments, and gives {rows} observations. All must step together."
             )
         return observations
 
@@ -64,9 +64,9 @@ class VectorSimulator:
         ended = terminated | self._column(truncated, bool)
         real, observations = self._real(rewards, ended), trees.map_arrays(as_array, observations)
         terminated, ended = terminated & real, ended & real
-        success, final = read_batch_success(info, self.members, self._read), info.get("final_info")
+        success, final = read_batch_success(info, self.num_envs, self._read), info.get("final_info")
         if isinstance(final, Mapping):
-            success = np.where(ended, read_batch_success(final, self.members, self._read), success)
+            success = np.where(ended, read_batch_success(final, self.num_envs, self._read), success)
         if self.task.success_at == "last":
             success = np.where(ended, success, np.minimum(success, 0))
         correction = self._correction(info, final, ended, actions)
@@ -94,13 +94,13 @@ class VectorSimulator:
         self._have_ended = self._have_ended & ~which
         observations = trees.map_arrays(as_array, self.env.reset(options={"reset_mask": which.copy()})[0])
         # EnvPool returns only the rows that were asked for, and Gymnasium returns all.
-        return trees.map_arrays(lambda array: array[which] if len(array) == self.members else array, observations)
+        return trees.map_arrays(lambda array: array[which] if len(array) == self.num_envs else array, observations)
 
     def close(self) -> None:
         self.env.close()
 
     def _adopt(self, env: Any) -> None:
-        self.env, self.members = env, int(env.num_envs)
+        self.env, self.num_envs = env, int(env.num_envs)
         mode = env.metadata.get("autoreset_mode")
         self.mode = AutoresetMode(mode) if mode else None
 
@@ -108,7 +108,7 @@ class VectorSimulator:
         """Return who has really stepped. Without a stated mode, a step that may have been a reset counts as one."""
         if self.mode is None and (self._have_ended & (ended | (rewards != 0))).any():
             self.mode = AutoresetMode.SAME_STEP
-        return ~self._have_ended if self.mode in (None, AutoresetMode.NEXT_STEP) else np.ones(self.members, bool)
+        return ~self._have_ended if self.mode in (None, AutoresetMode.NEXT_STEP) else np.ones(self.num_envs, bool)
 
     def _with_last(self, steps: Steps) -> Steps:
         """Add the last observations of the episodes that have ended, from wherever this mode keeps them."""
@@ -130,7 +130,7 @@ class VectorSimulator:
         """Return who was corrected, and what was executed there. For an ended episode, `final` says so."""
         found = read_batch_corrections(info, actions, self._read)
         if isinstance(final, Mapping):
-            nobody = np.zeros(self.members, bool), actions
+            nobody = np.zeros(self.num_envs, bool), actions
             pairs = zip(read_batch_corrections(final, actions, self._read) or nobody, found or nobody, strict=True)
             helped, executed = (np.where(ended, last.T, running.T).T for last, running in pairs)
             found = helped, executed
@@ -138,14 +138,16 @@ class VectorSimulator:
 
     def _read(self, info: Info, key: str) -> tuple[Mask, NDArray[Any]]:
         """Return who has given a key of `info`, and their values. Gymnasium fills in zeros or None for the others."""
-        values, given = as_array(info[key]), self._column(info.get(f"_{key}", np.ones(self.members)), bool)
+        values, given = as_array(info[key]), self._column(info.get(f"_{key}", np.ones(self.num_envs)), bool)
         if values.dtype != object:
             return given, values[given]
         given &= np.array([value is not None for value in values])
         return given, np.array(list(map(as_array, values[given])))
 
     def _column(self, values: Any, kind: type) -> NDArray[Any]:
-        return as_array(values).astype(kind).reshape(self.members)  # a copy, since a simulator may use its buffer again
+        return (
+            as_array(values).astype(kind).reshape(self.num_envs)
+        )  # a copy, since a simulator may use its buffer again
 
     def _native(self, array: NDArray[Any]) -> Any:
         """Copy an array into the type that the simulator itself uses: numpy, or torch on its device."""

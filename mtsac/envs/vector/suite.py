@@ -37,7 +37,7 @@ class Vector(Suite):
     def expand(cls, task: Task) -> list[Task]:
         if not (task.name and task.vector) or task.gym or task.instances or task.external:
             raise ValueError("a batched task has a `name` and `vector`, and no `gym`, `instances` or `external`.")
-        if problem := plugins.misnaming("simulator", task.vector):
+        if problem := plugins.problem_with_name("simulator", task.vector):
             raise ValueError(f"'vector' {problem}")
         return [task]
 
@@ -140,7 +140,7 @@ class FirstSubEnvironment(gymnasium.Env[Any, Any]):
         return self._observation, {}
 
     def step(self, action: Any) -> tuple[Any, float, bool, bool, dict[str, Any]]:
-        steps = self.simulator.step(np.repeat(np.asarray(action)[None], self.simulator.members, 0))
+        steps = self.simulator.step(np.repeat(np.asarray(action)[None], self.simulator.num_envs, 0))
         ended = bool(steps.ended[0])
         terminated = bool(steps.terminated[0])
         info: dict[str, Any] = {}

@@ -14,7 +14,7 @@ State = dict[str, Tensor]
 Method = TypeVar("Method", bound=Callable[..., Any])
 
 
-class Part(nn.Module):
+class PlugIn(nn.Module):
     """A plug-in that runs inside the update: an algorithm, objective, gradient rule, optimiser or sampler.
 
     Its state is the tensors that `__init__` keeps as attributes or buffers. That state is compiled, saved and resumed.
@@ -48,12 +48,12 @@ def optional(method: Method) -> Method:
     return method
 
 
-def overrides(plug_in: Part, method: str) -> bool:
+def overrides(plug_in: PlugIn, method: str) -> bool:
     """Return whether the plug-in has its own version of an `optional` method."""
     return not hasattr(getattr(plug_in, method), "is_optional")
 
 
-def shaped(value: object, shape: tuple[int, ...], method: str, meaning: str) -> Tensor:
+def checked_shape(value: object, shape: tuple[int, ...], method: str, meaning: str) -> Tensor:
     """Check the shape of what a plug-in's `method` returned, and return it in float32. `meaning` is for the error."""
     if not isinstance(value, Tensor) or value.shape != shape:
         found = f"shape {list(value.shape)}" if isinstance(value, Tensor) else type(value).__name__
@@ -92,7 +92,7 @@ def load_state(module: nn.Module, state: Mapping[str, Tensor], prefix: str = "")
 
 
 @contextmanager
-def holding(module: nn.Module, state: Mapping[str, Tensor], prefix: str = "") -> Iterator[None]:
+def using_state(module: nn.Module, state: Mapping[str, Tensor], prefix: str = "") -> Iterator[None]:
     """Give the module this state for the length of the block, and then its earlier state again."""
     # `state_of` would detach. During tracing that gives fake tensors, which are slow at every later use.
     earlier = dict(module.named_buffers(remove_duplicate=False))
@@ -104,12 +104,12 @@ def holding(module: nn.Module, state: Mapping[str, Tensor], prefix: str = "") ->
 
 
 @contextmanager
-def writing_to(module: nn.Module, state: Mapping[str, Tensor], prefix: str = "") -> Iterator[None]:
+def updating_state(module: nn.Module, state: Mapping[str, Tensor], prefix: str = "") -> Iterator[None]:
     """Give the module this state for the length of the block, and copy the module's changes back into `state`.
 
     The tensors of `state` keep their addresses, which a CUDA graph relies on.
     """
-    with holding(module, state, prefix), on_device_of(next(iter(state.values()))):
+    with using_state(module, state, prefix), on_device_of(next(iter(state.values()))):
         yield
         for name, tensor in state_of(module, prefix).items():
             state[name].copy_(tensor)

@@ -44,7 +44,7 @@ def score_lines(checkpoint: "Checkpoint") -> str:
     lines += [f"held out {score.held_out_line()} ({name})" for name, score in scores.items() if score.held_out]
     if external := ", ".join(task.name for task in config.tasks if task.is_external):
         lines.append(f"starts   on {external} they were the user's own, so the file cannot replay that score")
-    if observed := describe_sight(config):
+    if observed := describe_observed_keys(config):
         lines.append(f"sees     {observed}")
     lines += [f"given    {given.describe()} ({given.digest[:12]})" for given in checkpoint.origin.given]
     if config.protocol:
@@ -52,7 +52,7 @@ def score_lines(checkpoint: "Checkpoint") -> str:
     return "\n".join(lines)
 
 
-def describe_sight(config: "Config") -> str:
+def describe_observed_keys(config: "Config") -> str:
     """Name the observation keys and cameras that the policy gets. Return "" if it gets the whole observation."""
     text = ", ".join(config.policy.sees or ())
     if config.metaworld.cameras:
