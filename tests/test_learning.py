@@ -26,7 +26,7 @@ def largest_miss(policy, delay):
 @pytest.mark.parametrize(
     ("recipe", "steps", "batch_size"),
     [
-        (GENERAL, 1500, 192),
+        (GENERAL, 2000, 128),
         ("dmc10.yaml", 8000, 64),
         ("locomotion.yaml", 2000, 768),
         ("mt10.yaml", 5000, 64),
