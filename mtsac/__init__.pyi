@@ -10,6 +10,7 @@ from .agents.sac import Objective as Objective
 from .agents.td3 import TD3 as TD3
 from .config.loading import load_config as load_config
 from .config.settling import make_task as make_task
+from .datasets.readers import read_episodes as read_episodes
 from .envs.suite import Suite as Suite
 from .errors import InputError as InputError
 from .errors import Interrupted as Interrupted

@@ -37,7 +37,7 @@ from loops import (
     stop,
 )
 from mtsac.datasets.journal import Journal
-from mtsac.datasets.readers import require_datasets
+from mtsac.datasets.readers import read_episodes
 from mtsac.machine import state_folder
 from mtsac.records.experience import Recording
 from mtsac.store.checkpoint import read_checkpoint
@@ -348,8 +348,7 @@ def test_a_damaged_or_deleted_stored_episode_is_named_and_costs_only_itself(lab,
     flip_a_byte(flipped, flipped.read_bytes().index(np.float32(12347).tobytes()))
     deleted.unlink()
     newest.unlink()
-    (dataset,) = require_datasets(lab.run / "episodes")
-    assert [columns["observations/joints"][0, 0] for _, columns in dataset.episodes()] == [12345, 12349]
+    assert [episode.observations["joints"][0, 0] for episode in read_episodes(lab.run / "episodes")] == [12345, 12349]
     assert all(file.name in caplog.text for file in (torn, flipped, deleted, newest))
     caplog.clear()
 

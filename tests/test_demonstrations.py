@@ -145,7 +145,7 @@ def test_actions_at_every_step_become_held_ones(tmp_path):
             "1.npz, for task 'corridor': actions has 3 numbers a step, and the task's actions 2",
         ),
         ({"observations/side": np.ones((8, 2))}, False, "has 2 numbers a step, and the task's part 'side' 1"),
-        ({"observations/side": np.ones((4, 1))}, False, "unlike lengths"),
+        ({"observations/side": np.ones((4, 1))}, False, "has 4 observations for 7 actions"),
         ({"actions": np.ones((5, 2)), "rewards": None}, False, "8 observations for 5 actions"),
         (
             {"rewards": [0, 0, np.nan, 0, 0, 0, 1]},
@@ -156,7 +156,7 @@ def test_actions_at_every_step_become_held_ones(tmp_path):
         ({"actions": None, "acts": np.ones((7, 2))}, False, "no key for 'actions'. It has observations/place [8, 2],"),
         ({"observations/side": None}, False, "keys: {side: KEY}"),
         ({"rewards": None}, True, "it has no rewards, and the task pays dense ones"),
-        ({"extra": np.array([{}], object)}, False, "1.npz: cannot read it as plain arrays"),
+        ({"rewards": np.array([{}], object)}, False, "1.npz: 'rewards' holds no plain numbers"),
     ],
 )
 def test_what_cannot_be_right_is_refused_before_training_with_file_and_cause(lab, change, dense, words):
@@ -176,7 +176,7 @@ def test_sources_that_cannot_be_used_are_refused(lab):
         ({"demonstrations": small}, "seem to be in other units"),
         ({"demonstrations": "nowhere"}, "no such file or folder"),
         ({"demonstrations": "serl.pkl"}, "Pickles are never read"),
-        ({"demonstrations": "broken.hdf5"}, "cannot read it as robomimic"),
+        ({"demonstrations": "broken.hdf5"}, "broken.hdf5: cannot read it"),
         ({"demonstrations": {"scripted": 1}}, "has no experts"),
         ({"demonstrations": {"path": small, "scripted": 1}}, "either `path`"),
         ({"demonstrations": {"path": small, "task": "other"}}, "names 'other'"),

@@ -88,8 +88,11 @@ def parse_sources(value: Any, place: Callable[[str], str]) -> tuple[Source, ...]
     for index, entry in enumerate(value if isinstance(value, list | tuple) else [value]):
         try:
             source = msgspec.convert(entry if isinstance(entry, dict) else {"path": str(entry)}, Source, strict=False)
-            if bool(source.path) == bool(source.scripted) or (source.keys and source.scripted):
-                raise ValueError("An entry has either `path`, with any `keys`, or `scripted`")
+            is_only_scripted = source == Source(task=source.task, scripted=source.scripted)
+            if not (is_only_scripted if source.scripted else source.path):
+                raise ValueError("An entry has either `path`, with any settings for reading it, or `scripted`")
+            if source.map and (problem := plugins.problem_with_name("map", source.map)):
+                raise ValueError(f"'map' {problem.removesuffix('.')}")
         except ValueError as error:
             where = f"{place(f'demonstrations[{index}]')}: demonstrations[{index}]"
             raise InputError(

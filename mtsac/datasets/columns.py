@@ -1,142 +1,280 @@
-"""Finds an episode's observations, actions, rewards and flags among the columns of its file."""
+"""Makes an episode from the columns of its file, with no task at hand.
+
+Every format's reader gives columns under the file's own names. This module knows what the usual names mean.
+"""
 
 import math
-from collections.abc import Mapping, Sequence
-from typing import Any
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, Literal, NamedTuple
 
 import numpy as np
 
-from mtsac.datasets.readers import Columns
 from mtsac.envs.info_keys import OPERATOR_SUCCESS_KEY, SUCCESS_KEYS
-from mtsac.spaces.task_spaces import WHOLE_IMAGE, Shape, Spaces
+from mtsac.records.episode import Episode
 
+Observed = Literal["before", "after"]
+Keys = Mapping[str, Sequence[str]]  # for each role or observation key: the columns that are joined to give it
+WHOLE = ""  # the name of an observation that is one array
+
+_ALL_ROWS = slice(None)
+_SMALLEST_GREY_IMAGE = 32  # pixels on each side
+
+
+def _wherever_kept(*names: str) -> tuple[str, ...]:
+    """List the columns under which recorders keep these entries of a step's `info`."""
+    prefixes = "", "next.", "infos/", "info/", "info.", "complementary_info."
+    return tuple(prefix + name for name in names for prefix in prefixes)
+
+
+# The usual columns for each role. The first that a file has counts.
 USUAL_KEYS = {
     "actions": ("actions", "action"),
     "rewards": ("rewards", "reward", "next.reward"),
-    "terminated": ("terminated", "terminations"),  # `dones` and `next.done` are true at a time limit too
-    "expert": ("expert",),  # for each step: a person or a script chose its action
-    "success": (*SUCCESS_KEYS, OPERATOR_SUCCESS_KEY, *(f"infos/{key}" for key in SUCCESS_KEYS)),
+    "terminated": ("terminated", "terminations", "is_terminal", "next.terminated"),
+    "expert": ("expert", *_wherever_kept("intervention", "is_intervention")),
+    "success": (*_wherever_kept(*SUCCESS_KEYS), OPERATOR_SUCCESS_KEY),
 }
-_WHOLE = "observations", "observation", "obs"
-_PREFIXES = "observations/", "obs/", "observation.images.", "observation."
+# These flags say that an episode is over, and not whether its task or a time limit has ended it.
+DONE_KEYS = "dones", "done", "terminals", "next.done"
+TIME_OUT_KEYS = "timeouts", "truncated", "truncations", "next.truncated"
+_WHOLE_OBSERVATIONS = "observations", "observation", "obs"
+_OBSERVATION_PREFIXES = "observations/", "observation/", "obs/", "observation.images.", "observation."
 
 
-class Reading:
-    """`keys` maps a role, or a part of the observation, to the file's key, or to several that are joined.
+class Column(NamedTuple):
+    """An array in a file, with a row for each step. Nothing is read or decoded until `read` is called."""
 
-    A ValueError says what cannot be right.
+    shape: tuple[int, ...]
+    read: Callable[[slice], np.ndarray]
+    is_numeric: bool = True
+
+    @classmethod
+    def of(cls, values: Any) -> "Column":
+        """Make a column from values that are in memory."""
+        array = np.atleast_1d(values)
+        return cls(array.shape, array.__getitem__, array.dtype.kind in "biuf")
+
+    @property
+    def width(self) -> int:
+        return math.prod(self.shape[1:])
+
+    @property
+    def is_image(self) -> bool:
+        return len(self.shape) > 3 or (len(self.shape) == 3 and min(self.shape[1:]) >= _SMALLEST_GREY_IMAGE)
+
+    def between(self, start: int, stop: int) -> "Column":
+        """Return some of the rows as a column."""
+
+        def read(rows: slice) -> np.ndarray:
+            wanted = range(start, stop)[rows]
+            return self.read(slice(wanted.start, wanted.stop))
+
+        return Column((stop - start, *self.shape[1:]), read, self.is_numeric)
+
+
+Columns = dict[str, Column]
+
+
+class Contents(NamedTuple):
+    """What a file holds of one episode. The columns can be read while the file is open."""
+
+    columns: Columns
+    info: Mapping[str, Any] = {}
+    # The recorder ends an episode only when the environment is done, and never because a person stops it.
+    runs_until_done: bool = False
+
+
+class FileEpisode(NamedTuple):
+    """An episode as its file has it, with the file's statements that an `Episode` has no field for."""
+
+    episode: Episode
+    success_flags: np.ndarray | None  # for each step, if the file has them
+    states_termination: bool  # the file tells a termination from a time limit
+    done_after: int | None  # the number of steps after which the file first marks the episode as terminated or done
+    runs_until_done: bool  # its last step was the environment's last
+
+
+def find_role(columns: Columns, role: str) -> list[str]:
+    """Return the file's usual column for a role, in a list that is empty if the file has none."""
+    found = [key for key in USUAL_KEYS[role] if key in columns]
+    if role == "terminated" and not found and any(key in columns for key in TIME_OUT_KEYS):
+        found = ["terminals"] if "terminals" in columns else []  # as in D4RL, which marks time limits apart
+    return found[:1]
+
+
+def count_rows(columns: Columns) -> int:
+    """Count the actions of a file. If they have an unusual name, take the most frequent length of a column."""
+    if keys := find_role(columns, "actions"):
+        return columns[keys[0]].shape[0]
+    lengths = [column.shape[0] for column in columns.values()]
+    return max(sorted(set(lengths), reverse=True), key=lengths.count, default=0)
+
+
+def name_observations(columns: Columns) -> dict[str, list[str]]:
+    """Give each observation column its short name: "observation.images.wrist" is "wrist"."""
+    numeric = [key for key, column in columns.items() if column.is_numeric]
+    named: dict[str, list[str]] = {}
+    for key in numeric:
+        prefix = next((prefix for prefix in _OBSERVATION_PREFIXES if key.startswith(prefix)), None)
+        if prefix:
+            short = key.removeprefix(prefix)
+            named[key if short in named else short] = [key]
+    whole = [key for key in _WHOLE_OBSERVATIONS if key in numeric][:1]
+    if whole:
+        return named | {whole[0]: whole} if named else {WHOLE: whole}
+    return named
+
+
+def find_column(columns: Columns, key: str) -> str | None:
+    """Return the full name of the column that has this full or short name."""
+    spellings = (prefix + key for prefix in (*_OBSERVATION_PREFIXES, ""))
+    return next((spelling for spelling in spellings if spelling in columns), None)
+
+
+def next_column(columns: Columns, key: str) -> str | None:
+    """Return the column that holds, in each row, what the column `key` holds one step later."""
+    return next((later for later in (f"next_{key}", f"next.{key}") if later in columns), None)
+
+
+def missing_key(columns: Columns, name: str, size: str = "") -> ValueError:
+    advice = f"Say which, as in keys: {{{name}: KEY}}, or {{{name}: [KEY, KEY]}} to join several"
+    return ValueError(f"it has no key for '{name}'{size}. It has {_list_columns(columns)}. {advice}")
+
+
+def nested(arrays: Mapping[str, np.ndarray]) -> Any:
+    """Turn arrays by names such as "agent/qpos" into an observation."""
+    if WHOLE in arrays:
+        return arrays[WHOLE]
+    tree: dict[str, Any] = {}
+    for name, array in arrays.items():
+        *parents, last = name.split("/")
+        branch = tree
+        for parent in parents:
+            branch = branch.setdefault(parent, {})
+        branch[last] = array
+    return tree
+
+
+def columns_of(value: Any, name: str = "") -> Columns:
+    """Turn nested dicts and tuples of arrays into columns with names such as "observations/agent/qpos"."""
+    if not isinstance(value, Mapping | tuple):
+        return {} if value is None else {name: Column.of(value)}
+    columns: Columns = {}
+    for key, inner in value.items() if isinstance(value, Mapping) else enumerate(value):
+        columns |= columns_of(inner, f"{name}/{key}".lstrip("/"))
+    return columns
+
+
+def read_episode(
+    contents: Contents, task: str, observations: Keys, roles: Keys | None, observed: Observed, success: bool | None
+) -> FileEpisode:
+    """Read an episode from its columns. A ValueError says what cannot be right.
+
+    `roles` is the user's choice of columns, and is None if no task is at hand. `success` is the episode's label.
     """
+    columns = contents.columns
+    keys = {role: find_role(columns, role) for role in USUAL_KEYS} | dict(roles or {})
+    if not keys["actions"] and roles is None:  # good enough to look at. For training, the user states the order.
+        keys["actions"] = [key for key in columns if key.startswith(("actions/", "action/", "action."))]
+    if not keys["actions"]:
+        raise missing_key(columns, "actions")
+    actions = read_joined(columns, keys["actions"])
+    first = int(observed == "after")  # nothing says in which state the first action was taken
+    rows = len(actions)
+    if rows <= first or not actions.size:
+        raise ValueError("it has no steps")
 
-    def __init__(self, columns: Columns, keys: Mapping[str, str | Sequence[str]] = {}) -> None:
-        self._columns = columns
-        self._keys = {role: [names] if isinstance(names, str) else list(names) for role, names in keys.items()}
+    def by_step(role: str, names: Sequence[str]) -> np.ndarray | None:
+        return _read_by_step(columns, names[0], role, rows)[first:] if names else None
 
-    def key_of(self, role: str) -> list[str]:
-        return self._keys.get(role) or [key for key in USUAL_KEYS[role] if key in self._columns][:1]
+    rewards, flags, terminated, expert = (
+        by_step(role, keys[role]) for role in ("rewards", "success", "terminated", "expert")
+    )
+    done = terminated
+    if terminated is None and "terminated" not in (roles or {}):
+        done = by_step("done", [key for key in DONE_KEYS if key in columns])
+    if "success" in (roles or {}):
+        success = None
+    if success is not None and flags is not None and success != flags.any():
+        flags = None  # a label for the whole episode is the later word
+    if flags is not None:
+        success = bool(flags.any())
+    arrays, has_last_observation = _read_observations(columns, observations, rows, observed)
+    facts = {"has_rewards": rewards is not None, "has_last_observation": has_last_observation}
+    episode = Episode(
+        task=task,
+        observations=nested(arrays),
+        actions=actions[first:],
+        rewards=np.zeros(rows - first) if rewards is None else rewards,
+        terminated=terminated is not None and bool(terminated.any()),
+        success=success,
+        expert=np.full(rows - first, success is not False) if expert is None else expert,
+        info={**contents.info, **facts, "says_who_acted": expert is not None},
+    )
+    done_after = int(done.argmax()) + 1 if done is not None and done.any() else None
+    return FileEpisode(episode, flags, terminated is not None, done_after, contents.runs_until_done)
 
-    def observed_keys(self) -> list[str]:
-        return [key for key in self._columns if key in _WHOLE or key.startswith(_PREFIXES)]
 
-    def actions(self, width: int | None) -> np.ndarray:
-        if not (keys := self.key_of("actions")):
-            raise self._missing("actions")
-        actions = self._joined(keys, width, "actions")
-        if not len(actions):
-            raise ValueError("it has no steps")
-        return actions.astype(float)
+def read_joined(columns: Columns, keys: Sequence[str], rows: slice = _ALL_ROWS) -> np.ndarray:
+    """Read one column as it is, or several side by side."""
+    arrays = []
+    for key in keys:
+        name = key if key in columns else find_column(columns, key)
+        if name is None:
+            raise ValueError(f"it has no key '{key}'. It has {_list_columns(columns)}")
+        if not columns[name].is_numeric:
+            raise ValueError(f"'{name}' holds no plain numbers. Text is not read, and nothing is ever unpickled")
+        arrays.append(columns[name].read(rows))
+    if len(arrays) == 1:
+        return arrays[0]
+    if len(set(map(len, arrays))) > 1:
+        raise ValueError(f"{' and '.join(keys)} have unlike lengths: {list(map(len, arrays))}")
+    return np.concatenate([array.reshape(len(array), math.prod(array.shape[1:])) for array in arrays], axis=1)
 
-    def by_step(self, role: str, steps: int) -> np.ndarray | None:
-        """One flag for the whole episode is that of its last step. One that starts with the reset's is cut."""
-        if not (keys := self.key_of(role)):
-            return None
-        values = self._numbers(keys[0]).astype(float).ravel()
-        if len(values) == 1 and role == "expert":
-            return values.repeat(steps)
-        if len(values) == 1 and role != "rewards":
-            return np.append(np.zeros(steps - 1), values)
-        if len(values) not in (steps, steps + 1):
-            raise ValueError(f"'{keys[0]}' has {len(values)} values for {steps} actions")
-        return values[-steps:]
 
-    def observations(self, spaces: Spaces) -> list[Any]:
-        if unknown := self._keys.keys() - USUAL_KEYS.keys() - {"observation", *spaces.leaves}:
-            raise ValueError(f"'keys' names '{min(unknown)}', which is no part of the task's observation")
-        width = math.prod(spaces.observation_shape)
-        whole = self._keys.get("observation") or [key for key in _WHOLE if key in self._columns][:1]
-        if spaces.structure and not whole:
-            return self._rows(spaces.structure, "", spaces.images)
-        if spaces.images and not spaces.structure:
-            frames = [key for key in self.observed_keys() if len(self._columns[key].shape) > 2]
-            if len(keys := self._keys.get(WHOLE_IMAGE) or whole or frames) != 1:
-                raise self._missing("observation")
-            return self._frames(keys[0], spaces.observation_shape)
-        flat = self._joined(whole or self._by_width(width), width, "observations")
-        return list(flat.reshape(-1, *spaces.observation_shape))
-
-    def _by_width(self, width: int) -> list[str]:
-        widths = {key: math.prod(self._columns[key].shape[1:]) for key in self.observed_keys()}
-        lerobots: list[str] = [key for key in ("observation.state", "observation.environment_state") if key in widths]
-        fitting = [key for key in widths if widths[key] == width or len(widths) == 1]
-        if len(fitting) != 1 and sum(map(widths.__getitem__, lerobots)) != width:
-            raise self._missing("observation", f" of {width} numbers")
-        return fitting if len(fitting) == 1 else lerobots
-
-    def _rows(self, structure: dict[str, Any], name: str, images: Sequence[str]) -> list[Any]:
-        ((kind, value),) = structure.items()
-        if kind in ("dict", "tuple"):
-            parts = dict(value if kind == "dict" else enumerate(value))
-            columns = [self._rows(part, f"{name}/{key}".lstrip("/"), images) for key, part in parts.items()]
-            if len(set(map(len, columns))) > 1:
-                raise ValueError(f"the parts of its observations have unlike lengths: {list(map(len, columns))}")
-            return [dict(zip(parts, row, strict=True)) if kind == "dict" else row for row in zip(*columns, strict=True)]
-        usual = [prefix + name for prefix in _PREFIXES if prefix + name in self._columns]
-        if not (keys := self._keys.get(name) or usual[:1]):
-            raise self._missing(name)
-        if name in images and len(keys) == 1:
-            return self._frames(keys[0], tuple(value))
-        shape = value if kind == "box" else np.shape(value[0])
-        column = self._joined(keys, math.prod(shape), f"part '{name}'").reshape(-1, *shape)
-        return list(column if kind == "box" else column.astype(int))
-
-    def _frames(self, key: str, shape: Shape) -> list[np.ndarray]:
-        """As the task has them, whether the file's channels come first or last, and are bytes or run from 0 to 1."""
-        frames = self._numbers(key)
-        if frames.dtype != np.uint8:
-            if frames.min() < 0 or frames.max() > 255:
-                raise ValueError(f"'{key}' has values outside 0 to 255, so it holds no images")
-            frames = np.rint(frames * (255 if frames.dtype.kind == "f" and frames.max() <= 1 else 1)).astype(np.uint8)
-        if frames.ndim == 2 and frames.shape[1] == math.prod(shape):
-            return list(frames.reshape(-1, *shape))
-        for turned in (frames, np.moveaxis(frames, -1, -3), np.moveaxis(frames, -3, -1)) if frames.ndim > 2 else ():
-            if turned.shape[1:] == shape:
-                return list(turned)
-        raise ValueError(f"'{key}' has frames of shape {list(frames.shape[1:])}, and the task's have {list(shape)}")
-
-    def _joined(self, keys: list[str], width: int | None, what: str) -> np.ndarray:
-        columns = [np.atleast_1d(self._numbers(key)) for key in keys]
-        joined = np.concatenate([one.reshape(len(one), math.prod(one.shape[1:])) for one in columns], axis=1)
-        if width not in (None, joined.shape[1]):
-            raise ValueError(
-                f"{' and '.join(keys)} has {joined.shape[1]} numbers a step, and the task's {what} {width}"
-            )
-        return joined
-
-    def _numbers(self, key: str) -> np.ndarray:
-        if key not in self._columns:
-            key = next((prefix + key for prefix in _PREFIXES if prefix + key in self._columns), key)
-        if key not in self._columns:
-            raise ValueError(f"it has no key '{key}'. It has {self._listing()}")
-        if (values := np.asarray(self._columns[key])).dtype.kind not in "biuf":
-            raise ValueError(f"'{key}' holds no numbers")
-        if key.startswith("obs/") and f"next_{key}" in self._columns:  # robomimic's last observation
-            values = np.concatenate([values, self._columns[f"next_{key}"][-1:]])
-        if values.dtype.kind == "f" and len(bad := np.argwhere(~np.isfinite(np.atleast_1d(values)))):
-            raise ValueError(f"'{key}' is NaN or infinite at step {bad[0][0]}")
+def _read_by_step(columns: Columns, key: str, role: str, steps: int) -> np.ndarray:
+    """Read a reward or a flag for each step. A first value that belongs to the reset is left out."""
+    values = read_joined(columns, [key]).astype(float).ravel()
+    if len(values) == 1 and role == "expert":
+        values = values.repeat(steps)
+    elif len(values) == 1 and role != "rewards":  # one flag for the whole episode is that of its last step
+        values = np.append(np.zeros(steps - 1), values)
+    if len(values) not in (steps, steps + 1):
+        raise ValueError(f"'{key}' has {len(values)} values for {steps} actions")
+    values = values[-steps:]
+    if role == "rewards":
         return values
+    if len(others := values[(values != 0) & (values != 1)]) and role != "done":
+        raise ValueError(
+            f"'{key}' holds {others[0]:g}, and a flag must be true or false. "
+            f"Name another column, or none, as in keys: {{{role}: []}}"
+        )
+    return values > 0
 
-    def _missing(self, role: str, size: str = "") -> ValueError:
-        advice = f"Say which, as in keys: {{{role}: KEY}}, or {{{role}: [KEY, KEY]}} to join several"
-        return ValueError(f"it has no key for '{role}'{size}. It has {self._listing()}. {advice}")
 
-    def _listing(self) -> str:
-        return ", ".join(f"{key} {list(np.shape(column))}" for key, column in self._columns.items())
+def _read_observations(
+    columns: Columns, keys: Keys, steps: int, observed: Observed
+) -> tuple[dict[str, np.ndarray], bool]:
+    """Read each observation key with one more row than there are steps. Also return whether that last row is real."""
+    arrays, has_last = {}, True
+    for name, joined in keys.items():
+        values = read_joined(columns, joined)
+        if len(values) not in (steps, steps + 1):
+            raise ValueError(
+                f"'{joined[0]}' has {len(values)} observations for {steps} actions, and needs as many or one more"
+            )
+        if observed == "after":
+            values = values[:steps]
+        elif len(values) == steps:
+            full_names = (key if key in columns else find_column(columns, key) for key in joined)
+            later = [found for key in full_names if (found := next_column(columns, str(key)))]
+            is_stated = len(later) == len(joined)
+            last = read_joined(columns, later, slice(steps - 1, steps)) if is_stated else values[-1:]
+            values = np.concatenate([values, last])
+            has_last &= is_stated
+        arrays[name] = values
+    return arrays, has_last
+
+
+def _list_columns(columns: Columns) -> str:
+    return ", ".join(f"{key} {list(column.shape)}" for key, column in columns.items())

@@ -1,4 +1,4 @@
-"""A config's `demonstrations`, read and checked, as chunks for replay."""
+"""Reads a config's `demonstrations`, from files and from scripted experts, into chunks for replay."""
 
 import hashlib
 import logging
@@ -6,15 +6,13 @@ import zlib
 from collections import Counter
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from contextlib import closing
-from pathlib import Path
 
 import numpy as np
 from msgspec.structs import replace
 
 from mtsac.acting.rollout import Rollout, record_episode
-from mtsac.datasets.columns import Reading
-from mtsac.datasets.completing import Target, check_units, takes_rewards_from_file, whole_episode, without_idle_start
-from mtsac.datasets.readers import Dataset, require_datasets
+from mtsac.datasets.fitting import Target, fit_episodes
+from mtsac.datasets.selection import select_episodes, tasks_for
 from mtsac.envs.pool import EnvPool
 from mtsac.envs.probe import TaskTraits
 from mtsac.envs.starts import fingerprint
@@ -29,17 +27,18 @@ from mtsac.records.spec import PolicySpec
 from mtsac.replay.episodes import trajectories_of
 from mtsac.replay.hindsight import Recorded
 from mtsac.settings.schema import Config, Source
-from mtsac.spaces import trees
 from mtsac.spaces.features import unpacked
-from mtsac.store.files import file_name
 
 log = logging.getLogger(__name__)
 
-_TRIES = 10  # of a scripted expert, for each episode that it is to show
+_TRIES = 10  # that a scripted expert has for each demonstration
 
 
 class Demonstrations:
-    """`chunks` pairs each episode's own steps with those in hindsight."""
+    """All demonstrations of a run. Episodes are read one at a time, and only their rows for replay are kept.
+
+    `chunks` pairs each episode's own steps with the steps that hindsight makes from them.
+    """
 
     def __init__(
         self, config: Config, spec: PolicySpec, traits: Mapping[str, TaskTraits], rules: Mapping[int, GoalRule]
@@ -53,102 +52,83 @@ class Demonstrations:
         self._rng = np.random.default_rng(config.seed)
         with closing(EnvPool(config)) as self._pool:
             for source in config.demonstrations:
-                self._take(source)
+                self._add_source(source)
 
     def keep_only(self, tasks: Collection[int]) -> None:
+        """Drop the demonstrations of all other tasks."""
         self.chunks = [chunk for chunk in self.chunks if chunk[0].tasks[0] in tasks]
         self.rows = Counter({task: self.rows[task] for task in tasks})
 
-    def _take(self, source: Source) -> None:
-        digest, episodes, steps, failed, labels = hashlib.sha256(), 0, 0, 0, 0
+    def _add_source(self, source: Source) -> None:
+        """Add the episodes of one entry, and note their counts and hashes for the run's checkpoints."""
+        digest, labels = hashlib.sha256(), 0
+        episodes = steps = failed = expert_steps = 0
         self._starts, self._paid_by_file = set[str](), set[int]()  # which `_read` fills
         for task, episode in self._scripted(source) if source.scripted else self._read(source):
-            labels = zlib.crc32(repr((episode.terminated, episode.success)).encode(), labels)
-            pays_at_decisions = self._pool.suite_of[task].pays_at_decisions
-            pieces = trajectories_of(episode, self._spec, self._config.sac.discount, pays_at_decisions)
-            real = Trajectories.chain([trajectories for _, trajectories in pieces])
-            assert real, "an episode has at least one step"
-            imagined = self._in_hindsight(task, episode, real)
-            self.chunks.append((real, self._joined(imagined) if imagined else None))
-            self.rows[task] += len(real.rewards) + len(imagined)
-            digest.update(self._config.task_names[task].encode())
+            real = self._add_episode(task, episode)
+            digest.update(episode.task.encode())
             for array in (unpacked(real.numbers, real.pixels), real.actions, real.rewards):
-                digest.update(array.tobytes())
-            episodes, steps, failed = episodes + 1, steps + len(episode.actions), failed + (episode.success is False)
+                digest.update(np.ascontiguousarray(array).data)
+            labels = zlib.crc32(repr((episode.terminated, episode.success)).encode(), labels)
+            episodes += 1
+            steps += len(episode)
+            failed += episode.success is False
+            expert_steps += int(episode.expert.sum())
         if not episodes:
             raise InputError(
-                f"{source.path} has no episodes." if source.path else "the scripted experts never succeed."
+                f"{source.path} has no episodes to use." if source.path else "the scripted experts never succeed."
             )
         given = Assistance("scripted", episodes, steps, digest.hexdigest())
         if not source.scripted:
             given = replace(given, kind="files", labels=f"{labels:08x}", starts=" ".join(sorted(self._starts)))
         self.given.append(given)
         self.with_own_rewards[given.digest] = self._paid_by_file
-        log.info(
-            f"{source.path or 'experts'}: {self.given[-1].describe()}" + f", of which {failed} fail" * bool(failed)
-        )
+        summary = given.describe() + (f", of which {failed} fail" if failed else "")
+        if expert_steps < steps:
+            summary += f". {expert_steps:,} steps are an expert's"
+        log.info(f"{source.path or 'experts'}: {summary}")
 
-    def _joined(self, trajectories: list[Trajectory]) -> Trajectories:
-        return Trajectories.join(trajectories, self._spec.byte_size)
+    def _add_episode(self, task: int, episode: Episode) -> Trajectories:
+        """Add an episode's chunk, and return the episode's own steps."""
+        pays_at_decisions = self._pool.suite_of[task].pays_at_decisions
+        pieces = trajectories_of(episode, self._spec, self._config.sac.discount, pays_at_decisions)
+        real = Trajectories.chain([trajectories for _, trajectories in pieces])
+        assert real, "an episode has at least one step"
+        relabelled = self._relabel(task, episode, real)
+        self.chunks.append((real, Trajectories.join(relabelled, self._spec.byte_size) if relabelled else None))
+        self.rows[task] += len(real.rewards) + len(relabelled)
+        return real
 
-    def _recorded(self, task: int) -> Recorded | None:
+    def _relabeler(self, task: int) -> Recorded | None:
         rule = self._rules.get(task)
         return Recorded(self._pool.relabeler(task, rule.batched), rule, self._spec, task) if rule else None
 
-    def _in_hindsight(self, task: int, episode: Episode, real: Trajectories) -> list[Trajectory]:
-        recorded = self._recorded(task)
-        with plugins.blamed(f"hindsight fails on a demonstration of task '{self._config.task_names[task]}'"):
-            found = recorded.relabel(episode, real.actions, self._config.sac.hindsight, self._rng) if recorded else []
-        # A step on the way to a goal that it went on to reach shows how to get there.
-        return [replace(one, demonstrated=np.full(1, one.solved and episode.expert.all())) for one in found]
+    def _relabel(self, task: int, episode: Episode, real: Trajectories) -> list[Trajectory]:
+        """Return the steps that hindsight makes from an episode. There are none for a task without goals."""
+        relabeler = self._relabeler(task)
+        if not relabeler:
+            return []
+        with plugins.blamed(f"hindsight fails on a demonstration of task '{episode.task}'"):
+            relabelled = relabeler.relabel(episode, real.actions, self._config.sac.hindsight, self._rng)
+        # An expert's step towards a goal that the episode went on to reach shows how to get there.
+        return [replace(step, demonstrated=np.full(1, step.solved and episode.expert.all())) for step in relabelled]
 
     def _read(self, source: Source) -> Iterator[tuple[int, Episode]]:
-        for task, dataset in self._matched(source):
-            entry, recorded, largest = self._config.tasks[task], self._recorded(task), np.zeros(self._spec.action_size)
-            target = Target(entry, self._spec.spaces.of(task), self._traits[entry.name], recorded and recorded.rewards)
-            where = str(dataset.path)
-            try:
-                for where, columns in dataset.episodes():  # noqa: B007
-                    episode = whole_episode(reading := Reading(columns, source.keys), target)
-                    self._starts.add(fingerprint(self._spec.features(task)(trees.take_rows(episode.observations, 0))))
-                    if takes_rewards_from_file(reading, target):
-                        self._paid_by_file.add(task)
-                    yield task, without_idle_start(episode, target)
-                    largest = np.maximum(largest, np.abs(self.chunks[-1][0].actions).max(0))
-                where = str(dataset.path)
-                check_units(largest)
-            except (ValueError, OSError) as error:
-                raise InputError(f"{where}, for task '{entry.name}': {error}.") from None
-
-    def _wanted(self, source: Source) -> list[str]:
-        return [task.name for task in self._config.tasks if task.collect and source.task in (None, task.name)]
-
-    def _matched(self, source: Source) -> list[tuple[int, Dataset]]:
-        found, names = require_datasets(Path(str(source.path)).expanduser()), self._config.task_names
-        wanted = self._wanted(source)
-        known = {spelling: names.index(name) for name in wanted for spelling in (file_name(name, dots=False), name)}
-        if matched := [(known[one.name], one) for one in found if one.name in known]:
-            if others := sorted({one.name for one in found} - known.keys()):
-                log.info(
-                    f"{source.path}: leaving out those of {', '.join(others)}, which match no task that is trained"
-                )
-            return matched
-        held_out = {spelling for name in self._config.held_out for spelling in (file_name(name, dots=False), name)}
-        is_for_another = not source.task and any(one.name in held_out for one in found)
-        if (
-            len(wanted) == 1
-            and not is_for_another
-            and (len(found) == 1 or all(one.format != "Minari" for one in found))
-        ):
-            return [(names.index(wanted[0]), one) for one in found]
-        raise InputError(
-            f"{source.path} holds episodes of {', '.join(sorted({one.name for one in found}))}, which is none of "
-            f"{', '.join(wanted)}. Name one dataset and its task, as in {{path: {found[0].path}, task: {wanted[0]}}}."
-        )
+        """Yield the checked episodes of an entry's files, each with the index of its task."""
+        for name, stored in select_episodes(source, self._config):
+            task = self._config.task_names.index(name)
+            relabeler = self._relabeler(task)
+            goal_rewards = relabeler.rewards if relabeler else None
+            target = Target(self._pool, task, self._spec.spaces.of(task), self._traits[name], goal_rewards)
+            for fitted in fit_episodes(stored, source, target):
+                self._starts.add(fingerprint(self._spec.features(task)(fitted.first_observation)))
+                if fitted.has_own_rewards:
+                    self._paid_by_file.add(task)
+                yield task, fitted.episode
 
     def _scripted(self, source: Source) -> Iterator[tuple[int, Episode]]:
-        """Only successes are kept. They start where training episodes do."""
-        tasks = list(map(self._config.task_names.index, self._wanted(source)))
+        """Yield successful episodes of the suites' own experts. They start where training episodes do."""
+        tasks = list(map(self._config.task_names.index, tasks_for(source, self._config)))
         if not (tasks := [task for task in tasks if self._pool.suite_of[task].expert(self._config.tasks[task].id)]):
             raise InputError("'demonstrations' asks for scripted ones, and these tasks' suite has no experts.")
         for task in tasks:
@@ -164,7 +144,7 @@ class Demonstrations:
     def _play(self, task: int) -> Episode | None:
         """Play one episode of the task's scripted expert. Return None if it fails.
 
-        It lasts as long as a training episode, or up to the task's limit while it has not succeeded.
+        The episode is as long as a training episode. Without a success by then, it goes on up to the task's limit.
         """
         suite, config, env = self._pool.suite_of[task], self._config, self._pool.take(task)
         expert, bounds = suite.expert(config.tasks[task].id), self._spec.spaces.tasks[task]
@@ -201,21 +181,21 @@ def read_again(
 ) -> Demonstrations | None:
     """Read the demonstrations of tasks that have changed, to take the place of those that replay has.
 
-    A file that is as it was still holds the old task's rewards. Such a task keeps its rows, only to be imitated.
+    An unchanged file still holds the old task's rewards. Such a task keeps its rows, only to be imitated.
     """
     if not config.demonstrations:
         return None
     try:
-        shown = Demonstrations(config, spec, traits, rules)
+        demonstrations = Demonstrations(config, spec, traits, rules)
     except InputError as error:
         log.warning(f"the changed tasks' demonstrations are only imitated from now on, without their rewards: {error}")
         return None
-    outdated = {task for given in earlier for task in shown.with_own_rewards.get(given.digest, ())}
-    outdated |= {task for task, rows in shown.rows.items() if 2 * rows > config.sac.replay_size}
+    outdated = {task for given in earlier for task in demonstrations.with_own_rewards.get(given.digest, ())}
+    outdated |= {task for task, rows in demonstrations.rows.items() if 2 * rows > config.sac.replay_size}
     for task in sorted(outdated.intersection(changed)):
         log.info(
             f"the demonstrations of '{config.task_names[task]}' are only imitated from now on, "
             "since the rewards in their files are from before the task changed"
         )
-    shown.keep_only(set(changed) - outdated)
-    return shown
+    demonstrations.keep_only(set(changed) - outdated)
+    return demonstrations

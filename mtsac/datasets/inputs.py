@@ -53,6 +53,6 @@ def _hash_datasets(path: Path) -> str:
 def _files_of(dataset: Dataset) -> list[Path]:
     if dataset.path.is_file():
         return [dataset.path]
-    found = dataset.path.glob("*.[nN][pP][zZ]") if dataset.format == ".npz" else dataset.path.rglob("*")
+    found = dataset.path.glob("*.[nN][pP][zZ]") if dataset.kind == ".npz" else dataset.path.rglob("*")
     visible = (file for file in found if not any(part[0] == "." for part in file.relative_to(dataset.path).parts))
     return sorted(filter(Path.is_file, visible))

@@ -1,10 +1,10 @@
-"""LeRobot's datasets. Version 2 has files for each episode, and version 3 many episodes in each file."""
+"""Reads LeRobot's datasets. Version 2 has files for each episode, and version 3 has many episodes in each file."""
 
 import functools
-import io
-import itertools
-from collections.abc import Callable, Iterator
-from dataclasses import dataclass
+import json
+import math
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -12,77 +12,228 @@ import numpy as np
 import pyarrow as pa
 from pyarrow import parquet
 
-from mtsac.errors import first_line, require_extra
+from mtsac.datasets.columns import Column, Contents
+from mtsac.datasets.pictures import Video, decode_pictures
+from mtsac.datasets.stored import (
+    Listing,
+    StoredEpisode,
+    describe_missing,
+    read_json,
+    reading,
+    success_label,
+    visible_files,
+)
+
+_NUMERIC_TYPES = "bool", "int", "uint", "float", "double"  # how their names begin
+_DEEPEST_CODE = 4095  # a depth video has 12 bits
 
 
-@dataclass
-class Frames:
-    """One camera's in one episode. They are decoded only if they are read."""
-
-    key: str
-    shape: tuple[int, ...]
-    decode: Callable[[], Iterator[np.ndarray]]
-
-    def __array__(self, dtype: object = None, copy: object = None) -> np.ndarray:
-        key, count = self.key, self.shape[0]
-        require_extra("reading LeRobot's frames", "av", "lerobot")
-        try:
-            frames = list(itertools.islice(self.decode(), count))
-        except Exception as error:
-            raise ValueError(f"cannot decode the frames of '{key}' ({first_line(error)})") from None
-        if len(frames) < count:
-            raise ValueError(f"'{key}' has {len(frames)} frames for {count} steps")
-        return np.stack(frames)
+def list_lerobot(path: Path) -> Listing:
+    """List the episodes of the dataset whose folder has `meta/info.json`."""
+    return _Dataset(path).list_episodes()
 
 
-def episodes(path: Path, info: dict[str, Any]) -> Iterator[tuple[str, dict[str, Any]]]:
-    features = {name: feature for name, feature in info["features"].items() if feature["dtype"] != "string"}
-    index = (parquet.read_table(file).to_pylist() for file in sorted(path.glob("meta/episodes/*/*.parquet")))
-    facts = {row["episode_index"]: row for rows in index for row in rows}
-    for file in sorted(path.glob("data/*/*.parquet")):
-        table = parquet.read_table(file, columns=[name for name, one in features.items() if one["dtype"] != "video"])
-        numbers = {
-            name: _array(table[name], feature["shape"])
-            for name, feature in features.items()
-            if feature["dtype"] not in ("image", "video")
-        }
-        owner = numbers["episode_index"].ravel()
-        for rows in np.split(np.arange(len(owner)), np.flatnonzero(np.diff(owner)) + 1):
-            episode, columns = int(owner[rows[0]]), dict[str, Any]()
-            for name, feature in features.items():
-                if name in numbers:
-                    columns[name] = numbers[name][rows]
-                    continue
-                if feature["dtype"] == "image":
-                    decode = functools.partial(_pictures, table[name].slice(rows[0], len(rows)))
-                else:
-                    decode = functools.partial(_video, path, info, name, episode, facts.get(episode, {}))
-                columns[name] = Frames(name, (len(rows), *feature["shape"]), decode)
-            yield f"episode {episode}", columns
+class _Dataset:
+    """A dataset's description. It also keeps the latest table and videos, which the next episode is likely to need."""
+
+    def __init__(self, path: Path) -> None:
+        self._path = path
+        self._info = read_json(path / "meta" / "info.json")
+        if "features" not in self._info:
+            raise ValueError("its meta/info.json lists no features, so it is older than LeRobot's version 2.0")
+        self._features: dict[str, dict[str, Any]] = self._info["features"]
+        self._fps = float(self._info.get("fps") or 0) or None
+        self._described = {row["episode_index"]: row for row in self._read_episode_index()}
+        self._task_names = self._read_task_names()
+        self._latest_file: Path | None = None
+        self._latest_columns: dict[str, Any] = {}
+        self._videos: dict[str, Video] = {}  # by camera
+
+    def list_episodes(self) -> Listing:
+        found: dict[int, StoredEpisode] = {}
+        for file in visible_files(self._path, "data/**/*.parquet"):
+            with reading(file):
+                for number, episode in self._list_file(file):
+                    if number in found:
+                        raise ValueError(f"it has rows of episode {number}, and so has another file")
+                    found[number] = episode
+        return Listing("LeRobot", [found[number] for number in sorted(found)], self._describe_missing(found))
+
+    def _list_file(self, file: Path) -> Iterator[tuple[int, StoredEpisode]]:
+        with parquet.ParquetFile(file) as opened:
+            stored_keys = frozenset(opened.schema_arrow.names)
+            wanted = [key for key in ("episode_index", "frame_index", "task_index") if key in stored_keys]
+            table = opened.read(wanted, use_threads=False)
+        if "episode_index" not in wanted:
+            raise ValueError("it has no column 'episode_index'")
+        counters = {key: _as_array(table[key]).ravel() for key in wanted}
+        numbers = counters["episode_index"]
+        order = np.lexsort((counters.get("frame_index", np.arange(len(numbers))), numbers))
+        for rows in np.split(order, np.flatnonzero(np.diff(numbers[order])) + 1) if len(order) else ():
+            number = int(numbers[rows[0]])
+            described = self._described.get(number, {})
+            indices = dict.fromkeys(counters["task_index"][rows].tolist()) if "task_index" in counters else {}
+            tasks = [self._task_names.get(index, f"task_index {index}") for index in indices]
+            tasks = tasks or described.get("tasks") or [""]
+            yield (
+                number,
+                StoredEpisode(
+                    id=f"episode {number}",
+                    where=f"{self._path}, episode {number}",
+                    task=tasks[0],
+                    subsets=(*tasks[1:], *self._splits_of(number)),
+                    rows=len(rows),
+                    fps=self._fps,
+                    success=success_label(described),
+                    open=functools.partial(self._open, file, stored_keys, number, rows),
+                ),
+            )
+
+    def _describe_missing(self, found: dict[int, StoredEpisode]) -> str | None:
+        steps = sum(episode.rows for episode in found.values())
+        problems = [
+            describe_missing(len(found), self._info.get("total_episodes"), "episodes", "meta/info.json"),
+            describe_missing(len(found), len(self._described), "episodes", "meta/episodes"),
+            *(
+                describe_missing(found[number].rows, row.get("length"), f"rows of episode {number}", "meta/episodes")
+                for number, row in self._described.items()
+                if number in found
+            ),
+            describe_missing(steps, self._info.get("total_frames"), "frames", "meta/info.json"),
+        ]
+        return next(filter(None, problems), None)
+
+    def _splits_of(self, number: int) -> Iterator[str]:
+        """Yield the names of the splits that have this episode. A split looks like "train": "0:50"."""
+        for name, span in (self._info.get("splits") or {}).items():
+            first, _, stop = str(span).partition(":")
+            if first.isdigit() and stop.isdigit() and int(first) <= number < int(stop):
+                yield name
+
+    def _read_episode_index(self) -> Iterator[dict[str, Any]]:
+        yield from _read_json_lines(self._path / "meta" / "episodes.jsonl")
+        for file in visible_files(self._path, "meta/episodes/**/*.parquet"):
+            with reading(file), parquet.ParquetFile(file) as opened:
+                wanted = [key for key in opened.schema_arrow.names if not key.startswith("stats/")]
+                rows = opened.read(wanted).to_pylist()
+            yield from rows
+
+    def _read_task_names(self) -> dict[int, str]:
+        rows = _read_json_lines(self._path / "meta" / "tasks.jsonl")
+        if (file := self._path / "meta" / "tasks.parquet").is_file():
+            with reading(file), parquet.ParquetFile(file) as opened:
+                rows = opened.read().to_pylist()
+        # Version 3 saves the names as the index of a pandas table.
+        return {row["task_index"]: str(row.get("task", row.get("__index_level_0__"))) for row in rows}
+
+    @contextmanager
+    def _open(self, file: Path, stored_keys: frozenset[str], number: int, rows: np.ndarray) -> Iterator[Contents]:
+        def read(key: str, some: slice) -> np.ndarray:
+            kind = self._features[key]["dtype"]
+            if kind == "video":
+                times = self._read_times(file, stored_keys, rows)
+                return self._decode_video(key, number, times, some)
+            if kind == "image":
+                pictures = self._column(file, key).take(rows[some]).to_pylist()
+                return decode_pictures([self._picture_bytes(picture) for picture in pictures])
+            return np.asarray(self._column(file, key)[rows[some]])
+
+        columns = {}
+        for key, feature in self._features.items():
+            if key in stored_keys or feature["dtype"] == "video":
+                is_numeric = feature["dtype"].startswith((*_NUMERIC_TYPES, "image", "video"))
+                shape = (len(rows), *(feature.get("shape") or ()))
+                columns[key] = Column(shape, functools.partial(read, key), is_numeric)
+        yield Contents(columns)
+
+    def _column(self, file: Path, key: str) -> Any:
+        """Read one column of a whole file: pictures as they are stored, and numbers as an array."""
+        if file != self._latest_file:
+            self._latest_file, self._latest_columns = file, {}
+        if key not in self._latest_columns:
+            with parquet.ParquetFile(file) as opened:
+                column = opened.read([key], use_threads=False)[key]
+            feature = self._features.get(key, {})
+            if feature.get("dtype") == "image":
+                self._latest_columns[key] = column.combine_chunks()
+            else:
+                values, shape = _as_array(column), feature.get("shape") or [1]
+                if values.size != len(column) * math.prod(shape):
+                    raise ValueError(
+                        f"the rows of '{key}' do not all have the shape {shape} that meta/info.json states"
+                    )
+                self._latest_columns[key] = values.reshape(len(column), *shape)
+        return self._latest_columns[key]
+
+    def _read_times(self, file: Path, stored_keys: frozenset[str], rows: np.ndarray) -> np.ndarray:
+        """Return each row's time in seconds since the start of its episode."""
+        if not self._fps:
+            raise ValueError("meta/info.json states no fps, so the frames of its videos cannot be found")
+        if "timestamp" in stored_keys:
+            return np.asarray(self._column(file, "timestamp")[rows], float).ravel()
+        return np.arange(len(rows)) / self._fps
+
+    def _picture_bytes(self, picture: dict[str, Any]) -> bytes:
+        return bytes(picture["bytes"] or self._inside(picture["path"]).read_bytes())
+
+    def _decode_video(self, key: str, number: int, times: np.ndarray, some: slice) -> np.ndarray:
+        assert self._fps, "reading the times has checked that"
+        described = self._described.get(number, {})
+        start = described.get(f"videos/{key}/from_timestamp", 0.0)
+        stop = described.get(f"videos/{key}/to_timestamp", math.inf)
+        half_a_step = 0.5 / self._fps
+        if (np.diff(times) <= 0).any():
+            raise ValueError(f"its timestamps do not rise, so the frames of '{key}' cannot be found")
+        if start + times[-1] > stop - half_a_step:  # the frames from there on belong to the next episode
+            raise ValueError(f"'{key}' has {round((stop - start) * self._fps)} frames for {len(times)} steps")
+        place = {name: described.get(f"videos/{key}/{name}") for name in ("chunk_index", "file_index")}
+        place |= {"episode_index": number, "episode_chunk": number // self._info.get("chunks_size", 1000)}
+        path = self._inside(self._info["video_path"].format(video_key=key, **place))
+        if key not in self._videos or self._videos[key].path != path:
+            self._videos[key] = Video(path)
+        feature = self._features[key]
+        facts = {name.removeprefix("video."): value for name, value in (feature.get("info") or {}).items()}
+        is_grey = 1 in (feature["shape"][0], feature["shape"][-1]) or len(feature["shape"]) == 2
+        is_depth = facts.get("is_depth_map") and is_grey
+        pixel_format = "gray12le" if is_depth else "gray" if is_grey else "rgb24"
+        frames = self._videos[key].frames_at(start + times[some], half_a_step, pixel_format)
+        return _as_distances(frames, key, facts) if is_depth else frames
+
+    def _inside(self, name: str) -> Path:
+        """Return the file that the dataset names. Refuse a name that leads out of the dataset's folder."""
+        if Path(name).is_absolute() or ".." in Path(name).parts:
+            raise ValueError(f"it names the file {name}, which is outside its folder")
+        if not (self._path / name).is_file():
+            raise ValueError(f"the file {name}, with frames of a camera, is missing. Download it again")
+        return self._path / name
 
 
-def _array(column: Any, shape: list[int]) -> np.ndarray:
+def _as_distances(codes: np.ndarray, key: str, facts: dict[str, Any]) -> np.ndarray:
+    """Turn a depth video's codes into the unit that was recorded: whole millimetres, or metres.
+
+    The codes are evenly spaced between two distances in metres, or between the logarithms of those plus a shift.
+    """
+    if not {"depth_min", "depth_max", "use_log"} <= facts.keys():
+        raise ValueError(f"'{key}' is a depth video, and meta/info.json does not say which distances its values mean")
+    nearest, farthest = float(facts["depth_min"]), float(facts["depth_max"])
+    if facts["use_log"]:
+        shift = float(facts["shift"])
+        metres = np.geomspace(nearest + shift, farthest + shift, _DEEPEST_CODE + 1) - shift
+    else:
+        metres = np.linspace(nearest, farthest, _DEEPEST_CODE + 1)
+    if facts.get("depth_unit") == "m":
+        return np.asarray(metres.astype(np.float32)[codes])
+    return np.asarray(np.rint(1000 * metres).clip(0, 2**16 - 1).astype(np.uint16)[codes])
+
+
+def _as_array(column: Any) -> np.ndarray:
+    """Return all numbers in a column of numbers, or of nested lists of numbers, as one flat array."""
     values = column.combine_chunks()
     while pa.types.is_nested(values.type) or isinstance(values, pa.ExtensionArray):
         values = values.storage if isinstance(values, pa.ExtensionArray) else values.flatten()
-    return np.reshape(values.to_numpy(zero_copy_only=False), (len(column), *shape))
+    return np.asarray(values.to_numpy(zero_copy_only=False))
 
 
-def _pictures(column: Any) -> Iterator[np.ndarray]:
-    from PIL import Image
-
-    return (np.atleast_3d(np.asarray(Image.open(io.BytesIO(one["bytes"])))) for one in column.to_pylist())
-
-
-def _video(path: Path, info: dict[str, Any], key: str, episode: int, facts: dict[str, Any]) -> Iterator[np.ndarray]:
-    import av
-
-    place = {name: facts.get(f"videos/{key}/{name}") for name in ("chunk_index", "file_index")}
-    place |= {"video_key": key, "episode_index": episode, "episode_chunk": episode // info["chunks_size"]}
-    start = facts.get(f"videos/{key}/from_timestamp", 0.0) - 0.5 / info["fps"]
-    # Opened here, or a name in the dataset could make FFmpeg fetch an address.
-    with (path / info["video_path"].format(**place)).open("rb") as file, av.open(file, format="mp4") as video:
-        video.seek(max(int(start * av.time_base), 0))
-        for frame in video.decode(video=0):
-            if frame.time >= start:
-                yield frame.to_ndarray(format="rgb24")
+def _read_json_lines(file: Path) -> list[dict[str, Any]]:
+    with reading(file):
+        return [json.loads(line) for line in file.read_bytes().splitlines() if line.strip()] if file.is_file() else []

@@ -1,140 +1,146 @@
-"""One reader for each format. Each gives an episode's columns under its file's names, and unpickles nothing."""
+"""Finds the datasets under a path, and reads their episodes with no task at hand. Nothing is ever unpickled."""
 
-import json
+import dataclasses
+import itertools
 import logging
-import re
-from collections.abc import Callable, Iterator, Mapping
+import os
+from collections.abc import Iterable, Iterator
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Literal, NamedTuple
 
-import numpy as np
-
-from mtsac.errors import InputError, MtsacError, first_line, require_extra
+from mtsac.datasets import npz
+from mtsac.datasets.stored import DamagedEpisode, Listing, StoredEpisode, read_json, reading, visible_files
+from mtsac.errors import InputError, require_extra
+from mtsac.records.episode import Episode
 
 log = logging.getLogger(__name__)
 
-Columns = dict[str, Any]  # arrays, or what `np.asarray` reads them from
-Episodes = Iterator[tuple[str, Columns]]
+Kind = Literal["run", "Minari", "LeRobot", "HDF5", ".npz"]
+_KIND_BY_SUFFIX: dict[str, Kind] = {".npz": ".npz", ".hdf5": "HDF5", ".h5": "HDF5"}
 _DEPTH = 4  # of the folders that are searched
 
 
 class Dataset(NamedTuple):
-    path: Path
-    format: str
-    name: str  # of its task, as far as it says
-    reader: Callable[[Path], Episodes]
+    """A file or a folder in one of the formats."""
 
-    def episodes(self) -> Episodes:
-        """Each with where it is. Its columns can be read until the next is taken."""
-        try:
-            for where, columns in self.reader(self.path):
-                yield f"{self.path}, {where}", columns
-        except (MtsacError, MemoryError):
-            raise
-        except Exception as error:  # a damaged file can surface as nearly anything in these libraries
-            raise InputError(f"{self.path}: cannot read it as {self.format} ({first_line(error)}).") from None
+    path: Path
+    kind: Kind
+    name: str  # by which it is matched to a task
+
+    def list_episodes(self) -> Listing:
+        """List the dataset's episodes. An episode whose file names no task takes the dataset's name."""
+        with reading(self.path):
+            listing = self._list_by_kind()
+        named = [
+            dataclasses.replace(episode, task=episode.task or self.name, states_task=bool(episode.task))
+            for episode in listing.episodes
+        ]
+        return listing._replace(episodes=named)
+
+    def _list_by_kind(self) -> Listing:
+        """Import only the reader that is needed, since HDF5 and Parquet are slow to load."""
+        if self.kind == "run":
+            from mtsac.datasets.run_episodes import list_run_episodes
+
+            return list_run_episodes(self.path)
+        if self.kind == "Minari":
+            from mtsac.datasets.minari_reader import list_minari
+
+            return list_minari(self.path)
+        if self.kind == "LeRobot":
+            require_extra("a LeRobot dataset", "pyarrow", "lerobot")
+            from mtsac.datasets.lerobot import list_lerobot
+
+            return list_lerobot(self.path)
+        if self.kind == "HDF5":
+            from mtsac.datasets.hdf5_layouts import list_hdf5
+
+            return list_hdf5(self.path)
+        return npz.list_npz(self.path)
+
+
+def read_episodes(path: str | os.PathLike[str], *, images: bool = True, partial: bool = False) -> Iterator[Episode]:
+    """Yield the episodes of a dataset, of a run folder, or of all datasets in a folder. Dropped ones are left out.
+
+    Episodes are read one at a time, and always in the same order. Without `images`, no camera's frames are decoded.
+    A dataset that lacks episodes which it counts is refused, unless `partial` is true.
+    """
+    return _load_each(open_episodes(path, partial), images)
+
+
+def open_episodes(path: str | os.PathLike[str], partial: bool = False) -> list[StoredEpisode]:
+    """List all episodes under a path, including dropped ones. An episode's `index` is its place in the list."""
+    return [episode for _, episode in number_episodes(require_datasets(Path(path).expanduser()), partial)]
+
+
+def number_episodes(datasets: Iterable[Dataset], partial: bool) -> list[tuple[Dataset, StoredEpisode]]:
+    """List the episodes of these datasets, each with its dataset, and give them their indices."""
+    found: list[tuple[Dataset, StoredEpisode]] = []
+    for _, group in itertools.groupby(datasets, _run_or_path):
+        pairs = [(dataset, episode) for dataset in group for episode in _complete_episodes(dataset, partial)]
+        # A run has a dataset for each task. In order of arrival, a new episode changes no earlier index.
+        found += sorted(pairs, key=lambda pair: pair[1].arrival or 0)
+    return [(dataset, dataclasses.replace(episode, index=index)) for index, (dataset, episode) in enumerate(found)]
 
 
 def find_datasets(path: Path, depth: int = _DEPTH) -> list[Dataset]:
-    """The one at `path`, or those in the folders below it."""
+    """Return the dataset at `path`, or the datasets in the folders below it."""
     if (path / "data" / "metadata.json").is_file():
         return find_datasets(path / "data")
-    if (path / "metadata.json").is_file() and "data_format" in (facts := _json(path / "metadata.json")):
-        reader = _journal if any(path.glob("[0-9]*-*-*.hdf5")) else _minari
-        return [Dataset(path, "Minari", facts.get("task") or path.absolute().parents[1].name, reader)]
+    if (path / "metadata.json").is_file() and "data_format" in (facts := read_json(path / "metadata.json")):
+        kind: Kind = "run" if any(path.glob("[0-9]*-*-*.hdf5")) else "Minari"
+        return [Dataset(path, kind, facts.get("task") or path.absolute().parents[1].name)]
     if (path / "meta" / "info.json").is_file():
-        return [Dataset(path, "LeRobot", path.name, _lerobot)]
+        return [Dataset(path, "LeRobot", path.absolute().name)]
     if (path / "run.json").exists():
         return find_datasets(path / "episodes")
     if path.is_dir():
-        found = [Dataset(path, ".npz", path.name, _npz)] if _files(path, ".npz") else []
-        children = [child for child in _files(path, "") if depth and (child.is_dir() or child.suffix != ".npz")]
-        return found + [dataset for child in children for dataset in find_datasets(child, depth - 1)]
+        found = [Dataset(path, ".npz", path.absolute().name)] if visible_files(path, npz.PATTERN) else []
+        for child in visible_files(path) if depth else ():
+            if child.suffix.lower() != ".npz":
+                found += find_datasets(child, depth - 1)
+        return found
     if path.name == "main_data.hdf5" and (path.parent / "metadata.json").is_file():
         return find_datasets(path.parent)
-    kinds = {".npz": (".npz", _npz), ".hdf5": ("robomimic", _robomimic), ".h5": ("robomimic", _robomimic)}
-    kind = kinds.get(path.suffix.lower())
-    return [Dataset(path, kind[0], path.stem, kind[1])] if kind and path.exists() else []
+    file_kind = _KIND_BY_SUFFIX.get(path.suffix.lower())
+    return [Dataset(path, file_kind, path.stem)] if file_kind and path.exists() else []
 
 
 def require_datasets(path: Path) -> list[Dataset]:
+    """Return the datasets under a path, and refuse a path that has none."""
     if found := find_datasets(path):
         return found
     if not path.exists():
         raise InputError(f"{path}: there is no such file or folder.")
-    raise InputError(
-        f"{path} holds no Minari, LeRobot, robomimic or .npz dataset. Pickles are never read: they run code."
-    )
+    if (path / "run.json").exists():
+        raise InputError(f"{path} has stored no episodes. A run keeps only those of external tasks and of hardware.")
+    raise InputError(f"{path} holds no Minari, LeRobot, HDF5 or .npz dataset. Pickles are never read: they run code.")
 
 
-def _npz(path: Path) -> Episodes:
-    for file in _files(path, ".npz") if path.is_dir() else [path]:
+def warn_of_damage(error: DamagedEpisode) -> None:
+    log.warning(f"{error} The others are used.")
+
+
+def _load_each(episodes: Iterable[StoredEpisode], images: bool) -> Iterator[Episode]:
+    for episode in episodes:
         try:
-            with np.load(file, allow_pickle=False) as arrays:
-                columns = dict(arrays)
-        except Exception as error:
-            raise InputError(f"{file}: cannot read it as plain arrays ({first_line(error)}).") from None
-        yield file.name, columns
+            if not episode.dropped:
+                yield episode.load(images)
+        except DamagedEpisode as error:
+            warn_of_damage(error)
 
 
-def _minari(path: Path) -> Episodes:
-    from minari.dataset.minari_storage import MinariStorage
-
-    if not {"observation_space", "action_space"} <= _json(path / "metadata.json").keys():
-        raise InputError(f"{path} does not state its spaces, so Minari would run the code that it names to find them.")
-    storage = MinariStorage.read(path)
-    for episode in storage.get_episodes(range(storage.total_episodes)):
-        yield f"episode {episode.pop('id')}", dict(_leaves(episode))
+def _run_or_path(dataset: Dataset) -> Path:
+    return dataset.path.absolute().parents[2] if dataset.kind == "run" else dataset.path
 
 
-def _journal(path: Path) -> Episodes:
-    """Read a run's own episodes file by file, so that a damaged or deleted one costs no other."""
-    from mtsac.datasets.journal_files import DamagedFile, as_recording, list_episodes, read_arrays
-
-    for number, entry in enumerate(list_episodes(path)):
-        try:
-            columns, attributes = read_arrays(path / entry.file_name)
-        except DamagedFile as error:
-            log.warning(f"the episode {path / entry.file_name} is damaged ({error}). The others are used.")
-        else:
-            yield f"episode {number}", columns | {"expert": as_recording(columns, attributes, entry, "").episode.expert}
-
-
-def _robomimic(path: Path) -> Episodes:
-    import h5py
-
-    with h5py.File(path, "r") as file:
-        for name in sorted(file["data"], key=_in_natural_order):
-            yield name, dict(_leaves(file["data"][name]))
-
-
-def _lerobot(path: Path) -> Episodes:
-    require_extra("a LeRobot dataset", "pyarrow", "lerobot")
-    from mtsac.datasets import lerobot
-
-    return lerobot.episodes(path, _json(path / "meta" / "info.json"))
-
-
-def _leaves(value: Any, path: str = "") -> Iterator[tuple[str, Any]]:
-    if isinstance(value, Mapping | tuple):
-        for key, item in value.items() if isinstance(value, Mapping) else enumerate(value):
-            yield from _leaves(item, f"{path}/{key}".lstrip("/"))
-    elif value is not None:
-        yield path, value
-
-
-def _files(folder: Path, suffix: str) -> list[Path]:
-    """Without the hidden ones, such as those that macOS adds to an archive."""
-    found = (path for path in folder.iterdir() if path.name.lower().endswith(suffix) and not path.name.startswith("."))
-    return sorted(found, key=lambda path: _in_natural_order(path.name))
-
-
-def _in_natural_order(name: str) -> str:
-    return re.sub(r"\d+", lambda number: number[0].zfill(12), name)
-
-
-def _json(path: Path) -> dict[str, Any]:
-    try:
-        return dict(json.loads(path.read_bytes()))
-    except (ValueError, TypeError) as error:
-        raise InputError(f"{path}: cannot read it ({error}).") from None
+def _complete_episodes(dataset: Dataset, partial: bool) -> list[StoredEpisode]:
+    listing = dataset.list_episodes()
+    if listing.missing and not partial:
+        raise InputError(
+            f"{dataset.path}: {listing.missing}. Copy or download it again. To use what is there, give its entry in "
+            "'demonstrations' `accept: [missing]`, or pass partial=True in Python."
+        )
+    if listing.missing:
+        log.warning(f"{dataset.path}: {listing.missing}")
+    return listing.episodes

@@ -4,7 +4,7 @@ from typing import Literal
 
 Kind = Literal[
     "suite", "features", "network", "encoder", "algorithm", "objective", "gradient rule", "optimizer", "sampler",
-    "sink", "wrapper", "simulator",
+    "sink", "wrapper", "simulator", "map",
 ]  # fmt: skip
 
 # These Gymnasium wrappers need no --trust-imports, because they write no file and take no code as an argument.
@@ -57,6 +57,7 @@ BUILT_IN: dict[Kind, dict[str, str]] = {
     "sink": {"tensorboard": "mtsac.store.tensorboard:TensorBoard", "wandb": "mtsac.store.wandb:WeightsAndBiases"},
     "wrapper": {f"gymnasium.wrappers:{name}": f"gymnasium.wrappers:{name}" for name in _PLAIN_WRAPPERS.split()},
     "simulator": {},
+    "map": {},
 }
 
 # If a task's entry has no `suite`, one of its keys implies the suite. Failing that, its name does.

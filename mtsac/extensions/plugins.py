@@ -49,6 +49,8 @@ def problem_with_name(kind: Kind, name: str) -> str | None:
         return "must be 'module:Class', as in 'gymnasium.wrappers:TimeLimit'."
     if kind == "simulator":
         return "must be 'module:callable', as in 'envpool:make_gymnasium'."
+    if kind == "map":
+        return "must be 'module:function', as in 'mine:to_radians'."
     return f"must be one of {', '.join(BUILT_IN[kind])}, or 'module:Class'.{suggest(name, BUILT_IN[kind])}"
 
 
@@ -149,5 +151,7 @@ def modules_of_task(task: Task) -> list[str]:
 
 
 def own_modules(config: Config) -> list[str]:
-    """List the user's modules that the tasks and the learner need."""
-    return sorted({*task_modules(config), *modules_of((kind, name) for _, kind, name in named_plugins(config))})
+    """List the user's modules that the tasks, the learner and the demonstrations need."""
+    learner_modules = modules_of((kind, name) for _, kind, name in named_plugins(config))
+    map_modules = modules_of(("map", source.map) for source in config.demonstrations if source.map)
+    return sorted({*task_modules(config), *learner_modules, *map_modules})
