@@ -269,7 +269,7 @@ def test_meta_worlds_experts_succeed_and_the_flag_is_the_only_reward():
 
 def test_memory_grows_in_step_with_a_dataset(tmp_path):
     peaks = []
-    for count in (1, 20, 200):
+    for count in (1, 60, 240):
         folder = saved(
             tmp_path / str(count), *[{"observations": np.ones((51, 100)), "actions": np.ones((50, 1))}] * count
         )
