@@ -1,24 +1,35 @@
 """Tests whether each action of a dataset explains the move after it, or the move before it.
 
 Some recorders store the observation that a step returns beside that step's action. Every row is then off by one. The
-test fits linear models of the move from one row to the next, and compares their errors:
+test fits linear models of the move from one row to the next:
 
-- In a clean dataset the move follows from this row's action, or from an earlier one if the robot's actions are late.
-  The next row's action adds little, because it has not been executed yet.
+- In a clean dataset the move follows from this row's action, or from an earlier action if the robot is late. The next
+  row's action adds little, because it has not been executed yet.
 - In a shifted dataset the next row's action is the move's cause, and the earlier actions add little.
 
-A policy reacts to what it sees, so in a clean dataset the next action can also give away the noise in a move. Such an
-action follows from the next observation alone. The cause of a move does not: it takes both observations to tell it.
+A policy reacts to what it sees, so the next action can give away a move in a clean dataset too. The test therefore
+asks for more. A cause is something new, which the past does not predict. It takes both ends of the move to tell the
+cause, while a reaction follows from the end alone. And a cause pushes the way of the move, while feedback opposes it.
+
+The test errs on the side of the dataset. It finds nothing where actions are so smooth that a shift changes little.
 """
 
 import numpy as np
 
 _LATEST = 4  # so many earlier actions are allowed to explain a move
 _MOST_MEASUREMENTS = 64
-_MOST_VALUES = 100_000  # the number of moves times the measurements and actions in each
-_SPARE_ROWS = 20  # beyond the number of weights, for a fit to say anything
+_MOST_VALUES = 100_000  # the number of moves, times the measurements and actions in each
+_SPARE_MOVES = 20  # beyond four for each weight, for a fit to say anything
+_TYPICAL_SHARE = 0.95  # of the moves. The others have the largest errors, as at contacts, and do not count.
 _NEGLIGIBLE = 1e-3  # an error below this share of the variance counts as none
-_CLEAR = np.log(3)  # an input clearly matters if the squared error is three times as large without it
+_CLEAR = 2  # a factor between two squared errors
+_LEAST_CORRELATION = 0.3
+_MOSTLY_NOISE = 0.3  # the share of an action's variance that the past does not predict
+_LEAST_EVIDENCE = 0.3
+
+
+class _TooFewMoves(Exception):
+    """A fit would have nearly as many weights as there are moves."""
 
 
 class Alignment:
@@ -45,36 +56,58 @@ class Alignment:
             return False
         before, start, end = np.concatenate(self._observations).swapaxes(0, 1)
         actions = np.concatenate(self._actions)
-        earlier_actions, next_action = actions[:, :-1].reshape(self._rows, -1), actions[:, -1]
-        move = end - start
-        past = start, start - before
-
-        with_both = _log_errors(move, *past, earlier_actions, next_action)
-        if with_both is None:
+        try:
+            return _is_next_action_the_cause(
+                before, start, end, actions[:, :-1].reshape(self._rows, -1), actions[:, -1]
+            )
+        except _TooFewMoves:
             return False
-        need_for_next = _log_errors(move, *past, earlier_actions) - with_both
-        need_for_earlier = _log_errors(move, *past, next_action) - with_both
-        if not (need_for_next > need_for_earlier + _CLEAR).any() or (need_for_earlier > need_for_next + _CLEAR).any():
-            return False
-        as_reaction = _log_errors(next_action, end, earlier_actions)
-        as_cause = _log_errors(next_action, end, earlier_actions, move, start - before)
-        return as_cause is not None and bool((as_reaction - as_cause > _CLEAR).any())
 
 
-def _log_errors(targets: np.ndarray, *inputs: np.ndarray) -> np.ndarray | None:
-    """Fit each column of `targets` to the inputs. Return the logarithm of the share of its variance that is left.
+def _is_next_action_the_cause(
+    before: np.ndarray, start: np.ndarray, end: np.ndarray, earlier_actions: np.ndarray, next_action: np.ndarray
+) -> bool:
+    move = end - start
+    state = start, start - before
+    unexplained_move = _residuals(move, *state, earlier_actions)
+    error_by_earlier = _error(unexplained_move)
+    error_by_next = _error(_residuals(move, *state, next_action))
+    error_by_both = _error(_residuals(move, *state, earlier_actions, next_action))
+    follows_next = error_by_earlier > _CLEAR * np.maximum(error_by_next, error_by_both)
+    follows_earlier = error_by_next > _CLEAR * error_by_earlier
+    if follows_earlier.any() or not follows_next.any():
+        return False
 
-    The error of a row is that of a fit without the row, so more inputs do not lower it by chance. Return None if there
-    are too few rows.
+    new_in_action = _residuals(next_action, *state, earlier_actions)
+    correlations = _standardised(unexplained_move[:, follows_next]).T @ _standardised(new_in_action) / len(move)
+    if correlations.max() < _LEAST_CORRELATION:
+        return False
+    novelty = _error(new_in_action) - _NEGLIGIBLE
+    error_from_end = _error(_residuals(next_action, end))
+    gain_from_move = error_from_end / _error(_residuals(next_action, end, move)) - 1
+    # A predictable action is a policy's, which was chosen in the observation that predicts it best.
+    is_reaction = (novelty < _MOSTLY_NOISE) & (_CLEAR * error_from_end < _error(_residuals(next_action, start)))
+    return bool(((gain_from_move * novelty > _LEAST_EVIDENCE) & ~is_reaction).any())
+
+
+def _residuals(targets: np.ndarray, *inputs: np.ndarray) -> np.ndarray:
+    """Fit each column of `targets` to the inputs, and return the errors in units of the column's standard deviation.
+
+    The errors are scaled up by what the fit gains by chance, so that fits with more inputs have no advantage.
     """
     basis, strengths, _ = np.linalg.svd(_standardised(np.hstack(inputs)), full_matrices=False)
     basis = basis[:, strengths > 1e-4 * strengths.max()]
-    if len(targets) < 2 * basis.shape[1] + _SPARE_ROWS:
-        return None
+    moves, weights = basis.shape
+    if moves < 4 * weights + _SPARE_MOVES:
+        raise _TooFewMoves
     targets = _standardised(targets)
-    leverage = np.square(basis).sum(1, keepdims=True).clip(max=0.9)
-    errors = (targets - basis @ (basis.T @ targets)) / (1 - leverage)
-    return np.asarray(np.log(np.square(errors).mean(0) + _NEGLIGIBLE))
+    return np.asarray((targets - basis @ (basis.T @ targets)) * np.sqrt(moves / (moves - weights - 1)))
+
+
+def _error(residuals: np.ndarray) -> np.ndarray:
+    """Return each column's mean squared error over the typical moves."""
+    squares = np.sort(np.square(residuals), axis=0)
+    return np.asarray(squares[: int(_TYPICAL_SHARE * len(squares))].mean(0) + _NEGLIGIBLE)
 
 
 def _standardised(columns: np.ndarray) -> np.ndarray:
