@@ -46,7 +46,7 @@ ALONE = {
     "eval.every_steps": 10**15,
     "log": {"every_seconds": 1, "tensorboard": False},
 }
-INTAKE = ALONE | {"train.updates_per_step": 1e-5, "train.publish_every": 1}
+INTAKE = ALONE | {"train.updates_per_step": 1e-4}  # a new version every 200,000 steps
 
 
 class SimulatedCollectors:

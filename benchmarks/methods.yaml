@@ -2,7 +2,8 @@
 MT-SAC: {network.family: mlp}
 Multi-head: {network.family: multihead, network.hidden: [116, 116], network.critic_hidden: [116, 116]}
 Soft Modularization:
-  network: {family: soft_modules, hidden: [96], critic_hidden: [96], modules: 2, module_layers: 2, module_width: 52, router_hidden: [24]}
+  network: {family: soft_modules, hidden: [96], critic_hidden: [96]}
+  network.kwargs: {modules: 2, module_layers: 2, module_width: 52, router_hidden: [24]}
   sac.temperature_weights: true
 PaCo: {network.family: paco, network.hidden: [48, 48], network.critic_hidden: [48, 48]}
 MOORE: {network.family: moore, network.hidden: [54, 54], network.critic_hidden: [54, 54]}

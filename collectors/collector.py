@@ -19,8 +19,7 @@ class Collector:
 
     def __init__(self, config: Config, pool: EnvPool, heartbeat: Heartbeat) -> None:
         self._config, self._pool, self._heartbeat = config, pool, heartbeat
-        # In a run that has to repeat, no episode pauses: a chunk must depend on nothing but its seed.
-        self._slice_steps = None if config.train.deterministic else config.workers.turn_steps
+        self._slice_steps = config.slice_steps
         self._singles: SingleEpisodes | None = None
         self._batches: dict[int, BatchEpisodes] = {}
 

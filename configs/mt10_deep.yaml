@@ -9,10 +9,11 @@ network:
   family: soft_modules
   hidden: [400, 400]
   critic_hidden: [400, 400]
-  module_layers: 4
-  modules: 4
-  module_width: 128
-  router_hidden: [256, 256]
+  kwargs:
+    module_layers: 4
+    modules: 4
+    module_width: 128
+    router_hidden: [256, 256]
   layer_norm: false
 train:
   total_steps: 20_000_000

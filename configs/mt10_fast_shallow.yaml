@@ -4,10 +4,11 @@ network:
   family: soft_modules
   hidden: [128]
   critic_hidden: [128]
-  module_layers: 2
-  modules: 2
-  module_width: 64
-  router_hidden: [32]
+  kwargs:
+    module_layers: 2
+    modules: 2
+    module_width: 64
+    router_hidden: [32]
 train:
   total_steps: 20_000_000
   max_minutes: 19

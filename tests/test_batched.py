@@ -18,10 +18,16 @@ from mtsac.config.settling import settle
 from mtsac.datasets.readers import require_datasets
 from mtsac.envs.pool import EnvPool
 from mtsac.records.scores import Plan
+from mtsac.settings import schema
 from mtsac.spaces.structure import rebuild
 from mtsac.store.checkpoint import read_checkpoint
 
 MODES = "NextStep", "SameStep", "Disabled"
+
+
+@pytest.fixture(autouse=True)
+def short_slices(monkeypatch):
+    monkeypatch.setattr(schema, "SLICE_STEPS", 12)
 
 
 def batch(maker="counters", **kwargs):
@@ -29,7 +35,7 @@ def batch(maker="counters", **kwargs):
 
 
 def prepared(task, settings=None):
-    config = settle(toy_config({"tasks": [task], "sac.discount": 0.5, "workers.turn_steps": 12} | (settings or {})))[0]
+    config = settle(toy_config({"tasks": [task], "sac.discount": 0.5} | (settings or {})))[0]
     return config, Policy(fresh_snapshot(config))
 
 
@@ -104,8 +110,9 @@ def test_each_member_holds_its_action_from_its_own_episodes_start(mode):
     assert without_action(rows) == sorted(real_rows(24, mode, repeat=2))
 
 
-def test_n_step_sums_stay_within_an_episode_and_returns_are_seen_across_turns():
-    settings = {"sac.n_step": 2, "sac.normalize_returns": True, "sac.discount": 0.99, "workers.turn_steps": 1}
+def test_n_step_sums_stay_within_an_episode_and_returns_are_seen_across_slices(monkeypatch):
+    monkeypatch.setattr(schema, "SLICE_STEPS", 1)
+    settings = {"sac.n_step": 2, "sac.normalize_returns": True, "sac.discount": 0.99}
     _, rows, learner = collected(batch(members=20), settings)
     ahead = rows[:, -1] - rows[:, 2]
     assert (rows[:, :2] == rows[:, -3:-1]).all()
@@ -132,8 +139,9 @@ def test_a_correction_is_what_replay_holds_and_is_never_the_policys_success(mode
 
 
 @pytest.mark.parametrize("mode", MODES)
-def test_first_episodes_are_staggered_and_not_reported_and_every_later_one_reaches_its_end(mode):
-    settings = {"workers.turn_steps": 1000, "train.episode_steps": 120}
+def test_first_episodes_are_staggered_and_not_reported_and_every_later_one_reaches_its_end(monkeypatch, mode):
+    monkeypatch.setattr(schema, "SLICE_STEPS", 1000)
+    settings = {"train.episode_steps": 120}
     chunks, rows, _ = collected(batch(members=4, first=98, mode=mode), settings, chunks=1)
     lengths = {}
     for member, episode, *_, age in rows.tolist():
@@ -181,7 +189,7 @@ def test_a_batchs_features_are_those_of_its_members_one_by_one():
 
 def test_a_run_learns_from_a_batch_beside_a_single_task_and_its_score_repeats(lab):
     settings = {"tasks": [batch("targets"), toy("single", goal=-0.5, flag="success")], "train.total_steps": 3001}
-    lab.train(settings | {"train.updates_per_step": 0.2, "eval.episodes": 6, "workers.turn_steps": 20}).finish()
+    lab.inline(settings | {"train.updates_per_step": 0.2, "eval.episodes": 6}).finish()
     assert lab.latest("env_steps") == 3001
     assert lab.latest("updates") == pytest.approx(0.2 * 2901, abs=2)
     assert all(1300 < task["steps"] < 1700 for task in lab.latest("tasks").values())

@@ -47,12 +47,9 @@ def test_the_command_writes_a_config_and_accounts_for_every_key(lab):
     assert (train.total_steps, train.warmup_steps, train.updates_per_step) == (160_000, 10_000, 0.05)
     assert (sac.replay_size, sac.actor_learning_rate, sac.critic_learning_rate) == (10_000, 1e-4, 2e-4)
     assert (sac.reward_scale, sac.temperature_weights, train.episode_steps) == (2, True, 150)
-    assert (network.family, network.module_layers, network.modules, network.router_hidden) == (
-        "soft_modules",
-        3,
-        4,
-        (8, 8),
-    )
+    assert network.family == "soft_modules"
+    assert network.kwargs.items() >= {"module_layers": 3, "modules": 4}.items()
+    assert network.kwargs["router_hidden"] == [8, 8]
     assert network.hidden == network.critic_hidden == (32, 32)
     verdicts = {line.split()[1]: line.split()[0] for line in output.split("\n\n")[0].splitlines()}
     assert verdicts.keys() == dict(soft_module.dotted_keys(theirs)).keys()

@@ -10,6 +10,7 @@ from mtsac.envs.pool import EnvPool
 from mtsac.records.experience import Fault
 from mtsac.service.coordinator import Faults
 from mtsac.service.ledger import LEASE_SECONDS
+from mtsac.settings import schema
 from mtsac.store.checkpoint import read_checkpoint
 from mtsac.wire.messages import Evaluate
 from mtsac.workers.launchers import Exit
@@ -75,10 +76,11 @@ def test_a_frozen_evaluators_job_goes_to_another_and_its_late_answer_is_not_coun
 
 
 @pytest.mark.parametrize("collectors", [1, 2, 8])
-def test_the_ratio_and_the_balance_hold_with_any_number_of_collectors(lab, collectors):
+def test_the_ratio_and_the_balance_hold_with_any_number_of_collectors(lab, monkeypatch, collectors):
+    monkeypatch.setattr(schema, "UPDATES_PER_VERSION", 2)
     tasks = [toy("short", length=5), toy("long", length=20)]
     settings = {"tasks": tasks, "train.total_steps": 3000, "train.updates_per_step": 0.04, "train.max_debt": 10}
-    simulate(lab, settings | {"workers.collectors": collectors, "train.publish_every": 2, "log.every_seconds": 0.02})
+    simulate(lab, settings | {"workers.collectors": collectors, "log.every_seconds": 0.02})
 
     rows = lab.metrics()
     last, most_in_flight = rows[-1], collectors * 40

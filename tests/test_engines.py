@@ -18,7 +18,7 @@ SHORT = {"train.total_steps": 500, "train.precision": "float32", "train.determin
 RECIPE = {"network.hidden": [16, 16], "sac.twin_value": "mean", "sac.critic_loss": "huber"}
 # What RECIPE leaves out: Soft Modularization, images, and plug-ins that keep state and draw random numbers.
 EVERYTHING_ELSE = {
-    "network": {"family": "soft_modules", "module_width": 8, "router_hidden": [8], "layer_norm": False},
+    "network": {"family": "soft_modules", "kwargs": {"module_width": 8, "router_hidden": [8]}, "layer_norm": False},
     "network.critic_family": "own_parts:Normed",
     "sac": {"actor_every": 1, "max_grad_norm": 1.0, "temperature_weights": True, "objective": "own_parts:Restless"},
     "tasks": [toy(name, "Spot", size=12) for name in ("one", "other")],

@@ -17,6 +17,7 @@ from mtsac.agents.learner import policy_spec
 from mtsac.config.settling import settle
 from mtsac.envs.pool import EnvPool
 from mtsac.records.snapshot import take_snapshot
+from mtsac.settings import schema
 
 
 def collect(task, chunks=6, settings=None, relabels=True):
@@ -104,9 +105,10 @@ def test_a_held_action_is_relabelled_step_by_step():
         assert (reward, terminal) == (0 if halfway else near(after[:2], goal) / 2 - 1, near(after[:2], goal))
 
 
-def test_a_running_task_is_left_alone_and_an_arrival_draws_a_new_goal():
-    task, pieces = goal_task("Redraws", max_episode_steps=90), {"workers.turn_steps": 10}
-    (_, real, relabelled), (_, undisturbed, _) = (collect(task, 30, pieces, relabels) for relabels in (True, False))
+def test_a_running_task_is_left_alone_and_an_arrival_draws_a_new_goal(monkeypatch):
+    monkeypatch.setattr(schema, "SLICE_STEPS", 10)
+    task = goal_task("Redraws", max_episode_steps=90)
+    (_, real, relabelled), (_, undisturbed, _) = (collect(task, 30, None, relabels) for relabels in (True, False))
     assert [row[0][2:4].tolist() for row in real[:180]] == [row[0][2:4].tolist() for row in undisturbed[:180]]
     assert {(reward, bool((before[2:4] == after[2:4]).all())) for before, _, reward, _, after in relabelled} == {
         (0, False),

@@ -1,14 +1,16 @@
 """A checkpoint holds one score and one set of weights, and those weights earned it."""
 
 from helpers import assert_earns_its_score, earned_returns, toy
+from mtsac.settings import schema
 from mtsac.store.checkpoint import read_checkpoint
 from simulation import simulate
 
 
-def test_the_best_file_earns_its_score_with_evaluation_far_behind(lab, caplog):
+def test_the_best_file_earns_its_score_with_evaluation_far_behind(lab, caplog, monkeypatch):
+    monkeypatch.setattr(schema, "UPDATES_PER_VERSION", 1)
     settings = {"train.total_steps": 10**9, "train.compile": False, "workers.evaluators": 3, "eval.episodes": 15}
     settings |= {"eval.every_steps": 100, "eval.keep_top": 100, "log.every_seconds": 0.05}
-    slow_learning = {"train.publish_every": 1, "train.updates_per_step": 0.1, "sac.actor_learning_rate": 1e-4}
+    slow_learning = {"train.updates_per_step": 0.1, "sac.actor_learning_rate": 1e-4}
     behind = {}
 
     def far_behind_for_long():

@@ -31,7 +31,7 @@ def test_a_program_for_the_latest_release_still_works(lab):
     "name",
     [
         *("1-metaworld", "1-a3c", "2-metaworld", "2-unlike", "2-a3c", "2-care", "2-film", "2-goals"),
-        *("3-metaworld", "3-a3c", "3-td3", "3-demonstrations", "3-batch"),
+        *("3-metaworld", "3-a3c", "3-td3", "3-demonstrations", "3-batch", "3-modules"),
     ],
 )
 def test_a_run_of_a_release_repeats_its_score_and_resumes(lab, name):

@@ -14,7 +14,8 @@ LOG_3 = math.log(3)
 
 
 def test_the_routing_matches_values_worked_out_by_hand():
-    settings = NetworkSettings(family="soft_modules", hidden=(1,), layer_norm=False, module_width=1, router_hidden=(1,))
+    sizes = {"module_width": 1, "router_hidden": [1]}
+    settings = NetworkSettings(family="soft_modules", hidden=(1,), layer_norm=False, kwargs=sizes)
     network = Blueprint.of(settings, inputs=1, outputs=1, tasks=2).build()
     weights = {
         "encoder.layers.0.weight": [2],  # the observation 1 is encoded as 2
@@ -45,7 +46,8 @@ def test_the_routing_matches_values_worked_out_by_hand():
 
 
 def test_a_deep_router_sees_all_earlier_mixes():
-    settings = NetworkSettings(family="soft_modules", hidden=(8,), module_layers=4, modules=4, router_hidden=(8,))
+    sizes = {"module_layers": 4, "modules": 4, "router_hidden": [8]}
+    settings = NetworkSettings(family="soft_modules", hidden=(8,), kwargs=sizes)
     router = Blueprint.of(settings, inputs=3, outputs=1, tasks=2).build().router
     mixes = router(torch.randn(5, 8))
     assert [tuple(mix.shape) for mix in mixes] == [(5, 4, 4)] * 3 + [(5, 1, 4)]

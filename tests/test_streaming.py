@@ -6,10 +6,17 @@ import pytest
 from collectors.collector import Collector
 from helpers import fresh_snapshot, learner_of, stored_rows, toy, toy_config, work
 from mtsac.acting.policy import Policy
+from mtsac.config.settling import settle
 from mtsac.envs.pool import EnvPool
+from mtsac.settings import schema
 from simulation import simulate
 
-LONG = {"tasks": [toy("a", "Counting", length=100)], "workers.turn_steps": 30, "workers.chunk_episodes": 1}
+LONG = {"tasks": [toy("a", "Counting", length=100)], "workers.chunk_episodes": 1}
+
+
+@pytest.fixture(autouse=True)
+def short_slices(monkeypatch):
+    monkeypatch.setattr(schema, "SLICE_STEPS", 30)
 
 
 def test_a_long_episode_reaches_replay_in_slices_with_no_step_lost_or_doubled(tmp_path):
@@ -25,15 +32,22 @@ def test_a_long_episode_reaches_replay_in_slices_with_no_step_lost_or_doubled(tm
     assert chunks[3].outcomes[0].total_reward == 5050
 
 
-@pytest.mark.parametrize("turn_steps", [7, 30, None])
-def test_rewards_are_scaled_by_the_whole_episodes_return_however_it_is_cut(turn_steps):
-    settings = LONG | {"workers.turn_steps": turn_steps, "sac.normalize_returns": True, "sac.discount": 0.99}
+@pytest.mark.parametrize("slice_steps", [7, 30, 1000])
+def test_rewards_are_scaled_by_the_whole_episodes_return_however_it_is_cut(monkeypatch, slice_steps):
+    monkeypatch.setattr(schema, "SLICE_STEPS", slice_steps)
+    settings = LONG | {"sac.normalize_returns": True, "sac.discount": 0.99}
     config, learner = toy_config(settings), learner_of(settings)
     collect, policy = Collector(config, EnvPool(config), lambda: None), Policy(fresh_snapshot(config))
     for _ in range(20):  # into a later episode, which starts from nothing
         learner.take(collect(work((0,)), policy), lag=0)
     largest = sum(0.99 ** (100 - step) * step for step in range(1, 101))
     assert learner.replay.rewards.factors() == pytest.approx([10 / largest])
+
+
+def test_an_episode_is_not_paused_if_its_task_shares_state():
+    config = settle(toy_config({"tasks": [LONG["tasks"][0] | {"shares_state": True}]})).config
+    assert config.workers.chunk_episodes == 1
+    assert Collector(config, EnvPool(config), lambda: None)(work((0,)), Policy(fresh_snapshot(config))).steps == 100
 
 
 def test_a_deterministic_run_keeps_no_episode_in_its_workers():

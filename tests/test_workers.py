@@ -49,10 +49,11 @@ def test_collectors_yield_to_scores_whose_cost_is_bounded(lab):
 
 
 def test_a_paused_worker_costs_no_memory_and_wakes_to_the_newest_version(lab):
-    big = {"network.hidden": [512, 512], "network.critic_hidden": [8], "sac.batch_size": 4, "train.publish_every": 1}
+    big = {"network.hidden": [512, 512], "network.critic_hidden": [8], "sac.batch_size": 4}
     quiet = {"workers.evaluators": 0, "eval.every_steps": 10**9, "train.max_debt": 2, "tasks": [toy("a", length=20)]}
     unlimited = "import mtsac.service.coordinator as coordinator; coordinator.WEIGHT_BYTES_PER_SECOND = 1e12"
-    trainer = fork_trainer(lab, ENDLESS | big | quiet, preamble=unlimited)
+    every_update = "import mtsac.settings.schema as schema; schema.UPDATES_PER_VERSION = 1"
+    trainer = fork_trainer(lab, ENDLESS | big | quiet, preamble=f"{unlimited}; {every_update}")
     paused = Client(lab.run, "collect")
     assert paused.join()
     paused.send(Poll())  # it does not read the answer

@@ -68,8 +68,8 @@ def inherit(parent: Tensors, fresh: Tensors, matched: Mapping[int, int]) -> Tens
 
 def _outline(spec: PolicySpec, by_keys: bool) -> dict[str, object]:
     """List everything that a parent and a new run must have in common, under the names that an error shows."""
-    settings = {f"network.{key}": value for key, value in msgspec.structs.asdict(withhold(spec.network)).items()}
-    settings["network.critic_hidden"] = spec.network.critic_widths
+    network = withhold(spec.network).canonical
+    settings = {f"network.{key}": value for key, value in msgspec.structs.asdict(network).items()}
     settings |= {f"policy.{key}": value for key, value in msgspec.structs.asdict(spec.acting).items()}
     unused = ["policy.sees", "policy.image_size", *["network.critic_"] * (not spec.value_head)]
     unused += [

@@ -3,10 +3,12 @@
 import re
 from collections.abc import Iterator
 
+import msgspec
+
 from mtsac.envs.task_set import TaskSet
 from mtsac.extensions import plugins
-from mtsac.settings.keys import flatten
-from mtsac.settings.schema import Config, OwnRecipe, has_phases
+from mtsac.settings.keys import describe_type, flatten
+from mtsac.settings.schema import Config, OwnRecipe, SoftModuleSizes, has_phases
 
 Conflict = tuple[str, str]  # the key to change, and the rest of a sentence that starts with that key
 
@@ -22,6 +24,7 @@ def conflicts(config: Config) -> Iterator[Conflict]:
     yield from _with_recipe(config)
     yield from _with_phases(config)
     yield from _with_plugin_names(config)
+    yield from _with_soft_module_sizes(config)
     yield from _with_missing_settings(config)
     yield from _with_imitation(config)
     yield from _with_devices(config)
@@ -78,6 +81,22 @@ def _with_plugin_names(config: Config) -> Iterator[Conflict]:
     for name in config.log.sinks:
         if problem := plugins.problem_with_name("sink", name):
             yield "log.sinks", f"has a name that {problem}"
+
+
+def _with_soft_module_sizes(config: Config) -> Iterator[Conflict]:
+    """Find the sizes that a network of the family `soft_modules` cannot have."""
+    network = config.network
+    for key, family, kwargs in (
+        ("network.kwargs", network.family, network.kwargs),
+        ("network.critic_kwargs", network.critic_family or network.family, network.critic_kwargs or {}),
+    ):
+        for size in msgspec.structs.fields(SoftModuleSizes):
+            if family != "soft_modules" or size.name not in kwargs:
+                continue
+            try:
+                msgspec.convert(kwargs[size.name], size.type)
+            except msgspec.ValidationError:
+                yield key, f"has {size.name}: {kwargs[size.name]!r}, which must be {describe_type(size.type)}."
 
 
 def _with_missing_settings(config: Config) -> Iterator[Conflict]:

@@ -18,6 +18,7 @@ from mtsac.envs.probe import TaskTraits
 from mtsac.envs.task_set import suite_class
 from mtsac.extensions import plugins
 from mtsac.settings import keys
+from mtsac.settings.removed import UPGRADE_STEPS
 from mtsac.settings.schema import Config, OwnRecipe, Task, algorithm_of, is_off_policy
 
 _SUITES_WITH_A_RECIPE = "metaworld", "dmc", "external"  # each recipe has its suite's name
@@ -199,6 +200,8 @@ def _with_types(values: Mapping[str, Any]) -> dict[str, Any]:
     """Convert each default to the type of its setting."""
     if "recipe" in values:
         raise ValueError("'recipe' is chosen by the config, and cannot be a default")
+    if key := next((key for key in values if key in UPGRADE_STEPS), None):
+        raise ValueError(f"'{key}' {UPGRADE_STEPS[key]}")
     return {key: keys.convert(key, value) for key, value in values.items()}
 
 

@@ -17,7 +17,6 @@ from mtsac.spaces.task_spaces import Spaces
 
 Rule = tuple[Collection[str], str]  # the keys that have no effect, and the reason
 
-_SOFT_MODULES = "module_layers", "modules", "module_width", "router_hidden"
 _TEMPERATURE = (
     "sac.temperature_learning_rate", "sac.initial_temperature", "sac.target_entropy", "sac.entropy_decline",
     "sac.temperature_weights",
@@ -30,9 +29,9 @@ _CRITICS = (
 )  # fmt: skip
 _OFF_POLICY = (
     "algorithm_kwargs", "train.spare_updates_per_step", "train.max_debt", "train.noise_hold",
-    "train.actor_freeze_updates", "workers.turn_steps",
+    "train.actor_freeze_updates",
 )  # fmt: skip
-_COLLECTORS = "workers.chunk_episodes", "workers.turn_steps", "train.pushed_share", "train.guided_share"
+_COLLECTORS = "workers.chunk_episodes", "train.pushed_share", "train.guided_share"
 _EPISODE_CONTROL = "train.episode_steps", "eval.max_steps", "eval.stop_at_success", "metaworld.goal_seed"
 _META_WORLD = "reward_version", "goals", "protocol", "cameras", "image_size", "look"
 
@@ -88,9 +87,6 @@ def _rules(config: Config) -> Iterator[Rule]:
     """Yield the keys that have no effect on this run, whatever their values are."""
     yield from _off_policy_rules(config) if config.off_policy else _a3c_rules(config)
     yield from _task_rules(config)
-    families = _network_families(config)
-    if "soft_modules" not in families and not any(plugins.is_own("network", family) for family in families):
-        yield _keys_in("network", _SOFT_MODULES), "no network is of the family soft_modules"
     if config.train.init_from is None:
         yield ["train.actor_freeze_updates"], "the run has no --init-from"
     if not config.eval.episodes:
@@ -164,7 +160,7 @@ def _own_network_rules(config: Config, chosen: Collection[str]) -> Iterator[Rule
     The network is imported only if the user has set such a setting.
     """
     families = _network_families(config)
-    names = [name for name in ("hidden", "critic_hidden", "layer_norm", *_SOFT_MODULES) if f"network.{name}" in chosen]
+    names = [name for name in ("hidden", "critic_hidden", "layer_norm") if f"network.{name}" in chosen]
     if not (names and any(plugins.is_own("network", family) for family in families)):
         return
     with suppress(InputError):  # if the network cannot be imported, the run reports that later

@@ -19,7 +19,7 @@ from mtsac.config.parsing import apply_document, dotted_items, split_key
 from mtsac.config.recipe_files import SHIPPED, check_copy, read_own
 from mtsac.envs.probe import TaskTraits
 from mtsac.errors import InputError, suggest
-from mtsac.settings import keys, privacy
+from mtsac.settings import keys, privacy, removed
 from mtsac.settings.private_config import restore_settings
 from mtsac.settings.schema import Config, OwnRecipe
 
@@ -102,9 +102,20 @@ def _read_base(source: ConfigSource) -> _Base:
         return _Base(_from_python("config", source))
     path = _locate(Path(source))
     document = read_document(path)
+    _upgrade_if_stored(document, path)
     document.value = restore_settings(document.value, path.parent)
     is_from_a_run = path.name == "config.yaml" and path.with_name("run.json").exists()
     return _Base(document, path.parent, is_written_by_mtsac=is_from_a_run or path in shipped_configs().values())
+
+
+def _upgrade_if_stored(document: Document, path: Path) -> None:
+    """Take the removed settings out of a file that an earlier release wrote. In a user's file, they are refused."""
+    is_frozen_by_a_sweep = path.name == "sweep.json" and (path.absolute().parent.parent / "run.json").exists()
+    if is_frozen_by_a_sweep and isinstance(document.value, dict):
+        document.value = keys.nest(document.value)
+        removed.upgrade_sections(document.value)
+    elif removed.is_earlier_run_config(document.value):
+        removed.upgrade_sections(document.value)
 
 
 def _merge_into_recipe_mappings(

@@ -13,6 +13,7 @@ from mtsac.config.document import Document
 from mtsac.config.task_list import parse_sources, parse_tasks
 from mtsac.errors import InputError, suggest
 from mtsac.settings import keys
+from mtsac.settings.removed import UPGRADE_STEPS
 from mtsac.settings.schema import Task
 
 _LIST_PARSERS = {"tasks": parse_tasks, "demonstrations": parse_sources}
@@ -28,6 +29,8 @@ def apply_document(document: Document, given: dict[str, Any]) -> set[str]:
     for written, value in sorted(dotted_items(document), key=lambda pair: pair[0] not in keys.TYPES):
         place = document.place(written)
         key, inside = split_key(written)
+        if key in UPGRADE_STEPS:
+            raise InputError(f"{place}: '{key}' {UPGRADE_STEPS[key]}")
         if key not in keys.TYPES:
             raise InputError(f"{place}: unknown key '{written}'.{_advice_on_key(written)}")
         if key in seen and not inside:

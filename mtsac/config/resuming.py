@@ -26,8 +26,11 @@ def resumed(stored: Config, asked: Config, where: str) -> Config:
     # If the run's private file is gone, some stored values are only placeholders. Those count as unchanged.
     old = keys.flatten(privacy.restore(stored, merged))
     new = keys.flatten(merged)
-    if merged.network.critic_widths == stored.network.critic_widths:  # null and the actor's widths mean the same
-        new["network.critic_hidden"] = old["network.critic_hidden"]
+    stored_network = privacy.restore(stored, merged).network.canonical
+    merged_network = merged.network.canonical
+    for name in ("critic_hidden", "kwargs", "critic_kwargs"):  # writing out a default is no change
+        if getattr(merged_network, name) == getattr(stored_network, name):
+            new[f"network.{name}"] = old[f"network.{name}"]
     if old["tasks"] != new["tasks"]:
         given = keys.given(asked)
         new |= {key: value for key, value in for_phases(asked.tasks).items() if key not in given}

@@ -13,7 +13,7 @@ from mtsac.config.defaults import stated_settings
 from mtsac.config.idle import idle_settings_for_tasks
 from mtsac.config.loading import ConfigSource, load_config, resolve
 from mtsac.config.recipe_checks import check_overrides
-from mtsac.envs.checks import completed, goal_rule, require_task_for_hindsight, undisturbed
+from mtsac.envs.checks import completed, goal_rule, probed_again, require_task_for_hindsight, undisturbed
 from mtsac.envs.env import Environment
 from mtsac.envs.probe import TaskTraits
 from mtsac.envs.spaces import shared_spaces
@@ -27,7 +27,7 @@ from mtsac.spaces.task_spaces import Spaces
 log = logging.getLogger(__name__)
 
 # If a task's environments share state, a collector must finish one episode before it starts the next.
-ONE_AT_A_TIME = {"workers.chunk_episodes": 1, "workers.turn_steps": None}
+ONE_AT_A_TIME = {"workers.chunk_episodes": 1}
 
 
 class Settled(NamedTuple):
@@ -72,7 +72,7 @@ def try_tasks(asked: Config, begun: Collection[str] = ()) -> TriedTasks:
     suites = TaskSet(asked).suite_of
     with undisturbed():
         found = [
-            (task, suite.traits(task)) if task.name in begun else completed(suite, task)
+            probed_again(suite, task) if task.name in begun else completed(suite, task)
             for suite, task in zip(suites, asked.tasks, strict=True)
         ]
         tasks = tuple(task for task, _ in found)
@@ -95,7 +95,7 @@ def settle_tried(asked: Config, tried: TriedTasks, begun: bool = False, inline: 
         require_task_for_hindsight(asked.task_names, tried.goal_rules)
     config = replace(asked, tasks=tried.tasks) if begun else _resolve_new_run(asked, tried, stated)
     _log_changed_defaults(asked, config)
-    config = _limit_to_one_episode(replace(config, defaults={}), tried.traits, inline)
+    config = _limit_to_one_episode(replace(config, defaults={}), inline)
     goal_rules = {} if stated.get("sac.hindsight") == 0 else tried.goal_rules
     return Settled(config, tried.spaces, goal_rules, tried.traits)
 
@@ -132,9 +132,9 @@ def _log_changed_defaults(asked: Config, settled: Config) -> None:
         log.info(f"for these tasks, {', '.join(changes)}")
 
 
-def _limit_to_one_episode(config: Config, traits: dict[str, TaskTraits], inline: bool) -> Config:
+def _limit_to_one_episode(config: Config, inline: bool) -> Config:
     """Make collectors run one episode at a time, if the environments of some task share state."""
-    sharing = [name for name, task in traits.items() if task.shares_state]
+    sharing = [task.name for task in config.tasks if task.shares_state]
     if not sharing:
         return config
     if not config.off_policy and (len(sharing) > 1 or inline):

@@ -33,9 +33,9 @@ _PLAIN_SAC = {
 }
 _RENAMED = {
     "env.reward_scale": "sac.reward_scale",
-    "net.num_layers": "network.module_layers",
-    "net.num_modules": "network.modules",
-    "net.module_hidden": "network.module_width",
+    "net.num_layers": "network.kwargs.module_layers",
+    "net.num_modules": "network.kwargs.modules",
+    "net.module_hidden": "network.kwargs.module_width",
     "general_setting.discount": "sac.discount",
     "general_setting.batch_size": "sac.batch_size",
     "general_setting.tau": "sac.tau",
@@ -43,6 +43,7 @@ _RENAMED = {
     "sac.qlr": "sac.critic_learning_rate",
     "sac.temp_reweight": "sac.temperature_weights",
 }
+_MODULE_KEYS = "net.num_layers", "net.module_hidden", "net.num_gating_layers", "net.gating_hidden"
 _DROPPED = {
     "meta_env.obs_type": "networks always get the goal and the task",
     "net.em_hidden_shapes": "the task's encoder is one layer, as wide as the observation's",
@@ -108,6 +109,8 @@ def dotted_keys(sections: dict[str, Any]) -> Iterator[tuple[str, Any]]:
 def _convert_key(key: str, original: dict[str, Any], task_count: int) -> KeyConversion:
     """Convert one key of the `original` config, whose benchmark has `task_count` tasks."""
     value = original[key]
+    if key in _MODULE_KEYS and "net.num_modules" not in original:
+        return KeyConversion(key, "dropped", {}, "this network has no modules")
 
     def changed(settings: dict[str, Any], note: str) -> KeyConversion:
         return KeyConversion(key, "changed", settings, note)
@@ -130,7 +133,8 @@ def _convert_key(key: str, original: dict[str, Any], task_count: int) -> KeyConv
             return KeyConversion(key, "kept" if widths == value else "changed", settings)
         case "net.num_gating_layers" | "net.gating_hidden":
             layers = min(int(original["net.num_gating_layers"]), 100)
-            return changed({"network.router_hidden": [original["net.gating_hidden"]] * layers}, "one list of widths")
+            widths = [original["net.gating_hidden"]] * layers
+            return changed({"network.kwargs.router_hidden": widths}, "one list of widths")
         case "general_setting.num_epochs":
             total = steps(value) + steps(original.get("general_setting.pretrain_epochs", 0))
             return changed({"train.total_steps": total}, "in steps over all tasks, the warm-up included")

@@ -53,8 +53,17 @@ def completed(suite: Suite, task: Task) -> tuple[Task, TaskTraits]:
         success_at="last" if traits.scored_at_the_end else "any",
         unwrap=(),
         keeps_state=traits.keeps_state,
+        shares_state=traits.shares_state or None,
     )
     return replace(task.filled_from(probed), observation_keys=list_keys(traits.observations) or None), traits
+
+
+def probed_again(suite: Suite, task: Task) -> tuple[Task, TaskTraits]:
+    """Probe a task of a resumed run. Its entry is complete, except that runs before format 4 lack `shares_state`."""
+    traits = suite.traits(task)
+    if task.shares_state is None and traits.shares_state:
+        task = replace(task, shares_state=True)
+    return task, traits
 
 
 def goal_rule(suite: Suite, task: Task, traits: TaskTraits) -> GoalRule:
@@ -65,7 +74,7 @@ def goal_rule(suite: Suite, task: Task, traits: TaskTraits) -> GoalRule:
         reason = "it runs in your own loop, so the trainer has no compute_reward to call for other goals"
     elif task.vector:
         reason = "it is a batched simulator, whose steps cannot be checked against other goals"
-    elif traits.shares_state:
+    elif task.shares_state:
         reason = "its instances share state, and hindsight needs a second instance that is not running"
     else:
         (bounds,) = spaces_of(task, traits).tasks

@@ -13,9 +13,10 @@ import torch
 from msgspec import structs
 from torch import Tensor, nn
 
+from mtsac.errors import InputError
 from mtsac.extensions import plugins
 from mtsac.extensions.catalog import Kind
-from mtsac.settings.schema import NetworkSettings
+from mtsac.settings.schema import EARLIER_SIZES, NetworkSettings
 from mtsac.spaces.layout import Field
 
 INTERFACE = (
@@ -49,7 +50,14 @@ class Blueprint(NamedTuple):
         offered = structs.asdict(settings) | {"actions": actions}
         if critic and settings.critic_hidden:
             offered["hidden"] = settings.critic_hidden
-        wanted = getattr(plugins.resolve("network", family, nn.Module), "takes_settings", ())
+        network_class = plugins.resolve("network", family, nn.Module)
+        wanted = getattr(network_class, "takes_settings", ())
+        if unknown := [name for name in wanted if name not in offered]:
+            raise InputError(
+                f"the network '{family}' lists '{unknown[0]}' in `takes_settings`, and 'network.{unknown[0]}' is not "
+                f"a setting. Remove it there, give the argument a default, and set 'network.kwargs.{unknown[0]}'."
+            )
+        kwargs = _with_earlier_sizes(network_class, kwargs)
         return cls(family, inputs, outputs, tasks, {name: offered[name] for name in wanted} | kwargs)
 
     @property
@@ -78,6 +86,16 @@ class Blueprint(NamedTuple):
             image = field.image_format
             tensors[field.name] = torch.unflatten(piece, 1, image.shape).permute(0, 3, 1, 2) if image else piece
         return tensors
+
+
+def _with_earlier_sizes(network_class: type[nn.Module], kwargs: dict[str, Any]) -> dict[str, Any]:
+    """Unpack the soft-module sizes that a run from before format 4 stored, as far as the class takes them."""
+    if EARLIER_SIZES not in kwargs:
+        return kwargs
+    others = dict(kwargs)
+    sizes = others.pop(EARLIER_SIZES)
+    taken = {name for base in network_class.__mro__ for name in inspect.signature(base.__init__).parameters}  # type: ignore[misc]
+    return {name: value for name, value in sizes.items() if name in taken} | others
 
 
 def build_all(builders: Sequence[Callable[[], nn.Module]], seed: int) -> list[nn.Module]:

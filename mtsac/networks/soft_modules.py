@@ -6,6 +6,9 @@ import torch
 from torch import Tensor, nn
 
 from mtsac.networks.layers import Dense, Head, Modules, Stack, activate, uniform
+from mtsac.settings.schema import SoftModuleSizes
+
+_DEFAULT = SoftModuleSizes()
 
 
 class Router(nn.Module):
@@ -36,7 +39,7 @@ class Router(nn.Module):
 class SoftModules(nn.Module):
     """Layers of small modules, connected by a router that sees the observation and the task."""
 
-    takes_settings = ("hidden", "layer_norm", "modules", "module_layers", "module_width", "router_hidden")
+    takes_settings = ("hidden", "layer_norm")
     vectorisable = True
 
     def __init__(
@@ -46,10 +49,10 @@ class SoftModules(nn.Module):
         tasks: int,
         hidden: Sequence[int],
         layer_norm: bool,
-        modules: int,
-        module_layers: int,
-        module_width: int,
-        router_hidden: Sequence[int],
+        modules: int = _DEFAULT.modules,
+        module_layers: int = _DEFAULT.module_layers,
+        module_width: int = _DEFAULT.module_width,
+        router_hidden: Sequence[int] = _DEFAULT.router_hidden,
     ) -> None:
         super().__init__()
         self.layer_norm = layer_norm

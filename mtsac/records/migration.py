@@ -19,6 +19,7 @@ import numpy as np
 from mtsac.errors import InputError
 from mtsac.extensions import code
 from mtsac.records.scores import SEED_STRIDE, Evaluation
+from mtsac.settings import removed
 from mtsac.settings.schema import Config
 
 FORMAT = 4  # of checkpoints, run folders and resume states
@@ -41,16 +42,15 @@ def check_format(path: Path, stored_format: object) -> None:
 
 
 def migrate_config(config: Plain, stored_format: int) -> None:
-    """Give a stored config the settings that were added after its format."""
+    """Give a stored config the settings that were added after its format, and take out the removed ones."""
     if stored_format < 2:
         for task in config["tasks"]:
             task["suite"] = "gymnasium" if task["gym"] else "metaworld"
         config["network"] |= {"critic_family": None, "critic_kwargs": None}
         config["train"] |= {"actor_freeze_updates": 2000, "pushed_share": 0.0, "noise_hold": 1.0}
         config["train"] |= {"spare_updates_per_step": 0.0}
-        config["sac"] |= {"critics": 2, "objective": "sac", "gradient_rule": "mean", "rescale_extremes": False}
+        config["sac"] |= {"critics": 2, "objective": "sac", "gradient_rule": "mean"}
         config["sac"] |= {"normalize_returns": False, "success_weight": 1.0}
-        config["workers"] |= {"turn_steps": None}
     if stored_format < 3:
         for task in config["tasks"]:
             task |= {"success_at": task.get("success_at", "any"), "unwrap": [], "keeps_state": False}
@@ -61,6 +61,7 @@ def migrate_config(config: Plain, stored_format: int) -> None:
             config["sac"]["gradient_rule_kwargs"] = {"c": 0.9} | config["sac"]["gradient_rule_kwargs"]
     if stored_format < 4:
         config["recipe"] = _unnamed_recipe(config)
+        removed.upgrade_sections(config)
 
 
 def _unnamed_recipe(config: Plain) -> str:
@@ -77,6 +78,8 @@ def migrated_spec(spec: Plain) -> Plain:
         _migrate_network(spec["network"])
         spec["head"] = "tanh_gaussian" if spec.pop("squashed", True) else "gaussian"
         spec.pop("acts_in_numpy", None)
+    if spec.get("format", 2) < 4:
+        removed.upgrade_network(spec["network"])
     return spec | {"format": FORMAT}
 
 
@@ -122,6 +125,9 @@ def migrate_record(record: Plain, run_folder: Path, best_has_void_episodes: Call
     if stored_format < 3:
         record["defaulted"] = None
         record["stale_scores"] = best_has_void_episodes()  # such episodes counted differently in a mean return
+    if stored_format < 4 and record.get("defaulted"):  # kwargs that now hold the user's sizes are not a default
+        filled = {f"network.{name}" for name in ("kwargs", "critic_kwargs") if record["config"]["network"][name]}
+        record["defaulted"] = [key for key in record["defaulted"] if key not in filled]
     _migrate_origin(record, stored_format, run_folder)
 
 
@@ -193,7 +199,7 @@ def _migrated_code_hash(module: str, old_hash: str, run_folder: Path) -> str:
 def migrate_state(values: Plain, arrays: Mapping[str, Any], stored_format: int, config: Config) -> Mapping[str, Any]:
     """Upgrade a resume state: change `values` in place, and return the arrays."""
     if stored_format < 3:
-        arrays = _migrate_state_to_3(values, arrays, config)
+        arrays = _migrate_state_to_3(values, arrays, stored_format, config)
     if stored_format < 4:
         values["training"]["first_versions"] = {}
         rings = [name.removesuffix("solved") for name in arrays if re.fullmatch(r"replay\.\d+\.solved", name)]
@@ -202,7 +208,9 @@ def migrate_state(values: Plain, arrays: Mapping[str, Any], stored_format: int, 
     return arrays
 
 
-def _migrate_state_to_3(values: Plain, arrays: Mapping[str, Any], config: Config) -> Mapping[str, Any]:
+def _migrate_state_to_3(
+    values: Plain, arrays: Mapping[str, Any], stored_format: int, config: Config
+) -> Mapping[str, Any]:
     values["round"] = []  # work that collectors held at the save is handed out again
     values["training"] |= {"goal_rules": [], "recordings": 0}
     old = dict(arrays)
@@ -224,7 +232,7 @@ def _migrate_state_to_3(values: Plain, arrays: Mapping[str, Any], config: Config
     for task in range(task_count):
         columns = _migrated_ring(old, task, feature_size)
         state |= {f"replay.{task}.{name}": array for name, array in columns.items()}
-    return state | _migrated_statistics(old, config)
+    return state | _migrated_statistics(old, stored_format, config)
 
 
 def _migrated_ring(old: Plain, task: int, feature_size: int) -> Plain:
@@ -248,10 +256,10 @@ def _migrated_ring(old: Plain, task: int, feature_size: int) -> Plain:
     }
 
 
-def _migrated_statistics(old: Plain, config: Config) -> Plain:
+def _migrated_statistics(old: Plain, stored_format: int, config: Config) -> Plain:
     """Return the observation statistics, with the floor that formats 1 and 2 put under each standard deviation.
 
-    The floor was fixed. It was lowered only for a task whose features all varied by less than the floor.
+    The floor was fixed. Outside Meta-World, format 2 lowered it for a task whose features all varied by less.
     """
     sums, squares = old["feature_sums"], old["feature_squares"]
     floor = np.full(sums.shape[1], 0.03, np.float32)
@@ -262,7 +270,8 @@ def _migrated_statistics(old: Plain, config: Config) -> Plain:
     mean = sums / np.maximum(count, 1)
     deviation = np.sqrt(np.maximum(squares / np.maximum(count, 1) - mean**2, 0))
     widest = np.where(deviation > 1e-6 * np.abs(mean), deviation, 0.0).max(axis=1, keepdims=True)
-    lowered = config.sac.rescale_extremes & (widest > 1e-20) & (widest < floor.min())
+    may_be_lowered = stored_format == 2 and config.has_unknown_units
+    lowered = may_be_lowered & (widest > 1e-20) & (widest < floor.min())
     return {
         "feature_moments": np.stack([count, sums, squares], 1),
         "feature_floor": floor * np.where(lowered, widest, 1),

@@ -33,10 +33,12 @@ class Replay:
     the statistics and the sampler's state are brought up to date by `refresh`.
 
     A `labelled` replay stores a second action in each row, for the actor to imitate. That label is the teacher's
-    action, or the one that `retain` wrote, or else the row's own action.
+    action, or the one that `retain` wrote, or else the row's own action. `any_units` is for `FeatureStatistics`.
     """
 
-    def __init__(self, spec: PolicySpec, settings: SacSettings, sampler: Sampler, labelled: bool = False) -> None:
+    def __init__(
+        self, spec: PolicySpec, settings: SacSettings, sampler: Sampler, labelled: bool = False, any_units: bool = True
+    ) -> None:
         self._spec = spec
         self._settings = settings
         self._sampler = sampler
@@ -45,7 +47,7 @@ class Replay:
         self.teacher: Teacher | None = None
         self.retained = np.zeros(tasks, bool)  # for each task: whether `retain` has labelled its rows
         self.rewards = RewardScales(tasks, settings)
-        self.statistics = FeatureStatistics(tasks, spec.layout.deviation_floor(), settings.rescale_extremes)
+        self.statistics = FeatureStatistics(tasks, spec.layout.deviation_floor(), any_units)
         columns = empty_columns(spec, settings.replay_size, labelled)
         self.column_names = frozenset(columns)  # of the tensors that hold rows, which are too large to copy
         self.rings = [

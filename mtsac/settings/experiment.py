@@ -4,6 +4,8 @@ import json
 import zlib
 from typing import Any
 
+from msgspec.structs import replace
+
 from mtsac.settings import keys, privacy
 from mtsac.settings.schema import Config, OwnRecipe
 
@@ -19,8 +21,8 @@ BUDGET = "train.total_steps", "train.max_minutes", "train.stop_at"
 def essentials(config: Config) -> dict[str, Any]:
     """Return the settings that repeats of an experiment share, by dotted key. Private values are withheld."""
     shared = privacy.shareable(config)
-    settings = {key: value for key, value in keys.flatten(shared).items() if not key.startswith(_INCIDENTAL)}
-    settings["network.critic_hidden"] = shared.network.critic_widths  # null and the actor's widths mean the same
+    flat = keys.flatten(replace(shared, network=shared.network.canonical))
+    settings = {key: value for key, value in flat.items() if not key.startswith(_INCIDENTAL)}
     if isinstance(recipe := shared.recipe, OwnRecipe):  # the file's name and content count, but not its folder
         settings["recipe"] = f"{recipe.name} ({_checksum([recipe.base, recipe.settings])})"
     return settings

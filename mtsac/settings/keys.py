@@ -41,8 +41,10 @@ def nest(settings: dict[str, Any]) -> dict[str, Any]:
     """Turn dotted keys into sections: {"sac.tau": 0.1} becomes {"sac": {"tau": 0.1}}."""
     nested: dict[str, Any] = {}
     for key, value in settings.items():
-        section, _, name = key.rpartition(".")
-        parent = nested.setdefault(section, {}) if section else nested
+        *path, name = key.split(".")
+        parent = nested
+        for section in path:
+            parent = parent.setdefault(section, {})
         parent[name] = value
     return nested
 
@@ -92,7 +94,12 @@ def describe(key: str) -> str:
     """Say in words which values a setting takes, such as "a whole number >= 1"."""
     if key == "recipe":  # only stored configs hold it as a mapping
         return "a shipped recipe's name, or a file"
-    return _describe(inspect.type_info(TYPES[key]))
+    return describe_type(TYPES[key])
+
+
+def describe_type(annotation: Any) -> str:
+    """Say in words which values have this annotated type."""
+    return _describe(inspect.type_info(annotation))
 
 
 def _spellings(value: Any) -> Iterator[Any]:

@@ -9,7 +9,7 @@ from typing import Any
 import msgspec
 
 from mtsac.errors import InputError
-from mtsac.settings import keys, privacy
+from mtsac.settings import keys, privacy, removed
 from mtsac.settings.schema import Config
 
 FILE = Path("resume", "private.json")
@@ -36,10 +36,12 @@ def restore_settings(written: Any, folder: Path) -> Any:
 
 def _read(folder: Path) -> Config | None:
     try:
-        return msgspec.json.decode((folder / FILE).read_bytes(), type=Config)
+        sections = msgspec.json.decode((folder / FILE).read_bytes(), type=dict[str, Any])
+        removed.upgrade_sections(sections)  # the file has no format number, and may be of an earlier release
+        return msgspec.convert(sections, Config)
     except OSError:  # the file is missing, or it belongs to another user
         return None
-    except ValueError as error:
+    except (ValueError, TypeError) as error:
         raise InputError(
             f"{folder / FILE}: cannot read it ({error}). Remove it, and give its settings again."
         ) from None

@@ -36,6 +36,10 @@ Bound = float | tuple[float, ...]  # one bound for all dimensions, or one for ea
 ENDLESS = 10**12  # the budget in steps of a run that has only a budget in minutes
 MAX_EPISODE_STEPS = 100_000
 EpisodeSteps = Annotated[int, Meta(ge=1, le=MAX_EPISODE_STEPS)]
+UPDATES_PER_VERSION = 20
+SLICE_STEPS = 250
+# An entry in the kwargs of a user's network, in a run from before format 4. It holds that run's soft-module sizes.
+EARLIER_SIZES = "earlier_sizes"
 
 
 class Section(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
@@ -94,6 +98,7 @@ class Task(Section, frozen=True):
     action_range: tuple[Bound, Bound] | None = None  # the policy's action bounds, if they differ from the task's
     unwrap: tuple[str, ...] | None = None  # the class names of the wrappers to remove
     keeps_state: bool | None = None  # an episode depends on earlier ones, so each scored one needs a new environment
+    shares_state: bool | None = None  # two instances in one process disturb each other, so they run one at a time
     observation_keys: tuple[str, ...] | None = None  # the keys of a Dict observation, in the policy's order
     # For each image that is not 8-bit: the values that become black and white.
     image_ranges: dict[str, tuple[float, float]] | None = None
@@ -128,8 +133,8 @@ class Task(Section, frozen=True):
 
 # The fields of a `Task` that a new run fills in by making the task.
 PROBED = (
-    "return_range", "success_at", "action_range", "unwrap", "keeps_state", "observation_keys", "image_ranges",
-    "external",
+    "return_range", "success_at", "action_range", "unwrap", "keeps_state", "shares_state", "observation_keys",
+    "image_ranges", "external",
 )  # fmt: skip
 
 
@@ -246,6 +251,24 @@ class PolicySettings(Section, frozen=True):
     ] = 96
 
 
+class SoftModuleSizes(Section, frozen=True):
+    """The options that the family `soft_modules` takes in `network.kwargs`, with their ranges and defaults."""
+
+    module_layers: Annotated[int, Meta(ge=2, le=16)] = 2  # the number of layers of modules
+    modules: SmallCount = 2  # in each layer
+    module_width: Width = 256
+    router_hidden: Widths = (256, 256)  # the widths of the routing network's hidden layers
+
+
+def _without_default_sizes(kwargs: dict[str, Any]) -> dict[str, Any]:
+    defaults = structs.asdict(SoftModuleSizes())
+    return {
+        name: value
+        for name, value in kwargs.items()
+        if name not in defaults or defaults[name] != (tuple(value) if isinstance(value, list) else value)
+    }
+
+
 class NetworkSettings(Section, frozen=True):
     """The section `network`: the architecture of the actor and the critics."""
 
@@ -273,12 +296,6 @@ class NetworkSettings(Section, frozen=True):
     layer_norm: Annotated[
         bool, fixed("Apply LayerNorm, without a learned scale or shift, before each hidden ReLU.")
     ] = True
-    module_layers: Annotated[int, Meta(ge=2, le=16), fixed("For `soft_modules`: the number of layers of modules.")] = 2
-    modules: Annotated[SmallCount, fixed("For `soft_modules`: the number of modules in each layer.")] = 2
-    module_width: Annotated[Width, fixed("For `soft_modules`: the width of each module.")] = 256
-    router_hidden: Annotated[
-        Widths, fixed("For `soft_modules`: the widths of the routing network's hidden layers.")
-    ] = (256, 256)
     kwargs: Annotated[dict[str, Any], fixed("Keyword arguments for the class that `network.family` names.")] = field(
         default_factory=dict
     )
@@ -303,6 +320,18 @@ class NetworkSettings(Section, frozen=True):
     def critic_widths(self) -> tuple[int, ...]:
         """Return the widths of the critics' hidden layers, also if `critic_hidden` is None."""
         return self.critic_hidden or self.hidden
+
+    @property
+    def canonical(self) -> "NetworkSettings":
+        """Return these settings in a form that can be compared, whether or not a default was written out."""
+        kwargs, critic_kwargs = self.kwargs, self.critic_kwargs
+        if self.family == "soft_modules":
+            kwargs = _without_default_sizes(kwargs)
+        if critic_kwargs is not None and (self.critic_family or self.family) == "soft_modules":
+            critic_kwargs = _without_default_sizes(critic_kwargs)
+            if critic_kwargs == ({} if self.critic_family else kwargs):  # what null stands for
+                critic_kwargs = None
+        return structs.replace(self, critic_hidden=self.critic_widths, kwargs=kwargs, critic_kwargs=critic_kwargs)
 
 
 class TrainSettings(Section, frozen=True):
@@ -419,7 +448,6 @@ class TrainSettings(Section, frozen=True):
             "weights."
         ),
     ] = False
-    publish_every: Annotated[Size, doc("The collectors get new weights after at least this many updates.")] = 20
     max_debt: Annotated[
         Size,
         doc("The collectors wait while the learner is more than this many updates behind `train.updates_per_step`."),
@@ -578,13 +606,6 @@ class SacSettings(Section, frozen=True):
             "low temperature then counts more, as in Soft Modularization."
         ),
     ] = False
-    rescale_extremes: Annotated[
-        bool,
-        fixed(
-            "With `policy.normalize`, standardise a feature however little it varies. `false` puts a floor under its "
-            "standard deviation."
-        ),
-    ] = True
     hindsight: Annotated[
         int,
         Meta(ge=0, le=16),
@@ -695,13 +716,6 @@ class WorkerSettings(Section, frozen=True):
             "one chunk."
         ),
     ] = 2
-    turn_steps: Annotated[
-        Size | None,
-        doc(
-            "A collector pauses an episode after this many steps, and continues it in a later chunk. A long episode "
-            "then reaches the learner in slices. null never pauses an episode."
-        ),
-    ] = 250
     timeout_seconds: Annotated[
         float, Meta(ge=2, le=1e6), doc("A worker is replaced if it makes no progress for this long.")
     ] = 30.0
@@ -893,8 +907,28 @@ class Config(Section, frozen=True, kw_only=True, omit_defaults=True):
 
     @property
     def publish_every(self) -> int:
-        """Return after how many updates the collectors get new weights."""
-        return self.train.publish_every
+        """Return after how many updates the workers get new weights. A3C's gradients need the very newest weights."""
+        return UPDATES_PER_VERSION if self.off_policy else 1
+
+    @property
+    def slice_steps(self) -> int | None:
+        """Return after how many steps a collector pauses an episode and sends that slice. None never pauses one.
+
+        In a deterministic run, a chunk must depend on nothing but its seed. A paused episode would be disturbed by
+        any other instance that shares its state. Meta-World's episodes are short enough to be sent whole.
+        """
+        if self.train.deterministic or any(task.shares_state for task in self.tasks) or self._is_all_metaworld:
+            return None
+        return SLICE_STEPS
+
+    @property
+    def has_unknown_units(self) -> bool:
+        """Return whether a feature that varies very little may still matter. In Meta-World's units, that is noise."""
+        return not self._is_all_metaworld
+
+    @property
+    def _is_all_metaworld(self) -> bool:
+        return all(task.served_by == "metaworld" for task in self.tasks)
 
     @property
     def is_scored(self) -> bool:

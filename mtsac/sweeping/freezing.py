@@ -27,7 +27,7 @@ SETTINGS = Path("resume", "sweep.json")  # in each run's folder: the file that i
 
 # The defaults of these settings depend on the machine that a run gets, or on how its tasks have to be run.
 _MACHINE_KEYS = "workers.", "train.threads", "sac.replay_size"
-_NEVER_COMPARED = "workers.chunk_episodes", "workers.turn_steps"
+_NEVER_COMPARED = "workers.chunk_episodes"
 
 
 def freeze(trials: Sequence[Trial], out: Path) -> None:
@@ -85,7 +85,7 @@ def _describe_other_settings(record: Record, config: Config) -> Iterator[str]:
             continue
         if key == "tasks" and stored[key] != asked[key]:
             yield "its 'tasks' differ"
-        elif stored[key] != asked[key] and key not in _NEVER_COMPARED:
+        elif stored[key] != asked[key] and key != _NEVER_COMPARED:
             yield f"its '{key}' is {stored[key]}, and not {asked[key]}"
         elif is_undecided and key in FOLLOW_THE_TASKS:
             yield f"it was given '{key}'"

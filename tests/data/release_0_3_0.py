@@ -235,11 +235,11 @@ SETTINGS = SMALL | {
     "network.critic_family": "method_of_mine:Net", "network.critic_kwargs": {"penalty": 0.2},
     "train.stop_at": None, "train.spare_updates_per_step": 0, "train.pushed_share": 0.2, "train.noise_hold": 2,
     "train.init_critics": False, "train.init_tasks": {}, "train.actor_freeze_updates": None,
-    "sac.n_step": 2, "sac.normalize_returns": True, "sac.success_weight": 5, "sac.rescale_extremes": True,
+    "sac.n_step": 2, "sac.normalize_returns": True, "sac.success_weight": 5,
     "sac.hindsight": 0, "sac.critics": 3, "sac.objective": "method_of_mine:Losses",
     "sac.objective_kwargs": {"outputs": 2}, "sac.gradient_rule": "method_of_mine:Rule",
     "sac.gradient_rule_kwargs": {"rate": 0.5}, "sac.gradient_rule_for": "critics",
-    "workers.turn_steps": 100, "eval.score_all": True,
+    "eval.score_all": True,
     "log.label": "Mine", "log.sinks": {"method_of_mine:Notes": {"name": "notes.json"}}, "log.info": ["miss"],
 }  # fmt: skip
 METHODS = {

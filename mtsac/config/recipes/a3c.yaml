@@ -8,7 +8,6 @@ train:
   total_steps: 1_000_000
   warmup_steps: 0  # A3C has no replay buffer to fill
   updates_per_step: 0  # unused: the trainer updates when a worker's gradient arrives
-  publish_every: 1  # a gradient that was computed on old weights is of little use
 workers:
   chunk_episodes: 1  # an A3C worker steps one episode at a time
 eval:

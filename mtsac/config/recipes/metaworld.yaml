@@ -27,7 +27,5 @@ sac:
   critic_loss: huber  # a few large TD errors do not dominate the gradient
   normalize_rewards: true  # tasks with large rewards do not dominate those with small rewards
   success_weight: 20  # rare successful episodes are replayed more often
-  rescale_extremes: false  # Meta-World's units are known, so a tiny variation is only noise
 workers:
   chunk_episodes: 5
-  turn_steps: null  # the episodes are short, so they are never paused
