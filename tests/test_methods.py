@@ -241,7 +241,9 @@ def test_each_family_learns_two_tasks_that_need_opposite_actions(tmp_path, famil
 )
 def test_one_backward_pass_gives_the_gradients_of_a_separate_pass_for_each_task(family, objective):
     settings = {"network.family": family, "sac.gradient_rule": "own_parts:Spy", "sac.objective": objective}
-    one_round(learner := learner_of(settings | ({"network.kwargs.module_width": 8} if family == "soft_modules" else {})))
+    one_round(
+        learner := learner_of(settings | ({"network.kwargs.module_width": 8} if family == "soft_modules" else {}))
+    )
     from_one_pass = list(own_parts.Spy.seen)[-3:]
     learner.assembly.actor.vectorisable = learner.assembly.critic.vectorisable = False
     one_round(learner)
