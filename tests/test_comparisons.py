@@ -184,7 +184,6 @@ LOOP = {"name": "a", "external": {"observation": {"shape": [1]}, "action": {"cho
         ({}, "metaworld.cameras", ["corner"]),
         ({}, "metaworld.lean", False),
         ({"tasks": ["reach-v3"]}, "metaworld.look", "stock"),
-        ({}, "network.modules", 4),
         ({"network.family": "own_parts:Net"}, "network.hidden", [8]),
         ({"algorithm": "td3"}, "sac.initial_temperature", 0.5),
         ({"algorithm": "td3"}, "sac.target_entropy", -3),

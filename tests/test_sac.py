@@ -31,7 +31,7 @@ def test_the_losses_match_values_worked_out_by_hand(loss, pooling, losses, value
 def test_tasks_whose_best_actions_follow_the_observation_in_opposite_ways_are_both_learned(tmp_path, family, steps):
     tasks = [toy("down", goal=-0.3, lean=0.2), toy("up", goal=8.0, low=1.0, high=11.0, lean=-0.2)]
     network = {"network.family": family}
-    network |= {"network.module_width": 16, "network.router_hidden": [16]} if family == "soft_modules" else {}
+    network |= {"network.kwargs": {"module_width": 16, "router_hidden": [16]}} if family == "soft_modules" else {}
     settings = {"tasks": tasks, "train.total_steps": steps, "sac.discount": 0.0, "sac.initial_temperature": 0.02}
     policy = train(tmp_path, QUICK | network | settings)[0]
     for seen in (-0.7, 0.7):

@@ -73,6 +73,7 @@ class NetworkSet(ABC):
         self.action_mask = action_mask(spec)
         self.features = features_of(spec, spec.layout.fields)
         self.views = {"actor": views(spec)[0], "critics": View.of(spec, 1, critic=True)}
+        self.has_unknown_units = config.has_unknown_units
         self.has_teacher = config.train.teacher is not None
         self.has_demonstrations = bool(config.demonstrations)
         # In a sequence of tasks, the actor keeps imitating what it did at the end of each finished phase.

@@ -68,7 +68,7 @@ class Update:
         scalars = [*(f"{name}.rate" for name in assembly.networks), "tau", "progress", "imitation"]
         has_labels = assembly.has_teacher or assembly.retains
         with device:
-            self.replay = Replay(assembly.spec, self.settings, assembly.sampler, has_labels)
+            self.replay = Replay(assembly.spec, self.settings, assembly.sampler, has_labels, assembly.has_unknown_units)
             self.inputs = self.replay.tensors | {name: torch.zeros(()) for name in scalars}
             # For each batch: one number that shares the rows among the tasks, and then one number to pick each row.
             self.inputs["uniform"] = torch.zeros(self.settings.actor_every, 1 + self._batch_size)

@@ -59,7 +59,7 @@ def explain(source: str, overrides: Sequence[str]) -> dict[str, dict[str, Any]]:
         config = fitted_replay(settled.config, spec, has_default_replay_size(asked))
         if config.sac.replay_size != settled.config.sac.replay_size:
             adjusted["sac.replay_size"] = "the machine's memory"
-        if any(task.shares_state for task in traits.values()):
+        if any(task.shares_state for task in config.tasks):
             adjusted |= dict.fromkeys(ONE_AT_A_TIME, "a task whose instances share state")
     layers = layers_for(given | {"tasks": config.tasks}, traits)
     sources = {key: layer.source for layer in layers for key in layer.values}

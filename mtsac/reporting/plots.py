@@ -95,8 +95,8 @@ class _Painter:
             for x_axis in (_STEPS, _TIME):
                 caption = f"Selection {measure} against {x_axis.label}. {_BANDS} Unfinished runs are dashed."
                 yield _render("curves", f"{measure}_by_{x_axis.name}", caption, self._mean_scores(groups, x_axis))
-            has_phases = any(has_phases(group.runs[0].config.tasks) for group in groups)
-            caption = f"Each task's {measure}.{' Its phase is shaded.' if has_phases else ''} {_BANDS}"
+            is_sequence = any(has_phases(group.runs[0].config.tasks) for group in groups)
+            caption = f"Each task's {measure}.{' Its phase is shaded.' if is_sequence else ''} {_BANDS}"
             yield _render("tasks", f"task_{measure}_by_steps", caption, self._task_scores(groups))
         for number, group in enumerate(scored, 1):
             stem = f"tasks_by_time_{number}" if len(scored) > 1 else "tasks_by_time"

@@ -157,6 +157,7 @@ class Source(Section, frozen=True):
     select: str | None = None  # one of the dataset's own tasks, or a named subset of its episodes
     exclude: tuple[Count, ...] = ()  # episodes, as `mtsac episodes` numbers them
     observed: Literal["before", "after"] | None = None  # whether a row's observation is from before its action
+    imitate: Literal["best", "all"] = "best"  # of the episodes of a log that has no success flags and no `expert`
     map: str | None = None  # a function from an `Episode` to an `Episode` or None, as module:callable
     scripted: Annotated[int, Meta(ge=1, le=10_000)] | None = None  # the number of episodes for each task
 
