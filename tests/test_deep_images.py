@@ -47,6 +47,7 @@ def settings(entry=None, **kwargs):
         ({"shape": [1, 16, 16], "high": 100, "darkest": 1, "brightest": 2}, (0.9, 2.1)),
         ({"low": -1e30, "high": 1e30, "darkest": -2, "brightest": 2}, (-2.4, 2.4)),
         (DEPTH, (400, 1600)),
+        (DEPTH | {"brightest": 500}, (0, 65535)),
     ],
 )
 def test_an_image_is_scaled_by_its_bounds_or_else_by_the_values_that_it_has(kwargs, expected):

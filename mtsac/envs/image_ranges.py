@@ -44,6 +44,9 @@ def find_image_ranges(task: Task, space: Space[Any], make: Callable[[], Environm
     ranges = {}
     for path in images:
         name = key_name(path, is_image=True)
+        box = images[path]
+        if path not in measured and not task.is_external and box.low.dtype.kind != "f":  # the image has never changed
+            stated[path] = float(box.low.min()), float(box.high.max())
         ranges[name] = _choose(task, name, stated[path], measured.get(path))
     return ranges or None
 

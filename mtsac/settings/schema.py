@@ -154,11 +154,14 @@ class Source(Section, frozen=True):
     path: str | None = None
     task: str | None = None
     keys: dict[str, str | tuple[str, ...]] = field(default_factory=dict)
-    select: str | None = None  # one of the dataset's own tasks, or a named subset of its episodes
+    select: str | tuple[str, ...] | None = None  # the dataset's own tasks, or named subsets of its episodes
     exclude: tuple[Count, ...] = ()  # episodes, as `mtsac episodes` numbers them
     observed: Literal["before", "after"] | None = None  # whether a row's observation is from before its action
     imitate: Literal["best", "all"] = "best"  # of the episodes of a log that has no success flags and no `expert`
     map: str | None = None  # a function from an `Episode` to an `Episode` or None, as module:callable
+    ends_at_success: bool | None = None  # whether the task ends at its first success, if nothing else says so
+    # The mismatches between the dataset and the task that the user knows of, and that are not refused.
+    accept: tuple[Literal["missing", "units", "rate", "length", "rewards"], ...] = ()
     scripted: Annotated[int, Meta(ge=1, le=10_000)] | None = None  # the number of episodes for each task
 
 
