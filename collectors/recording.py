@@ -12,14 +12,13 @@ from gymnasium import Space
 from gymnasium.envs.registration import EnvSpec, WrapperSpec
 from gymnasium.spaces import Box, flatten_space, unflatten
 from gymnasium.vector.utils import concatenate, create_empty_array
-from minari.data_collector import EpisodeBuffer
 from msgspec.structs import replace
 
 from collectors.chosen_tasks import ChosenTasks, checked_seed, choose_tasks, opened
 from mtsac.acting.policy import Policy
 from mtsac.acting.rollout import RecordedEpisode, record_episode
 from mtsac.cli import common
-from mtsac.datasets.minari import Header, dataset_id, write_dataset
+from mtsac.datasets.minari import Arrays, Header, arrays_of, dataset_id, write_dataset
 from mtsac.envs.pool import EnvPool
 from mtsac.envs.probe import TaskTraits
 from mtsac.errors import InputError, RunError
@@ -35,12 +34,14 @@ log = logging.getLogger(__name__)
 
 
 def record_datasets(arguments: argparse.Namespace) -> None:
+    """Carry out `mtsac record`: write a dataset for each chosen task."""
     with opened(arguments.checkpoint, arguments.trust_imports) as checkpoint:
         _record(checkpoint, arguments)
 
 
 def _record(checkpoint: Checkpoint, arguments: argparse.Namespace) -> None:
-    out, chosen = arguments.out.absolute(), choose_tasks(checkpoint, arguments.task)
+    out = arguments.out.absolute()
+    chosen = choose_tasks(checkpoint, arguments.task)
     plan = replace(checkpoint.plan, seed=checked_seed(arguments.seed, checkpoint.plan.seed), stop_at_success=False)
     ids = {task: dataset_id(chosen.name(task)) for task in chosen.played}
     if taken := [name for name in ids.values() if os.path.lexists(out / name)]:
@@ -50,11 +51,12 @@ def _record(checkpoint: Checkpoint, arguments: argparse.Namespace) -> None:
     chosen, traits = chosen.checked(policy.spec)
     with closing(EnvPool(chosen.config)) as pool:
         for task, name in ids.items():
-            seen = traits[task].observations
+            space = traits[task].observations
             facts = {"task": chosen.name(task), "policy_digest": policy.digest, "policy_version": policy.version}
             facts |= {"action_noise": arguments.noise, "start_seed": plan.unscored_start(0).seed}
-            spaces = flatten_space(seen) if _is_flattened(seen) else seen, traits[task].actions
-            header = Header(name, *spaces, _env_spec(chosen, task, flat=not _is_flattened(seen)), facts)
+            facts["env_spec"] = _env_spec(chosen, task, flattens=_is_flattened(space)).to_json()
+            stored_space = flatten_space(space) if _is_flattened(space) else space
+            header = Header(chosen.name(task), stored_space, traits[task].actions, facts)
             steps = write_dataset(out, header, _episodes(pool, chosen, policy, plan, task, traits[task], arguments))
             common.print_result(f"wrote {steps:,} steps to {out / name}")
 
@@ -66,7 +68,7 @@ def _is_flattened(space: Space[Any]) -> bool:
     )
 
 
-def _env_spec(chosen: ChosenTasks, task: int, flat: bool) -> EnvSpec:
+def _env_spec(chosen: ChosenTasks, task: int, flattens: bool) -> EnvSpec:
     """Return the spec from which Minari's `recover_environment` makes the task again."""
     settings = keys.flatten(privacy.shareable(chosen.config))
     config = {key: value for key, value in settings.items() if key.startswith(("tasks", "metaworld.", "policy."))}
@@ -76,27 +78,19 @@ def _env_spec(chosen: ChosenTasks, task: int, flat: bool) -> EnvSpec:
         "mtsac:make_task",
         kwargs={"config": config, "name": chosen.name(task)},
         disable_env_checker=True,
-        additional_wrappers=() if flat else (flatten,),
+        additional_wrappers=(flatten,) if flattens else (),
     )
 
 
-def _as_buffer(recorded: RecordedEpisode, space: Space[Any]) -> EpisodeBuffer:
-    """Convert an episode to Minari's form."""
-    episode, observations = recorded.episode, recorded.episode.observations
+def _as_arrays(recorded: RecordedEpisode, space: Space[Any]) -> Arrays:
+    """Lay an episode out as Minari does."""
+    episode = recorded.episode
     if not isinstance(space, Box) and not _is_flattened(space):
-        by_step = [unflatten(space, observation) for observation in observations]
+        by_step = [unflatten(space, observation) for observation in episode.observations]
         room: Any = create_empty_array(space, len(by_step))
-        observations = concatenate(space, by_step, room)
-    before_the_last = [False] * (len(episode) - 1)
-    flags = np.array([False, *map(bool, recorded.success_flags)])
-    return EpisodeBuffer(
-        observations=observations,
-        actions=episode.actions,
-        rewards=episode.rewards.tolist(),
-        terminations=[*before_the_last, episode.terminated],
-        truncations=[*before_the_last, not episode.terminated],
-        infos={} if episode.success is None else {"success": flags},
-    )
+        episode = episode.replace(observations=concatenate(space, by_step, room))
+    infos = {} if episode.success is None else {"success": np.array(list(map(bool, recorded.success_flags)))}
+    return arrays_of(episode, infos)
 
 
 def _episodes(
@@ -107,8 +101,10 @@ def _episodes(
     task: int,
     traits: TaskTraits,
     arguments: argparse.Namespace,
-) -> Iterator[EpisodeBuffer]:
-    name, rng = chosen.name(task), np.random.default_rng([plan.seed, task])
+) -> Iterator[Arrays]:
+    """Play a task's episodes, and yield those that are not void."""
+    name = chosen.name(task)
+    rng = np.random.default_rng([plan.seed, task])
     with plugins.blamed(f"task '{name}' failed", kind=RunError):
         env = pool.take(task)
         for number in range(arguments.episodes):
@@ -117,12 +113,13 @@ def _episodes(
             if recorded is None or recorded.episode.expert.any():
                 log.warning(f"episode {number} of task '{name}' is void, and is left out")
             else:
-                yield _as_buffer(recorded, traits.observations)
+                yield _as_arrays(recorded, traits.observations)
 
 
 def _noisy(
     act: Callable[[Any], Any], traits: TaskTraits, sigma: float, rng: np.random.Generator
 ) -> Callable[[Any], Any]:
+    """Add Gaussian noise to the actions. `sigma` is its standard deviation, as a share of half the action range."""
     if not sigma:
         return act
     if not isinstance(space := traits.actions, Box):

@@ -55,7 +55,7 @@ class Learner(Protocol):
         """Return the learner's metrics. A task's own metrics are under "tasks", by the task's name."""
 
     def state(self) -> dict[str, np.ndarray]:
-        """Return all that a resumed run needs of the learner."""
+        """Return all that a resumed run needs of the learner, apart from rows that stored episodes can give again."""
 
     def restore(self, arrays: Mapping[str, np.ndarray]) -> None:
         """Load what `state` returned. The run may have gained tasks since."""
@@ -77,11 +77,20 @@ class ReplayLearner(Learner, Protocol):
         Each chunk is a pair: the real trajectories, and their copies with goals relabelled in hindsight.
         """
 
+    def add_demonstrations(self, episodes: Trajectories) -> None:
+        """Add to the demonstrations. Call this before any experience is taken."""
+
     def learn_from(self, teacher: Teacher) -> None:
         """Label each new row with the teacher's action. Call this before any experience is taken."""
 
     def forget(self, tasks: Sequence[int], only_relabelled: bool = False) -> None:
         """Drop these tasks' rows from the replay buffer, or only their rows with goals relabelled in hindsight."""
+
+    def forget_collected(self, task: int, rescale: bool) -> None:
+        """Drop a task's rows, but leave its demonstrations as they are. With `rescale`, reset its reward scale."""
+
+    def refill(self, trajectories: Trajectories, has_rewards: bool) -> None:
+        """Store one task's steps that were taken before. Without `has_rewards`, keep only expert steps, to imitate."""
 
     def retain(self, are_over: Sequence[bool]) -> None:
         """Record how the policy acts in each task whose phase has ended, so that later updates keep that behaviour."""

@@ -25,6 +25,7 @@ from mtsac.networks.checks import within_memory
 from mtsac.records.experience import Trajectories, Transitions
 from mtsac.records.snapshot import Tensors, take_snapshot
 from mtsac.records.spec import PolicySpec
+from mtsac.replay import rebuilding
 from mtsac.settings.schema import Config
 
 log = logging.getLogger(__name__)
@@ -82,12 +83,28 @@ class OffPolicy:
         for ring in rings:
             ring.keep()
 
+    def add_demonstrations(self, episodes: Trajectories) -> None:
+        self.replay.add(episodes)
+        for task in set(episodes.tasks):
+            self.replay.rings[task].keep()
+
     def learn_from(self, teacher: Teacher) -> None:
         self.replay.teacher = teacher
 
     def forget(self, tasks: Sequence[int], only_relabelled: bool = False) -> None:
         for task in tasks:
             self.replay.forget(task, only_relabelled)
+
+    def forget_collected(self, task: int, rescale: bool) -> None:
+        rebuilding.keep_only_demonstrations(self.replay, task)
+        if rescale:
+            self.replay.rewards.forget(task)
+
+    def refill(self, trajectories: Trajectories, has_rewards: bool) -> None:
+        if has_rewards:
+            rebuilding.add_again(self.replay, trajectories)
+        else:
+            rebuilding.add_to_imitate(self.replay, trajectories, self._spec, self._config.sac)
 
     def retain(self, are_over: Sequence[bool]) -> None:
         self.replay.retained &= are_over
@@ -182,7 +199,7 @@ class OffPolicy:
         self._apply_schedule()
         trained = {name: tensor.cpu().numpy() for name, tensor in self.engine.state.items()}
         random = {f"generator.{self.engine.device.type}": self._random_state.numpy()}
-        return trained | random | self.replay.state() | {"updates": np.array(self.updates)}
+        return trained | random | self._replay_state() | {"updates": np.array(self.updates)}
 
     def restore(self, arrays: Mapping[str, np.ndarray]) -> None:
         tasks = len(arrays["best_reward"])
@@ -203,6 +220,18 @@ class OffPolicy:
 
     def close(self) -> None:
         self.engine.close()
+
+    def _replay_state(self) -> dict[str, np.ndarray]:
+        """Return the replay's arrays. Of an external task's rows, only its demonstrations are among them.
+
+        No stored episode has the labels that `retain` writes. But an external task has no phase, and is never retained.
+        """
+        state = self.replay.state(without_rows_of=self._config.external)
+        for task in self._config.external:
+            if (ring := self.replay.rings[task]).kept:
+                arrays = rebuilding.state_of_demonstrations(ring, self._spec)
+                state |= {f"replay.{task}.{name}": array for name, array in arrays.items()}
+        return state
 
     def _weight_splitter(self, key: str) -> Callable[[np.ndarray], State] | None:
         """Return a function that splits the state's entry `key` into a network's named tensors.

@@ -1,8 +1,11 @@
-"""A run's external episodes on disk: for each task, a Minari dataset that a kill at any instant leaves whole."""
+"""The journal: the episodes of a run's external tasks on disk, in the order in which they came.
+
+Each task has a Minari dataset, which stays whole whenever the trainer is killed.
+"""
 
 import logging
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from pathlib import Path
 
@@ -22,43 +25,56 @@ log = logging.getLogger(__name__)
 
 
 class Journal:
-    """`count` is the number of the next episode. A damaged or deleted file is named, and costs only its episode."""
+    """Stores episodes, and reads them back. A damaged or deleted file is named in a warning, and costs no other.
+
+    Episodes are numbered over all tasks. `count` is the number that the next episode gets.
+    """
 
     def __init__(self, folder: RunFolder, config: Config) -> None:
-        self._run, self._tasks = folder, {task.name: task.external for task in config.tasks if task.external}
+        self.count = 0
+        self._run = folder
+        self._tasks = {task.name: task.external for task in config.tasks if task.external}
         self._indices = {name: Index(name, external) for name, external in self._tasks.items()}
         self._entries: dict[str, list[Entry]] = {name: [] for name in self._tasks}
-        self._steps: Counter[str] = Counter()
-        self._ids: set[str] = set()
+        self._steps: Counter[str] = Counter()  # by task
+        self._numbers: dict[str, int] = {}  # by episode id
+        self._with_corrections: set[str] = set()  # the ids of the episodes in which a person has acted
         self._given: dict[AssistanceKind, Assistance] = {}
-        self.count = 0
         found = [(entry, name) for name in self._tasks for entry in journal_files.list_episodes(self._folder(name))]
         for entry, name in sorted(found):
             try:
-                self._enter(name, entry, *journal_files.read_help(self._path(name, entry)))
+                self._enter(entry, journal_files.read_without_observations(self._path(name, entry), entry, name))
             except DamagedFile as error:
                 self._set_aside(name, entry, error)
         self.publish()
 
     def __contains__(self, episode_id: str) -> bool:
-        return episode_id in self._ids
+        return episode_id in self._numbers
+
+    @property
+    def is_empty(self) -> bool:
+        return not self._numbers
 
     @property
     def given(self) -> list[Assistance]:
         """The demonstrations and the corrections among the episodes."""
         return list(self._given.values())
 
+    def number_of(self, episode_id: str) -> int:
+        return self._numbers[episode_id]
+
     def add(self, recording: Recording) -> bool:
-        """Store an episode durably. Return False if it is there already. Minari sees it after `publish`."""
-        if recording.id in self._ids:
+        """Store an episode durably. Return False if it is stored already. Minari sees it after `publish`."""
+        if recording.id in self:
             return False
-        name, entry = recording.task, Entry(self.count, len(recording.actions), recording.id)
+        name = recording.task
+        entry = Entry(self.count, len(recording.actions), recording.id)
         if not self._folder(name).exists():
             self.drop_missing()
         with explain_write_errors(self._folder(name)):
             self._folder(name).mkdir(parents=True, exist_ok=True)
         journal_files.write_episode(self._path(name, entry), recording, len(self._entries[name]))
-        self._enter(name, entry, recording.purpose, int(recording.corrected.sum()))
+        self._enter(entry, recording)
         if len(self._entries[name]) == 1:  # without its metadata, the folder is no dataset at all
             self.publish()
         return True
@@ -80,27 +96,47 @@ class Journal:
                 self._indices[name].forget()
 
     def since(self, count: int) -> Iterator[Recording]:
-        """Yield the episodes from number `count` on, in the order in which they came."""
+        """Yield the episodes of all tasks from number `count` on, in the order in which they came."""
         self.count = max(self.count, count)  # the newest files may have been deleted
         later = [(entry, name) for name, entries in self._entries.items() for entry in entries if entry.number >= count]
-        for entry, name in sorted(later):
+        return self._read(sorted(later))
+
+    def before(self, count: int, name: str, room: int) -> Iterator[Recording]:
+        """Yield a task's episodes below number `count`, oldest first, to fill a replay that holds `room` steps.
+
+        An episode that replay would evict again is not read. Replay does not evict a person's steps.
+        """
+        wanted = []
+        for entry in reversed(self._entries[name]):
+            if entry.number < count and (room > 0 or entry.id in self._with_corrections):
+                wanted.append((entry, name))
+                room -= entry.steps
+        return self._read(reversed(wanted))
+
+    def _read(self, wanted: Iterable[tuple[Entry, str]]) -> Iterator[Recording]:
+        """Yield these episodes, each of which is given with its task's name. Set damaged files aside."""
+        for entry, name in wanted:
             try:
-                recording = journal_files.as_recording(*journal_files.read_arrays(self._path(name, entry)), entry, name)
+                recording = journal_files.read_episode(self._path(name, entry), entry, name)
                 check_recording(recording, self._tasks[name])
-            except (DamagedFile, BadMessage, KeyError) as error:
+            except (DamagedFile, BadMessage) as error:
                 self._entries[name].remove(entry)
                 self._steps[name] -= entry.steps
                 self._set_aside(name, entry, error)
             else:
                 yield recording
 
-    def _enter(self, name: str, entry: Entry, purpose: str, corrected_steps: int) -> None:
-        self._entries[name].append(entry)
-        self._steps[name] += entry.steps
-        self._ids.add(entry.id)
+    def _enter(self, entry: Entry, recording: Recording) -> None:
+        """List a stored episode, and count the help that a person gave in it."""
+        self._entries[recording.task].append(entry)
+        self._steps[recording.task] += entry.steps
+        self._numbers[entry.id] = entry.number
         self.count = entry.number + 1
-        if corrected_steps and purpose != "score":  # help in a scored episode makes it void
-            kind: AssistanceKind = "loop" if purpose == "demonstration" else "corrections"
+        if not (corrected_steps := int(recording.corrected.sum())):
+            return
+        self._with_corrections.add(entry.id)
+        if recording.purpose != "score":  # help in a scored episode makes that episode void
+            kind: AssistanceKind = "loop" if recording.purpose == "demonstration" else "corrections"
             before = self._given.get(kind, Assistance(kind, 0, 0, digest=entry.id))
             self._given[kind] = Assistance(kind, before.episodes + 1, before.steps + corrected_steps, before.digest)
 

@@ -1,7 +1,10 @@
-"""One stored episode of an external task: an HDF5 file in Minari's layout, which is never changed."""
+"""Writes and reads the file of one stored episode of an external task.
 
+The file is HDF5, and holds what Minari keeps in one episode's group. It is never changed once it is written.
+"""
+
+import json
 import logging
-import math
 import re
 import zlib
 from collections.abc import Iterator
@@ -12,6 +15,7 @@ from typing import Any, NamedTuple
 import h5py
 import numpy as np
 
+from mtsac.datasets import minari
 from mtsac.datasets.hdf5 import writing_hdf5
 from mtsac.errors import first_line
 from mtsac.records.experience import Recording
@@ -19,10 +23,9 @@ from mtsac.store.files import replacing
 
 log = logging.getLogger(__name__)
 
-INDEX = "main_data.hdf5"  # Minari's main file, which only links to the episodes' files
+INDEX = minari.MAIN_FILE  # in a run's dataset, Minari's main file only links to the episodes' files
 _NAME = re.compile(r"(\d{9,})-(\d+)-([0-9a-f]{32})\.hdf5")
-_BLOCK_BYTES = 2**24  # that are in memory at once
-_STEP_ARRAYS = "actions", "rewards", "terminations", "truncations", "infos/corrected"
+_STEP_ARRAYS = "actions", "rewards", "terminations", "infos/corrected"
 
 
 class DamagedFile(Exception):
@@ -30,9 +33,9 @@ class DamagedFile(Exception):
 
 
 class Entry(NamedTuple):
-    """What an episode's file name says."""
+    """What the name of an episode's file says."""
 
-    number: int  # its place among all of the run's episodes
+    number: int  # the episode's place among those of all of the run's tasks
     steps: int
     id: str
 
@@ -42,95 +45,89 @@ class Entry(NamedTuple):
 
 
 def list_episodes(folder: Path) -> list[Entry]:
-    """List the episode files in a dataset's folder, oldest first. Warn of each that the index has, and that is gone."""
+    """List the episode files in a dataset's folder, oldest first. Warn of each file that only the index still has."""
     names = {path.name for path in folder.glob("*.hdf5")}
     linked: list[str] = []
-    with suppress(Exception), h5py.File(folder / INDEX, "r", locking=False) as index:  # it is only ever rebuilt
+    with suppress(Exception), h5py.File(folder / INDEX, "r", locking=False) as index:  # a damaged index is rebuilt
         linked = [index.get(key, getlink=True).filename for key in index]
     for name in sorted(set(linked) - names):
         warn_of_missing(folder / name)
-    return sorted(Entry(int(found[1]), int(found[2]), found[3]) for found in map(_NAME.fullmatch, names) if found)
+    matches = filter(None, map(_NAME.fullmatch, names))
+    return sorted(Entry(int(match[1]), int(match[2]), match[3]) for match in matches)
 
 
 def warn_of_missing(path: Path) -> None:
     log.warning(f"the episode {path} is missing. The others are used.")
 
 
-def write_episode(path: Path, recording: Recording, index: int) -> None:
+def write_episode(path: Path, recording: Recording, number_in_dataset: int) -> None:
+    """Write an episode's file, whole or not at all."""
     steps = len(recording.actions)
-    is_last = np.arange(steps) == steps - 1
-    arrays = {f"observations/{name}".removesuffix("/"): array for name, array in recording.observations.items()}
-    arrays |= {"actions": recording.actions, "rewards": recording.rewards}
-    arrays |= {"terminations": is_last & recording.terminated, "truncations": is_last & (not recording.terminated)}
-    arrays["infos/corrected"] = np.append(False, recording.corrected)
+    infos = {"corrected": recording.corrected}
     if recording.success is not None:
-        arrays["infos/success"] = np.append(False, is_last & recording.success)
+        infos["success"] = (np.arange(steps) == steps - 1) & recording.success
     with replacing(path) as file, writing_hdf5(file) as episode:
-        checksum = 0
-        for name, array in sorted(arrays.items()):
-            dataset = episode.create_dataset(name, array.shape, array.dtype)
-            for rows, block in _blocks(array):
-                dataset[rows], checksum = block, zlib.crc32(block, checksum)
-        version = -1 if recording.version is None else recording.version
-        episode.attrs.update(id=index, total_steps=steps, purpose=recording.purpose, version=version, crc32=checksum)
+        minari.fill_group(episode, minari.arrays_of(recording.episode, infos), number_in_dataset)
+        episode.attrs.update(purpose=recording.purpose, version=-1 if recording.version is None else recording.version)
+        if recording.info:
+            episode.attrs["info"] = json.dumps(recording.info)
 
 
-def read_help(path: Path) -> tuple[str, int]:
-    """Return an episode's purpose and its number of corrected steps. This checks only the file's structure."""
-    with _opened(path) as episode:
-        if missing := [name for name in ("observations", *_STEP_ARRAYS) if name not in episode]:
-            raise ValueError(f"it has no '{missing[0]}'")
-        return episode.attrs["purpose"], int(episode["infos/corrected"][:].sum())
-
-
-def read_arrays(path: Path) -> tuple[dict[str, np.ndarray], dict[str, Any]]:
-    """Return an episode's arrays and attributes, checked against its checksum. Large arrays are mapped, not read."""
+def read_episode(path: Path, entry: Entry, task: str) -> Recording:
+    """Read an episode, and check it against its checksum. Large arrays are mapped from the file, and not copied."""
     with _opened(path) as episode:
         names: list[str] = []
         episode.visititems(lambda name, item: names.append(name) if isinstance(item, h5py.Dataset) else None)
-        arrays, checksum = {name: _mapped(path, episode[name]) for name in sorted(names)}, 0
+        arrays = {name: _mapped(path, episode[name]) for name in sorted(names)}
+        checksum = 0
         for array in arrays.values():
-            for _, block in _blocks(array):
+            for _, block in minari.blocks_of(array):
                 checksum = zlib.crc32(block, checksum)
-        if checksum != episode.attrs.get("crc32", checksum):  # format 3 has none
+        if checksum != episode.attrs.get("crc32", checksum):  # format 3 has no checksum
             raise ValueError("it does not match its checksum")
-        return arrays, dict(episode.attrs)
+        return _as_recording(arrays, episode.attrs, entry, task)
 
 
-def as_recording(arrays: dict[str, np.ndarray], attributes: dict[str, Any], entry: Entry, task: str) -> Recording:
-    observed = (name for name in arrays if name.partition("/")[0] == "observations")
+def read_without_observations(path: Path, entry: Entry, task: str) -> Recording:
+    """Read all of an episode but its observations. This is quick, and checks only the file's structure."""
+    with _opened(path) as episode:
+        if missing := [name for name in ("observations", *_STEP_ARRAYS) if name not in episode]:
+            raise ValueError(f"it has no '{missing[0]}'")
+        arrays = {name: episode[name][:] for name in (*_STEP_ARRAYS, "infos/success") if name in episode}
+        return _as_recording(arrays, episode.attrs, entry, task)
+
+
+def _as_recording(arrays: minari.Arrays, attributes: Any, entry: Entry, task: str) -> Recording:
+    observed = [name for name in arrays if name.partition("/")[0] == "observations"]
+    version = int(attributes["version"])
     return Recording(
         id=entry.id,
         task=task,
         purpose=attributes["purpose"],
-        version=None if attributes["version"] < 0 else int(attributes["version"]),
+        version=None if version < 0 else version,
         observations={name.partition("/")[2]: arrays[name] for name in observed},
         actions=arrays["actions"],
         rewards=arrays["rewards"],
         corrected=arrays["infos/corrected"][1:],
         terminated=bool(arrays["terminations"][-1]),
         success=bool(arrays["infos/success"][-1]) if "infos/success" in arrays else None,
+        info=dict(json.loads(attributes.get("info", "{}"))),
     )
 
 
 @contextmanager
 def _opened(path: Path) -> Iterator[Any]:
+    """Open an episode's file. Any error in the block is blamed on the file."""
     try:
         with h5py.File(path, "r", locking=False) as episode:
             yield episode
-    except (MemoryError, PermissionError):  # which say nothing of the file's content
+    except (MemoryError, PermissionError):  # these say nothing of the file's content
         raise
     except Exception as error:  # damage can surface as nearly anything in HDF5
         raise DamagedFile(first_line(error)) from None
 
 
 def _mapped(path: Path, dataset: Any) -> np.ndarray:
-    if dataset.nbytes < _BLOCK_BYTES:
+    if dataset.nbytes < minari.BLOCK_BYTES:
         return np.asarray(dataset[:])
     return np.asarray(np.memmap(path, dataset.dtype, "r", dataset.id.get_offset(), dataset.shape))
-
-
-def _blocks(array: np.ndarray) -> Iterator[tuple[slice, Any]]:
-    rows = math.ceil(_BLOCK_BYTES / array[:1].nbytes)
-    for first in range(0, len(array), rows):
-        yield slice(first, first + rows), np.ascontiguousarray(array[first : first + rows])

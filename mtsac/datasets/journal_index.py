@@ -1,70 +1,86 @@
-"""The two files that make a folder of episode files a Minari dataset: an index of links, and the metadata."""
+"""Writes the two files that make a folder of episode files a Minari dataset: an index of links, and the metadata."""
 
 import fcntl
-import json
 import os
 from collections.abc import Sequence
 from contextlib import suppress
+from functools import cached_property
 from pathlib import Path
 
 import h5py
-import minari
-from minari.serialization import serialize_space
 
+from mtsac.datasets import minari
 from mtsac.datasets.hdf5 import writing_hdf5
 from mtsac.datasets.journal_files import INDEX, Entry
-from mtsac.datasets.minari import dataset_id
 from mtsac.envs.external import spaces_of
 from mtsac.settings.schema import External
 from mtsac.store.files import explain_write_errors, write_file
 
-_SPARE, _RETIRING = ".spare-index", ".retiring-index"
+_SPARE = ".spare-index"
+_RETIRING = ".retiring-index"
 
 
 class Index:
-    """Adding an episode costs the same however many there are, and a reader never meets a half-written index.
+    """The index of one task's episodes, which links to each episode's file.
 
-    There are two copies. The missing links are added to the spare one, and then the two change places.
+    There are two copies. New links are added to the spare copy, and then the two change places. So adding an episode
+    costs the same however many there are, and a reader never meets a half-written index.
     """
 
     def __init__(self, task: str, external: External) -> None:
-        self._task, self._external = task, external
-        self._metadata: bytes | None = None  # without its counts. An image's bounds make it slow to encode.
-        self._published: int | None = None  # links in the index, if this process has written it
-        self._in_spare: int | None = None
+        self._task = task
+        self._external = external
+        # How many links each copy has, or None if this process has not written that copy.
+        self._links_in_index: int | None = None
+        self._links_in_spare: int | None = None
+        self._file_bytes = 0  # of the episodes that the index links to
 
     def forget(self) -> None:
-        """Build the index anew next time, because an episode has left the list."""
-        self._published = self._in_spare = None
+        """Build the index anew next time. Call this when an episode has left the list."""
+        self._links_in_index = self._links_in_spare = None
 
     def publish(self, folder: Path, entries: Sequence[Entry], total_steps: int) -> None:
-        if len(entries) == self._published and (folder / INDEX).exists():
+        """Make the dataset in `folder` list these episodes."""
+        if len(entries) == self._links_in_index and (folder / INDEX).exists():
             return
+        self._measure_new_files(folder, entries)
         try:
             with explain_write_errors(folder / INDEX):
                 try:
                     self._fill_spare(folder / _SPARE, entries)
-                except (OSError, ValueError, RuntimeError):  # somebody has damaged it. A full disk fails again.
+                except (OSError, ValueError, RuntimeError):  # the spare may be damaged. A full disk fails again.
                     self.forget()
                     self._fill_spare(folder / _SPARE, entries)
                 self._swap(folder, len(entries))
         except BaseException:
             self.forget()
             raise
-        counts = b'{"total_episodes": %d, "total_steps": %d, ' % (len(entries), total_steps)
-        write_file(folder / "metadata.json", counts + self._encode_metadata()[1:])
+        metadata = minari.with_counts(self._header, len(entries), total_steps, self._file_bytes)
+        write_file(folder / minari.METADATA_FILE, metadata)
+
+    @cached_property
+    def _header(self) -> bytes:
+        return minari.Header(self._task, *spaces_of(self._external)).encode()
+
+    def _measure_new_files(self, folder: Path, entries: Sequence[Entry]) -> None:
+        if self._links_in_index is None:
+            self._file_bytes = 0
+        for entry in entries[self._links_in_index or 0 :]:
+            with suppress(OSError):  # the journal names a missing file
+                self._file_bytes += (folder / entry.file_name).stat().st_size
 
     def _fill_spare(self, spare: Path, entries: Sequence[Entry]) -> None:
-        if self._in_spare is None or not spare.exists() or _is_being_read(spare):
+        if self._links_in_spare is None or not spare.exists() or _is_being_read(spare):
             spare.unlink(missing_ok=True)
-            self._in_spare = 0
+            self._links_in_spare = 0
         with open(os.open(spare, os.O_RDWR | os.O_CREAT, 0o666), "r+b") as file:
             with writing_hdf5(file) as index:
-                for number in range(self._in_spare, len(entries)):
+                for number in range(self._links_in_spare, len(entries)):
                     index[f"episode_{number}"] = h5py.ExternalLink(entries[number].file_name, "/")
             os.fsync(file.fileno())
 
     def _swap(self, folder: Path, links: int) -> None:
+        """Make the spare copy, which has this many links, the index. The earlier index becomes the spare."""
         retiring = folder / _RETIRING
         retiring.unlink(missing_ok=True)
         with suppress(OSError):  # without hard links there is no spare, and each index is built anew
@@ -72,15 +88,8 @@ class Index:
         (folder / _SPARE).replace(folder / INDEX)
         if retiring.exists():
             retiring.replace(folder / _SPARE)
-        self._in_spare, self._published = self._published, links
-
-    def _encode_metadata(self) -> bytes:
-        if self._metadata is None:
-            observations, actions = map(serialize_space, spaces_of(self._external))
-            facts = {"dataset_id": dataset_id(self._task), "task": self._task, "minari_version": minari.__version__}
-            facts |= {"data_format": "hdf5", "jpeg_encoding": False}
-            self._metadata = json.dumps(facts | {"observation_space": observations, "action_space": actions}).encode()
-        return self._metadata
+        self._links_in_spare = self._links_in_index
+        self._links_in_index = links
 
 
 def _is_being_read(path: Path) -> bool:

@@ -33,8 +33,8 @@ def list_run_episodes(folder: Path) -> Listing:
 def _open(folder: Path, entry: Entry, task: str) -> Iterator[Contents]:
     path = folder / entry.file_name
     try:
-        recording = journal_files.as_recording(*journal_files.read_arrays(path), entry, task)
-    except (DamagedFile, KeyError) as error:
+        recording = journal_files.read_episode(path, entry, task)
+    except DamagedFile as error:
         raise DamagedEpisode(f"the episode {path} is damaged ({error}).") from None
     episode = recording.episode
     fields = "observations", "actions", "rewards", "terminated", "success", "expert"

@@ -2,7 +2,7 @@
 
 import zlib
 from collections.abc import Sequence
-from typing import Annotated, Literal, NamedTuple
+from typing import Annotated, Any, Literal, NamedTuple
 
 import numpy as np
 from msgspec import Meta, Struct, field, structs
@@ -163,6 +163,7 @@ class Recording(Struct, frozen=True, kw_only=True):
     terminated: bool
     success: bool | None
     cut: bool = False  # by a limit of the run's, and not by the task
+    info: dict[str, Any] = {}  # plain values that the loop has stored with the episode
 
     @property
     def episode(self) -> Episode:
@@ -176,6 +177,7 @@ class Recording(Struct, frozen=True, kw_only=True):
             terminated=self.terminated,
             success=self.success,
             expert=np.zeros_like(self.corrected) if has_failed else self.corrected,
+            info=self.info,
         )
 
     def outcome(self, task: int) -> Outcome:

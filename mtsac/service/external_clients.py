@@ -19,6 +19,7 @@ from mtsac.records.experience import Recording
 from mtsac.records.snapshot import Snapshot
 from mtsac.service.run import Run
 from mtsac.service.scoring import Scoring
+from mtsac.service.stored_episodes import StoredEpisodes
 from mtsac.service.training import Training
 from mtsac.store.files import explain_write_errors
 from mtsac.store.run_folder import RunFolder
@@ -97,6 +98,7 @@ class ExternalClients:
         self._tasks = {task.name: task.external for task in run.config.tasks if task.external}
         self._inbox = Inbox(run.folder, max(map(episode_file.largest_size, self._tasks.values())))
         self._training: Training | None = None
+        self._stored: StoredEpisodes | None = None
         self._has_caught_up = False  # the learner's debt has been within `train.max_debt` since this start
         self._scoring_credit: Counter[str] = Counter()  # by task: training steps add to it, and scored steps use it up
         self._clients: dict[str, _ClientState] = {}
@@ -105,13 +107,12 @@ class ExternalClients:
     def start_training(self, training: Training) -> None:
         """Pass each episode to the learner from now on. Start with the stored episodes that its saved state lacks."""
         self._training = training
-        for recording in self._journal.since(training.recordings):
-            training.absorb_recording(recording)
-        training.recordings = self._journal.count
+        self._stored = StoredEpisodes(self._journal, training, str(self._run.folder.shown))
+        self._stored.catch_up()
 
     def stop_training(self) -> None:
         """Only store the episodes that arrive from now on."""
-        self._training = None
+        self._training = self._stored = None
 
     def publish_episodes(self) -> None:
         """List the new episodes in the run's datasets, and note their demonstrations and corrections in its record."""
@@ -241,9 +242,8 @@ class ExternalClients:
         check_recording(recording, self._tasks[recording.task])
         if len(recording.actions) and self._journal.add(recording):
             self._scoring.saver.add_given(self._journal.given)
-            if self._training:
-                self._training.absorb_recording(recording)
-                self._training.recordings = self._journal.count
+            if self._stored:
+                self._stored.absorb(recording)
         factor = -TRAINING_OVER_SCORING if recording.purpose == "score" else 1
         self._scoring_credit[recording.task] += factor * len(recording.actions)
         if job_ref and recording.purpose == "score":

@@ -294,10 +294,15 @@ class Run:
             message = (
                 "the run goes on with other code, so its best version is scored again, and no earlier score competes"
             )
-        if changed_tasks:
-            names = ", ".join(f"'{self.config.task_names[task]}'" for task in changed_tasks)
-            message += f". Replay starts afresh for {names}."
-        log.info(message)
+        names = {task: f"'{self.config.task_names[task]}'" for task in changed_tasks}
+        if simulated := [name for task, name in names.items() if task not in self.config.external]:
+            message += f". Replay starts afresh for {', '.join(simulated)}"
+        if external := [name for task, name in names.items() if task in self.config.external]:
+            message += (
+                f". The stored episodes of {', '.join(external)} stay in replay, "
+                "unless the next episodes show that the rewards have changed"
+            )
+        log.info(f"{message}." if changed_tasks else message)
 
     def _write_settings(self) -> None:
         """Write this start's run.json, config.yaml and code/."""

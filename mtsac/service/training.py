@@ -14,11 +14,10 @@ import numpy as np
 from mtsac.acting.policy import Policy
 from mtsac.agents.learner import Learner, ReplayLearner
 from mtsac.errors import BadMessage, RunError
-from mtsac.records.experience import Experience, Recording, StepCount, Transitions
+from mtsac.records.experience import Experience, Recording, StepCount, Trajectories, Transitions
 from mtsac.records.goal_rule import GoalRule
 from mtsac.records.snapshot import Snapshot, Tensors, take_snapshot
 from mtsac.records.spec import PolicySpec
-from mtsac.replay.episodes import trajectories_of
 from mtsac.service.monitor import Monitor
 from mtsac.service.pacing import STUCK_SUCCESS, Balance, Pacing, TaskPhases, TaskTally
 from mtsac.service.validation import Chunk, Validation
@@ -107,6 +106,15 @@ class Relabelling:
         log.warning(f"task '{self._names[task]}' trains without hindsight: {self._rules[task].refusal}")
 
 
+class ExternalProgress(msgspec.Struct):
+    """What a run remembers about the stored episodes of its external tasks. The dicts are by task name."""
+
+    recordings: int = 0  # how many of the stored episodes have been absorbed
+    # The first version after each edit of the task's code, as long as the edit is not known to have changed rewards.
+    code_edits: dict[str, list[int]] = {}
+    first_versions: dict[str, int] = {}  # the first version after the latest edit that has changed the task's rewards
+
+
 class Training:
     """Connects the learner to the step budget, the balance between tasks, and the published versions."""
 
@@ -132,11 +140,10 @@ class Training:
         self._relabelling = Relabelling(config.task_names, goal_rules)
         self.spec = spec
         self._versions = versions
-        self.recordings = 0  # how many of the clients' stored episodes have been absorbed
+        self.external = ExternalProgress()
         self._tickets = 0  # how many pieces of work have been handed out
         self._updates_at: dict[int, int] = {}  # the learner's update count when each version was published
         self._changed_tasks: Sequence[int] = ()  # the tasks that have changed since the saved state
-        self._first_versions: dict[str, int] = {}  # by task name: the first version published after its code changed
         span = config.eval.averaged_updates
         self._average = WeightAverage(span) if span else None
         self._validation: Validation | None = None
@@ -185,13 +192,14 @@ class Training:
         self._relabelling.announce()
         if self._validation and not self.config.train.is_offline:  # the run goes on online, and uses all its data
             episodes, self._validation = self._validation.episodes, None
-            counts = tuple(map(StepCount, episodes.tasks, episodes.lengths))
-            self.learner.take(Transitions(version=0, ticket=0, step_counts=counts, trajectories=episodes), lag=0)
+            assert self.replay_learner
+            self.replay_learner.add_demonstrations(episodes)
         # The first logged rates count from here.
         self.monitor.rates(self.pacing.steps, self.learner.updates, self.seconds())
-        self._schedule_learner()
+        self.schedule_learner()
         first = self.publish().version
-        self._first_versions |= {self.config.task_names[task]: first for task in self._changed_tasks}
+        for task in self.config.external.intersection(self._changed_tasks):
+            self.external.code_edits.setdefault(self.config.task_names[task], []).append(first)
 
     def learn(self, spare: bool = False) -> bool:
         """Make a few updates, and return whether any were made. `spare` allows extra updates when none are owed."""
@@ -203,7 +211,7 @@ class Training:
             updates = self.replay_learner.learn(self.pacing.spare)
             self.pacing.spare -= updates
         if self.config.train.is_offline and self.learner.updates >= self._scheduled_at + _UPDATES_PER_SCHEDULE:
-            self._schedule_learner()  # no chunk comes in to do that
+            self.schedule_learner()  # no chunk comes in to do that
         return updates > 0
 
     def check_finite(self) -> None:
@@ -258,14 +266,15 @@ class Training:
             goal_rules=self._relabelling.rules_for(tasks),
         )
 
-    def absorb_recording(self, recording: Recording) -> None:
-        """Learn from a loop's episode. Only training episodes count against the budget."""
+    def absorb_recording(self, recording: Recording, pieces: Iterable[tuple[int, Trajectories]]) -> None:
+        """Learn from a client's episode, which `trajectories_of` has cut into `pieces`.
+
+        Only training episodes count against the budget.
+        """
         task = self.config.task_names.index(recording.task)
-        if recording.version is not None and recording.version < self._first_versions.get(recording.task, 0):
-            return  # it has waited in an outbox since before its task changed
         version = recording.version if recording.version in self._updates_at else self.latest.version
         outcomes = () if recording.purpose == "demonstration" else (recording.outcome(task),)
-        for steps, trajectories in trajectories_of(recording.episode, self.spec, self.config.sac.discount):
+        for steps, trajectories in pieces:
             experience = Transitions(
                 version=version,
                 ticket=0,
@@ -288,7 +297,7 @@ class Training:
         self.pacing.add_steps(experience.steps, counted, self._update_share())
         self.balance.record(experience.step_counts, experience.outcomes, self.seconds())
         self.monitor.record(experience, self.latest.version - experience.version, lag)
-        self._schedule_learner()
+        self.schedule_learner()
 
     def metrics(self) -> Row:
         """Return a row of metrics. docs/reference/metrics.md defines each key."""
@@ -314,21 +323,24 @@ class Training:
 
     def state(self) -> dict[str, Any]:
         """Return the plain values that a resumed run needs."""
-        counts = {
+        return {
             "steps": self.pacing.steps,
             "debt": self.pacing.debt,
             "tickets": self._tickets,
-            "recordings": self.recordings,
-            "first_versions": self._first_versions,
+            "tallies": msgspec.to_builtins(self.balance.tallies),
+            "goal_rules": self._relabelling.state(),
+            **msgspec.to_builtins(self.external),
         }
-        return counts | {"tallies": msgspec.to_builtins(self.balance.tallies), "goal_rules": self._relabelling.state()}
 
     def arrays(self) -> dict[str, np.ndarray]:
         """Return the arrays that a resumed run needs."""
         return self.learner.state() | (self._validation.state() if self._validation else {})
 
     def restore(self, values: Mapping[str, Any], arrays: Arrays, changed: Sequence[int]) -> None:
-        """Load a saved state, without the experience of the tasks whose code has `changed` since."""
+        """Load a saved state, without the experience of the tasks whose code has `changed` since.
+
+        `StoredEpisodes` gives external tasks their rows afterwards, whether or not those tasks have changed.
+        """
         self.learner.restore(arrays)
         if self.replay_learner:
             self.replay_learner.forget(changed)
@@ -338,8 +350,7 @@ class Training:
         self.pacing.debt = max(train.offline_updates - self.learner.updates, 0) if train.is_offline else values["debt"]
         self._validation = None if changed else Validation.restore(arrays)
         self._tickets = values["tickets"]
-        self.recordings = values["recordings"]
-        self._first_versions = values["first_versions"]
+        self.external = msgspec.convert(values, ExternalProgress)
         self._changed_tasks = changed
         self.balance.restore(msgspec.convert(values["tallies"], list[TaskTally]))
 
@@ -353,7 +364,7 @@ class Training:
         weights = self.balance.weights()
         return max((weights[task] for task in self.phases.collected(self.pacing.steps)), default=1.0)
 
-    def _schedule_learner(self) -> None:
+    def schedule_learner(self) -> None:
         """Tell the learner how to weigh the tasks, and how far its schedules have run.
 
         The schedules start again in each phase, so that a late task learns as an early task does.
