@@ -111,7 +111,7 @@ def _compare_similar_steps(before: Sequence[Sample], after: Sequence[Sample]) ->
     is_matched &= magnitude > _SMALLEST_CHANGE * magnitude.mean()  # a reward of about 0 is the same on any scale
 
     old_size, new_size = (np.abs(side[is_matched]).sum() for side in (old_rewards, new_rewards))
-    is_rescaled = max(old_size, new_size) > _RESCALED * min(old_size, new_size)
+    is_rescaled = max(old_size, new_size) > _RESCALED * min(old_size, new_size) > 0
     for counted in (is_matched & is_new, is_matched & ~is_new):
         episodes = len(set(episode[counted]))
         # A few episodes prove less than many, and a small difference less than a vast one.
