@@ -10,6 +10,8 @@ from typing import NamedTuple
 
 import numpy as np
 
+from mtsac.records.experience import Trajectories
+
 _FEWEST_EPISODES = 20  # fewer cannot show that their quality differs
 _LEAST_SPREAD = 0.2  # of what is possible. Returns that lie closer together than this are all of one quality.
 _TOLERANCE = 0.1  # the largest shortfall of a good episode, as a share of the best return or of the returns' spread
@@ -18,16 +20,11 @@ _LEAST_SHARE_OF_STEPS = 0.05  # that is imitated, so that one lucky return does 
 _MOST_COMPARED = 2000  # episodes, so that the time grows only in step with the log
 
 
-class Summary(NamedTuple):
-    """What is needed of an episode to compare it with others."""
+def worth_imitating(episodes: Sequence[Trajectories]) -> np.ndarray:
+    """Return, for each episode of one task, whether its return is close to the best from similar starts.
 
-    start: np.ndarray  # the numbers of its first observation
-    spread: np.ndarray  # the standard deviation of each of those numbers over the episode
-    rewards: np.ndarray
-
-
-def worth_imitating(episodes: Sequence[Summary]) -> np.ndarray:
-    """Return, for each episode of one task, whether its return is close to the best from similar starts."""
+    Each of `episodes` is one whole episode.
+    """
     returns = np.array([episode.rewards.sum(dtype=float) for episode in episodes])
     scale = max(np.ptp(returns), abs(returns.max()))
     if len(episodes) < _FEWEST_EPISODES or np.ptp(returns) <= _LEAST_SPREAD * max(scale, _possible_spread(episodes)):
@@ -39,9 +36,9 @@ def worth_imitating(episodes: Sequence[Summary]) -> np.ndarray:
     return np.asarray(shortfalls <= max(_TOLERANCE * scale, shortfalls[enough]))
 
 
-def _best_from_similar_starts(episodes: Sequence[Summary], returns: np.ndarray) -> np.ndarray:
-    starts = np.array([episode.start for episode in episodes], float)
-    deviations = np.hypot(starts.std(0), np.mean([episode.spread for episode in episodes], 0))
+def _best_from_similar_starts(episodes: Sequence[Trajectories], returns: np.ndarray) -> np.ndarray:
+    starts = np.array([episode.numbers[0] for episode in episodes], float)
+    deviations = np.hypot(starts.std(0), np.mean([episode.numbers.std(0) for episode in episodes], 0))
     starts = (starts - starts.mean(0)) / np.where(deviations > 0, deviations, 1)
     if not starts.any():  # all start alike, or are told apart only by their images
         return np.full(len(returns), returns.max())
@@ -55,7 +52,7 @@ def _best_from_similar_starts(episodes: Sequence[Summary], returns: np.ndarray) 
     return np.concatenate(best)
 
 
-def _possible_spread(episodes: Sequence[Summary]) -> float:
+def _possible_spread(episodes: Sequence[Trajectories]) -> float:
     """Estimate how far returns could lie apart in this task, from the rewards of single steps."""
     low, high = np.percentile(np.concatenate([episode.rewards for episode in episodes]), [1, 99])
     return float((high - low) * max(len(episode.rewards) for episode in episodes))
