@@ -6,7 +6,6 @@ learn from its rewards.
 """
 
 from collections.abc import Sequence
-from typing import NamedTuple
 
 import numpy as np
 
