@@ -1,6 +1,7 @@
 import shutil
 import tracemalloc
 
+import dataset_files
 import gymnasium
 import minari
 import numpy as np
@@ -9,10 +10,7 @@ import torch
 from minari.data_collector import EpisodeBuffer
 
 import mtsac
-from helpers import TESTS, assert_earns_its_score, drawn, stored_rows, toy, toy_config, train
-from mtsac.agents.learner import policy_spec
-from mtsac.config.settling import settle
-from mtsac.datasets.demonstrations import Demonstrations
+from helpers import TESTS, assert_earns_its_score, drawn, stored_rows, toy, toy_settings, train
 from mtsac.store.checkpoint import read_checkpoint
 from toys import Reach
 
@@ -32,15 +30,11 @@ def played(seed=0, idle=0, act=None, **kwargs):
 
 
 def saved(folder, *episodes):
-    folder.mkdir(parents=True, exist_ok=True)
-    for number, episode in enumerate(episodes):
-        np.savez(folder / f"{number}.npz", **{key: value for key, value in episode.items() if value is not None})
-    return str(folder)
+    return str(dataset_files.as_npz(folder, episodes))
 
 
 def read(sources, settings=None):
-    settled = settle(toy_config({"tasks": [CORRIDOR], "demonstrations": sources} | (settings or {})))
-    return Demonstrations(settled.config, policy_spec(*settled[:2]), settled.traits, settled.goal_rules)
+    return dataset_files.read(sources, toy_settings({"tasks": [CORRIDOR]} | (settings or {})))
 
 
 def as_lists(chunk):
@@ -50,7 +44,8 @@ def as_lists(chunk):
 def test_a_task_that_chance_does_not_solve_is_learned_on_the_defaults_beside_one_without_any(lab):
     episodes = [*map(played, range(6)), played(act=np.float32([-2, 0]))]
     settings = {"tasks": [CORRIDOR, toy("dense", flag="success")], "train.total_steps": 400, "network.hidden": [32, 32]}
-    settings |= {"eval.final_scores": False, "log.tensorboard": False}
+    settings |= {"network.critic_hidden": [64, 64]}
+    settings |= {"eval.final_scores": False, "train.compile": False, "log.tensorboard": False}
     sources = [{"path": saved(lab.folder / "demos", *episodes), "task": "corridor"}]
     shown = mtsac.run(mtsac.load_config(settings, {"demonstrations": sources}), lab.run, inline=True)
     alone = mtsac.run(mtsac.load_config(settings), lab.folder / "alone", inline=True)

@@ -42,10 +42,13 @@ def check_action_bounds(actions: np.ndarray, spaces: Spaces, traits: TaskTraits)
         )
 
 
-def check_action_size(largest: np.ndarray) -> None:
-    """Refuse actions that are all tiny. `largest` is of each dimension, on a scale where the bounds are -1 and 1."""
+def check_action_size(largest: np.ndarray, trial: Trial | None) -> None:
+    """Refuse actions that are all tiny, unless they move the simulator as far as they move the file's observations.
+
+    `largest` is the largest action in each dimension, on a scale where the bounds are -1 and 1.
+    """
     used = largest[largest > 0]
-    if 2 * np.count_nonzero(used < _TINY_ACTIONS) > len(used):
+    if 2 * np.count_nonzero(used < _TINY_ACTIONS) > len(used) and (trial is None or trial.moves_less_than_examples()):
         raise ValueError(
             f"most of its actions use under {_TINY_ACTIONS:.0%} of the task's range, so they seem to be in other "
             f"units. {_CONVERT}"

@@ -13,6 +13,7 @@ from msgspec.structs import replace
 from mtsac.acting.rollout import Rollout, record_episode
 from mtsac.datasets.fitting import Target, fit_episodes
 from mtsac.datasets.selection import select_episodes, tasks_for
+from mtsac.datasets.spool import Spool
 from mtsac.envs.pool import EnvPool
 from mtsac.envs.probe import TaskTraits
 from mtsac.envs.starts import fingerprint
@@ -26,6 +27,7 @@ from mtsac.records.scores import Start
 from mtsac.records.spec import PolicySpec
 from mtsac.replay.episodes import trajectories_of
 from mtsac.replay.hindsight import Recorded
+from mtsac.replay.stacks import stacks_of
 from mtsac.settings.schema import Config, Source
 from mtsac.spaces.features import unpacked
 
@@ -50,7 +52,7 @@ class Demonstrations:
         self._config, self._spec, self._traits = config, spec, traits
         self._rules = {task: rule for task, rule in rules.items() if not rule.refusal and config.sac.hindsight}
         self._rng = np.random.default_rng(config.seed)
-        with closing(EnvPool(config)) as self._pool:
+        with closing(EnvPool(config)) as self._pool, closing(Spool()) as self._spool:
             for source in config.demonstrations:
                 self._add_source(source)
 
@@ -95,9 +97,17 @@ class Demonstrations:
         real = Trajectories.chain([trajectories for _, trajectories in pieces])
         assert real, "an episode has at least one step"
         relabelled = self._relabel(task, episode, real)
-        self.chunks.append((real, Trajectories.join(relabelled, self._spec.byte_size) if relabelled else None))
+        in_hindsight = self._compact(Trajectories.join(relabelled, self._spec.byte_size)) if relabelled else None
+        self.chunks.append((self._compact(real), in_hindsight))
         self.rows[task] += len(real.rewards) + len(relabelled)
         return real
+
+    def _compact(self, steps: Trajectories) -> Trajectories:
+        """Return the steps in a form that takes no more memory than replay will need for them."""
+        numbers = steps.numbers.copy()  # it is a view of an array that also holds every pixel as a float
+        # Replay stores each frame of a stack once, and these rows hold it several times.
+        pixels = self._spool.store(steps.pixels) if stacks_of(self._spec) else steps.pixels
+        return replace(steps, numbers=numbers, pixels=pixels)
 
     def _relabeler(self, task: int) -> Recorded | None:
         rule = self._rules.get(task)

@@ -42,6 +42,7 @@ log = logging.getLogger(__name__)
 
 _MOST_EXAMPLES = 50  # episodes that are held at once, to settle what depends on the whole dataset
 _MOST_EXAMPLE_BYTES = 2**24
+_FAR_TOO_LONG = 100  # time limits. Such an episode is refused before it is read.
 _FEWEST_IDLE_STEPS = 10
 _FEWEST_STEPS_FOR_UNITS = 5
 
@@ -77,7 +78,7 @@ def fit_episodes(episodes: Sequence[StoredEpisode], source: Source, target: Targ
     examples.reverse()
     for stored, file_episode in itertools.chain((examples.pop() for _ in range(len(examples))), read):
         with _refusing(stored, target):
-            fitted = fitter.fit(stored, file_episode)
+            fitted = fitter.fit(file_episode)
         yield fitted
     with _refusing(source.path, target):
         fitter.finish()
@@ -90,46 +91,39 @@ class _Fitter:
         pool, index, spaces, traits, _ = self._target = target
         self._source, self._task = source, pool.config.tasks[index]
         episodes = [read.episode for _, read in examples]
-        trial = None if self._task.is_external else Trial(pool, index, spaces, episodes)
+        self._trial = trial = None if self._task.is_external else Trial(pool, index, spaces, episodes)
         # What a run or `mtsac record` wrote is exempt from the checks that go by how data usually looks.
         self._is_trusted = examples[0][0].recorded_by_mtsac and not source.map
         self._needs_rewards = pool.config.algorithm != "imitation"
-        self._checks_units = "units" not in getattr(source, "accept", ())
+        self._checks_units = "units" not in source.accept
         self._observations = checks.ObservationCheck(spaces, traits, trial)
         self._alignment = Alignment()
         self._largest_actions = np.zeros(episodes[0].actions.shape[1])
         self._steps = 0
         self._decisions: Counter[str] = Counter()  # what was done to how many episodes
 
-        if "rate" not in getattr(source, "accept", ()):
-            stated = self._task.external and self._task.external.fps
-            for fps in {episode.info["fps"] for episode in episodes if episode.info.get("fps")}:
-                checks.check_rate(fps, trial.rates if trial else [stated] if stated else [])
         if self._checks_units and not self._is_trusted:
             self._observations.check_magnitudes([measurements(episode.observations, spaces) for episode in episodes])
         paid = [episode.rewards for episode in episodes if episode.info["has_rewards"]]
-        self._rewards = RewardReading(
-            paid, traits, trial, self._needs_rewards and "rewards" not in getattr(source, "accept", ())
-        )
+        self._rewards = RewardReading(paid, traits, trial, self._needs_rewards and "rewards" not in source.accept)
         longest = max(map(len, episodes))
-        self._endings = Endings(
-            self._task, traits, trial, self._rewards.idle_reward, getattr(source, "ends_at_success", None), longest
-        )
+        self._endings = Endings(self._task, traits, trial, self._rewards.idle_reward, source.ends_at_success, longest)
 
-    def fit(self, stored: StoredEpisode, read: FileEpisode) -> Fitted:
+    def fit(self, read: FileEpisode) -> Fitted:
         episode = read.episode
         measured = measurements(episode.observations, self._target.spaces)
+        self._check_rate(episode.info.get("fps"))
         self._check_units(episode.actions, measured)
         self._alignment.add(measured, self._as_numbers(episode.actions))
 
         rewards, flags = self._rewards_and_flags(read)
         steps, terminated = self._endings.decide(read, flags, self._is_trusted)
-        idle_steps = _count_idle_steps(episode.actions[:steps], measured[: steps + 1], self._target.spaces)
-        if "length" not in getattr(self._source, "accept", ()):
+        idle_steps = _count_idle_steps(episode.between(0, steps), self._target.spaces)
+        if "length" not in self._source.accept:
             # Most of a file that is far too long would be cut silently, if its first episode ended early.
             checks.check_length(max(steps, len(episode) // 2) - idle_steps, self._target.traits.time_limit)
-        self._decisions["were cut where the task ends"] += steps < len(episode)
-        self._decisions["lost a start in which nothing moves"] += idle_steps > 0
+        self._decisions["cut where the task ends"] += steps < len(episode)
+        self._decisions["cut at the start, where nothing moves"] += idle_steps > 0
         stops_at_success = flags is not None and flags[-1] and not flags[:-1].any()
         leads_nowhere = not episode.info["has_last_observation"] and steps == len(episode) > idle_steps + 1
         if leads_nowhere and not (terminated or stops_at_success):
@@ -148,7 +142,7 @@ class _Fitter:
         """Run the checks that need all episodes, and say what was decided."""
         if not self._is_trusted:
             if self._checks_units and self._steps >= _FEWEST_STEPS_FOR_UNITS:
-                checks.check_action_size(self._largest_actions)
+                checks.check_action_size(self._largest_actions, self._trial)
             if self._source.observed is None and self._alignment.is_off_by_one():
                 raise ValueError(
                     "its rows are off by one: each action explains the move before it, and not the move after it. If "
@@ -163,6 +157,14 @@ class _Fitter:
             log.info(
                 f"{self._source.path}: {self._rewards.shift:+g} is added to its sparse rewards, to match the task's"
             )
+
+    def _check_rate(self, fps: float | None) -> None:
+        if not fps or "rate" in self._source.accept:
+            return
+        if self._trial:
+            checks.check_rate(fps, self._trial.rates)
+        elif self._task.external and self._task.external.fps:
+            checks.check_rate(fps, [self._task.external.fps])
 
     def _check_units(self, actions: np.ndarray, measured: np.ndarray) -> None:
         spaces, traits = self._target.spaces, self._target.traits
@@ -201,7 +203,11 @@ def _read_each(episodes: Iterable[StoredEpisode], source: Source, target: Target
     roles = {role: keys.pop(role) for role in USUAL_KEYS if role in keys}
     function = plugins.resolve("map", source.map) if source.map else None
     choose = choose_for_map if function else choose_for_task
+    limit = None if function or "length" in source.accept else target.traits.time_limit
     for stored in episodes:
+        if limit and stored.steps > _FAR_TOO_LONG * limit:
+            with _refusing(stored, target):
+                checks.check_length(stored.steps, limit)
         try:
             read: FileEpisode | None = stored.read(
                 lambda columns: choose(columns, target.spaces, keys), roles, source.observed
@@ -283,13 +289,17 @@ def _take_examples(episodes: Iterator[Read]) -> list[Read]:
     return examples
 
 
-def _count_idle_steps(actions: np.ndarray, measured: np.ndarray, spaces: Spaces) -> int:
+def _count_idle_steps(episode: Episode, spaces: Spaces) -> int:
     """Count the steps at an episode's start in which the action stays the same and nothing moves."""
-    bounds = spaces.tasks[0]
+    bounds, actions = spaces.tasks[0], episode.actions
     width = np.subtract(bounds.high, bounds.low) if bounds.high else 1.0
     still = int(np.argmax((np.abs(actions - actions[0]) > 0.025 * width).any(1)))
     if still < _FEWEST_IDLE_STEPS:
         return 0
+    measured = measurements(episode.observations, spaces)
+    if not measured.size:  # then a sample of the first camera's pixels shows the motion
+        pixels = trees.list_arrays(episode.observations)[0].reshape(len(measured), -1)
+        measured = pixels[:, :: 1 + pixels.shape[1] // 1000].astype(float)
     speed_before = np.linalg.norm(measured[still] - measured[0]) / still
     speed_after = np.linalg.norm(measured[still:] - measured[still], axis=1).max() / (len(actions) - still)
     return still if speed_before < 0.1 * speed_after else 0

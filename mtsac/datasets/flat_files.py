@@ -108,6 +108,7 @@ def _find_rows_that_follow_on(columns: Columns, rows: int) -> np.ndarray | None:
 def _cut(columns: Columns, rows: int, episodes: int, number: int, start: int, stop: int) -> Columns:
     """Take one episode's share of each column. Columns that fit neither the steps nor the episodes are left out."""
     shares = {
+        1: (0, 1),  # a value for the whole file
         episodes: (number, number + 1),  # a value for each episode
         rows + episodes: (start + number, stop + number + 1),  # each episode has its last observation
         rows + 1: (start, stop + (stop == rows)),  # only the last episode has

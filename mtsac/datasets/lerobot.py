@@ -25,6 +25,7 @@ from mtsac.datasets.stored import (
 )
 
 _NUMERIC_TYPES = "bool", "int", "uint", "float", "double"  # how their names begin
+_MOST_ROWS_IN_A_BYTE = 10  # Parquet packs more than this only if every row is the same
 _DEEPEST_CODE = 4095  # a depth video has 12 bits
 
 
@@ -61,6 +62,8 @@ class _Dataset:
 
     def _list_file(self, file: Path) -> Iterator[tuple[int, StoredEpisode]]:
         with parquet.ParquetFile(file) as opened:
+            if (count := opened.metadata.num_rows) > _MOST_ROWS_IN_A_BYTE * file.stat().st_size:
+                raise ValueError(f"it declares {count:,} rows, which is more than a file of its size holds")
             stored_keys = frozenset(opened.schema_arrow.names)
             wanted = [key for key in ("episode_index", "frame_index", "task_index") if key in stored_keys]
             table = opened.read(wanted, use_threads=False)

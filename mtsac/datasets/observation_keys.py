@@ -35,8 +35,9 @@ def choose_for_task(columns: Columns, spaces: Spaces, stated: Keys) -> Keys:
     chosen = {**_find_by_name(columns, spaces), **stated}
     if not (absent := [name for name in spaces.leaves if name not in chosen]):
         return chosen
-    if WHOLE in named and not stated:  # the task's observation, flattened
-        return named
+    flattened = [keys for keys in named.values() if columns[keys[0]].width == math.prod(spaces.observation_shape)]
+    if not stated and (WHOLE in named or len(flattened) == 1):
+        return {WHOLE: named.get(WHOLE) or flattened[0]}
     raise missing_key(columns, absent[0])
 
 

@@ -22,13 +22,14 @@ def tasks_for(source: Source, config: Config) -> list[str]:
 
 
 def select_episodes(source: Source, config: Config) -> list[tuple[str, list[StoredEpisode]]]:
-    """Return the entry's episodes in groups. A group is one dataset's episodes for one task, with that task's name."""
+    """Return the entry's episodes in groups. A group is checked as a whole, and comes with the name of its task."""
     datasets = require_datasets(Path(str(source.path)).expanduser())
-    found = _narrowed(number_episodes(datasets, partial="missing" in getattr(source, "accept", ())), source)
-    groups: dict[tuple[Dataset, str], list[StoredEpisode]] = defaultdict(list)
+    found = _narrowed(number_episodes(datasets, partial="missing" in source.accept), source)
+    groups: dict[tuple[Path, str], list[StoredEpisode]] = defaultdict(list)
     for (dataset, episode), task in zip(found, _match(found, source, config), strict=True):
         if task:
-            groups[dataset, task].append(episode)
+            # Some recorders write an HDF5 file for each episode.
+            groups[dataset.path.parent if dataset.kind == "HDF5" else dataset.path, task].append(episode)
     if not source.select:
         for task in {task for _, task in groups}:
             chosen = [episode for (_, name), episodes in groups.items() if name == task for episode in episodes]

@@ -45,7 +45,9 @@ class Trial:
         self._played: list[Played] = []
         self._steps_left = _BUDGET_WITH_IMAGES if spaces.images else _BUDGET
         self._episode_steps = min(2 * max(map(len, examples)) + 10, self._steps_left // 2)
-        seen = np.concatenate([measurements(episode.observations, spaces)[:-1] for episode in examples])
+        measured = [measurements(episode.observations, spaces) for episode in examples]
+        self._example_move = _mean_move(measured)
+        seen = np.concatenate([rows[:-1] for rows in measured])
         taken = np.concatenate([episode.actions for episode in examples])
         every = -(-len(seen) // _MOST_EXAMPLES)
         self._seen, self._taken = seen[::every], taken[::every]
@@ -95,6 +97,11 @@ class Trial:
                 return True
         return None
 
+    def moves_less_than_examples(self) -> bool:
+        """Return whether the examples' actions move the task far less than the examples show."""
+        played = [played.measurements for played in self._episodes()]
+        return bool(played) and 3 * _mean_move(played) < self._example_move
+
     def times_out(self, limit: int) -> bool:
         """Return whether an episode is seen to reach the time limit without terminating."""
         played = self._play(self._follow_nearest, limit) if limit <= 2 * _BUDGET else None
@@ -142,7 +149,7 @@ class Trial:
     def _follow_fitted(self, seen: np.ndarray) -> np.ndarray:
         """Take the action of a linear policy that is fitted to the dataset, with some noise."""
         noise = 0.2 * self._taken.std(0) * self._rng.normal(size=self._taken.shape[1])
-        return np.asarray(np.append(seen, 1) @ self._weights + noise)
+        return np.asarray(np.clip(np.append(seen, 1) @ self._weights + noise, self._taken.min(0), self._taken.max(0)))
 
     def _act_at_random(self, seen: np.ndarray) -> np.ndarray:
         return np.asarray(self._taken[self._rng.integers(len(self._taken))])
@@ -155,6 +162,11 @@ class Trial:
     def _weights(self) -> np.ndarray:
         inputs = np.column_stack([self._seen, np.ones(len(self._seen))])
         return np.asarray(np.linalg.lstsq(inputs, self._taken, rcond=1e-4)[0])
+
+
+def _mean_move(episodes: Sequence[np.ndarray]) -> float:
+    """Return the mean distance between consecutive measurements."""
+    return float(np.concatenate([np.linalg.norm(np.diff(rows, axis=0), axis=1) for rows in episodes]).mean())
 
 
 def _stated_rates(env: Any) -> list[float]:
