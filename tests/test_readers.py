@@ -351,6 +351,14 @@ def test_a_file_that_declares_more_than_it_holds_is_refused_before_it_is_read(tm
         open_episodes(tmp_path / "lerobot")
 
 
+@pytest.mark.parametrize(("name", "observation"), [("FrozenLake-v1", [4]), ("Blackjack-v1", [14, 3, 1])])
+def test_discrete_observations_may_be_whole_numbers_or_one_hot(tmp_path, name, observation):
+    one_hot = gymnasium.spaces.flatten(gymnasium.make(name).observation_space, np.squeeze(observation).tolist())
+    episodes = [{"obs": [row, row], "actions": [1], "rewards": [0]} for row in (observation, one_hot)]
+    for own in trajectories(as_npz(tmp_path, episodes), {"name": "grid", "gym": name}, accept=["rewards"]):
+        assert own.numbers.tolist() == [one_hot.tolist()] * 2
+
+
 def test_a_probability_is_no_success_flag(tmp_path):
     folder = as_npz(tmp_path, [EPISODES[0] | {"success": 0.2 + 0.7 * EPISODES[0]["rewards"]}])
     with pytest.raises(mtsac.InputError, match=r"'success' holds 0.2.*keys: \{success: \[\]\}"):

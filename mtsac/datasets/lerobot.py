@@ -8,6 +8,7 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
+import msgspec
 import numpy as np
 import pyarrow as pa
 from pyarrow import parquet
@@ -29,6 +30,32 @@ _MOST_ROWS_IN_A_BYTE = 10  # Parquet packs more than this only if every row is t
 _DEEPEST_CODE = 4095  # a depth video has 12 bits
 
 
+class _Feature(msgspec.Struct):
+    """The description of one column, or of one camera's videos."""
+
+    dtype: str
+    shape: tuple[int, ...] = (1,)
+    info: dict[str, Any] | None = None
+
+
+class _Info(msgspec.Struct):
+    """What mtsac reads from meta/info.json."""
+
+    features: dict[str, _Feature]
+    fps: float | None = None
+    total_episodes: int | None = None
+    total_frames: int | None = None
+    splits: dict[str, Any] | None = None
+    chunks_size: int = 1000
+    video_path: str | None = None
+
+
+class _TaskName(msgspec.Struct):
+    task_index: int
+    task: str | None = None
+    pandas_index: str | None = msgspec.field(name="__index_level_0__", default=None)  # where version 3 has the name
+
+
 def list_lerobot(path: Path) -> Listing:
     """List the episodes of the dataset whose folder has `meta/info.json`."""
     return _Dataset(path).list_episodes()
@@ -39,11 +66,12 @@ class _Dataset:
 
     def __init__(self, path: Path) -> None:
         self._path = path
-        self._info = read_json(path / "meta" / "info.json")
-        if "features" not in self._info:
+        info = read_json(path / "meta" / "info.json")
+        if "features" not in info:
             raise ValueError("its meta/info.json lists no features, so it is older than LeRobot's version 2.0")
-        self._features: dict[str, dict[str, Any]] = self._info["features"]
-        self._fps = float(self._info.get("fps") or 0) or None
+        with reading(path / "meta" / "info.json"):
+            self._info = msgspec.convert(info, _Info, strict=False)
+        self._features, self._fps = self._info.features, self._info.fps or None
         self._described = {row["episode_index"]: row for row in self._read_episode_index()}
         self._task_names = self._read_task_names()
         self._latest_file: Path | None = None
@@ -95,20 +123,20 @@ class _Dataset:
     def _describe_missing(self, found: dict[int, StoredEpisode]) -> str | None:
         steps = sum(episode.rows for episode in found.values())
         problems = [
-            describe_missing(len(found), self._info.get("total_episodes"), "episodes", "meta/info.json"),
+            describe_missing(len(found), self._info.total_episodes, "episodes", "meta/info.json"),
             describe_missing(len(found), len(self._described), "episodes", "meta/episodes"),
             *(
                 describe_missing(found[number].rows, row.get("length"), f"rows of episode {number}", "meta/episodes")
                 for number, row in self._described.items()
                 if number in found
             ),
-            describe_missing(steps, self._info.get("total_frames"), "frames", "meta/info.json"),
+            describe_missing(steps, self._info.total_frames, "frames", "meta/info.json"),
         ]
         return next(filter(None, problems), None)
 
     def _splits_of(self, number: int) -> Iterator[str]:
         """Yield the names of the splits that have this episode. A split looks like "train": "0:50"."""
-        for name, span in (self._info.get("splits") or {}).items():
+        for name, span in (self._info.splits or {}).items():
             first, _, stop = str(span).partition(":")
             if first.isdigit() and stop.isdigit() and int(first) <= number < int(stop):
                 yield name
@@ -126,13 +154,14 @@ class _Dataset:
         if (file := self._path / "meta" / "tasks.parquet").is_file():
             with reading(file), parquet.ParquetFile(file) as opened:
                 rows = opened.read().to_pylist()
-        # Version 3 saves the names as the index of a pandas table.
-        return {row["task_index"]: str(row.get("task", row.get("__index_level_0__"))) for row in rows}
+        with reading(self._path / "meta" / "tasks"):
+            names = msgspec.convert(rows, list[_TaskName], strict=False)
+        return {row.task_index: name for row in names if (name := row.task or row.pandas_index)}
 
     @contextmanager
     def _open(self, file: Path, stored_keys: frozenset[str], number: int, rows: np.ndarray) -> Iterator[Contents]:
         def read(key: str, some: slice) -> np.ndarray:
-            kind = self._features[key]["dtype"]
+            kind = self._features[key].dtype
             if kind == "video":
                 times = self._read_times(file, stored_keys, rows)
                 return self._decode_video(key, number, times, some)
@@ -143,9 +172,9 @@ class _Dataset:
 
         columns = {}
         for key, feature in self._features.items():
-            if key in stored_keys or feature["dtype"] == "video":
-                is_numeric = feature["dtype"].startswith((*_NUMERIC_TYPES, "image", "video"))
-                shape = (len(rows), *(feature.get("shape") or ()))
+            if key in stored_keys or feature.dtype == "video":
+                is_numeric = feature.dtype.startswith((*_NUMERIC_TYPES, "image", "video"))
+                shape = (len(rows), *feature.shape)
                 columns[key] = Column(shape, functools.partial(read, key), is_numeric)
         yield Contents(columns)
 
@@ -156,11 +185,11 @@ class _Dataset:
         if key not in self._latest_columns:
             with parquet.ParquetFile(file) as opened:
                 column = opened.read([key], use_threads=False)[key]
-            feature = self._features.get(key, {})
-            if feature.get("dtype") == "image":
+            feature = self._features.get(key) or _Feature("float32")
+            if feature.dtype == "image":
                 self._latest_columns[key] = column.combine_chunks()
             else:
-                values, shape = _as_array(column), feature.get("shape") or [1]
+                values, shape = _as_array(column), list(feature.shape)
                 if values.size != len(column) * math.prod(shape):
                     raise ValueError(
                         f"the rows of '{key}' do not all have the shape {shape} that meta/info.json states"
@@ -190,13 +219,13 @@ class _Dataset:
         if start + times[-1] > stop - half_a_step:  # the frames from there on belong to the next episode
             raise ValueError(f"'{key}' has {round((stop - start) * self._fps)} frames for {len(times)} steps")
         place = {name: described.get(f"videos/{key}/{name}") for name in ("chunk_index", "file_index")}
-        place |= {"episode_index": number, "episode_chunk": number // self._info.get("chunks_size", 1000)}
-        path = self._inside(self._info["video_path"].format(video_key=key, **place))
+        place |= {"episode_index": number, "episode_chunk": number // self._info.chunks_size}
+        path = self._inside((self._info.video_path or "").format(video_key=key, **place))
         if key not in self._videos or self._videos[key].path != path:
             self._videos[key] = Video(path)
         feature = self._features[key]
-        facts = {name.removeprefix("video."): value for name, value in (feature.get("info") or {}).items()}
-        is_grey = 1 in (feature["shape"][0], feature["shape"][-1]) or len(feature["shape"]) == 2
+        facts = {name.removeprefix("video."): value for name, value in (feature.info or {}).items()}
+        is_grey = 1 in (feature.shape[0], feature.shape[-1]) or len(feature.shape) == 2
         is_depth = facts.get("is_depth_map") and is_grey
         pixel_format = "gray12le" if is_depth else "gray" if is_grey else "rgb24"
         frames = self._videos[key].frames_at(start + times[some], half_a_step, pixel_format)

@@ -60,7 +60,12 @@ def shaped_for_task(observations: Any, spaces: Spaces, rows: int) -> Any:
     if len(wrong := [len(array) for array in arrays.values() if len(array) != rows]):
         raise ValueError(f"it has {wrong[0]} observations for {rows - 1} actions, and needs one more than actions")
     if WHOLE in arrays and spaces.structure:
-        return _as_numbers(arrays[WHOLE], spaces.observation_shape, "observations")
+        # Flattening makes each choice one-hot. A file may instead hold each as one whole number.
+        widths = [np.size(_choice_counts(key)) if key.choices else key.size for key in spaces.leaves.values()]
+        flat = arrays[WHOLE].reshape(rows, -1)
+        if flat.shape[1] != sum(widths) or not any(key.choices for key in spaces.leaves.values()):
+            return _as_numbers(flat, spaces.observation_shape, "observations")
+        arrays |= dict(zip(spaces.leaves, np.split(flat, np.cumsum(widths)[:-1], axis=1), strict=True))
     shaped: dict[Any, Any] = {}
     for name, key in spaces.leaves.items():
         if not key.path:
@@ -130,8 +135,7 @@ def _choose_one_array(columns: Columns, named: Keys, spaces: Spaces) -> list[str
 def _shaped(values: np.ndarray, name: str, key: ObservationKey, spaces: Spaces) -> np.ndarray:
     what = f"part '{name}'" if key.path else "observations"
     if key.choices:
-        ((counts, _),) = key.choices.values()
-        return _as_numbers(values, np.shape(counts), what).astype(int)
+        return _as_numbers(values, np.shape(_choice_counts(key)), what).astype(int)
     if name not in spaces.images:
         return _as_numbers(_arranged(values, key.shape, name) if len(key.shape) > 2 else values, key.shape, what)
     frames = _arranged(values, key.shape, name)
@@ -145,6 +149,13 @@ def _shaped(values: np.ndarray, name: str, key: ObservationKey, spaces: Spaces) 
         raise ValueError(f"'{name}' has values outside 0 to 255, and the task's are bytes. Convert them with `map`")
     are_fractions = frames.dtype.kind == "f" and frames.max() <= 1
     return np.asarray(np.rint(255 * frames if are_fractions else frames), np.uint8)
+
+
+def _choice_counts(key: ObservationKey) -> Any:
+    """Return the number of choices of a Discrete key, or the list of those of a MultiDiscrete key."""
+    assert key.choices
+    ((counts, _),) = key.choices.values()
+    return counts
 
 
 def _arranged(frames: np.ndarray, shape: Shape, name: str) -> np.ndarray:

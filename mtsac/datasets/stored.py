@@ -83,6 +83,8 @@ def reading(where: object) -> Iterator[None]:
 
 def describe_missing(found: int, counted: Any, what: str, counter: str) -> str | None:
     """Say how many of the episodes or steps that a file counts are there. Return None if all of them are."""
+    if counted is not None and not str(counted).removesuffix(".0").isdigit():
+        raise ValueError(f"{counter} gives {counted!r} as the number of {what}")
     if counted is None or found >= int(counted):
         return None
     return f"it has only {found:,} of the {int(counted):,} {what} that {counter} counts"
