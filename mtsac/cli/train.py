@@ -106,17 +106,17 @@ def closing_words(result: "Result") -> str:
             options += " --run-code"
     commands = []
     if checkpoint.config.simulated:
-        commands.append(f"collectors.evaluate --checkpoint {file}{options}")
-    commands.append(f"mtsac.inspect_checkpoint {folder}")
+        commands.append(f"evaluate --checkpoint {file}{options}")
+    commands.append(f"inspect {folder}")
     if importlib.util.find_spec("matplotlib"):
-        commands.append(f"mtsac.report {folder}")
-    return f"\n{summary}\n\nNext:" + "".join(f"\n  {_python_command()} -m {command}" for command in commands)
+        commands.append(f"report {folder}")
+    return f"\n{summary}\n\nNext:" + "".join(f"\n  {_mtsac_command()} {command}" for command in commands)
 
 
-def _python_command() -> str:
-    """Return "python" if that starts this interpreter. Otherwise return its path, as when no virtualenv is active."""
-    is_on_path = Path(shutil.which("python") or "").parent == Path(sys.executable).parent
-    return "python" if is_on_path else _quoted(sys.executable)
+def _mtsac_command() -> str:
+    """Return "mtsac" if that starts this installation. Otherwise spell it out, as when no virtualenv is active."""
+    is_on_path = Path(shutil.which("mtsac") or "").parent == Path(sys.executable).parent
+    return "mtsac" if is_on_path else f"{_quoted(sys.executable)} -m mtsac"
 
 
 def _quoted(path: Path | str) -> str:

@@ -49,6 +49,8 @@ def iqm(scores: Matrix) -> Estimate:
     runs = len(scores)
     runs_kept = runs - 2 * (runs // 4)
     winsorised = scores.clip(middle[0], middle[-1])
+    if np.allclose(winsorised.mean(1), winsorised.mean()) and not np.allclose(scores.mean(1), scores.mean()):
+        return Estimate(float(middle.mean()), None, None)  # so few scores are left that clipping has hidden all spread
     correction = len(ordered) / len(middle) * np.sqrt(runs_kept * (runs - 1) / (runs * max(runs_kept - 1, 1)))
     return _with_interval(float(middle.mean()), correction * winsorised.mean(1), degrees_of_freedom=runs_kept - 1)
 
