@@ -14,7 +14,7 @@ def main() -> None:
     common.use_one_thread()
     from collectors import chosen_tasks, options
 
-    parser = common.parser("collectors.evaluate", __doc__)
+    parser = common.parser("mtsac evaluate", __doc__)
     source = parser.add_mutually_exclusive_group(required=True)
     source.add_argument("--connect", metavar="RUN_DIR", help=options.CONNECT_HELP)
     source.add_argument("--checkpoint", type=Path, metavar="FILE", help="a checkpoint, or a run folder for its best")

@@ -30,7 +30,7 @@ def add_worker_options(parser: argparse.ArgumentParser) -> None:
 
 def run_command(role: Role, description: str | None) -> None:
     """Parse the command line of a worker that only works for a live run, and run that worker."""
-    parser = common.parser(f"collectors.{role}", description)
+    parser = common.parser(f"mtsac {role}", description)
     parser.add_argument("--connect", required=True, metavar="RUN_DIR", help=CONNECT_HELP)
     parser.add_argument(
         "--trust-imports", action="store_true", help="import the modules that someone else's trainer names"

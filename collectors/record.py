@@ -12,7 +12,7 @@ def main() -> None:
     common.use_one_thread()
     from collectors import chosen_tasks
 
-    parser = common.parser("collectors.record", __doc__)
+    parser = common.parser("mtsac record", __doc__)
     add = parser.add_argument
     add("--checkpoint", type=Path, required=True, metavar="FILE", help="a checkpoint, or a run folder for its best")
     add("--episodes", type=common.positive_int, required=True, metavar="N", help="for each task")

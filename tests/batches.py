@@ -133,3 +133,19 @@ class Batches(mtsac.Suite):
 
 def mixed():
     return SyncVectorEnv([Mixed] * 3)
+
+
+class Listing(gymnasium.vector.VectorWrapper):
+    """Gives `final_obs` and `final_info` as lists, with None for the sub-environments that go on."""
+
+    def step(self, actions):
+        *rest, info = self.env.step(actions)
+        if final := info.get("final_info"):
+            keys, ended = [key for key in final if not key.startswith("_")], info["_final_info"]
+            own = [{key: final[key][index] for key in keys if final[f"_{key}"][index]} for index in range(len(ended))]
+            info |= {"final_obs": list(info["final_obs"]), "final_info": list(np.where(ended, own, None))}
+        return *rest, info
+
+
+def listing():
+    return Listing(counters("SameStep"))

@@ -110,6 +110,12 @@ def test_each_member_holds_its_action_from_its_own_episodes_start(mode):
     assert without_action(rows) == sorted(real_rows(24, mode, repeat=2))
 
 
+def test_final_observations_and_infos_may_be_lists():
+    chunks, rows, _ = collected(batch("listing"))
+    assert without_action(rows) == sorted(real_rows(24, "SameStep"))
+    assert {outcome.success for chunk in chunks for outcome in chunk.outcomes} == {True, False}
+
+
 def test_n_step_sums_stay_within_an_episode_and_returns_are_seen_across_slices(monkeypatch):
     monkeypatch.setattr(schema, "SLICE_STEPS", 1)
     settings = {"sac.n_step": 2, "sac.normalize_returns": True, "sac.discount": 0.99}

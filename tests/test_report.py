@@ -242,3 +242,7 @@ def test_a_task_that_some_runs_lack_is_one_difference_and_not_one_for_each_of_it
     for seed, tasks in enumerate((both, [*both, toy("third")], [*both, toy("third")])):
         write_fake_run(tmp_path / str(seed), (1, 2), tasks=tasks, **{"sac.tau": 0.1 + seed / 10})
     assert list(group_runs(read_runs([tmp_path]))[0].differences) == ["tasks", "sac.tau"]
+
+
+def test_an_iqm_has_no_interval_where_clipping_hides_all_spread():
+    assert statistics.iqm(np.array([[0.0, 9.0], [1.0, 5.0]]))[1:] == (None, None)

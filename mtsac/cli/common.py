@@ -32,7 +32,9 @@ class LogLines(logging.Handler):
 
 def parser(command: str, description: str | None) -> argparse.ArgumentParser:
     return argparse.ArgumentParser(
-        prog=f"python -m {command}", description=description, formatter_class=argparse.RawDescriptionHelpFormatter
+        prog=command if " " in command else f"python -m {command}",
+        description=description,
+        formatter_class=argparse.RawDescriptionHelpFormatter,
     )
 
 

@@ -17,7 +17,7 @@ from mtsac.store.files import write_file
 
 
 def main() -> None:
-    parser = common.parser("mtsac.convert", __doc__)
+    parser = common.parser("mtsac convert", __doc__)
     parser.add_argument("source", type=Path, metavar="CONFIG.json", help="Soft-Module's config")
     parser.add_argument("out", type=Path, metavar="OUT.yaml", help="the file to write, which must not exist yet")
     parser.add_argument(

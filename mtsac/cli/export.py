@@ -21,7 +21,7 @@ from mtsac.store.files import write_file
 
 
 def main() -> None:
-    parser = common.parser("mtsac.export", __doc__)
+    parser = common.parser("mtsac export", __doc__)
     parser.add_argument("checkpoint", type=Path, metavar="FILE_OR_RUN_DIR", help="a checkpoint, or a run folder")
     parser.add_argument("out", type=Path, metavar="OUT", help="the file to write, which must not exist yet")
     parser.add_argument(

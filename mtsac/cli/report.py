@@ -10,7 +10,7 @@ from mtsac.errors import InputError, require_extra
 
 
 def main() -> None:
-    parser = common.parser("mtsac.report", __doc__)
+    parser = common.parser("mtsac report", __doc__)
     parser.add_argument("runs", type=Path, nargs="+", metavar="RUN_DIR", help="a run folder, or a folder of runs")
     parser.add_argument("--out", type=Path, metavar="DIR", help="default: RUN_DIR/report, or ./report for several")
     parser.add_argument(

@@ -45,7 +45,7 @@ def main() -> None:
 
 
 def _parser() -> argparse.ArgumentParser:
-    parser = common.parser("mtsac.sweep", __doc__)
+    parser = common.parser("mtsac sweep", __doc__)
     add = parser.add_argument
     add("--config", required=True, help="a YAML or JSON file, or the name of a shipped config")
     add("--out", type=Path, required=True, metavar="DIR", help="the folder for the runs and the report")

@@ -25,7 +25,7 @@ log = logging.getLogger("mtsac.train")
 
 
 def _parser() -> argparse.ArgumentParser:
-    parser = common.parser("mtsac.train", __doc__)
+    parser = common.parser("mtsac train", __doc__)
     parser.add_argument("--config", help="a YAML or JSON file, or the name of a shipped config; optional for a resume")
     parser.add_argument("--run-dir", type=Path, metavar="DIR", help="the run folder (default: a new one under runs/)")
     common.add_set_option(parser)

@@ -127,7 +127,8 @@ class Replay:
         while self._unannounced:
             task, changes = self._unannounced.popitem()
             places = np.concatenate(changes)
-            self.announce(task, places[places < sizes[task]], self.rings[task].solved[: sizes[task]])
+            if len(places := places[places < sizes[task]]):
+                self.announce(task, places, self.rings[task].solved[: sizes[task]])
 
     def announce(self, task: int, index: np.ndarray, solved: np.ndarray) -> None:
         """Tell the sampler which of a task's rows are new, and which of all its rows are from successes."""

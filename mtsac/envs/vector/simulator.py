@@ -1,5 +1,6 @@
 """Steps a Gymnasium `VectorEnv` in numpy arrays, and hides the differences between its autoreset modes."""
 
+import itertools
 import operator
 import warnings
 from collections.abc import Callable, Mapping
@@ -64,7 +65,7 @@ class VectorSimulator:
         ended = terminated | self._column(truncated, bool)
         real, observations = self._real(rewards, ended), trees.map_arrays(as_array, observations)
         terminated, ended = terminated & real, ended & real
-        success, final = read_batch_success(info, self.num_envs, self._read), info.get("final_info")
+        success, final = read_batch_success(info, self.num_envs, self._read), _final_info(info)
         if isinstance(final, Mapping):
             success = np.where(ended, read_batch_success(final, self.num_envs, self._read), success)
         if self.task.success_at == "last":
@@ -120,9 +121,11 @@ class VectorSimulator:
         if (final := steps.info.get("final_obs", steps.info.get("final_observation"))) is None:
             return steps._replace(blind=True)
         self.mode = AutoresetMode.SAME_STEP
-        if isinstance(final, np.ndarray) and final.dtype == object:  # a list of observations, and not a batch
+        if _is_list(final):
             return steps._replace(
-                last=trees.map_arrays(lambda *arrays: np.stack(list(map(as_array, arrays))), *final[ended])
+                last=trees.map_arrays(
+                    lambda *arrays: np.stack(list(map(as_array, arrays))), *itertools.compress(final, ended)
+                )
             )
         return steps._replace(last=trees.map_arrays(lambda array: as_array(array)[ended], final))
 
@@ -156,6 +159,23 @@ class VectorSimulator:
         import torch
 
         return torch.tensor(array, device=self._device)
+
+
+def _is_list(values: Any) -> bool:
+    """Return whether this has a separate object, or None, for each sub-environment, and so is no batch."""
+    return isinstance(values, list) or (isinstance(values, np.ndarray) and values.dtype == object)
+
+
+def _final_info(info: Info) -> Info | None:
+    """Return the `info` of the episodes that have ended, with a column for each key. It may come as a list of dicts."""
+    final = info.get("final_info")
+    if final is None or not _is_list(final):
+        return final
+    columns: dict[str, NDArray[Any]] = {}
+    for index, own in enumerate(final):
+        for key, value in (own or {}).items():
+            columns.setdefault(key, np.full(len(final), None))[index] = value
+    return columns
 
 
 def first_of(observations: Any) -> Any:
