@@ -46,6 +46,7 @@ def settings(entry=None, **kwargs):
         ({"shape": [1, 16, 16], "high": 5, "brightest": 3}, (0, 5)),
         ({"shape": [1, 16, 16], "high": 100, "darkest": 1, "brightest": 2}, (0.9, 2.1)),
         ({"low": -1e30, "high": 1e30, "darkest": -2, "brightest": 2}, (-2.4, 2.4)),
+        ({"shape": [32, 32], "low": -1e30, "high": 1e30, "darkest": 1, "brightest": 2}, (0.9, 2.1)),
         (DEPTH, (400, 1600)),
         (DEPTH | {"brightest": 500}, (0, 65535)),
     ],
@@ -59,7 +60,7 @@ def test_an_image_is_scaled_by_its_bounds_or_else_by_the_values_that_it_has(kwar
 
 @pytest.mark.parametrize(
     ("entry", "kwargs"),
-    [({}, {"shape": [4, 5, 7]}), ({}, {"shape": [32, 39], "low": -9}), ({"image_ranges": {}}, {})],
+    [({}, {"shape": [4, 5, 7]}), ({}, {"shape": [32, 39], "low": -9, "darkest": -1}), ({"image_ranges": {}}, {})],
     ids=["small block", "stacked states", "said to be none"],
 )
 def test_other_arrays_stay_numbers(entry, kwargs):

@@ -45,6 +45,13 @@ def find_image_ranges(task: Task, space: Space[Any], make: Callable[[], Environm
     for path in images:
         name = key_name(path, is_image=True)
         box = images[path]
+        # A table without channels is a depth map or a grey image only if it is never negative.
+        if len(box.shape) == 2 and box.low.min() < 0 and not (path in measured and measured[path][0] >= 0):
+            log.info(
+                f"task '{task.name}': '{name}' may be negative, so it is read as plain numbers. If it is an image, "
+                f"give the task's entry its range, as in 'image_ranges: {{{name}: [0, 5]}}'."
+            )
+            continue
         if path not in measured and not task.is_external and box.low.dtype.kind != "f":  # the image has never changed
             stated[path] = float(box.low.min()), float(box.high.max())
         ranges[name] = _choose(task, name, stated[path], measured.get(path))
@@ -52,12 +59,10 @@ def find_image_ranges(task: Task, space: Space[Any], make: Callable[[], Environm
 
 
 def _is_deep_image(box: Box) -> bool:
-    """Return whether a Box is an image with more than 8 bits. A stack of state vectors is not."""
+    """Return whether a Box may be an image with more than 8 bits: all its elements have the same bounds."""
     if not (box.low.dtype.kind == "f" or box.low.dtype.name in ("uint16", "int16")) or not has_image_shape(box.shape):
         return False
-    has_one_range = box.low.min() == box.low.max() and box.high.min() == box.high.max()
-    # A table without channels is a depth map or a grey image only if it cannot be negative.
-    return bool(has_one_range and (len(box.shape) > 2 or box.low.min() >= 0))
+    return bool(box.low.min() == box.low.max() and box.high.min() == box.high.max())
 
 
 def _stated_range(box: Box) -> Range | None:
