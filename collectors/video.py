@@ -5,7 +5,6 @@ import os
 import re
 import subprocess
 import sys
-import tempfile
 from contextlib import closing
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, NamedTuple
@@ -16,6 +15,7 @@ from collectors.chosen_tasks import ChosenTasks
 from mtsac.errors import OPENGL_ADVICE, InputError, RunError, require_extra
 from mtsac.records.scores import Outcome, Plan
 from mtsac.settings.schema import Config
+from mtsac.store.clips import FRAMES_PER_SECOND, encode_clip, latest_frame
 from mtsac.store.outputs import write_outputs
 
 if TYPE_CHECKING:
@@ -25,8 +25,8 @@ if TYPE_CHECKING:
 
 log = logging.getLogger(__name__)
 
-FRAMES_PER_SECOND = 20
-_MOST_FRAMES, _BLANK = 400, (480, 480)
+_MOST_FRAMES = 400
+_BLANK_SIZE = 480, 480  # of the clip of a task that renders nothing
 _GL_PROBE = "import mujoco; c = mujoco.GLContext(8, 8); c.make_current(); c.free()"
 
 
@@ -59,6 +59,7 @@ def prepare(config: Config, folder: Path) -> None:
 def record(
     chosen: ChosenTasks, policy: "Policy", plan: Plan, folder: Path, camera: str | None, size: tuple[int, int] | None
 ) -> None:
+    """Write a clip of one episode for each chosen task."""
     from mtsac.envs.env import Camera
     from mtsac.envs.pool import EnvPool
 
@@ -77,7 +78,8 @@ def record(
         stem = f"{stem}-{task}" if stem in stems or not stem else stem
         stems.add(stem)
         verdict = {True: "success", False: "failure", None: f"return {outcome.total_reward:.1f}"}[outcome.success]
-        clip = _encoded(frames, f"{name}\nversion {policy.version}: {verdict}", size)
+        label = f"{name}\nversion {policy.version}: {verdict}"
+        clip = encode_clip((_composed(frame, size), label) for frame in frames)
         write_outputs(folder, {f"{stem}.mp4": clip}, "clips")
 
 
@@ -116,32 +118,13 @@ def _composed(frame: Frame, size: tuple[int, int] | None) -> "Image":
     from PIL import Image, ImageOps
 
     scene = Image.fromarray(np.ascontiguousarray(frame.scene)) if frame.scene.ndim or not frame.seen else None
-    width, height = size or (scene.size if scene else _BLANK)
-    width, side = width * bool(scene), height // len(frame.seen) if frame.seen else 0
+    width, height = size or (scene.size if scene else _BLANK_SIZE)
+    width = width if scene else 0
+    side = height // len(frame.seen) if frame.seen else 0  # of each of the policy's images
     whole = Image.new("RGB", (width + side + (width + side) % 2, height + height % 2))
     if scene:
         whole.paste(scene.convert("RGB").resize((width, height)))
     for place, pixels in enumerate(frame.seen):
-        latest = Image.fromarray(pixels[..., -3:] if pixels.shape[2] % 3 == 0 else pixels[..., -1])
+        latest = latest_frame(pixels)
         whole.paste(ImageOps.contain(latest, (side, side), Image.Resampling.NEAREST), (width, place * side))
     return whole
-
-
-def _encoded(frames: list[Frame], label: str, size: tuple[int, int] | None) -> bytes:
-    import imageio_ffmpeg
-    from PIL import ImageDraw, ImageFont
-
-    width, height = _composed(frames[0], size).size
-    font, pixels = ImageFont.load_default(max(height // 22, 10)), []
-    for frame in frames:
-        image = _composed(frame, size).resize((width, height))
-        ImageDraw.Draw(image).text((8, 6), label, font=font, fill="white", stroke_width=2, stroke_fill="black")
-        pixels.append(image.tobytes())
-    source = f"-v error -f rawvideo -pix_fmt rgb24 -s {width}x{height} -r {FRAMES_PER_SECOND} -i - -pix_fmt yuv420p"
-    with tempfile.TemporaryDirectory() as scratch:
-        command = [imageio_ffmpeg.get_ffmpeg_exe(), *source.split(), "clip.mp4"]
-        done = subprocess.run(command, input=b"".join(pixels), cwd=scratch, capture_output=True, check=False)
-        if done.returncode or done.stderr:  # it reports some failed writes only in words
-            cause = done.stderr.decode(errors="replace").partition("\n")[0] or f"it ended with status {done.returncode}"
-            raise RunError(f"ffmpeg cannot write a clip: {cause}. Earlier files are whole. Is there room for it?")
-        return Path(scratch, "clip.mp4").read_bytes()

@@ -16,6 +16,7 @@ COMMANDS = {
     "evaluate": ("collectors.evaluate", "score a checkpoint, or join a run as an evaluator"),
     "export": ("mtsac.cli.export", "write a policy as ONNX, or as plain tensors"),
     "record": ("collectors.record", "record episodes as a dataset"),
+    "episodes": ("mtsac.cli.episodes", "list, view, drop or relabel the episodes of a dataset or a run"),
     "convert": ("mtsac.cli.convert", "turn a Soft-Module config into an mtsac config"),
     "collect": ("collectors.collect", "join a run as a collector"),
     "gradients": ("collectors.gradients", "join an A3C run as a worker"),

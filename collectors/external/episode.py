@@ -1,6 +1,7 @@
 """One episode of a user's own loop."""
 
 import functools
+import json
 import math
 import threading
 import time
@@ -16,6 +17,7 @@ from collectors.external.spool import Spool
 from mtsac.acting.actor import PolicyActor
 from mtsac.acting.exploration import Explorer
 from mtsac.envs.external import LARGEST_NUMBER, is_finite
+from mtsac.records.experience import checked_info
 from mtsac.settings.schema import Config
 from mtsac.wire import episode_file
 
@@ -106,14 +108,26 @@ class LiveEpisode:
         self._rewards = rewards
 
     @_while_open
-    def end(self, observation: Any, terminated: bool = False, success: bool | None = None) -> None:
-        """End the episode, and store it. `observation` is what the last action has led to."""
-        self._end(observation, bool(_checked_flag("terminated", terminated)), _checked_flag("success", success))
+    def end(
+        self,
+        observation: Any,
+        terminated: bool = False,
+        success: bool | None = None,
+        info: Mapping[str, Any] | None = None,
+    ) -> None:
+        """End the episode, and store it. `observation` is what the last action has led to.
+
+        `info` holds your own plain values, such as the operator's name. They are stored with the episode.
+        """
+        terminated = bool(_checked_flag("terminated", terminated))
+        self._end(
+            observation, terminated, _checked_flag("success", success), {} if info is None else checked_info(info)
+        )
 
     @_while_open
     def cut(self, observation: Any, success: bool | None) -> None:
         """End the episode at one of the run's limits on its steps, before its task has ended it."""
-        self._end(observation, False, success, cut=True)
+        self._end(observation, False, success, {}, cut=True)
 
     @_while_open
     def discard(self) -> None:
@@ -121,12 +135,14 @@ class LiveEpisode:
         self._spool.delete()
         self._spool, self.assignment.steps = Spool(self._spool.path.parent), 0
         if self.scored:
-            self._close(np.zeros(0), False, None, False)
+            self._close(np.zeros(0), False, None, {}, False)
         else:
             self.over = True
             self._hand_in(self.assignment, None)
 
-    def _end(self, observation: Any, terminated: bool, success: bool | None, cut: bool = False) -> None:
+    def _end(
+        self, observation: Any, terminated: bool, success: bool | None, info: dict[str, Any], cut: bool = False
+    ) -> None:
         if self._latest is None:
             raise ValueError("an episode without a step cannot end: discard() it")
         if success is None and self._rewards is None:
@@ -136,9 +152,11 @@ class LiveEpisode:
             rewards = np.append(np.zeros(self._steps - 1), float(bool(success)))
         self._spool.append(*episode_file.encode_row(*self._latest))
         self._spool.append(*episode_file.encode_row(last, np.zeros(self._space.shape), False))
-        self._close(rewards[: self._steps], terminated, success, cut)
+        self._close(rewards[: self._steps], terminated, success, info, cut)
 
-    def _close(self, rewards: np.ndarray, terminated: bool, success: bool | None, cut: bool) -> None:
+    def _close(
+        self, rewards: np.ndarray, terminated: bool, success: bool | None, info: dict[str, Any], cut: bool
+    ) -> None:
         policy, claim = self._policy, self.assignment.claim
         trailer = episode_file.Trailer(
             id=self._spool.id,
@@ -153,6 +171,7 @@ class LiveEpisode:
             cut=cut,
             # Hashed now, from the weights that acted. An echo of the trainer's digest would prove nothing.
             claim=replace(claim, digest=policy.digest) if claim and policy else None,
+            info=json.dumps(info),
         )
         self._spool.append(episode_file.encode_end(trailer, self._spool.checksum))
         self.over, self._latest = True, None

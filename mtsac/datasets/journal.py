@@ -4,12 +4,16 @@ Each task has a Minari dataset, which stays whole whenever the trainer is killed
 """
 
 import logging
+import zlib
 from collections import Counter
 from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from pathlib import Path
 
+import msgspec
+
 from mtsac.datasets import journal_files
+from mtsac.datasets.edits import NO_EDIT, Edits, read_edits
 from mtsac.datasets.journal_files import DamagedFile, Entry
 from mtsac.datasets.journal_index import Index
 from mtsac.datasets.minari import dataset_id
@@ -27,7 +31,8 @@ log = logging.getLogger(__name__)
 class Journal:
     """Stores episodes, and reads them back. A damaged or deleted file is named in a warning, and costs no other.
 
-    Episodes are numbered over all tasks. `count` is the number that the next episode gets.
+    Episodes are numbered over all tasks. `count` is the number that the next episode gets. The user's edits are read
+    once, at the start, and apply to every episode that is read back.
     """
 
     def __init__(self, folder: RunFolder, config: Config) -> None:
@@ -40,6 +45,9 @@ class Journal:
         self._numbers: dict[str, int] = {}  # by episode id
         self._with_corrections: set[str] = set()  # the ids of the episodes in which a person has acted
         self._given: dict[AssistanceKind, Assistance] = {}
+        self._edits: Edits = {}
+        for name in self._tasks:
+            self._edits |= read_edits(self._folder(name))
         found = [(entry, name) for name in self._tasks for entry in journal_files.list_episodes(self._folder(name))]
         for entry, name in sorted(found):
             try:
@@ -59,6 +67,13 @@ class Journal:
     def given(self) -> list[Assistance]:
         """The demonstrations and the corrections among the episodes."""
         return list(self._given.values())
+
+    def describe_edits(self) -> Assistance:
+        """Count the episodes that the user has dropped or relabelled, for the record in the run's checkpoints."""
+        edited = sorted(entry for entries in self._entries.values() for entry in entries if entry.id in self._edits)
+        checksum = zlib.crc32(msgspec.json.encode([(entry.id, self._edits[entry.id]) for entry in edited]))
+        first_id = next(iter(self._numbers), "")
+        return Assistance("edits", len(edited), sum(entry.steps for entry in edited), first_id, f"{checksum:08x}")
 
     def number_of(self, episode_id: str) -> int:
         return self._numbers[episode_id]
@@ -99,7 +114,7 @@ class Journal:
         """Yield the episodes of all tasks from number `count` on, in the order in which they came."""
         self.count = max(self.count, count)  # the newest files may have been deleted
         later = [(entry, name) for name, entries in self._entries.items() for entry in entries if entry.number >= count]
-        return self._read(sorted(later))
+        return self._read((entry, name) for entry, name in sorted(later) if not self._is_dropped(entry))
 
     def before(self, count: int, name: str, room: int) -> Iterator[Recording]:
         """Yield a task's episodes below number `count`, oldest first, to fill a replay that holds `room` steps.
@@ -108,7 +123,11 @@ class Journal:
         """
         wanted = []
         for entry in reversed(self._entries[name]):
-            if entry.number < count and (room > 0 or entry.id in self._with_corrections):
+            if (
+                entry.number < count
+                and not self._is_dropped(entry)
+                and (room > 0 or entry.id in self._with_corrections)
+            ):
                 wanted.append((entry, name))
                 room -= entry.steps
         return self._read(reversed(wanted))
@@ -124,7 +143,10 @@ class Journal:
                 self._steps[name] -= entry.steps
                 self._set_aside(name, entry, error)
             else:
-                yield recording
+                yield self._edits.get(entry.id, NO_EDIT).apply(recording)
+
+    def _is_dropped(self, entry: Entry) -> bool:
+        return self._edits.get(entry.id, NO_EDIT).dropped
 
     def _enter(self, entry: Entry, recording: Recording) -> None:
         """List a stored episode, and count the help that a person gave in it."""

@@ -1,7 +1,9 @@
 """Experience: what collectors and clients produce, and what learners take."""
 
+import json
+import math
 import zlib
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Annotated, Any, Literal, NamedTuple
 
 import numpy as np
@@ -14,6 +16,11 @@ from mtsac.settings.schema import Count
 from mtsac.spaces.features import packed
 
 Role = Literal["collect", "gradients", "evaluate", "loop"]  # "loop" is a client: a user's own loop
+
+# `read_episodes` puts these keys into an episode's `info`, so a loop may not.
+READERS_INFO_KEYS = frozenset(("says_who_acted", "has_rewards", "has_last_observation", "fps"))
+LARGEST_INFO = 2**16  # bytes of JSON
+_DEEPEST_INFO = 8
 
 
 class Fault(Struct, frozen=True):
@@ -191,3 +198,34 @@ class Recording(Struct, frozen=True, kw_only=True):
         return Outcome(
             task, steps, sum(self.rewards.tolist(), 0.0), success, is_void, self.cut, start if steps else None
         )
+
+
+def checked_info(info: Any) -> dict[str, Any]:
+    """Return a copy of an episode's `info` as plain values, or raise a ValueError that says what is wrong with it."""
+    if not isinstance(info, Mapping):
+        raise ValueError(f"`info` must be a dict, not {type(info).__name__}")
+    if reserved := READERS_INFO_KEYS & info.keys():
+        raise ValueError(f"the key '{min(reserved)}' of `info` is one that mtsac fills in itself. Use another name")
+    plain: dict[str, Any] = _as_plain_values(info, "info", _DEEPEST_INFO)
+    if (size := len(json.dumps(plain))) > LARGEST_INFO:
+        raise ValueError(f"`info` takes {size:,} bytes as JSON, and the limit is {LARGEST_INFO:,}")
+    return plain
+
+
+def _as_plain_values(value: Any, where: str, depth: int) -> Any:
+    """Turn numpy's values and tuples into what JSON holds. `where` names the value, and `depth` limits the nesting."""
+    if isinstance(value, np.ndarray | np.generic):
+        if value.size > LARGEST_INFO:
+            raise ValueError(f"`{where}` has {value.size:,} values, and the limit of `info` is {LARGEST_INFO:,} bytes")
+        value = value.tolist()
+    if isinstance(value, Mapping | list | tuple) and not depth:
+        raise ValueError(f"`{where}` is nested more than {_DEEPEST_INFO} deep")
+    if isinstance(value, Mapping):
+        if not all(isinstance(key, str) for key in value):
+            raise ValueError(f"every key of `{where}` must be a string")
+        return {key: _as_plain_values(entry, f"{where}[{key!r}]", depth - 1) for key, entry in value.items()}
+    if isinstance(value, list | tuple):
+        return [_as_plain_values(entry, f"{where}[{index}]", depth - 1) for index, entry in enumerate(value)]
+    if value is None or isinstance(value, str | int) or (isinstance(value, float) and math.isfinite(value)):
+        return value
+    raise ValueError(f"`{where}` must be a finite number, a string, a bool, None, a list or a dict, not {value!r:.60}")

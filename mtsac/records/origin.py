@@ -10,7 +10,7 @@ from msgspec.structs import replace
 from mtsac.extensions.code import MISSING, SCRIPT, code_hash, imported_libraries
 from mtsac.machine import package_version
 
-AssistanceKind = Literal["files", "scripted", "loop", "corrections", "teacher", "policy"]
+AssistanceKind = Literal["files", "scripted", "loop", "corrections", "teacher", "policy", "edits"]
 
 
 class Assistance(Struct, frozen=True, omit_defaults=True):
@@ -18,6 +18,7 @@ class Assistance(Struct, frozen=True, omit_defaults=True):
 
     Demonstrations come from `files`, from `scripted` experts, or from a client's `loop`. `corrections` are a person's
     takeovers. A `teacher` labels the run's observations with actions, and a `policy` is what the run started from.
+    `edits` are the run's own stored episodes that the user has dropped or relabelled.
     """
 
     kind: AssistanceKind
@@ -25,6 +26,7 @@ class Assistance(Struct, frozen=True, omit_defaults=True):
     steps: int  # for a teacher or a policy: the steps that it was trained for
     digest: str  # a hash of the rows or the weights. For help from a client: the id of the first such episode.
     labels: str | None = None  # for files: a checksum of how each episode ended, and whether it succeeded
+    # For edits, `digest` is the id of the run's first episode, and `labels` is a checksum of the edits.
     starts: str | None = None  # for files: the fingerprints of the first observations, separated by spaces
 
     def describe(self) -> str:
@@ -35,12 +37,16 @@ class Assistance(Struct, frozen=True, omit_defaults=True):
             return f"a starting policy of {self.steps:,} steps"
         if self.kind == "corrections":
             return f"{self.steps:,} corrected steps in {self._count_episodes_as('episode')}"
+        if self.kind == "edits":
+            return f"{self._count_episodes_as('stored episode')} dropped or relabelled"
         return f"{self._describe_demonstrations()} of {self.steps:,} steps in all"
 
     def describe_for_any_seed(self) -> str:
         """Describe this help without the counts that depend on the run's seed."""
         if self.kind == "corrections":
             return "corrections"
+        if self.kind == "edits":
+            return "dropped or relabelled episodes"
         if self.kind in ("scripted", "loop"):
             return self._describe_demonstrations()
         return f"{self.describe()} ({self.digest[:8]}{(self.labels or '')[:4]})"
@@ -74,7 +80,8 @@ class Origin(Struct, frozen=True):
     def with_given(self, given: Iterable[Assistance]) -> "Origin":
         """Return a copy with this help added. Help that is listed already gets the new counts."""
         latest = {(assistance.kind, assistance.digest): assistance for assistance in (*self.given, *given)}
-        return replace(self, given=tuple(latest.values()))
+        # Edits that have all been undone are no longer listed.
+        return replace(self, given=tuple(entry for entry in latest.values() if entry.episodes or entry.kind != "edits"))
 
     def here(self) -> "Origin":
         """Return the origin of the same packages and modules, as this process finds them now."""

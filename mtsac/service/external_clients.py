@@ -109,6 +109,9 @@ class ExternalClients:
         self._training = training
         self._stored = StoredEpisodes(self._journal, training, str(self._run.folder.shown))
         self._stored.catch_up()
+        edits = [self._journal.describe_edits()]
+        self._scoring.saver.add_given(edits)
+        self._run.add_given(edits)
 
     def stop_training(self) -> None:
         """Only store the episodes that arrive from now on."""

@@ -20,7 +20,7 @@ _IMAGE_NUMBERS = 32  # an observation's pixels are averaged down to this many nu
 _BINS = 6
 _NEIGHBOURS = 3  # of a step, on each side
 _SLACK = 1.3  # a matched step's neighbours on the other side are at most this many times as far as on its own side
-_RESCALED = 100.0  # a ratio of the two sides' rewards at similar steps, which a policy hardly brings about
+_RESCALED = 100.0  # a ratio of the two sides' largest rewards that points to another scale
 _EVIDENT_RATIO = 10.0  # of the gap between the two sides' rewards for a success, to the spread within a side
 _SMALLEST_CHANGE = 0.05  # as a share of the rewards' magnitude
 
@@ -110,12 +110,13 @@ def _compare_similar_steps(before: Sequence[Sample], after: Sequence[Sample]) ->
     is_matched = np.where(is_new, old_distance <= _SLACK * new_distance, new_distance <= _SLACK * old_distance)
     is_matched &= magnitude > _SMALLEST_CHANGE * magnitude.mean()  # a reward of about 0 is the same on any scale
 
-    old_size, new_size = (np.abs(side[is_matched]).sum() for side in (old_rewards, new_rewards))
-    is_rescaled = max(old_size, new_size) > _RESCALED * min(old_size, new_size) > 0
+    # A good policy earns a poor policy's rewards at an episode's start, so their largest magnitudes are alike.
+    smaller, larger = sorted(np.abs(rewards[side]).max() for side in (is_new, ~is_new))
+    is_rescaled = larger > _RESCALED * smaller > 0
     for counted in (is_matched & is_new, is_matched & ~is_new):
         episodes = len(set(episode[counted]))
         # A few episodes prove less than many, and a small difference less than a vast one.
-        needed_share = 0.6 if is_rescaled else 0.95 if episodes < 2 * _FEWEST_EPISODES else 0.8
+        needed_share = 0.6 if is_rescaled else 0.95 if episodes < 2 * _FEWEST_EPISODES else 0.9
         if episodes < _FEWEST_EPISODES or is_separated[counted].mean() < needed_share:
             return None
     old, new = np.median(old_rewards[is_matched]), np.median(new_rewards[is_matched])

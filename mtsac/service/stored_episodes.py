@@ -38,9 +38,15 @@ class StoredEpisodes:
     def catch_up(self) -> None:
         """Rebuild the rows that the saved state lacks. Then absorb the episodes that came after it was saved."""
         progress = self._progress
+        edits = self._journal.describe_edits()
+        if edits.episodes:
+            log.info(f"following the edits to the stored episodes: {edits.describe()}")
+        # A dropped episode's rewards must not set the reward scale. It can be found anew only without demonstrations.
+        rescale = progress.episode_edits not in (None, edits.labels) and not self._config.demonstrations
+        progress.episode_edits = edits.labels
         for task in sorted(self._config.external):
             name = self._config.task_names[task]
-            if episodes := self._rebuild(name):
+            if episodes := self._rebuild(name, rescale):
                 log.info(f"rebuilt the replay of '{name}' from {counted(episodes, 'stored episode')}")
         if progress.recordings and self._journal.is_empty:
             log.warning(f"{self._run_folder} has lost its stored episodes, so replay starts without them")
@@ -58,7 +64,7 @@ class StoredEpisodes:
         self._progress.recordings = self._journal.number_of(recording.id) + 1
         self._check_rewards(recording.task)
 
-    def _rebuild(self, name: str, rescale: bool = False) -> int:
+    def _rebuild(self, name: str, rescale: bool) -> int:
         """Replace the task's rows, apart from its `demonstrations`. Return how many episodes were read."""
         self._learner.forget_collected(self._config.task_names.index(name), rescale)
         self._samples[name] = []

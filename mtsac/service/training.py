@@ -110,6 +110,7 @@ class ExternalProgress(msgspec.Struct):
     """What a run remembers about the stored episodes of its external tasks. The dicts are by task name."""
 
     recordings: int = 0  # how many of the stored episodes have been absorbed
+    episode_edits: str | None = None  # a checksum of which episodes were dropped or relabelled at the latest start
     # The first version after each edit of the task's code, as long as the edit is not known to have changed rewards.
     code_edits: dict[str, list[int]] = {}
     first_versions: dict[str, int] = {}  # the first version after the latest edit that has changed the task's rewards

@@ -4,6 +4,7 @@ The file is written front to back while the episode runs: a row for each observa
 docs/reference/formats.md has its layout.
 """
 
+import json
 import struct
 import zlib
 from collections.abc import Iterable, Sequence
@@ -15,7 +16,7 @@ import numpy as np
 from msgspec import Struct
 
 from mtsac.errors import BadMessage
-from mtsac.records.experience import Recording
+from mtsac.records.experience import Recording, checked_info
 from mtsac.settings.schema import Count, External
 from mtsac.wire import codec
 from mtsac.wire.messages import EvalJobRef, Id
@@ -46,6 +47,7 @@ class Trailer(Struct, frozen=True, kw_only=True):
     success: bool | None
     cut: bool
     claim: EvalJobRef | None
+    info: str = "{}"  # the loop's own values, as JSON
 
 
 def columns_of(external: External) -> tuple[Column, ...]:
@@ -73,7 +75,7 @@ def decode(content: memoryview) -> tuple[Recording, EvalJobRef | None]:
     """Read an episode. Its observations are views of `content`, which may be a mapped file of any size."""
     try:
         return _decode_format_3(content) if _FORMAT_3 in bytes(content[:12]) else _decode(content)
-    except (ValueError, TypeError, LookupError, struct.error, msgpack.UnpackException) as error:
+    except (ValueError, TypeError, LookupError, RecursionError, struct.error, msgpack.UnpackException) as error:
         raise DamagedEpisode(f"its file is damaged ({str(error)[:200]})") from None
 
 
@@ -96,6 +98,7 @@ def _decode(content: memoryview) -> tuple[Recording, EvalJobRef | None]:
         terminated=trailer.terminated,
         success=trailer.success,
         cut=trailer.cut,
+        info=checked_info(json.loads(trailer.info)),
     )
     return recording, trailer.claim
 
