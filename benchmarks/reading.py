@@ -101,7 +101,11 @@ class _VideoWriter:
         self._file = stack.enter_context(av.open(path, "w"))
         is_depth = first.dtype == np.uint16
         self._format = "gray12le" if is_depth else "rgb24"
-        options = {"x265-params": "log-level=none:pools=1:lossless=1"} if is_depth else {"crf": "5", "g": "2"}
+        options = (
+            {"x265-params": "log-level=none:pools=none:frame-threads=1:keyint=1:lossless=1"}
+            if is_depth
+            else {"crf": "5", "g": "2"}
+        )
         self._stream: Any = self._file.add_stream("libx265" if is_depth else "libx264", rate=fps, options=options)
         self._stream.height, self._stream.width = first.shape[:2]
         self._stream.pix_fmt = "gray12le" if is_depth else "yuv420p"

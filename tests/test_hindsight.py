@@ -186,7 +186,8 @@ def record_demonstrations(folder, task, reward_offset=0.0):
 
 def train_on_demonstrations(lab, task, reward_offset=0.0):
     path = record_demonstrations(lab.folder / "demonstrations", task, reward_offset)
-    settings = {"tasks": [task], "demonstrations": [path], "train.total_steps": 20, "train.offline_updates": 0}
+    source = {"path": path, "accept": ["rewards"] if reward_offset else []}
+    settings = {"tasks": [task], "demonstrations": [source], "train.total_steps": 20, "train.offline_updates": 0}
     return lab.inline(settings).finish().output
 
 

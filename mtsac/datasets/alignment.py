@@ -22,9 +22,10 @@ _MOST_VALUES = 100_000  # the number of moves, times the measurements and action
 _SPARE_MOVES = 20  # beyond four for each weight, for a fit to say anything
 _TYPICAL_SHARE = 0.95  # of the moves. The others have the largest errors, as at contacts, and do not count.
 _NEGLIGIBLE = 1e-3  # an error below this share of the variance counts as none
-_CLEAR = 2  # a factor between two squared errors
+_NOTICEABLE, _CLEAR = 1.5, 2  # factors between two squared errors
 _LEAST_CORRELATION = 0.3
-_MOSTLY_NOISE = 0.3  # the share of an action's variance that the past does not predict
+# An action's *novelty* is the share of its variance that the past does not predict.
+_PARTLY_NOISE, _LARGELY_NOISE = 0.15, 0.3
 _LEAST_EVIDENCE = 0.3
 
 
@@ -73,7 +74,7 @@ def _is_next_action_the_cause(
     error_by_earlier = _error(unexplained_move)
     error_by_next = _error(_residuals(move, *state, next_action))
     error_by_both = _error(_residuals(move, *state, earlier_actions, next_action))
-    follows_next = error_by_earlier > _CLEAR * np.maximum(error_by_next, error_by_both)
+    follows_next = error_by_earlier > _NOTICEABLE * np.maximum(error_by_next, error_by_both)
     follows_earlier = error_by_next > _CLEAR * error_by_earlier
     if follows_earlier.any() or not follows_next.any():
         return False
@@ -83,11 +84,18 @@ def _is_next_action_the_cause(
     if correlations.max() < _LEAST_CORRELATION:
         return False
     novelty = _error(new_in_action) - _NEGLIGIBLE
-    error_from_end = _error(_residuals(next_action, end))
-    gain_from_move = error_from_end / _error(_residuals(next_action, end, move)) - 1
+
+    def action_error(*inputs: np.ndarray) -> np.ndarray:
+        return _error(_residuals(next_action, *inputs))
+
+    # How much better is the action told by the whole move than by its end alone?
+    gain = action_error(end) / action_error(end, move) - 1
+    # A slow arm's move also reflects earlier actions, which have to be known to tell the latest.
+    gain_of_slow_arm = action_error(end, earlier_actions) / action_error(end, *state, earlier_actions) - 1
+    gain = np.where(novelty > _PARTLY_NOISE, np.maximum(gain, gain_of_slow_arm), gain)
     # A predictable action is a policy's, which was chosen in the observation that predicts it best.
-    is_reaction = (novelty < _MOSTLY_NOISE) & (_CLEAR * error_from_end < _error(_residuals(next_action, start)))
-    return bool(((gain_from_move * novelty > _LEAST_EVIDENCE) & ~is_reaction).any())
+    is_reaction = (novelty < _LARGELY_NOISE) & (_CLEAR * action_error(end) < action_error(start))
+    return bool(((gain * novelty > _LEAST_EVIDENCE) & ~is_reaction).any())
 
 
 def _residuals(targets: np.ndarray, *inputs: np.ndarray) -> np.ndarray:
