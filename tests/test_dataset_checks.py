@@ -22,7 +22,10 @@ from dataset_files import (
 
 import mtsac
 from mtsac.datasets.alignment import Alignment
+from mtsac.datasets.journal import Journal
 from mtsac.envs.metaworld import lean
+from mtsac.records.experience import Recording
+from mtsac.store.run_folder import RunFolder
 
 EPISODES = demonstrations()
 GOING_ON = demonstrations(further=4)  # the recorder has gone on after the success
@@ -197,7 +200,9 @@ def test_rewards_of_minus_one_and_zero_tell_successes_from_failures(tmp_path, ta
 
 
 @pytest.mark.parametrize(
-    "marks", [{}, {"terminated": lambda episode: episode["rewards"] > 0}], ids=["unmarked", "marked"]
+    "marks",
+    [{}, {"terminated": lambda episode: episode["rewards"] > 0}, {"success": lambda episode: True}],
+    ids=["unmarked", "marked", "labelled"],
 )
 def test_steps_after_a_success_are_cut_only_if_the_task_ends_there(tmp_path, marks):
     folder = as_npz(tmp_path, changed(GOING_ON, **marks))
@@ -241,6 +246,22 @@ def test_a_mismatch_that_the_entry_accepts_is_not_refused(tmp_path, mismatch, ch
     folder = as_npz(tmp_path, changed(EPISODES[:2], **changes))
     assert f"`accept: [{mismatch}]`" in refusal(folder)
     assert len(trajectories(folder, accept=[mismatch])) == 2
+
+
+def test_a_runs_own_episodes_come_in_order_of_arrival_and_pass_however_they_look(tmp_path):
+    tasks = [robot({"shape": [4], "low": -1, "high": 1}) | {"name": name} for name in ("left", "right")]
+    journal = Journal(RunFolder(tmp_path), mtsac.load_config({"tasks": tasks}))
+    names = ["right", "left"] * 8
+    for number, (name, episode) in enumerate(zip(names, 2 * EPISODES, strict=True)):
+        steps = len(episode["actions"]) - 1
+        # Out of bounds, off by one, and with tiny actions
+        arrays = {"observations": {"": 100 * episode["observations"][1:]}, "actions": episode["actions"][:-1] / 100}
+        arrays |= {"rewards": np.zeros(steps), "corrected": np.ones(steps, bool)}
+        facts = {"purpose": "demonstration", "version": None, "terminated": False, "success": None}
+        journal.add(Recording(id=f"{number:032x}", task=name, **arrays, **facts))
+    journal.publish()
+    assert [episode.task for episode in mtsac.read_episodes(tmp_path)] == names
+    assert read([{"path": str(tmp_path), "exclude": [0]}], {"tasks": tasks}).given[0].episodes == 15
 
 
 def test_stacks_of_frames_wait_for_replay_on_disk(tmp_path):

@@ -199,6 +199,8 @@ def read_episode(
         flags = None  # a label for the whole episode is the later word
     if flags is not None:
         success = bool(flags.any())
+        if len(read_joined(columns, keys["success"][:1])) == 1:  # it says whether, and not at which step
+            flags = None
     arrays, has_last_observation = _read_observations(columns, observations, rows, observed)
     facts = {"has_rewards": rewards is not None, "has_last_observation": has_last_observation}
     episode = Episode(

@@ -59,6 +59,8 @@ class Target(NamedTuple):
 
 
 class Fitted(NamedTuple):
+    """An episode that is ready for replay."""
+
     episode: Episode
     first_observation: Any  # from before an idle start was cut
     has_own_rewards: bool  # the rewards come from the file, and not from the task as it is now
@@ -75,7 +77,7 @@ def fit_episodes(episodes: Sequence[StoredEpisode], source: Source, target: Targ
         return
     with _refusing(source.path, target):
         fitter = _Fitter(examples, source, target)
-    examples.reverse()
+    examples.reverse()  # each is popped, so that its memory is freed once it has been used
     for stored, file_episode in itertools.chain((examples.pop() for _ in range(len(examples))), read):
         with _refusing(stored, target):
             fitted = fitter.fit(file_episode)
@@ -88,10 +90,12 @@ class _Fitter:
     """Checks and completes episodes that already have the task's shapes."""
 
     def __init__(self, examples: Sequence[Read], source: Source, target: Target) -> None:
-        pool, index, spaces, traits, _ = self._target = target
-        self._source, self._task = source, pool.config.tasks[index]
+        pool, spaces, traits = target.pool, target.spaces, target.traits
+        self._source, self._target = source, target
+        self._task = pool.config.tasks[target.task]
         episodes = [read.episode for _, read in examples]
-        self._trial = trial = None if self._task.is_external else Trial(pool, index, spaces, episodes)
+        trial = None if self._task.is_external else Trial(pool, target.task, spaces, episodes)
+        self._trial = trial
         # What a run or `mtsac record` wrote is exempt from the checks that go by how data usually looks.
         self._is_trusted = examples[0][0].recorded_by_mtsac and not source.map
         self._needs_rewards = pool.config.algorithm != "imitation"
@@ -110,6 +114,7 @@ class _Fitter:
         self._endings = Endings(self._task, traits, trial, self._rewards.idle_reward, source.ends_at_success, longest)
 
     def fit(self, read: FileEpisode) -> Fitted:
+        """Check one episode, cut it to the steps that replay can use, and fill in what its file lacks."""
         episode = read.episode
         measured = measurements(episode.observations, self._target.spaces)
         self._check_rate(episode.info.get("fps"))
@@ -124,12 +129,16 @@ class _Fitter:
             checks.check_length(max(steps, len(episode) // 2) - idle_steps, self._target.traits.time_limit)
         self._decisions["cut where the task ends"] += steps < len(episode)
         self._decisions["cut at the start, where nothing moves"] += idle_steps > 0
+        # A last step without its next observation is dropped, unless the episode's ending or success is there.
         stops_at_success = flags is not None and flags[-1] and not flags[:-1].any()
         leads_nowhere = not episode.info["has_last_observation"] and steps == len(episode) > idle_steps + 1
         if leads_nowhere and not (terminated or stops_at_success):
             steps -= 1
 
-        success = None if flags is None else bool(flags[-1] if self._task.success_at == "last" else flags.any())
+        success = episode.success
+        is_labelled = success is not None and read.success_flags is None
+        if flags is not None and not is_labelled:
+            success = bool(flags[-1] if self._task.success_at == "last" else flags.any())
         expert = episode.expert if episode.info["says_who_acted"] else np.full(len(episode), success is not False)
         whole = episode.replace(task=self._task.name, rewards=rewards, success=success, expert=expert)
         return Fitted(
