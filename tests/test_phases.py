@@ -94,6 +94,12 @@ def test_tasks_are_collected_in_their_phases_only_and_the_report_has_what_was_fo
     assert (float(right["forgetting"]), float(mean["forgetting"])) == (0, (scores[705] - scores[1500]) / 2)
     assert float(mean["final"]) == lab.evaluations()[-1]["success"]
 
+    added = LEFT | {"name": "added", "collect": [1500, 1600]}
+    lab.inline({"tasks": [*tasks, added], "train.total_steps": 1600}).finish()
+    lab.call("mtsac.report", lab.run).finish()
+    with (lab.run / "report/sequences.csv").open() as sheet:
+        assert float(next(csv.DictReader(sheet))["after_turn"]) == scores[705]
+
 
 def test_after_its_phase_the_actor_is_held_to_what_it_did_then_whatever_the_critics_say():
     learner = learner_of({"tasks": [LEFT | {"collect": [0, 9]}, RIGHT], "sac.critic_learning_rate": 0.01})

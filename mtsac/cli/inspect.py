@@ -24,7 +24,7 @@ from mtsac.table import Table
 
 
 def main() -> None:
-    parser = common.parser("mtsac.inspect_checkpoint", __doc__)
+    parser = common.parser("mtsac inspect", __doc__)
     parser.add_argument("path", type=Path, metavar="FILE_OR_RUN_DIR")
     parser.add_argument(
         "other", type=Path, nargs="?", metavar="OTHER", help="a second checkpoint or run, to compare with"
@@ -128,7 +128,12 @@ def _describe(checkpoint: Checkpoint, log_verdict: str | None) -> str:
     lines += [f"caution  this is not what earned the score: {change}" for change in _code_changes(checkpoint)]
     lines.append(f"plan     {score_text.describe_plan(checkpoint.plan)}")
     if checkpoint.evaluation:
-        lines += [score_text.score_lines(checkpoint), "", score_text.task_table(checkpoint.evaluation)]
+        lines += [
+            score_text.score_lines(checkpoint),
+            "",
+            "the selected score, task by task",
+            score_text.task_table(checkpoint.evaluation),
+        ]
     else:
         lines.append("score    none: this version is unscored")
 

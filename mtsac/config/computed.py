@@ -80,7 +80,7 @@ def general_schedule(recipe: Mapping[str, Any]) -> dict[str, Any]:
         "train.total_steps": steps,
         "train.updates_per_step": rate,
         "train.spare_updates_per_step": highest_rate - rate if recipe.get("train.max_minutes") else 0.0,
-        "train.warmup_steps": min(warmup_steps, steps // 2),
+        "train.warmup_steps": min(warmup_steps, _longest_warmup(recipe, steps)),
         "eval.every_steps": _clip(steps // 10, 5000 * task_count, 100_000 * task_count),
     }
 
@@ -91,7 +91,7 @@ def metaworld_schedule(recipe: Mapping[str, Any]) -> dict[str, Any]:
     steps = _total_steps(recipe, _METAWORLD_STEPS)
     return {
         "train.total_steps": steps,
-        "train.warmup_steps": min(1000 * task_count, steps // 2),
+        "train.warmup_steps": min(1000 * task_count, _longest_warmup(recipe, steps)),
         "eval.every_steps": 10_000 * task_count,
     }
 
@@ -185,6 +185,11 @@ def _time_limits(traits: Mapping[str, TaskTraits]) -> list[int]:
 def _total_steps(recipe: Mapping[str, Any], steps_per_task: int) -> int:
     default = ENDLESS if recipe.get("train.max_minutes") else steps_per_task * count_collected(recipe["tasks"])
     return int(recipe.get("train.total_steps") or default)  # an offline run gets the schedule of a later online one
+
+
+def _longest_warmup(recipe: Mapping[str, Any], steps: int) -> int:
+    """Return half of the run, or of its first phase, so that the first task is trained too."""
+    return int(min([steps, *(task.phase.stop for task in recipe["tasks"] if task.collect)]) // 2)
 
 
 def _clip(value: float, low: float, high: float) -> float:

@@ -25,6 +25,7 @@ class RunLog:
     config: Config
     finished: bool
     evaluations: list[Evaluation]
+    earlier_evaluations: list[Evaluation]  # from before tasks were added to the run
     metrics: list[Row]
     best: Scores
     last: Scores  # of the last version, or with `at_steps` of the version that was published at that step
@@ -77,6 +78,7 @@ def _read_run(folder: RunFolder, name: str, label: str | None, at_steps: int | N
         config=config,
         finished=record.finished is not None,
         evaluations=evaluations,
+        earlier_evaluations=folder.read_evaluations_before_added_tasks(),
         metrics=read_rows(folder.metrics),
         best=folder.read_best_scores(),
         last=last,

@@ -147,8 +147,12 @@ def _sequence_rows(group: Group) -> Iterator[Row]:
 def _score_after_phase(group: Group, run: RunLog, task: Task) -> float:
     """Return the task's score at the end of its phase, or NaN if no version was scored then."""
     end = min(task.phase.stop, run.config.train.total_steps)
-    scores = [score for score in run.evaluations if end <= score.env_steps < end + run.config.eval.every_steps]
-    return group.value(scores[0].tasks[task.name]) if scores else np.nan
+    scores = [
+        score
+        for score in (*run.earlier_evaluations, *run.evaluations)
+        if task.name in score.tasks and end <= score.env_steps < end + run.config.eval.every_steps
+    ]
+    return group.value(min(scores, key=lambda score: score.env_steps).tasks[task.name]) if scores else np.nan
 
 
 def _final_score(group: Group, run: RunLog, task: Task) -> float:

@@ -4,6 +4,7 @@ import copy
 import importlib.util
 import logging
 from collections.abc import Mapping
+from contextlib import suppress
 from typing import Any
 
 import msgspec
@@ -73,3 +74,6 @@ class Sinks:
             except Exception as error:
                 log.warning(f"the sink '{name}' failed, and gets no more: {first_line(error)}")
                 del self._open_sinks[name]
+                if method != "close":
+                    with suppress(Exception):  # it may hold a file or a connection
+                        sink.close()

@@ -164,14 +164,22 @@ class RunFolder:
 
     def read_evaluations(self) -> list[Evaluation]:
         """Read the scores in evaluations.jsonl."""
-        rows = logs.read_rows(self.evaluations)
+        return self._read_scores(self.evaluations)
+
+    def read_evaluations_before_added_tasks(self) -> list[Evaluation]:
+        """Read the scores that were put aside in earlier/ when the run got more tasks."""
+        files = self.path.glob(f"earlier/other-tasks*/{self.evaluations.name}")
+        return [score for file in sorted(files) for score in self._read_scores(file)]
+
+    def _read_scores(self, file: Path) -> list[Evaluation]:
+        rows = logs.read_rows(file)
         with suppress(InputError), self._reading_record() as stored:  # the log can be read without run.json
             if stored is not None:
                 migration.migrate_log(rows, stored)
         try:
             return msgspec.convert(rows, list[Evaluation])
         except msgspec.ValidationError as error:
-            raise InputError(f"{self.evaluations}: a row is not an evaluation: {error}.") from None
+            raise InputError(f"{file}: a row is not an evaluation: {error}.") from None
 
     def read_best_scores(self) -> Scores:
         """Return the scores of the best version, or {} if no version has been scored."""
