@@ -140,6 +140,17 @@ def test_the_robot_guide_learns_in_its_own_loop(lab, installed):
 
 
 @pytest.mark.slow
+def test_the_episodes_guide_mends_a_run_and_gives_its_episodes_a_new_reward(lab, installed):
+    output = run_page(lab, "guides/episodes.md", installed)
+    assert "successful demonstrations: 5" in output
+    assert "2 stored episodes dropped or relabelled" in lab.call("mtsac", "inspect", "runs/cart").finish().output
+    rows = lab.call("mtsac", "episodes", "runs/cart", "--json").json()
+    assert last_metrics(lab, "cart")["replay"] == sum(row["steps"] for row in rows if not row["dropped"])
+    assert next(imageio_ffmpeg.read_frames(str(lab.folder / "clips" / "episode-4.mp4")))["fps"] == 10
+    assert last_metrics(lab, "dense")["q"] < 0
+
+
+@pytest.mark.slow
 def test_the_batched_simulator_guide_learns(lab, installed):
     run_page(lab, "guides/batched-simulators.md", installed)
     assert best(lab, "batch", "return") > SWINGS_UP

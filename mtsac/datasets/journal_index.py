@@ -60,7 +60,8 @@ class Index:
 
     @cached_property
     def _header(self) -> bytes:
-        return minari.Header(self._task, *spaces_of(self._external)).encode()
+        facts = {"fps": self._external.fps} if self._external.fps else {}
+        return minari.Header(self._task, *spaces_of(self._external), facts).encode()
 
     def _measure_new_files(self, folder: Path, entries: Sequence[Entry]) -> None:
         if self._links_in_index is None:

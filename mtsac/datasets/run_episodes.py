@@ -15,7 +15,8 @@ from mtsac.records.experience import Recording
 
 def list_run_episodes(folder: Path) -> Listing:
     """List one task's episodes in a run folder, with the user's edits. Every reader of them goes through here."""
-    task = read_json(folder / "metadata.json").get("task") or ""
+    facts = read_json(folder / "metadata.json")
+    task = facts.get("task") or ""
     edits = read_edits(folder)
     episodes = []
     for entry in journal_files.list_episodes(folder):
@@ -27,6 +28,7 @@ def list_run_episodes(folder: Path) -> Listing:
                 where=str(path),
                 task=task,
                 rows=entry.steps,
+                fps=facts.get("fps"),
                 arrival=entry.number,
                 recorded_by_mtsac=True,
                 dropped=edit.dropped,

@@ -31,7 +31,8 @@ def keep_only_demonstrations(replay: Replay, task: int) -> None:
     """Drop all of a task's rows but the kept rows. The statistics and the reward scale stay."""
     ring = replay.rings[task]
     ring.forget(only_relabelled=False)
-    replay.announce(task, np.arange(0), ring.solved[: ring.size])
+    if ring.size:
+        replay.announce(task, np.arange(ring.size), ring.solved[: ring.size])
 
 
 def add_again(replay: Replay, chunk: Trajectories) -> None:
