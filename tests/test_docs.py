@@ -143,11 +143,19 @@ def test_the_robot_guide_learns_in_its_own_loop(lab, installed):
 def test_the_episodes_guide_mends_a_run_and_gives_its_episodes_a_new_reward(lab, installed):
     output = run_page(lab, "guides/episodes.md", installed)
     assert "successful demonstrations: 5" in output
-    assert "2 stored episodes dropped or relabelled" in lab.call("mtsac", "inspect", "runs/cart").finish().output
+    given = lab.call("mtsac", "inspect", "runs/cart", "--json").json()["given"]
+    assert [(entry["kind"], entry["episodes"]) for entry in given] == [("loop", 6), ("edits", 2)]
     rows = lab.call("mtsac", "episodes", "runs/cart", "--json").json()
     assert last_metrics(lab, "cart")["replay"] == sum(row["steps"] for row in rows if not row["dropped"])
     assert next(imageio_ffmpeg.read_frames(str(lab.folder / "clips" / "episode-4.mp4")))["fps"] == 10
     assert last_metrics(lab, "dense")["q"] < 0
+
+
+@pytest.mark.slow
+def test_the_offline_guide_goes_from_a_lerobot_folder_to_a_policy(lab, installed):
+    output = run_page(lab, "guides/offline.md", installed)
+    assert "marked unscored" in output
+    assert printed_number(output, "distance to the target") < 0.1
 
 
 @pytest.mark.slow
