@@ -18,6 +18,11 @@ SEEN = {"force": 3, "joints": [0.5, 1]}  # an observation of the arm
 OWN = {"tasks": [ARM], "workers.collectors": 0, "workers.evaluators": 0, "train.warmup_steps": 0}
 OWN |= {"train.updates_per_step": 0.5, "train.spare_updates_per_step": 0, "train.compile": False}
 UNSCORED = OWN | {"train.total_steps": 10**6, "eval.episodes": 0}
+# A trainer's preamble, after which its saved state shows the rows of external tasks too.
+SAVE_ALL_ROWS = """
+from mtsac.agents.off_policy import OffPolicy
+OffPolicy._replay_state = lambda learner: learner.replay.state()
+"""
 
 
 def play(episode, success=lambda actions: True, seen=SEEN, **ending):

@@ -52,7 +52,9 @@ def test_a_flag_that_is_no_boolean_is_refused(lab, value, form):
 
 
 @pytest.mark.parametrize("form", FORMS)
-def test_a_takeover_as_gym_hil_reports_it_is_stored_and_makes_a_scored_episode_void(lab, form):
+def test_a_takeover_as_gym_hil_reports_it_is_stored_and_makes_a_scored_episode_void(lab, form, monkeypatch):
+    # So that the saved state shows a robot's rows too.
+    monkeypatch.setattr("mtsac.agents.off_policy.OffPolicy._replay_state", lambda learner: learner.replay.state())
     result = score(lab, task("Teleoperated", form), {"train.total_steps": 30, "train.warmup_steps": 30})
     assert (result["success"], result["void"]) == (0, 2)
     with np.load(max(lab.run.glob("resume/state-*"))) as state:
