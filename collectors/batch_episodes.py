@@ -17,13 +17,15 @@ from mtsac.replay.episodes import TrajectoryBuilder
 from mtsac.wire.messages import Act
 
 _USUAL_EPISODE_STEPS = 1000  # over which first episodes are staggered, where a batch states no time limit
+_SHORT_SHARE = 1 / 16  # of an episode's length: the longest that a short episode is
 
 
 class BatchEpisodes:
     """Runs one batched task. Without `slice_steps`, a slice is one whole episode in each sub-environment.
 
-    Otherwise the first episodes are cut at evenly spread lengths. In step, all bodies would fall over at the start, and
-    lie there for thousands of updates. Staggered, some sub-environment is always near the start of an episode.
+    Otherwise the starts of whole episodes are staggered over the length of one episode. Until its first whole episode
+    is due, a sub-environment plays short ones. If all began at once, all bodies would fall over under the untrained
+    policy, and lie there for thousands of updates.
     """
 
     def __init__(self, task: int, pool: EnvPool, policy: Policy, slice_steps: int | None) -> None:
@@ -38,6 +40,8 @@ class BatchEpisodes:
         shortest = 2 * config.sac.n_step * config.policy.action_repeat  # so that few n-step sums are cut short
         self._steps_each = slice_steps and max(math.ceil(slice_steps / slots), shortest)
         self._has_begun = False
+        self._steps_until_whole = np.zeros(slots, int)  # that each slot still has to play in short episodes
+        self._short_steps = 0
 
     def collect(self, work: Act, policy: Policy, rng: np.random.Generator) -> Transitions:
         """Play a slice for each time that the work names this task."""
@@ -87,8 +91,15 @@ class BatchEpisodes:
         if self._steps_each and self.simulator.can_reset_some:
             length = min(self.simulator.time_limit or _USUAL_EPISODE_STEPS, config.train.episode_steps)
             repeat = config.policy.action_repeat
-            decisions = np.ceil(length * np.arange(1, slots) / slots / repeat)  # the last slot's episode is whole
-            rollout.max_steps[:-1] = np.minimum(repeat * decisions, config.train.episode_steps)
+            self._short_steps = repeat * math.ceil(_SHORT_SHARE * length / repeat)
+            self._steps_until_whole[:-1] = repeat * np.ceil(length * np.arange(1, slots) / slots / repeat)
+        self._limit_episodes(np.ones(slots, bool))
+
+    def _limit_episodes(self, which: Mask) -> None:
+        """Set the lengths of the episodes that begin in these slots."""
+        until_whole = self._steps_until_whole[which]
+        short = np.minimum(np.minimum(until_whole, self._short_steps), self._config.train.episode_steps)
+        self._rollout.max_steps[which] = np.where(until_whole > 0, short, self._config.train.episode_steps)
 
     def _restart(self, rng: np.random.Generator) -> None:
         """Begin new episodes where the last have ended or been cut. A void episode runs on until its task ends it."""
@@ -99,5 +110,7 @@ class BatchEpisodes:
         which: Mask = rollout.cut | self._envs.have_ended
         if which.any():
             self._envs.restart(rollout.cut)
-            rollout.max_steps[which] = self._config.train.episode_steps
+            # A task that ends its episodes by itself this early needs no more short ones.
+            self._steps_until_whole[which] = ((self._steps_until_whole - self._actor.steps) * rollout.cut)[which]
+            self._limit_episodes(which)
             rollout.begin(which)

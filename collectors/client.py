@@ -11,7 +11,7 @@ import math
 import os
 from collections.abc import Iterator, Sequence
 from pathlib import Path
-from typing import Literal
+from typing import Literal, NoReturn
 
 from collectors.external.episode import LiveEpisode
 from collectors.external.link import Link
@@ -91,6 +91,10 @@ class GradientClient:
         self._client = Client(Path(run_dir), "gradients", trusted=trust_imports)
         self._sync = sync
         self._work: Act | None = None
+
+    def __getattr__(self, name: str) -> NoReturn:
+        advice = ". Call pull() first" if name in ("policy", "config") else ""
+        raise AttributeError(f"this GradientClient has no '{name}'{advice}.")
 
     def pull(self) -> int | None:
         """Load the newest weights and return their version, or None once the run is over."""

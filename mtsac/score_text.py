@@ -11,9 +11,9 @@ if TYPE_CHECKING:
 
 SCORE_MEANINGS = {
     "selected": "it chooses the best version, whose score it biases upward",
-    "tiebreak": "further goals, which chose between versions that tied",
+    "tiebreak": "further starts, which chose between versions that tied",
     "official": "its benchmark's own protocol",
-    "unseen": "goals that took no part in training or selection",
+    "unseen": "starts that took no part in training or selection",
 }
 
 

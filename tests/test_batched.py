@@ -1,5 +1,6 @@
 """A VectorEnv as a task."""
 
+from collections import defaultdict
 from contextlib import closing
 
 import gymnasium
@@ -145,15 +146,14 @@ def test_a_correction_is_what_replay_holds_and_is_never_the_policys_success(mode
 
 
 @pytest.mark.parametrize("mode", MODES)
-def test_first_episodes_are_staggered_and_not_reported_and_every_later_one_reaches_its_end(monkeypatch, mode):
+def test_whole_episodes_begin_staggered_after_short_unreported_ones_and_reach_their_ends(mode, monkeypatch):
     monkeypatch.setattr(schema, "SLICE_STEPS", 1000)
-    settings = {"train.episode_steps": 120}
-    chunks, rows, _ = collected(batch(members=4, first=98, mode=mode), settings, chunks=1)
-    lengths = {}
+    chunks, rows, _ = collected(batch(members=4, first=98, mode=mode), {"train.episode_steps": 160}, chunks=1)
+    lengths = defaultdict(dict)
     for member, episode, *_, age in rows.tolist():
-        lengths[member, episode] = max(lengths.get((member, episode), 0), age)
-    assert [lengths[member, 0] for member in range(98, 102)] == [30, 60, 90, 103]
-    assert [lengths[member, 1] for member in range(98, 102)] == [100, 101, 102, 103]
+        lengths[member][episode] = max(lengths[member].get(episode, 0), age)
+    for member, short_episodes in zip(range(98, 102), (4, 8, 12, 0), strict=True):
+        assert list(lengths[member].values())[: short_episodes + 2] == [10] * short_episodes + [member + 2] * 2
     assert {(one.steps, one.cut) for one in chunks[0].outcomes} == {(100 + extra, False) for extra in range(4)}
     assert (rows[:, :2] == rows[:, -3:-1]).all()
 

@@ -10,6 +10,7 @@ import pytest
 import mtsac
 import scripted
 from collectors.client import CollectorClient
+from forking import fork_trainer
 from helpers import learner_of, toy, toy_config
 from mtsac.records.experience import Trajectories, Trajectory
 from mtsac.store.checkpoint import read_checkpoint
@@ -33,6 +34,14 @@ ROWS = [
 ]
 
 
+# A saved state leaves out the rows of an external task, since its stored episodes can give them again.
+SAVE_ALL_ROWS = """
+from mtsac.replay.buffer import Replay
+usual = Replay.state
+Replay.state = lambda replay, *_, **__: usual(replay)
+"""
+
+
 def first_rows(run):
     with np.load(max(run.glob("resume/state-*"))) as state:
         ring = {name.removeprefix("replay.0."): state[name] for name in state if name.startswith("replay.0.")}
@@ -42,7 +51,7 @@ def first_rows(run):
 
 
 def play_in_a_loop(lab, run):
-    trainer = lab.train(SETTINGS | NO_WORKERS | {"tasks": [{"name": "a"} | LOOP]}, run=run)
+    trainer = fork_trainer(lab, SETTINGS | NO_WORKERS | {"tasks": [{"name": "a"} | LOOP]}, run, SAVE_ALL_ROWS)
     with CollectorClient(run, trust_imports=True) as client:
         for episode in client.episodes():
             observation, _ = (env := scripted.Scripted()).reset()
@@ -74,7 +83,7 @@ def test_every_source_gives_the_same_rows(lab, source):
     elif source == "loop":
         play_in_a_loop(lab, lab.run)
     elif source == "hardware":
-        lab.train(SETTINGS | NO_WORKERS | {"tasks": [task | {"instances": 1}]}).finish()
+        fork_trainer(lab, SETTINGS | NO_WORKERS | {"tasks": [task | {"instances": 1}]}, preamble=SAVE_ALL_ROWS).finish()
     else:
         path = lab.folder / ("episode.npz" if source == "file" else "earlier")
         write_a_file(path) if source == "file" else play_in_a_loop(lab, path)

@@ -264,7 +264,9 @@ class OffPolicy:
             rate = network.plan.rate * (1 if network.plan.plain else rate_share)
             inputs[f"{name}.rate"].fill_(0.0 if is_frozen else rate)
         inputs["tau"].fill_(sac.tau)
-        inputs["imitation"].fill_(sac.imitation)
+        inputs["imitation"].fill_(
+            sac.imitation * sac.final_imitation ** (0 if self._config.train.is_offline else progress)
+        )
         inputs["progress"].fill_(progress)
         entropy = sac.target_entropy - sac.entropy_decline * progress
         action_sizes = torch.tensor(self._spec.spaces.action_sizes)

@@ -6,6 +6,7 @@ from collections.abc import Iterator
 import msgspec
 
 from mtsac.envs.task_set import TaskSet
+from mtsac.errors import suggest
 from mtsac.extensions import plugins
 from mtsac.settings.keys import describe_type, flatten
 from mtsac.settings.schema import Config, OwnRecipe, SoftModuleSizes, has_phases
@@ -90,6 +91,9 @@ def _with_soft_module_sizes(config: Config) -> Iterator[Conflict]:
         ("network.kwargs", network.family, network.kwargs),
         ("network.critic_kwargs", network.critic_family or network.family, network.critic_kwargs or {}),
     ):
+        known = [*SoftModuleSizes.__struct_fields__, "hidden", "layer_norm"]
+        for name in kwargs.keys() - known if family == "soft_modules" else ():
+            yield key, f"has '{name}', which soft_modules does not take.{suggest(name, known)}"
         for size in msgspec.structs.fields(SoftModuleSizes):
             if family != "soft_modules" or size.name not in kwargs:
                 continue

@@ -1,9 +1,10 @@
 """Reads a config's `demonstrations`, from files and from scripted experts, into chunks for replay."""
 
 import hashlib
+import itertools
 import logging
 import zlib
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from contextlib import closing
 
@@ -12,6 +13,7 @@ from msgspec.structs import replace
 
 from mtsac.acting.rollout import Rollout, record_episode
 from mtsac.datasets.fitting import Target, fit_episodes
+from mtsac.datasets.quality import worth_imitating
 from mtsac.datasets.selection import select_episodes, tasks_for
 from mtsac.datasets.spool import Spool
 from mtsac.envs.pool import EnvPool
@@ -52,9 +54,11 @@ class Demonstrations:
         self._config, self._spec, self._traits = config, spec, traits
         self._rules = {task: rule for task, rule in rules.items() if not rule.refusal and config.sac.hindsight}
         self._rng = np.random.default_rng(config.seed)
+        self._of_unknown_quality: defaultdict[int, list[int]] = defaultdict(list)  # by task: indices into `chunks`
         with closing(EnvPool(config)) as self._pool, closing(Spool()) as self._spool:
             for source in config.demonstrations:
                 self._add_source(source)
+        self._imitate_only_the_best()
 
     def keep_only(self, tasks: Collection[int]) -> None:
         """Drop the demonstrations of all other tasks."""
@@ -67,6 +71,9 @@ class Demonstrations:
         episodes = steps = failed = expert_steps = 0
         self._starts, self._paid_by_file = set[str](), set[int]()  # which `_read` fills
         for task, episode in self._scripted(source) if source.scripted else self._read(source):
+            says_nothing = episode.success is None and episode.info.get("says_who_acted") is False
+            if says_nothing and source.imitate == "best":
+                self._of_unknown_quality[task].append(len(self.chunks))
             real = self._add_episode(task, episode)
             digest.update(episode.task.encode())
             for array in (unpacked(real.numbers, real.pixels), real.actions, real.rewards):
@@ -89,6 +96,20 @@ class Demonstrations:
         if expert_steps < steps:
             summary += f". {expert_steps:,} steps are an expert's"
         log.info(f"{source.path or 'experts'}: {summary}")
+
+    def _imitate_only_the_best(self) -> None:
+        """Among episodes with nothing but rewards to tell their quality, stop imitating the poor ones."""
+        for task, indices in self._of_unknown_quality.items():
+            episodes = [self.chunks[index][0] for index in indices]
+            is_good = worth_imitating(episodes)
+            for index in itertools.compress(indices, ~is_good):
+                for steps in filter(None, self.chunks[index]):
+                    steps.demonstrated[:] = False
+            if not is_good.all():
+                log.info(
+                    f"task '{self._config.task_names[task]}': imitating the best {is_good.sum():,} of "
+                    f"{len(indices):,} episodes, whose returns differ widely. `imitate: all` imitates all of them."
+                )
 
     def _add_episode(self, task: int, episode: Episode) -> Trajectories:
         """Add an episode's chunk, and return the episode's own steps."""

@@ -25,12 +25,14 @@ class RewardReading:
         self.idle_reward = traits.idle_reward
         self.shift = 0.0  # is added to the file's rewards
         self._traits = traits
-        self._shows_success = False
+        self._shows_success = self._is_dense = False
         if not examples:
             return
         file_idle = _idle_reward_of(examples)
         if trial is None:  # an external task does not say which idle reward it has
             self.idle_reward = file_idle or 0.0
+            # In a dense log, one episode may happen to earn nothing but 0 or 1. That says nothing of success.
+            self._is_dense = bool(np.mean([_are_among(rewards, -1, 0, 1).all() for rewards in examples]) < 0.5)
         elif checks and traits.pays_the_flag:
             self.shift = -(file_idle or 0.0)
         elif checks:
@@ -62,7 +64,7 @@ class RewardReading:
 
     def _flags_from(self, rewards: np.ndarray) -> np.ndarray | None:
         idle = self.idle_reward
-        if idle not in (0, -1) or not _are_among(rewards, idle, idle + 1).all():
+        if self._is_dense or idle not in (0, -1) or not _are_among(rewards, idle, idle + 1).all():
             return None
         # Some tasks pay -1 at every step, even at their goal. Their rewards say nothing about success.
         is_informative = idle == 0 or self._shows_success or self._traits.has_goals or rewards.max() > idle

@@ -603,6 +603,14 @@ class SacSettings(Section, frozen=True):
             "demonstration, a correction or a teacher."
         ),
     ] = 0.0
+    final_imitation: Annotated[
+        float,
+        Meta(gt=0, le=1),
+        doc(
+            "`sac.imitation` falls exponentially over the budget of steps, to this share of its first value. It does "
+            "not fall while a run is offline."
+        ),
+    ] = 1.0
     temperature_weights: Annotated[
         bool,
         doc(
