@@ -19,12 +19,13 @@ _PILOT_EPISODES = 20  # from which a version's episode length is estimated
 
 def write_logs(task: str, out: Path, steps: int) -> list[Path]:
     """Train the source run and record it, unless `out` has that already. Return the five datasets, worst first."""
-    versions = _five_versions(task, out)
-    datasets = [out / f"log-{place}" for place in range(len(versions))]
-    for version, dataset in zip(versions, datasets, strict=True):
+    datasets = [out / f"log-{place}" for place in range(5)]
+    if all(dataset.exists() for dataset in datasets):
+        return datasets
+    for version, dataset in zip(_five_versions(task, out), datasets, strict=True):
         if not dataset.exists():
             pilot_steps = _record(version, dataset.with_suffix(".pilot"), _PILOT_EPISODES)
-            _record(version, dataset, math.ceil(steps / len(versions) / pilot_steps * _PILOT_EPISODES))
+            _record(version, dataset, math.ceil(steps / len(datasets) / pilot_steps * _PILOT_EPISODES))
     return datasets
 
 

@@ -38,11 +38,11 @@ class Point(gymnasium.Env):
         return self.observe(), self.idle + success, success and self.ends, False, {"success": success}
 
 
-gymnasium.register("GoalPoint-v0", Point, max_episode_steps=50)
+gymnasium.register("FiledPoint-v0", Point, max_episode_steps=50)
 
 
 def point(name="reach", **kwargs):
-    return {"name": name, "gym": "dataset_files:GoalPoint-v0", "kwargs": kwargs}
+    return {"name": name, "gym": "dataset_files:FiledPoint-v0", "kwargs": kwargs}
 
 
 def robot(observation=None, **more):

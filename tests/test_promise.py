@@ -47,5 +47,5 @@ def test_a_run_without_any_success_has_a_best_and_its_last_version_is_scored(lab
     kept = sorted(earned_returns(path)["out of reach"] for path in (lab.run / "top").iterdir())
     assert kept == sorted(row["return"] for row in rows)[-2:]
     assert "updates run eagerly: the run is too short" in trainer.output
-    assert f"collectors.evaluate --checkpoint {lab.best}" in trainer.output
+    assert f"mtsac evaluate --checkpoint {lab.best}" in trainer.output
     assert "\x1b" not in trainer.output  # plain lines in a pipe

@@ -164,6 +164,6 @@ def test_a_sweep_through_submitit_saves_when_it_is_stopped_and_goes_on(lab):
     sweep.finish(128 + signal.SIGTERM)
     assert "resumes it" in lab.run.with_suffix(".log").read_text()
     steps = lab.latest("env_steps")
-    lab.call(*command).finish()
+    lab.python(*command).finish()  # importing submitit in this process would close all logging handlers
     assert f"resuming from {steps} steps" in lab.run.with_suffix(".log").read_text()
     assert methods_in_the_report(lab) == [("config-0", "1")]

@@ -135,7 +135,7 @@ def _describe(checkpoint: Checkpoint, log_verdict: str | None) -> str:
             score_text.task_table(checkpoint.evaluation),
         ]
     else:
-        lines.append("score    none: this version is unscored")
+        lines += filter(None, ["score    none: this version is unscored", score_text.score_lines(checkpoint)])
 
     weights = sum(array.size for array in snapshot.tensors.values())
     lines += ["", f"network  {snapshot.spec.network.family}, {weights:,} numbers"]
