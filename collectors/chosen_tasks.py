@@ -101,7 +101,9 @@ def choose_tasks(checkpoint: Checkpoint, asked: Sequence[str]) -> ChosenTasks:
             raise InputError(f"--task {text[:80]}: that name is given twice. Give it a new one, and 'as: {acted_as}'.")
         entries[entry["name"]], played[entry["name"]] = entry, acted_as
     changed = keys.amended(config, {"tasks": list(entries.values())})
-    as_recorded = changed == privacy.restore(config, changed) and all(name == one for name, one in played.items())
+    as_recorded = changed == privacy.restore(config, changed) and all(
+        name == acted_as for name, acted_as in played.items()
+    )
     return ChosenTasks(changed, {changed.task_names.index(name): played[name] for name in played}, as_recorded)
 
 

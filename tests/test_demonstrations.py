@@ -139,7 +139,7 @@ def test_actions_at_every_step_become_held_ones(tmp_path):
             False,
             "1.npz, for task 'corridor': actions has 3 numbers a step, and the task's actions 2",
         ),
-        ({"observations/side": np.ones((8, 2))}, False, "has 2 numbers a step, and the task's part 'side' 1"),
+        ({"observations/side": np.ones((8, 2))}, False, "has 2 numbers a step, and the task's key 'side' 1"),
         ({"observations/side": np.ones((4, 1))}, False, "has 4 observations for 7 actions"),
         ({"actions": np.ones((5, 2)), "rewards": None}, False, "8 observations for 5 actions"),
         (

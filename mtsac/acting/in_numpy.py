@@ -35,7 +35,7 @@ class Perceptron:
                 x -= x.sum(1, keepdims=True) / x.shape[1]
                 x *= (np.vecdot(x, x) / x.shape[1] + 1e-5)[:, None] ** -0.5
             np.maximum(x, 0, out=x)
-        weight, bias = (part.take(tasks, 0) if self._head[0].ndim == 3 else part for part in self._head)
+        weight, bias = (array.take(tasks, 0) if self._head[0].ndim == 3 else array for array in self._head)
         outputs: np.ndarray = (x @ weight.T if isinstance(tasks, int) else np.matvec(weight, x)) + bias
         return outputs
 

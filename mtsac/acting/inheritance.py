@@ -30,7 +30,7 @@ def require_same_keys(old: PolicySpec, new: PolicySpec, matched: Mapping[int, in
     """Refuse a task whose observation has other keys, or other sizes under them, than the task that it starts as."""
     for ours, theirs in () if old.layout.by_keys or new.layout.by_keys else matched.items():
         before, after = old.spaces.of(theirs), new.spaces.of(ours)
-        sizes = [{key: leaf.size for key, leaf in spaces.leaves.items()} for spaces in (before, after)]
+        sizes = [{key: leaf.size for key, leaf in spaces.observation_keys.items()} for spaces in (before, after)]
         if before.structure and after.structure and sizes[0] != sizes[1]:
             raise InputError(
                 f"cannot start from {source}: the observation of '{new.task_names[ours]}' has {sizes[0]} there and "

@@ -44,7 +44,9 @@ class Model(nn.Module):
             dict(zip(("actor", "value"), views(spec), strict=False)),
             blueprints(spec),
         )
-        for name, network in zip(planned, build_all([one.build for one in planned.values()], seed), strict=True):
+        for name, network in zip(
+            planned, build_all([blueprint.build for blueprint in planned.values()], seed), strict=True
+        ):
             self.add_module(name, network)
         shape = len(spec.task_names), spec.layout.actor_number_size
         self.register_buffer("task_mean", torch.zeros(shape, dtype=torch.float32))

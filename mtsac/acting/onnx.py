@@ -33,8 +33,8 @@ class _Deployed(nn.Module):
     def forward(self, *inputs: Tensor) -> Any:
         given = dict(zip(self.names, inputs, strict=True))
         if self.spec.layout.by_keys:
-            observation: Any = {name.removeprefix("observation/"): one for name, one in given.items()}
-            previous: Any = {name.removeprefix("previous/"): one for name, one in given.items()}
+            observation: Any = {name.removeprefix("observation/"): tensor for name, tensor in given.items()}
+            previous: Any = {name.removeprefix("previous/"): tensor for name, tensor in given.items()}
         else:
             observation, previous = given["observation"], given.get("previous")
         task = self.heads[given["task"]]

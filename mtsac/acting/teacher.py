@@ -56,18 +56,18 @@ def _matched(teacher: PolicySpec, own: int, student: PolicySpec, task: int) -> I
     for key_name, columns in teacher.layout.places(own).items():
         if teacher.layout.by_keys and key_name not in seen:
             continue
-        shape, is_image = teachers.leaves[key_name].shape, key_name in teachers.images
+        shape, is_image = teachers.observation_keys[key_name].shape, key_name in teachers.images
         alike = [
             other
-            for other, key in students.leaves.items()
+            for other, key in students.observation_keys.items()
             if (key.shape, other in students.images) == (shape, is_image)
         ]
         if key_name not in alike and not (
             key_name in (WHOLE, WHOLE_IMAGE) and len(alike) == 1
         ):  # a lone array has no name
-            has = ", ".join(f"{other} {list(key.shape)}" for other, key in students.leaves.items())
+            has = ", ".join(f"{other} {list(key.shape)}" for other, key in students.observation_keys.items())
             raise ValueError(
-                f"it sees '{key_name}' {list(shape)}, and task '{name}' has no one such part: it has {has}"
+                f"it sees '{key_name}' {list(shape)}, and task '{name}' has no single key like it: it has {has}"
             )
         if len(theirs := stored.get(key_name if key_name in alike else alike[0], range(0))) != len(columns):
             raise ValueError(f"it sees the image '{key_name}', which the policy or its critics must see too, as large")

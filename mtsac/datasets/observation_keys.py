@@ -27,13 +27,13 @@ def choose_for_task(columns: Columns, spaces: Spaces, stated: Keys) -> Keys:
     """Choose the columns for each of the task's observation keys. `stated` holds the user's own choices."""
     if whole := _stated_whole(columns, spaces, stated):
         return {WHOLE: whole}
-    if unknown := stated.keys() - spaces.leaves.keys():
-        raise ValueError(f"'keys' names '{min(unknown)}', which is no part of the task's observation")
+    if unknown := stated.keys() - spaces.observation_keys.keys():
+        raise ValueError(f"'keys' names '{min(unknown)}', which is no key of the task's observation")
     named = name_observations(columns)
     if not spaces.structure:
         return {WHOLE: named.get(WHOLE) or _choose_one_array(columns, named, spaces)}
     chosen = {**_find_by_name(columns, spaces), **stated}
-    if not (absent := [name for name in spaces.leaves if name not in chosen]):
+    if not (absent := [name for name in spaces.observation_keys if name not in chosen]):
         return chosen
     flattened = [keys for keys in named.values() if columns[keys[0]].width == math.prod(spaces.observation_shape)]
     if not stated and (WHOLE in named or len(flattened) == 1):
@@ -61,13 +61,13 @@ def shaped_for_task(observations: Any, spaces: Spaces, rows: int) -> Any:
         raise ValueError(f"it has {wrong[0]} observations for {rows - 1} actions, and needs one more than actions")
     if WHOLE in arrays and spaces.structure:
         # Flattening makes each choice one-hot. A file may instead hold each as one whole number.
-        widths = [np.size(_choice_counts(key)) if key.choices else key.size for key in spaces.leaves.values()]
+        widths = [np.size(_choice_counts(key)) if key.choices else key.size for key in spaces.observation_keys.values()]
         flat = arrays[WHOLE].reshape(rows, -1)
-        if flat.shape[1] != sum(widths) or not any(key.choices for key in spaces.leaves.values()):
+        if flat.shape[1] != sum(widths) or not any(key.choices for key in spaces.observation_keys.values()):
             return _as_numbers(flat, spaces.observation_shape, "observations")
-        arrays |= dict(zip(spaces.leaves, np.split(flat, np.cumsum(widths)[:-1], axis=1), strict=True))
+        arrays |= dict(zip(spaces.observation_keys, np.split(flat, np.cumsum(widths)[:-1], axis=1), strict=True))
     shaped: dict[Any, Any] = {}
-    for name, key in spaces.leaves.items():
+    for name, key in spaces.observation_keys.items():
         if not key.path:
             return _shaped(arrays[WHOLE], name, key, spaces)
         branch = shaped
@@ -79,7 +79,7 @@ def shaped_for_task(observations: Any, spaces: Spaces, rows: int) -> Any:
 
 def number_keys(spaces: Spaces) -> dict[str, ObservationKey]:
     """Return the observation keys that hold measurements, and so neither images nor choices."""
-    keys = spaces.leaves.items()
+    keys = spaces.observation_keys.items()
     return {name: key for name, key in keys if not (name in spaces.images or key.choices or key.size > _MOST_NUMBERS)}
 
 
@@ -106,7 +106,7 @@ def _stated_whole(columns: Columns, spaces: Spaces, stated: Keys) -> list[str]:
     if not spaces.structure:
         return list(stated.get(task_spaces.WHOLE_IMAGE) or stated.get(task_spaces.WHOLE) or ())
     keys = list(stated.get(task_spaces.WHOLE, ()))
-    if task_spaces.WHOLE in spaces.leaves:  # as in tasks with goals. Then the width says which is meant.
+    if task_spaces.WHOLE in spaces.observation_keys:  # as in tasks with goals. Then the width says which is meant.
         found = [key if key in columns else find_column(columns, key) for key in keys]
         if sum(columns[key].width for key in found if key) != math.prod(spaces.observation_shape):
             return []
@@ -114,7 +114,7 @@ def _stated_whole(columns: Columns, spaces: Spaces, stated: Keys) -> list[str]:
 
 
 def _find_by_name(columns: Columns, spaces: Spaces) -> dict[str, list[str]]:
-    return {name: [key] for name in spaces.leaves if (key := find_column(columns, name))}
+    return {name: [key] for name in spaces.observation_keys if (key := find_column(columns, name))}
 
 
 def _choose_one_array(columns: Columns, named: Keys, spaces: Spaces) -> list[str]:
@@ -133,7 +133,7 @@ def _choose_one_array(columns: Columns, named: Keys, spaces: Spaces) -> list[str
 
 
 def _shaped(values: np.ndarray, name: str, key: ObservationKey, spaces: Spaces) -> np.ndarray:
-    what = f"part '{name}'" if key.path else "observations"
+    what = f"key '{name}'" if key.path else "observations"
     if key.choices:
         return _as_numbers(values, np.shape(_choice_counts(key)), what).astype(int)
     if name not in spaces.images:
@@ -178,5 +178,5 @@ def _as_numbers(values: np.ndarray, shape: Shape, what: str) -> np.ndarray:
             f"the file has {width} numbers a step, and the task's {what} {math.prod(shape)}. "
             "Choose other columns with `keys`, or convert them with `map`"
         )
-    require_finite(values, what.removeprefix("part ").strip("'"))
+    require_finite(values, what.removeprefix("key ").strip("'"))
     return values.reshape(-1, *shape)

@@ -64,7 +64,7 @@ class ExternalSuite(Suite):
 
 def spaces_of(external: External) -> tuple[Space[Any], Space[Any]]:
     """Build the declared observation and action spaces. Raise a ValueError that says what is wrong with them."""
-    arrays = external.parts  # by observation key. An observation that is one array has the key "".
+    arrays = external.arrays  # by observation key. An observation that is one array has the key "".
     action = external.action
     if not arrays or any(array.choices for array in arrays.values()):
         raise ValueError("'observation' looks like {shape: [12]}, or maps names to such.")
@@ -99,12 +99,12 @@ def check_recording(recording: Recording, external: External) -> None:
     observation_rows = steps + 1 if steps else 0
     arrays = [recording.actions, recording.rewards, recording.corrected]
     expected = [((steps, *external.action.shape), "float64"), ((steps,), "float64"), ((steps,), "bool")]
-    for key, declaration in external.parts.items():
+    for key, declaration in external.arrays.items():
         expected.append(((observation_rows, *declaration.shape), np.dtype(declaration.dtype).name))
         if key in recording.observations:
             arrays.append(recording.observations[key])
     found = [(array.shape, array.dtype.name) for array in arrays]
-    if len(recording.observations) != len(external.parts) or found != expected:
+    if len(recording.observations) != len(external.arrays) or found != expected:
         raise BadMessage("an episode's arrays are not those that its task declares")
     if not all(map(is_finite, arrays)):
         raise BadMessage("an episode has a number that is not finite")

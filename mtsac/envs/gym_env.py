@@ -84,7 +84,7 @@ class GymEnv:
             self._as_array(observation), total / repeat, bool(terminated), bool(truncated), success, steps, info
         )
         if corrections:
-            executed = [np.reshape(corrections.get(one + 1, action), np.shape(action)) for one in range(steps)]
+            executed = [np.reshape(corrections.get(index + 1, action), np.shape(action)) for index in range(steps)]
             step = step._replace(executed=np.array(executed))
         if self.episode_log:
             self.episode_log.log_decision(action, repeat, step)

@@ -62,11 +62,15 @@ def ordered_like(config: Config, policy: PolicySpec, renamed: Mapping[str, str])
         name = renamed.get(task.name, task.name)
         spaces = policy.spaces.of(policy.task_names.index(name) if name in policy.task_names else 0)
         has_deep_arrays = any(
-            has_image_shape(key.shape) and name not in spaces.images for name, key in spaces.leaves.items()
+            has_image_shape(key.shape) and name not in spaces.images for name, key in spaces.observation_keys.items()
         )
         if task.image_ranges is None and (spaces.image_ranges or has_deep_arrays):
             task = replace(task, image_ranges=spaces.image_ranges)
         is_dict = "dict" in (spaces.structure or ())
-        return replace(task, observation_keys=tuple(spaces.leaves)) if is_dict and not task.observation_keys else task
+        return (
+            replace(task, observation_keys=tuple(spaces.observation_keys))
+            if is_dict and not task.observation_keys
+            else task
+        )
 
     return keys.amended(config, {"tasks": list(map(ordered, config.tasks))})

@@ -28,7 +28,7 @@ class EnvPool:
         if self._idle[task] and not new:
             return self._idle[task].pop()
         env = self.suite_of[task].open(self.config.tasks[task], self._camera)
-        idle = [one for some in self._idle.values() for one in some]
+        idle = [spare for envs in self._idle.values() for spare in envs]
         if isinstance(env, GymEnv) and any(
             isinstance(other, GymEnv) and other.simulator is env.simulator and other not in idle for other in self._open
         ):

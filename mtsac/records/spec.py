@@ -58,7 +58,9 @@ class PolicySpec(Struct, frozen=True, forbid_unknown_fields=True, dict=True):
         """The user's own modules that building the network would import."""
         families = {self.network.family, (self.value_head and self.network.critic_family) or self.network.family}
         encoders = [self.network.encoder] if self.network.encoder else []
-        return plugins.modules_of([*(("network", one) for one in families), *(("encoder", one) for one in encoders)])
+        return plugins.modules_of(
+            [*(("network", name) for name in families), *(("encoder", name) for name in encoders)]
+        )
 
     def reader(self, task: int, only_actor: bool = False) -> FeatureReader:
         """Return what reads a task's observations. Tasks with the same observations share one reader."""

@@ -72,7 +72,7 @@ class External(Section, frozen=True):
     fps: Positive | None = None  # the control rate, in steps a second. Datasets are checked against it.
 
     @property
-    def parts(self) -> dict[str, DeclaredArray]:
+    def arrays(self) -> dict[str, DeclaredArray]:
         """Return the declared array of each observation key. An observation that is one array has the key ""."""
         has_keys = all(isinstance(value, dict) for value in self.observation.values())
         return convert(self.observation if has_keys else {"": self.observation}, dict[str, DeclaredArray])

@@ -61,10 +61,9 @@ class ObservationLayout:
         self.actor_number_size = sum(field.size for field in self.actor if not field.image_format)
         self.has_images = self.size > self.number_size
         for task in tasks:
-            if self.by_keys and not actor & task.leaves.keys():
-                raise InputError(
-                    f"'policy.sees' names no observation key of task '{task.tasks[0].name}': {', '.join(task.leaves)}."
-                )
+            if self.by_keys and not actor & task.observation_keys.keys():
+                name, keys = task.tasks[0].name, ", ".join(task.observation_keys)
+                raise InputError(f"'policy.sees' names no observation key of task '{name}': {keys}.")
 
     @property
     def byte_size(self) -> int:
@@ -82,7 +81,7 @@ class ObservationLayout:
 
     def places(self, task: int) -> dict[str, range]:
         """Return the columns that each of this task's observation keys fills."""
-        keys = self.spaces.of(task).leaves
+        keys = self.spaces.of(task).observation_keys
         sizes = {name: self.derivation(key.shape).size for name, key in keys.items()}
         if not self.by_keys:
             return {name: range(key.start, key.start + sizes[name]) for name, key in keys.items()}
@@ -95,7 +94,7 @@ class ObservationLayout:
     def _fields_of(self, tasks: Sequence[Spaces]) -> list[Field]:
         fields: dict[str, Field] = {}
         for task in tasks:
-            for name, key in task.leaves.items():
+            for name, key in task.observation_keys.items():
                 if name in task.images:
                     image_format = ImageFormat.of(key.shape, self._settings.image_size)
                     field = Field(name, key.shape, math.prod(image_format.shape), image_format)

@@ -42,7 +42,7 @@ class FeatureReader:
 
     def __init__(self, layout: ObservationLayout, task: int, only_actor: bool = False) -> None:
         spaces = self._spaces = layout.spaces.of(task)
-        keys, self._size, self._by_keys = spaces.leaves, layout.size, layout.by_keys
+        keys, self._size, self._by_keys = spaces.observation_keys, layout.size, layout.by_keys
         self._number_keys: dict[str, ObservationKey] = {}
         self._image_keys: list[tuple[Field, ObservationKey]] = []
         self._segments: list[_Segment] = []

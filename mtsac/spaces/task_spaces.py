@@ -63,7 +63,7 @@ class Spaces(Struct, frozen=True):
         return [self.choices or math.prod(self.of(task).action_shape) for task in range(len(self.tasks))]
 
     @property
-    def leaves(self) -> dict[str, ObservationKey]:
+    def observation_keys(self) -> dict[str, ObservationKey]:
         """The observation keys of one task, by name. A nested key has a name like "pixels/front"."""
         found, start = {}, 0
         for path, array in _arrays(self.structure or {"box": self.observation_shape}):

@@ -51,7 +51,7 @@ class Trailer(Struct, frozen=True, kw_only=True):
 
 
 def columns_of(external: External) -> tuple[Column, ...]:
-    return tuple((name, np.dtype(space.dtype).name, space.shape) for name, space in external.parts.items())
+    return tuple((name, np.dtype(space.dtype).name, space.shape) for name, space in external.arrays.items())
 
 
 def encode_row(observation: Iterable[np.ndarray], action: Any, corrected: bool) -> list[bytes]:
