@@ -422,3 +422,24 @@ def test_a_faulty_map_is_named(tmp_path, name, words):
 
 def test_a_maps_module_counts_as_the_users_own_code():
     assert "mine" in plugins.own_modules(toy_config({"demonstrations": [{"path": "demos", "map": "mine:convert"}]}))
+
+
+@pytest.mark.parametrize("suffix", [".npz", ".hdf5"])
+@pytest.mark.parametrize("role", ["terminated", "truncated", "episode_starts", "episode_index"])
+def test_a_column_that_keys_names_divides_a_flat_file(tmp_path, role, suffix):
+    number, step = np.divmod(np.arange(15), 5)
+    marks = {"episode_starts": step == 0, "episode_index": number}.get(role, step == 4)
+    columns = {"pos": np.c_[number, step].astype(float), "act": np.c_[step, number] / 10, "rew": step, "mark": marks}
+    path = tmp_path / f"mine{suffix}"
+    if suffix == ".npz":
+        np.savez(path, **columns)
+    else:
+        with h5py.File(path, "w") as file:
+            file.update(columns)
+    keys = {"observation": "pos", "actions": "act", "rewards": "rew", role: "mark"}
+    task = {
+        "name": "a",
+        "external": {"observation": {"shape": [2]}, "action": {"shape": [2], "low": -1, "high": 1}, "max_steps": 20},
+    }
+    chunks = read([{"path": str(path), "keys": keys}], {"tasks": [task]}).chunks
+    assert [set(chunk.numbers[:, 0].tolist()) for chunk, _ in chunks] == [{0}, {1}, {2}]

@@ -37,8 +37,8 @@ def check_action_bounds(actions: np.ndarray, spaces: Spaces, traits: TaskTraits)
     margin = _ACTION_MARGIN * np.subtract(spaces.tasks[0].high, spaces.tasks[0].low)
     if len(steps := np.flatnonzero(((actions < low - margin) | (actions > high + margin)).any(1))):
         raise ValueError(
-            f"its action at step {steps[0]} is {actions[steps[0]].round(3).tolist()}, and the task's run from {low} to "
-            f"{high}. {_CONVERT}, which clips them"
+            f"its action at step {steps[0]} is {actions[steps[0]].round(3).tolist()}, and the task's run from "
+            f"{low.round(3).tolist()} to {high.round(3).tolist()}. {_CONVERT}, which clips them"
         )
 
 

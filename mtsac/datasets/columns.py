@@ -127,8 +127,17 @@ def name_observations(columns: Columns) -> dict[str, list[str]]:
 
 def find_column(columns: Columns, key: str) -> str | None:
     """Return the full name of the column that has this full or short name."""
-    spellings = (prefix + key for prefix in (*_OBSERVATION_PREFIXES, ""))
+    short = key.removeprefix("observations/")  # as `mtsac episodes` shows it, whatever the file's own prefix is
+    spellings = [prefix + short for prefix in _OBSERVATION_PREFIXES] + [key]
     return next((spelling for spelling in spellings if spelling in columns), None)
+
+
+def require_column(columns: Columns, key: str) -> str:
+    """Return the full name of a column that the user has named, and refuse a name that the file lacks."""
+    name = key if key in columns else find_column(columns, key)
+    if name is None:
+        raise ValueError(f"it has no key '{key}'. It has {_list_columns(columns)}")
+    return name
 
 
 def next_column(columns: Columns, key: str) -> str | None:
@@ -138,6 +147,7 @@ def next_column(columns: Columns, key: str) -> str | None:
 
 def missing_key(columns: Columns, name: str, size: str = "") -> ValueError:
     advice = f"Say which, as in keys: {{{name}: KEY}}, or {{{name}: [KEY, KEY]}} to join several"
+    advice += ". If no column holds it, compute it with `map`"
     return ValueError(f"it has no key for '{name}'{size}. It has {_list_columns(columns)}. {advice}")
 
 
@@ -221,9 +231,7 @@ def read_joined(columns: Columns, keys: Sequence[str], rows: slice = _ALL_ROWS) 
     """Read one column as it is, or several side by side."""
     arrays = []
     for key in keys:
-        name = key if key in columns else find_column(columns, key)
-        if name is None:
-            raise ValueError(f"it has no key '{key}'. It has {_list_columns(columns)}")
+        name = require_column(columns, key)
         if not columns[name].is_numeric:
             raise ValueError(f"'{name}' holds no plain numbers. Text is not read, and nothing is ever unpickled")
         arrays.append(columns[name].read(rows))

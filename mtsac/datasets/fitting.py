@@ -17,6 +17,7 @@ from mtsac.datasets import checks
 from mtsac.datasets.alignment import Alignment
 from mtsac.datasets.columns import USUAL_KEYS, FileEpisode
 from mtsac.datasets.endings import Endings
+from mtsac.datasets.flat_files import BOUNDARY_ROLES
 from mtsac.datasets.observation_keys import (
     choose_for_map,
     choose_for_task,
@@ -125,8 +126,11 @@ class _Fitter:
         steps, terminated = self._endings.decide(read, flags, self._is_trusted)
         idle_steps = _count_idle_steps(episode.between(0, steps), self._target.spaces)
         if "length" not in self._source.accept:
+            limit = self._target.traits.time_limit
+            checks.check_length(steps - idle_steps, limit)
             # Most of a file that is far too long would be cut silently, if its first episode ended early.
-            checks.check_length(max(steps, len(episode) // 2) - idle_steps, self._target.traits.time_limit)
+            if limit and len(episode) // 2 - idle_steps > limit:
+                checks.check_length(len(episode) - idle_steps, limit)
         self._decisions["cut where the task ends"] += steps < len(episode)
         self._decisions["cut at the start, where nothing moves"] += idle_steps > 0
         # A last step without its next observation is dropped, unless the episode's ending or success is there.
@@ -210,6 +214,7 @@ def _read_each(episodes: Iterable[StoredEpisode], source: Source, target: Target
     """Read each episode, apply `map`, and give it the task's shapes."""
     keys = {name: [columns] if isinstance(columns, str) else list(columns) for name, columns in source.keys.items()}
     roles = {role: keys.pop(role) for role in USUAL_KEYS if role in keys}
+    keys = {name: columns for name, columns in keys.items() if name not in BOUNDARY_ROLES}
     function = plugins.resolve("map", source.map) if source.map else None
     choose = choose_for_map if function else choose_for_task
     limit = None if function or "length" in source.accept else target.traits.time_limit

@@ -1,7 +1,7 @@
 """Splits a file whose columns hold episodes end to end, as those of D4RL and Stable Baselines do."""
 
 import functools
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import AbstractContextManager, contextmanager
 from typing import Any
 
@@ -17,18 +17,34 @@ from mtsac.datasets.columns import (
     name_observations,
     next_column,
     read_joined,
+    require_column,
 )
 from mtsac.datasets.stored import StoredEpisode
 
 _START_KEYS = "episode_starts", "episode_start", "is_first"
 _NUMBER_KEYS = "episode_index", "episode_id", "episode_ids", "episode"
 _END_KEYS = *USUAL_KEYS["terminated"], *DONE_KEYS, *TIME_OUT_KEYS, "is_last"
+# The names in `keys` whose only job is to divide a file into episodes.
+BOUNDARY_ROLES = "episode_index", "episode_starts", "truncated"
+
+Aliases = Mapping[str, str]  # for a usual column name: the user's column that holds the same
+
+
+def aliases_from(keys: Mapping[str, Any]) -> Aliases:
+    """Pick from the user's `keys` the columns that count a file's steps or divide it into episodes."""
+    roles = "actions", "terminated", *BOUNDARY_ROLES
+    return {role: keys[role] if isinstance(keys[role], str) else keys[role][0] for role in roles if keys.get(role)}
 
 
 def split_file(
-    columns: Columns, open_columns: Callable[[], AbstractContextManager[Columns]], where: str, **facts: Any
+    columns: Columns,
+    open_columns: Callable[[], AbstractContextManager[Columns]],
+    where: str,
+    aliases: Aliases,
+    **facts: Any,
 ) -> list[StoredEpisode]:
     """List the episodes in a file's columns. `open_columns` opens the file again, and `facts` hold for each episode."""
+    columns = _with_aliases(columns, aliases)
     rows = count_rows(columns)
     if not rows:
         raise ValueError("it has no steps")
@@ -45,7 +61,7 @@ def split_file(
                 # After an automatic reset, the "next" observation is the first of the following episode.
                 stale = {next_column(own, key) for key in own}
                 own = {key: column for key, column in own.items() if key not in stale}
-            yield Contents(own, runs_until_done=_runs_until_done(own, is_last=stop == rows))
+            yield Contents(own, runs_until_done=_runs_until_done(_with_aliases(own, aliases), is_last=stop == rows))
 
     name = facts.pop("id")
     return [
@@ -58,6 +74,11 @@ def split_file(
         )
         for number in range(len(ends))
     ]
+
+
+def _with_aliases(columns: Columns, aliases: Aliases) -> Columns:
+    """Add the user's columns under their usual names."""
+    return columns | {usual: columns[require_column(columns, own)] for usual, own in aliases.items()}
 
 
 def _find_ends(columns: Columns, rows: int, follows_on: np.ndarray | None) -> np.ndarray:

@@ -14,7 +14,7 @@ import h5py
 import numpy as np
 
 from mtsac.datasets.columns import USUAL_KEYS, Column, Columns, Contents, count_rows
-from mtsac.datasets.flat_files import split_file
+from mtsac.datasets.flat_files import Aliases, split_file
 from mtsac.datasets.stored import (
     Listing,
     StoredEpisode,
@@ -31,11 +31,11 @@ _SMALL_ARRAY = 2**16  # bytes. An array up to this size may be left unwritten, a
 _ISAAC_LAB_TYPE = 2  # robomimic's number for a Gym environment, which Isaac Lab's recorder writes
 
 
-def list_hdf5(path: Path) -> Listing:
+def list_hdf5(path: Path, aliases: Aliases) -> Listing:
     """List the episodes of a file, in whichever layout it has."""
     with h5py.File(path, "r", locking=False) as file:
-        if _has_actions(file):
-            return _list_flat(path, file)
+        if _has_actions(file) or ("actions" in aliases and aliases["actions"] in file):
+            return _list_flat(path, file, aliases)
         if isinstance(file.get("data"), h5py.Group):
             return _list_robomimic(path, file)
         if any(re.fullmatch(r"traj_\d+", name) for name in file):
@@ -43,7 +43,10 @@ def list_hdf5(path: Path) -> Listing:
         if episodes := [_stored(path, file[name]) for name in _episode_names(file) if _has_actions(file[name])]:
             return Listing("HDF5", episodes)
         top = ", ".join(list(file)[:8]) or "nothing"
-        raise ValueError(f"it has {top} at its top, and a dataset has 'data/demo_0', 'traj_0' or 'actions' there")
+        raise ValueError(
+            f"it has {top} at its top, and a dataset has 'data/demo_0', 'traj_0' or 'actions' there. "
+            "If its actions have another name, say which, as in keys: {actions: KEY}"
+        )
 
 
 @contextmanager
@@ -110,12 +113,12 @@ def _list_maniskill(path: Path, file: Any) -> Listing:
     return Listing("ManiSkill", episodes, describe_missing(len(episodes), len(described), "episodes", beside.name))
 
 
-def _list_flat(path: Path, file: Any) -> Listing:
+def _list_flat(path: Path, file: Any, aliases: Aliases) -> Listing:
     """List the episodes of a file that has its columns at the top, as D4RL's do."""
     count_actions(file)
     open_columns = functools.partial(open_group, path, "/")
     facts = {"id": path.name, "fps": _as_rate(file.attrs.get("fps")), "success": success_label(file.attrs)}
-    episodes = split_file(columns_under(file), open_columns, str(path), **facts)
+    episodes = split_file(columns_under(file), open_columns, str(path), aliases, **facts)
     return Listing("D4RL" if "terminals" in file else "HDF5", episodes)
 
 

@@ -12,24 +12,24 @@ import numpy as np
 from numpy.lib import format as npy
 
 from mtsac.datasets.columns import Column, Columns
-from mtsac.datasets.flat_files import split_file
+from mtsac.datasets.flat_files import Aliases, split_file
 from mtsac.datasets.stored import Listing, StoredEpisode, as_text, reading, visible_files
 
 PATTERN = "*.[nN][pP][zZ]"
 _DRQ_KEYS = {"observation", "action", "reward", "discount"}
 
 
-def list_npz(path: Path) -> Listing:
+def list_npz(path: Path, aliases: Aliases) -> Listing:
     """List the episodes of one file, or of all files in a folder."""
     archives = _Archives()
     episodes = []
     for file in visible_files(path, PATTERN) if path.is_dir() else [path]:
         with reading(file):
-            episodes += _list_file(file, archives)
+            episodes += _list_file(file, archives, aliases)
     return Listing(".npz", episodes)
 
 
-def _list_file(file: Path, archives: "_Archives") -> list[StoredEpisode]:
+def _list_file(file: Path, archives: "_Archives", aliases: Aliases) -> list[StoredEpisode]:
     with archives.open(file) as columns:
         facts: dict[str, Any] = {"id": file.name}
         if "fps" in columns and columns["fps"].shape == (1,):
@@ -38,7 +38,7 @@ def _list_file(file: Path, archives: "_Archives") -> list[StoredEpisode]:
             facts["task"] = as_text(columns["task"].read(slice(1))[0])
         if columns.keys() == _DRQ_KEYS and _begins_with_a_dummy_action(columns):
             facts["observed"] = "after"
-        return split_file(columns, functools.partial(archives.open, file), str(file), **facts)
+        return split_file(columns, functools.partial(archives.open, file), str(file), aliases, **facts)
 
 
 def _begins_with_a_dummy_action(columns: Columns) -> bool:

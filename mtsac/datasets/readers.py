@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Literal, NamedTuple
 
 from mtsac.datasets import npz
+from mtsac.datasets.flat_files import Aliases
 from mtsac.datasets.stored import DamagedEpisode, Listing, StoredEpisode, read_json, reading, visible_files
 from mtsac.errors import InputError, require_extra
 from mtsac.records.episode import Episode
@@ -27,17 +28,17 @@ class Dataset(NamedTuple):
     kind: Kind
     name: str  # by which it is matched to a task
 
-    def list_episodes(self) -> Listing:
+    def list_episodes(self, aliases: Aliases = {}) -> Listing:
         """List the dataset's episodes. An episode whose file names no task takes the dataset's name."""
         with reading(self.path):
-            listing = self._list_by_kind()
+            listing = self._list_by_kind(aliases)
         named = [
             dataclasses.replace(episode, task=episode.task or self.name, states_task=bool(episode.task))
             for episode in listing.episodes
         ]
         return listing._replace(episodes=named)
 
-    def _list_by_kind(self) -> Listing:
+    def _list_by_kind(self, aliases: Aliases) -> Listing:
         """Import only the reader that is needed, since HDF5 and Parquet are slow to load."""
         if self.kind == "run":
             from mtsac.datasets.run_episodes import list_run_episodes
@@ -55,8 +56,8 @@ class Dataset(NamedTuple):
         if self.kind == "HDF5":
             from mtsac.datasets.hdf5_layouts import list_hdf5
 
-            return list_hdf5(self.path)
-        return npz.list_npz(self.path)
+            return list_hdf5(self.path, aliases)
+        return npz.list_npz(self.path, aliases)
 
 
 def read_episodes(path: str | os.PathLike[str], *, images: bool = True, partial: bool = False) -> Iterator[Episode]:
@@ -73,11 +74,13 @@ def open_episodes(path: str | os.PathLike[str], partial: bool = False) -> list[S
     return [episode for _, episode in number_episodes(require_datasets(Path(path).expanduser()), partial)]
 
 
-def number_episodes(datasets: Iterable[Dataset], partial: bool) -> list[tuple[Dataset, StoredEpisode]]:
+def number_episodes(
+    datasets: Iterable[Dataset], partial: bool, aliases: Aliases = {}
+) -> list[tuple[Dataset, StoredEpisode]]:
     """List the episodes of these datasets, each with its dataset, and give them their indices."""
     found: list[tuple[Dataset, StoredEpisode]] = []
     for _, group in itertools.groupby(datasets, _run_or_path):
-        pairs = [(dataset, episode) for dataset in group for episode in _complete_episodes(dataset, partial)]
+        pairs = [(dataset, episode) for dataset in group for episode in _complete_episodes(dataset, partial, aliases)]
         # A run has a dataset for each task. In order of arrival, a new episode changes no earlier index.
         found += sorted(pairs, key=lambda pair: pair[1].arrival or 0)
     return [(dataset, dataclasses.replace(episode, index=index)) for index, (dataset, episode) in enumerate(found)]
@@ -134,8 +137,8 @@ def _run_or_path(dataset: Dataset) -> Path:
     return dataset.path.absolute().parents[2] if dataset.kind == "run" else dataset.path
 
 
-def _complete_episodes(dataset: Dataset, partial: bool) -> list[StoredEpisode]:
-    listing = dataset.list_episodes()
+def _complete_episodes(dataset: Dataset, partial: bool, aliases: Aliases) -> list[StoredEpisode]:
+    listing = dataset.list_episodes(aliases)
     if listing.missing and not partial:
         raise InputError(
             f"{dataset.path}: {listing.missing}. Copy or download it again. To use what is there, give its entry in "

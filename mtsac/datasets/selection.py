@@ -4,6 +4,7 @@ import logging
 from collections import defaultdict
 from pathlib import Path
 
+from mtsac.datasets.flat_files import aliases_from
 from mtsac.datasets.readers import Dataset, number_episodes, require_datasets
 from mtsac.datasets.stored import StoredEpisode
 from mtsac.errors import InputError, suggest
@@ -24,7 +25,7 @@ def tasks_for(source: Source, config: Config) -> list[str]:
 def select_episodes(source: Source, config: Config) -> list[tuple[str, list[StoredEpisode]]]:
     """Return the entry's episodes in groups. A group is checked as a whole, and comes with the name of its task."""
     datasets = require_datasets(Path(str(source.path)).expanduser())
-    found = _narrowed(number_episodes(datasets, partial="missing" in source.accept), source)
+    found = _narrowed(number_episodes(datasets, "missing" in source.accept, aliases_from(source.keys)), source)
     groups: dict[tuple[Path, str], list[StoredEpisode]] = defaultdict(list)
     for (dataset, episode), task in zip(found, _match(found, source, config), strict=True):
         if task:

@@ -36,7 +36,7 @@ class Assistance(Struct, frozen=True, omit_defaults=True):
         if self.kind == "policy":
             return f"a starting policy of {self.steps:,} steps"
         if self.kind == "corrections":
-            return f"{self.steps:,} corrected steps in {self._count_episodes_as('episode')}"
+            return f"{self.steps:,} corrected step{'s' * (self.steps != 1)} in {self._count_episodes_as('episode')}"
         if self.kind == "edits":
             return f"{self._count_episodes_as('stored episode')} dropped or relabelled"
         return f"{self._describe_demonstrations()} of {self.steps:,} steps in all"
