@@ -28,6 +28,7 @@ _END_KEYS = *USUAL_KEYS["terminated"], *DONE_KEYS, *TIME_OUT_KEYS, "is_last"
 BOUNDARY_ROLES = "episode_index", "episode_starts", "truncated"
 
 Aliases = Mapping[str, str]  # for a usual column name: the user's column that holds the same
+NO_ALIASES: Aliases = {}
 
 
 def aliases_from(keys: Mapping[str, Any]) -> Aliases:

@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Literal, NamedTuple
 
 from mtsac.datasets import npz
-from mtsac.datasets.flat_files import Aliases
+from mtsac.datasets.flat_files import NO_ALIASES, Aliases
 from mtsac.datasets.stored import DamagedEpisode, Listing, StoredEpisode, read_json, reading, visible_files
 from mtsac.errors import InputError, require_extra
 from mtsac.records.episode import Episode
@@ -28,7 +28,7 @@ class Dataset(NamedTuple):
     kind: Kind
     name: str  # by which it is matched to a task
 
-    def list_episodes(self, aliases: Aliases = {}) -> Listing:
+    def list_episodes(self, aliases: Aliases = NO_ALIASES) -> Listing:
         """List the dataset's episodes. An episode whose file names no task takes the dataset's name."""
         with reading(self.path):
             listing = self._list_by_kind(aliases)
@@ -75,7 +75,7 @@ def open_episodes(path: str | os.PathLike[str], partial: bool = False) -> list[S
 
 
 def number_episodes(
-    datasets: Iterable[Dataset], partial: bool, aliases: Aliases = {}
+    datasets: Iterable[Dataset], partial: bool, aliases: Aliases = NO_ALIASES
 ) -> list[tuple[Dataset, StoredEpisode]]:
     """List the episodes of these datasets, each with its dataset, and give them their indices."""
     found: list[tuple[Dataset, StoredEpisode]] = []
