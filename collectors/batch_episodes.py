@@ -37,7 +37,8 @@ class BatchEpisodes:
         self._actor = PolicyActor(policy, [task] * slots, self._explorer, for_replay=True)
         self._builder = TrajectoryBuilder(policy.spec, config.sac.discount)
         self._rollout = TrainingRollout(self._envs, self._actor, config.train.episode_steps, self._builder.add, False)
-        shortest = 2 * config.sac.n_step * config.policy.action_repeat  # so that few n-step sums are cut short
+        # So that few n-step sums are cut short, and few observations are sent again as a history.
+        shortest = max(2 * config.sac.n_step, 4 * (config.policy.history - 1)) * config.policy.action_repeat
         self._steps_each = slice_steps and max(math.ceil(slice_steps / slots), shortest)
         self._has_begun = False
         self._steps_until_whole = np.zeros(slots, int)  # that each slot still has to play in short episodes

@@ -15,8 +15,9 @@ from typing import Literal, NoReturn
 
 from collectors.external.episode import LiveEpisode
 from collectors.external.link import Link
-from mtsac.acting.policy import Policy, load
+from mtsac.acting.policy import Policy
 from mtsac.errors import InputError
+from mtsac.policy_files import load_version
 from mtsac.records.experience import Gradients, StepCount
 from mtsac.score_text import counted
 from mtsac.settings.schema import Config
@@ -134,6 +135,7 @@ class GradientClient:
             self.finished = True
             return
         if load_weights:
-            self.policy = load(self.policy if self._work else None, self._client.snapshot, self._client.config)
+            held = self.policy if self._work else None
+            self.policy = load_version(held, self._client.snapshot, self._client.config, self._client.folder)
         self._work = work
         self.config = self._client.config

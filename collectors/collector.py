@@ -36,12 +36,19 @@ class Collector:
         return chunk
 
     def _collect_singles(self, work: Act, policy: Policy, rng: np.random.Generator) -> Transitions:
+        if policy.controllers.keep_one_state:
+            return self._collect_one_by_one(work, policy, rng)
         if self._singles is None:
             # Each task may have a whole chunk's episodes paused at once.
             pausing_tasks = sum(not task.vector for task in self._config.tasks) if self._slice_steps else 1
             slots = pausing_tasks * max(self._config.workers.chunk_episodes, len(work.tasks))
             self._singles = SingleEpisodes(self._pool, policy, slots)
         return self._singles.collect(work, policy, rng, self._slice_steps)
+
+    def _collect_one_by_one(self, work: Act, policy: Policy, rng: np.random.Generator) -> Transitions:
+        """Play only the work's first episode, and play it whole, because a controller can follow only one at a time."""
+        self._singles = self._singles or SingleEpisodes(self._pool, policy, slots=1)
+        return self._singles.collect(replace(work, tasks=work.tasks[:1]), policy, rng, slice_steps=None)
 
     def _add_batch(
         self, chunk: Transitions, task: int, work: Act, policy: Policy, rng: np.random.Generator

@@ -11,8 +11,8 @@ from mtsac.envs.env import heartbeats_to
 from mtsac.envs.pool import EnvPool
 from mtsac.networks.building import plain_torch
 from mtsac.records.experience import Gradients, Trajectory
+from mtsac.replay.links import inputs_of
 from mtsac.settings.schema import Config
-from mtsac.spaces.features import unpacked
 from mtsac.spaces.statistics import moments_of
 from mtsac.wire.messages import Act
 
@@ -33,13 +33,13 @@ class GradientWorker:
             chunk = self._episodes.collect(work, policy, rng, slice_steps)
         gradient = moments = None
         if played := chunk.trajectories:
-            features = unpacked(played.numbers, played.pixels)
+            features = inputs_of(played, policy.spec)
             segment = Trajectory(played.tasks[0], features, played.actions, played.rewards, played.terminated[0])
             with torch.enable_grad(), plain_torch():
                 loss(policy.model, segment, config.a3c).backward()  # type: ignore[no-untyped-call]
             gradient = take_gradient(policy.model)
             if config.policy.normalize:
-                moments = moments_of(features[:, : policy.spec.layout.actor_number_size])
+                moments = moments_of(features[:, : policy.spec.inputs.actor_number_size])
         return Gradients(
             version=policy.version,
             ticket=work.ticket,

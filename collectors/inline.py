@@ -5,12 +5,13 @@ import time
 from collections import deque
 from collections.abc import Generator
 from contextlib import closing
+from pathlib import Path
 
 from collectors.options import JOBS
-from mtsac.acting.policy import load
 from mtsac.envs.pool import EnvPool
 from mtsac.errors import RunError
 from mtsac.networks.building import plain_torch
+from mtsac.policy_files import load_version
 from mtsac.records.experience import Role
 from mtsac.settings.schema import Config
 from mtsac.wire import messages as m
@@ -18,7 +19,7 @@ from mtsac.wire import messages as m
 Worker = Generator[m.Request, m.Answer, None]
 
 
-def inline_worker(name: str, role: Role) -> Worker:
+def inline_worker(name: str, role: Role, folder: Path) -> Worker:
     """Run a worker as a generator, which yields each request and is sent each answer."""
     greeting = (yield m.Request("", name, 1, None, m.Hello(role))).work
     if isinstance(greeting, m.Identify):  # this process runs the trainer's code, whatever the files hold by now
@@ -35,7 +36,8 @@ def inline_worker(name: str, role: Role) -> Worker:
             result: m.Ask = m.Poll()
             if isinstance(work, m.Act | m.Evaluate):
                 with plain_torch(threads=1):  # as in a worker process: more threads would round differently
-                    policy = load(policy, answer.snapshot, greeting.config) if answer.snapshot else policy
+                    if answer.snapshot:
+                        policy = load_version(policy, answer.snapshot, greeting.config, folder, role == "collect")
                     result = job(work, policy)
             holds = policy.version if policy else None
             answer = yield m.Request(greeting.start, name, answer.sequence + 1, holds, result)
@@ -47,7 +49,8 @@ class InlineWorkers:
     Each time that the trainer waits for a request, one worker does its work. An evaluator goes before a collector.
     """
 
-    def __init__(self, config: Config) -> None:
+    def __init__(self, config: Config, folder: Path) -> None:
+        self._folder = folder
         self.round_size = config.workers.collectors if config.train.deterministic else 1
         self.workers: dict[str, Worker] = {}
         self.requests: deque[m.Request] = deque()
@@ -60,7 +63,7 @@ class InlineWorkers:
 
     def add(self, name: str, role: Role) -> None:
         if name not in self.workers:
-            self.workers[name] = inline_worker(name, role)
+            self.workers[name] = inline_worker(name, role, self._folder)
             self.requests.append(next(self.workers[name]))
 
     def wait(self, seconds: float) -> bool:

@@ -26,6 +26,7 @@ from mtsac.extensions import plugins
 from mtsac.policy_files import build_policy
 from mtsac.records.scores import Plan
 from mtsac.settings import keys, privacy
+from mtsac.spaces.action_tree import ActionTree, mixed_tree
 from mtsac.spaces.images import has_image_shape, is_image
 from mtsac.spaces.structure import boxes_in
 from mtsac.store.checkpoint import Checkpoint
@@ -82,9 +83,11 @@ def _env_spec(chosen: ChosenTasks, task: int, flattens: bool) -> EnvSpec:
     )
 
 
-def _as_arrays(recorded: RecordedEpisode, space: Space[Any]) -> Arrays:
+def _as_arrays(recorded: RecordedEpisode, traits: TaskTraits) -> Arrays:
     """Lay an episode out as Minari does."""
-    episode = recorded.episode
+    episode, space = recorded.episode, traits.observations
+    if tree := mixed_tree(traits.actions):
+        episode = episode.replace(actions=tree.unflatten(episode.actions))
     if not isinstance(space, Box) and not _is_flattened(space):
         by_step = [unflatten(space, observation) for observation in episode.observations]
         room: Any = create_empty_array(space, len(by_step))
@@ -108,23 +111,34 @@ def _episodes(
     with plugins.blamed(f"task '{name}' failed", kind=RunError):
         env = pool.take(task)
         for number in range(arguments.episodes):
-            act = _noisy(policy.episode(chosen.played[task]), traits, arguments.noise, rng)
+            act = _noisy(policy, chosen.played[task], traits, arguments.noise, rng)
             recorded = record_episode(env, act, name, plan.unscored_start(number), plan.max_steps)
             if recorded is None or recorded.episode.expert.any():
                 log.warning(f"episode {number} of task '{name}' is void, and is left out")
             else:
-                yield _as_arrays(recorded, traits.observations)
+                yield _as_arrays(recorded, traits)
 
 
 def _noisy(
-    act: Callable[[Any], Any], traits: TaskTraits, sigma: float, rng: np.random.Generator
+    policy: Policy, task: str, traits: TaskTraits, sigma: float, rng: np.random.Generator
 ) -> Callable[[Any], Any]:
-    """Add Gaussian noise to the actions. `sigma` is its standard deviation, as a share of half the action range."""
-    if not sigma:
-        return act
-    if not isinstance(space := traits.actions, Box):
+    """Return a function from observations to flat actions for one episode, with Gaussian noise on the continuous parts.
+
+    `sigma` is the noise's standard deviation, as a share of half the action range.
+    """
+    act, tree = policy.episode(task), ActionTree.of(traits.actions)
+    if sigma and tree.is_choice.all():
         raise InputError("--noise is for Box actions, and this policy's are Discrete.")
-    radius = np.where(space.high - space.low < 1e15, (space.high - space.low) / 2, 1.0)
-    return lambda seen: (
-        (act(seen) + sigma * radius * rng.normal(size=space.shape)).clip(space.low, space.high).astype(space.dtype)
-    )
+    radius = np.where(tree.high - tree.low < 1e15, (tree.high - tree.low) / 2, 1.0) * ~tree.is_choice
+    executed = None
+
+    def act_with_noise(observation: Any) -> Any:
+        nonlocal executed
+        action = act(observation, executed)
+        if sigma and np.isfinite(flat := tree.flatten(action)).all():
+            action = executed = tree.unflatten(
+                (flat + sigma * radius * rng.normal(size=len(flat))).clip(tree.low, tree.high)
+            )
+        return tree.flatten(action) if tree.is_mixed else action
+
+    return act_with_noise

@@ -107,8 +107,7 @@ class SingleEpisodes:
         env = self._envs.envs[slot] = self._pool.take(task)
         self._hindsight.pop(slot, None)
         if relabels and isinstance(env, GymEnv):
-            observe = actor.policy.spec.features(task)
-            self._hindsight[slot] = Hindsight(task, env.record(), observe, config.sac.hindsight)
+            self._hindsight[slot] = Hindsight(task, env.record(), actor.policy.spec, config.sac.hindsight)
         self._envs.reset(slot, env, start)
         is_this_slot = np.arange(len(actor.tasks)) == slot
         actor.assign(np.where(is_this_slot, task, actor.tasks).tolist())

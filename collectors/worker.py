@@ -9,10 +9,11 @@ from collections.abc import Callable
 from contextlib import closing
 from typing import Any, Protocol
 
-from mtsac.acting.policy import Policy, load
+from mtsac.acting.policy import Policy
 from mtsac.envs.env import HEARTBEAT
 from mtsac.envs.pool import EnvPool
 from mtsac.errors import NOT_FAULTS
+from mtsac.policy_files import load_version
 from mtsac.records.experience import Fault
 from mtsac.settings.schema import Config
 from mtsac.wire.client import Client
@@ -67,7 +68,7 @@ def _work(client: Client, config: Config, job: Job) -> Stop | Rejoin:
             result = None
             continue
         # The weights change only here, so all of a chunk or a job runs on one version.
-        policy = load(policy, client.snapshot, config)
+        policy = load_version(policy, client.snapshot, config, client.folder, collects=isinstance(work, Act))
         began = time.monotonic()
         if isinstance(work, Act) and work.ahead and not was_slow:
             client.send(result or Poll())  # the answer arrives while this chunk is collected

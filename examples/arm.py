@@ -10,8 +10,9 @@ os.environ.setdefault("MUJOCO_GL", "egl")  # gym-hil opens a renderer even where
 os.environ.setdefault("PYNPUT_BACKEND", "dummy")  # gym-hil imports a keyboard library, which would need a display
 import mujoco
 from gym_hil.envs import PandaPickCubeGymEnv
+from scripts import METRES_A_STEP, joystick
 
-METRES_A_STEP = 0.025  # how far an action of 1 moves the hand
+POSITION_NOISE = 0.002  # metres, on the cheap arm
 
 
 class Arm:
@@ -49,16 +50,40 @@ class Arm:
         return {"hand": hand, "gripper": self.gripper} | cube
 
     def scripted_action(self, noise=0.1):
-        """Return what a person with a joystick would do: move above the cube, go down, grip and lift."""
-        distance = np.linalg.norm(self.to_cube)
-        if distance < 0.025 and self.gripper > 128:
-            action = np.array([0, 0, 1, 1])  # lift, with the gripper closed
-        else:
-            is_beside_cube = np.linalg.norm(self.to_cube[:2]) > 0.025
-            to_target = self.to_cube + np.array([0, 0, 0.06 if is_beside_cube else 0])
-            grip = 1 if distance < 0.015 else -1
-            action = np.append(0.6 * to_target / METRES_A_STEP, grip)
-        return np.clip(action.clip(-1, 1) + noise * np.random.normal(size=4), -1, 1)
+        """Return the joystick's action, with the noise of an unsteady hand."""
+        return np.clip(joystick(self.to_cube, self.gripper) + noise * np.random.normal(size=4), -1, 1)
+
+
+class CheapArm(Arm):
+    """The same arm with the faults of a cheap real one, and a demonstrator who is less steady.
+
+    In each episode, actions are 1 to 3 periods late. Positions have 2 mm of noise. The gripper is only open or closed,
+    so an action looks like {"move": [x, y, z], "grip": 0 or 1}.
+    """
+
+    def reset(self):
+        self.on_the_way = [np.array([0, 0, 0, -1.0])] * np.random.randint(1, 4)  # sent, and not yet executed
+        self.speed = np.random.uniform(0.5, 1)  # of the demonstrator
+        self.pause_steps = 0
+        return super().reset()
+
+    def step(self, action):
+        self.on_the_way.append(np.append(action["move"], 1 if action["grip"] else -1))
+        return super().step(self.on_the_way.pop(0))
+
+    def observe(self, state):
+        observation = super().observe(state)
+        for key in observation.keys() & {"hand", "to_cube"}:
+            observation[key] = observation[key] + np.random.normal(0, POSITION_NOISE, 3)
+        return observation
+
+    def scripted_action(self, noise=0.1):
+        """Return what a person would do who has got used to the delay, and who sometimes stops to look."""
+        still_to_move = METRES_A_STEP * sum(action[:3] for action in self.on_the_way)
+        action = joystick(self.to_cube, self.gripper, still_to_move)
+        self.pause_steps = np.random.randint(2, 7) if np.random.random() < 0.03 else max(self.pause_steps - 1, 0)
+        move = np.zeros(3) if self.pause_steps else self.speed * action[:3] + noise * np.random.normal(size=3)
+        return {"move": move.clip(-1, 1), "grip": int(action[3] > 0)}
 
 
 class Cameras:

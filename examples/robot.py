@@ -4,9 +4,9 @@ mtsac train --config examples/robot.yaml --run-dir runs/robot &
 python examples/robot.py runs/robot
 """
 
-import sys
+import argparse
 
-from arm import Arm
+from arm import Arm, CheapArm
 
 from collectors.client import CollectorClient
 
@@ -28,4 +28,12 @@ def main(run, arm, demonstrations=10, helps=lambda episode: False):
 
 
 if __name__ == "__main__":
-    main(sys.argv[1], Arm(cameras="--cameras" in sys.argv))
+    parser = argparse.ArgumentParser()
+    parser.add_argument("run", help="the trainer's run folder")
+    parser.add_argument("--cheap", action="store_true", help="late actions, noisy positions and a binary gripper")
+    parser.add_argument("--cameras", action="store_true", help="two cameras in place of the cube's position")
+    parser.add_argument("--demonstrations", type=int, help="default: 10, or 20 on the cheap arm")
+    options = parser.parse_args()
+    arm_class, usual_count = (CheapArm, 20) if options.cheap else (Arm, 10)
+    count = usual_count if options.demonstrations is None else options.demonstrations
+    main(options.run, arm_class(cameras=options.cameras), count)

@@ -46,7 +46,7 @@ def score_lines(checkpoint: "Checkpoint") -> str:
         lines.append(f"starts   on {external} they were the user's own, so the file cannot replay that score")
     if observed := describe_observed_keys(config):
         lines.append(f"sees     {observed}")
-    lines += [f"given    {given.describe()} ({given.digest[:12]})" for given in checkpoint.origin.given]
+    lines += [f"given    {given.describe_with_hash()}" for given in checkpoint.origin.given]
     if config.protocol:
         lines.append(f"protocol {config.protocol}")
     return "\n".join(lines)

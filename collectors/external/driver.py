@@ -34,6 +34,7 @@ from mtsac.extensions import code
 from mtsac.machine import state_folder
 from mtsac.records.scores import Start
 from mtsac.settings.schema import Config, External, Task
+from mtsac.spaces.action_tree import mixed_tree
 
 log = logging.getLogger("collectors.driver")
 
@@ -47,8 +48,12 @@ def play(env: Environment, episode: LiveEpisode, task: Task, suite: Suite) -> No
         limit, stops_at_success = suite.config.train.episode_steps, False
     seed_globals(start.reset_seed)
     (observation, _), success = env.reset(seed=start.reset_seed), None
+    tree = mixed_tree(env.action_space)
     for _ in range(min(limit, episode.max_steps)):
-        observation, reward, terminated, truncated, info = env.step(episode.act(observation))
+        action = episode.act(observation)
+        if tree:  # in the types of the task's own space
+            action = tree.unflatten(tree.flatten(action))
+        observation, reward, terminated, truncated, info = env.step(action)
         if (correction := read_correction(info)) is not None:
             episode.correct(correction)
         episode.reward(np.asarray(reward, float).item())

@@ -7,7 +7,7 @@ import threading
 import time
 from collections.abc import Callable, Mapping
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 from msgspec.structs import replace
@@ -16,7 +16,8 @@ from collectors.external.dispatcher import Assignment
 from collectors.external.spool import Spool
 from mtsac.acting.actor import PolicyActor
 from mtsac.acting.exploration import Explorer
-from mtsac.envs.external import LARGEST_NUMBER, is_finite
+from mtsac.acting.policy import require_base_if_given
+from mtsac.envs.external import LARGEST_NUMBER, action_tree_of, is_finite
 from mtsac.records.experience import checked_info
 from mtsac.settings.schema import Config
 from mtsac.wire import episode_file
@@ -24,6 +25,15 @@ from mtsac.wire import episode_file
 _LARGEST_REWARD = LARGEST_NUMBER / 1e6  # so that an episode's sum is finite too
 
 HandIn = Callable[[Assignment, Spool | None], None]
+
+
+class _Step(NamedTuple):
+    """One row of the episode's file."""
+
+    observation: list[np.ndarray]
+    action: Any  # flat
+    is_corrected: bool
+    base_action: Any  # flat, or None if no base was asked
 
 
 def _while_open(method: Callable[..., Any]) -> Callable[..., Any]:
@@ -52,47 +62,47 @@ class LiveEpisode:
         assert task.external
         self.task, self.max_steps, self.version = task.name, task.external.max_steps, policy.version if policy else None
         self.scored, self.over = assignment.job is not None, False
-        self._columns, self._space = episode_file.columns_of(task.external), task.external.action
+        self._columns, self._tree = episode_file.columns_of(task.external), action_tree_of(task.external)
+        self._base_setting = config.policy.base
         self._names = [name for name, _, _ in self._columns]
         self._lock = threading.Lock()
         self._spool, self._steps = Spool(outbox), 0
-        # The latest step's observation, its action, and whether that is a correction. Earlier steps are in the spool.
-        self._latest: tuple[list[np.ndarray], Any, bool] | None = None
+        self._latest: _Step | None = None  # earlier steps are in the spool
         self._rewards: np.ndarray | None = None
-        self._resting_action = self._within_bounds(np.zeros(self._space.shape))
+        self._has_rested = False  # the policy's latest action was not finite
         self._actor: PolicyActor | None = None
         if policy:
             explorer = None if self.scored else Explorer(1, policy.head, np.random.default_rng(), config.train)
             self._actor = PolicyActor(policy, [index], explorer)
 
     @_while_open
-    def act(self, observation: Any) -> Any:
-        """Return the action for this observation: finite, and within the bounds. In a demonstration it is zero."""
+    def act(self, observation: Any, base: Any = None) -> Any:
+        """Return the action for this observation: finite, and within the bounds. In a demonstration it is zero.
+
+        With `policy.base: given`, pass the base's action for this observation as `base`.
+        """
         if self._steps == self.max_steps:
             raise ValueError(f"task '{self.task}' has max_steps: {self.max_steps}, so this episode has to end")
         arrays = self._checked(observation)
-        action = self._choose_action(arrays)
+        require_base_if_given(base, self._base_setting)
+        action, base_action = self._choose_action(arrays, None if base is None else self._tree.checked(base))
         if self._latest:
             self._spool.append(*episode_file.encode_row(*self._latest))
-        self._latest, self._steps = (arrays, action, self._actor is None), self._steps + 1
+        self._latest, self._steps = _Step(arrays, action, self._actor is None, base_action), self._steps + 1
         self.assignment.steps, self.assignment.used_at = self._steps, time.monotonic()
-        return action if self._space.choices else action.copy()
+        return self._tree.unflatten(action.reshape(-1))
 
     @_while_open
     def correct(self, action: Any) -> Any:
         """Say what is executed instead of the latest action. Return it, within the bounds."""
-        values, choices = np.asarray(action, float), self._space.choices
         if self._latest is None:
             raise ValueError("correct() replaces the latest action, so call act() first")
-        if (
-            values.shape != self._space.shape
-            or not np.isfinite(values).all()
-            or (choices and values not in range(choices))
-        ):
-            wanted = f"a whole number below {choices}" if choices else f"finite, and of shape {self._space.shape}"
-            raise ValueError(f"a correction must be {wanted}, not {action!r}")
-        self._latest = self._latest[0], self._within_bounds(values), True
-        return self._within_bounds(values)
+        try:
+            own_action = self._tree.unflatten(self._tree.checked(action))
+        except ValueError as error:
+            raise ValueError(f"a correction must be an action of task '{self.task}': {error}") from None
+        self._latest = self._latest._replace(action=self._tree.flatten(own_action), is_corrected=True)
+        return own_action
 
     @_while_open
     def reward(self, reward: float, step: int = -1) -> None:
@@ -151,7 +161,7 @@ class LiveEpisode:
         if (rewards := self._rewards) is None:
             rewards = np.append(np.zeros(self._steps - 1), float(bool(success)))
         self._spool.append(*episode_file.encode_row(*self._latest))
-        self._spool.append(*episode_file.encode_row(last, np.zeros(self._space.shape), False))
+        self._spool.append(*episode_file.encode_row(last, 0 * self._tree.low, False, self._latest.base_action))
         self._close(rewards[: self._steps], terminated, success, info, cut)
 
     def _close(
@@ -164,7 +174,7 @@ class LiveEpisode:
             purpose="score" if self.scored else "training" if policy else "demonstration",
             version=self.version,
             columns=self._columns,
-            action_shape=self._space.shape,
+            action_shape=self._tree.flat_shape,
             rewards=rewards.tobytes(),
             terminated=terminated,
             success=success,
@@ -172,6 +182,7 @@ class LiveEpisode:
             # Hashed now, from the weights that acted. An echo of the trainer's digest would prove nothing.
             claim=replace(claim, digest=policy.digest) if claim and policy else None,
             info=json.dumps(info),
+            has_base=bool(self._latest and self._latest.base_action is not None),
         )
         self._spool.append(episode_file.encode_end(trailer, self._spool.checksum))
         self.over, self._latest = True, None
@@ -180,15 +191,19 @@ class LiveEpisode:
         finally:  # also if Ctrl-C comes while the disk is busy
             self._hand_in(self.assignment, self._spool)
 
-    def _choose_action(self, arrays: list[np.ndarray]) -> Any:
-        """Return the policy's action. Without a policy, or if it gives no finite action, return the resting one."""
-        if self._actor is None:
-            return self._resting_action
+    def _choose_action(self, arrays: list[np.ndarray], given_base: Any) -> tuple[np.ndarray, Any]:
+        """Return the policy's flat action, and the base's. Without a finite action, return the resting one."""
+        if (actor := self._actor) is None:
+            return self._tree.resting_action, given_base
+        if self._latest and (self._latest.is_corrected or self._has_rested):
+            actor.correct(0, [self._latest.action])
+        actor.given_base = [given_base]
         batch_of_one = {name: array[None] for name, array in zip(self._names, arrays, strict=True)}
-        action = self._actor.act(batch_of_one.get("", batch_of_one))[0]
-        if math.isnan(np.vdot(self._actor.decisions, self._actor.decisions)):
-            return self._resting_action
-        return int(action) if self._space.choices else action
+        action = actor.act(batch_of_one.get("", batch_of_one))[0]
+        if self._base_setting and given_base is None:
+            given_base = actor.formats[0].to_actions(actor.features[:, actor.policy.spec.layout.base])[0]
+        self._has_rested = math.isnan(np.vdot(actor.decisions, actor.decisions))
+        return self._tree.resting_action if self._has_rested else action, given_base
 
     def _checked(self, observation: Any) -> list[np.ndarray]:
         """Return a copy of each of the observation's arrays, in its declared dtype."""
@@ -204,12 +219,6 @@ class LiveEpisode:
                 raise ValueError(f"{_describe(name)} has shape {array.shape}, and task '{self.task}' declares {shape}")
             arrays.append(array)
         return arrays
-
-    def _within_bounds(self, action: Any) -> Any:
-        space = self._space
-        if space.choices:
-            return int(action)
-        return np.clip(np.ravel(action), space.low, space.high).astype(space.dtype).reshape(space.shape)
 
 
 def _describe(key: str) -> str:

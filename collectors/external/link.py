@@ -14,6 +14,7 @@ from msgspec.structs import replace
 from collectors.external.dispatcher import Dispatcher
 from mtsac.acting.policy import Policy
 from mtsac.errors import InputError, suggest
+from mtsac.policy_files import load_version
 from mtsac.records.snapshot import Snapshot
 from mtsac.settings.schema import Config
 from mtsac.wire.client import Client
@@ -185,11 +186,20 @@ class Link(threading.Thread):
             if len(download.content) == reply.weights.size:
                 snapshot = replace(download.snapshot, tensors=safetensors.numpy.load(bytes(download.content)))
                 # Build a new policy, because running episodes must keep their weights.
-                self._set_policy(weights_id(snapshot), Policy(snapshot, self.config.network), download.job)
+                self._set_policy(weights_id(snapshot), self._build_policy(snapshot), download.job)
             return
         self._download = None
         if reply.weights_id and (policy := dict(self._policies.values()).get(reply.weights_id)):
             self._set_policy(reply.weights_id, policy, reply.job)
+
+    def _build_policy(self, snapshot: Snapshot) -> Policy:
+        """Build a policy. All versions share one base, which may be slow to load."""
+        earlier = next(
+            (policy for _, policy in self._policies.values() if policy.spec_json == snapshot.spec_json), None
+        )
+        if earlier:
+            return Policy(snapshot, self.config.network, earlier.controllers)
+        return load_version(None, snapshot, self.config, self._client.folder)
 
     def _set_policy(self, name: str, policy: Policy, job: Evaluate | None) -> None:
         self._policies[job is not None] = (name, policy)

@@ -16,7 +16,9 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 from numpy.typing import NDArray
 
+from mtsac.acting.controllers import Ask, Question
 from mtsac.acting.exploration import Explorer
+from mtsac.acting.memory import Memory
 from mtsac.spaces import trees
 from mtsac.spaces.actions import ActionFormat
 from mtsac.spaces.reader import FeatureReader
@@ -36,7 +38,7 @@ class Actor:
         self.repeat = repeat
         self.steps = np.zeros(slots, int)  # that each slot's episode has taken
         self.decides_at = np.zeros(slots, int)  # the step at which each slot's held action runs out
-        self.actions: Any = None  # a batch, or a list where the slots' tasks have unlike actions
+        self.actions: Any = None  # flat: a batch, or a list where the slots' tasks have unlike actions
 
     def act(self, observations: Any, starts: Mask | None = None) -> Any:
         """Return each slot's action for one simulator step. `starts` marks the first observations of episodes."""
@@ -52,21 +54,27 @@ class Actor:
         """Begin new episodes in these slots."""
         self.steps[which] = self.decides_at[which] = 0
 
-    def observe(self, observations: Any, which: Mask) -> None:
-        """Take the observations on which these slots make their next decisions. There is one for every slot."""
+    def observe(self, observations: Any, which: Mask, are_last: Mask | None = None) -> None:
+        """Take the observations on which these slots make their next decisions. There is one for every slot.
+
+        `are_last` marks the observations that end an episode, and on which nothing will be decided.
+        """
         if (slots := _slots_of(which)) is not None:
-            self._observe(observations, slots)
+            self._observe(observations, slots, are_last)
 
     def decide(self, which: Mask) -> None:
         """Choose new `actions` in those of these slots whose held action has run out."""
         if (due := _slots_of(which & (self.steps >= self.decides_at))) is not None:
             self._decide(due)
 
+    def correct(self, slot: int, actions: Any) -> None:
+        """Take note of the flat actions that were executed in a slot's latest steps, in place of the actor's."""
+
     def find_broken(self) -> Mask | None:
         """Return the slots whose latest observation or action is not finite. None is a quick way to say "no slot"."""
         raise NotImplementedError
 
-    def _observe(self, observations: Any, slots: Slots) -> None:
+    def _observe(self, observations: Any, slots: Slots, are_last: Mask | None = None) -> None:
         raise NotImplementedError
 
     def _decide(self, slots: Slots) -> None:
@@ -81,6 +89,7 @@ class PolicyActor(Actor):
     """Acts as a policy does: on its mean action, or as the `explorer` says.
 
     With `for_replay`, `features` has all observation keys, and not just those that the policy sees.
+    Where the policy's base is `given`, the caller sets `given_base` to the base's flat action for each slot.
     `features`, `decisions` and `tasks` are replaced and never written to, so a caller may keep them without a copy.
     """
 
@@ -96,6 +105,15 @@ class PolicyActor(Actor):
         readers = (spec.reader(task, not for_replay) for task in range(len(spec.task_names)))
         width = max(reader.width * reader.uses_previous for reader in readers)
         self._previous = np.zeros((len(tasks), width))  # the numbers at each slot's last decision, if features use them
+        self._slots = np.arange(len(tasks))
+        self._memory = Memory(spec, len(tasks)) if spec.layout.has_controller or spec.acting.history > 1 else None
+        self.given_base: Any = None
+        self._askers: list[tuple[slice, Ask]] = []  # for each controller: its columns in the features, and its function
+        if spec.base:
+            base = policy.controllers.base
+            self._askers.append((spec.layout.base, base.open(len(tasks)) if base else self._ask_the_caller))
+        if for_replay and policy.controllers.teacher:
+            self._askers.append((spec.layout.teacher, policy.controllers.teacher.open(len(tasks))))
         self.assign(tasks)
 
     def assign(self, tasks: Sequence[int]) -> None:
@@ -104,14 +122,18 @@ class PolicyActor(Actor):
         self._readers: list[FeatureReader] = [spec.reader(task, only_actor=not self._for_replay) for task in tasks]
         self.formats: list[ActionFormat] = [spec.action_format(task) for task in tasks]
         # Tasks with the same spaces share these objects, and their slots are then handled in one go.
-        self._one_reader = len(set(self._readers)) == 1
         self._one_format = len(set(self.formats)) == 1
+        self._one_reader = len(set(self._readers)) == 1 and (self._one_format or not self._askers)
         self._only_task = tasks[0] if len(tasks) > 1 and len(set(tasks)) == 1 else None
 
     def restart(self, which: Mask) -> None:
         super().restart(which)
         if self.explorer:
             self.explorer.restart(np.flatnonzero(which), self.tasks[which])
+
+    def correct(self, slot: int, actions: Any) -> None:
+        if self._memory:
+            self._memory.correct(slot, self.formats[slot].to_decisions(np.asarray(actions)))
 
     def find_broken(self) -> Mask | None:
         numbers, decisions = np.isfinite(self.features[:, : self._number_size]), np.isfinite(self.decisions)
@@ -121,15 +143,47 @@ class PolicyActor(Actor):
         has_decided = self.decides_at > 0
         return np.asarray(~numbers.all(1) | (has_decided & ~decisions.all(1)))
 
-    def _observe(self, observations: Any, slots: Slots) -> None:
+    def _observe(self, observations: Any, slots: Slots, are_last: Mask | None = None) -> None:
         if self._one_reader:
-            features = self._read(self._readers[0], trees.take_slots(observations, slots), slots)
+            features = self._take_in(self._readers[0], trees.take_slots(observations, slots), slots, are_last)
         else:
-            each_slot = np.arange(len(self.tasks))[slots, None]
             features = np.concatenate(
-                [self._read(self._readers[slot[0]], trees.take_slots(observations, slot), slot) for slot in each_slot]
+                [
+                    self._take_in(self._readers[slot[0]], trees.take_slots(observations, slot), slot, are_last)
+                    for slot in self._slots[slots, None]
+                ]
             )
         self.features = _with_rows(self.features, slots, features)
+
+    def _take_in(
+        self, reader: FeatureReader, observations: Any, slots: Slots, are_last: Mask | None
+    ) -> NDArray[np.float32]:
+        """Return the features of slots that have the same spaces, with the controllers' decisions. Remember them."""
+        features = self._read(reader, observations, slots)
+        if self._memory is None:
+            return features
+        indices, is_first = self._slots[slots], self.decides_at[slots] == 0
+        executed = self._memory.take_executed(self.decisions[slots], indices, self.repeat)
+        if self._askers:
+            action_format = self.formats[indices[0]]
+            # A last observation keeps the controllers' decisions from the one before, so that they are not asked.
+            rows = _ALL if are_last is None else _slots_of(~are_last[slots])
+            for columns, ask in self._askers:
+                features[:, columns] = self.features[slots, columns]
+                if rows is not None:
+                    asked, actions = indices[rows], action_format.to_actions(np.nan_to_num(executed[rows]))
+                    question = Question(
+                        asked, self.tasks[asked], trees.take_slots(observations, rows), is_first[rows], actions
+                    )
+                    features[rows, columns] = action_format.to_decisions(ask(question))
+        self._memory.add(slots, features, executed, is_first)
+        return features
+
+    def _ask_the_caller(self, question: Question) -> NDArray[Any]:
+        return np.array([self.given_base[slot] for slot in question.slots])
+
+    def _inputs(self, slots: Slots) -> NDArray[np.float32]:
+        return self._memory.inputs(slots) if self._memory else self.features[slots]
 
     def _read(self, reader: FeatureReader, observations: Any, slots: Slots) -> NDArray[np.float32]:
         parsed = reader.parse(observations)
@@ -144,11 +198,11 @@ class PolicyActor(Actor):
         policy = self.policy
         tasks = self.tasks[slots].tolist() if self._only_task is None else self._only_task
         if self.explorer:
-            decisions = self.explorer.decide(policy, self.features[slots], tasks, slots, self.steps[slots])
+            decisions = self.explorer.decide(policy, self._inputs(slots), tasks, slots, self.steps[slots])
         elif self._only_task is None:
-            decisions = policy.head.greedy(policy.outputs(self.features[slots], tasks))
+            decisions = policy.head.greedy(policy.outputs(self._inputs(slots), tasks))
         else:  # a product's rounding depends on its shape, and a score must not depend on which slots still run
-            decisions = policy.head.greedy(policy.outputs(self.features, tasks))[slots]
+            decisions = policy.head.greedy(policy.outputs(self._inputs(_ALL), tasks))[slots]
         self.decisions = _with_rows(self.decisions, slots, decisions)
         if self._one_format:
             self.actions = self.formats[0].to_actions(self.decisions)
@@ -174,7 +228,7 @@ class ScriptedActor(Actor):
         is_finite = _finite_slots(self._observations)
         return ~(is_finite if self.actions is None else is_finite & _finite_slots(self.actions))
 
-    def _observe(self, observations: Any, slots: Slots) -> None:
+    def _observe(self, observations: Any, slots: Slots, are_last: Mask | None = None) -> None:
         self._observations = observations
 
     def _choose(self, slots: Slots) -> None:

@@ -1,24 +1,21 @@
 """Action heads turn the actor network's outputs into decisions.
 
-A decision has `size` numbers: an action that runs from -1 to 1, or the probability of each discrete action. Workers
-run a head on numpy arrays, and the learner runs the same code on torch tensors.
+A decision has `size` numbers: the probability of each option of each choice, and then the continuous dimensions, which
+run from -1 to 1. Workers run a head on numpy arrays, and the learner runs the same code on torch tensors.
 """
 
+import itertools
 import math
-import sys
-from typing import Any
+from collections.abc import Iterable, Sequence
 
 import numpy as np
 
 from mtsac.records.spec import PolicySpec
+from mtsac.spaces.history import Array, library_of
 
 MIN_LOG_STD, MAX_LOG_STD = -5.0, 2.0
 _LOG_ROOT_TAU = math.log(2 * math.pi) / 2
-Array = Any
-
-
-def library_of(array: Array) -> Any:
-    return np if isinstance(array, np.ndarray) else sys.modules["torch"]
+_BASE_LOGIT = 4.0  # is added to the option that the base has chosen, so that an untrained policy keeps to it
 
 
 class TanhGaussian:
@@ -136,6 +133,136 @@ class Categorical(Deterministic):
         return -decisions * outputs.log_softmax(-1)
 
 
+class SampledChoice(Categorical):
+    """One choice of a mixed action. The learner samples an option, since a critic takes the whole action as input."""
+
+    def sample(self, outputs: Array, normal: Array) -> tuple[Array, Array]:
+        """Return a one-hot option that has the gradient of the probabilities. `Nets.q` makes that gradient exact."""
+        probs, entropy_terms = super().sample(outputs, normal)
+        uniform = ((1 + (normal / math.sqrt(2)).erf()) / 2).clamp(1e-7, 1 - 1e-7)
+        return self.greedy(outputs.detach() - (-uniform.log()).log()) + (probs - probs.detach()), entropy_terms
+
+
+class Mixed(TanhGaussian):
+    """The head of actions that have choices among their parts: one head for each choice, and then the continuous."""
+
+    def __init__(self, option_counts: Sequence[int], continuous: TanhGaussian) -> None:
+        super().__init__(sum(option_counts) + continuous.size)
+        self._heads = [*map(SampledChoice, option_counts), *[continuous] * bool(continuous.size)]
+        starts = list(itertools.accumulate(option_counts, initial=0))
+        # Each head's columns, in the outputs and in a decision alike. The continuous head has all that are left.
+        self._columns = list(map(slice, starts, [*starts[1:], None]))[: len(self._heads)]
+
+    @property
+    def outputs(self) -> int:
+        return sum(head.outputs for head in self._heads)
+
+    def distribution(self, outputs: Array) -> tuple[Array, Array]:
+        return self._heads[-1].distribution(outputs[..., self._columns[-1]])
+
+    def greedy(self, outputs: Array) -> Array:
+        return _joined(self._each("greedy", outputs))
+
+    def noise(self, rng: np.random.Generator, *rows: int) -> np.ndarray:
+        return np.concatenate([head.noise(rng, *rows) for head in self._heads], axis=-1)
+
+    def explore(self, outputs: np.ndarray, noise: np.ndarray) -> Array:
+        return _joined(self._each("explore", outputs, noise))
+
+    def at_random(self, noise: np.ndarray) -> Array:
+        return _joined(self._each("at_random", noise))
+
+    def sample(self, outputs: Array, normal: Array) -> tuple[Array, Array]:
+        decisions, log_probs = zip(*self._each("sample", outputs, normal), strict=True)
+        return _joined(decisions), _joined(log_probs)
+
+    def log_prob_and_entropy(self, outputs: Array, decisions: Array) -> tuple[Array, Array]:
+        log_probs, entropies = zip(*self._each("log_prob_and_entropy", outputs, decisions), strict=True)
+        return _joined(log_probs), _joined(entropies)
+
+    def imitation_loss(self, outputs: Array, decisions: Array) -> Array:
+        return _joined(self._each("imitation_loss", outputs, decisions))
+
+    def _each(self, method: str, *arrays: Array) -> list[Array]:
+        """Call a method of each head, on that head's columns of the arrays."""
+        pairs = zip(self._heads, self._columns, strict=True)
+        return [getattr(head, method)(*(array[..., columns] for array in arrays)) for head, columns in pairs]
+
+
+class Residual(TanhGaussian):
+    """The head of a policy with a base. Its decisions are the combined ones, which the task executes.
+
+    The `inner` head gives the *residual*: a change to each continuous dimension, as a share of the bound. A choice has
+    no size to bound, so the base's option gets a higher logit instead. The outputs that this head takes come from
+    `with_base`, and have the base's decision and the bound's share after the network's own outputs.
+    """
+
+    def __init__(self, inner: TanhGaussian, options: int, bound: float) -> None:
+        super().__init__(inner.size)
+        self._inner, self._options, self._bound = inner, options, bound
+
+    @property
+    def outputs(self) -> int:
+        return self._inner.outputs
+
+    def distribution(self, outputs: Array) -> tuple[Array, Array]:
+        return self._inner.distribution(self._own(outputs))
+
+    def greedy(self, outputs: Array) -> Array:
+        return self._combine(self._inner.greedy(self._own(outputs)), outputs)
+
+    def noise(self, rng: np.random.Generator, *rows: int) -> np.ndarray:
+        return self._inner.noise(rng, *rows)
+
+    def explore(self, outputs: np.ndarray, noise: np.ndarray) -> Array:
+        return self._combine(self._inner.explore(self._own(outputs), noise), outputs)
+
+    def sample(self, outputs: Array, normal: Array) -> tuple[Array, Array]:
+        residual, log_probs = self._inner.sample(self._own(outputs), normal)
+        return self._combine(residual, outputs), log_probs
+
+    def imitation_loss(self, outputs: Array, decisions: Array) -> Array:
+        options = self._options
+        errors = (self.greedy(outputs) - decisions).square()[..., options:]
+        return _joined([self._inner.imitation_loss(self._own(outputs), decisions)[..., :options], errors])
+
+    def departure(self, outputs: Array) -> Array:
+        """Return how far each dimension is from the base: the residual's square, or the chance of another option."""
+        base = outputs[..., self.outputs : -1]
+        no_residual = _joined([base[..., : self._options], 0 * base[..., self._options :]])
+        losses = self._inner.imitation_loss(self._own(outputs), no_residual)
+        return _joined([1 - (-losses[..., : self._options]).exp(), losses[..., self._options :]])
+
+    def _own(self, outputs: Array) -> Array:
+        """Return the inner head's outputs. While the share is 0, no other option than the base's can be chosen."""
+        if not (options := self._options):
+            return outputs[..., : self.outputs]
+        base, share = outputs[..., self.outputs : self.outputs + options], outputs[..., -1:]
+        logits = outputs[..., :options] + base * _BASE_LOGIT / share.clip(0.02, 1)
+        return _joined([logits, outputs[..., options : self.outputs]])
+
+    def _combine(self, residual: Array, outputs: Array) -> Array:
+        options = self._options
+        base, share = outputs[..., self.outputs + options : -1], outputs[..., -1:]
+        continuous = (base + self._bound * share * residual[..., options:]).clip(-1, 1)
+        return _joined([residual[..., :options], continuous]) if options else continuous
+
+
+def with_base(outputs: Array, inputs: Array, share: Array, spec: PolicySpec) -> Array:
+    """Add what a `Residual` head needs to the actor network's outputs. `share` is the tensor `residual_share`."""
+    base = inputs[:, spec.inputs.base]
+    return _joined([outputs, base, 0 * base[:, :1] + share])
+
+
 def head_of(spec: PolicySpec) -> TanhGaussian:
     kinds = {"tanh_gaussian": TanhGaussian, "deterministic": Deterministic, "gaussian": Gaussian}
-    return (Categorical if spec.spaces.choices else kinds[spec.head])(spec.action_size)
+    option_counts = spec.spaces.option_counts
+    head = kinds[spec.head](spec.action_size - sum(option_counts))
+    if option_counts:
+        head = Categorical(spec.action_size) if spec.spaces.choices else Mixed(option_counts, head)
+    return Residual(head, sum(option_counts), spec.acting.residual) if spec.base else head
+
+
+def _joined(arrays: Iterable[Array]) -> Array:
+    pieces = list(arrays)
+    return library_of(pieces[0]).concatenate(pieces, axis=-1)

@@ -2,16 +2,49 @@
 
 import numpy as np
 
+from mtsac.networks.patches import PatchPlan
 from mtsac.records.snapshot import Tensors
 from mtsac.records.spec import PolicySpec
+from mtsac.spaces.layout import Field
 
 
 def actor(tensors: Tensors, spec: PolicySpec) -> "Perceptron | None":
     """Return the snapshot's actor network, or None if only torch can run it."""
     network = spec.network
-    if network.family not in ("mlp", "multihead") or any(field.image_format for field in spec.layout.actor):
+    if network.family not in ("mlp", "multihead"):
+        return None
+    if network.encoder != "conv" and any(field.image_format for field in spec.inputs.actor):
         return None
     return Perceptron(tensors, network.kwargs.get("layer_norm", network.layer_norm))
+
+
+def image_encoders(tensors: Tensors, spec: PolicySpec) -> list["ImageEncoder"]:
+    """Return the default encoder of each image that the actor sees."""
+    images = [field for field in spec.inputs.actor if field.image_format]
+    return [ImageEncoder(tensors, f"encoder.towers.{index}.layers.", field) for index, field in enumerate(images)]
+
+
+class ImageEncoder:
+    """One tower of `networks/encoder.py`, on views of a snapshot's tensors."""
+
+    def __init__(self, tensors: Tensors, prefix: str, field: Field) -> None:
+        assert field.image_format
+        height, width, self._channels = field.image_format.shape
+        plan = PatchPlan.of(height, width)
+        y, x = plan.line_starts()
+        starts = y.clip(max=height - 1) * width + x.clip(max=width - plan.patch)
+        self._pixel_order, self._columns = (starts[:, None] + np.arange(plan.patch)).ravel(), field.columns
+        layers = range(plan.halvings + 2)
+        self._layers = [(tensors[f"{prefix}{index}.weight"], tensors[f"{prefix}{index}.bias"]) for index in layers]
+
+    def __call__(self, inputs: np.ndarray) -> np.ndarray:
+        x = inputs[:, self._columns].reshape(len(inputs), -1, self._channels).take(self._pixel_order, axis=1)
+        x -= 0.5
+        for index, (weight, bias) in enumerate(self._layers):
+            x = (np.maximum(x, 0) if index else x).reshape(-1, weight.shape[1]) @ weight.T + bias
+        x -= x.mean(1, keepdims=True)
+        embeddings: np.ndarray = np.tanh(x / np.sqrt(np.square(x).mean(1, keepdims=True) + 1e-5))
+        return embeddings
 
 
 class Perceptron:

@@ -29,17 +29,23 @@ def standardised(features: Tensor, mean: Tensor, scale: Tensor) -> Tensor:
 def features_of(spec: PolicySpec, fields: Sequence[Field]) -> Callable[[Observed, Observed, Tensor], Tensor]:
     """Return a function from observations, those at the decision before, and tasks, to features.
 
-    Only the observation keys of `fields` need be given. The other features are zero.
+    Only the observation keys of `fields` need be given. All other features are zero, including a controller's.
     """
-    if not spec.layout.by_keys:
-        whole: Any = _field_reader(spec, Field(WHOLE, spec.spaces.observation_shape, spec.feature_size))
-        return whole  # type: ignore[no-any-return]
-    readers = {field.name: _field_reader(spec, field) for field in fields}
+    layout = spec.layout
+    if not layout.by_keys:
+        fields = [Field(WHOLE, spec.spaces.observation_shape, layout.base.start)]
+    readers = {field: _field_reader(spec, field) for field in fields}
 
     def features(observation: Any, previous: Any, task: Tensor) -> Tensor:
-        read = {name: reader(observation[name], previous.get(name), task) for name, reader in readers.items()}
-        unseen = task.new_zeros(task.shape[0], 1, dtype=torch.float32)
-        return torch.cat([read.get(field.name, unseen.expand(-1, field.size)) for field in spec.layout.fields], 1)
+        if not layout.by_keys:
+            observation, previous = {WHOLE: observation}, {WHOLE: previous}
+        zero, pieces, end = task.new_zeros(task.shape[0], 1, dtype=torch.float32), [], 0
+        for field, reader in readers.items():
+            pieces += [zero.expand(-1, field.start - end)] * (field.start > end)
+            pieces.append(reader(observation[field.name], previous.get(field.name), task))
+            end = field.columns.stop
+        pieces += [zero.expand(-1, layout.size - end)] * (layout.size > end)
+        return torch.cat(pieces, 1) if len(pieces) > 1 else pieces[0]
 
     return features
 

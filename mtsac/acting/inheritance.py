@@ -71,7 +71,13 @@ def _outline(spec: PolicySpec, by_keys: bool) -> dict[str, object]:
     network = withhold(spec.network).canonical
     settings = {f"network.{key}": value for key, value in msgspec.structs.asdict(network).items()}
     settings |= {f"policy.{key}": value for key, value in msgspec.structs.asdict(spec.acting).items()}
-    unused = ["policy.sees", "policy.image_size", *["network.critic_"] * (not spec.value_head)]
+    unused = [
+        "policy.sees",
+        "policy.image_size",
+        "policy.base",
+        "policy.residual",
+        *["network.critic_"] * (not spec.value_head),
+    ]
     unused += [
         "network.encoder_kwargs",
         *["network.encoder"] * (not any(field.image_format for field in spec.layout.actor)),
@@ -80,6 +86,9 @@ def _outline(spec: PolicySpec, by_keys: bool) -> dict[str, object]:
     return {
         "the algorithm's head": spec.head,
         "the observation shape": list(seen.items()) if by_keys else spec.spaces.observation_shape,
+        "the base policy": spec.base and spec.base.describe(),
+        "the options of the action's choices": spec.spaces.option_counts,
+        "the action's parts": [part.name for part in spec.spaces.action_tree.parts],
         "the actor's output size": head_of(spec).outputs,
         **{key: None if key.startswith(tuple(unused)) else value for key, value in settings.items()},
     }

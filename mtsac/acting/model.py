@@ -4,12 +4,12 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from mtsac.acting.heads import head_of
+from mtsac.acting.heads import head_of, with_base
 from mtsac.acting.in_torch import standardised
 from mtsac.networks.building import Blueprint, build_all, plain_torch, with_auxiliary_loss
 from mtsac.networks.views import View
 from mtsac.records.snapshot import Tensors, copy_into
-from mtsac.records.spec import PolicySpec
+from mtsac.records.spec import RESIDUAL_SHARE, PolicySpec
 
 
 def action_mask(spec: PolicySpec) -> Tensor | None:
@@ -48,12 +48,18 @@ class Model(nn.Module):
             planned, build_all([blueprint.build for blueprint in planned.values()], seed), strict=True
         ):
             self.add_module(name, network)
-        shape = len(spec.task_names), spec.layout.actor_number_size
+        shape = len(spec.task_names), spec.inputs.actor_number_size
         self.register_buffer("task_mean", torch.zeros(shape, dtype=torch.float32))
         self.register_buffer("task_scale", torch.ones(shape, dtype=torch.float32))
+        if spec.base:
+            self.register_buffer(RESIDUAL_SHARE, torch.zeros(1, dtype=torch.float32))
 
     def forward(self, features: Tensor, task: Tensor) -> Tensor:
-        return self.call("actor", features, task)[0]
+        """Return what the action head takes."""
+        outputs = self.call("actor", features, task)[0]
+        if self.spec.base:
+            outputs = with_base(outputs, features, self.get_buffer(RESIDUAL_SHARE), self.spec)
+        return outputs
 
     def call(self, name: str, features: Tensor, task: Tensor) -> tuple[Tensor, Tensor | None]:
         """Return a network's outputs and its auxiliary loss, from features that are not yet standardised."""

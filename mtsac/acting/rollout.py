@@ -71,6 +71,8 @@ class Rollout:
         ended = transition.ended | (self.success > 0) if self._stop_at_success else transition.ended
         stops = stepped & (ended | (steps >= self.max_steps))
 
+        for slot, executed in transition.corrections.items():
+            actor.correct(slot, executed)
         stepped, taken = self._follow_up(transition, stepped, steps >= actor.decides_at, stops, most_steps)
         np.copyto(actor.steps, steps, where=stepped)
         for paid in transition.rewards:  # one by one, so that a score equals that of a user's own loop to the bit
@@ -153,7 +155,7 @@ class TrainingRollout(Rollout):
         is_out_of_budget = transition.counts @ stepped >= most_steps
         ends_decision = stepped if is_out_of_budget else stepped & (is_due | stops)
         blind = transition.blind
-        actor.observe(self.envs.observations, ends_decision if blind is None else ends_decision & ~blind)
+        actor.observe(self.envs.observations, ends_decision if blind is None else ends_decision & ~blind, stops)
         stepped = self._void_where(stepped, actor.find_broken())
 
         decisions, expert = actor.decisions, self._nobody

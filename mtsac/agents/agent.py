@@ -7,7 +7,7 @@ from mtsac.agents.round import Round
 from mtsac.engine.plug_in import PlugIn, optional
 from mtsac.records.spec import Head
 from mtsac.replay.batches import Batch
-from mtsac.spaces.layout import ObservationLayout
+from mtsac.spaces.history import InputLayout
 
 __all__ = ["Agent", "Trained"]  # a subclass needs both
 
@@ -22,7 +22,7 @@ class Agent(PlugIn):
     features: int  # the width of `batch.features`
     actions: int  # the width of `batch.action`
     seen: dict[str, int]  # the widths of `nets.seen_by("actor", ...)` and of `nets.seen_by("critics", ...)`
-    layout: ObservationLayout
+    layout: InputLayout
     # This is set after `__init__`: an instance of `losses`, or of the subclass that `sac.objective` names.
     objective: Any
 

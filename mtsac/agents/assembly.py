@@ -56,10 +56,10 @@ class Assembly(NetworkSet):
 
     def _make_plug_ins(self, config: Config) -> None:
         sac, spec = self.settings, self.spec
-        sizes = {"features": spec.feature_size, "actions": spec.action_size}
+        sizes = {"features": spec.inputs.size, "actions": spec.action_size}
         seen = {name: view.blueprint.inputs for name, view in self.views.items()}
         self.agent = self._make_plug_in(
-            "algorithm", Agent, config.algorithm, config.algorithm_kwargs, seen=seen, layout=spec.layout, **sizes
+            "algorithm", Agent, config.algorithm, config.algorithm_kwargs, seen=seen, layout=spec.inputs, **sizes
         )
         # `sac.objective: sac` stands for the algorithm's own losses.
         objective_name = None if sac.objective == "sac" else sac.objective

@@ -8,15 +8,17 @@ from collections.abc import Mapping, Sequence
 from typing import Any, Protocol, runtime_checkable
 
 import numpy as np
+from msgspec.structs import replace
 
-from mtsac.acting.teacher import Teacher
 from mtsac.errors import InputError
 from mtsac.extensions import plugins
 from mtsac.machine import usable_memory
+from mtsac.records.controller_id import ControllerId
 from mtsac.records.experience import Trajectories
 from mtsac.records.snapshot import Tensors
 from mtsac.records.spec import PolicySpec
 from mtsac.replay import rows
+from mtsac.replay.teacher import Teacher
 from mtsac.settings import keys
 from mtsac.settings.schema import Config
 from mtsac.spaces.task_spaces import Spaces
@@ -118,27 +120,30 @@ def make_learner(config: Config, spec: PolicySpec, reserved_keys: frozenset[str]
     return learner_class(config, spec, reserved_keys)
 
 
-def policy_spec(config: Config, spaces: Spaces) -> PolicySpec:
+def policy_spec(
+    config: Config, spaces: Spaces, base: ControllerId | None = None, teacher: ControllerId | None = None
+) -> PolicySpec:
     """Describe the policy that this config trains. Raise `InputError` if its algorithm cannot use these spaces."""
     head: Any = plugins.declared(config.algorithm, "head", "tanh_gaussian") if config.off_policy else "gaussian"
     names = config.task_names
     stand_ins = {
         task.name: task.acts_as for task in config.tasks if task.acts_as in names and task.acts_as != task.name
     }
+    acting = replace(config.policy, base=base.name) if base else config.policy  # a spec holds no path
     spec = PolicySpec(
-        spaces, config.policy, config.network, head, not config.off_policy,
-        critics_see=config.sac.critics_see, stand_ins=stand_ins,
+        spaces, acting, config.network, head, not config.off_policy,
+        critics_see=config.sac.critics_see, stand_ins=stand_ins, base=base, teacher=teacher,
     )  # fmt: skip
     for name, stand_in in stand_ins.items():
         if not spaces.of(names.index(name)).fit(spaces.of(names.index(stand_in))):
             raise InputError(f"task '{name}' cannot act as '{stand_in}': their observations or actions differ.")
-    if not spec.layout.size:
+    if not any(field.size for field in spec.layout.fields):
         raise InputError("the tasks' observations are empty.")
     if not config.off_policy:
         return spec
     if spec.head not in ("tanh_gaussian", "deterministic"):
         raise InputError(f"the head of '{config.algorithm}' must be 'tanh_gaussian' or 'deterministic'.")
-    if spaces.choices and spec.head == "deterministic":
+    if spaces.option_counts and spec.head == "deterministic":
         raise InputError(
             f"task '{config.task_names[0]}' has Discrete actions, which {config.algorithm} cannot take. Use sac or a3c."
         )

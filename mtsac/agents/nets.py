@@ -7,11 +7,15 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from mtsac.acting.heads import Residual, with_base
 from mtsac.acting.in_torch import Observed
 from mtsac.agents.network_set import NetworkSet, metric_prefix
 from mtsac.engine.plug_in import State
 from mtsac.extensions import logged_values
+from mtsac.records.spec import RESIDUAL_SHARE
 from mtsac.replay.batches import Batch, standardised
+
+_MOST_TRIED_OPTIONS = 6  # of a mixed action's choices, for each row of the actor's batch
 
 
 class Noise:
@@ -100,8 +104,15 @@ class Nets:
 
     def features(self, observation: Observed, task: Tensor, previous: Observed | None = None) -> Tensor:
         """Turn raw observations into features like `batch.features`. `previous` is from the decision before."""
+        spec = self.network_set.spec
+        if spec.base:
+            raise TypeError("nets.features cannot ask the base policy, whose action the features include")
         features = self.network_set.features(observation, observation if previous is None else previous, task)
-        return standardised(self.inputs, features, task) if self.network_set.spec.acting.normalize else features
+        if not spec.inputs.is_just_features:  # as at an episode's start
+            history = spec.acting.history
+            no_decisions = features.new_zeros(len(features), history - 1, spec.action_size)
+            features = spec.inputs.join(features[:, None].expand(-1, history, -1), no_decisions)
+        return standardised(self.inputs, features, task) if spec.acting.normalize else features
 
     def seen_by(self, name: str, features: Tensor, task: Tensor | None = None) -> Tensor:
         """Return the inputs of "actor" or "critics": the numbers that they see, then their images' embeddings."""
@@ -143,7 +154,8 @@ class Nets:
         sampled = [earlier.log_prob for earlier in self.actor_passes if earlier.features is batch.features]
         log_prob = sampled[0] if sampled else self.act(batch.features)[1]
         entropy = -log_prob.detach()
-        dimensions = 1 if self.is_discrete else self._mask_padding(torch.ones_like(batch.action), batch.task).sum(1)
+        further_options = sum(count - 1 for count in self.network_set.option_counts)  # a choice is one dimension
+        dimensions = self._mask_padding(torch.ones_like(batch.action), batch.task).sum(1) - further_options
         self.row_metrics["entropy"] = entropy / dimensions, batch.task
         return entropy
 
@@ -153,14 +165,14 @@ class Nets:
 
     def label_error(self, batch: Batch) -> Tensor:
         """Return how far the policy is from `batch.label`, for each row."""
-        reusable = [
-            earlier.outputs
-            for earlier in self.actor_passes
-            if earlier.features is batch.features and earlier.outputs.requires_grad
-        ]
-        outputs = reusable[-1] if reusable else self._actor_outputs(batch.features)
-        errors = self.network_set.head.imitation_loss(outputs, batch.label)
+        errors = self.network_set.head.imitation_loss(self._outputs_to_train(batch), batch.label)
         return self._mask_padding(errors, batch.task).sum(1)
+
+    def departure(self, batch: Batch) -> Tensor:
+        """Return how far the policy is from its base, for each row."""
+        head = self.network_set.head
+        assert isinstance(head, Residual)
+        return self._mask_padding(head.departure(self._outputs_to_train(batch)), batch.task).sum(1)
 
     def critics(
         self, features: Tensor, action: Tensor, task: Tensor | None = None, target: bool = False, **mode: bool
@@ -169,7 +181,9 @@ class Nets:
         if self.is_discrete:
             outputs = (action[..., None] * self.critics_by_action(features, task, target, **mode)).sum(2)
         else:
-            inputs = torch.cat([self.seen_by("critics", features, task), self._mask_padding(action, task)], 1)
+            options = sum(self.network_set.option_counts)  # `q` gives the choices their gradient
+            taken = torch.cat([action[:, :options].detach(), action[:, options:]], 1) if options else action
+            inputs = torch.cat([self.seen_by("critics", features, task), self._mask_padding(taken, task)], 1)
             outputs = self.call("critics", inputs, task, target, **mode)
         if not target:
             self.critic_passes.append(CriticPass(features, action, outputs.detach()))
@@ -188,7 +202,10 @@ class Nets:
         """Return the critics' values, [critics, rows]. For Discrete actions, that is the expectation over `action`."""
         if self.is_discrete:  # average the values and not the outputs, since `q_value` need not be linear
             return (action * self.q_by_action(features, task, target, **mode)).sum(2)
-        return self.network_set.q_value(self.critics(features, action, task, target, **mode))
+        q = self.network_set.q_value(self.critics(features, action, task, target, **mode))
+        if self.network_set.option_counts and action.requires_grad:
+            q = q + self._gradient_of_choices(q.detach(), features, action, task, target, **mode)
+        return q
 
     def q_by_action(self, features: Tensor, task: Tensor | None = None, target: bool = False, **mode: bool) -> Tensor:
         """Return the critics' value of each Discrete action: [critics, rows, actions]."""
@@ -239,7 +256,47 @@ class Nets:
         return result.outputs
 
     def _actor_outputs(self, features: Tensor, task: Tensor | None = None, **mode: bool) -> Tensor:
-        return self.call("actor", self.seen_by("actor", features, task), task, **mode)
+        outputs = self.call("actor", self.seen_by("actor", features, task), task, **mode)
+        if (spec := self.network_set.spec).base:
+            outputs = with_base(outputs, features, self.inputs[RESIDUAL_SHARE], spec)
+        return outputs
+
+    def _outputs_to_train(self, batch: Batch) -> Tensor:
+        """Return the actor's outputs on the batch, with their gradient. An earlier forward pass is reused."""
+        reusable = [
+            earlier.outputs
+            for earlier in self.actor_passes
+            if earlier.features is batch.features and earlier.outputs.requires_grad
+        ]
+        return reusable[-1] if reusable else self._actor_outputs(batch.features)
+
+    def _gradient_of_choices(
+        self, q: Tensor, features: Tensor, action: Tensor, task: Tensor | None, target: bool, **mode: bool
+    ) -> Tensor:
+        """Return zeros like `q`, whose gradient is that of the expected value over the options of each choice.
+
+        The critics value the sampled action again with one option changed, for each option. Of many options, an evenly
+        spaced few are tried, from a random start, which keeps the estimate unbiased.
+        """
+        counts, rows = self.network_set.option_counts, len(action)
+        options = sum(counts)
+        tries = min(options, _MOST_TRIED_OPTIONS)
+        start = ((1 + (self.noise.take(rows) / math.sqrt(2)).erf()) / 2 * options).long()
+        tried = (start + torch.arange(tries)[:, None] * options // tries) % options  # [tries, rows]
+        is_tried = tried[..., None] == torch.arange(options)
+        choice_of_option = torch.tensor([choice for choice, count in enumerate(counts) for _ in range(count)])
+        is_changed = choice_of_option[tried][..., None] == choice_of_option
+        with torch.no_grad():
+            changed = torch.where(is_changed, is_tried.float(), action[:, :options])
+            others = torch.cat([self.seen_by("critics", features, task), self._mask_padding(action, task)], 1)
+            first = others.shape[1] - action.shape[1]
+            others = others.expand(tries, -1, -1)
+            inputs = torch.cat([others[..., :first], changed, others[..., first + options :]], 2).flatten(0, 1)
+            tasks = (self.task if task is None else task).repeat(tries)
+            values = self.network_set.q_value(self.call("critics", inputs, tasks, target, **mode))
+        gains = torch.unflatten(values, 1, (tries, rows)) - q[:, None]
+        probability = (is_tried * action[:, :options]).sum(2)  # its value is 0 or 1, with the probability's gradient
+        return (gains * (probability - probability.detach())).sum(1) * (options / tries)
 
     def _mask_padding(self, values: Tensor, task: Tensor | None) -> Tensor:
         """Zero the action dimensions that a row's task does not have, in `values` of shape [rows, actions]."""

@@ -70,6 +70,7 @@ class NetworkSet(ABC):
         self.spec = spec
         self.tasks = len(spec.task_names)
         self.head = head_of(spec)
+        self.option_counts = spec.spaces.option_counts
         self.action_mask = action_mask(spec)
         self.features = features_of(spec, spec.layout.fields)
         self.views = {"actor": views(spec)[0], "critics": View.of(spec, 1, critic=True)}

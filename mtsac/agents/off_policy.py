@@ -11,7 +11,6 @@ import torch
 
 from mtsac.acting.inheritance import grown, inherit_vector
 from mtsac.acting.policy import Policy
-from mtsac.acting.teacher import Teacher
 from mtsac.agents.dry_run import checked_update
 from mtsac.agents.network_set import Weights, fresh_state
 from mtsac.agents.update import Report, Update
@@ -24,8 +23,9 @@ from mtsac.networks.building import plain_torch
 from mtsac.networks.checks import within_memory
 from mtsac.records.experience import Trajectories, Transitions
 from mtsac.records.snapshot import Tensors, take_snapshot
-from mtsac.records.spec import PolicySpec
+from mtsac.records.spec import RESIDUAL_SHARE, PolicySpec
 from mtsac.replay import rebuilding
+from mtsac.replay.teacher import Teacher
 from mtsac.settings.schema import Config
 
 log = logging.getLogger(__name__)
@@ -127,6 +127,8 @@ class OffPolicy:
         agent = self.assembly.agent
         with self._threads.round() as threads, plain_torch(threads), self._own_random_state():
             self._apply_schedule()
+            if self._spec.base:
+                engine.inputs[RESIDUAL_SHARE].fill_(self._residual_share())
             engine.inputs["uniform"].uniform_()
             engine.inputs["normal"].normal_()
             engine.step()
@@ -146,8 +148,10 @@ class OffPolicy:
 
     def tensors(self) -> Tensors:
         self._apply_schedule()
-        actor_inputs = self._spec.layout.actor_number_size
+        actor_inputs = self._spec.inputs.actor_number_size
         tensors = {f"task_{name}": self.engine.inputs[name][:, :actor_inputs].cpu() for name in ("mean", "scale")}
+        if self._spec.base:
+            tensors[RESIDUAL_SHARE] = torch.full((1,), self._residual_share())
         for network in self.assembly.published:
             named = self.assembly.networks[network].flat.named(self.engine.state[f"{network}.weights"].cpu())
             tensors |= {f"{network}.{name}": tensor for name, tensor in named.items()}
@@ -250,6 +254,12 @@ class OffPolicy:
         for key, tensor in fresh_state(self.assembly, name, weights).items():
             self.engine.state[key].copy_(tensor)
 
+    def _residual_share(self) -> float:
+        """Return how much of `policy.residual` the policy may use by now. An inherited policy may use all of it."""
+        if self._config.train.init_from:
+            return 1.0
+        return min(self.updates / max(self._config.sac.residual_updates, 1), 1.0)
+
     def _apply_schedule(self) -> None:
         """Write the latest `schedule` into the update's inputs. This is done once, however many chunks have come in."""
         if self._pending_schedule is None:
@@ -269,11 +279,12 @@ class OffPolicy:
         )
         inputs["progress"].fill_(progress)
         entropy = sac.target_entropy - sac.entropy_decline * progress
-        action_sizes = torch.tensor(self._spec.spaces.action_sizes)
-        # The largest entropy is log 2 for each dimension of a Box, and log n for n discrete choices.
-        inputs["target_entropy"].copy_(
-            action_sizes.log() * math.exp(entropy) / 2 if self._spec.spaces.choices else action_sizes * entropy
-        )
+        # The largest entropy is log 2 for each continuous dimension, and log n for a choice among n options.
+        option_counts = self.assembly.option_counts
+        dimensions = torch.tensor(self._spec.spaces.action_sizes) - sum(option_counts)
+        inputs["target_entropy"].copy_(dimensions * entropy + sum(map(math.log, option_counts)) * math.exp(entropy) / 2)
+        if self._spec.base:
+            inputs["residual_penalty"].fill_(sac.residual_penalty * (1 - progress))
         self.replay.refresh(task_weights)
         if not actor_is_frozen:  # until then, apply it in each round, so that the freeze ends without a new chunk
             self._pending_schedule = None

@@ -134,6 +134,8 @@ class Round(Nets):
             losses = losses * batch.has_reward
         if nets.trained == "actor" and settings.imitation:
             losses = losses + self.inputs["imitation"] * nets.imitation(batch)
+        if nets.trained == "actor" and settings.residual_penalty and self.network_set.spec.base:
+            losses = losses + self.inputs["residual_penalty"] * nets.departure(batch)
         if nets.trained == "actor" and self.network_set.retains:
             losses = losses + RETENTION_WEIGHT * self.inputs["retained"][batch.task] * nets.label_error(batch)
         if terms := nets.auxiliary_losses:

@@ -22,8 +22,10 @@ from mtsac.engine.flat import mean_values
 from mtsac.engine.plug_in import State, copied, on_device_of, overrides, state_of, using_state
 from mtsac.errors import InputError
 from mtsac.extensions import logged_values
+from mtsac.records.spec import RESIDUAL_SHARE
 from mtsac.replay.batches import sample, tasks_by_share, tasks_in_groups
 from mtsac.replay.buffer import Replay
+from mtsac.replay.ring import count_slots
 from mtsac.replay.rows import row_bytes
 
 _DUMMY_ROWS_PER_TASK = 16
@@ -59,13 +61,16 @@ class Update:
         """Make an empty replay buffer on the device. Return the initial state, and the inputs."""
         assembly = self.assembly
         if device.type == "cuda":
-            _check_gpu_memory(2 * assembly.tasks * self.settings.replay_size * row_bytes(assembly.spec), device)
+            _check_gpu_memory(
+                assembly.tasks * count_slots(assembly.spec, self.settings) * row_bytes(assembly.spec), device
+            )
         assembly.to(device)
         state = state_of(assembly.plug_ins) | {"diverged": torch.zeros((), dtype=torch.long)}
         for name, network in assembly.networks.items():
             state |= fresh_state(assembly, name, network.initial_weights.to(device))
 
         scalars = [*(f"{name}.rate" for name in assembly.networks), "tau", "progress", "imitation"]
+        scalars += [RESIDUAL_SHARE, "residual_penalty"] if assembly.spec.base else []
         has_labels = assembly.has_teacher or assembly.retains
         with device:
             self.replay = Replay(assembly.spec, self.settings, assembly.sampler, has_labels, assembly.has_unknown_units)
@@ -136,6 +141,7 @@ class Update:
         inputs["normal"].copy_(torch.randn(inputs["normal"].shape, generator=generator))
         inputs["cumulative_shares"].copy_(torch.arange(1, tasks + 1) / tasks)
         constants = {"tau": 0.01, "progress": 0.5, "imitation": 1.0, "target_entropy": -1.0, "sizes": size}
+        constants |= {RESIDUAL_SHARE: 1.0, "residual_penalty": 0.1} if self.assembly.spec.base else {}
         constants |= {f"{name}.rate": 1e-4 for name in self.assembly.networks}
         for name, value in constants.items():
             inputs[name].fill_(value)

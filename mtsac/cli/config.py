@@ -8,6 +8,7 @@ Example: mtsac config --config mt10.yaml --set sac.n_step=3
 import json
 import logging
 from collections.abc import Sequence
+from pathlib import Path
 from typing import Any
 
 from tabulate import tabulate
@@ -39,15 +40,19 @@ def main() -> None:
 def explain(source: str, overrides: Sequence[str]) -> dict[str, dict[str, Any]]:
     """Resolve a config as a new run does, and map each dotted key to its value and its source."""
     from mtsac.agents.learner import fitted_replay, policy_spec
-    from mtsac.config.defaults import has_default_replay_size, layers_for
+    from mtsac.config.defaults import has_default_replay_size, layers_for, stated_settings, with_history_of
     from mtsac.config.loading import load_with_places
     from mtsac.config.settling import ONE_AT_A_TIME, settle_tried, try_tasks
     from mtsac.settings import keys
     from mtsac.settings.schema import OwnRecipe
+    from mtsac.store.checkpoint import read_checkpoint
 
     asked, places = load_with_places(source, overrides)
     given = keys.given(asked)
     adjusted: dict[str, str] = {}  # the sources of the values that a run changes after it has applied the layers
+    if asked.train.init_from and "policy.history" not in stated_settings(asked):
+        asked = with_history_of(read_checkpoint(Path(asked.train.init_from)).snapshot.spec, asked)
+        adjusted["policy.history"] = "the checkpoint in train.init_from"
     if any(task.instances and not task.external for task in asked.tasks):
         log.warning("this command starts no hardware, so the values that follow the tasks may differ in the run")
         config, traits = asked, {}

@@ -9,6 +9,8 @@ import math
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+from gymnasium import Space
+
 from mtsac import machine
 from mtsac.envs.external import TRAINING_OVER_SCORING
 from mtsac.envs.probe import TaskTraits
@@ -23,6 +25,7 @@ from mtsac.settings.schema import (
     count_collected,
     has_phases,
 )
+from mtsac.spaces.action_tree import ActionTree
 
 # The steps for each task, if the user gives no budget.
 _GENERAL_STEPS = 500_000
@@ -156,7 +159,7 @@ def suits_categorical_critics(recipe: Mapping[str, Any], traits: Mapping[str, Ta
     They help a body with many joints that learns from rewards alone. They cover only a fixed range of values, so
     normalised returns must keep the values inside that range.
     """
-    joints = max((math.prod(task.actions.shape or ()) for task in traits.values()), default=0)
+    joints = max((_count_continuous(task.actions) for task in traits.values()), default=0)
     imitates_or_relabels = recipe.get("sac.imitation") or recipe.get("sac.hindsight")
     has_own_loss = recipe.get("sac.critic_loss", "mse") != "mse"
     is_rescaled = recipe.get("sac.normalize_rewards") or recipe.get("sac.reward_scale", 1) != 1
@@ -175,6 +178,10 @@ def episodes_outlast_horizon(settings: Mapping[str, Any], traits: Mapping[str, T
     episode_steps = settings.get("train.episode_steps", TrainSettings().episode_steps)
     decisions = min(episode_steps, *_time_limits(traits)) / settings.get("policy.action_repeat", 1)
     return bool(settings.get("sac.discount", 1) ** decisions < 0.1)
+
+
+def _count_continuous(actions: Space[Any]) -> int:
+    return int((~ActionTree.of(actions).is_choice).sum())
 
 
 def _time_limits(traits: Mapping[str, TaskTraits]) -> list[int]:

@@ -9,13 +9,13 @@ from mtsac.envs.task_set import TaskSet
 from mtsac.errors import suggest
 from mtsac.extensions import plugins
 from mtsac.settings.keys import describe_type, flatten
-from mtsac.settings.schema import Config, OwnRecipe, SoftModuleSizes, has_phases
+from mtsac.settings.schema import GIVEN, Config, OwnRecipe, SoftModuleSizes, has_phases
 
 Conflict = tuple[str, str]  # the key to change, and the rest of a sentence that starts with that key
 
 _NEED_REPLAY = (
     "train.warmup_steps", "train.updates_per_step", "train.guided_share", "train.pushed_share", "train.teacher",
-    "sac.hindsight", "sac.critics_see", "demonstrations",
+    "sac.hindsight", "sac.critics_see", "demonstrations", "policy.base",
 )  # fmt: skip
 
 
@@ -122,6 +122,8 @@ def _with_missing_settings(config: Config) -> Iterator[Conflict]:
         )
     if train.stop_at is not None and config.eval.episodes and not config.is_scored:
         yield "train.stop_at", "needs scores, and an offline run of an external task has none."
+    if config.policy.base == GIVEN and (made := [task.name for task in config.tasks if task.suite != "external"]):
+        yield "policy.base", f"is given, which only your own loop can do, and mtsac itself steps task '{made[0]}'."
     if train.stop_at is not None and not config.eval.episodes:
         yield "train.stop_at", "needs scores, and 'eval.episodes' is 0."
     if train.offline_updates and not config.demonstrations:

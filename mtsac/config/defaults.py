@@ -17,6 +17,7 @@ from mtsac.config.recipe_files import Layer, read_addition, read_shipped
 from mtsac.envs.probe import TaskTraits
 from mtsac.envs.task_set import suite_class
 from mtsac.extensions import plugins
+from mtsac.records.spec import PolicySpec
 from mtsac.settings import keys
 from mtsac.settings.removed import UPGRADE_STEPS
 from mtsac.settings.schema import Config, OwnRecipe, Task, algorithm_of, is_off_policy
@@ -25,8 +26,8 @@ _SUITES_WITH_A_RECIPE = "metaworld", "dmc", "external"  # each recipe has its su
 # The run's situation: the prefixes of the user's settings that shipped defaults may depend on.
 # `computed.py` sees none of the user's other settings.
 _SITUATION = (
-    "tasks", "metaworld.", "demonstrations", "train.teacher", "algorithm", "seed", "train.total_steps",
-    "train.max_minutes", "workers.ray_address",
+    "tasks", "metaworld.", "demonstrations", "train.teacher", "policy.base", "algorithm", "seed",
+    "train.total_steps", "train.max_minutes", "workers.ray_address",
 )  # fmt: skip
 
 
@@ -93,6 +94,13 @@ def has_default_replay_size(config: Config) -> bool:
     return "sac.replay_size" not in stated_settings(config)
 
 
+def with_history_of(parent: PolicySpec, config: Config) -> Config:
+    """Return the config with the history of the policy that it starts from, unless the user has stated one."""
+    if "policy.history" in stated_settings(config):
+        return config
+    return keys.build(keys.given(config) | {"policy.history": parent.acting.history}, config.defaults)
+
+
 def _additions_for_tasks(
     recipe_name: str, situation: Mapping[str, Any], traits: Mapping[str, TaskTraits]
 ) -> Iterator[str]:
@@ -123,7 +131,7 @@ def _additions_for_tasks(
 
 
 def _additions_for_experts(situation: Mapping[str, Any], traits: Mapping[str, TaskTraits]) -> Iterator[str]:
-    """Name the files in `recipes/additions/` that apply because the run has demonstrations or a teacher."""
+    """Name the files in `recipes/additions/` that apply because the run has demonstrations, a teacher or a base."""
     if situation.get("demonstrations"):
         yield "demonstrations"
         if _all_have_goals(traits):
@@ -132,6 +140,8 @@ def _additions_for_experts(situation: Mapping[str, Any], traits: Mapping[str, Ta
             yield "offline"
     elif situation.get("train.teacher"):
         yield "teacher"
+    if situation.get("policy.base"):
+        yield "base"
 
 
 def _computed_layers(recipe_name: str, recipe: Mapping[str, Any], traits: Mapping[str, TaskTraits]) -> Iterator[Layer]:

@@ -89,6 +89,8 @@ def _rules(config: Config) -> Iterator[Rule]:
     yield from _task_rules(config)
     if config.train.init_from is None:
         yield ["train.actor_freeze_updates"], "the run has no --init-from"
+    if not config.policy.base:
+        yield ["policy.residual", "sac.residual_penalty", "sac.residual_updates"], "the run has no 'policy.base'"
     if not config.eval.episodes:
         yield ["eval.keep_top"], "'eval.episodes' is 0"
 

@@ -11,6 +11,7 @@ import numpy as np
 from mtsac.datasets.observation_keys import number_keys
 from mtsac.datasets.trial import Trial
 from mtsac.envs.probe import TaskTraits
+from mtsac.spaces.action_tree import ActionTree
 from mtsac.spaces.structure import boxes_in
 from mtsac.spaces.task_spaces import Spaces
 
@@ -22,19 +23,21 @@ _RATE_TOLERANCE = 0.05
 _CONVERT = "Convert them to the task's units with `map`, or take them as they are with `accept: [units]`"
 
 
-def check_choices(actions: np.ndarray, spaces: Spaces) -> None:
-    """Refuse Discrete actions that the task does not have."""
-    choices = spaces.tasks[0].low[0] + np.arange(spaces.choices)
-    if len(steps := np.flatnonzero(~np.isin(actions, choices))):
+def check_choices(actions: np.ndarray, tree: ActionTree) -> None:
+    """Refuse a choice of an option that the task does not have."""
+    steps, columns = np.nonzero(tree.is_choice & (actions != actions.clip(tree.low, tree.high).round()))
+    if len(steps):
+        step, column = steps[0], columns[0]
         raise ValueError(
-            f"its action at step {steps[0]} is {actions[steps[0], 0]:g}, and the task's are the whole numbers from "
-            f"{choices[0]:g} to {choices[-1]:g}. Convert them with `map`"
+            f"its action at step {step} is {actions[step, column]:g}, and the task's are the whole numbers from "
+            f"{tree.low[column]:g} to {tree.high[column]:g}. Convert them with `map`"
         )
 
 
-def check_action_bounds(actions: np.ndarray, spaces: Spaces, traits: TaskTraits) -> None:
-    low, high = (np.ravel(getattr(traits.actions, end)).astype(float) for end in ("low", "high"))
-    margin = _ACTION_MARGIN * np.subtract(spaces.tasks[0].high, spaces.tasks[0].low)
+def check_action_bounds(actions: np.ndarray, tree: ActionTree, traits: TaskTraits) -> None:
+    """Refuse actions far past the task's own bounds. `tree` has the policy's bounds, which may be narrower."""
+    own = ActionTree.of(traits.actions)
+    low, high, margin = own.low, own.high, _ACTION_MARGIN * (tree.high - tree.low)
     if len(steps := np.flatnonzero(((actions < low - margin) | (actions > high + margin)).any(1))):
         raise ValueError(
             f"its action at step {steps[0]} is {actions[steps[0]].round(3).tolist()}, and the task's run from "

@@ -11,6 +11,8 @@ import numpy as np
 
 from mtsac.envs.info_keys import OPERATOR_SUCCESS_KEY, SUCCESS_KEYS
 from mtsac.records.episode import Episode
+from mtsac.spaces import trees
+from mtsac.spaces.action_tree import join_parts
 
 Observed = Literal["before", "after"]
 Keys = Mapping[str, Sequence[str]]  # for each role or observation key: the columns that are joined to give it
@@ -29,6 +31,7 @@ def _wherever_kept(*names: str) -> tuple[str, ...]:
 # The usual columns for each role. The first that a file has counts.
 USUAL_KEYS = {
     "actions": ("actions", "action"),
+    "base_actions": ("base_actions", *_wherever_kept("base_action")),
     "rewards": ("rewards", "reward", "next.reward"),
     "terminated": ("terminated", "terminations", "is_terminal", "next.terminated"),
     "expert": ("expert", *_wherever_kept("intervention", "is_intervention")),
@@ -37,6 +40,7 @@ USUAL_KEYS = {
 # These flags say that an episode is over, and not whether its task or a time limit has ended it.
 DONE_KEYS = "dones", "done", "terminals", "next.done"
 TIME_OUT_KEYS = "timeouts", "truncated", "truncations", "next.truncated"
+_ACTION_PREFIXES = "actions/", "action/", "action."
 _WHOLE_OBSERVATIONS = "observations", "observation", "obs"
 _OBSERVATION_PREFIXES = "observations/", "observation/", "obs/", "observation.images.", "observation."
 
@@ -165,6 +169,19 @@ def nested(arrays: Mapping[str, np.ndarray]) -> Any:
     return tree
 
 
+def nested_actions(arrays: Mapping[str, np.ndarray]) -> Any:
+    """Do as `nested` does. Names that count from 0, such as "0" or Minari's "_index_0", are a Tuple's entries."""
+
+    def with_tuples(tree: Any) -> Any:
+        if not isinstance(tree, dict):
+            return tree
+        parts = {key.removeprefix("_index_"): with_tuples(value) for key, value in tree.items()}
+        indices = list(map(str, range(len(parts))))
+        return tuple(map(parts.get, indices)) if parts.keys() == set(indices) else parts
+
+    return with_tuples(nested(arrays))
+
+
 def columns_of(value: Any, name: str = "") -> Columns:
     """Turn nested dicts and tuples of arrays into columns with names such as "observations/agent/qpos"."""
     if not isinstance(value, Mapping | tuple):
@@ -184,14 +201,10 @@ def read_episode(
     """
     columns = contents.columns
     keys = {role: find_role(columns, role) for role in USUAL_KEYS} | dict(roles or {})
-    if not keys["actions"] and roles is None:  # good enough to look at. For training, the user states the order.
-        keys["actions"] = [key for key in columns if key.startswith(("actions/", "action/", "action."))]
-    if not keys["actions"]:
-        raise missing_key(columns, "actions")
-    actions = read_joined(columns, keys["actions"])
+    actions = _read_actions(columns, keys["actions"])
     first = int(observed == "after")  # nothing says in which state the first action was taken
-    rows = len(actions)
-    if rows <= first or not actions.size:
+    rows = len(join_parts(actions))
+    if rows <= first or not join_parts(actions).size:
         raise ValueError("it has no steps")
 
     def by_step(role: str, names: Sequence[str]) -> np.ndarray | None:
@@ -216,7 +229,8 @@ def read_episode(
     episode = Episode(
         task=task,
         observations=nested(arrays),
-        actions=actions[first:],
+        actions=trees.take_rows(actions, slice(first, None)),
+        base_actions=read_joined(columns, keys["base_actions"])[first - rows :] if keys["base_actions"] else None,
         rewards=np.zeros(rows - first) if rewards is None else rewards,
         terminated=terminated is not None and bool(terminated.any()),
         success=success,
@@ -225,6 +239,16 @@ def read_episode(
     )
     done_after = int(done.argmax()) + 1 if done is not None and done.any() else None
     return FileEpisode(episode, flags, terminated is not None, done_after, contents.runs_until_done)
+
+
+def _read_actions(columns: Columns, keys: Sequence[str]) -> Any:
+    """Read the actions. Where the file has a column for each of their parts, return a dict or a tuple of those."""
+    if keys:
+        return read_joined(columns, keys)
+    parts = {key.removeprefix(prefix): key for prefix in _ACTION_PREFIXES for key in columns if key.startswith(prefix)}
+    if not parts:
+        raise missing_key(columns, "actions")
+    return nested_actions({name: read_joined(columns, [key]) for name, key in parts.items()})
 
 
 def read_joined(columns: Columns, keys: Sequence[str], rows: slice = _ALL_ROWS) -> np.ndarray:

@@ -11,6 +11,7 @@ from contextlib import closing
 import numpy as np
 from msgspec.structs import replace
 
+from mtsac.acting.controllers import NO_CONTROLLERS, Controllers
 from mtsac.acting.rollout import Rollout, record_episode
 from mtsac.datasets.fitting import Target, fit_episodes
 from mtsac.datasets.quality import worth_imitating
@@ -45,13 +46,19 @@ class Demonstrations:
     """
 
     def __init__(
-        self, config: Config, spec: PolicySpec, traits: Mapping[str, TaskTraits], rules: Mapping[int, GoalRule]
+        self,
+        config: Config,
+        spec: PolicySpec,
+        traits: Mapping[str, TaskTraits],
+        rules: Mapping[int, GoalRule],
+        controllers: Controllers = NO_CONTROLLERS,
     ) -> None:
         self.chunks: list[tuple[Trajectories, Trajectories | None]] = []
         self.given: list[Assistance] = []
         self.rows: Counter[int] = Counter()  # by task
         self.with_own_rewards: dict[str, set[int]] = {}  # by a source's digest: the tasks whose files hold rewards
         self._config, self._spec, self._traits = config, spec, traits
+        self._controllers = controllers
         self._rules = {task: rule for task, rule in rules.items() if not rule.refusal and config.sac.hindsight}
         self._rng = np.random.default_rng(config.seed)
         self._of_unknown_quality: defaultdict[int, list[int]] = defaultdict(list)  # by task: indices into `chunks`
@@ -114,7 +121,9 @@ class Demonstrations:
     def _add_episode(self, task: int, episode: Episode) -> Trajectories:
         """Add an episode's chunk, and return the episode's own steps."""
         pays_at_decisions = self._pool.suite_of[task].pays_at_decisions
-        pieces = trajectories_of(episode, self._spec, self._config.sac.discount, pays_at_decisions)
+        if self._controllers.base:  # a file's base actions may be another base's
+            episode = episode.replace(base_actions=None)
+        pieces = trajectories_of(episode, self._spec, self._config.sac.discount, pays_at_decisions, self._controllers)
         real = Trajectories.chain([trajectories for _, trajectories in pieces])
         assert real, "an episode has at least one step"
         relabelled = self._relabel(task, episode, real)
@@ -128,7 +137,7 @@ class Demonstrations:
         numbers = steps.numbers.copy()  # it is a view of an array that also holds every pixel as a float
         # Replay stores each frame of a stack once, and these rows hold it several times.
         pixels = self._spool.store(steps.pixels) if stacks_of(self._spec) else steps.pixels
-        return replace(steps, numbers=numbers, pixels=pixels)
+        return replace(steps, numbers=numbers, pixels=pixels, lead_numbers=steps.lead_numbers.copy())
 
     def _relabeler(self, task: int) -> Recorded | None:
         rule = self._rules.get(task)
@@ -180,9 +189,12 @@ class Demonstrations:
         suite, config, env = self._pool.suite_of[task], self._config, self._pool.take(task)
         expert, bounds = suite.expert(config.tasks[task].id), self._spec.spaces.tasks[task]
         assert expert
+        tree = self._spec.action_format(task).tree
 
         def act_within_bounds(observation: np.ndarray) -> np.ndarray:
-            action = np.asarray(expert(observation), bounds.dtype)
+            action = np.asarray(
+                tree.flatten(expert(observation)) if tree.is_mixed else expert(observation), bounds.dtype
+            )
             return action.clip(bounds.low, bounds.high).astype(bounds.dtype) if bounds.high else action
 
         def end_soon_after_success(rollout: Rollout) -> None:
@@ -209,6 +221,7 @@ def read_again(
     rules: Mapping[int, GoalRule],
     changed: Collection[int],
     earlier: Sequence[Assistance],
+    controllers: Controllers,
 ) -> Demonstrations | None:
     """Read the demonstrations of tasks that have changed, to take the place of those that replay has.
 
@@ -217,7 +230,7 @@ def read_again(
     if not config.demonstrations:
         return None
     try:
-        demonstrations = Demonstrations(config, spec, traits, rules)
+        demonstrations = Demonstrations(config, spec, traits, rules, controllers)
     except InputError as error:
         log.warning(f"the changed tasks' demonstrations are only imitated from now on, without their rewards: {error}")
         return None

@@ -7,8 +7,8 @@ file lacks. What depends on the whole dataset, such as its kind of reward, is se
 import itertools
 import logging
 from collections import Counter
-from collections.abc import Callable, Iterable, Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager, suppress
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -102,7 +102,7 @@ class _Fitter:
         self._needs_rewards = pool.config.algorithm != "imitation"
         self._checks_units = "units" not in source.accept
         self._observations = checks.ObservationCheck(spaces, traits, trial)
-        self._alignment = Alignment()
+        self._alignment, self._tree = Alignment(), spaces.action_tree
         self._largest_actions = np.zeros(episodes[0].actions.shape[1])
         self._steps = 0
         self._decisions: Counter[str] = Counter()  # what was done to how many episodes
@@ -182,12 +182,13 @@ class _Fitter:
     def _check_units(self, actions: np.ndarray, measured: np.ndarray) -> None:
         spaces, traits = self._target.spaces, self._target.traits
         self._steps += len(actions)
-        if spaces.choices:
-            checks.check_choices(actions, spaces)
-        elif self._checks_units:
-            checks.check_action_bounds(actions, spaces, traits)
-            low, high = np.array(spaces.tasks[0].low), np.array(spaces.tasks[0].high)
-            scaled = np.abs(2 * actions - (low + high)) / np.maximum(high - low, 1e-12)
+        tree = self._tree
+        checks.check_choices(actions, tree)
+        if self._checks_units and not spaces.choices:
+            checks.check_action_bounds(actions, tree, traits)
+            scaled = (
+                ~tree.is_choice * np.abs(2 * actions - (tree.low + tree.high)) / np.maximum(tree.high - tree.low, 1e-12)
+            )
             self._largest_actions = np.maximum(self._largest_actions, scaled.max(0))
         if self._checks_units and not self._is_trusted:
             self._observations.check_bounds(measured)
@@ -279,18 +280,37 @@ def _mapped(read: FileEpisode, function: Callable[[Episode], Episode | None], bl
 
 
 def _with_task_shapes(episode: Episode, spaces: Spaces) -> Episode:
-    actions = np.asarray(episode.actions, float).reshape(len(episode), -1)
-    width = 1 if spaces.choices else len(spaces.tasks[0].low)
-    if actions.shape[1] != width:
-        raise ValueError(
-            f"actions has {actions.shape[1]} numbers a step, and the task's actions {width}. "
-            "Choose other columns with `keys`, or convert them with `map`"
-        )
-    require_finite(actions, "actions")
+    actions = _flat_actions(episode.actions, "actions", len(episode), spaces)
+    if episode.base_actions is not None:
+        with suppress(ValueError):  # as after a `map` that changed the actions. A run that needs them says so.
+            base_actions, episode = episode.base_actions, episode.replace(base_actions=None)
+            episode = episode.replace(base_actions=_flat_actions(base_actions, "base_actions", len(episode), spaces))
     require_finite(episode.rewards, "rewards")
     return episode.replace(
         observations=shaped_for_task(episode.observations, spaces, len(episode) + 1), actions=actions
     )
+
+
+def _flat_actions(actions: Any, name: str, steps: int, spaces: Spaces) -> np.ndarray:
+    """Return an episode's actions with a flat row for each step. The parts of a mixed action are matched by name."""
+    tree = spaces.action_tree
+    has_parts = isinstance(actions, Mapping | tuple)
+    if has_parts != bool(tree.parts[0].path) and not (name == "base_actions" and tree.is_mixed):
+        if has_parts:
+            raise ValueError(
+                f"its {name} have several parts, and the task's are one array. Join them in the task's order, "
+                "as in keys: {actions: [KEY, KEY]}"
+            )
+        parts = ", ".join(part.name for part in tree.parts)
+        raise ValueError(f"its {name} are one array, and the task's have the parts {parts}. Split them with `map`")
+    flat = tree.flatten(actions, steps) if has_parts else np.asarray(actions, float).reshape(len(actions), -1)
+    if flat.shape != (steps, len(tree.low)):
+        raise ValueError(
+            f"{name} has {flat.shape[1]} numbers a step, and the task's actions {len(tree.low)}. "
+            "Choose other columns with `keys`, or convert them with `map`"
+        )
+    require_finite(flat, name)
+    return flat
 
 
 def _take_examples(episodes: Iterator[Read]) -> list[Read]:

@@ -19,9 +19,10 @@ class InputHashes:
         self._known: dict[str, str] = {}
 
     def of(self, config: Config) -> dict[str, str]:
-        """Hash the demonstrations, the teacher and the starting policy, by their paths as `run.json` shows those."""
+        """Hash the demonstrations, the teacher, the base and the starting policy, by their paths in `run.json`."""
         datasets = {source.path: _hash_datasets for source in config.demonstrations if source.path}
-        checkpoints = {path: _hash_checkpoint for path in (config.train.teacher, config.train.init_from) if path}
+        policies = config.train.teacher, config.train.init_from, config.policy.base
+        checkpoints = {path: _hash_policy for path in policies if path}
         hashes = {}
         for path, hash_of in (datasets | checkpoints).items():
             with suppress(InputError, OSError):  # a run that needs it says what is wrong with it
@@ -36,7 +37,9 @@ class InputHashes:
         return next((path for path, found in hashes.items() if recorded.get(path, found) != found), None)
 
 
-def _hash_checkpoint(path: Path) -> str:
+def _hash_policy(path: Path) -> str:
+    if path.suffix.lower() == ".onnx":
+        return hashlib.sha256(path.read_bytes()).hexdigest()
     return read_checkpoint(path).snapshot.digest
 
 

@@ -17,7 +17,7 @@ from mtsac.datasets.edits import NO_EDIT, Edits, read_edits
 from mtsac.datasets.journal_files import DamagedFile, Entry
 from mtsac.datasets.journal_index import Index
 from mtsac.datasets.minari import dataset_id
-from mtsac.envs.external import check_recording
+from mtsac.envs.external import action_tree_of, check_recording
 from mtsac.errors import BadMessage
 from mtsac.records.experience import Recording
 from mtsac.records.origin import Assistance, AssistanceKind
@@ -88,7 +88,8 @@ class Journal:
             self.drop_missing()
         with explain_write_errors(self._folder(name)):
             self._folder(name).mkdir(parents=True, exist_ok=True)
-        journal_files.write_episode(self._path(name, entry), recording, len(self._entries[name]))
+        tree = action_tree_of(self._tasks[name])
+        journal_files.write_episode(self._path(name, entry), recording, len(self._entries[name]), tree)
         self._enter(entry, recording)
         if len(self._entries[name]) == 1:  # without its metadata, the folder is no dataset at all
             self.publish()

@@ -16,9 +16,11 @@ import h5py
 import numpy as np
 
 from mtsac.datasets import minari
+from mtsac.datasets.columns import nested_actions
 from mtsac.datasets.hdf5 import writing_hdf5
 from mtsac.errors import first_line
 from mtsac.records.experience import Recording
+from mtsac.spaces.action_tree import ActionTree, join_parts
 from mtsac.store.files import replacing
 
 log = logging.getLogger(__name__)
@@ -60,14 +62,17 @@ def warn_of_missing(path: Path) -> None:
     log.warning(f"the episode {path} is missing. The others are used.")
 
 
-def write_episode(path: Path, recording: Recording, number_in_dataset: int) -> None:
+def write_episode(path: Path, recording: Recording, number_in_dataset: int, tree: ActionTree) -> None:
     """Write an episode's file, whole or not at all."""
     steps = len(recording.actions)
     infos = {"corrected": recording.corrected}
     if recording.success is not None:
         infos["success"] = (np.arange(steps) == steps - 1) & recording.success
+    stored = (
+        recording.episode.replace(actions=tree.unflatten(recording.actions)) if tree.is_mixed else recording.episode
+    )
     with replacing(path) as file, writing_hdf5(file) as episode:
-        minari.fill_group(episode, minari.arrays_of(recording.episode, infos), number_in_dataset)
+        minari.fill_group(episode, minari.arrays_of(stored, infos), number_in_dataset)
         episode.attrs.update(purpose=recording.purpose, version=-1 if recording.version is None else recording.version)
         if recording.info:
             episode.attrs["info"] = json.dumps(recording.info)
@@ -76,9 +81,7 @@ def write_episode(path: Path, recording: Recording, number_in_dataset: int) -> N
 def read_episode(path: Path, entry: Entry, task: str) -> Recording:
     """Read an episode, and check it against its checksum. Large arrays are mapped from the file, and not copied."""
     with _opened(path) as episode:
-        names: list[str] = []
-        episode.visititems(lambda name, item: names.append(name) if isinstance(item, h5py.Dataset) else None)
-        arrays = {name: _mapped(path, episode[name]) for name in sorted(names)}
+        arrays = {name: _mapped(path, episode[name]) for name in _array_names(episode)}
         checksum = 0
         for array in arrays.values():
             for _, block in minari.blocks_of(array):
@@ -93,8 +96,26 @@ def read_without_observations(path: Path, entry: Entry, task: str) -> Recording:
     with _opened(path) as episode:
         if missing := [name for name in ("observations", *_STEP_ARRAYS) if name not in episode]:
             raise ValueError(f"it has no '{missing[0]}'")
-        arrays = {name: episode[name][:] for name in (*_STEP_ARRAYS, "infos/success") if name in episode}
+        arrays = {name: episode[name][:] for name in _array_names(episode) if not name.startswith("observations")}
         return _as_recording(arrays, episode.attrs, entry, task)
+
+
+def read_actions(path: Path) -> Any:
+    """Read an episode's actions in the task's own structure. A `Recording` has them flat."""
+    with _opened(path) as episode:
+        return _actions_in({name: episode[name][:] for name in _array_names(episode) if name.startswith("actions")})
+
+
+def _array_names(episode: Any) -> list[str]:
+    names: list[str] = []
+    episode.visititems(lambda name, item: names.append(name) if isinstance(item, h5py.Dataset) else None)
+    return sorted(names)
+
+
+def _actions_in(arrays: minari.Arrays) -> Any:
+    return nested_actions(
+        {name.partition("/")[2]: arrays[name] for name in arrays if name.partition("/")[0] == "actions"}
+    )
 
 
 def _as_recording(arrays: minari.Arrays, attributes: Any, entry: Entry, task: str) -> Recording:
@@ -106,7 +127,8 @@ def _as_recording(arrays: minari.Arrays, attributes: Any, entry: Entry, task: st
         purpose=attributes["purpose"],
         version=None if version < 0 else version,
         observations={name.partition("/")[2]: arrays[name] for name in observed},
-        actions=arrays["actions"],
+        actions=join_parts(_actions_in(arrays)),
+        base_actions=arrays[minari.BASE_ACTIONS][1:] if minari.BASE_ACTIONS in arrays else None,
         rewards=arrays["rewards"],
         corrected=arrays["infos/corrected"][1:],
         terminated=bool(arrays["terminations"][-1]),

@@ -21,6 +21,7 @@ from mtsac.records.episode import Episode
 from mtsac.store.files import explain_write_errors, file_name
 
 MAIN_FILE = "main_data.hdf5"
+BASE_ACTIONS = "infos/base_action"  # in an episode's group
 METADATA_FILE = "metadata.json"
 BLOCK_BYTES = 2**24  # of an array that are copied at once
 
@@ -66,14 +67,16 @@ def with_counts(encoded_header: bytes, episodes: int, steps: int, file_bytes: in
 def arrays_of(episode: Episode, infos: Mapping[str, np.ndarray]) -> Arrays:
     """Lay an episode out as Minari does. `infos` holds flags that have a value for each step."""
     is_last = np.arange(len(episode)) == len(episode) - 1
+    base_actions = () if episode.base_actions is None else _leaves(BASE_ACTIONS, episode.base_actions)
     return {
         **dict(_leaves("observations", episode.observations)),
-        "actions": episode.actions,
+        **dict(_leaves("actions", episode.actions)),
         "rewards": episode.rewards,
         "terminations": is_last & episode.terminated,
         "truncations": is_last & (not episode.terminated),
         # Minari's first row of infos belongs to the reset.
         **{f"infos/{name}": np.append(False, flags) for name, flags in infos.items()},
+        **{name: np.insert(array, 0, 0, axis=0) for name, array in base_actions},
     }
 
 

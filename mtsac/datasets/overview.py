@@ -2,12 +2,11 @@
 
 from typing import Any
 
-import numpy as np
-
 from mtsac.datasets.columns import USUAL_KEYS, find_role, name_observations
 from mtsac.datasets.readers import Dataset, warn_of_damage
 from mtsac.datasets.stored import DamagedEpisode, StoredEpisode, reading
 from mtsac.score_text import counted
+from mtsac.spaces.action_tree import join_parts
 
 
 def overview(dataset: Dataset) -> dict[str, Any]:
@@ -24,7 +23,7 @@ def overview(dataset: Dataset) -> dict[str, Any]:
             continue
         readable.append(stored)
         lengths.append(len(episode))
-        extremes += [np.min(episode.actions), np.max(episode.actions)]
+        extremes += [join_parts(episode.actions).min(), join_parts(episode.actions).max()]
         if episode.success is not None:
             successes.append(episode.success)
     return {

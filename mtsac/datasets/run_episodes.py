@@ -50,7 +50,8 @@ def read_unedited(episode: StoredEpisode) -> Recording:
 def _open(path: Path, entry: Entry, task: str, edit: Edit) -> Iterator[Contents]:
     with _naming_damage(path):
         episode = edit.apply(journal_files.read_episode(path, entry, task)).episode
-    fields = "observations", "actions", "rewards", "terminated", "success", "expert"
+        episode = episode.replace(actions=journal_files.read_actions(path))
+    fields = "observations", "actions", "rewards", "terminated", "success", "expert", "base_actions"
     yield Contents(columns_of({name: getattr(episode, name) for name in fields}), episode.info)
 
 

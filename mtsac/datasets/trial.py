@@ -120,13 +120,11 @@ class Trial:
             yield self._played[number]
 
     def _play(self, policy: Callable[[np.ndarray], np.ndarray], max_steps: int) -> Played | None:
-        bounds = self._spaces.tasks[0]
+        tree, dtype = self._spaces.action_tree, self._spaces.tasks[0].dtype
 
         def act(observation: np.ndarray) -> Any:
-            action = policy(measurements(observation[None], self._spaces)[0])
-            if self._spaces.choices:
-                return int(np.clip(np.rint(action[0]), bounds.low[0], bounds.low[0] + self._spaces.choices - 1))
-            return action.clip(bounds.low, bounds.high).astype(bounds.dtype).reshape(self._spaces.action_shape)
+            action = policy(measurements(observation[None], self._spaces)[0]).clip(tree.low, tree.high)
+            return np.where(tree.is_choice, action.round(), action).astype(dtype).reshape(tree.flat_shape)[()]
 
         with plugins.blamed(f"task '{self._name}' failed"):
             env = self._pool.take(self._task)

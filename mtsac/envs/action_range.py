@@ -14,6 +14,7 @@ from gymnasium.spaces import Box
 from mtsac.envs.env import Environment
 from mtsac.envs.probe import ProbeEpisode, TaskTraits, play
 from mtsac.errors import NOT_FAULTS, InputError
+from mtsac.spaces.action_tree import ActionTree
 
 _USUAL_WIDTH = 10.0  # bounds up to this width are used as they are
 _WIDEST = 200.0  # wider bounds are refused, unless the task is found to clip its actions
@@ -27,6 +28,8 @@ def find_useful_range(
     """Return the low and high values at which the task clips its actions, or None if its own bounds will do."""
     space = traits.actions
     if not isinstance(space, Box):
+        tree = ActionTree.of(space)
+        _refuse_too_wide(name, tree.low[~tree.is_choice], tree.high[~tree.is_choice])
         return None
     low = space.low.astype(float).ravel()
     high = space.high.astype(float).ravel()
@@ -44,14 +47,18 @@ def find_useful_range(
                     high[dimension] = min(high[dimension], limit)
                     narrowed = True
 
-    widest = (high - low).argmax()
-    if high[widest] - low[widest] > _WIDEST:
+    _refuse_too_wide(name, low, high)
+    return (tuple(low.tolist()), tuple(high.tolist())) if narrowed else None
+
+
+def _refuse_too_wide(name: str, low: np.ndarray, high: np.ndarray) -> None:
+    if (high - low > _WIDEST).any():
+        widest = (high - low).argmax()
         raise InputError(
             f"task '{name}' takes actions from {low[widest]:.3g} to {high[widest]:.3g}, and a policy explores all of "
             "its range. Say which part is useful, as in 'action_range: [-1, 1]' in the task's entry. "
             "If all of it is useful, state the whole range."
         )
-    return (tuple(low.tolist()), tuple(high.tolist())) if narrowed else None
 
 
 def _find_clipping_limit(env: Environment, space: Box, dimension: int) -> float | None:

@@ -26,7 +26,7 @@ from mtsac.envs.vector.suite import FirstSubEnvironment
 from mtsac.errors import InputError
 from mtsac.extensions import plugins
 from mtsac.records.goal_rule import GoalRule
-from mtsac.settings.schema import Task
+from mtsac.settings.schema import Config, Task, is_callable_name
 
 log = logging.getLogger(__name__)
 
@@ -74,12 +74,19 @@ def goal_rule(suite: Suite, task: Task, traits: TaskTraits) -> GoalRule:
         reason = "it runs in your own loop, so the trainer has no compute_reward to call for other goals"
     elif task.vector:
         reason = "it is a batched simulator, whose steps cannot be checked against other goals"
+    elif suite.config.policy.base or _has_teacher_that_needs_observations(suite.config):
+        reason = "its base or its teacher would have to be asked again for each other goal"
     elif task.shares_state:
         reason = "its instances share state, and hindsight needs a second instance that is not running"
     else:
         (bounds,) = spaces_of(task, traits).tasks
         return find_goal_rule(partial(suite.build, task), suite.config.policy.action_repeat, bounds)
     return GoalRule().refused(reason)
+
+
+def _has_teacher_that_needs_observations(config: Config) -> bool:
+    teacher = config.train.teacher or ""
+    return is_callable_name(teacher) or teacher.lower().endswith(".onnx")
 
 
 def require_task_for_hindsight(names: Sequence[str], rules: Mapping[int, GoalRule]) -> None:
@@ -123,8 +130,9 @@ def _normalizers_of(suite: Suite, task: Task) -> tuple[str, ...]:
 def _refuse_keys_without_effect(task: Task, traits: TaskTraits) -> None:
     spaces = spaces_of(task, traits)  # this also refuses spaces that are not supported
     is_users_loop = task.external and not task.instances
-    if task.action_range and (spaces.choices or is_users_loop):
-        reason = "its actions are Discrete" if spaces.choices else "'external' states its bounds"
+    is_discrete = spaces.action_tree.is_choice.all()
+    if task.action_range and (is_discrete or is_users_loop):
+        reason = "its actions are Discrete" if is_discrete else "'external' states its bounds"
         raise InputError(f"task '{task.name}': 'action_range' has no effect, since {reason}. Remove it.")
     if task.success_at == "last" and is_users_loop:
         raise InputError(f"task '{task.name}': 'success_at' has no effect, since your loop says what succeeds.")

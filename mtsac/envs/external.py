@@ -3,10 +3,12 @@
 The trainer cannot make such a task. It knows only the spaces and the time limit that the task's entry declares.
 """
 
+import functools
 import math
 from collections.abc import Iterator
 from typing import Any
 
+import msgspec
 import numpy as np
 from gymnasium import Space, spaces
 
@@ -16,7 +18,8 @@ from mtsac.envs.probe import TaskTraits
 from mtsac.envs.suite import Suite
 from mtsac.errors import BadMessage, InputError
 from mtsac.records.experience import Recording
-from mtsac.settings.schema import DeclaredArray, External, Task
+from mtsac.settings.schema import DeclaredArray, External, Task, declared_parts
+from mtsac.spaces.action_tree import ActionTree
 
 TRAINING_OVER_SCORING = 5  # by default, an external task trains for this many times as long as it is scored
 LARGEST_NUMBER = 1e30  # the largest magnitude that an episode's arrays may hold
@@ -65,30 +68,65 @@ class ExternalSuite(Suite):
 def spaces_of(external: External) -> tuple[Space[Any], Space[Any]]:
     """Build the declared observation and action spaces. Raise a ValueError that says what is wrong with them."""
     arrays = external.arrays  # by observation key. An observation that is one array has the key "".
-    action = external.action
+    action = declared_parts(external.action)
     if not arrays or any(array.choices for array in arrays.values()):
         raise ValueError("'observation' looks like {shape: [12]}, or maps names to such.")
     is_one_array = list(arrays) == [""] and "" not in external.observation
     if not is_one_array:
         for key in arrays:
             _check_key(key)
-    values = sum(math.prod(array.shape) for array in (*arrays.values(), action))
+    values = sum(math.prod(array.shape) for array in (*arrays.values(), *_arrays_in(action)))
     if values > _MOST_VALUES_PER_STEP:
         raise ValueError(
             f"a step has {values:,} values, and the limit is {_MOST_VALUES_PER_STEP:,}. Scale its images down."
         )
     boxes = {key: _box(array) for key, array in arrays.items()}
     observations = boxes[""] if is_one_array else spaces.Dict(list(boxes.items()), sort_keys=False)
+    return observations, _action_space(action)
 
-    if action.choices:
-        if action.shape or action.low is not None or action.high is not None:
-            raise ValueError("an 'action' with `choices` is one whole number, so it has no shape, `low` or `high`.")
-        return observations, spaces.Discrete(action.choices)
-    actions = _box(action)
-    is_bounded = all(float(np.abs(bound).max()) < 1e15 for bound in (actions.low, actions.high))
-    if actions.low.dtype.kind != "f" or not is_bounded:
+
+def action_tree_of(external: External) -> ActionTree:
+    return _action_tree(msgspec.json.encode(external.action))
+
+
+@functools.cache
+def _action_tree(declaration: bytes) -> ActionTree:
+    return ActionTree.of(_action_space(declared_parts(msgspec.json.decode(declaration))))
+
+
+def _arrays_in(action: Any) -> list[DeclaredArray]:
+    if isinstance(action, DeclaredArray):
+        return [action]
+    return [array for part in (action.values() if isinstance(action, dict) else action) for array in _arrays_in(part)]
+
+
+def _action_space(action: Any) -> Space[Any]:
+    """Build the space of what `declared_parts` has returned."""
+    if isinstance(action, dict):
+        for key in action:
+            _check_key(key, "the action's part")
+        return spaces.Dict({key: _action_space(part) for key, part in action.items()})
+    if isinstance(action, tuple) and action:
+        return spaces.Tuple(list(map(_action_space, action)))
+    if action and action.choices:
+        return _choices(action)
+    box = _box(action) if action else None
+    if not (box and box.low.dtype.kind == "f" and max(np.abs(box.low).max(), np.abs(box.high).max()) < 1e15):
         raise ValueError("'action' needs a shape with a finite `low` and `high`, or else `choices`.")
-    return observations, actions
+    return box
+
+
+def _choices(array: DeclaredArray) -> Space[Any]:
+    counts, firsts = np.asarray(array.choices), np.asarray(array.low or 0)
+    shape = array.shape or counts.shape
+    if array.high is not None or (firsts % 1).any() or not {counts.size, firsts.size} <= {1, math.prod(shape)}:
+        raise ValueError(
+            "an 'action' with `choices` is whole numbers from 0, or from its `low`, so it has no `high`. "
+            "With a shape, `choices` is one count for all entries, or one for each."
+        )
+    if shape:
+        return spaces.MultiDiscrete(np.resize(counts, shape), start=np.resize(firsts, shape).astype(int))
+    return spaces.Discrete(int(counts), start=int(firsts.item()))
 
 
 def check_recording(recording: Recording, external: External) -> None:
@@ -98,7 +136,11 @@ def check_recording(recording: Recording, external: External) -> None:
         raise BadMessage(f"an episode has {steps} steps, and its task's max_steps is {external.max_steps}")
     observation_rows = steps + 1 if steps else 0
     arrays = [recording.actions, recording.rewards, recording.corrected]
-    expected = [((steps, *external.action.shape), "float64"), ((steps,), "float64"), ((steps,), "bool")]
+    tree = action_tree_of(external)
+    expected = [((steps, *tree.flat_shape), "float64"), ((steps,), "float64"), ((steps,), "bool")]
+    if recording.base_actions is not None:
+        arrays.append(recording.base_actions)
+        expected.append(expected[0])
     for key, declaration in external.arrays.items():
         expected.append(((observation_rows, *declaration.shape), np.dtype(declaration.dtype).name))
         if key in recording.observations:
@@ -108,7 +150,8 @@ def check_recording(recording: Recording, external: External) -> None:
         raise BadMessage("an episode's arrays are not those that its task declares")
     if not all(map(is_finite, arrays)):
         raise BadMessage("an episode has a number that is not finite")
-    if external.action.choices and not np.isin(recording.actions, range(external.action.choices)).all():
+    choices = recording.actions.reshape(steps, len(tree.low))[:, tree.is_choice]
+    if (choices != choices.clip(tree.low[tree.is_choice], tree.high[tree.is_choice]).round()).any():
         raise BadMessage("an episode has an action that its task does not have")
 
 
@@ -127,22 +170,29 @@ def declared(observations: Space[Any], actions: Space[Any], max_steps: int) -> d
             raise ValueError(f"{space} is not supported with `instances: 1`. Wrap it as a Box, or a Dict of those.")
         return {"shape": space.shape, "dtype": str(space.dtype)}
 
-    if isinstance(actions, spaces.Discrete) and actions.start == 0:
-        action = {"choices": int(actions.n)}
-    else:
-        action = declare(actions) | {bound: getattr(actions, bound).ravel().tolist() for bound in ("low", "high")}
+    def declare_action(space: Any) -> Any:
+        if isinstance(space, spaces.Dict):
+            return {key: declare_action(part) for key, part in space.items()}
+        if isinstance(space, spaces.Tuple):
+            return list(map(declare_action, space))
+        if isinstance(space, spaces.Box):
+            return declare(space) | {bound: getattr(space, bound).ravel().tolist() for bound in ("low", "high")}
+        tree = ActionTree.of(space)
+        first_options = {"low": tree.low.tolist()} if tree.low.any() else {}
+        return {"shape": space.shape, "choices": tree.option_counts if space.shape else int(space.n), **first_options}
+
     if isinstance(observations, spaces.Dict) and observations.spaces:
         observation = {key: declare(subspace) for key, subspace in observations.items()}
     else:
         observation = declare(observations)
-    return {"observation": observation, "action": action, "max_steps": max_steps}
+    return {"observation": observation, "action": declare_action(actions), "max_steps": max_steps}
 
 
-def _check_key(key: str) -> None:
-    """Refuse an observation key that a dataset file could not hold as a name."""
+def _check_key(key: str, what: str = "the observation key") -> None:
+    """Refuse a key that a dataset file could not hold as a name."""
     if not (key.strip(".") and key.isprintable()) or "/" in key or len(key) > _LONGEST_KEY:
         raise ValueError(
-            f"the observation key {key[:_LONGEST_KEY]!r} cannot be stored. A key is up to {_LONGEST_KEY} "
+            f"{what} {key[:_LONGEST_KEY]!r} cannot be stored. A key is up to {_LONGEST_KEY} "
             "printable characters, without a slash, and more than dots."
         )
 

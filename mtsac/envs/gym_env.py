@@ -15,6 +15,7 @@ from mtsac.envs.env import Environment, Step
 from mtsac.envs.goals.episode_log import EpisodeLog, goal_layer
 from mtsac.envs.info_keys import read_correction, read_success
 from mtsac.records.scores import Start
+from mtsac.spaces.action_tree import mixed_tree
 from mtsac.spaces.structure import describe, rebuild
 
 
@@ -45,6 +46,10 @@ class GymEnv:
         self.episode_log: EpisodeLog | None = None
         self._only_last_success, self._stack = only_last_success, ExitStack()
         self._env, self._as_array = env, array_maker(env.observation_space)
+        tree = mixed_tree(env.action_space)
+        # The task gets a copy of each action, since some write into it.
+        self._as_own_action: Callable[[Any], Any] = tree.unflatten if tree else copy.copy
+        self._as_flat_action: Callable[[Any], Any] = tree.flatten if tree else np.array
         self.simulator = env.unwrapped
         self._renderer = getattr(env.unwrapped, "mujoco_renderer", None)
 
@@ -72,11 +77,11 @@ class GymEnv:
         total, steps, success, corrections = 0.0, 0, None, {}
         terminated = truncated = False
         while steps < repeat and not (terminated or truncated):
-            observation, reward, terminated, truncated, info = self._env.step(copy.copy(action))  # some write into it
+            observation, reward, terminated, truncated, info = self._env.step(self._as_own_action(action))
             total += np.asarray(reward, dtype=float).item()
             steps += 1
             if (correction := read_correction(info)) is not None:
-                corrections[steps] = correction
+                corrections[steps] = self._as_flat_action(correction)
             if (flag := read_success(info, bool(terminated or truncated) or not self._only_last_success)) is not None:
                 success = success or flag
         # Divided by `repeat` and not by `steps`, so that a terminal step's reward keeps its weight beside the others.

@@ -18,9 +18,10 @@ from mtsac.envs.gym_env import seed_globals
 from mtsac.errors import InputError, suggest
 from mtsac.extensions import plugins
 from mtsac.settings.schema import Task
+from mtsac.spaces.action_tree import Path
 from mtsac.spaces.images import has_image_shape
 from mtsac.spaces.structure import boxes_in
-from mtsac.spaces.task_spaces import Path, key_name
+from mtsac.spaces.task_spaces import key_name
 
 log = logging.getLogger(__name__)
 

@@ -16,6 +16,7 @@ CORRECTION_KEY = "intervene_action"  # HIL-SERL's key, which is present only whi
 # gym-hil and LeRobot give the action at every step. A person chose it only where the flag is true.
 _TAKEOVER_FLAG = "is_intervention"
 _TAKEOVER_ACTION = "teleop_action"
+ACTION_KEYS = _TAKEOVER_ACTION, CORRECTION_KEY
 NO_FLAG = -1  # in an array of success flags: this sub-environment did not report one
 
 Info = Mapping[str, Any]
@@ -37,15 +38,15 @@ def read_success(info: Info, may_count: bool = True) -> bool | None:
     return None
 
 
-def read_correction(info: Info) -> NDArray[Any] | None:
+def read_correction(info: Info) -> Any:
     """Return the action that was executed instead of the policy's, or None if nobody took over."""
     if (action := info.get(CORRECTION_KEY)) is not None:
-        return np.array(action)
+        return action
     if not _has_flag(info, _TAKEOVER_FLAG):
         return None
     if (action := info.get(_TAKEOVER_ACTION)) is None:
         raise _takeover_without_action()
-    return np.array(action)
+    return action
 
 
 def read_batch_success(info: Info, num_envs: int, read: ReadColumn) -> NDArray[np.int8]:
@@ -72,7 +73,7 @@ def read_batch_corrections(info: Info, actions: NDArray[Any], read: ReadColumn) 
     executed = actions.copy()
     if _TAKEOVER_FLAG in info:
         corrected |= _where_flag_is_set(info, _TAKEOVER_FLAG, read)
-    for key in (_TAKEOVER_ACTION, CORRECTION_KEY):
+    for key in ACTION_KEYS:
         if key in info:
             given, values = read(info, key)
             executed[given] = values.reshape(-1, *actions.shape[1:])

@@ -1,5 +1,6 @@
 """Runs a Gymnasium environment for a few steps, to learn what its spaces do not say."""
 
+import copy
 import re
 from collections.abc import Callable, Sequence
 from contextlib import ExitStack
@@ -13,6 +14,7 @@ from mtsac.envs.goals.episode_log import has_goal_observations
 from mtsac.envs.gym_env import array_maker, seed_globals
 from mtsac.errors import NOT_FAULTS, InputError
 from mtsac.extensions.plugins import blamed
+from mtsac.spaces.action_tree import mixed_tree
 
 _PROBE_STEPS = 2
 _NAMING_ADVICE = "Your own task is 'module:Id-v0', with the module on PYTHONPATH."
@@ -108,7 +110,7 @@ def play(env: Environment, actions: Sequence[Any] = (), after_reset: Callable[[]
         after_reset()
     seed_globals(0)
     for action in actions or [probe_action(env)] * _PROBE_STEPS:
-        observation, reward, terminated, truncated, _ = env.step(action.copy())
+        observation, reward, terminated, truncated, _ = env.step(copy.deepcopy(action))
         observations.append(as_array(observation).astype(float).ravel())
         rewards.append(np.asarray(reward, float).item())
         if terminated or truncated:
@@ -119,6 +121,8 @@ def play(env: Environment, actions: Sequence[Any] = (), after_reset: Callable[[]
 def probe_action(env: Environment) -> Any:
     """Return a fixed, valid action: 0.5 in each dimension as far as the bounds allow, or the first discrete one."""
     space: Any = env.action_space
+    if tree := mixed_tree(space):
+        return tree.unflatten(np.where(tree.is_choice, tree.low, np.clip(0.5, tree.low, tree.high)))
     return np.clip(np.full_like(space.low, 0.5), space.low, space.high) if hasattr(space, "low") else space.start
 
 
@@ -176,7 +180,7 @@ def _with_played_traits(traits: TaskTraits, env: Environment, new_instance: Call
 
     def run_other() -> None:
         other.reset(seed=1)
-        other.step(probe_action(other).copy())  # a reset alone would show nothing if every start is the same
+        other.step(probe_action(other))  # a reset alone would show nothing if every start is the same
 
     shares_state = (
         other_changed_class

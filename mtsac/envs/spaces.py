@@ -10,6 +10,7 @@ from msgspec.structs import replace
 from mtsac.envs.probe import TaskTraits
 from mtsac.errors import InputError
 from mtsac.settings.schema import Task
+from mtsac.spaces.action_tree import ActionTree
 from mtsac.spaces.structure import describe, images_in
 from mtsac.spaces.task_spaces import Spaces, TaskActions
 
@@ -21,7 +22,7 @@ def shared_spaces(tasks: Sequence[Task], traits: Mapping[str, TaskTraits], encod
     found = {task.name: spaces_of(task, traits[task.name], encodes) for task in tasks}
     first_name, first = next(iter(found.items()))
     for name, spaces in found.items():
-        if spaces.choices != first.choices:
+        if (spaces.option_counts, spaces.action_structure) != (first.option_counts, first.action_structure):
             raise InputError(
                 f"tasks '{first_name}' and '{name}' do not fit together: the first has {_actions(first)}, "
                 f"the second {_actions(spaces)}. Train them in separate runs, or wrap them to match."
@@ -32,10 +33,22 @@ def shared_spaces(tasks: Sequence[Task], traits: Mapping[str, TaskTraits], encod
         return replace(first, tasks=actions)
     observation_size = max(math.prod(spaces.observation_shape) for spaces in own)
     action_size = max(math.prod(spaces.action_shape) for spaces in own)
-    return Spaces((observation_size,), False, () if first.choices else (action_size,), first.choices, actions, own=own)
+    action_shape = () if first.choices else (action_size,)
+    return Spaces(
+        (observation_size,),
+        False,
+        action_shape,
+        first.choices,
+        actions,
+        own=own,
+        action_structure=first.action_structure,
+    )
 
 
 def _actions(spaces: Spaces) -> str:
+    if spaces.action_structure:
+        parts = (f"{part.name or 'choices'} {list(part.shape)}" for part in spaces.action_tree.parts)
+        return f"actions with the parts {', '.join(parts)}, and choices among {list(spaces.option_counts)} options"
     return f"{spaces.choices} discrete actions" if spaces.choices else "continuous actions"
 
 
@@ -51,25 +64,26 @@ def spaces_of(task: Task, traits: TaskTraits, encodes: bool = True) -> Spaces:
     )
     ranges = (task.image_ranges or {}) if encodes else {}
     images = tuple(dict.fromkeys([*images_in(observations), *ranges])) if encodes else ()
+    observed = Spaces(*seen, (), 0, (), structure, images=images, image_ranges=ranges)
     if isinstance(actions, Discrete):
-        first = TaskActions(name, (float(actions.start),), (), "int64")
-        return Spaces(*seen, (), int(actions.n), (first,), structure, images=images, image_ranges=ranges)
-    if not isinstance(actions, Box) or not np.issubdtype(actions.low.dtype, np.floating):
-        raise InputError(f"task '{name}': actions in {actions} are not supported, only a float Box or Discrete.")
-    low, high = _bounds(task, actions)
-    return Spaces(
-        *seen,
-        actions.shape,
-        0,
-        (TaskActions(name, low, high, str(actions.dtype)),),
-        structure,
-        images=images,
-        image_ranges=ranges,
+        return replace(
+            observed, choices=int(actions.n), tasks=(TaskActions(name, (float(actions.start),), (), "int64"),)
+        )
+    try:
+        tree = ActionTree.of(actions)
+    except TypeError as error:
+        raise InputError(f"task '{name}': {error}.") from None
+    low, high, continuous = tree.low.copy(), tree.high.copy(), ~tree.is_choice
+    low[continuous], high[continuous] = _bounds(task, low[continuous], high[continuous], actions)
+    bounds = TaskActions(
+        name, tuple(low.tolist()), tuple(high.tolist()), "float64" if tree.is_mixed else str(actions.dtype)
     )
+    action_structure = tree.structure if tree.is_mixed else None
+    return replace(observed, action_shape=tree.flat_shape, tasks=(bounds,), action_structure=action_structure)
 
 
-def _bounds(task: Task, actions: Box) -> tuple[tuple[float, ...], tuple[float, ...]]:
-    low, high = actions.low.astype(float).ravel(), actions.high.astype(float).ravel()
+def _bounds(task: Task, low: np.ndarray, high: np.ndarray, actions: object) -> tuple[np.ndarray, np.ndarray]:
+    """Return the policy's bounds in the continuous dimensions, from the task's own bounds and its `action_range`."""
     if task.action_range:
         if any(np.size(bound) not in (1, len(low)) for bound in task.action_range):
             raise InputError(f"task '{task.name}': each end of 'action_range' must be one number, or {len(low)}.")
@@ -79,4 +93,4 @@ def _bounds(task: Task, actions: Box) -> tuple[tuple[float, ...], tuple[float, .
     # Where neither the task nor its `action_range` gives a bound, the action gets a range of width 2.
     has_low, has_high = np.abs(low) < _AS_GOOD_AS_INFINITE, np.abs(high) < _AS_GOOD_AS_INFINITE
     low = np.where(has_low, low, np.where(has_high, high - 2, -1))
-    return tuple(low.tolist()), tuple(np.where(has_high, high, low + 2).tolist())
+    return low, np.where(has_high, high, low + 2)

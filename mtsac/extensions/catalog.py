@@ -4,7 +4,7 @@ from typing import Literal
 
 Kind = Literal[
     "suite", "features", "network", "encoder", "algorithm", "objective", "gradient rule", "optimizer", "sampler",
-    "sink", "wrapper", "simulator", "map",
+    "sink", "wrapper", "simulator", "map", "controller",
 ]  # fmt: skip
 
 # These Gymnasium wrappers need no --trust-imports, because they write no file and take no code as an argument.
@@ -58,6 +58,7 @@ BUILT_IN: dict[Kind, dict[str, str]] = {
     "wrapper": {f"gymnasium.wrappers:{name}": f"gymnasium.wrappers:{name}" for name in _PLAIN_WRAPPERS.split()},
     "simulator": {},
     "map": {},
+    "controller": {},
 }
 
 # If a task's entry has no `suite`, one of its keys implies the suite. Failing that, its name does.

@@ -14,7 +14,7 @@ from typing import Any
 
 from mtsac.errors import NOT_FAULTS, InputError, MtsacError, is_out_of_memory, suggest
 from mtsac.extensions.catalog import BUILT_IN, Kind
-from mtsac.settings.schema import Config, Task
+from mtsac.settings.schema import Config, Task, is_callable_name
 
 _ADVICE = "Its module must be in this folder or on PYTHONPATH."
 
@@ -130,7 +130,13 @@ def named_plugins(config: Config) -> Iterator[tuple[str, Kind, str]]:
 def acting_modules(config: Config) -> list[str]:
     """List the user's modules that the policy needs in order to act."""
     acting = "network.family", "network.encoder"
-    return modules_of((kind, name) for key, kind, name in named_plugins(config) if key in acting)
+    networks = modules_of((kind, name) for key, kind, name in named_plugins(config) if key in acting)
+    return sorted({*networks, *controller_modules(config.policy.base)})
+
+
+def controller_modules(name: str | None) -> list[str]:
+    """List the module of a base or a teacher, if it is named as "module:callable"."""
+    return modules_of([("controller", str(name))]) if is_callable_name(name) else []
 
 
 def task_modules(config: Config) -> list[str]:
@@ -151,7 +157,8 @@ def modules_of_task(task: Task) -> list[str]:
 
 
 def own_modules(config: Config) -> list[str]:
-    """List the user's modules that the tasks, the learner and the demonstrations need."""
+    """List the user's modules that the tasks, the learner, the controllers and the demonstrations need."""
     learner_modules = modules_of((kind, name) for _, kind, name in named_plugins(config))
     map_modules = modules_of(("map", source.map) for source in config.demonstrations if source.map)
-    return sorted({*task_modules(config), *learner_modules, *map_modules})
+    controllers = *controller_modules(config.policy.base), *controller_modules(config.train.teacher)
+    return sorted({*task_modules(config), *learner_modules, *map_modules, *controllers})

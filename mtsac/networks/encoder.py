@@ -7,11 +7,8 @@ import torch
 from torch import Tensor, nn
 
 from mtsac.networks.layers import Dense
+from mtsac.networks.patches import PatchPlan
 from mtsac.spaces.task_spaces import Shape
-
-_LAST_SIDE = 6  # layers are added until the feature map's longer side is at most this
-# Pairs of an image's least shorter side, and the side of the first layer's kernel for such an image.
-_PATCH_SIDES = (32, 4), (12, 2), (0, 1)
 
 
 class Convolutions(nn.Module):
@@ -39,21 +36,15 @@ class Convolutions(nn.Module):
 
 
 class _Tower(nn.Module):
-    """The network for one image: convolutions whose stride equals their kernel's side, and then a linear layer.
-
-    The first kernel covers a patch of pixels, and each later kernel is 2 by 2. Since kernels never overlap, the pixels
-    can be put in an order that makes every convolution a reshape and one matrix product.
-    """
+    """The network for one image: the convolutions that `patches.py` describes, and then a linear layer."""
 
     def __init__(self, shape: Shape, outputs: int, channels: Sequence[int], shift: float) -> None:
         super().__init__()
         colours, height, width = shape
-        patch = next(side for least, side in _PATCH_SIDES if min(height, width) >= least)
-        halvings = max(math.ceil(math.log2(max(height, width) / patch / _LAST_SIDE)), 0)  # how many 2 by 2 layers
-        last_map = [math.ceil(side / patch / 2**halvings) for side in (height, width)]
+        patch, halvings, last_map = plan = PatchPlan.of(height, width)
         self._patch = patch
         self._max_shift = int(shift * min(height, width))
-        self.register_buffer("_starts", _line_starts(last_map, patch, halvings), persistent=False)
+        self.register_buffer("_starts", torch.tensor(plan.line_starts()), persistent=False)
 
         depths = [channels[min(layer, len(channels) - 1)] for layer in range(halvings + 1)]
         self._layer_inputs = [
@@ -86,14 +77,3 @@ class _Tower(nn.Module):
         # An overlapping view, whose row i is the line that starts at pixel i.
         lines = pixels.as_strided((rows * height * width - patch + 1, patch * colours), (colours, 1))
         return lines[starts]
-
-
-def _line_starts(last_map: Sequence[int], patch: int, halvings: int) -> Tensor:
-    """Return the y and the x at which each line of each patch starts, [2, lines].
-
-    The order puts the four inputs of every 2 by 2 kernel next to each other, in every layer.
-    """
-    tops, lefts = (patch * torch.arange(side * 2**halvings) for side in last_map)
-    y = (tops[:, None] + torch.arange(patch)).view(-1, 1, *[2, 1] * halvings, patch)
-    x = lefts.view(1, -1, *[1, 2] * halvings, 1)
-    return torch.stack([grid.flatten() for grid in torch.broadcast_tensors(y, x)])  # type: ignore[no-untyped-call]

@@ -28,7 +28,7 @@ class View(NamedTuple):
         """Return the view of the actor or of a critic. The last `actions` of the network's inputs are an action."""
         settings = spec.network
         tasks = len(spec.task_names)
-        fields = tuple(spec.layout.critics if critic else spec.layout.actor)
+        fields = tuple(spec.inputs.critics if critic else spec.inputs.actor)
         inputs = sum(field.size for field in fields) + actions
         blueprint = Blueprint.of(settings, inputs, outputs, tasks, critic, actions)
         if blueprint.takes_inputs_by_name:

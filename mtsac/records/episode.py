@@ -18,15 +18,16 @@ class Episode:
 
     task: str
     observations: Any  # n + 1 rows: an array, or a dict of arrays where the task's observation has keys
-    actions: np.ndarray  # n rows: the actions that were executed, in the task's own units
+    actions: Any  # n rows: the actions that were executed, in the task's own units. A dict of arrays if it has parts.
     rewards: np.ndarray
     terminated: bool  # the task itself ended the episode, and not a time limit
     success: bool | None  # None if the task has no notion of success
     expert: np.ndarray  # for each step: a person or a script chose this action, and not the policy
     info: Mapping[str, Any] = dataclasses.field(default_factory=dict)
+    base_actions: Any = None  # like `actions`: what a base policy chose at each step, if the episode says so
 
     def __len__(self) -> int:
-        return len(self.actions)
+        return len(self.actions if isinstance(self.actions, np.ndarray) else trees.list_arrays(self.actions)[0])
 
     def replace(self, **changes: Any) -> "Episode":
         """Return a copy of the episode with these fields changed."""
@@ -40,7 +41,8 @@ class Episode:
         """Return the steps from `start` up to `stop` as an episode. It is terminated only if it has the last step."""
         return self.replace(
             observations=trees.take_rows(self.observations, slice(start, stop + 1)),
-            actions=self.actions[start:stop],
+            actions=trees.take_rows(self.actions, slice(start, stop)),
+            base_actions=None if self.base_actions is None else trees.take_rows(self.base_actions, slice(start, stop)),
             rewards=self.rewards[start:stop],
             terminated=self.terminated and stop >= len(self),
             expert=self.expert[start:stop],

@@ -80,6 +80,14 @@ class Trajectory(Struct, frozen=True):
     solved: bool = False  # the episode ends here, and was a success
     demonstrated: np.ndarray | None = None  # for each decision: whether an expert made it
     earlier_return: float = 0.0  # the episode's discounted sum of rewards before this trajectory
+    lead_in: "LeadIn | None" = None
+
+
+class LeadIn(NamedTuple):
+    """The decisions of an episode just before one of its trajectories, as far back as `policy.history` looks."""
+
+    features: np.ndarray  # a row for each decision, the oldest first
+    actions: np.ndarray
 
 
 class Trajectories(Struct, frozen=True):
@@ -96,10 +104,16 @@ class Trajectories(Struct, frozen=True):
     episodes: tuple[Count, ...]
     solved: tuple[bool, ...]
     earlier_returns: tuple[float, ...]
+    # The trajectories' lead-ins, also end to end. They make no rows of replay.
+    lead_lengths: tuple[Count, ...]
+    lead_numbers: np.ndarray
+    lead_pixels: np.ndarray
+    lead_actions: np.ndarray
 
     @classmethod
     def join(cls, pieces: Sequence[Trajectory], byte_size: int = 0) -> "Trajectories":
         """Join single trajectories. The last `byte_size` features of each row are pixels."""
+        lead_ins = [piece.lead_in or LeadIn(piece.features[:0], piece.actions[:0]) for piece in pieces]
         return cls(
             tuple(piece.task for piece in pieces),
             tuple(len(piece.rewards) for piece in pieces),
@@ -116,6 +130,7 @@ class Trajectories(Struct, frozen=True):
             tuple(piece.episode for piece in pieces),
             tuple(piece.solved for piece in pieces),
             tuple(piece.earlier_return for piece in pieces),
+            **join_lead_ins(lead_ins, byte_size),
         )
 
     @classmethod
@@ -125,6 +140,14 @@ class Trajectories(Struct, frozen=True):
             return pieces[0] if pieces else None
         columns = zip(*map(structs.astuple, pieces), strict=True)
         return cls(*(sum(column, ()) if isinstance(column[0], tuple) else np.concatenate(column) for column in columns))  # type: ignore[arg-type]
+
+
+def join_lead_ins(lead_ins: Sequence[LeadIn], byte_size: int) -> dict[str, Any]:
+    """Return the fields of `Trajectories` that hold these lead-ins."""
+    features, actions = map(np.concatenate, zip(*lead_ins, strict=True))
+    numbers, pixels = packed(features, byte_size)
+    lengths = tuple(len(lead_in.actions) for lead_in in lead_ins)
+    return {"lead_lengths": lengths, "lead_numbers": numbers, "lead_pixels": pixels, "lead_actions": actions}
 
 
 class Experience(Struct, frozen=True, tag=True, kw_only=True):
@@ -164,13 +187,14 @@ class Recording(Struct, frozen=True, kw_only=True):
     purpose: Literal["training", "score", "demonstration"]
     version: Count | None  # that acted in it
     observations: dict[str, np.ndarray]  # by key, and one more than the actions
-    actions: np.ndarray
+    actions: np.ndarray  # flat
     rewards: np.ndarray
     corrected: np.ndarray
     terminated: bool
     success: bool | None
     cut: bool = False  # by a limit of the run's, and not by the task
     info: dict[str, Any] = {}  # plain values that the loop has stored with the episode
+    base_actions: np.ndarray | None = None  # flat: what the base chose at each step, if the loop has asked one
 
     @property
     def episode(self) -> Episode:
@@ -185,6 +209,7 @@ class Recording(Struct, frozen=True, kw_only=True):
             success=self.success,
             expert=np.zeros_like(self.corrected) if has_failed else self.corrected,
             info=self.info,
+            base_actions=self.base_actions,
         )
 
     def outcome(self, task: int) -> Outcome:

@@ -9,8 +9,9 @@ from msgspec.structs import replace
 
 from mtsac.extensions.code import MISSING, SCRIPT, code_hash, imported_libraries
 from mtsac.machine import package_version
+from mtsac.settings.schema import GIVEN
 
-AssistanceKind = Literal["files", "scripted", "loop", "corrections", "teacher", "policy", "edits"]
+AssistanceKind = Literal["files", "scripted", "loop", "corrections", "teacher", "policy", "base", "edits"]
 
 
 class Assistance(Struct, frozen=True, omit_defaults=True):
@@ -18,6 +19,7 @@ class Assistance(Struct, frozen=True, omit_defaults=True):
 
     Demonstrations come from `files`, from `scripted` experts, or from a client's `loop`. `corrections` are a person's
     takeovers. A `teacher` labels the run's observations with actions, and a `policy` is what the run started from.
+    A `base` is the frozen policy whose actions the run changes.
     `edits` are the run's own stored episodes that the user has dropped or relabelled.
     """
 
@@ -28,9 +30,12 @@ class Assistance(Struct, frozen=True, omit_defaults=True):
     labels: str | None = None  # for files: a checksum of how each episode ended, and whether it succeeded
     # For edits, `digest` is the id of the run's first episode, and `labels` is a checksum of the edits.
     starts: str | None = None  # for files: the fingerprints of the first observations, separated by spaces
+    name: str | None = None  # for a base, or a teacher that is no checkpoint: its callable, its file's name, or "given"
 
     def describe(self) -> str:
         """Describe this help, as in "5 demonstrations of 300 steps in all"."""
+        if self.name:
+            return "a base policy that the caller ran" if self.name == GIVEN else f"the {self.kind} {self.name}"
         if self.kind == "teacher":
             return f"a teacher of {self.steps:,} steps"
         if self.kind == "policy":
@@ -49,7 +54,12 @@ class Assistance(Struct, frozen=True, omit_defaults=True):
             return "dropped or relabelled episodes"
         if self.kind in ("scripted", "loop"):
             return self._describe_demonstrations()
-        return f"{self.describe()} ({self.digest[:8]}{(self.labels or '')[:4]})"
+        return f"{self.describe()} ({self.digest[:8]}{(self.labels or '')[:4]})" if self.digest else self.describe()
+
+    def describe_with_hash(self) -> str:
+        """Describe this help, with the hash that tells it from other help of its kind."""
+        fingerprint = self.labels if self.kind == "edits" else self.digest[:12]
+        return f"{self.describe()} ({fingerprint})" if fingerprint else self.describe()
 
     def _describe_demonstrations(self) -> str:
         text = self._count_episodes_as("scripted demonstration" if self.kind == "scripted" else "demonstration")

@@ -100,6 +100,14 @@ class TaskScore(Struct, frozen=True):
         return math.isclose(self.mean_return, other.mean_return, rel_tol=rounding, abs_tol=rounding / 1000)
 
 
+class BaseScore(Struct, frozen=True):
+    """What a run's base policy earns alone, on the same plan. `version` is the one that changed none of its actions."""
+
+    version: int
+    success: float | None
+    mean_return: float = field(name="return")
+
+
 class Evaluation(Struct, frozen=True):
     """The score of one policy version under one plan. `env_steps` and `seconds` say when the version was published."""
 
@@ -114,6 +122,7 @@ class Evaluation(Struct, frozen=True):
     protocol: str | UnsetType = UNSET  # the suite's name for how the policy acts, such as Meta-World's "standard"
     held_out: dict[str, TaskScore] | UnsetType = UNSET  # tasks that are scored but not trained; no mean counts them
     stage: int | UnsetType = UNSET  # how many times the tasks have been seen to change during the run
+    base: BaseScore | UnsetType = UNSET
 
     @property
     def all_tasks(self) -> dict[str, TaskScore]:
@@ -182,6 +191,9 @@ class Evaluation(Struct, frozen=True):
             text += f" [void episodes: {self.void}]"
         if cut := sum(task.cut or 0 for task in self.tasks.values()):
             text += f" [cut by eval.max_steps: {cut}]"
+        if base := self.base:
+            alone = f"{base.mean_return:.1f}" if base.success is None else f"{base.success:.1%}"
+            text += " [the base alone]" if base.version == self.version else f" [the base alone: {alone}]"
         return text
 
     def held_out_line(self) -> str:

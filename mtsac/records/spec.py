@@ -8,15 +8,18 @@ import msgspec
 from msgspec import Struct, field
 
 from mtsac.extensions import plugins
+from mtsac.records.controller_id import ControllerId
 from mtsac.records.migration import FORMAT
 from mtsac.settings.schema import NetworkSettings, PolicySettings
 from mtsac.spaces.actions import ActionFormat
 from mtsac.spaces.features import Floats
+from mtsac.spaces.history import InputLayout
 from mtsac.spaces.layout import Names, ObservationLayout
 from mtsac.spaces.reader import FeatureReader
 from mtsac.spaces.task_spaces import Spaces
 
 T = TypeVar("T")
+RESIDUAL_SHARE = "residual_share"  # a snapshot's tensor: the share of `policy.residual` that its version may use
 Head = Literal["tanh_gaussian", "deterministic", "gaussian"]
 
 
@@ -29,6 +32,8 @@ class PolicySpec(Struct, frozen=True, forbid_unknown_fields=True, dict=True):
     format: int = FORMAT
     critics_see: Names = None  # collectors have to send these keys too
     stand_ins: dict[str, str] = field(default_factory=dict)  # for each untrained task: whose head acts in it
+    base: ControllerId | None = None
+    teacher: ControllerId | None = None  # only a teacher that needs raw observations, which collectors then ask
 
     @property
     def task_names(self) -> tuple[str, ...]:
@@ -39,7 +44,11 @@ class PolicySpec(Struct, frozen=True, forbid_unknown_fields=True, dict=True):
 
     @functools.cached_property
     def layout(self) -> ObservationLayout:
-        return ObservationLayout(self.spaces, self.acting, self.critics_see)
+        return ObservationLayout(self.spaces, self.acting, self.critics_see, has_teacher=self.teacher is not None)
+
+    @functools.cached_property
+    def inputs(self) -> InputLayout:
+        return InputLayout(self.layout, self.acting.history, self.action_size)
 
     @property
     def feature_size(self) -> int:
@@ -49,18 +58,19 @@ class PolicySpec(Struct, frozen=True, forbid_unknown_fields=True, dict=True):
     def byte_size(self) -> int:
         return self.layout.byte_size
 
-    @property
+    @functools.cached_property
     def action_size(self) -> int:
         return max(self.spaces.action_sizes)
 
     @property
     def imports(self) -> list[str]:
-        """The user's own modules that building the network would import."""
+        """The user's own modules that building the network, or loading its base, would import."""
         families = {self.network.family, (self.value_head and self.network.critic_family) or self.network.family}
         encoders = [self.network.encoder] if self.network.encoder else []
-        return plugins.modules_of(
+        modules = plugins.modules_of(
             [*(("network", name) for name in families), *(("encoder", name) for name in encoders)]
         )
+        return sorted({*modules, *(self.base.imports if self.base else ())})
 
     def reader(self, task: int, only_actor: bool = False) -> FeatureReader:
         """Return what reads a task's observations. Tasks with the same observations share one reader."""

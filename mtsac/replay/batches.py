@@ -75,11 +75,11 @@ def sample(stored: State, sampler: Sampler, task: Tensor, weight: Tensor, unifor
     reward = steps[:, -2] * stored["reward_scale"][task]
     return Batch(
         task=task,
-        features=_features_at(stored, task, place, spec),
+        features=inputs_at(stored, task, place, spec),
         action=steps[:, : spec.action_size],
         reward=reward,
         discount=steps[:, -1].clamp(min=0),
-        next_features=_features_at(stored, task, ahead, spec),
+        next_features=inputs_at(stored, task, ahead, spec),
         target=torch.zeros_like(reward),
         demonstration=stored["demonstration"][task, place],
         weight=weight,
@@ -109,14 +109,29 @@ def pixels_at(stored: State, task: Tensor, slot: Tensor, spec: PolicySpec) -> Te
     return torch.cat(pieces, 1) if len(pieces) > 1 else pieces[0]
 
 
-def _features_at(stored: State, task: Tensor, slot: Tensor, spec: PolicySpec) -> Tensor:
-    """Return the observations in these slots as the networks take them."""
+def inputs_at(stored: State, task: Tensor, slot: Tensor, spec: PolicySpec, standardise: bool = True) -> Tensor:
+    """Return the networks' inputs at the observations in these slots, with their history."""
     has_images = spec.layout.has_images
     is_all_bytes = spec.byte_size and not has_images  # Bytes that are no image are standardised like other numbers.
-    numbers = stored["pixels"][task, slot] / 255 if is_all_bytes else stored["numbers"][task, slot]
-    if spec.acting.normalize:
+    is_plain = spec.inputs.is_just_features
+    tasks, window = (task, slot) if is_plain else _window_of(stored, task, slot, spec.acting.history)
+    numbers = stored["pixels"][tasks, window] / 255 if is_all_bytes else stored["numbers"][tasks, window]
+    if not is_plain:
+        is_known = window[:, 1:] != window[:, :-1]  # at an episode's start, an observation is its own `behind`
+        decisions = stored["steps"][tasks[:, 1:], window[:, 1:]][..., : spec.action_size] * is_known[..., None]
+        numbers = spec.inputs.join_numbers(numbers, decisions)
+    if standardise and spec.acting.normalize:
         numbers = standardised(stored, numbers, task)
     if not has_images:
         return numbers
-    pixels = pixels_at(stored, task, slot, spec) / 255
+    pixels = pixels_at(stored, tasks.flatten(), window.flatten(), spec)
+    pixels = (pixels if is_plain else spec.inputs.join_pixels(pixels.view(*window.shape, -1))) / 255
     return torch.cat([numbers, pixels], 1) if numbers.numel() else pixels
+
+
+def _window_of(stored: State, task: Tensor, slot: Tensor, history: int) -> tuple[Tensor, Tensor]:
+    """Return the task and the slot of each observation in these slots' histories, as [rows, history]."""
+    slots = [slot]
+    for _ in range(history - 1):
+        slots.append(stored["behind"][task, slots[-1]].long())
+    return task[:, None].expand(-1, history), torch.stack(slots, 1)

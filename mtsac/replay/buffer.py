@@ -8,22 +8,23 @@ import torch
 
 from mtsac.acting.inheritance import grown
 from mtsac.acting.policy import Policy
-from mtsac.acting.teacher import Teacher
 from mtsac.engine.plug_in import copied, state_of, updating_state
 from mtsac.records.experience import Trajectories
 from mtsac.records.spec import PolicySpec
-from mtsac.replay.batches import pixels_at
+from mtsac.replay.batches import inputs_at
+from mtsac.replay.links import Observations, inputs_of
 from mtsac.replay.ring import Ring, empty_columns
 from mtsac.replay.rows import Rows, checked_rows
 from mtsac.replay.samplers import Sampler
 from mtsac.replay.stacks import stacks_of
+from mtsac.replay.teacher import Teacher
 from mtsac.settings.schema import SacSettings
-from mtsac.spaces.features import unpacked
 from mtsac.spaces.statistics import FeatureStatistics, moments_of
 
 MIN_BEST_REWARD = 0.1  # with `sac.normalize_rewards`, rewards are never divided by less
 LARGEST_RETURN = 10.0  # with `sac.normalize_returns`, what a task's largest return is scaled to
 _LABELS_AT_ONCE = 1024
+_STEPS = {"steps", "last_steps"}  # the saved arrays that begin with an action
 
 
 class Replay:
@@ -47,17 +48,18 @@ class Replay:
         self.teacher: Teacher | None = None
         self.retained = np.zeros(tasks, bool)  # for each task: whether `retain` has labelled its rows
         self.rewards = RewardScales(tasks, settings)
-        self.statistics = FeatureStatistics(tasks, spec.layout.deviation_floor(), any_units)
-        columns = empty_columns(spec, settings.replay_size, labelled)
+        self.statistics = FeatureStatistics(tasks, spec.inputs.deviation_floor(), any_units)
+        columns = empty_columns(spec, settings, labelled)
         self.column_names = frozenset(columns)  # of the tensors that hold rows, which are too large to copy
         self.rings = [
-            Ring({name: column[task] for name, column in columns.items()}, stacks_of(spec)) for task in range(tasks)
+            Ring({name: column[task] for name, column in columns.items()}, stacks_of(spec), spec.acting.history)
+            for task in range(tasks)
         ]
         self.tensors = columns | copied(state_of(sampler, "sampler"))
         self.tensors |= {
             "sizes": torch.zeros(tasks, dtype=torch.long),
-            "mean": torch.zeros(tasks, spec.layout.number_size),
-            "scale": torch.ones(tasks, spec.layout.number_size),
+            "mean": torch.zeros(tasks, spec.inputs.number_size),
+            "scale": torch.ones(tasks, spec.inputs.number_size),
             "cumulative_shares": torch.ones(tasks),
             "reward_scale": torch.ones(tasks),
             "retained": torch.ones(tasks),
@@ -102,10 +104,8 @@ class Replay:
         places = (~ring.columns["demonstration"][: ring.size]).nonzero()[:, 0]
         for first in range(0, len(places), _LABELS_AT_ONCE):
             some = places[first : first + _LABELS_AT_ONCE]
-            numbers = ring.columns["numbers"][some]
-            pixels = pixels_at(self.tensors, torch.full_like(some, task), some, self._spec)
-            features = unpacked(numbers.cpu().numpy(), pixels.cpu().numpy())
-            actions = policy.head.greedy(policy.outputs(features, task))
+            inputs = inputs_at(self.tensors, torch.full_like(some, task), some, self._spec, standardise=False)
+            actions = policy.head.greedy(policy.outputs(inputs.cpu().numpy(), task))
             steps[some, label_columns] = torch.tensor(actions).to(steps)
         self.retained[task] = True
 
@@ -113,6 +113,7 @@ class Replay:
         """Bring `tensors` up to date. The weights say how a batch's rows are shared among the tasks that have rows."""
         sizes = self.sizes
         mean, scale = self.statistics.mean_and_scale()
+        mean[:, self._spec.inputs.base], scale[:, self._spec.inputs.base] = 0, 1  # the head reads it from the inputs
         cumulative_weights = np.cumsum(np.where(sizes > 0, task_weights, 0.0))
         arrays = {
             "sizes": sizes,
@@ -144,7 +145,7 @@ class Replay:
     def fill_with_dummy_rows(self, count: int, generator: torch.Generator) -> None:
         """Write random values into the first rows of every column, for a trial update. The rings stay empty."""
         # These columns hold whole numbers below a limit. The others hold floats from 0 to 1.
-        limits = {"pixels": 255, "ahead": count, "demonstration": 2}
+        limits = {"pixels": 255, "ahead": count, "behind": count, "demonstration": 2}
         for stack in stacks_of(self._spec):
             limits |= {stack.name: 255, stack.index_name: count}
         for name, tensor in self.tensors.items():
@@ -176,7 +177,7 @@ class Replay:
         for task, ring in enumerate(self.rings[:saved_tasks]):
             prefix = f"replay.{task}."
             if saved := {name.removeprefix(prefix): arrays[name] for name in arrays if name.startswith(prefix)}:
-                ring.restore(saved | {"steps": self._fit_labels(saved["steps"])})
+                ring.restore(saved | {name: self._fit_labels(saved[name]) for name in saved.keys() & _STEPS})
             else:
                 self.retained[task] = False  # the labels were in the rows
         knows_the_rows = self._restore_sampler(arrays, saved_tasks)
@@ -203,17 +204,19 @@ class Replay:
         return np.column_stack([actions, *labels, steps[:, -2:]])
 
     def _write(self, chunk: Trajectories, rows: Rows) -> None:
-        if self.teacher:
-            rows = rows.labelled(self.teacher.labels(chunk))
+        observations = Observations.of(chunk)
+        if self._spec.teacher:  # the actor has asked it
+            rows = rows.labelled(chunk.numbers[:, self._spec.layout.teacher])
+        elif self.teacher:
+            rows = rows.labelled(self.teacher.labels(chunk, observations))
         rows = rows._replace(steps=self._fit_labels(rows.steps))
         task_of_row = np.repeat(chunk.tasks, chunk.lengths)
         for task in dict.fromkeys(chunk.tasks):
-            places = self.rings[task].write(rows.only(task_of_row == task), chunk.numbers, chunk.pixels)
+            places = self.rings[task].write(rows.only(task_of_row == task), observations)
             self._unannounced.setdefault(task, []).append(places)
 
     def _count_in_statistics(self, chunk: Trajectories) -> None:
-        # Images are not standardised, but other bytes are.
-        numbers = chunk.numbers if self._spec.layout.has_images else unpacked(chunk.numbers, chunk.pixels)
+        numbers = inputs_of(chunk, self._spec, with_images=False)  # images are not standardised, but other bytes are
         tasks = np.array(chunk.tasks)
         lengths = np.array(chunk.lengths)
         earlier_returns = np.array(chunk.earlier_returns)

@@ -6,13 +6,15 @@ an Episode --> steps_of --------+
 """
 
 from collections.abc import Iterator, Sequence
+from typing import Any
 
 import numpy as np
 
+from mtsac.acting.controllers import NO_CONTROLLERS, Advice, Controllers, advice_over
 from mtsac.acting.rollout import LARGEST_REWARD
 from mtsac.errors import Unstable
 from mtsac.records.episode import Episode
-from mtsac.records.experience import Steps, Trajectories
+from mtsac.records.experience import LeadIn, Steps, Trajectories, join_lead_ins
 from mtsac.records.spec import PolicySpec
 from mtsac.spaces import trees
 from mtsac.spaces.features import packed
@@ -35,6 +37,7 @@ class TrajectoryBuilder:
         self._steps: list[Steps] = []
         self._dropped: list[int] = []
         self._returns: dict[int, tuple[int, float]] = {}  # by slot: an episode's key, and its discounted sum so far
+        self._lead_ins: dict[int, tuple[int, LeadIn]] = {}  # by slot: an episode's key, and its latest decisions
 
     def add(self, steps: Steps) -> None:
         self._steps.append(steps)
@@ -71,17 +74,20 @@ class TrajectoryBuilder:
         lengths, final = np.diff(ends, prepend=-1), entries[ends]
         last_features = steps.next_features[feature_rows[final]]
         features = np.insert(steps.features[feature_rows[entries]], ends + 1, last_features, axis=0)
+        actions = actions[stored].astype(np.float32)
+        slots, episodes = steps.slots[final], steps.episodes[final]
         return Trajectories(
             tuple(steps.tasks[final].tolist()),
             tuple(lengths.tolist()),
             tuple(steps.terminated[final].tolist()),
             *packed(features, self._spec.byte_size),
-            actions[stored].astype(np.float32),
+            actions,
             rewards,
             expert[stored],
-            tuple(steps.episodes[final].tolist()),
-            tuple(np.isin(steps.episodes[final], solved).tolist()),
-            self._earlier_returns(steps.slots[final], steps.episodes[final], rewards, lengths),
+            tuple(episodes.tolist()),
+            tuple(np.isin(episodes, solved).tolist()),
+            self._earlier_returns(slots, episodes, rewards, lengths),
+            **self._take_lead_ins(slots, episodes, features, actions, lengths),
         )
 
     def _sorted_steps(self) -> tuple[Steps, np.ndarray]:
@@ -105,6 +111,24 @@ class TrajectoryBuilder:
             no_features = steps.features[:0]
             self.add(Steps._make([*(column[entries] for column in steps[:_STEP_COLUMNS]), no_features, no_features]))
 
+    def _take_lead_ins(
+        self, slots: np.ndarray, episodes: np.ndarray, features: np.ndarray, actions: np.ndarray, lengths: np.ndarray
+    ) -> dict[str, Any]:
+        """Return what each trajectory's episode decided just before it. Remember its own last decisions in turn."""
+        depth, nothing = self._spec.acting.history - 1, LeadIn(features[:0], actions[:0])
+        if not depth:
+            return join_lead_ins([nothing], self._spec.byte_size) | {"lead_lengths": (0,) * len(lengths)}
+        lead_ins = []
+        ends = np.cumsum(lengths).tolist()
+        for index, (slot, episode, end) in enumerate(zip(slots.tolist(), episodes.tolist(), ends, strict=True)):
+            known_episode, known = self._lead_ins.get(slot, (None, nothing))
+            lead_ins.append(known if known_episode == episode else nothing)
+            start = end - min(lengths[index], depth)
+            own = features[start + index : end + index], actions[start:end]  # each earlier trajectory has a last row
+            latest = (np.concatenate(pair)[-depth:] for pair in zip(lead_ins[-1], own, strict=True))
+            self._lead_ins[slot] = episode, LeadIn(*latest)
+        return join_lead_ins(lead_ins, self._spec.byte_size)
+
     def _earlier_returns(
         self, slots: np.ndarray, episodes: np.ndarray, rewards: np.ndarray, lengths: np.ndarray
     ) -> tuple[float, ...]:
@@ -120,16 +144,22 @@ class TrajectoryBuilder:
         return tuple(earlier)
 
 
-def steps_of(episode: Episode, spec: PolicySpec, start: int = 0, stop: int | None = None) -> Steps:
-    """Turn a whole episode, or its steps from the decision at `start` up to `stop`, into steps for a builder."""
+def steps_of(episode: Episode, spec: PolicySpec, advice: Advice, start: int, stop: int) -> Steps:
+    """Turn an episode's steps, from the decision at `start` up to `stop`, into steps for a builder.
+
+    The episode's actions must be flat. `advice` is for the whole episode.
+    """
     task, repeat = spec.task_names.index(episode.task), spec.acting.action_repeat
-    stop = len(episode) if stop is None else min(stop, len(episode))
+    stop = min(stop, len(episode))
     index, count = np.arange(start, stop), stop - start
     ends_decision = ((index + 1) % repeat == 0) | (index + 1 == len(episode))
     # Features may depend on the decision before, so that one is read too.
     lead_in = [start - repeat] if start else []
     observed = [*lead_in, start, *(index[ends_decision] + 1)]
     features = spec.reader(task).read_sequence(trees.take_rows(episode.observations, observed))[len(lead_in) :]
+    for columns, advised in advice:
+        # No controller is asked about an episode's last observation, which keeps the advice from the one before.
+        features[:, columns] = advised.take(start // repeat + np.arange(len(features)), axis=0, mode="clip")
     decisions = spec.action_format(task).to_decisions(episode.actions[start:stop])
     rewards = np.asarray(episode.rewards[start:stop], float)
     if not (np.isfinite(features).all() and np.isfinite(decisions).all() and (np.abs(rewards) < LARGEST_REWARD).all()):
@@ -152,13 +182,18 @@ def steps_of(episode: Episode, spec: PolicySpec, start: int = 0, stop: int | Non
 
 
 def trajectories_of(
-    episode: Episode, spec: PolicySpec, discount: float, pays_at_decisions: bool = False
+    episode: Episode,
+    spec: PolicySpec,
+    discount: float,
+    pays_at_decisions: bool = False,
+    controllers: Controllers = NO_CONTROLLERS,
 ) -> Iterator[tuple[int, Trajectories]]:
     """Yield an episode of any length as trajectories of a bounded size, each with its number of steps."""
     builder = TrajectoryBuilder(spec, discount, [pays_at_decisions] * len(spec.task_names))
     length = max(_FEATURES_AT_ONCE // spec.feature_size, 16) * spec.acting.action_repeat
+    advice = advice_over(episode, spec, controllers)
     for start in range(0, len(episode), length):
-        builder.add(steps := steps_of(episode, spec, start, start + length))
+        builder.add(steps := steps_of(episode, spec, advice, start, start + length))
         trajectories = builder.take()
         assert trajectories, "an episode's last step ends a decision"
         yield len(steps.counts), trajectories

@@ -6,7 +6,7 @@ a collector gives it the log of a live episode, and `Recorded` builds the same l
 """
 
 import logging
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any, ClassVar
 from weakref import WeakSet
 
@@ -18,7 +18,7 @@ from mtsac.envs.goals.episode_log import EpisodeLog, RawStep
 from mtsac.envs.goals.relabeler import GoalRelabeler
 from mtsac.envs.info_keys import SUCCESS_KEYS
 from mtsac.records.episode import Episode
-from mtsac.records.experience import Trajectory
+from mtsac.records.experience import LeadIn, Trajectory
 from mtsac.records.goal_rule import GoalOutcome, GoalRule
 from mtsac.records.spec import PolicySpec
 from mtsac.spaces.features import Floats
@@ -35,13 +35,15 @@ _IDLE_SHARE = 0.1
 class Hindsight:
     """Relabels one episode, a slice at a time, while the episode is still being logged.
 
-    `observe` turns an observation into the policy's features. `count` goals are drawn for each decision.
+    `count` goals are drawn for each decision.
     """
 
-    def __init__(self, task: int, episode_log: EpisodeLog, observe: Callable[[np.ndarray], Floats], count: int) -> None:
+    def __init__(self, task: int, episode_log: EpisodeLog, spec: PolicySpec, count: int) -> None:
         self._task = task
         self._log = episode_log
-        self._observe = observe
+        self._observe = spec.features(task)
+        self._reader, self._history = spec.reader(task), spec.acting.history
+        self._actions: list[Floats] = []  # one for each decision
         self._goals_per_decision = count
         self._outcomes: list[GoalOutcome] = []  # one for each raw step after the reset
         self._last_decision = 0  # the latest decision that `relabel` has been given
@@ -55,6 +57,7 @@ class Hindsight:
         """
         first_decision = self._last_decision + 1
         self._last_decision += len(actions)
+        self._actions += list(actions)
         raw_steps = self._log.raw_steps
         for index in range(len(self._outcomes), self._log.decisions[self._last_decision].last_raw_step):
             self._outcomes.append(relabeler.outcome(raw_steps[index], raw_steps[index + 1]))
@@ -100,7 +103,16 @@ class Hindsight:
                 features = np.array([self._observe(observation), self._observe(step.observation)])
                 rewards = np.full(1, step.reward, np.float32)
                 solved = start_reward < best_reward
-                yield Trajectory(self._task, features, action[None], rewards, step.terminated, solved=solved)
+                lead_in = self._lead_in(decision, features[0]) if self._history > 1 and decision > 1 else None
+                yield Trajectory(
+                    self._task, features, action[None], rewards, step.terminated, solved=solved, lead_in=lead_in
+                )
+
+    def _lead_in(self, decision: int, relabelled: Floats) -> LeadIn:
+        """Return the decisions before this one. The new goal shifts their numbers as it has shifted this one's."""
+        first = max(decision - self._history, 0)
+        real = self._reader.read_sequence([logged.result.observation for logged in self._log.decisions[first:decision]])
+        return LeadIn(real[:-1] + (relabelled - real[-1]), np.array(self._actions[first : decision - 1]))
 
 
 class _CannotRelabel(Exception):
@@ -142,7 +154,7 @@ class Recorded:
             return []
 
     def _relabel(self, episode: Episode, decisions: Floats, count: int, rng: np.random.Generator) -> list[Trajectory]:
-        hindsight = Hindsight(self._task, self._log_of(episode), self._spec.features(self._task), count)
+        hindsight = Hindsight(self._task, self._log_of(episode), self._spec, count)
         trajectories, rule = hindsight.relabel(decisions, self._relabeler, self._rule, rng)
         if rule.refusal or not (trajectories or hindsight.explains_any_decision(self._relabeler, rule)):
             raise _CannotRelabel(

@@ -6,16 +6,14 @@ one decision to the next, such as RGBD, is therefore stored exactly too. Such an
 """
 
 import hashlib
-import math
 from typing import NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor
 
+from mtsac.replay.allocator import Allocator
 from mtsac.replay.stacks import Stack
-
-_GROWTH_BETWEEN_SWEEPS = 1 / 32  # the share of a pool's entries that may be added before unused entries are sought
 
 
 class Planes(NamedTuple):
@@ -33,70 +31,45 @@ class Planes(NamedTuple):
 
 
 class PlanePool:
-    """The distinct planes of one stack in one task's replay.
-
-    The pool does not count references. From time to time its ring lists the entries that are still in use, and `sweep`
-    frees all others. Free entries are filled lowest first, so that a CPU's memory is touched only as far as needed.
-    """
+    """The distinct planes of one stack in one task's replay. Its ring says from time to time which are still in use."""
 
     def __init__(self, stack: Stack, entries: Tensor) -> None:
         self.stack = stack
         self.entries = entries  # [entries, plane size]
-        self._digests: list[bytes | None] = []  # for each entry up to the highest in use. None if free or restored.
-        self._entry_of: dict[bytes, int] = {}
-        self._free = np.zeros(0, np.intp)  # the free entries below the highest in use
-        self._added_since_sweep = 0
+        self._allocator = Allocator(len(entries))
+        self._entry_of: dict[bytes, int] = {}  # by digest
+        self._digest_of: dict[int, bytes] = {}  # by entry. Restored entries have none.
 
     def has_room_for(self, planes: Planes) -> bool:
-        never_used = len(self.entries) - len(self._digests)
-        return self._count_new(planes) <= len(self._free) + never_used
+        return self._allocator.has_room_for(self._count_new(planes))
 
     def needs_sweep_before(self, planes: Planes) -> bool:
-        """Return whether to look for unused entries before these planes are added."""
-        if self._count_new(planes) <= len(self._free):
-            return False
-        is_due = self._added_since_sweep >= math.ceil(_GROWTH_BETWEEN_SWEEPS * len(self._digests))
-        return is_due or not self.has_room_for(planes)
+        return self._allocator.needs_sweep_before(self._count_new(planes))
 
     def sweep(self, entries_in_use: np.ndarray) -> None:
         """Free all entries but these. A freed entry keeps its bytes until `add` fills it again."""
-        is_used = np.zeros(max(len(self._digests), entries_in_use.max(initial=-1) + 1), bool)
-        is_used[entries_in_use] = True
-        self._digests += [None] * (len(is_used) - len(self._digests))
-        unused = np.flatnonzero(~is_used)
-        for entry in unused.tolist():
-            if (digest := self._digests[entry]) is not None:
-                del self._entry_of[digest]
-                self._digests[entry] = None
-        end = int(entries_in_use.max(initial=-1)) + 1
-        del self._digests[end:]
-        self._free = unused[unused < end]
-        self._added_since_sweep = 0
+        for entry in self._allocator.sweep(entries_in_use).tolist():
+            if entry in self._digest_of:
+                del self._entry_of[self._digest_of.pop(entry)]
 
     def add(self, planes: Planes) -> np.ndarray:
         """Store the planes that the pool lacks. Return the entry of every plane, as [observations, planes]."""
         new = {digest: plane for plane, digest in enumerate(planes.digests) if digest not in self._entry_of}
-        reused, self._free = self._free[: len(new)], self._free[len(new) :]
-        appended = len(self._digests) + np.arange(len(new) - len(reused))
-        self._digests += [None] * len(appended)
-        entries = np.concatenate([reused, appended])
+        entries = self._allocator.take(len(new))
         for digest, entry in zip(new, entries.tolist(), strict=True):
-            self._digests[entry] = digest
+            self._digest_of[entry] = digest
             self._entry_of[digest] = entry
         write_rows(self.entries, entries, planes.pixels[list(new.values())])
-        self._added_since_sweep += len(new)
         return np.array([self._entry_of[digest] for digest in planes.digests], np.int32).reshape(-1, self.stack.planes)
 
     def state(self) -> np.ndarray:
-        return self.entries[: len(self._digests)].cpu().numpy()
+        return self.entries[: self._allocator.end].cpu().numpy()
 
     def restore(self, saved: np.ndarray) -> None:
         """Take saved entries. New planes are not compared with them, which saves hashing the whole pool."""
         write_rows(self.entries, np.arange(len(saved)), saved)
-        self._digests = [None] * len(saved)
-        self._entry_of = {}
-        self._free = np.zeros(0, np.intp)
-        self._added_since_sweep = len(saved)
+        self._allocator.restore(len(saved))
+        self._entry_of, self._digest_of = {}, {}
 
     def _count_new(self, planes: Planes) -> int:
         return len({digest for digest in planes.digests if digest not in self._entry_of})

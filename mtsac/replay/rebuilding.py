@@ -5,6 +5,7 @@ import numpy as np
 from mtsac.records.experience import Trajectories
 from mtsac.records.spec import PolicySpec
 from mtsac.replay.buffer import Replay
+from mtsac.replay.links import Observations
 from mtsac.replay.ring import Arrays, Ring
 from mtsac.replay.rows import REWARD_UNKNOWN, checked_rows
 from mtsac.replay.stacks import stacks_of
@@ -15,12 +16,12 @@ def state_of_demonstrations(ring: Ring, spec: PolicySpec) -> Arrays:
     """Return the state that the ring would have with only its kept rows, which are the run's `demonstrations`."""
     whole = ring.state()
     pools = {stack.name: stack.index_name for stack in stacks_of(spec)}
-    # The kept rows were written first, so they have the first end slots. Those count from the back.
-    end_slots = -int(whole["ahead"][: ring.kept].min(initial=0))
+    # The kept rows were written first, so they have the first spare slots. Those count from the back.
+    spare_slots = -int(ring.slots_used_by(np.arange(ring.kept)).min(initial=0))
     state = {"counts": np.array([ring.kept, 0])}
     for name in whole.keys() - {"counts", *pools}:
         array = whole[name]
-        state[name] = array[len(array) - end_slots :] if name.startswith("last_") else array[: ring.kept]
+        state[name] = array[len(array) - spare_slots :] if name.startswith("last_") else array[: ring.kept]
     for pool, index in pools.items():
         last_plane = max(state[index].max(initial=-1), state[f"last_{index}"].max(initial=-1))
         state[pool] = whole[pool][: last_plane + 1]
@@ -53,5 +54,5 @@ def add_to_imitate(replay: Replay, chunk: Trajectories, spec: PolicySpec, settin
     copies = (ring.columns["steps"].shape[1] - 2) // spec.action_size
     actions = np.tile(rows.steps[:, : spec.action_size], copies)
     steps = np.column_stack([actions, np.zeros(count), np.full(count, REWARD_UNKNOWN)]).astype(np.float32)
-    places = ring.write(rows._replace(steps=steps, ahead=rows.at), chunk.numbers, chunk.pixels)
+    places = ring.write(rows._replace(steps=steps, ahead=rows.at), Observations.of(chunk))
     replay.announce(task, places, ring.solved[: ring.size])

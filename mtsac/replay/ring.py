@@ -11,9 +11,12 @@ from torch import Tensor
 from mtsac.errors import InputError
 from mtsac.machine import usable_memory
 from mtsac.records.spec import PolicySpec
+from mtsac.replay.allocator import Allocator
+from mtsac.replay.links import Observations, links_within, windows
 from mtsac.replay.plane_pool import PlanePool, Planes, write_rows
 from mtsac.replay.rows import REWARD_UNKNOWN, Rows, row_bytes
 from mtsac.replay.stacks import Stack, stacks_of, unstacked_size, without_stacks
+from mtsac.settings.schema import SacSettings
 from mtsac.spaces.features import packed, unpacked
 
 log = logging.getLogger(__name__)
@@ -28,19 +31,28 @@ _DROPPED_SHARE = 1 / 8  # of the rows, each time that a pool of planes is full
 _BYTES_AT_ONCE = 2**24  # of saved observations that are converted together
 
 
-def empty_columns(spec: PolicySpec, capacity: int, labelled: bool) -> dict[str, Tensor]:
+def count_slots(spec: PolicySpec, settings: SacSettings) -> int:
+    """Return how many observations a task's ring has room for. On a CPU, only those in use take memory."""
+    capacity, history = settings.replay_size, spec.acting.history
+    # Each row may need a spare slot for its next observation. A row from hindsight also has its own earlier ones.
+    return capacity + capacity * (history if settings.hindsight else 1) + 2 * (history - 1)
+
+
+def empty_columns(spec: PolicySpec, settings: SacSettings, labelled: bool) -> dict[str, Tensor]:
     """Return the tensors that hold the rows of all tasks, on the default device. The first axis is the task."""
-    slots = 2 * capacity  # each row may need a slot for its next observation too
+    capacity, slots, has_history = settings.replay_size, count_slots(spec, settings), spec.acting.history > 1
     actions = 2 if labelled else 1
     shapes = {
         "numbers": ((slots, spec.feature_size - spec.byte_size), "float32"),
         "pixels": ((slots, unstacked_size(spec)), "uint8"),
-        "steps": ((capacity, actions * spec.action_size + 2), "float32"),
+        "steps": ((slots if has_history else capacity, actions * spec.action_size + 2), "float32"),
         "ahead": ((capacity,), "int32"),
         "demonstration": ((capacity,), "bool"),
     }
+    if has_history:
+        shapes["behind"] = ((slots,), "int32")
     for stack in stacks_of(spec):
-        shapes[stack.name] = ((_pool_size(spec, stack, capacity), stack.plane_size), "uint8")
+        shapes[stack.name] = ((_pool_size(spec, stack, capacity, slots), stack.plane_size), "uint8")
     # On a CPU these take memory only as they fill, and numpy asks for large pages, which make sampling faster.
     arrays = {name: np.empty((len(spec.task_names), *shape), dtype) for name, (shape, dtype) in shapes.items()}
     for stack in stacks_of(spec):  # Indices start at 0, so that even an unwritten slot points into its pool.
@@ -48,7 +60,7 @@ def empty_columns(spec: PolicySpec, capacity: int, labelled: bool) -> dict[str, 
     return {name: torch.from_numpy(array).to(torch.get_default_device()) for name, array in arrays.items()}
 
 
-def _pool_size(spec: PolicySpec, stack: Stack, capacity: int) -> int:
+def _pool_size(spec: PolicySpec, stack: Stack, capacity: int, slots: int) -> int:
     """Return how many planes one task's pool can hold. A compiled update needs that size to be fixed.
 
     If the memory allows, the pool has room for the worst case, in which no two planes are equal. The pool always has
@@ -61,7 +73,7 @@ def _pool_size(spec: PolicySpec, stack: Stack, capacity: int) -> int:
         memory = _CPU_SHARE * usable_memory()
     expected_bytes = len(spec.task_names) * capacity * row_bytes(spec)
     affordable = int(max(memory / expected_bytes, 2) * capacity * stack.new_planes)
-    worst_case = 2 * capacity * stack.planes
+    worst_case = slots * stack.planes
     return min(affordable, worst_case)
 
 
@@ -70,16 +82,19 @@ class Ring:
 
     Each observation is stored once, in a *slot* of the observation columns. Row i has its observation in slot i, and
     `ahead[i]` is the slot of the observation that it bootstraps from. The last observation of a trajectory starts no
-    row. It takes an *end slot*: these count from the back of the columns, as -1, -2 and so on.
+    row. It takes a *spare slot*: these count from the back of the columns, as -1, -2 and so on.
+
+    With a `history` above 1, `behind[slot]` is the slot of the observation at the decision before, and `steps[slot]`
+    begins with the action that was taken there. An earlier observation that is no row's own takes a spare slot too.
 
     Two kinds of rows are never overwritten. The first `kept` rows are the demonstrations that the run was given.
     *Pinned* rows are expert steps that came later, and writing skips them. Rows are pinned only while the two kinds
     together take at most half of the ring.
     """
 
-    def __init__(self, columns: Mapping[str, Tensor], stacks: Sequence[Stack] = ()) -> None:
+    def __init__(self, columns: Mapping[str, Tensor], stacks: Sequence[Stack] = (), history: int = 1) -> None:
         self.columns = columns
-        self.capacity = len(columns["steps"])
+        self.capacity = len(columns["ahead"])
         self.kept = 0
         self.added = 0  # how far writing has moved on since the kept rows, over all laps
         self.solved = np.zeros(self.capacity, bool)  # for each row: whether its episode succeeded
@@ -88,23 +103,33 @@ class Ring:
         self._pinned = np.zeros(self.capacity, bool)
         self._pinned_count = 0
         self._ahead = columns["ahead"].cpu().numpy()  # a copy on the host, if the column is on a GPU
-        self._end_is_taken = np.zeros(self.capacity, bool)  # entry i is for end slot -1 - i
-        self._ends_used = 0  # how many end slots have ever been written
+        self._history = history
+        self._behind = columns["behind"].cpu().numpy() if history > 1 else np.zeros(0, np.int32)
+        self._spares = Allocator(len(columns["numbers"]) - self.capacity)  # entry i is the spare slot -1 - i
         self._stacks = stacks
         self._pools = [PlanePool(stack, columns[stack.name]) for stack in stacks]
         self._observation_columns = ["numbers", "pixels", *(stack.index_name for stack in stacks)]
+        if history > 1:
+            self._observation_columns += ["steps", "behind"]
         self._has_dropped_rows = False  # because a pool was full
 
     @property
     def size(self) -> int:
         return min(self.kept + self.added, self.capacity)
 
-    def write(self, rows: Rows, numbers: np.ndarray, pixels: np.ndarray) -> np.ndarray:
-        """Store rows, whose `at` and `ahead` index `numbers` and `pixels`. Return the places that have changed."""
+    def write(self, rows: Rows, observations: Observations) -> np.ndarray:
+        """Store rows, whose `at` and `ahead` index `observations`. Return the places that have changed."""
         rows = rows.only(slice(-self._room, None))
-        if self._pools:
-            return self._write_with_stacks(rows, numbers, pixels)
-        return self._write(rows, {"numbers": numbers, "pixels": pixels})
+        arrays = {"numbers": observations.numbers, "pixels": observations.pixels}
+        if self._history > 1:
+            other_columns = rows.steps.shape[1] - observations.actions.shape[1]
+            arrays |= {"steps": np.pad(observations.actions, [(0, 0), (0, other_columns)])}
+            arrays |= {"behind": observations.behind}
+        return self._write_with_stacks(rows, arrays) if self._pools else self._write(rows, arrays)
+
+    def slots_used_by(self, places: np.ndarray) -> np.ndarray:
+        """List the slots that the rows in these places need. A slot may be listed several times."""
+        return windows(self._behind, np.concatenate([places, self._ahead[places]]), self._history).ravel()
 
     def keep(self) -> None:
         """Protect all rows that have been written so far from ever being overwritten."""
@@ -116,8 +141,8 @@ class Ring:
 
     def clear(self) -> None:
         """Drop all rows, including the kept rows."""
-        self._mark_ends(np.arange(self.size), taken=False)
         self.kept = self.added = 0
+        self._sweep_spares(np.arange(0))
         self._has_dropped_rows = False
         self._unpin()
 
@@ -137,7 +162,7 @@ class Ring:
         state = {name: self.columns[name][: self.size].cpu().numpy() for name in ("steps", "ahead", "demonstration")}
         for name in self._observation_columns:
             state[name] = self.columns[name][: self.size].cpu().numpy()
-            state[f"last_{name}"] = self.columns[name][2 * self.capacity - self._ends_used :].cpu().numpy()
+            state[f"last_{name}"] = self.columns[name][len(self.columns[name]) - self._spares.end :].cpu().numpy()
         for pool in self._pools:
             state[pool.stack.name] = pool.state()
         return state | {
@@ -150,9 +175,9 @@ class Ring:
     def restore(self, saved: Mapping[str, np.ndarray]) -> None:
         """Fill an empty ring from what `state` returned, in this release or an earlier one."""
         self.kept, self.added = saved["counts"].tolist()
-        self._ends_used = len(saved["last_numbers"])
+        self._spares.restore(len(saved["last_numbers"]))
         places = np.arange(self.size)
-        slots_by_prefix = {"": places, "last_": np.arange(-self._ends_used, 0)}
+        slots_by_prefix = {"": places, "last_": np.arange(-self._spares.end, 0)}
         if saved["pixels"].shape[1] == self.columns["pixels"].shape[1] and all(s.name in saved for s in self._stacks):
             for pool in self._pools:
                 self._require_room_to_restore(len(saved[pool.stack.name]) <= len(pool.entries))
@@ -163,12 +188,10 @@ class Ring:
             for prefix, slots in slots_by_prefix.items():
                 self._restore_whole_observations(slots, saved[f"{prefix}numbers"], saved[f"{prefix}pixels"])
         self._put(places, steps=saved["steps"], ahead=saved["ahead"], demonstration=saved["demonstration"])
-        self._ahead[places] = saved["ahead"]
         self.solved[places] = saved["solved"]
         self._relabelled[places] = saved["relabelled"]
         self._pinned[places] = saved["pinned"]
         self._pinned_count = int(saved["pinned"].sum())
-        self._mark_ends(places, taken=True)
 
     # Rows and their slots
 
@@ -178,24 +201,30 @@ class Ring:
         return self.capacity - self.kept - self._pinned_count
 
     def _write(self, rows: Rows, observations: Arrays) -> np.ndarray:
-        """Store rows whose observations are given as the columns hold them. Return the rows' places."""
+        """Store rows whose observations are given as the columns hold them. Return the places that have changed."""
         pins = self._choose_pins(rows)
         if pins.any():
-            rows, observations = _with_own_next_observations(rows, pins, observations)
+            rows, observations = _with_own_observations(rows, pins, observations, self._history)
         places, following, distance = self._next_places(len(rows.at))
-        self._mark_ends(places, taken=False)
-        # The oldest row that stays may share its end slot with a row that is overwritten.
-        self._mark_ends(following, taken=True)
+        used = _used_by(rows, observations, self._history)
+        rowless = np.setdiff1d(used, rows.at, assume_unique=True)
+        rescued = self._history_in_danger(following, places)
+        count = len(rowless) + len(rescued)
+        if self._spares.needs_sweep_before(count):
+            self._sweep_spares(self._rows_left_after(len(places)))
+        if not self._spares.has_room_for(count):
+            return self._write_after_dropping(rows, observations)
+        self._rescue(following, rescued)
 
-        ends = np.setdiff1d(rows.ahead, rows.at)
         slots = np.zeros(len(observations["numbers"]), np.int32)
         slots[rows.at] = places
-        slots[ends] = self._take_end_slots(len(ends))
-        used = np.concatenate([rows.at, ends])
-        self._put(slots[used], **{name: array[used] for name, array in observations.items()})
+        slots[rowless] = -1 - self._spares.take(len(rowless))
+        selected = _select(observations, used)
+        if self._history > 1:
+            selected["behind"] = slots[used][selected["behind"]]
+        self._put(slots[used], **selected)
         self._put(places, steps=rows.steps, ahead=slots[rows.ahead], demonstration=rows.demonstration)
 
-        self._ahead[places] = slots[rows.ahead]
         self._relabelled[places] = rows.relabelled
         self._episode[places] = rows.episode
         self._pinned[places] = pins
@@ -203,6 +232,34 @@ class Ring:
         self.added += distance
         self._mark_solved(rows, places)
         return places
+
+    def _write_after_dropping(self, rows: Rows, observations: Arrays) -> np.ndarray:
+        """Store rows for which the spare slots do not suffice. That takes a history, and very short trajectories."""
+        if self.size > self.kept + self._pinned_count:
+            self._drop_oldest_rows(protected=self._pinned_count)
+        elif len(rows.at) > 1:
+            rows = rows.only(slice(math.ceil(_DROPPED_SHARE * len(rows.at)), None))
+        else:
+            raise InputError("a task's expert steps leave no room in its replay. Raise 'sac.replay_size'.")
+        self._write(rows, observations)
+        return np.arange(self.size)
+
+    def _history_in_danger(self, following: np.ndarray, places: np.ndarray) -> np.ndarray:
+        """Return the slots of the earlier observations of the oldest row that stays, if `places` has any of them.
+
+        A trajectory's rows are written one after another, so every later row reaches those slots through that row.
+        """
+        earlier = np.unique(windows(self._behind, following[following < self.size], self._history)[:, 1:])
+        earlier = earlier[~np.isin(earlier, following)] if len(earlier) else earlier
+        return earlier if len(earlier) and np.isin(earlier, places).any() else earlier[:0]
+
+    def _rescue(self, following: np.ndarray, earlier: np.ndarray) -> None:
+        """Copy a row's earlier observations to spare slots, and link the row to the copies."""
+        if len(earlier):
+            copies = self._read(earlier)
+            spares = -1 - self._spares.take(len(earlier))
+            self._put(following, behind=spares[np.searchsorted(earlier, self._behind[following])])
+            self._put(spares, **copies | {"behind": spares[copies["behind"]]})
 
     def _mark_solved(self, rows: Rows, places: np.ndarray) -> None:
         """Note which of the new rows count as successes, and mark the earlier slices of their episodes too."""
@@ -236,25 +293,29 @@ class Ring:
 
     def _reduce_to(self, places: np.ndarray) -> None:
         """Drop all rows but the kept rows and these. These rows are written again, in the order given."""
-        slots, position = np.unique(np.concatenate([places, self._ahead[places]]), return_inverse=True)
-        observations = {name: self._get(name, slots) for name in self._observation_columns}
+        slots = np.unique(self.slots_used_by(places))
+        observations = self._read(slots)
         rows = Rows(
-            at=position[: len(places)],
-            ahead=position[len(places) :],
+            at=np.searchsorted(slots, places),
+            ahead=np.searchsorted(slots, self._ahead[places]),
             steps=self._get("steps", places),
             demonstration=self._get("demonstration", places),
             solved=self.solved[places],
             relabelled=self._relabelled[places],
             episode=self._episode[places],
         )
-        self._mark_ends(np.arange(self.kept, self.size), taken=False)
         self.added = 0
+        self._sweep_spares(np.arange(self.kept))
         self._unpin()
         self._write(rows, observations)
 
     def _choose_pins(self, rows: Rows) -> np.ndarray:
         """Return for each new row whether to pin it."""
         pins_left = self.capacity // 2 - self.kept - self._pinned_count
+        if self._history > 1 and rows.demonstration.any():  # a lone expert step pins its whole history
+            slots = np.unique(self.slots_used_by(np.flatnonzero(self._pinned)))
+            if 2 * np.count_nonzero(slots < 0) >= len(self._behind) - self.capacity:
+                pins_left = 0
         pins: np.ndarray = rows.demonstration & (np.cumsum(rows.demonstration) <= pins_left)
         return pins
 
@@ -262,35 +323,41 @@ class Ring:
         self._pinned[:] = False
         self._pinned_count = 0
 
-    def _take_end_slots(self, count: int) -> np.ndarray:
-        free = np.flatnonzero(~self._end_is_taken[: self._ends_used + count])[:count]
-        self._end_is_taken[free] = True
-        self._ends_used = int(free.max(initial=self._ends_used - 1)) + 1
-        return -1 - free
+    def _rows_left_after(self, incoming_rows: int) -> np.ndarray:
+        """Return the places of the rows that so many new rows will not overwrite."""
+        overwritten, _, _ = self._next_places(incoming_rows)
+        return np.delete(np.arange(self.size), overwritten[overwritten < self.size])
 
-    def _mark_ends(self, places: np.ndarray, taken: bool) -> None:
-        """Mark the end slots that the rows in these places bootstrap from. Places without a row are ignored."""
-        ahead = self._ahead[places[places < self.size]]
-        self._end_is_taken[-1 - ahead[ahead < 0]] = taken
+    def _sweep_spares(self, staying: np.ndarray) -> None:
+        """Free the spare slots that the rows in these places do not need."""
+        slots = self.slots_used_by(staying)
+        self._spares.sweep(-1 - slots[slots < 0])
 
     def _put(self, index: np.ndarray, **arrays: np.ndarray) -> None:
         for name, array in arrays.items():
             write_rows(self.columns[name], index, array)
+        for name, on_the_host in (("ahead", self._ahead), ("behind", self._behind)):
+            if name in arrays:
+                on_the_host[index] = arrays[name]
+
+    def _read(self, slots: np.ndarray) -> Arrays:
+        """Return the observations in these sorted slots, linked among themselves."""
+        observations = {name: self._get(name, slots) for name in self._observation_columns}
+        return observations | {"behind": links_within(self._behind, slots)} if self._history > 1 else observations
 
     def _get(self, name: str, index: np.ndarray) -> np.ndarray:
         return self.columns[name][torch.from_numpy(index)].cpu().numpy()
 
     # Stacks of frames
 
-    def _write_with_stacks(self, rows: Rows, numbers: np.ndarray, pixels: np.ndarray) -> np.ndarray:
+    def _write_with_stacks(self, rows: Rows, observations: Arrays) -> np.ndarray:
         """Store rows, with their stacks in the pools. If a pool is full, the oldest rows make room."""
-        rows, used = rows.renumbered()
-        numbers, pixels = numbers[used], pixels[used]
-        planes = [Planes.cut_from(pixels, stack) for stack in self._stacks]
+        rows, observations = _without_unused(rows, observations, self._history)
+        planes = [Planes.cut_from(observations["pixels"], stack) for stack in self._stacks]
         if any(pool.needs_sweep_before(new) for pool, new in zip(self._pools, planes, strict=True)):
             self._sweep_pools(incoming_rows=len(rows.at))
         if self._pools_have_room_for(planes):
-            return self._write(rows, self._pooled(numbers, pixels, planes))
+            return self._write(rows, self._pooled(observations, planes))
 
         # Expert steps are protected while they are at most half of the rows that fit.
         protected = min(self._pinned_count, max(self.size // 2 - self.kept, 0))
@@ -298,13 +365,13 @@ class Ring:
             if self.size > self.kept + protected:
                 self._drop_oldest_rows(protected)
             elif len(rows.at) > 1:
-                rows, used = rows.only(slice(math.ceil(_DROPPED_SHARE * len(rows.at)), None)).renumbered()
-                numbers, pixels = numbers[used], pixels[used]
-                planes = [Planes.cut_from(pixels, stack) for stack in self._stacks]
+                rows = rows.only(slice(math.ceil(_DROPPED_SHARE * len(rows.at)), None))
+                rows, observations = _without_unused(rows, observations, self._history)
+                planes = [Planes.cut_from(observations["pixels"], stack) for stack in self._stacks]
             else:
                 raise InputError(f"a task's expert steps leave no room in its replay. {self._why_pools_are_full()}")
             self._sweep_pools(incoming_rows=len(rows.at))
-        self._write(rows, self._pooled(numbers, pixels, planes))
+        self._write(rows, self._pooled(observations, planes))
         if not self._has_dropped_rows:
             log.warning(f"a task's replay holds only about {self.size:,} rows. {self._why_pools_are_full()}")
         self._has_dropped_rows = True
@@ -313,17 +380,14 @@ class Ring:
     def _pools_have_room_for(self, planes: Sequence[Planes]) -> bool:
         return all(pool.has_room_for(new) for pool, new in zip(self._pools, planes, strict=True))
 
-    def _pooled(self, numbers: np.ndarray, pixels: np.ndarray, planes: Sequence[Planes]) -> Arrays:
+    def _pooled(self, observations: Arrays, planes: Sequence[Planes]) -> Arrays:
         """Add the planes to the pools, and return the observations as the columns hold them."""
         indices = {pool.stack.index_name: pool.add(new) for pool, new in zip(self._pools, planes, strict=True)}
-        return {"numbers": numbers, "pixels": without_stacks(pixels, self._stacks)} | indices
+        return observations | {"pixels": without_stacks(observations["pixels"], self._stacks)} | indices
 
     def _sweep_pools(self, incoming_rows: int) -> None:
         """Free the planes that no row will need once so many new rows have overwritten the oldest."""
-        overwritten, _, _ = self._next_places(incoming_rows)
-        staying = np.delete(np.arange(self.size), overwritten[overwritten < self.size])
-        ahead = self._ahead[staying]
-        slots = np.concatenate([staying, ahead[ahead < 0]])
+        slots = np.unique(self.slots_used_by(self._rows_left_after(incoming_rows)))
         for pool in self._pools:
             pool.sweep(self._get(pool.stack.index_name, slots).ravel())
 
@@ -351,7 +415,7 @@ class Ring:
                 some_numbers, some_pixels = packed(unpacked(some_numbers, some_pixels), byte_size)
             planes = [Planes.cut_from(some_pixels, stack) for stack in self._stacks]
             self._require_room_to_restore(self._pools_have_room_for(planes))
-            self._put(slots[some], **self._pooled(some_numbers, some_pixels, planes))
+            self._put(slots[some], **self._pooled({"numbers": some_numbers, "pixels": some_pixels}, planes))
 
     def _require_room_to_restore(self, has_room: bool) -> None:
         if not has_room:
@@ -361,11 +425,37 @@ class Ring:
             )
 
 
-def _with_own_next_observations(rows: Rows, pins: np.ndarray, observations: Arrays) -> tuple[Rows, Arrays]:
-    """Give the pinned rows a copy of each next observation that belongs to a row which will be overwritten."""
-    borrowing = pins & ~np.isin(rows.ahead, rows.at[pins])
-    borrowed, position = np.unique(rows.ahead[borrowing], return_inverse=True)
-    ahead = rows.ahead.copy()
-    ahead[borrowing] = len(observations["numbers"]) + position
+def _used_by(rows: Rows, observations: Arrays, history: int) -> np.ndarray:
+    """Return the sorted indices of the observations that these rows need."""
+    behind = observations.get("behind", rows.at)  # without a history, it is not read
+    return np.unique(windows(behind, np.concatenate([rows.at, rows.ahead]), history))
+
+
+def _select(observations: Arrays, indices: np.ndarray) -> Arrays:
+    """Return the observations with these sorted indices, linked among themselves."""
+    return {
+        name: links_within(array, indices) if name == "behind" else array[indices]
+        for name, array in observations.items()
+    }
+
+
+def _without_unused(rows: Rows, observations: Arrays, history: int) -> tuple[Rows, Arrays]:
+    used = _used_by(rows, observations, history)
+    renumbered = rows._replace(at=np.searchsorted(used, rows.at), ahead=np.searchsorted(used, rows.ahead))
+    return renumbered, _select(observations, used)
+
+
+def _with_own_observations(rows: Rows, pins: np.ndarray, observations: Arrays, history: int) -> tuple[Rows, Arrays]:
+    """Give the pinned rows a copy of each observation that they need and that is no pinned row's own.
+
+    The originals may belong to rows that will be overwritten.
+    """
+    needed = _used_by(rows.only(pins), observations, history)
+    borrowed = np.setdiff1d(needed, rows.at[pins], assume_unique=True)
+    count = len(observations["numbers"])
+    own_index = np.arange(count)
+    own_index[borrowed] = count + np.arange(len(borrowed))
     with_copies = {name: np.concatenate([array, array[borrowed]]) for name, array in observations.items()}
-    return rows._replace(ahead=ahead), with_copies
+    if history > 1:
+        with_copies["behind"][own_index[needed]] = own_index[needed[links_within(observations["behind"], needed)]]
+    return rows._replace(ahead=np.where(pins, own_index[rows.ahead], rows.ahead)), with_copies

@@ -28,12 +28,6 @@ class Rows(NamedTuple):
         """Return the rows that this mask, index or slice selects."""
         return Rows(*(column[which] for column in self))
 
-    def renumbered(self) -> tuple["Rows", np.ndarray]:
-        """Return the rows as they index only the observations that they use, and the indices of those observations."""
-        used, position = np.unique(np.concatenate([self.at, self.ahead]), return_inverse=True)
-        at, ahead = np.split(position, 2)
-        return self._replace(at=at, ahead=ahead), used
-
     def labelled(self, labels: np.ndarray) -> "Rows":
         """Add a teacher's labels, of which there is one for each observation. An expert's action is its own label."""
         actions, reward_and_discount = np.split(self.steps, [-2], axis=1)
@@ -70,7 +64,8 @@ def checked_rows(chunk: Trajectories, spec: PolicySpec, settings: SacSettings, r
         raise BadMessage("a trajectory is of an unknown task")
     with np.errstate(all="ignore"):
         rows = n_step_rows(chunk, settings.n_step, settings.discount, relabelled)
-    is_finite = all(np.isfinite(array).all() for array in (rows.steps, chunk.numbers, chunk.earlier_returns))
+    numbers = chunk.numbers, chunk.lead_numbers, chunk.lead_actions
+    is_finite = all(np.isfinite(array).all() for array in (rows.steps, chunk.earlier_returns, *numbers))
     if not is_finite or np.abs(chunk.actions).max() > 1:
         raise BadMessage("a trajectory has a non-finite number, or an action out of range")
     return rows
@@ -81,16 +76,20 @@ def _is_well_formed(chunk: Trajectories, spec: PolicySpec) -> bool:
     decisions = sum(chunk.lengths)
     observations = decisions + trajectories
     by_trajectory = chunk.tasks, chunk.terminated, chunk.episodes, chunk.solved, chunk.earlier_returns
+    leading = sum(chunk.lead_lengths)
     expected = [
         (chunk.numbers, (observations, spec.feature_size - spec.byte_size), np.float32),
         (chunk.pixels, (observations, spec.byte_size), np.uint8),
         (chunk.actions, (decisions, spec.action_size), np.float32),
         (chunk.rewards, (decisions,), np.float32),
         (chunk.demonstrated, (decisions,), np.bool_),
+        (chunk.lead_numbers, (leading, spec.feature_size - spec.byte_size), np.float32),
+        (chunk.lead_pixels, (leading, spec.byte_size), np.uint8),
+        (chunk.lead_actions, (leading, spec.action_size), np.float32),
     ]
     return (
         trajectories > 0
-        and all(len(values) == trajectories for values in by_trajectory)
+        and all(len(values) == trajectories for values in (*by_trajectory, chunk.lead_lengths))
         and all(array.shape == shape and array.dtype.type is dtype for array, shape, dtype in expected)
     )
 
@@ -101,4 +100,5 @@ def row_bytes(spec: PolicySpec) -> int:
     pixels = unstacked_size(spec) + sum(stack.bytes_per_row for stack in stacks_of(spec))
     # Besides the action: the reward, the discount, the next observation's slot and the episode's key, and three flags.
     rest = 4 * (spec.action_size + 4) + 3
-    return numbers + pixels + rest
+    link = 4 if spec.acting.history > 1 else 0
+    return numbers + pixels + rest + link

@@ -14,7 +14,7 @@ from mtsac.records.spec import PolicySpec
 from mtsac.spaces.images import ImageFormat
 
 _SMALLEST_PLANE = 16 * 16  # pixels. The bookkeeping for a smaller plane would cost about as much as sharing saves.
-_BOOKKEEPING_BYTES = 170  # for each entry of a pool: its digest, in a dict and in a list
+_BOOKKEEPING_BYTES = 230  # for each entry of a pool: its digest, in two dicts
 _INDEX_BYTES = 4
 
 

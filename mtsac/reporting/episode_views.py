@@ -13,6 +13,7 @@ from matplotlib.figure import Figure
 from PIL import Image
 
 from mtsac.records.episode import Episode
+from mtsac.spaces.action_tree import join_parts
 from mtsac.spaces.images import ImageFormat, as_bytes, has_image_shape, is_image
 from mtsac.store.clips import FRAMES_PER_SECOND, encode_clip, latest_frame
 
@@ -40,7 +41,7 @@ def plot(episode: Episode, title: str) -> bytes:
     """
     cameras = cameras_of(episode)
     observed = [(key, rows) for key, rows in _named_arrays(episode.observations) if key not in cameras]
-    panels = [*observed[:_MOST_OBSERVATION_PANELS], ("action", episode.actions)]
+    panels = [*observed[:_MOST_OBSERVATION_PANELS], ("action", join_parts(episode.actions))]
     if episode.info.get("has_rewards", True):
         panels.append(("reward", episode.rewards))
     outcome = {True: "success", False: "failure", None: "no success label"}[episode.success]

@@ -21,6 +21,7 @@ from mtsac.service.run import Run
 from mtsac.service.scoring import Scoring
 from mtsac.service.stored_episodes import StoredEpisodes
 from mtsac.service.training import Training
+from mtsac.settings.schema import GIVEN
 from mtsac.store.files import explain_write_errors
 from mtsac.store.run_folder import RunFolder
 from mtsac.wire import episode_file
@@ -243,6 +244,8 @@ class ExternalClients:
         if recording.task not in self._tasks:
             raise BadMessage(f"the run has no external task '{recording.task[:200]}'")
         check_recording(recording, self._tasks[recording.task])
+        if self._config.policy.base == GIVEN and len(recording.actions) and recording.base_actions is None:
+            raise BadMessage("'policy.base' is given, and the episode does not say what the base chose")
         if len(recording.actions) and self._journal.add(recording):
             self._scoring.saver.add_given(self._journal.given)
             if self._stored:

@@ -10,12 +10,13 @@ from collections import Counter
 from collections.abc import Collection, Mapping
 from dataclasses import dataclass, field
 
-from msgspec import UNSET
+from msgspec import UNSET, UnsetType
 from msgspec.structs import replace
 
 from mtsac.errors import BadMessage
-from mtsac.records.scores import Evaluation, Outcome, Plan, summarise
+from mtsac.records.scores import BaseScore, Evaluation, Outcome, Plan, summarise
 from mtsac.records.snapshot import Snapshot
+from mtsac.records.spec import RESIDUAL_SHARE
 from mtsac.settings.schema import Config
 from mtsac.wire.messages import Evaluate, Score
 
@@ -67,7 +68,8 @@ class Ledger:
     `open` is the candidate that is being scored, and `waiting` is the next. A newer candidate replaces only `waiting`.
     """
 
-    def __init__(self, config: Config, best: Evaluation | None = None) -> None:
+    def __init__(self, config: Config, best: Evaluation | None = None, base: BaseScore | UnsetType = UNSET) -> None:
+        self._base = base
         self.best = best
         self.open: Candidate | None = None
         self.waiting: Candidate | None = None
@@ -215,7 +217,15 @@ class Ledger:
             self._config.protocol,
             self._config.held_out,
         )
-        return replace(evaluation, stage=self.best.stage if self.best else UNSET)
+        is_selection = candidate.check is None  # a further score has other starts than the base's
+        if (
+            is_selection
+            and RESIDUAL_SHARE in snapshot.tensors
+            and not (self._base or snapshot.tensors[RESIDUAL_SHARE][0])
+        ):
+            self._base = BaseScore(evaluation.version, evaluation.success, evaluation.mean_return)
+        stage = self.best.stage if self.best else UNSET
+        return replace(evaluation, stage=stage, base=self._base if is_selection else UNSET)
 
     def _close(self, candidate: Candidate, evaluation: Evaluation | None) -> Scored:
         """End the scoring of the open candidate, update the best score, and open the waiting candidate."""

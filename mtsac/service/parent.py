@@ -7,13 +7,13 @@ import logging
 from pathlib import Path
 
 from mtsac.acting.inheritance import check_inheritable, inherit, matched_tasks, require_same_keys
-from mtsac.acting.teacher import Teacher
 from mtsac.agents.learner import Learner, ReplayLearner
 from mtsac.errors import InputError
 from mtsac.extensions import plugins
 from mtsac.policy_files import build_policy
 from mtsac.records.origin import Assistance
 from mtsac.records.spec import PolicySpec
+from mtsac.replay.teacher import Teacher
 from mtsac.settings import privacy
 from mtsac.settings.schema import Config
 from mtsac.store.checkpoint import Checkpoint, read_checkpoint, with_private_settings, write_checkpoint

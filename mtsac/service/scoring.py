@@ -10,6 +10,7 @@ import math
 import statistics
 from collections.abc import Callable, Collection, Mapping, Sequence
 
+from msgspec import UNSET
 from msgspec.structs import replace
 
 from mtsac.envs.task_set import TaskSet
@@ -138,7 +139,7 @@ class Scoring:
         self.final_plans = {name: self._plans[name] for name in tasks.final_plans(origin.demonstrated_seeds)}
         self.saver = Saver(self._config, self._plan, origin, folder, history)
         best = history.best.evaluation if history.best else None
-        self.ledger = Ledger(self._config, best)
+        self.ledger = Ledger(self._config, best, history.latest.base if history.latest else UNSET)
         self._waiting = PendingCheckpoints(folder, "waiting")
         self._ties = Ties(PendingCheckpoints(folder, "tied"), history.best)
         self.stop_cause: StopCause | None = None
@@ -174,6 +175,11 @@ class Scoring:
         elif skipped := self.ledger.offer(Candidate(snapshot, self._plan)):
             self._skipped += 1
             log.info(f"scoring is behind: version {skipped.snapshot.version} is skipped for version {snapshot.version}")
+
+    def offer_base(self, snapshot: Snapshot) -> None:
+        """Score the base alone, ahead of any other version."""
+        if self._config.is_scored:
+            self.ledger.put_first(Candidate(snapshot, self._plan))
 
     def save_last(self, snapshot: Snapshot) -> None:
         """Save the run's last version. The file has no score until its score is in.

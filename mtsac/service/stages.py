@@ -141,6 +141,8 @@ class TrainingStage(_Stage):
         scoring = self._scoring
         latest_score = scoring.saver.latest
         offered_at = max(training.pacing.steps, latest_score.env_steps if latest_score else 0)
+        if self._config.policy.base and not (latest_score and latest_score.base):
+            scoring.offer_base(training.base_alone())
         starts_trained = self._config.train.init_from or self._run.tasks_changed
         if starts_trained and scoring.saver.best is None:
             scoring.offer(training.latest)

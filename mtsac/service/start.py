@@ -17,10 +17,11 @@ import msgspec
 from msgspec.structs import replace
 
 from mtsac.agents.learner import Learner, ReplayLearner, fitted_replay, make_learner, policy_spec
-from mtsac.config.defaults import has_default_replay_size
+from mtsac.config.defaults import has_default_replay_size, with_history_of
 from mtsac.config.loading import load_config
 from mtsac.config.resuming import require_heads, with_new_reward_scale
 from mtsac.config.settling import settle
+from mtsac.controller_files import assistance_from, identify, keep_copies, load_controllers
 from mtsac.datasets.demonstrations import Demonstrations, read_again
 from mtsac.envs.checks import undisturbed
 from mtsac.envs.key_order import ordered_like
@@ -140,7 +141,13 @@ def _run_stages(opened: Run, code_copy: code.Copy, setup: Setup, stop: StopReque
     settled = settle(config, opened.known_tasks, setup.make_workers is inline_workers)
     config = settled.config
     goal_rules = settled.goal_rules
-    spec = policy_spec(config, settled.spaces)
+    has_copies = opened.stage is not Stage.NEW and (opened.folder.has_state() or opened.stage is Stage.SCORE)
+    copies = opened.folder.path if has_copies else None
+    spec = policy_spec(config, settled.spaces, identify(config, "base", copies), identify(config, "teacher", copies))
+    plugins.require_trust(
+        f"the base {config.policy.base}", set(spec.imports) - set(plugins.own_modules(config)), setup.trusted
+    )
+    controllers = load_controllers(spec, config, copies, with_teacher=True)
     if setup.make_workers is process_workers:
         _require_importable(config)
 
@@ -151,15 +158,16 @@ def _run_stages(opened: Run, code_copy: code.Copy, setup: Setup, stop: StopReque
     if is_first_start and not config.train.init_from:
         require_heads(config, ())
     parent = Parent(Path(config.train.init_from), config, spec) if is_first_start and config.train.init_from else None
-    teacher = TeacherCheckpoint(config, spec, opened.folder, setup.trusted) if trains and config.train.teacher else None
+    has_checkpoint_teacher = trains and config.train.teacher and not spec.teacher
+    teacher = TeacherCheckpoint(config, spec, opened.folder, setup.trusted) if has_checkpoint_teacher else None
 
     changed_tasks = opened.changed_tasks(config, settled.signatures)
     demonstrations = None
     if is_first_start and config.demonstrations:
-        demonstrations = Demonstrations(config, spec, settled.traits, goal_rules)
+        demonstrations = Demonstrations(config, spec, settled.traits, goal_rules, controllers)
     elif trains and changed_tasks:
         demonstrations = read_again(
-            config, spec, settled.traits, goal_rules, changed_tasks, opened.earlier_assistance.given
+            config, spec, settled.traits, goal_rules, changed_tasks, opened.earlier_assistance.given, controllers
         )
         config = with_new_reward_scale(config, opened.record.as_asked, settled.traits)
     may_resize = opened.stage is Stage.NEW and has_default_replay_size(opened.config)
@@ -170,9 +178,12 @@ def _run_stages(opened: Run, code_copy: code.Copy, setup: Setup, stop: StopReque
 
     sinks = Sinks(config, opened.folder)  # made now, so that a bad sink is refused before anything is written
     origin = _with_assistance(opened.earlier_assistance, parent, teacher, demonstrations)
+    origin = origin.with_given(assistance_from(spec))
     if is_first_start or changed_tasks or opened.tasks_changed:
         origin = replace(origin, demonstrated_seeds=find_demonstrated_seeds(TaskSet(config), spec, origin))
     opened.claim(config, code_copy, settled.signatures, origin)
+    if not has_copies:
+        keep_copies(config, spec, opened.folder.path)
     _log_start(opened)
 
     with _noting_failure(opened.folder), ExitStack() as stack:
@@ -201,7 +212,7 @@ def _run_stages(opened: Run, code_copy: code.Copy, setup: Setup, stop: StopReque
             if teacher:
                 teacher.hand_to(learner)
             versions = stack.enter_context(closing(opened.version_numbers()))
-            training = Training(config, spec, learner, versions, clock, goal_rules)
+            training = Training(config, spec, learner, versions, clock, goal_rules, controllers)
             TrainingStage(trainer, training, demonstrations).run()
         ScoringStage(trainer).run()
 
@@ -234,7 +245,7 @@ def _with_known_key_order(opened: Run) -> Config:
         return ordered_like(config, stored.snapshot.spec, {})
     if config.train.init_from and not opened.folder.has_state():
         parent = read_checkpoint(Path(config.train.init_from)).snapshot.spec
-        return ordered_like(config, parent, config.train.init_tasks | config.held_out)
+        return ordered_like(with_history_of(parent, config), parent, config.train.init_tasks | config.held_out)
     return config
 
 
@@ -268,7 +279,7 @@ def _require_no_withheld_settings(opened: Run) -> None:
     del settings["recipe"]  # the values that the run takes from it are among the other settings
     if opened.stage is not Stage.NEW:
         # Only a new run reads these.
-        del settings["train.init_from"], settings["train.teacher"], settings["demonstrations"]
+        del settings["train.init_from"], settings["train.teacher"], settings["policy.base"], settings["demonstrations"]
     if key := next(privacy.marked(settings), None):
         raise InputError(f"'{key}' was withheld from the files of the run that it comes from. Give it with --set.")
 

@@ -90,7 +90,10 @@ class StoredEpisodes:
         """Yield the episode in pieces for replay. If its task's code has been edited, also keep a sample of it."""
         is_compared = self._progress.code_edits.get(recording.task) and not self._is_outdated(recording)
         samples = []
-        for steps, trajectories in trajectories_of(recording.episode, self._training.spec, self._config.sac.discount):
+        spec, controllers = self._training.spec, self._training.controllers
+        for steps, trajectories in trajectories_of(
+            recording.episode, spec, self._config.sac.discount, False, controllers
+        ):
             if is_compared and recording.version is not None:
                 samples.append(Sample.of_trajectory(recording.version, trajectories, recording.success))
             yield steps, trajectories

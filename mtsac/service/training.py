@@ -11,13 +11,14 @@ from typing import Any
 import msgspec
 import numpy as np
 
+from mtsac.acting.controllers import NO_CONTROLLERS, Controllers
 from mtsac.acting.policy import Policy
 from mtsac.agents.learner import Learner, ReplayLearner
 from mtsac.errors import BadMessage, RunError
 from mtsac.records.experience import Experience, Recording, StepCount, Trajectories, Transitions
 from mtsac.records.goal_rule import GoalRule
 from mtsac.records.snapshot import Snapshot, Tensors, take_snapshot
-from mtsac.records.spec import PolicySpec
+from mtsac.records.spec import RESIDUAL_SHARE, PolicySpec
 from mtsac.service.monitor import Monitor
 from mtsac.service.pacing import STUCK_SUCCESS, Balance, Pacing, TaskPhases, TaskTally
 from mtsac.service.validation import Chunk, Validation
@@ -127,7 +128,9 @@ class Training:
         versions: VersionNumbers,
         seconds: Callable[[], float],
         goal_rules: Mapping[int, GoalRule],
+        controllers: Controllers = NO_CONTROLLERS,
     ) -> None:
+        self.controllers = controllers
         self.config = config
         self.learner = learner
         self.seconds = seconds
@@ -247,6 +250,12 @@ class Training:
             return latest
         return take_snapshot(self._versions.take(), self.spec, self._average.tensors, latest.env_steps, latest.seconds)
 
+    def base_alone(self) -> Snapshot:
+        """Return a new version to score, which changes nothing about the base's actions."""
+        latest = self.latest
+        tensors = latest.tensors | {RESIDUAL_SHARE: np.zeros(1, np.float32)}
+        return take_snapshot(self._versions.take(), self.spec, tensors, latest.env_steps, latest.seconds)
+
     def publish_if_due(self) -> Snapshot:
         """Return the latest version. First publish a new one if enough updates have been made since."""
         updates_since = self.learner.updates - self._updates_at[self.latest.version]
@@ -262,7 +271,7 @@ class Training:
             seed=int(np.random.SeedSequence([self.config.seed, self._tickets]).generate_state(1)[0]),
             progress=self.balance.progress(),
             most_steps=self.steps_left_in_phase if most_steps is None else most_steps,
-            random=self.pacing.warming_up and self.config.train.init_from is None,
+            random=self.pacing.warming_up and not (self.config.train.init_from or self.spec.base),
             ahead=ahead,
             goal_rules=self._relabelling.rules_for(tasks),
         )

@@ -11,8 +11,8 @@ import numpy as np
 
 from mtsac.acting.policy import Policy
 from mtsac.records.experience import Trajectories
+from mtsac.replay.links import Observations
 from mtsac.score_text import counted
-from mtsac.spaces.features import unpacked
 
 log = logging.getLogger(__name__)
 
@@ -30,8 +30,7 @@ class Validation:
         rows = np.flatnonzero(episodes.demonstrated)
         rows = rows[np.linspace(0, len(rows) - 1, min(len(rows), _MOST_ROWS)).astype(int)]
         episode_of_row = np.repeat(np.arange(len(episodes.lengths)), episodes.lengths)[rows]
-        observed = rows + episode_of_row  # each episode has one more observation than it has decisions
-        self._features = unpacked(episodes.numbers[observed], episodes.pixels[observed])
+        self._observed = rows + episode_of_row  # each episode has one more observation than it has decisions
         self._tasks, self._actions = np.array(episodes.tasks)[episode_of_row], episodes.actions[rows]
 
     @classmethod
@@ -58,7 +57,8 @@ class Validation:
 
         For Discrete actions, return the share of decisions at which the policy chooses another action.
         """
-        squares = np.square(policy.decide(self._features, self._tasks.tolist()) - self._actions)
+        inputs = Observations.of(self.episodes).inputs(policy.spec, self._observed)
+        squares = np.square(policy.decide(inputs, self._tasks.tolist()) - self._actions)
         if policy.spec.spaces.choices:
             return float(squares.max(1).mean())
         sizes = np.array(policy.spec.spaces.action_sizes)[self._tasks]

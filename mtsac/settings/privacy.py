@@ -25,7 +25,7 @@ _SECRET_TEXT = re.compile(
     r"://[^/\s]*@|[?&\s;-](\w*token|\w*key|secret|password|sig\w*)=|^Bearer |^(hf_|ghp_|sk-|AKIA)[\w-]{16}", re.I
 )
 _PATH = re.compile(r"""(?:^|(?<=[\s=:,'"(])|(?<=file://))(/[^/\s'",)]+)[^\s'",)]*""")
-_FREE_FORM = "kwargs", "path", "init_from", "teacher", "ray_address"  # how the keys of free text end
+_FREE_FORM = "kwargs", "path", "init_from", "teacher", "base", "ray_address"  # how the keys of free text end
 
 
 def shareable(config: Config) -> Config:

@@ -4,11 +4,12 @@ A recipe overrides the plain defaults, and `config/defaults.py` chooses the reci
 `tests/settings_tables.py` copies them into docs/reference/configuration.md.
 """
 
+import re
 from collections.abc import Mapping, Sequence
 from pathlib import PurePath
 from typing import Annotated, Any, Literal
 
-from msgspec import Meta, Struct, convert, field, structs
+from msgspec import Meta, Struct, ValidationError, convert, field, structs, to_builtins
 
 
 def doc(text: str) -> Meta:
@@ -32,12 +33,14 @@ Widths = Annotated[tuple[Width, ...], Meta(min_length=1, max_length=16)]
 SmallCount = Annotated[int, Meta(ge=1, le=16)]
 ProcessCount = Annotated[int, Meta(ge=0, le=1024)]
 ObservationKeys = Annotated[tuple[str, ...], Meta(min_length=1)]
+Options = Annotated[int, Meta(ge=2, le=10**6)]
 Bound = float | tuple[float, ...]  # one bound for all dimensions, or one for each dimension
 ENDLESS = 10**12  # the budget in steps of a run that has only a budget in minutes
 MAX_EPISODE_STEPS = 100_000
 EpisodeSteps = Annotated[int, Meta(ge=1, le=MAX_EPISODE_STEPS)]
 UPDATES_PER_VERSION = 20
 SLICE_STEPS = 250
+GIVEN = "given"  # the value of `policy.base` for a base that the caller runs
 # An entry in the kwargs of a user's network, in a run from before format 4. It holds that run's soft-module sizes.
 EARLIER_SIZES = "earlier_sizes"
 
@@ -60,16 +63,36 @@ class DeclaredArray(Section, frozen=True):
     dtype: str = "float32"
     low: Bound | None = None
     high: Bound | None = None
-    choices: Annotated[int, Meta(ge=2)] | None = None
+    choices: Options | tuple[Options, ...] | None = None  # for all entries of `shape`, or for each entry
+
+
+def declared_parts(action: Any) -> Any:
+    """Turn an external task's `action` into a `DeclaredArray`, or into a dict or a tuple of further such parts."""
+    if isinstance(action, list | tuple):
+        return tuple(map(declared_parts, action))
+    if isinstance(action, dict) and action and all(map(_is_declaration, action.values())):
+        return {key: declared_parts(part) for key, part in action.items()}
+    return convert(action, DeclaredArray)
+
+
+def _is_declaration(value: Any) -> bool:
+    return isinstance(value, dict) or (isinstance(value, list | tuple) and any(map(_is_declaration, value)))
 
 
 class External(Section, frozen=True):
     """The spaces and the time limit of a task that runs in a user's own loop. mtsac never builds or steps that task."""
 
     observation: dict[str, Any]  # one `DeclaredArray`, or one for each observation key
-    action: DeclaredArray
+    action: Any  # one `DeclaredArray`, or a mapping or a list of the action's parts
     max_steps: EpisodeSteps
     fps: Positive | None = None  # the control rate, in steps a second. Datasets are checked against it.
+
+    def __post_init__(self) -> None:
+        """Write out the action's defaults, so that two spellings of one action compare as equal."""
+        try:
+            structs.force_setattr(self, "action", to_builtins(declared_parts(self.action)))
+        except ValidationError as error:
+            raise ValueError(f"in 'action': {error}") from None
 
     @property
     def arrays(self) -> dict[str, DeclaredArray]:
@@ -253,6 +276,26 @@ class PolicySettings(Section, frozen=True):
         Meta(ge=8, le=4096),
         fixed("The policy scales an image down if one of its sides is longer than this many pixels."),
     ] = 96
+    history: Annotated[
+        int,
+        Meta(ge=1, le=32),
+        fixed(
+            "The policy sees this many of the latest observations, and the actions that were executed between them. "
+            "With `--init-from`, the default is the checkpoint's."
+        ),
+    ] = 1
+    base: Annotated[
+        str | None,
+        fixed(
+            "A frozen [base policy](../guides/base-policy.md), whose actions the run learns to improve: "
+            "`module:callable`, an .onnx file, a checkpoint, or `given` if your loop passes its actions."
+        ),
+    ] = None
+    residual: Annotated[
+        float,
+        Meta(gt=0, le=2),
+        fixed("The largest change to the base's continuous actions, as a share of half the action range."),
+    ] = 0.3
 
 
 class SoftModuleSizes(Section, frozen=True):
@@ -462,8 +505,8 @@ class TrainSettings(Section, frozen=True):
     teacher: Annotated[
         str | None,
         fixed(
-            "A checkpoint to imitate. This [teacher](../guides/cameras.md) labels the run's own episodes with the "
-            "actions that it would take."
+            "A policy to imitate: a checkpoint, an .onnx file or `module:callable`. This "
+            "[teacher](../guides/cameras.md) labels the run's own episodes with the actions that it would take."
         ),
     ] = None
     init_from: Annotated[
@@ -611,6 +654,16 @@ class SacSettings(Section, frozen=True):
             "not fall while a run is offline."
         ),
     ] = 1.0
+    residual_penalty: Annotated[
+        NonNegative,
+        doc(
+            "With `policy.base`: the weight of the squared residual in the actor's loss, which keeps it near the base."
+        ),
+    ] = 0.0
+    residual_updates: Annotated[
+        Count,
+        doc("With `policy.base`: the bound on the residual grows from 0 to `policy.residual` over this many updates."),
+    ] = 2000
     temperature_weights: Annotated[
         bool,
         doc(
@@ -834,6 +887,11 @@ FOLLOW_THE_TASKS = frozenset((
 def is_off_policy(algorithm: str | None) -> bool:
     """Return whether an algorithm learns from a replay buffer. None means the default algorithm."""
     return algorithm != "a3c"
+
+
+def is_callable_name(text: str | None) -> bool:
+    """Return whether a base or a teacher is named as "module:callable", and not by a path."""
+    return bool(text and re.fullmatch(r"\w[\w.]*:\w[\w.]*", text))
 
 
 def algorithm_of(given: Mapping[str, Any]) -> str:

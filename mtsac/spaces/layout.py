@@ -1,21 +1,19 @@
 """Lays out a row of features: which columns each observation key fills, and which networks see them.
 
-A row has, in this order: the numbers that the actor sees, all other numbers, the actor's images, and the images that
-only critics see. Keys of one name share their columns over all tasks, and a task that lacks a key has zeros there.
+A row has, in this order: the numbers that the actor sees, the base's decision, all other numbers, the teacher's
+decision, the actor's images, and the images that only critics see. The two decisions are there only if the run has such
+a controller. Keys of one name share their columns over all tasks, and a task that lacks a key has zeros there.
 If nothing is hidden from a network and nothing is an image, the row is simply the flattened observation.
 """
 
-import itertools
 import math
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import NamedTuple
-
-import numpy as np
 
 from mtsac.errors import InputError, suggest
 from mtsac.extensions import plugins
 from mtsac.settings.schema import PolicySettings
-from mtsac.spaces.features import Features, Floats
+from mtsac.spaces.features import Features
 from mtsac.spaces.images import ImageFormat
 from mtsac.spaces.task_spaces import WHOLE, Shape, Spaces
 
@@ -39,7 +37,7 @@ class Field(NamedTuple):
 class ObservationLayout:
     """The fields of a row of features. `actor` and `critics` list the fields that those networks see."""
 
-    def __init__(self, spaces: Spaces, settings: PolicySettings, critics_see: Names) -> None:
+    def __init__(self, spaces: Spaces, settings: PolicySettings, critics_see: Names, has_teacher: bool) -> None:
         self.spaces, self._settings = spaces, settings
         self._features_class: type[Features] = plugins.resolve("features", settings.features)
         tasks = spaces.own or (spaces,)
@@ -53,12 +51,18 @@ class ObservationLayout:
         critics = actor if critics_see is None else _matching_names(fields, critics_see, "sac.critics_see")
         fields = [field for field in fields if not field.image_format or field.name in actor | critics]
         fields.sort(key=lambda field: (bool(field.image_format), field.name not in actor))
-        *starts, self.size = itertools.accumulate((field.size for field in fields), initial=0)
-        self.fields = [field._replace(start=start) for field, start in zip(fields, starts, strict=True)]
+        decision_size = max(spaces.action_sizes)
+        self.fields: list[Field] = []
+        self.size = 0
+        self._append(field for field in fields if field.name in actor and not field.image_format)
+        self.base = self._reserve(decision_size if settings.base else 0)
+        self._append(field for field in fields if field.name not in actor and not field.image_format)
+        self.teacher = self._reserve(decision_size if has_teacher else 0)
+        self.number_size = self.size
+        self._append(field for field in fields if field.image_format)
+        self.has_controller = bool(settings.base or has_teacher)
         self.actor = [field for field in self.fields if field.name in actor]
         self.critics = [field for field in self.fields if field.name in critics]
-        self.number_size = sum(field.size for field in self.fields if not field.image_format)
-        self.actor_number_size = sum(field.size for field in self.actor if not field.image_format)
         self.has_images = self.size > self.number_size
         for task in tasks:
             if self.by_keys and not actor & task.observation_keys.keys():
@@ -68,16 +72,12 @@ class ObservationLayout:
     @property
     def byte_size(self) -> int:
         """How many features at the end of a row are bytes, divided by 255."""
-        return self.size if self.spaces.observation_bytes else self.size - self.number_size
+        is_all_bytes = self.spaces.observation_bytes and not self.has_controller
+        return self.size if is_all_bytes else self.size - self.number_size
 
     def derivation(self, shape: Shape) -> Features:
         """Return what derives the features of an array of numbers with this shape."""
         return self._features_class(math.prod(shape))
-
-    def deviation_floor(self) -> Floats:
-        """Return the smallest standard deviation of each feature that is no pixel."""
-        floors = (self.derivation(field.raw).deviation_floor() for field in self.fields if not field.image_format)
-        return np.concatenate([np.zeros(0, np.float32), *floors])
 
     def places(self, task: int) -> dict[str, range]:
         """Return the columns that each of this task's observation keys fills."""
@@ -90,6 +90,14 @@ class ObservationLayout:
             for field in self.fields
             if field.name in sizes
         }
+
+    def _append(self, fields: Iterable[Field]) -> None:
+        for field in fields:
+            self.fields.append(field._replace(start=self._reserve(field.size).start))
+
+    def _reserve(self, size: int) -> slice:
+        self.size += size
+        return slice(self.size - size, self.size)
 
     def _fields_of(self, tasks: Sequence[Spaces]) -> list[Field]:
         fields: dict[str, Field] = {}

@@ -8,15 +8,20 @@ Observations always come several at a time, in one of two forms:
 In either form, a Dict or a Tuple may also have been flattened by `gymnasium.spaces.flatten`.
 """
 
+import copy
+import functools
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 import numpy as np
+from gymnasium.spaces import Space, unflatten
 from numpy.typing import NDArray
 
+from mtsac.spaces import trees
 from mtsac.spaces.features import Features, Floats
 from mtsac.spaces.images import as_bytes
 from mtsac.spaces.layout import Field, ObservationLayout
+from mtsac.spaces.structure import rebuild
 from mtsac.spaces.task_spaces import ObservationKey
 
 Numbers = NDArray[np.float64]
@@ -42,7 +47,8 @@ class FeatureReader:
 
     def __init__(self, layout: ObservationLayout, task: int, only_actor: bool = False) -> None:
         spaces = self._spaces = layout.spaces.of(task)
-        keys, self._size, self._by_keys = spaces.observation_keys, layout.size, layout.by_keys
+        keys = self._keys = spaces.observation_keys
+        self._size, self._by_keys = layout.size, layout.by_keys
         self._number_keys: dict[str, ObservationKey] = {}
         self._image_keys: list[tuple[Field, ObservationKey]] = []
         self._segments: list[_Segment] = []
@@ -55,7 +61,8 @@ class FeatureReader:
                     self._add_segment({field.name: keys[field.name]}, layout.derivation(field.raw), field.start)
         else:
             self._add_segment(keys, layout.derivation(layout.spaces.observation_shape), 0)
-        self._fills_the_row = not layout.by_keys and self.width == self._segments[0].derivation.width
+        is_one_segment = not (layout.by_keys or layout.has_controller)
+        self._fills_the_row = is_one_segment and self.width == self._segments[0].derivation.width
         self.uses_previous = any(segment.derivation.uses_previous for segment in self._segments)
 
     def parse(self, observations: Any) -> Parsed:
@@ -97,6 +104,24 @@ class FeatureReader:
         """Return the features of the observations at one episode's decisions, which come in order."""
         parsed = self.parse(observations)
         return self.features(parsed, np.concatenate([parsed.numbers[:1], parsed.numbers[:-1]]))
+
+    def values_of(self, name: str, observations: Any) -> NDArray[Any]:
+        """Return one key's raw values, with a row for each observation. A Discrete key is one-hot encoded."""
+        key, flat = self._keys[name], self._as_flat_rows(observations)
+        values = _take(name, key, observations, flat)
+        return _one_hot(name, key, values) if key.choices and flat is None else values
+
+    def as_the_task_gave(self, observations: Any, count: int) -> list[Any]:
+        """Return a copy of each of `count` observations in the task's own structure, also if it was flattened."""
+        if not isinstance(observations, list):
+            observations = [trees.take_rows(observations, row) for row in range(count)]
+        is_flat = self._spaces.structure and self._as_flat_rows(observations) is not None
+        return [unflatten(self._space, row) for row in observations] if is_flat else copy.deepcopy(observations)
+
+    @functools.cached_property
+    def _space(self) -> Space[Any]:
+        assert self._spaces.structure
+        return rebuild(self._spaces.structure, set(self._spaces.images) - self._spaces.image_ranges.keys())
 
     def as_list_or_batch(self, observations: Any) -> tuple[Any, int]:
         """Return a user's observations in one of the two forms, and how many there are.

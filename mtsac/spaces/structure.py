@@ -1,12 +1,14 @@
 """Describes Gymnasium's spaces as plain values, so that a policy can read observations with no task at hand."""
 
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from typing import Any
 
+import numpy as np
 from gymnasium import Space, spaces
 
+from mtsac.spaces.action_tree import Path
 from mtsac.spaces.images import is_image
-from mtsac.spaces.task_spaces import Path, key_name
+from mtsac.spaces.task_spaces import key_name
 
 Structure = dict[str, Any]
 
@@ -27,18 +29,20 @@ def describe(space: Space[Any]) -> Structure:
     raise TypeError(f"{type(space).__name__} observations are not supported")
 
 
-def rebuild(structure: Structure) -> Space[Any]:
-    """Make a space from its description. Each Box is unbounded, and of float64."""
+def rebuild(structure: Structure, in_bytes: Collection[str] = (), path: Path = ()) -> Space[Any]:
+    """Make a space from its description. Each Box is unbounded and of float64, but for the keys `in_bytes`."""
     ((kind, value),) = structure.items()
     match kind:
         case "dict":
-            return spaces.Dict([(key, rebuild(inner)) for key, inner in value], sort_keys=False)
+            return spaces.Dict([(key, rebuild(inner, in_bytes, (*path, key))) for key, inner in value], sort_keys=False)
         case "tuple":
-            return spaces.Tuple(map(rebuild, value))
+            return spaces.Tuple([rebuild(inner, in_bytes, (*path, index)) for index, inner in enumerate(value)])
         case "discrete":
             return spaces.Discrete(value[0], start=value[1])
         case "multi_discrete":
             return spaces.MultiDiscrete(value[0], start=value[1])
+    if key_name(path, is_image=True) in in_bytes:
+        return spaces.Box(0, 255, value, np.uint8)
     return spaces.Box(-float("inf"), float("inf"), value, float)
 
 

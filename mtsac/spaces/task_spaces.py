@@ -8,9 +8,10 @@ import numpy as np
 from msgspec import Struct, field
 from msgspec.structs import replace
 
+from mtsac.spaces.action_tree import ActionTree, Path, single_part
+
 WHOLE, WHOLE_IMAGE = "observation", "image"  # what an observation without keys is called
 Shape = tuple[int, ...]
-Path = tuple[str | int, ...]
 
 
 class ObservationKey(NamedTuple):
@@ -27,7 +28,7 @@ class ObservationKey(NamedTuple):
 
 
 class TaskActions(Struct, frozen=True):
-    """A task's name, with the bounds of its actions. For Discrete actions, `low` is the first and `high` is empty."""
+    """A task's name, with the bounds of its flat actions. For a Discrete, `low` is the first and `high` is empty."""
 
     name: str
     low: tuple[float, ...]
@@ -40,8 +41,8 @@ class Spaces(Struct, frozen=True):
 
     observation_shape: Shape
     observation_bytes: bool  # the observation is one uint8 array, which is scaled to run from 0 to 1
-    action_shape: Shape
-    choices: int  # the size of a Discrete action space, or 0 for a Box
+    action_shape: Shape  # of a flat action
+    choices: int  # the size of a Discrete action space, or 0 for any other
     tasks: tuple[TaskActions, ...]
     structure: dict[str, Any] | None = None  # of an observation that is no Box. `observation_shape` is then flat.
     # Where the tasks' spaces differ, these are each task's. The shapes above are then flat, and fit the widest task.
@@ -49,6 +50,7 @@ class Spaces(Struct, frozen=True):
     images: tuple[str, ...] = ()  # the observation keys that go through the encoder
     # For each of those that is not 8-bit: the values that become black and white.
     image_ranges: dict[str, tuple[float, float]] = field(default_factory=dict)
+    action_structure: dict[str, Any] | None = None  # of mixed actions, which all of a run's tasks must share
 
     def of(self, task: int) -> "Spaces":
         """Return the spaces of one task."""
@@ -59,22 +61,44 @@ class Spaces(Struct, frozen=True):
         return self == replace(other, tasks=(replace(other.tasks[0], name=self.tasks[0].name),))
 
     @property
+    def action_tree(self) -> ActionTree:
+        """The parts and the bounds of the first task's actions."""
+        own = self.of(0)
+        (bounds,) = own.tasks
+        structure = own.action_structure or single_part(own.action_shape, bounds.dtype, bool(own.choices))
+        return ActionTree(structure, bounds.low, bounds.high or [bounds.low[0] + own.choices - 1])
+
+    @property
+    def option_counts(self) -> tuple[int, ...]:
+        """The number of options of each choice in an action. That is the same in all tasks."""
+        if self.action_structure:
+            return self.action_tree.option_counts
+        return (self.choices,) if self.choices else ()
+
+    @property
     def action_sizes(self) -> list[int]:
-        return [self.choices or math.prod(self.of(task).action_shape) for task in range(len(self.tasks))]
+        """The width of each task's decisions, in which a choice takes one column for each of its options."""
+        further_columns = sum(count - 1 for count in self.option_counts)
+        return [math.prod(self.of(task).action_shape) + further_columns for task in range(len(self.tasks))]
 
     @property
     def observation_keys(self) -> dict[str, ObservationKey]:
         """The observation keys of one task, by name. A nested key has a name like "pixels/front"."""
-        found, start = {}, 0
-        for path, array in _arrays(self.structure or {"box": self.observation_shape}):
-            ((kind, value),) = array.items()
-            if kind == "box":
-                key = ObservationKey(path, tuple(value), start, None)
-            else:
-                key = ObservationKey(path, (int(np.sum(value[0])),), start, array)
-            found[key_name(path, bool(self.images))] = key
-            start += key.size
-        return found
+        return keys_of(self.structure, self.observation_shape, is_image=bool(self.images))
+
+
+def keys_of(structure: dict[str, Any] | None, shape: Shape, is_image: bool) -> dict[str, ObservationKey]:
+    """Return the keys of an observation. Without a `structure` it is one array, which may be an image."""
+    found, start = {}, 0
+    for path, array in _arrays(structure or {"box": shape}):
+        ((kind, value),) = array.items()
+        if kind == "box":
+            key = ObservationKey(path, tuple(value), start, None)
+        else:
+            key = ObservationKey(path, (int(np.sum(value[0])),), start, array)
+        found[key_name(path, is_image)] = key
+        start += key.size
+    return found
 
 
 def key_name(path: Path, is_image: bool) -> str:

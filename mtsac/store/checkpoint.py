@@ -64,13 +64,8 @@ def write_checkpoint(path: Path, checkpoint: Checkpoint) -> None:
 
 
 def read_checkpoint(path: Path) -> Checkpoint:
-    """Read and verify a checkpoint file, or a run folder's best. No module that the file names is imported.
-
-    For a run that scores nothing, the folder stands for its last version.
-    """
-    if path.is_dir():
-        never_scored = not (path / BEST).exists() and not read_rows(path / EVALUATIONS)
-        path = path / (FINAL if never_scored and (path / FINAL).exists() else BEST)
+    """Read and verify a checkpoint file, or a run folder's best. No module that the file names is imported."""
+    path = checkpoint_file(path)
     try:
         with path.open("rb") as file:
             header_bytes = int.from_bytes(file.read(8), "little")
@@ -95,6 +90,14 @@ def read_checkpoint(path: Path) -> Checkpoint:
     except (ValueError, TypeError, LookupError, AttributeError, RecursionError, SafetensorError) as error:
         raise InputError(f"{path} is damaged, or not an mtsac checkpoint: {error}.") from None
     return checkpoint
+
+
+def checkpoint_file(path: Path) -> Path:
+    """Return the file that a path stands for. That is a run's best version, or its last if it scores nothing."""
+    if not path.is_dir():
+        return path
+    never_scored = not (path / BEST).exists() and not read_rows(path / EVALUATIONS)
+    return path / (FINAL if never_scored and (path / FINAL).exists() else BEST)
 
 
 def run_folder_of(path: Path) -> Path:

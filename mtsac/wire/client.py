@@ -144,7 +144,8 @@ class Client:
         plugins.require_trust(f"the run of {self._path}", modules, self._trusted or is_own_trainer)
 
     @property
-    def _folder(self) -> Path:
+    def folder(self) -> Path:
+        """The run folder, or wherever a copy of its connection file lies."""
         return self._path if self._path.is_dir() else self._path.parent
 
     def _receive_once(self) -> Work | None:
@@ -180,7 +181,7 @@ class Client:
         file.
         """
         if origin.code and not self._has_pinned_code:
-            folder = Path(os.environ.get(CODE_VARIABLE, self._folder / code.FOLDER))
+            folder = Path(os.environ.get(CODE_VARIABLE, self.folder / code.FOLDER))
             is_runs_folder = CODE_VARIABLE in os.environ or folder.with_name("run.json").exists()
             copy = code.take_copy(origin.code)
             if is_runs_folder and (runs_copy := code.read_copy(folder)):
@@ -223,7 +224,7 @@ class Client:
 
     def _read_connection(self) -> Connection | None:
         """Read the connection file. Ignore the file in a copied folder, which still leads to the original run."""
-        return None if identity.find_original(self._folder) else read_connection(self._path)
+        return None if identity.find_original(self.folder) else read_connection(self._path)
 
     def _is_of_another_run(self, found: Connection) -> bool:
         if not (self.run_ids and self.connection) or found.trainer_key == self.connection.trainer_key:

@@ -15,6 +15,7 @@ import msgspec
 import numpy as np
 from msgspec import Struct
 
+from mtsac.envs.external import action_tree_of
 from mtsac.errors import BadMessage
 from mtsac.records.experience import Recording, checked_info
 from mtsac.settings.schema import Count, External
@@ -48,15 +49,17 @@ class Trailer(Struct, frozen=True, kw_only=True):
     cut: bool
     claim: EvalJobRef | None
     info: str = "{}"  # the loop's own values, as JSON
+    has_base: bool = False  # each row has the base's action too
 
 
 def columns_of(external: External) -> tuple[Column, ...]:
     return tuple((name, np.dtype(space.dtype).name, space.shape) for name, space in external.arrays.items())
 
 
-def encode_row(observation: Iterable[np.ndarray], action: Any, corrected: bool) -> list[bytes]:
-    """Encode an observation, in its declared dtypes, with the action that followed it."""
-    return [*(array.tobytes() for array in observation), np.asarray(action, float).tobytes(), bytes([corrected])]
+def encode_row(observation: Iterable[np.ndarray], action: Any, corrected: bool, base: Any = None) -> list[bytes]:
+    """Encode an observation, in its declared dtypes, with the flat action that followed it, and the base's if any."""
+    row = [*(array.tobytes() for array in observation), np.asarray(action, float).tobytes(), bytes([corrected])]
+    return row if base is None else [*row, np.asarray(base, float).tobytes()]
 
 
 def encode_end(trailer: Trailer, checksum_of_rows: int) -> bytes:
@@ -67,7 +70,7 @@ def encode_end(trailer: Trailer, checksum_of_rows: int) -> bytes:
 
 def largest_size(external: External) -> int:
     """Return the most bytes that an episode of this task can take."""
-    row_bytes = _row_type(columns_of(external), external.action.shape).itemsize
+    row_bytes = _row_type(columns_of(external), action_tree_of(external).flat_shape, has_base=True).itemsize
     return (external.max_steps + 1) * (row_bytes + 8) + _TRAILER_ROOM
 
 
@@ -85,7 +88,7 @@ def _decode(content: memoryview) -> tuple[Recording, EvalJobRef | None]:
     if (checksum, magic) != (zlib.crc32(body), _MAGIC):
         raise ValueError("it does not match its checksum")
     trailer = msgspec.msgpack.decode(body[-length:], type=Trailer)
-    rows = np.frombuffer(body[:-length], _row_type(trailer.columns, trailer.action_shape))
+    rows = np.frombuffer(body[:-length], _row_type(trailer.columns, trailer.action_shape, trailer.has_base))
     recording = Recording(
         id=trailer.id,
         task=trailer.task,
@@ -99,6 +102,7 @@ def _decode(content: memoryview) -> tuple[Recording, EvalJobRef | None]:
         success=trailer.success,
         cut=trailer.cut,
         info=checked_info(json.loads(trailer.info)),
+        base_actions=rows["base"][:-1].copy() if trailer.has_base else None,
     )
     return recording, trailer.claim
 
@@ -112,6 +116,7 @@ def _decode_format_3(content: memoryview) -> tuple[Recording, None]:
     return codec.with_arrays(msgpack.unpackb(header)["body"]["recording"], arrays, Recording), None
 
 
-def _row_type(columns: Sequence[Column], action_shape: tuple[int, ...]) -> np.dtype[Any]:
+def _row_type(columns: Sequence[Column], action_shape: tuple[int, ...], has_base: bool) -> np.dtype[Any]:
     observation = [(str(index), dtype, shape) for index, (_, dtype, shape) in enumerate(columns)]
-    return np.dtype([*observation, ("action", "float64", action_shape), ("corrected", "bool", ())])
+    base = [("base", "float64", action_shape)] if has_base else []
+    return np.dtype([*observation, ("action", "float64", action_shape), ("corrected", "bool", ()), *base])

@@ -44,5 +44,5 @@ def process_workers(config: Config, folder: RunFolder) -> Iterator[WorkerPool]:
 def inline_workers(config: Config, folder: RunFolder) -> Iterator[WorkerPool]:
     """Yield a pool whose workers run in this process."""
     # The class is looked up by name, because the `mtsac` package never imports the `collectors` package.
-    with closing(pkgutil.resolve_name("collectors.inline:InlineWorkers")(config)) as workers:
+    with closing(pkgutil.resolve_name("collectors.inline:InlineWorkers")(config, folder.path)) as workers:
         yield WorkerPool(workers, workers.start, workers.round_size, is_inline=True)

@@ -50,7 +50,7 @@ class A3c:
         self._gradient_sum = torch.zeros_like(self._weights)
         self._gradient_count = 0
         self._gradient_norm = 0.0
-        least_deviation = spec.layout.deviation_floor()[: spec.layout.actor_number_size]
+        least_deviation = spec.inputs.deviation_floor()[: spec.inputs.actor_number_size]
         self._statistics = FeatureStatistics(len(config.tasks), least_deviation, any_units=True)
 
     def take(self, experience: Gradients, lag: int) -> None:

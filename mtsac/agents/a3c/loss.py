@@ -4,7 +4,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from mtsac.acting.heads import Categorical, Gaussian, head_of
+from mtsac.acting.heads import Categorical, Gaussian, Mixed, head_of
 from mtsac.acting.model import Model
 from mtsac.records.experience import Trajectory
 from mtsac.settings.schema import A3cSettings
@@ -37,7 +37,7 @@ def loss(model: Model, segment: Trajectory, settings: A3cSettings) -> Tensor:
     advantage = torch.from_numpy(estimates).float()
 
     head = head_of(model.spec)
-    assert isinstance(head, Gaussian | Categorical)
+    assert isinstance(head, Gaussian | Categorical | Mixed)
     log_probs, entropies = head.log_prob_and_entropy(outputs, torch.from_numpy(segment.actions))
     action_size = model.spec.spaces.action_sizes[segment.task]  # any further dimensions are padding
     log_prob = log_probs[:, :action_size].sum(1)

@@ -22,6 +22,7 @@ from mtsac.envs.gym_env import GymEnv
 from mtsac.errors import NOT_FAULTS, first_line
 from mtsac.records.goal_rule import Effect, GoalOutcome, GoalRule, difference
 from mtsac.records.scores import Start
+from mtsac.spaces.action_tree import mixed_tree
 from mtsac.spaces.structure import describe
 from mtsac.spaces.task_spaces import TaskActions
 
@@ -119,6 +120,8 @@ class _TrialRunner:
         centre = self._rng.uniform(0, 1, len(low))
         fractions = (centre + self._rng.uniform(-0.4, 0.4, (_DECISIONS, len(low)))).clip(0, 1)
         actions = low + fractions * (high - low)
+        if tree := mixed_tree(space):
+            return list(np.where(tree.is_choice, actions.round(), actions))
         return list(actions.reshape(_DECISIONS, *space.shape or ()).astype(space.dtype))
 
     def _play(self, seed: int, actions: list[Any], forcing: AbstractContextManager[Any]) -> _PlayedEpisode | None:

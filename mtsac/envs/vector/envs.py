@@ -12,6 +12,7 @@ from mtsac.envs.env import send_heartbeat
 from mtsac.envs.interface import Mask, Transition
 from mtsac.envs.vector.simulator import Steps, VectorSimulator, as_array
 from mtsac.spaces import trees
+from mtsac.spaces.action_tree import ActionTree
 
 
 class VectorEnvs:
@@ -34,9 +35,10 @@ class VectorEnvs:
             self.observations = _with_rows(self.observations, cut, self.simulator.reset_some(cut))
 
     def step(self, actions: Any, repeats: NDArray[np.int_], most_steps: int) -> Transition:
-        if np.count_nonzero(repeats) < len(repeats):  # a slot that is void may have no finite action
-            space = self.simulator.env.single_action_space
-            actions = np.where(np.isfinite(actions), actions, _resting_action(space)).astype(space.dtype)
+        has_idle_slots = np.count_nonzero(repeats) < len(repeats)  # a slot that is void may have no finite action
+        if has_idle_slots and not (is_finite := np.isfinite(actions)).all():
+            resting = ActionTree.of(self.simulator.env.single_action_space).resting_action
+            actions = np.where(is_finite, actions, resting.reshape(actions.shape[1:])).astype(actions.dtype)
         steps = self.simulator.step(actions)
         send_heartbeat()
         self.observations = self._next_observations = steps.observations
@@ -67,10 +69,6 @@ def _with_rows(observations: Any, which: Mask, rows: Any) -> Any:
         return array
 
     return trees.map_arrays(replaced, observations, rows)
-
-
-def _resting_action(space: Any) -> Any:
-    return space.start if hasattr(space, "start") else np.clip(0, space.low, space.high)
 
 
 def _info_values(steps: Steps, key: str) -> NDArray[np.float64]:

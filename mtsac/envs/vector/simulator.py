@@ -12,9 +12,10 @@ from gymnasium.vector import AsyncVectorEnv, AutoresetMode, SyncVectorEnv
 from numpy.typing import NDArray
 
 from mtsac.envs.gym_env import seed_globals
-from mtsac.envs.info_keys import Info, Mask, read_batch_corrections, read_batch_success
+from mtsac.envs.info_keys import ACTION_KEYS, Info, Mask, read_batch_corrections, read_batch_success
 from mtsac.settings.schema import Task
 from mtsac.spaces import trees
+from mtsac.spaces.action_tree import mixed_tree
 
 # Where Gymnasium, EnvPool and Isaac Lab keep it.
 _TIME_LIMITS = "max_episode_steps", "spec.max_episode_steps", "spec.config.max_episode_steps", "max_episode_length"
@@ -60,7 +61,9 @@ class VectorSimulator:
         return observations
 
     def step(self, actions: NDArray[Any]) -> Steps:
-        observations, rewards, terminated, truncated, info = self.env.step(self._native(actions))
+        """Execute a flat action in each sub-environment."""
+        own_actions = self.tree.unflatten(actions) if self.tree else actions
+        observations, rewards, terminated, truncated, info = self.env.step(trees.map_arrays(self._native, own_actions))
         rewards, terminated = self._column(rewards, np.float64), self._column(terminated, bool)
         ended = terminated | self._column(truncated, bool)
         real, observations = self._real(rewards, ended), trees.map_arrays(as_array, observations)
@@ -102,6 +105,7 @@ class VectorSimulator:
 
     def _adopt(self, env: Any) -> None:
         self.env, self.num_envs = env, int(env.num_envs)
+        self.tree = mixed_tree(env.single_action_space)
         mode = env.metadata.get("autoreset_mode")
         self.mode = AutoresetMode(mode) if mode else None
 
@@ -141,11 +145,14 @@ class VectorSimulator:
 
     def _read(self, info: Info, key: str) -> tuple[Mask, NDArray[Any]]:
         """Return who has given a key of `info`, and their values. Gymnasium fills in zeros or None for the others."""
-        values, given = as_array(info[key]), self._column(info.get(f"_{key}", np.ones(self.num_envs)), bool)
-        if values.dtype != object:
+        given = self._column(info.get(f"_{key}", np.ones(self.num_envs)), bool)
+        tree = self.tree if key in ACTION_KEYS else None
+        if tree and not _is_list(info[key]):
+            return given, tree.flatten(info[key], self.num_envs)[given]
+        if (values := as_array(info[key])).dtype != object:
             return given, values[given]
         given &= np.array([value is not None for value in values])
-        return given, np.array(list(map(as_array, values[given])))
+        return given, np.array(list(map(tree.flatten if tree else as_array, values[given])))
 
     def _column(self, values: Any, kind: type) -> NDArray[Any]:
         return (

@@ -118,7 +118,7 @@ def _reuses_its_observation(env: Environment) -> bool:
     """Return whether a reset changes the observation that the step before it has returned."""
     as_array = array_maker(env.observation_space)
     env.reset(seed=0)
-    observation = env.step(probe_action(env).copy())[0]
+    observation = env.step(probe_action(env))[0]
     before_reset = as_array(observation).copy()
     env.reset(seed=1)
     return not np.array_equal(as_array(observation), before_reset, equal_nan=True)
@@ -140,7 +140,9 @@ class FirstSubEnvironment(gymnasium.Env[Any, Any]):
         return self._observation, {}
 
     def step(self, action: Any) -> tuple[Any, float, bool, bool, dict[str, Any]]:
-        steps = self.simulator.step(np.repeat(np.asarray(action)[None], self.simulator.num_envs, 0))
+        tree = self.simulator.tree
+        flat_action = tree.flatten(action) if tree else np.asarray(action)
+        steps = self.simulator.step(np.repeat(flat_action[None], self.simulator.num_envs, 0))
         ended = bool(steps.ended[0])
         terminated = bool(steps.terminated[0])
         info: dict[str, Any] = {}
@@ -153,7 +155,7 @@ class FirstSubEnvironment(gymnasium.Env[Any, Any]):
         if steps.correction:
             corrected, executed_actions = steps.correction
             if corrected[0]:
-                info[CORRECTION_KEY] = executed_actions[0]
+                info[CORRECTION_KEY] = tree.unflatten(executed_actions[0]) if tree else executed_actions[0]
         return self._observation, float(steps.rewards[0]), terminated, ended and not terminated, info
 
     def render(self) -> Any:

@@ -1,4 +1,6 @@
 # Added to any recipe when a task runs on hardware or in a user's own loop.
+policy:
+  history: 4  # real actions are late, by up to three periods in a cheap arm, and real sensors give no velocities
 sac:
   imitation: 1  # the weight of behaviour cloning on a person's corrections
 eval:

@@ -1,12 +1,18 @@
-"""A teacher is a saved policy that labels a student's observations with the actions that it would take there."""
+"""A checkpoint as a teacher: it labels a student's features with the actions that it would take there.
+
+It runs in the trainer, so it can also label the rows that hindsight makes. Any other teacher needs raw observations,
+and is asked by the actor (`acting/controllers.py`).
+"""
 
 from collections.abc import Collection, Iterator
 
 import numpy as np
 
 from mtsac.acting.policy import Policy
+from mtsac.acting.saved_controllers import require_same_actions
 from mtsac.records.experience import Trajectories
 from mtsac.records.spec import PolicySpec
+from mtsac.replay.links import Observations
 from mtsac.spaces.features import Floats
 from mtsac.spaces.task_spaces import WHOLE, WHOLE_IMAGE
 
@@ -19,6 +25,10 @@ class Teacher:
         for key in ("action_repeat", "features"):
             if (theirs := getattr(spec.acting, key)) != getattr(student.acting, key):
                 raise ValueError(f"it has 'policy.{key}: {theirs}'. Set that here too")
+        if spec.acting.history > student.acting.history:
+            raise ValueError(f"it has 'policy.history: {spec.acting.history}'. Set at least that here too")
+        if spec.base:
+            raise ValueError("it has a base policy. Wrap it in a callable, and name that as the teacher")
         taught = [name for name in student.task_names if name not in held_out]
         if unknown := [name for name in taught if name not in policy.tasks]:
             raise ValueError(f"it has no task '{unknown[0]}', only {', '.join(policy.tasks)}")
@@ -26,19 +36,25 @@ class Teacher:
         self._columns = {task: list(_matched(spec, own, student, task)) for task, own in self._tasks.items()}
         self._actions = student.action_size
 
-    def labels(self, chunk: Trajectories) -> Floats:
-        """Return the teacher's decision for each of the chunk's observations."""
-        owners, width = np.repeat(chunk.tasks, np.add(chunk.lengths, 1)), chunk.numbers.shape[1]
-        features, heads = np.zeros((len(owners), self._policy.spec.feature_size), np.float32), np.zeros_like(owners)
+    def labels(self, chunk: Trajectories, observations: Observations) -> Floats:
+        """Return the teacher's decision for each of the chunk's own observations."""
+        spec, (numbers, pixels, actions, behind) = self._policy.spec, observations
+        owners = np.repeat(chunk.tasks * 2, [*np.add(chunk.lengths, 1), *chunk.lead_lengths])
+        features, heads = np.zeros((len(owners), spec.feature_size), np.float32), np.zeros_like(owners)
+        width = numbers.shape[1]
         for task in set(chunk.tasks):
             heads[rows := owners == task] = self._tasks[task]
             for own, theirs in self._columns[task]:
                 features[rows, own.start : own.stop] = (
-                    chunk.numbers[rows, theirs.start : theirs.stop]
+                    numbers[rows, theirs.start : theirs.stop]
                     if theirs.start < width
-                    else chunk.pixels[rows, theirs.start - width : theirs.stop - width] / np.float32(255)
+                    else pixels[rows, theirs.start - width : theirs.stop - width] / np.float32(255)
                 )
-        decisions = self._policy.decide(features, heads.tolist())
+        labelled = slice(len(chunk.numbers))
+        if not spec.inputs.is_just_features:
+            actions = np.pad(actions, [(0, 0), (0, spec.action_size)])[:, : spec.action_size]
+            features = Observations(features, pixels[:, :0], actions, behind).inputs(spec, labelled)
+        decisions = self._policy.decide(features[labelled], heads[labelled].tolist())
         labels: Floats = decisions[:, : self._actions].clip(-1, 1)
         return labels
 
@@ -46,12 +62,7 @@ class Teacher:
 def _matched(teacher: PolicySpec, own: int, student: PolicySpec, task: int) -> Iterator[tuple[range, range]]:
     """Yield the columns of each key that the teacher sees, with the columns of that key in the student's rows."""
     teachers, students, name = teacher.spaces.of(own), student.spaces.of(task), student.task_names[task]
-    if (teachers.choices, teachers.tasks[0].low, teachers.tasks[0].high) != (
-        students.choices,
-        students.tasks[0].low,
-        students.tasks[0].high,
-    ):
-        raise ValueError(f"its task '{name}' has other actions")
+    require_same_actions(teachers.action_tree, student, task)
     seen, stored = {field.name for field in teacher.layout.actor}, student.layout.places(task)
     for key_name, columns in teacher.layout.places(own).items():
         if teacher.layout.by_keys and key_name not in seen:
