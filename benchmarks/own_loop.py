@@ -16,19 +16,24 @@ from benchmarks.trainer_process import TrainerProcess
 from collectors.client import CollectorClient
 from mtsac.cli import common
 
-CONFIG = str(Path(__file__).parents[1] / "examples" / "robot.yaml")
+EXAMPLES = Path(__file__).parents[1] / "examples"
+_CAMERA = "{shape: [96, 96, 3], dtype: uint8}"
 _FIRST_EPISODE = "import os, sys, collectors.client as c; next(c.CollectorClient(sys.argv[1]).episodes()); os._exit(0)"
 
 
 def measure(arguments: argparse.Namespace) -> dict[str, Any]:
-    observation = {"hand": np.ones(3), "gripper": 0.0, "to_cube": np.ones(3)}
+    frames = np.random.default_rng(0).integers(0, 256, (2, 96, 96, 3), np.uint8)
+    observation = {"hand": np.ones(3), "gripper": 0.0, "to_cube": np.ones(3), "front": frames[0], "wrist": frames[1]}
+    config = str(EXAMPLES / ("robot_cameras.yaml" if arguments.cameras else "robot.yaml"))
     times = list[float]()
     versions = set()
     settings = ["train.total_steps=1e9", "eval.episodes=0", "train.updates_per_step=0.1", "train.compile=false"]
-    settings += ["train.spare_updates_per_step=0"]
+    settings += ["train.spare_updates_per_step=0", *arguments.set]
+    if arguments.cameras:
+        settings += [f"tasks.pick.external.observation.{name}={_CAMERA}" for name in ("front", "wrist")]
     with (
         tempfile.TemporaryDirectory() as scratch,
-        closing(TrainerProcess(CONFIG, Path(scratch, "run"), settings)) as run,
+        closing(TrainerProcess(config, Path(scratch, "run"), settings)) as run,
     ):
         with CollectorClient(run.folder.path) as client:
             for episode in client.episodes():
@@ -58,4 +63,6 @@ def measure(arguments: argparse.Namespace) -> dict[str, Any]:
 if __name__ == "__main__":
     parser = measuring.parser("own_loop", __doc__)
     parser.add_argument("--calls", type=common.positive_int, default=10_000, help="default: %(default)s")
+    parser.add_argument("--cameras", action="store_true", help="the policy sees two cameras of 96 px")
+    parser.add_argument("--set", action="append", default=[], metavar="KEY=VALUE", help="override a setting")
     measuring.main(parser, measure)

@@ -7,8 +7,6 @@ from dataclasses import dataclass
 from operator import itemgetter
 from typing import Any, NamedTuple, Self
 
-from tabulate import tabulate
-
 Row = Mapping[Any, Any]  # plain values by key
 
 _FORMULA_STARTS = ("=", "+", "-", "@", "\t", "\r")
@@ -46,11 +44,15 @@ class Table:
 
     def as_text(self) -> str:
         """Render the table for a terminal. The first column is aligned to the left, and the others to the right."""
+        from tabulate import tabulate  # a robot's computer need not have it
+
         alignment = ["left"] + ["right"] * (len(self.columns) - 1)
         return tabulate(self.cells(), tablefmt="plain", disable_numparse=True, colalign=alignment)
 
     def as_html(self) -> str:
         """Render the table as an HTML element, with all text escaped."""
+        from tabulate import tabulate
+
         return tabulate(self.cells(), headers="firstrow", tablefmt="html", disable_numparse=True, stralign=None)
 
     def as_csv(self) -> str:

@@ -2,12 +2,12 @@
 
 import shutil
 
-import hardware_tasks
 import numpy as np
 import onnx
 import onnxruntime
 import pytest
 
+import hardware_tasks
 import mtsac
 from collectors.client import CollectorClient
 from helpers import break_bootstrapping, toy_config, train, write_toy_checkpoint

@@ -134,6 +134,13 @@ def test_the_cameras_guide_learns_from_images_alone(lab, installed):
 
 
 @pytest.mark.slow
+def test_the_base_policy_guide_improves_on_its_script(lab, installed):
+    assert "combined action" in run_page(lab, "guides/base-policy.md", installed)
+    assert 0.2 < scores(lab, "cart")[0]["success"] < 0.7
+    assert best(lab, "cart", "success") >= 0.9
+
+
+@pytest.mark.slow
 def test_the_robot_guide_learns_in_its_own_loop(lab, installed):
     assert "10 demonstrations from its loop" in run_page(lab, "guides/robots.md", installed)
     assert best(lab, "dock", "success") >= 0.7

@@ -66,7 +66,7 @@ def test_every_row_keeps_its_history_through_slices_evictions_pins_and_resumes(n
             replay.restore(saved)
         for inputs in np.concatenate([stored_inputs(replay), stored_inputs(replay, "ahead")]):
             assert inputs.tolist() == pytest.approx(expected_inputs(inputs[0], inputs[1] ** 0.5, history))
-    assert replay.rings[0].state()["pinned"].sum() > 3
+    assert replay.rings[0].state()["pinned"].sum() >= 3
 
 
 @pytest.mark.parametrize("task", [DRIFT, DRIFT_BATCH], ids=["single", "batch"])

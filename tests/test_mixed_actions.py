@@ -6,10 +6,10 @@ import numpy as np
 import onnxruntime
 import pytest
 import torch
-from hardware_tasks import ACTION_SPACES, Switchboard, best_action, miss
 
 import mtsac
 from collectors.client import CollectorClient
+from hardware_tasks import ACTION_SPACES, Switchboard, best_action, miss
 from helpers import break_bootstrapping, learner_of, nets_of, toy_config, train, write_toy_checkpoint
 from loops import OWN, kept, started
 from mtsac.errors import InputError

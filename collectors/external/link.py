@@ -12,11 +12,14 @@ import safetensors.numpy
 from msgspec.structs import replace
 
 from collectors.external.dispatcher import Dispatcher
+from mtsac.acting.in_numpy import require_torch
 from mtsac.acting.policy import Policy
+from mtsac.envs.external import spaces_of
 from mtsac.errors import InputError, suggest
 from mtsac.policy_files import load_version
 from mtsac.records.snapshot import Snapshot
 from mtsac.settings.schema import Config
+from mtsac.spaces.structure import images_in
 from mtsac.wire.client import Client
 from mtsac.wire.messages import LARGEST_PIECE, ClientReply, ClientRequest, Evaluate, Rejoin, weights_id
 
@@ -138,6 +141,9 @@ class Link(threading.Thread):
         external = [config.task_names[task] for task in sorted(config.external)]
         if unknown := [name for name in self._task_names or () if name not in external]:
             raise InputError(f"the run has no external task '{unknown[0]}'.{suggest(unknown[0], external)}")
+        # Checked now, and not when the first policy arrives, which may be after all the demonstrations.
+        declared = (task.external for task in config.tasks if task.external)
+        require_torch(config.network, has_images=any(images_in(spaces_of(task)[0]) for task in declared))
         self.config = config
         self._download = None
         tasks = [config.task_names.index(name) for name in self._task_names or external]

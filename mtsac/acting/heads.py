@@ -15,7 +15,7 @@ from mtsac.spaces.history import Array, library_of
 
 MIN_LOG_STD, MAX_LOG_STD = -5.0, 2.0
 _LOG_ROOT_TAU = math.log(2 * math.pi) / 2
-_BASE_LOGIT = 4.0  # is added to the option that the base has chosen, so that an untrained policy keeps to it
+_BASE_LOGIT = 2.5  # is added to the option that the base has chosen, so that an untrained policy keeps to it
 
 
 class TanhGaussian:

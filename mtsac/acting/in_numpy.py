@@ -1,21 +1,37 @@
 """Runs the default actor networks in numpy. Torch takes seconds to load, and its overhead dwarfs their arithmetic."""
 
+import importlib.util
+
 import numpy as np
 
+from mtsac.errors import InputError
 from mtsac.networks.patches import PatchPlan
 from mtsac.records.snapshot import Tensors
 from mtsac.records.spec import PolicySpec
+from mtsac.settings.schema import NetworkSettings
 from mtsac.spaces.layout import Field
 
 
 def actor(tensors: Tensors, spec: PolicySpec) -> "Perceptron | None":
     """Return the snapshot's actor network, or None if only torch can run it."""
     network = spec.network
-    if network.family not in ("mlp", "multihead"):
-        return None
-    if network.encoder != "conv" and any(field.image_format for field in spec.inputs.actor):
+    if not can_run(network, has_images=any(field.image_format for field in spec.inputs.actor)):
         return None
     return Perceptron(tensors, network.kwargs.get("layer_norm", network.layer_norm))
+
+
+def can_run(network: NetworkSettings, has_images: bool) -> bool:
+    """Return whether such an actor needs no torch."""
+    return network.family in ("mlp", "multihead") and (network.encoder == "conv" or not has_images)
+
+
+def require_torch(network: NetworkSettings, has_images: bool) -> None:
+    """Refuse an actor that needs torch, if that is not installed."""
+    if not (can_run(network, has_images) or importlib.util.find_spec("torch")):
+        raise InputError(
+            "only the default networks act without torch, which is not installed here. Install all of mtsac, or "
+            "train with 'network.family: multihead' and 'network.encoder: conv'."
+        )
 
 
 def image_encoders(tensors: Tensors, spec: PolicySpec) -> list["ImageEncoder"]:

@@ -41,6 +41,7 @@ class Policy:
         self.head, self.version, self.spec_json = head_of(spec), snapshot.version, snapshot.spec_json
         self._use({name: array.copy() for name, array in snapshot.tensors.items()})
         if self._in_numpy is None:
+            in_numpy.require_torch(spec.network, spec.layout.has_images)
             self.model.eval()  # built now, so that weights that do not fit it are refused
 
     @functools.cached_property
