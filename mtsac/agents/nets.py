@@ -181,10 +181,7 @@ class Nets:
         if self.is_discrete:
             outputs = (action[..., None] * self.critics_by_action(features, task, target, **mode)).sum(2)
         else:
-            options = sum(self.network_set.option_counts)  # `q` gives the choices their gradient
-            taken = torch.cat([action[:, :options].detach(), action[:, options:]], 1) if options else action
-            inputs = torch.cat([self.seen_by("critics", features, task), self._mask_padding(taken, task)], 1)
-            outputs = self.call("critics", inputs, task, target, **mode)
+            outputs = self.call("critics", self._critic_inputs(features, action, task), task, target, **mode)
         if not target:
             self.critic_passes.append(CriticPass(features, action, outputs.detach()))
         return outputs
@@ -261,6 +258,19 @@ class Nets:
             outputs = with_base(outputs, features, self.inputs[RESIDUAL_SHARE], spec)
         return outputs
 
+    def _critic_inputs(self, features: Tensor, action: Tensor, task: Tensor | None) -> Tensor:
+        """Return what the critics see, followed by the action.
+
+        With a base, they get the residual. Inside the combined action, it would be lost in the base's own variation.
+        """
+        spec, options = self.network_set.spec, sum(self.network_set.option_counts)
+        continuous = action[:, options:] if options else action
+        if spec.base:
+            continuous = (continuous - features[:, spec.inputs.base][:, options:]) / spec.acting.residual
+        if options:  # `q` gives the choices their gradient
+            continuous = torch.cat([action[:, :options].detach(), continuous], 1)
+        return torch.cat([self.seen_by("critics", features, task), self._mask_padding(continuous, task)], 1)
+
     def _outputs_to_train(self, batch: Batch) -> Tensor:
         """Return the actor's outputs on the batch, with their gradient. An earlier forward pass is reused."""
         reusable = [
@@ -288,7 +298,7 @@ class Nets:
         is_changed = choice_of_option[tried][..., None] == choice_of_option
         with torch.no_grad():
             changed = torch.where(is_changed, is_tried.float(), action[:, :options])
-            others = torch.cat([self.seen_by("critics", features, task), self._mask_padding(action, task)], 1)
+            others = self._critic_inputs(features, action, task)
             first = others.shape[1] - action.shape[1]
             others = others.expand(tries, -1, -1)
             inputs = torch.cat([others[..., :first], changed, others[..., first + options :]], 2).flatten(0, 1)

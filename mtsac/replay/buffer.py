@@ -48,7 +48,7 @@ class Replay:
         self.teacher: Teacher | None = None
         self.retained = np.zeros(tasks, bool)  # for each task: whether `retain` has labelled its rows
         self.rewards = RewardScales(tasks, settings)
-        self.statistics = FeatureStatistics(tasks, spec.inputs.deviation_floor(), any_units)
+        self.statistics = FeatureStatistics(tasks, spec.inputs.deviation_floor(), any_units, spec.inputs.weights())
         columns = empty_columns(spec, settings, labelled)
         self.column_names = frozenset(columns)  # of the tensors that hold rows, which are too large to copy
         self.rings = [
@@ -113,7 +113,6 @@ class Replay:
         """Bring `tensors` up to date. The weights say how a batch's rows are shared among the tasks that have rows."""
         sizes = self.sizes
         mean, scale = self.statistics.mean_and_scale()
-        mean[:, self._spec.inputs.base], scale[:, self._spec.inputs.base] = 0, 1  # the head reads it from the inputs
         cumulative_weights = np.cumsum(np.where(sizes > 0, task_weights, 0.0))
         arrays = {
             "sizes": sizes,

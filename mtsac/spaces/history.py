@@ -27,6 +27,9 @@ from mtsac.spaces.layout import Field, ObservationLayout
 Array = Any  # of numpy or of torch
 
 _DECISION_FLOOR = 0.03  # the smallest standard deviation of a decision, as an input
+# The standard deviation of the history's inputs, where the latest observation's is 1. A network then first learns what
+# it can from the latest observation. With 1, it fits a few episodes by their history, and needs many more.
+_HISTORY_WEIGHT = 0.2
 
 
 def library_of(array: Array) -> Any:
@@ -49,14 +52,15 @@ class InputLayout:
         self.critics: list[Field] = []
         self.size = 0
         self._floors: list[Floats] = []
+        self._weights: list[float] = []
         numbers = [field for field in layout.fields if not field.image_format]
         seen = [field for field in numbers if field in layout.actor]
         self._add_numbers(seen, lags=[0])
         if self.base.start < self.base.stop:
-            self._add_decision("base action", decision_size)
+            self._add_decision("base action", decision_size, weight=0.0)
         self._add_numbers(seen, lags=range(1, history))
         for lag in range(1, history):
-            self._add_decision(f"action {lag} ago", decision_size)
+            self._add_decision(f"action {lag} ago", decision_size, _HISTORY_WEIGHT)
         self.actor_number_size = self.size
         self._add_numbers([field for field in numbers if field not in seen], lags=range(history))
         self.number_size = self.size
@@ -68,6 +72,13 @@ class InputLayout:
     def deviation_floor(self) -> Floats:
         """Return the smallest standard deviation of each input that is no pixel."""
         return np.concatenate([np.zeros(0, np.float32), *self._floors])
+
+    def weights(self) -> Floats:
+        """Return the standard deviation that each of those inputs is given. With 0, an input is left as it is.
+
+        That is so for the base's decision, which the action head reads from the inputs.
+        """
+        return np.array(self._weights, np.float32)
 
     def join(self, features: Array, decisions: Array) -> Array:
         """Make inputs from features, [rows, history, features], and decisions, [rows, history - 1, decision].
@@ -110,8 +121,10 @@ class InputLayout:
             for field in fields:
                 self._add(field._replace(name=f"{field.name} change {lag} ago") if lag else field, like=field)
                 self._floors.append(self._layout.derivation(field.raw).deviation_floor())
+                self._weights += [_HISTORY_WEIGHT if lag else 1.0] * field.size
 
-    def _add_decision(self, name: str, size: int) -> None:
+    def _add_decision(self, name: str, size: int, weight: float) -> None:
+        self._weights += [weight] * size
         self._add(Field(name, (size,), size), like=None)
         self._floors.append(np.full(size, _DECISION_FLOOR, np.float32))
 

@@ -21,9 +21,11 @@ class FeatureStatistics:
 
     `floor` is the least deviation of each feature, so that a feature which has barely moved yet is not blown up. With
     `any_units`, small values may be a matter of units. The floor then applies only to features that are constant.
+    `weights` is the deviation that each feature is scaled to. A feature with a weight of 0 is left as it is.
     """
 
-    def __init__(self, tasks: int, floor: np.ndarray, any_units: bool) -> None:
+    def __init__(self, tasks: int, floor: np.ndarray, any_units: bool, weights: np.ndarray | None = None) -> None:
+        self._weights = np.ones(len(floor)) if weights is None else weights
         self._moments = np.zeros((tasks, 3, len(floor)))
         self._floor_if_constant = floor
         self._floor = np.zeros((tasks, len(floor))) + (0 if any_units else floor)
@@ -33,21 +35,21 @@ class FeatureStatistics:
         self._moments[task] += moments
 
     def mean_and_scale(self) -> tuple[np.ndarray, np.ndarray]:
-        """Return the mean and one over the deviation, each as [tasks, features]. They are 0 and 1 before any data."""
+        """Return the mean, and the weight over the deviation, each as [tasks, features]. They are 0 and 1 before any data."""
         count, sums, squares = self._moments.swapaxes(0, 1)
         mean = sums / np.maximum(count, 1)
         mean_square = squares / np.maximum(count, 1)
         deviation = np.sqrt(np.maximum(mean_square - mean**2, 0))
         varies = deviation > np.maximum(_RELATIVE_ROUNDING * np.abs(mean), _ABSOLUTE_ROUNDING)
         floor = np.where(varies | (self._floor > 0), self._floor, self._floor_if_constant)
-        scale = np.where(count > 0, 1 / np.maximum(deviation, floor), 1.0)
-        return mean.astype(np.float32), scale.astype(np.float32)
+        scale = np.where((count > 0) & (self._weights > 0), self._weights / np.maximum(deviation, floor), 1.0)
+        return (mean * (self._weights > 0)).astype(np.float32), scale.astype(np.float32)
 
     def inherit(self, mean: np.ndarray, scale: np.ndarray) -> None:
         """Start from a saved policy's statistics. Those cover the first features, which are the ones its actor sees."""
         has_data = (mean != 0).any(axis=1)
         known_mean = mean[has_data].astype(float)
-        variance = scale[has_data].astype(float) ** -2
+        variance = (self._weights[: mean.shape[1]] / scale[has_data].astype(float)) ** 2
         moments = np.stack([np.ones_like(known_mean), known_mean, known_mean**2 + variance], 1)
         self._moments[has_data, :, : mean.shape[1]] = _INHERITED_COUNT * moments
 

@@ -50,8 +50,9 @@ class A3c:
         self._gradient_sum = torch.zeros_like(self._weights)
         self._gradient_count = 0
         self._gradient_norm = 0.0
-        least_deviation = spec.inputs.deviation_floor()[: spec.inputs.actor_number_size]
-        self._statistics = FeatureStatistics(len(config.tasks), least_deviation, any_units=True)
+        seen = slice(spec.inputs.actor_number_size)
+        floor, weights = spec.inputs.deviation_floor()[seen], spec.inputs.weights()[seen]
+        self._statistics = FeatureStatistics(len(config.tasks), floor, any_units=True, weights=weights)
 
     def take(self, experience: Gradients, lag: int) -> None:
         """Add a pushed gradient to the sum, and step the optimiser once `a3c.pushes_per_step` gradients are in."""
