@@ -4,7 +4,9 @@ import numpy as np
 
 METRES_A_STEP = 0.025  # how far an action of 1 moves the hand
 CAMERA_CENTRE = np.array([0.4, 0.0, 0.0])
-CAMERA_ERROR = np.array([0.24, 0.24, 0])  # a camera with the wrong scale sees the cube this share too far off centre
+# A badly calibrated camera sees the cube 21 mm to one side, and 6% too far from the centre of its image.
+CAMERA_SHIFT = np.array([0, 0.021, 0])
+CAMERA_STRETCH = np.array([0.06, 0.06, 0])
 
 
 def joystick(to_cube, gripper, still_to_move=0):
@@ -20,4 +22,5 @@ def joystick(to_cube, gripper, still_to_move=0):
 def miscalibrated(observation):
     """Follow the joystick's rule, but misjudge where the cube is. This succeeds about half of the time."""
     cube = observation["hand"] + observation["to_cube"]
-    return joystick(observation["to_cube"] + CAMERA_ERROR * (cube - CAMERA_CENTRE), observation["gripper"])
+    error = CAMERA_SHIFT + CAMERA_STRETCH * (cube - CAMERA_CENTRE)
+    return joystick(observation["to_cube"] + error, observation["gripper"])

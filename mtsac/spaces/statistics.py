@@ -35,7 +35,7 @@ class FeatureStatistics:
         self._moments[task] += moments
 
     def mean_and_scale(self) -> tuple[np.ndarray, np.ndarray]:
-        """Return the mean, and the weight over the deviation, each as [tasks, features]. They are 0 and 1 before any data."""
+        """Return the mean, and the weight over the deviation, as [tasks, features]. Before any data: 0 and 1."""
         count, sums, squares = self._moments.swapaxes(0, 1)
         mean = sums / np.maximum(count, 1)
         mean_square = squares / np.maximum(count, 1)
