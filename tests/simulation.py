@@ -20,8 +20,8 @@ LONGEST_SECONDS = 300
 class Simulation(InlineWorkers):
     """Inline workers that the trainer treats as separate processes, which can be slow or frozen."""
 
-    def __init__(self, config):
-        super().__init__(config)
+    def __init__(self, config, folder):
+        super().__init__(config, folder)
         self.seconds = 0.0
         self.frozen = set()  # the names of the workers that do not run
         self.work_seconds = {}  # by worker: how long each piece of its work takes
@@ -73,7 +73,7 @@ class Simulation(InlineWorkers):
 def simulate(lab, settings=None, script=None):
     """Return the run's result, or the `Interrupted` that ended it."""
     config = toy_config(settings)
-    world = Simulation(config)
+    world = Simulation(config, lab.run)
     if script:
         world.script = script(world)
     try:

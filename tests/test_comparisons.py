@@ -261,7 +261,7 @@ def test_replay_on_a_device_takes_the_reversed_rows_of_an_earlier_format():
     class OnDevice(torch.Tensor):
         is_cpu = False
 
-    ring = Ring({name: torch.zeros(3, 1).as_subclass(OnDevice) for name in ("steps", "ahead")})
+    ring = Ring({name: torch.zeros(3, 1).as_subclass(OnDevice) for name in ("steps", "ahead", "numbers")})
     ring._put(np.arange(3), steps=np.float32([[1], [2], [3]])[::-1])
     assert ring.columns["steps"].tolist() == [[3], [2], [1]]
 

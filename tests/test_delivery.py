@@ -151,7 +151,7 @@ def test_every_dtype_and_name_that_a_config_accepts_arrives_as_it_was(lab):
         *(({"observation": {"dtype": dtype}}, "is not bool, or") for dtype in ("complex64", "longdouble", "U3", "O")),
         ({"observation": {"shape": [100_000, 100_000]}}, "the limit is"),
         ({"observation": {"shape": [1] * 40}}, "more than 30 axes"),
-        ({"action": {"choices": 3, "shape": [2]}}, "is one whole number"),
+        ({"action": {"choices": [3, 2, 2], "shape": [2]}}, "one count for all entries, or one for each"),
         ({"action": {"shape": [1], "low": -1e35, "high": 1e35}}, "a finite `low` and `high`"),
     ],
 )

@@ -175,7 +175,7 @@ def test_sources_that_cannot_be_used_are_refused(lab):
         ({"demonstrations": {"scripted": 1}}, "has no experts"),
         ({"demonstrations": {"path": small, "scripted": 1}}, "either `path`"),
         ({"demonstrations": {"path": small, "task": "other"}}, "names 'other'"),
-        ({"demonstrations": {"path": small, "keys": {"plac": "x"}}}, "'plac', which is no part"),
+        ({"demonstrations": {"path": small, "keys": {"plac": "x"}}}, "'plac', which is no key"),
         ({"demonstrations": small, "tasks": [CORRIDOR, toy("other")]}, "task: corridor}"),
         ({"demonstrations": saved(lab.folder / "ok", played()), "sac.replay_size": 10}, "must be at least 14"),
         ({"demonstrations": small, "algorithm": "a3c"}, "is for SAC"),

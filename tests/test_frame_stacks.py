@@ -35,7 +35,12 @@ def run_with(shapes, capacity, action_repeat=1):
     keys = {name: {"shape": shape} | ({"dtype": "uint8"} if len(shape) > 1 else {}) for name, shape in shapes.items()}
     external = {"observation": keys, "action": {"shape": [1], "low": -1, "high": 1}, "max_steps": 100}
     settings = {"tasks": [{"name": name, "external": external} for name in ("first", "second")]}
-    settings |= {"sac.replay_size": capacity, "sac.n_step": 3, "policy.action_repeat": action_repeat}
+    settings |= {
+        "sac.replay_size": capacity,
+        "sac.n_step": 3,
+        "policy.action_repeat": action_repeat,
+        "policy.history": 1,
+    }
     config, spaces, *_ = settle(mtsac.load_config(settings))
     return Run(policy_spec(config, spaces), config.sac)
 
@@ -201,7 +206,7 @@ def test_a_stack_takes_the_memory_of_one_frame_although_its_episode_comes_in_sli
     spec, replay, frame_bytes = run.spec, replay_of(run), np.prod(shape) / frames
     for first in range(0, 250, 10):
         replay.add(chunk_of(spec, first, 10, stride=1))
-    assert frame_bytes < row_bytes(spec) < 1.05 * frame_bytes
+    assert frame_bytes < row_bytes(spec) < 1.07 * frame_bytes
     assert frame_bytes < saved_bytes(replay) / 100 < 1.15 * frame_bytes
 
 

@@ -79,7 +79,7 @@ def test_an_episode_holds_what_was_executed_with_rewards_where_they_were_put():
         (lambda episode: episode.act({"joints": [1, 2], "force": 300}), "key 'force' .* uint8 cannot hold"),
         (lambda episode: episode.act({"joints": [1, 2]}), "key 'force' is missing"),
         (lambda episode: episode.act({"joints": "ab", "force": 1}), "key 'joints' is no array"),
-        (lambda episode: episode.correct([np.inf]), "a correction must be finite"),
+        (lambda episode: episode.correct([np.inf]), "a correction .* must be finite"),
         (lambda episode: episode.reward(np.nan), "must be finite"),
         (lambda episode: episode.reward(1, step=1), "there is no step 1"),
         (lambda episode: episode.end(SEEN), "needs `success` or rewards"),

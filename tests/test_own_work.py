@@ -28,9 +28,10 @@ def task(kind, form="gym", **kwargs):
     return {"name": "a", "gym": name, "kwargs": kwargs} | ({"instances": 1} if form == "hardware" else {})
 
 
-def score(lab, entry, settings=None):
+def score(lab, entry, overrides=None):
     """Return the last score of a run that ends before its first update, so that its weights follow from the seed."""
-    settings = SHORT | {"tasks": [entry], "train.warmup_steps": 20, "policy.normalize": False} | (settings or {})
+    settings = SHORT | {"tasks": [entry], "train.warmup_steps": 20, "policy.normalize": False}
+    settings |= {"policy.history": 4} | (overrides or {})  # as hardware has by default
     if "instances" in entry:
         mtsac.run(toy_config(settings | {"workers.collectors": 0, "workers.evaluators": 0}), lab.run)
     else:

@@ -72,7 +72,7 @@ def test_load_policy_names_what_is_wrong(tmp_path):
     [
         ([toy("a"), toy("b", "Pick")], "'a' and 'b' do not fit"),
         ([toy("a", "Odd", part="observations")], "'a': Text observations"),
-        ([toy("a", "Odd", part="actions")], "'a': actions in MultiDiscrete"),
+        ([toy("a", "Odd", part="actions")], "'a': actions in Text"),
         ([{"gym": "Nothing-v0"}], "'Nothing-v0': cannot make it"),
     ],
 )

@@ -254,7 +254,7 @@ class Odd(Target):
         if part == "observations":
             self.observation_space = Dict(words=Text(5))
         else:
-            self.action_space = MultiDiscrete([2, 2])
+            self.action_space = Text(5)
 
 
 for kind in (Target, Pick, Steady, Unpaid, Counting, Thrifty, Flash, Faulty, Wide, Nested, Pairs, Reach, Trap, Odd):

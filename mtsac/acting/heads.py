@@ -227,11 +227,13 @@ class Residual(TanhGaussian):
         return _joined([self._inner.imitation_loss(self._own(outputs), decisions)[..., :options], errors])
 
     def departure(self, outputs: Array) -> Array:
-        """Return how far each dimension is from the base: the residual's square, or the chance of another option."""
-        base = outputs[..., self.outputs : -1]
-        no_residual = _joined([base[..., : self._options], 0 * base[..., self._options :]])
-        losses = self._inner.imitation_loss(self._own(outputs), no_residual)
-        return _joined([1 - (-losses[..., : self._options]).exp(), losses[..., self._options :]])
+        """Return how far each dimension is from the base: the square of its residual, or of an option's own logit.
+
+        A penalty on the chance of another option would drive that chance to 0, and the option would never be tried.
+        """
+        options = self._options
+        residual = self._inner.greedy(self._own(outputs))[..., options:]
+        return _joined([outputs[..., :options] / _BASE_LOGIT, residual]).square()
 
     def _own(self, outputs: Array) -> Array:
         """Return the inner head's outputs. While the share is 0, no other option than the base's can be chosen."""

@@ -30,11 +30,15 @@ class Allocator:
         return self._taken_since_sweep >= math.ceil(_GROWTH_BETWEEN_SWEEPS * self.end) or not self.has_room_for(count)
 
     def sweep(self, in_use: np.ndarray) -> np.ndarray:
-        """Free all entries but these. Return the entries that are free among those that have been handed out."""
-        is_used = np.zeros(self.end, bool)
+        """Free all entries but these. Return the entries that are free among those that have been handed out.
+
+        `in_use` may name an entry that the last sweep freed, if nothing has been taken since.
+        """
+        end = int(in_use.max(initial=-1)) + 1
+        is_used = np.zeros(max(self.end, end), bool)
         is_used[in_use] = True
         unused = np.flatnonzero(~is_used)
-        self.end = int(in_use.max(initial=-1)) + 1
+        self.end = end
         self._free = unused[unused < self.end]
         self._taken_since_sweep = 0
         return unused

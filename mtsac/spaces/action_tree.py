@@ -7,11 +7,13 @@ choice. A Dict's parts come in the order of their names, so the order in which a
 
 import math
 from collections.abc import Iterator, Mapping, Sequence
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
-from gymnasium import Space, spaces
 from numpy.typing import NDArray
+
+if TYPE_CHECKING:
+    from gymnasium import Space
 
 Structure = dict[str, Any]  # plain values that describe the parts, and how they are nested
 Path = tuple[str | int, ...]
@@ -49,7 +51,7 @@ class ActionTree:
         self.flat_shape = (len(self.low),) if self.is_mixed else first.shape
 
     @classmethod
-    def of(cls, space: Space[Any]) -> "ActionTree":
+    def of(cls, space: "Space[Any]") -> "ActionTree":
         """Describe a Gymnasium space. A TypeError names a part that a policy cannot have."""
         bounds: list[NDArray[Any]] = []
         structure = _describe(space, bounds)
@@ -101,8 +103,10 @@ class ActionTree:
         return _nest(self.structure, typed)
 
 
-def mixed_tree(space: Space[Any]) -> ActionTree | None:
+def mixed_tree(space: "Space[Any]") -> ActionTree | None:
     """Return the tree of a space that has mixed actions, or None for a Box or a Discrete."""
+    from gymnasium import spaces
+
     return None if isinstance(space, spaces.Box | spaces.Discrete) else ActionTree.of(space)
 
 
@@ -137,8 +141,10 @@ def join_parts(actions: Any) -> NDArray[Any]:
     return np.concatenate([array.reshape(len(array), -1) for array in map(join_parts, actions)], 1, dtype=float)
 
 
-def _describe(space: Space[Any], bounds: list[NDArray[Any]]) -> Structure:
+def _describe(space: "Space[Any]", bounds: list[NDArray[Any]]) -> Structure:
     """Describe a space, and append the low and the high row of each of its parts to `bounds`."""
+    from gymnasium import spaces  # which takes 40 ms that a reader of files need not spend
+
     low: Any
     high: Any
     match space:

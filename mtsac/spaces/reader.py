@@ -9,19 +9,16 @@ In either form, a Dict or a Tuple may also have been flattened by `gymnasium.spa
 """
 
 import copy
-import functools
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 import numpy as np
-from gymnasium.spaces import Space, unflatten
 from numpy.typing import NDArray
 
 from mtsac.spaces import trees
 from mtsac.spaces.features import Features, Floats
 from mtsac.spaces.images import as_bytes
 from mtsac.spaces.layout import Field, ObservationLayout
-from mtsac.spaces.structure import rebuild
 from mtsac.spaces.task_spaces import ObservationKey
 
 Numbers = NDArray[np.float64]
@@ -115,13 +112,12 @@ class FeatureReader:
         """Return a copy of each of `count` observations in the task's own structure, also if it was flattened."""
         if not isinstance(observations, list):
             observations = [trees.take_rows(observations, row) for row in range(count)]
-        is_flat = self._spaces.structure and self._as_flat_rows(observations) is not None
-        return [unflatten(self._space, row) for row in observations] if is_flat else copy.deepcopy(observations)
+        if not self._spaces.structure or self._as_flat_rows(observations) is None:
+            return copy.deepcopy(observations)
+        from mtsac.spaces.structure import unflatten  # which imports Gymnasium
 
-    @functools.cached_property
-    def _space(self) -> Space[Any]:
-        assert self._spaces.structure
-        return rebuild(self._spaces.structure, set(self._spaces.images) - self._spaces.image_ranges.keys())
+        in_bytes = set(self._spaces.images) - self._spaces.image_ranges.keys()
+        return unflatten(self._spaces.structure, in_bytes, observations)
 
     def as_list_or_batch(self, observations: Any) -> tuple[Any, int]:
         """Return a user's observations in one of the two forms, and how many there are.

@@ -1,6 +1,6 @@
 """Describes Gymnasium's spaces as plain values, so that a policy can read observations with no task at hand."""
 
-from collections.abc import Collection, Iterator
+from collections.abc import Collection, Iterable, Iterator
 from typing import Any
 
 import numpy as np
@@ -44,6 +44,12 @@ def rebuild(structure: Structure, in_bytes: Collection[str] = (), path: Path = (
     if key_name(path, is_image=True) in in_bytes:
         return spaces.Box(0, 255, value, np.uint8)
     return spaces.Box(-float("inf"), float("inf"), value, float)
+
+
+def unflatten(structure: Any, in_bytes: Collection[str], rows: Iterable[Any]) -> list[Any]:
+    """Undo Gymnasium's `flatten` for each row. The keys `in_bytes` are uint8 images."""
+    space = rebuild(structure, in_bytes)
+    return [spaces.unflatten(space, row) for row in rows]
 
 
 def boxes_in(space: Space[Any], path: Path = ()) -> Iterator[tuple[Path, spaces.Box]]:
