@@ -4,8 +4,8 @@ import numpy as np
 
 METRES_A_STEP = 0.025  # how far an action of 1 moves the hand
 CAMERA_CENTRE = np.array([0.4, 0.0, 0.0])
-# A badly calibrated camera sees the cube 21 mm to one side, and 6% too far from the centre of its image.
-CAMERA_SHIFT = np.array([0, 0.021, 0])
+# A badly calibrated camera sees the cube 25 mm away from its place, and 6% too far from the centre of its image.
+CAMERA_SHIFT = np.array([0.018, 0.018, 0])
 CAMERA_STRETCH = np.array([0.06, 0.06, 0])
 
 
@@ -20,7 +20,14 @@ def joystick(to_cube, gripper, still_to_move=0):
 
 
 def miscalibrated(observation):
-    """Follow the joystick's rule, but misjudge where the cube is. This succeeds about half of the time."""
+    """Go to where a badly calibrated camera sees the cube, grip at its height, and lift. After a miss, try again.
+
+    This succeeds about half of the time.
+    """
     cube = observation["hand"] + observation["to_cube"]
-    error = CAMERA_SHIFT + CAMERA_STRETCH * (cube - CAMERA_CENTRE)
-    return joystick(observation["to_cube"] + error, observation["gripper"])
+    to_cube = observation["to_cube"] + CAMERA_SHIFT + CAMERA_STRETCH * (cube - CAMERA_CENTRE)
+    height = -to_cube[2]  # of the hand above the cube
+    if height < 0.025 and observation["gripper"] > 128:
+        return np.array([0, 0, 1, 1])
+    move = joystick(to_cube, gripper=0)[:3]
+    return np.append(move, 1 if height < 0.015 else -1)

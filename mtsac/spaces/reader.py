@@ -113,7 +113,7 @@ class FeatureReader:
         if not isinstance(observations, list):
             observations = [trees.take_rows(observations, row) for row in range(count)]
         if not self._spaces.structure or self._as_flat_rows(observations) is None:
-            return copy.deepcopy(observations)
+            return list(copy.deepcopy(observations))
         from mtsac.spaces.structure import unflatten  # which imports Gymnasium
 
         in_bytes = set(self._spaces.images) - self._spaces.image_ranges.keys()
