@@ -44,10 +44,10 @@ class Spool:
         return spool
 
     def append(self, *blocks: bytes) -> None:
-        for block in blocks:
-            self._unwritten += block
-            self.size = self.size + len(block)
-            self.checksum = zlib.crc32(block, self.checksum)
+        joined = b"".join(blocks)
+        self._unwritten += joined
+        self.size += len(joined)
+        self.checksum = zlib.crc32(joined, self.checksum)
         if len(self._unwritten) > _BUFFER_BYTES:
             with suppress(OSError):  # `save` tries again
                 self._write()
