@@ -10,7 +10,7 @@ import torch
 import mtsac
 from helpers import assert_earns_its_score, learner_of, needs_cuda, toy, train
 from mtsac.engine.plug_in import copied
-from mtsac.engine.tracing import Traced
+from mtsac.engine.tracing import FlatUpdate
 
 GRAPH = {"train.device": "cuda", "train.compile": True}
 EAGER = {"train.device": "cuda", "train.compile": False}
@@ -29,6 +29,8 @@ RECIPES = {
     "paco": {"network.family": "paco"},
     "camera": CAMERA | {"network.encoder_kwargs": {"shift": 0.0}},
     "own network": {"algorithm": "own_parts:WithModel", "network.critic_family": "own_parts:Normed"},
+    "hardware": {"tasks": [{"gym": "hardware_tasks:Switchboard-v0"}], "policy.history": 3}
+    | {"policy.base": "hardware_tasks:wrong_grip"},
     "own objective": {"sac.objective": "own_parts:Anchored"},
 }
 # These plug-ins make tensors without naming a device, in a round and between rounds, and draw random numbers.
@@ -47,7 +49,7 @@ def test_a_round_on_another_device_leaves_nothing_on_the_host(monkeypatch, setti
     learner.assembly.to(meta)
     for tensors in (learner.engine.state, learner.engine.inputs, learner.replay.tensors):
         tensors |= {name: tensor.to(meta) for name, tensor in tensors.items()}
-    nodes = Traced(learner.update, learner.engine.state, learner.engine.inputs, False).graph.graph.nodes
+    nodes = FlatUpdate(learner.update, learner.engine.state, learner.engine.inputs, False).graph().graph.nodes
     assert {node.meta["val"].device for node in nodes if torch.is_tensor(node.meta.get("val"))} == {meta}
     if settings is RESTLESS:
         learner.replay.announce(0, np.arange(3), np.zeros(3, bool))

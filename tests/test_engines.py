@@ -10,7 +10,7 @@ import mtsac
 from helpers import assert_earns_its_score, learner_of, toy, train
 from mtsac.engine import compiler, placement
 from mtsac.engine.engines import Eager
-from mtsac.engine.tracing import Traced
+from mtsac.engine.tracing import FlatUpdate
 
 needs_compiler = pytest.mark.skipif(not shutil.which(compiler.compiler_name()), reason="needs a C++ compiler")
 
@@ -68,7 +68,7 @@ def test_compiled_and_eager_updates_agree_and_the_library_is_kept(tmp_path, monk
 def test_the_cache_key_follows_whatever_changes_the_update_even_a_patch(monkeypatch):
     def key(settings):
         engine = engine_of({"sac.actor_every": 1, "sac.critics": 1} | settings)
-        return Traced(engine.update, engine.state, engine.inputs, low_precision=False).source().digest()
+        return FlatUpdate(engine.update, engine.state, engine.inputs, low_precision=False).fingerprint()
 
     plain = key({})
     assert key({"seed": 3}) == plain
@@ -82,7 +82,7 @@ def test_the_cache_key_follows_whatever_changes_the_update_even_a_patch(monkeypa
 
 def test_tracing_leaves_the_plug_ins_their_real_tensors():
     engine = engine_of({"sac.sampler": "success", "sac.objective": "own_parts:Restless", "sac.actor_every": 1})
-    Traced(engine.update, engine.state, engine.inputs, low_precision=False)
+    FlatUpdate(engine.update, engine.state, engine.inputs, low_precision=False).graph()
     for module in (engine.update.assembly.sampler, engine.update.assembly.plug_ins):
         assert {type(tensor) for tensor in module.buffers()} == {torch.Tensor}
 

@@ -138,3 +138,12 @@ def test_windows_are_cut_from_the_bytes_where_the_floats_are_only_scaled_bytes(s
     torch.testing.assert_close(graph(*operands), patches(*operands), atol=2e-7, rtol=0)
     (node,) = trace(graph, operands).graph.find_nodes(op="call_function", target=cut)
     assert node.args[0].meta["val"].dtype == (torch.uint8 if in_bytes else torch.float32)
+
+
+@pytest.mark.parametrize(("version", "flags"), [("Apple clang 17", " -Xclang -fopenmp "), ("g++ 12", "=2 -fopenmp ")])
+def test_each_compiler_gets_openmp_in_the_form_that_it_takes(tmp_path, version, flags):
+    compiler = tmp_path / "compiler"
+    compiler.write_text(f'#!/bin/sh\necho {version}\necho "$@" > {tmp_path}/arguments\ntouch {tmp_path}/product.o\n')
+    compiler.chmod(0o755)
+    product.build(str(compiler), tmp_path, threads=2)
+    assert flags in (tmp_path / "arguments").read_text()

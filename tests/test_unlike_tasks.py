@@ -9,7 +9,7 @@ import torch
 import mtsac
 from helpers import assert_earns_its_score, learner_of, one_round, toy
 from mtsac.config.settling import settle
-from mtsac.engine.tracing import Traced
+from mtsac.engine.tracing import FlatUpdate
 from mtsac.records.scores import Outcome, Plan, summarise
 from mtsac.service.pacing import Balance
 
@@ -58,7 +58,7 @@ def test_padded_action_dimensions_take_no_part_in_the_update(tmp_path):
     learner.tensors()
     assert engine.inputs["target_entropy"].tolist() == [-1, -3]
     torch.testing.assert_close(state["temperature.optimizer.mean"], 0.1 * gap)
-    assert Traced(engine.update, engine.state, engine.inputs, low_precision=False).source().constants
+    assert FlatUpdate(engine.update, engine.state, engine.inputs, low_precision=False).source().constants
 
 
 @pytest.mark.libraries

@@ -22,7 +22,7 @@ from torch import Tensor
 
 from mtsac import processes
 from mtsac.engine import narrowing, product
-from mtsac.engine.tracing import Source, trace
+from mtsac.engine.tracing import FlatUpdate, trace
 
 Library = Callable[[list[Tensor]], Sequence[Tensor]]
 
@@ -52,18 +52,18 @@ def compiler_name() -> str:
 class Build:
     """The making of one library. It comes from the cache if possible, and otherwise from a background process."""
 
-    def __init__(self, source: Source, threads: int, check_indices: bool) -> None:
+    def __init__(self, update: FlatUpdate, threads: int, check_indices: bool) -> None:
         self.library: Library | None = None
         self._scratch = tempfile.TemporaryDirectory(prefix="mtsac-build-", ignore_cleanup_errors=True)
         self._folder = Path(self._scratch.name)
         self._process = None
         options = _OPTIONS | {"assert_indirect_indexing": check_indices, "cpp.dynamic_threads": threads > 1}
-        self._archive = cache_folder() / f"update-{_fingerprint(source, threads, options)}.zip"
+        self._archive = cache_folder() / f"update-{_cache_key(update, threads, options)}.zip"
         with suppress(Exception):  # the archive may be missing, damaged, or built for other system libraries
             shutil.unpack_archive(self._archive, self._folder / "cached")
             self.library = _load(self._folder / "cached")
             return
-        (self._folder / "job").write_bytes(pickle.dumps((source, threads, options)))
+        (self._folder / "job").write_bytes(pickle.dumps((update.source(), threads, options)))
         with (self._folder / "log").open("wb") as output:
             self._process = processes.Child(__name__, [self._scratch.name], output)
 
@@ -99,13 +99,14 @@ def _load(folder: Path) -> Library:
     return library
 
 
-def _fingerprint(source: Source, threads: int, options: dict[str, object]) -> str:
-    """Return the library's key in the cache: a hash of the graph, the machine, the options and our own kernels."""
+def _cache_key(update: FlatUpdate, threads: int, options: dict[str, object]) -> str:
+    """Return the library's key in the cache: a hash of the update, the machine, the options and our own kernels."""
     cpu_features = sorted(key for key, value in torch.cpu.get_capabilities().items() if value is True)
     cpu_features.append(str(torch.cpu.get_capabilities().get("cpu_name")))  # the build may use more than torch lists
     machine = str(torch.__version__), platform.machine(), platform.libc_ver(), cpu_features
     our_sources = [Path(file).read_text() for file in (product.SOURCE, product.__file__, narrowing.__file__)]
-    return hashlib.sha256(repr((source.digest(), threads, options, machine, our_sources)).encode()).hexdigest()[:24]
+    key = update.fingerprint(), threads, options, machine, our_sources
+    return hashlib.sha256(repr(key).encode()).hexdigest()[:24]
 
 
 def _compile_in_parallel(pool: Executor, *other_jobs: Future[None]) -> None:

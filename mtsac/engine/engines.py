@@ -10,7 +10,7 @@ from torch import Tensor
 
 from mtsac.engine.compiler import Build, Library
 from mtsac.engine.plug_in import State
-from mtsac.engine.tracing import Program, Traced
+from mtsac.engine.tracing import FlatUpdate, Program
 from mtsac.errors import NOT_FAULTS, first_line
 
 log = logging.getLogger(__name__)
@@ -70,10 +70,10 @@ class Compiled(Eager):
         self._library: Library | None = None
         self._outputs: Sequence[Tensor] = ()
         self._build: Build | None = None
+        self._flat = FlatUpdate(update, self.state, self.inputs, low_precision)
         try:
-            self._traced = Traced(update, self.state, self.inputs, low_precision)
             # Built-in plug-ins need no bounds checks: their indices come from checked tasks and the buffer's size.
-            self._build = Build(self._traced.source(), threads, check_indices=has_user_plug_ins)
+            self._build = Build(self._flat, threads, check_indices=has_user_plug_ins)
         except NOT_FAULTS:
             raise
         except Exception as error:
@@ -104,10 +104,10 @@ class Compiled(Eager):
             super().step()
         else:
             self._outputs = self._library([*self.state.values(), *self.inputs.values()])
-            self.state = self._traced.state_in(self._outputs)
+            self.state = self._flat.state_in(self._outputs)
 
     def report(self) -> Any:
-        return self._traced.report_in(self._outputs) if self._outputs else self._report
+        return self._flat.report_in(self._outputs) if self._outputs else self._report
 
     def close(self) -> None:
         if self._build:
@@ -136,19 +136,19 @@ class CudaGraph(Eager):
 
     def _capture(self) -> torch.cuda.CUDAGraph:
         log.info("compiling the update for CUDA")
-        traced = Traced(self.update, self.state, self.inputs, self._low_precision)
+        flat = FlatUpdate(self.update, self.state, self.inputs, self._low_precision)
         # The function must stay alive, because the graph holds only the addresses of its kernels and constants.
-        self._function = torch.compile(traced.graph, fullgraph=True, dynamic=False)
+        self._function = torch.compile(flat.graph(), fullgraph=True, dynamic=False)
         torch.cuda.synchronize()
         with torch.cuda.stream(torch.cuda.Stream()):  # type: ignore[no-untyped-call]
-            self._function(*traced.example)  # capturing needs a warm-up call, which changes no state
+            self._function(*flat.example)  # capturing needs a warm-up call, which changes no state
         torch.cuda.synchronize()
         graph = torch.cuda.CUDAGraph()
         with torch.cuda.graph(graph):
-            outputs = self._function(*traced.example)
-            for name, new in traced.state_in(outputs).items():
+            outputs = self._function(*flat.example)
+            for name, new in flat.state_in(outputs).items():
                 self.state[name].copy_(new)
-        self._captured_report = traced.report_in(outputs)
+        self._captured_report = flat.report_in(outputs)
         return graph
 
 

@@ -27,6 +27,7 @@ _DECLARATION = "AOTITorchError aoti_torch_cpu_{}({}AtenTensorHandle*)"
 def build(compiler: str, folder: Path, threads: int) -> None:
     """Compile the kernels into a library in `folder`."""
     native = "-mcpu=native" if platform.machine() in ("arm64", "aarch64") else "-march=native"
+    openmp = ["-Xclang", "-fopenmp"] if _is_apples_clang(compiler) else ["-fopenmp"]
     flags = [
         "-std=c++17",
         "-O2",
@@ -34,11 +35,16 @@ def build(compiler: str, folder: Path, threads: int) -> None:
         "-ffp-contract=fast",
         "-fPIC",
         f"-DTHREADS={threads}",
-        *["-fopenmp"] * (threads > 1),
+        *openmp * (threads > 1),
     ]
     headers = Path(torch.__file__).with_name("include")
     subprocess.run([compiler, *flags, f"-I{headers}", "-c", SOURCE, "-o", folder / "product.o"], check=True)
     subprocess.run(["ar", "rcs", folder / "libproduct.a", folder / "product.o"], check=True)
+
+
+def _is_apples_clang(compiler: str) -> bool:
+    """Return whether this is the compiler of macOS, which also answers to g++, and refuses a bare -fopenmp."""
+    return "Apple" in subprocess.run([compiler, "--version"], capture_output=True, text=True, check=True).stdout
 
 
 def register(folder: Path) -> tuple[dict[Any, Any], dict[str, Any]]:

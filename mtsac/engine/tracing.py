@@ -1,6 +1,5 @@
 """Traces the update, with its backward passes, into the form that compilers take: one graph over a list of tensors."""
 
-import hashlib
 import math
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager
@@ -11,6 +10,7 @@ import torch
 from torch import Tensor
 from torch.utils._pytree import tree_flatten, tree_unflatten
 
+from mtsac.engine.fingerprint import fingerprint
 from mtsac.engine.plug_in import State
 
 
@@ -42,11 +42,6 @@ class Source(NamedTuple):
     constants: dict[str, Tensor]
     inputs: list[tuple[torch.Size, torch.dtype]]
 
-    def digest(self) -> str:
-        """Hash the graph. Unlike a hash of source files, this covers patches, globals and a notebook's classes."""
-        constants = [(name, tensor.dtype, tensor.tolist()) for name, tensor in self.constants.items()]
-        return hashlib.sha256(repr((self.code, constants, self.inputs)).encode()).hexdigest()
-
     def function(self) -> Callable[..., tuple[Tensor, ...]]:
         """Return the graph as a function of its input tensors."""
         scope: dict[str, Any] = {"torch": torch, "device": torch.device, "inf": math.inf, "nan": math.nan}
@@ -61,30 +56,39 @@ def trace(function: Callable[..., Any], example: Sequence[Tensor], decomposition
     return make_fx(function, decompositions, tracing_mode="fake", _allow_non_fake_inputs=True)(*example)
 
 
-class Traced:
-    """An update's graph, with what is needed to turn the graph's flat outputs back into state and a report.
+class FlatUpdate:
+    """An update as a function from a list of tensors to a list of tensors: first the new state, and then the report.
 
-    The graph comes from the very objects that the eager update runs, wherever they were defined or patched.
+    It calls the very objects that the eager update runs, wherever they were defined or patched.
     """
 
     def __init__(self, update: Program, state: State, inputs: State, low_precision: bool) -> None:
-        self.example, structure = tree_flatten((state, inputs))
+        self.example, self._structure = tree_flatten((state, inputs))
+        self._update, self._low_precision = update, low_precision
         self._state_names = list(state)
 
-        def flat_update(*tensors: Tensor) -> tuple[Tensor, ...]:
-            old_state, traced_inputs = tree_unflatten(tensors, structure)
-            new_state, report = update(old_state, traced_inputs, low_precision)
-            reported, self._report_structure = tree_flatten(report)
-            return *(new_state[name] for name in self._state_names), *reported
+    def _call(self, *tensors: Tensor) -> tuple[Tensor, ...]:
+        old_state, inputs = tree_unflatten(tensors, self._structure)
+        new_state, report = self._update(old_state, inputs, self._low_precision)
+        reported, self._report_structure = tree_flatten(report)
+        return *(new_state[name] for name in self._state_names), *reported
 
-        self.graph = trace(flat_update, self.example)
-        if any(node.target is torch.ops.aten._local_scalar_dense.default for node in self.graph.graph.nodes):
+    def fingerprint(self) -> str:
+        """Hash what a round does. This runs one on dummy inputs, so the replay buffer must still be empty."""
+        with self._update.dummy_inputs():
+            return fingerprint(self._call, self.example)
+
+    def graph(self) -> torch.fx.GraphModule:
+        graph = trace(lambda *tensors: self._call(*tensors), self.example)  # torch would count a method's `self`
+        if any(node.target is torch.ops.aten._local_scalar_dense.default for node in graph.graph.nodes):
             raise RuntimeError("a plug-in reads a tensor's value into Python, as with .item()")
+        return graph
 
     def source(self) -> Source:
-        names = {str(node.target) for node in self.graph.graph.nodes if node.op == "get_attr"}
-        constants = {name: getattr(self.graph, name).detach() for name in sorted(names)}
-        return Source(self.graph.code, constants, [(tensor.shape, tensor.dtype) for tensor in self.example])
+        graph = self.graph()
+        names = {str(node.target) for node in graph.graph.nodes if node.op == "get_attr"}
+        constants = {name: getattr(graph, name).detach() for name in sorted(names)}
+        return Source(graph.code, constants, [(tensor.shape, tensor.dtype) for tensor in self.example])
 
     def state_in(self, outputs: Sequence[Tensor]) -> State:
         """Return the new state from the graph's outputs."""
