@@ -1,10 +1,11 @@
 """Train, score and export multi-task policies. Run `mtsac COMMAND --help` for a command's options."""
 
-import importlib
+import importlib.util
 import sys
 
 import mtsac
 from mtsac.cli import common
+from mtsac.errors import InputError
 
 # Each command's module and summary. Only the module of the chosen command is imported.
 COMMANDS = {
@@ -30,6 +31,8 @@ def dispatch() -> None:
     parser.add_argument("--version", action="version", version=f"mtsac {mtsac.__version__}")
     parser.add_argument("command", choices=COMMANDS, metavar="COMMAND", help="one of the commands below")
     module, _ = COMMANDS[parser.parse_args(sys.argv[1:2]).command]
+    if not importlib.util.find_spec("torch"):
+        raise InputError("this is a robot's small install. Run `mtsac` on the trainer's computer, which has all of it.")
     del sys.argv[1]
     importlib.import_module(module).main()
 

@@ -43,7 +43,7 @@ def score_lines(checkpoint: "Checkpoint") -> str:
     lines = [_score_line(name, score, meanings[name]) for name, score in scores.items()]
     lines += [f"held out {score.held_out_line()} ({name})" for name, score in scores.items() if score.held_out]
     if external := ", ".join(task.name for task in config.tasks if task.is_external):
-        lines.append(f"starts   on {external} they were the user's own, so the file cannot replay that score")
+        lines.append(f"starts   your loop chose them on {external}, so that score cannot be repeated")
     if observed := describe_observed_keys(config):
         lines.append(f"sees     {observed}")
     lines += [f"given    {given.describe_with_hash()}" for given in checkpoint.origin.given]

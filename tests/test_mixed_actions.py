@@ -100,7 +100,7 @@ def test_a_loop_gives_and_gets_parts_and_its_episodes_teach_another_run(lab):
             assert action["grip"] in range(4) and type(action["grip"]) is int and action["move"].shape == (2,)
             with pytest.raises(ValueError, match="part 'grip' must be a whole number from 0 to 3"):
                 episode.correct({"move": [1, 1], "grip": 0.5})
-            with pytest.raises(ValueError, match="part 'move' is missing"):
+            with pytest.raises(ValueError, match="a dict with the parts grip, move"):
                 episode.correct({"grip": 1})
             episode.correct(best_action("dict", side))
             episode.end([side, 2], terminated=True, success=True)

@@ -202,7 +202,7 @@ def test_two_loops_and_a_simulator_train_one_policy_whose_score_is_of_one_versio
     assert all(len(successes) % 3 == 0 for successes in scored.values())
     assert rows[-1]["tasks"]["other"]["success"] == 1
     assert all(task["episodes"] > 0 for task in lab.latest("tasks").values())
-    assert "on game, other they were the user's own" in lab.call("mtsac.inspect_checkpoint", lab.run).finish().output
+    assert "your loop chose them on game, other" in lab.call("mtsac.inspect_checkpoint", lab.run).finish().output
     again = lab.call("collectors.evaluate", "--checkpoint", lab.run, "--trust-imports", "--json").json()
     assert (list(again["tasks"]), again["repeats_record"]) == (["pick"], True)
 

@@ -54,6 +54,9 @@ def test_the_robots_install_is_under_100_mb_and_runs_a_camera_policy(lab):
     assert list(map(float, words[1:3])) == pytest.approx(mtsac.load_policy(lab.run).episode()(seen)["move"], abs=1e-6)
     assert words[3:5] == ["torch", "None"]
 
+    command = lab.start(python.with_name("mtsac"), "inspect", "run", PYTHONPATH="").finish(2)
+    assert "on the trainer's computer" in command.output
+
     started(lab, OWN | {"tasks": TASKS, "network.family": "separate"}, run=lab.folder / "other")
     refused = lab.start(python, "-c", LOOP.replace('"run"', '"other"'), PYTHONPATH="").finish(1)
     assert "only the default networks act without torch" in refused.output

@@ -50,8 +50,11 @@ class StoredEpisodes:
                 log.info(f"rebuilt the replay of '{name}' from {counted(episodes, 'stored episode')}")
         if progress.recordings and self._journal.is_empty:
             log.warning(f"{self._run_folder} has lost its stored episodes, so replay starts without them")
-        for recording in self._journal.since(progress.recordings):
+        saved = progress.recordings
+        for recording in self._journal.since(saved):
             self.absorb(recording)
+        if (later := self._journal.count - saved) > 0:
+            log.info(f"added the {counted(later, 'stored episode')} that came after the last save")
         progress.recordings = self._journal.count
 
     def absorb(self, recording: Recording) -> None:

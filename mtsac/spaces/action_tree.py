@@ -80,7 +80,8 @@ class ActionTree:
         return np.concatenate(columns, axis=-1)
 
     def checked(self, actions: Any, rows: int | None = None) -> NDArray[np.float64]:
-        """Flatten actions that a user gave, and clip them to the bounds. Refuse NaN, and an option that is unknown."""
+        """Flatten actions that a user gave, and clip them to the bounds. Refuse NaN, and unknown parts or options."""
+        _check_nesting(self.structure, actions)
         flat = self.flatten(actions, rows)
         if not np.isfinite(flat).all():
             raise ValueError(f"the action must be finite, not {actions!r}")
@@ -88,7 +89,8 @@ class ActionTree:
         if len(wrong := np.nonzero(self.is_choice & (np.rint(clipped) != flat))[-1]):
             part = next(part for part in self.parts if wrong[0] < part.columns.stop)
             low, high = self.low[wrong[0]], self.high[wrong[0]]
-            raise ValueError(f"{_describe_part(part)} must be a whole number from {low:g} to {high:g}, not {actions!r}")
+            given = _take(actions, part).tolist()
+            raise ValueError(f"{_describe_part(part)} must be a whole number from {low:g} to {high:g}, not {given}")
         return clipped
 
     def unflatten(self, flat: NDArray[Any]) -> Any:
@@ -174,6 +176,22 @@ def _nest(structure: Structure, arrays: Iterator[Any]) -> Any:
     if kind == "dict":
         return {key: _nest(inner, arrays) for key, inner in value}
     return tuple([_nest(inner, arrays) for inner in value]) if kind == "tuple" else next(arrays)
+
+
+def _check_nesting(structure: Structure, actions: Any) -> None:
+    """Refuse a dict or a tuple that has other parts than the structure has."""
+    ((kind, value),) = structure.items()
+    if kind == "dict":
+        parts = dict(value)
+        if not isinstance(actions, Mapping) or set(actions) != set(parts):
+            raise ValueError(f"expected a dict with the parts {', '.join(parts)}, not {actions!r:.200}")
+        for key, inner in parts.items():
+            _check_nesting(inner, actions[key])
+    elif kind == "tuple":
+        if not isinstance(actions, tuple | list) or len(actions) != len(value):
+            raise ValueError(f"expected a tuple of {len(value)} parts, not {actions!r:.200}")
+        for inner, part in zip(value, actions, strict=True):
+            _check_nesting(inner, part)
 
 
 def _take(actions: Any, part: ActionPart) -> NDArray[np.float64]:
