@@ -16,7 +16,7 @@ from mtsac.errors import NOT_FAULTS, InputError, MtsacError, is_out_of_memory, s
 from mtsac.extensions.catalog import BUILT_IN, Kind
 from mtsac.settings.schema import Config, Task, is_callable_name
 
-_ADVICE = "Its module must be in this folder or on PYTHONPATH."
+_ADVICE = "Its module must be in this folder or on PYTHONPATH. A run that has used it has a copy in `code/`."
 
 
 def is_own(kind: Kind, name: str) -> bool:
@@ -61,7 +61,8 @@ def resolve(kind: Kind, name: str, base: type = object) -> Any:
     try:
         found = pkgutil.resolve_name(BUILT_IN[kind].get(name, name))
     except Exception as error:
-        raise InputError(f"cannot use the {kind} '{name}': {type(error).__name__}: {error}. {_ADVICE}") from None
+        advice = f" {_ADVICE}" if isinstance(error, ImportError) else ""
+        raise InputError(f"cannot use the {kind} '{name}': {type(error).__name__}: {error}.{advice}") from None
     if base is not object and not (isinstance(found, type) and issubclass(found, base)):
         raise InputError(f"the {kind} '{name}' must be a subclass of {_public_name(base)}.")
     return found
