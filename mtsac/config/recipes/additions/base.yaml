@@ -1,7 +1,5 @@
 # Added for off-policy algorithms when the run has a base policy.
 train:
   warmup_steps: 0  # the base explores far better than random actions do
-  guided_share: 0
-  pushed_share: 0
 sac:
   residual_penalty: 0.1
