@@ -5,6 +5,7 @@ tasks: MT10
 metaworld: {reward_version: sparse}
 policy:
   base: clone.onnx
+  residual: 1.0  # the clone is far off on some tasks
 train:
   max_minutes: 5
   stop_at: 0.99

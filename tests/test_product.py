@@ -7,6 +7,7 @@ import pytest
 import torch
 from test_engines import needs_compiler
 
+from mtsac.engine import product
 from mtsac.engine.narrowing import narrow_products, narrow_windows, transpose_products
 from mtsac.engine.tracing import trace
 
