@@ -98,7 +98,8 @@ def test_a_task_is_stuck_from_its_hundredth_episode_until_it_succeeds_often_and_
         balance.record((), outcomes, second)
         assert [one.stuck for one in balance.progress()] == [second >= 99, 99 <= second < 117, False]
     tasks = Monitor(toy_config({"tasks": [toy(name) for name in "abc"]})).by_task(balance.tallies, 160)
-    assert Status("", 0, 0, 0, 0, {"tasks": tasks}, None, None).stuck() == "stuck: a 0:01:01"
+    early, late = (Status("", progress, 160, None, 0, {"tasks": tasks}, None, None) for progress in (0.5, 0.8))
+    assert (early.stuck(), late.stuck()) == ("", "stuck: a 0:01:01")
 
 
 @pytest.mark.parametrize(

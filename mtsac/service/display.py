@@ -19,6 +19,7 @@ from rich.progress_bar import ProgressBar
 from rich.text import Text
 
 from mtsac.records.scores import Evaluation
+from mtsac.service.forecast import TimeLeft
 from mtsac.store.logs import Row
 
 log = logging.getLogger(__name__)
@@ -27,6 +28,7 @@ TRAINING_OFFLINE = "training offline"  # an activity
 _LINE_SECONDS = 15.0  # the time between two plain lines
 _COLUMNS = 120
 _MAX_STUCK_NAMES = 5
+_STUCK_SHARE = 0.25  # of the budget. In a healthy run, a hard task may well be stuck for less than this.
 _TREND_POINTS = 40
 _BARS = "▁▂▃▄▅▆▇█"
 _PLOTTED_METRICS = "validation_error", "return", "critic_loss", "actor_loss", "q", "entropy", "gradient_norm"
@@ -39,7 +41,7 @@ class Status:
     activity: str  # "training", or what the run is waiting for
     progress: float  # the share of the budget that is spent
     seconds: float
-    seconds_left: float | None
+    time_left: TimeLeft | None
     env_steps: int
     row: Row | None  # the latest row of metrics
     latest: Evaluation | None  # the score of the newest version that has been scored
@@ -47,7 +49,9 @@ class Status:
 
     def position(self) -> str:
         """Describe how far the run is, in steps and in time."""
-        left = "" if self.seconds_left is None else f", {timedelta(seconds=round(self.seconds_left))} left"
+        left = ""
+        if time_left := self.time_left:
+            left = ", " + f"{time_left.qualifier} {timedelta(seconds=round(time_left.seconds))} left".lstrip()
         is_offline = self.row and self.activity == TRAINING_OFFLINE
         count = f"{self.row['updates']:,} updates" if self.row and is_offline else f"{self.env_steps:,} steps"
         return f"{self.progress:.0%}  {count}  {timedelta(seconds=round(self.seconds))}{left}"
@@ -71,10 +75,11 @@ class Status:
         return {key.replace("_", " "): values[key] for key in known}
 
     def stuck(self) -> str:
-        """Name the tasks that are stuck, starting with the task that has been stuck longest."""
+        """Name the tasks that have been stuck for a large share of the budget, the longest first."""
         tasks = self.row["tasks"] if self.row else {}
         ages = {name: task["stuck_seconds"] for name, task in tasks.items() if task["stuck_seconds"] is not None}
-        names = sorted(ages, key=lambda name: -ages[name])
+        are_worrying = (name for name in ages if ages[name] * self.progress > _STUCK_SHARE * self.seconds)
+        names = sorted(are_worrying, key=lambda name: -ages[name])
         named = ", ".join(f"{name} {timedelta(seconds=round(ages[name]))}" for name in names[:_MAX_STUCK_NAMES])
         more = f" and {len(names) - _MAX_STUCK_NAMES} more" if len(names) > _MAX_STUCK_NAMES else ""
         return f"stuck: {named}{more}" if names else ""

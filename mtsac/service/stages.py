@@ -19,6 +19,7 @@ from mtsac.processes import StopRequest
 from mtsac.records.experience import Role
 from mtsac.service.coordinator import Coordinator, FreeRunning, LockStep
 from mtsac.service.display import TRAINING_OFFLINE, Lines, Status
+from mtsac.service.forecast import Forecast
 from mtsac.service.run import Run
 from mtsac.service.scoring import Scoring
 from mtsac.service.sinks import Sinks
@@ -99,6 +100,7 @@ class TrainingStage(_Stage):
         self._is_lock_step = self._config.train.deterministic or pool.is_inline
         self._schedule = LockStep(training, pool.round_size) if self._is_lock_step else FreeRunning(training)
         self._latest_metrics: Row | None = None
+        self._forecast = Forecast(self._config)
         self._absent_roles: set[Role] = set()
 
         self._clock.earlier_seconds = self._run.restore(self._apply_saved_state)
@@ -222,7 +224,7 @@ class TrainingStage(_Stage):
             activity=self._activity(),
             progress=self._config.train.progress(steps, seconds, self._training.learner.updates),
             seconds=seconds,
-            seconds_left=self._seconds_left(steps, seconds),
+            time_left=self._forecast.time_left(steps, seconds, self._training.pacing.debt),
             env_steps=steps,
             row=self._latest_metrics,
             latest=self._scoring.saver.latest,
@@ -232,16 +234,6 @@ class TrainingStage(_Stage):
     @property
     def _steps_per_second(self) -> float:
         return self._latest_metrics["steps_per_second"] if self._latest_metrics else 0.0
-
-    def _seconds_left(self, steps: int, seconds: float) -> float | None:
-        """Estimate the time until the first of the two budgets, of minutes and of steps, is spent."""
-        train = self._config.train
-        estimates = [60 * train.max_minutes - seconds] if train.max_minutes else []
-        if self._steps_per_second:
-            estimates.append((train.total_steps - steps) / self._steps_per_second)
-        if train.is_offline and self._latest_metrics and (rate := self._latest_metrics["updates_per_second"]):
-            estimates.append(self._training.pacing.debt / rate)
-        return max(min(estimates), 0) if estimates else None
 
     def _activity(self) -> str:
         """Say what the run is waiting for, or "training" if it is taking steps."""
@@ -269,6 +261,7 @@ class TrainingStage(_Stage):
         row = self._training.metrics() | self._coordinator.metrics() | self._scoring.metrics()
         row["tasks"] = row.pop("tasks")  # the longest entry goes at the end of the line
         self._latest_metrics = row
+        self._forecast.add(row, self._scoring.saver.latest)
         self._run.log_metrics(row)
         self._trainer.sinks.add("train", row)
 
@@ -338,7 +331,7 @@ class ScoringStage(_Stage):
             activity=activity,
             progress=1.0,
             seconds=self._clock(),
-            seconds_left=None,
+            time_left=None,
             env_steps=self._run.ending.env_steps,
             row=None,
             latest=self._scoring.saver.latest,
