@@ -23,7 +23,9 @@ DATA = TESTS / "data"
 
 @pytest.mark.slow
 def test_a_program_for_the_latest_release_still_works(lab):
-    program = shutil.copy(DATA / "release_0_3_0.py", lab.folder)
+    """The program needs one of the changelog's upgrade steps, because its file has rewards that its task never pays."""
+    entry, program = '{"path": "episode.npz", "task": "b"', lab.folder / "program.py"
+    program.write_text((DATA / "release_0_3_0.py").read_text().replace(entry, entry + ', "accept": ["rewards"]'))
     assert "the whole surface works" in lab.start(sys.executable, program).finish(seconds=600).output
 
 
