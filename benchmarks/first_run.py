@@ -1,6 +1,7 @@
-"""Measure what compiling costs: the first minutes of mt10.yaml with an empty cache (cold), and then again (warm)."""
+"""Measure what compiling costs: in the very first run on a machine, and in the first run of a further task."""
 
 import argparse
+import json
 import os
 import tempfile
 from contextlib import closing
@@ -8,45 +9,38 @@ from pathlib import Path
 from typing import Any
 
 from benchmarks import measuring
-from benchmarks.trainer_process import TrainerProcess, assignments
-from mtsac.cli import common
+from benchmarks.small_task import train
+from benchmarks.trainer_process import TrainerProcess
 
-SETTINGS = {"log.every_seconds": 1, "train.stop_at": None, "train.device": "cpu"}
+FIRST_TASK = "Hopper-v4"
+NEW_TASKS = "Pendulum-v1", "Swimmer-v4", "Reacher-v4"  # whose observations and actions have other sizes
+NEW_TASK_STEPS = 20_000
 
 
 def measure(arguments: argparse.Namespace) -> dict[str, Any]:
     with tempfile.TemporaryDirectory() as scratch:
-        os.environ.update(MTSAC_CACHE=f"{scratch}/cache", TORCHINDUCTOR_CACHE_DIR=f"{scratch}/inductor")
-        cold, warm = (_watch(Path(scratch, name), arguments.seconds) for name in ("cold", "warm"))
-    return {"cold_share_of_warm_steps": round(cold["steps"] / warm["steps"], 3), "cold": cold, "warm": warm}
+        one_task = Path(scratch, "one-task.yaml")
+        one_task.write_text(json.dumps({"tasks": [{"gym": FIRST_TASK}]}))
+        figures: dict[str, Any] = {
+            "seconds_until_compiled": {
+                name: _seconds_until_compiled(config, Path(scratch, name))
+                for name, config in (("mt10.yaml", "mt10.yaml"), (FIRST_TASK, str(one_task)))
+            }
+        }
+        for task in NEW_TASKS:  # the cache now holds only the first task's update
+            settings = {"tasks": [{"gym": task}], "train": {"total_steps": NEW_TASK_STEPS}}
+            first, second = (train(settings, 1, Path(scratch, f"{task}-{run}")) for run in (1, 2))
+            figures[task] = {"first_run": first, "second_run": second, "ratio": round(first / second, 2)}
+    return figures
 
 
-def _watch(folder: Path, seconds: int) -> dict[str, Any]:
-    """Train for this many seconds, and return how far the run got and when its scores arrived."""
-    measuring.tell(f"the {folder.name} run")
-    arrivals: dict[int, float] = {}  # for each version, the run's age when its score was first seen
-    with closing(TrainerProcess("mt10.yaml", folder, assignments(SETTINGS))) as run:
-
-        def time_is_up() -> bool:
-            for row in run.folder.read_evaluations():
-                arrivals.setdefault(row.version, run.age)
-            return run.age > seconds + 1
-
-        run.wait_until(time_is_up, every=1)
-    rows = [row for row in run.rows() if row["seconds"] <= seconds]
-    scores = run.folder.read_evaluations()
-    delays = [round(arrivals[row.version] - row.seconds) for row in scores if row.version in arrivals]
-    return {
-        "steps": rows[-1]["env_steps"],
-        "seconds_to_first_update": next((round(row["seconds"]) for row in rows if row["updates"]), None),
-        "seconds_to_compiled": next((round(row["seconds"]) for row in rows if row["engine"] == "compiled"), None),
-        "seconds_to_first_score": round(min(arrivals.values())) if arrivals else None,
-        "seconds_from_each_version_to_its_score": delays,
-        "scores": [row.success for row in scores],
-    }
+def _seconds_until_compiled(config: str, folder: Path) -> float:
+    """Empty the compilers' caches, and train until the update is compiled."""
+    os.environ.update(MTSAC_CACHE=f"{folder}/cache", TORCHINDUCTOR_CACHE_DIR=f"{folder}/inductor")
+    with closing(TrainerProcess(config, folder / "run", ["train.device=cpu"])) as run:
+        run.wait_until(lambda: "the update is compiled" in run.output, every=0.1)
+        return round(run.age, 1)
 
 
 if __name__ == "__main__":
-    parser = measuring.parser("first_run", __doc__)
-    parser.add_argument("--seconds", type=common.positive_int, default=240, help="for each run (default: %(default)s)")
-    measuring.main(parser, measure)
+    measuring.main(measuring.parser("first_run", __doc__), measure)

@@ -6,6 +6,7 @@ import os
 import platform
 import re
 import statistics
+import subprocess
 import sys
 import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -14,6 +15,7 @@ from pathlib import Path
 from typing import Any
 
 from mtsac.cli import common
+from mtsac.errors import RunError
 from mtsac.machine import package_versions, usable_cpus
 from mtsac.records.scores import Evaluation
 from mtsac.store.files import write_file
@@ -51,6 +53,17 @@ def main(parser: argparse.ArgumentParser, measure: Callable[[argparse.Namespace]
 def tell(text: str) -> None:
     """Print a line of progress to stderr, which leaves stdout to the figures."""
     print(text, file=sys.stderr, flush=True)
+
+
+def seconds_of(*command: object) -> float:
+    """Run a command to its end, and return how long it took. Raise `RunError` with its output if it fails."""
+    began = time.perf_counter()
+    ended = subprocess.run(
+        list(map(str, command)), stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True, check=False
+    )
+    if ended.returncode:
+        raise RunError(f"{' '.join(map(str, command))} has failed:\n{ended.stdout[-3000:]}")
+    return round(time.perf_counter() - began, 2)
 
 
 def kept(file: Path, measure: Callable[..., Any], *arguments: Any) -> Any:

@@ -9,7 +9,7 @@ import multiprocessing
 import re
 import tempfile
 import time
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping
 from concurrent.futures import ProcessPoolExecutor
 from contextlib import ExitStack
 from pathlib import Path
@@ -38,7 +38,7 @@ def measure(arguments: argparse.Namespace) -> dict[str, Any]:
     for name in arguments.formats:
         for count in arguments.episodes:
             with tempfile.TemporaryDirectory() as folder:
-                _write(name, Path(folder), _episodes(count))
+                write_dataset(name, Path(folder), count)
                 with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as process:
                     figures[f"{name}, {count} episodes"] = process.submit(_read, folder).result()
     return figures
@@ -137,7 +137,9 @@ def _episodes(count: int) -> Iterator[tuple[np.ndarray, np.ndarray, np.ndarray]]
         yield states, frames, actions
 
 
-def _write(name: str, folder: Path, episodes: Iterable[Sequence[np.ndarray]]) -> None:
+def write_dataset(name: str, folder: Path, count: int) -> None:
+    """Write so many camera episodes in one of the `FORMATS`."""
+    episodes = _episodes(count)
     if name.startswith("lerobot"):
         keys = "observation.state", "observation.images.front", "action"
         write_lerobot(folder, (dict(zip(keys, episode, strict=True)) for episode in episodes), int(name[-1]))

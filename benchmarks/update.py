@@ -26,6 +26,8 @@ from mtsac.config.document import read_document
 from mtsac.config.settling import settle
 from mtsac.errors import InputError, RunError
 from mtsac.records.experience import Trajectories, Trajectory
+from mtsac.records.spec import PolicySpec
+from mtsac.settings.schema import Config
 
 # For each shape: the hidden layers, the batch size, and how many updates to time at once.
 SHAPES = {"2x128": ([128, 128], 320, 200), "2x256": ([256, 256], 320, 80), "3x400": ([400, 400, 400], 1280, 10)}
@@ -103,14 +105,7 @@ def compiled_updates(base: Any, settings: dict[str, Any], rounds: int) -> Conten
     config, spaces, *_ = settle(mtsac.load_config(base, ONE_CORE | settings))
     spec = policy_spec(config, spaces)
     learner = OffPolicy(config, spec)
-    rng = np.random.default_rng(0)
-    sizes = spec.feature_size, spec.action_size, 1
-    for task, _ in itertools.product(range(len(config.tasks)), range(config.sac.replay_size // 1000)):
-        # All rows differ, as for the peers. Critics that memorise rows have fewer zeros, which changes the timing.
-        features, actions, rewards = (rng.random((1001, size), np.float32) for size in sizes)
-        episode = Trajectory(task, features, actions[1:], rewards[1:, 0], False)
-        learner.replay.add(Trajectories.join([episode], spec.byte_size))
-    learner.schedule([1.0] * len(config.tasks), 0.0)
+    fill_replay(learner, config, spec)
     learner.engine.await_build()
     if learner.engine.device.type != config.train.device or (config.train.compile and learner.engine.name == "eager"):
         raise RunError(f"the update does not run on {config.train.device} as this benchmark asks. The cause is above.")
@@ -122,6 +117,18 @@ def compiled_updates(base: Any, settings: dict[str, Any], rounds: int) -> Conten
         return updates
 
     return learn
+
+
+def fill_replay(learner: OffPolicy, config: Config, spec: PolicySpec) -> None:
+    """Fill the learner's replay buffer with random rows."""
+    rng = np.random.default_rng(0)
+    sizes = spec.feature_size, spec.action_size, 1
+    for task, _ in itertools.product(range(len(config.tasks)), range(config.sac.replay_size // 1000)):
+        # All rows differ, as for the peers. Critics that memorise rows have fewer zeros, which changes the timing.
+        features, actions, rewards = (rng.random((1001, size), np.float32) for size in sizes)
+        episode = Trajectory(task, features, actions[1:], rewards[1:, 0], False)
+        learner.replay.add(Trajectories.join([episode], spec.byte_size))
+    learner.schedule([1.0] * len(config.tasks), 0.0)
 
 
 class _SpacesOnly(gymnasium.Env[Any, Any]):

@@ -12,7 +12,7 @@ from helpers import assert_earns_its_score, learner_of, needs_cuda, toy, train
 from mtsac.engine.plug_in import copied
 from mtsac.engine.tracing import FlatUpdate
 
-GRAPH = {"train.device": "cuda", "train.compile": True}
+GRAPH = {"train.device": "cuda", "train.compile": True, "train.precision": "float32"}
 EAGER = {"train.device": "cuda", "train.compile": False}
 SMALL = {"sac.actor_every": 2, "sac.batch_size": 30}
 CAMERA = {"tasks": [toy(name, "Spot", size=16) for name in ("one", "other")], "policy.sees": ["camera", "noise"]}
@@ -131,6 +131,6 @@ def test_a_run_moves_between_the_cpu_and_a_gpu(lab):
 
 @needs_cuda
 def test_a_cuda_run_earns_its_score_on_the_cpu(lab):
-    assert "warning" not in lab.train(GRAPH | {"train.device": "auto"}).finish(seconds=600).output.lower()
+    assert "warning" not in lab.train(GRAPH | {"train.precision": "auto"}).finish(seconds=600).output.lower()
     assert lab.latest("engine") == "cuda graph"
     assert_earns_its_score(lab.best)

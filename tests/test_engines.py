@@ -2,20 +2,27 @@
 
 import logging
 import shutil
+import threading
 
 import pytest
 import torch
 
 import mtsac
-from helpers import assert_earns_its_score, learner_of, toy, train
-from mtsac.engine import compiler, placement
-from mtsac.engine.engines import Eager
+from helpers import assert_earns_its_score, learner_of, toy, toy_config, train
+from mtsac.agents.learner import fitted_replay, policy_spec
+from mtsac.config.settling import settle
+from mtsac.engine import building, compiler, placement
+from mtsac.engine.engines import CompileOptions, Eager, job_for
 from mtsac.engine.tracing import FlatUpdate
+from mtsac.replay.ring import count_slots
+from mtsac.replay.rows import row_bytes
+from mtsac.sweeping.launching import TrainCommand, gpu_share, on_this_machine
 
-needs_compiler = pytest.mark.skipif(not shutil.which(compiler.compiler_name()), reason="needs a C++ compiler")
+needs_compiler = pytest.mark.skipif(not shutil.which(building.compiler_name()), reason="needs a C++ compiler")
 
 SHORT = {"train.total_steps": 500, "train.precision": "float32", "train.deterministic": True}
 RECIPE = {"network.hidden": [16, 16], "sac.twin_value": "mean", "sac.critic_loss": "huber"}
+CAMERA = {"tasks": [toy("a", "Spot", size=16)], "policy.sees": ["camera", "noise"]}
 # What RECIPE leaves out: Soft Modularization, images, and plug-ins that keep state and draw random numbers.
 EVERYTHING_ELSE = {
     "network": {"family": "soft_modules", "kwargs": {"module_width": 8, "router_hidden": [8]}, "layer_norm": False},
@@ -65,10 +72,52 @@ def test_compiled_and_eager_updates_agree_and_the_library_is_kept(tmp_path, monk
     rebuilding.close()
 
 
+def sized(observations, actions, discrete=False):
+    kwargs = {"observations": observations, "actions": actions, "discrete": discrete}
+    return {"tasks": [toy("a", "Sized", **kwargs)], "network.critic_hidden": [128, 16], "train.compile": True}
+
+
+@needs_compiler
+@pytest.mark.parametrize(
+    ("settings", "discrete"),
+    [({}, False), ({"sac.objective": "categorical", "policy.history": 3, "sac.imitation": 1.0}, False), ({}, True)],
+    ids=["plain", "history", "discrete"],
+)
+@pytest.mark.slow
+def test_one_library_makes_the_eager_round_for_tasks_of_any_size(tmp_path, monkeypatch, settings, discrete):
+    monkeypatch.setenv("MTSAC_CACHE", str(tmp_path))
+    engine_of(sized(5, 3, discrete) | settings).await_build()
+    for sizes in ((1, 1 + discrete), (3, 2), (16, 16), (77, 19)):
+        task = sized(*sizes, discrete) | settings
+        compiled, eager = engine_of(task), engine_of(task | {"train.compile": False})
+        assert (compiled.ready(), compiled.name) == (True, "compiled")
+        for engine in (compiled, eager):
+            with engine.update.dummy_inputs():
+                engine.step()
+        assert_agree(compiled, eager)
+    assert len(list(tmp_path.iterdir())) == 1
+
+    short = sized(4, 2, discrete) | settings | {"train.compile": "auto"}  # too short to compile, but not to load
+    for deterministic, name in ((False, "compiled"), (True, "eager")):
+        engine = engine_of(short | {"train.deterministic": deterministic})
+        assert (engine.ready(), engine.name) == (True, name)
+
+
+def test_tasks_share_a_library_only_if_they_differ_in_nothing_but_their_sizes(monkeypatch):
+    keys = []
+    monkeypatch.setattr(compiler.Build, "start", lambda build: keys.append(compiler.cache_key(build._job)))
+    monkeypatch.setattr(FlatUpdate, "graph", lambda update: None)
+    for settings in (sized(1, 1), sized(40, 9), sized(40, 9) | {"sac.batch_size": 24}, sized(40, 9, discrete=True)):
+        engine_of(settings).close()
+    assert keys[0] == keys[1]
+    assert len(set(keys)) == 3
+
+
 def test_the_cache_key_follows_whatever_changes_the_update_even_a_patch(monkeypatch):
     def key(settings):
         engine = engine_of({"sac.actor_every": 1, "sac.critics": 1} | settings)
-        return FlatUpdate(engine.update, engine.state, engine.inputs, low_precision=False).fingerprint()
+        update = FlatUpdate(engine.update, engine.state, engine.inputs, low_precision=False)
+        return compiler.cache_key(job_for(update, CompileOptions(False, 1, False, False))[0])
 
     plain = key({})
     assert key({"seed": 3}) == plain
@@ -134,23 +183,35 @@ class Overflowing(Eager):
         super().step()
 
 
-@pytest.mark.parametrize(("objective", "passes"), [("sac", Eager), ("own_parts:Restless", Drifting)])
-def test_an_engine_that_fails_or_differs_is_replaced_by_the_next(caplog, objective, passes):
-    """If the objective draws its own random numbers, only an error or a value that is not finite can be detected."""
+class OtherSeed(Eager):
+    def step(self):
+        torch.manual_seed(7)
+        super().step()
+
+
+class Mirrored(Eager):
+    def step(self):
+        self.inputs["reward_scale"].neg_()
+        super().step()
+
+
+@pytest.mark.parametrize("settings", [{}, {"algorithm": "td3"}, CAMERA], ids=["sac", "td3", "camera"])
+def test_an_engine_that_fails_or_differs_is_replaced_by_the_next(caplog, settings):
+    """That holds also where a round draws random numbers, which differ between devices."""
 
     def update():
-        return engine_of({"sac.objective": objective}).update
+        return engine_of(settings).update
 
-    kinds = Crashing, Overflowing, Drifting, Eager
+    kinds = Crashing, Overflowing, Mirrored if settings else Drifting, OtherSeed
     candidates = [
         placement.Candidate(kind.__name__, lambda kind=kind: kind(update(), placement.CPU), 0.01) for kind in kinds
     ]
     engine = placement.first_that_agrees(update(), candidates)
-    assert (type(engine), engine.report()) == (passes, None)  # the trial round leaves no report
+    assert (type(engine), engine.report()) == (OtherSeed, None)  # the trial round leaves no report
     torch.testing.assert_close(engine.state, update().start(placement.CPU)[0], atol=0, rtol=0)
     assert caplog.messages[0] == "not using Crashing: RuntimeError: no kernel image is available"
     assert all("differs from the CPU's" in line for line in caplog.messages[1:])
-    assert len(caplog.messages) == kinds.index(passes)
+    assert len(caplog.messages) == 3
 
 
 @pytest.mark.skipif(torch.cuda.is_available(), reason="needs a torch whose CUDA calls fail")
@@ -167,3 +228,48 @@ def test_a_gpu_that_torch_sees_and_cannot_use_costs_the_run_nothing(lab, monkeyp
     monkeypatch.setattr(torch.cuda, "is_available", lambda: True)
     output = lab.inline({"train.device": "auto", "train.total_steps": 300}, run=lab.folder / "auto").finish().output
     assert "not using cuda:0, eagerly: InputError: 'sac.replay_size' needs" in output
+
+
+@pytest.mark.parametrize(
+    ("device", "seconds", "chosen"), [("auto", 0.1, True), ("auto", 0.3, False), ("cuda", 9, True)]
+)
+def test_auto_takes_a_gpu_only_if_it_beats_the_compiled_round_on_the_cpu(monkeypatch, device, seconds, chosen):
+    monkeypatch.setattr(placement, "choose_device", lambda train: torch.device("cuda", 0))
+    monkeypatch.setattr(placement, "first_that_agrees", lambda update, *_: OtherSeed(update, placement.CPU))
+    monkeypatch.setattr(placement, "_seconds_a_round", lambda engine: seconds if type(engine) is OtherSeed else 1.0)
+    monkeypatch.setattr(placement, "Compiled", lambda update, options: Eager(update, placement.CPU))
+    monkeypatch.setattr(placement, "_missing_compiler", lambda: None)
+    engine = learner_of({"train.device": device, "train.compile": True}).engine
+    assert isinstance(engine, OtherSeed) == chosen
+
+
+def test_timing_an_engine_leaves_no_trace():
+    engine, untouched = engine_of({}), engine_of({})
+    assert placement.is_faster(engine, engine_of({}), by=0)
+    torch.testing.assert_close(engine.state, untouched.state, atol=0, rtol=0)
+
+
+def test_the_default_replay_shrinks_to_half_of_a_small_gpu(monkeypatch):
+    config, spaces, *_ = settle(toy_config({"tasks": [toy("a", "Spot", size=64)], "sac.replay_size": 100_000}))
+    spec = policy_spec(config, spaces)
+    monkeypatch.setattr("mtsac.agents.learner.usable_memory", lambda: 10**12)
+    monkeypatch.setattr(placement, "choose_device", lambda train: torch.device("cuda", 0))
+    monkeypatch.setattr(torch.cuda, "mem_get_info", lambda device: (10**9, 10**9))
+    fitted = fitted_replay(config, spec, is_default=True).sac
+    assert count_slots(spec, fitted) * row_bytes(spec) == pytest.approx(0.5e9, rel=0.01)
+
+
+def test_a_sweeps_runs_share_the_gpus(monkeypatch, tmp_path):
+    monkeypatch.setattr(torch.cuda, "device_count", lambda: 2)
+    both_run = threading.Barrier(2)
+    monkeypatch.setattr(TrainCommand, "__call__", lambda command, stop: (both_run.wait(30), command.slot)[1])
+    command = TrainCommand([], tmp_path, cpus=2, needs_gpu=True)
+    with on_this_machine(runs_at_once=2) as submit:
+        assert sorted(job.result() for job in [submit(command) for _ in range(4)]) == [0, 0, 1, 1]
+    monkeypatch.setenv("MTSAC_SLOT", "3")
+    chosen = [placement.choose_device(toy_config({"train.device": name}).train) for name in ("cuda", "cuda:0")]
+    assert [device.index for device in chosen] == [1, 0]
+
+    assert [gpu_share(command, {"CPU": cpus, "GPU": 2}) for cpus in (2, 4, 16)] == [1, 1, 0.25]
+    with pytest.raises(mtsac.InputError, match="has none"):
+        gpu_share(command, {"CPU": 8})

@@ -14,13 +14,13 @@ from mtsac.engine.tracing import trace
 SCRIPT = """
 import ctypes, itertools, pathlib, subprocess, sys, pytest, torch
 from unittest import mock
-from mtsac.engine import compiler, product
+from mtsac.engine import building, product
 
 folder = pathlib.Path(sys.argv[1])
-product.build(compiler.compiler_name(), folder, threads=int(sys.argv[2]))
+product.build(building.compiler_name(), folder, threads=int(sys.argv[2]))
 torch_libraries = pathlib.Path(torch.__file__).with_name("lib")
 link = ["-shared", "-fopenmp", folder / "product.o", f"-L{torch_libraries}", "-ltorch_cpu", "-o", folder / "product.so"]
-subprocess.run([compiler.compiler_name(), *link], check=True)
+subprocess.run([building.compiler_name(), *link], check=True)
 library = ctypes.CDLL(folder / "product.so")
 pointer, capsule = ctypes.pythonapi.PyCapsule_GetPointer, ctypes.pythonapi.PyCapsule_New
 pointer.restype, capsule.restype = ctypes.c_void_p, ctypes.py_object

@@ -58,7 +58,11 @@ def test_padded_action_dimensions_take_no_part_in_the_update(tmp_path):
     learner.tensors()
     assert engine.inputs["target_entropy"].tolist() == [-1, -3]
     torch.testing.assert_close(state["temperature.optimizer.mean"], 0.1 * gap)
-    assert FlatUpdate(engine.update, engine.state, engine.inputs, low_precision=False).source().constants
+    update = FlatUpdate(engine.update, engine.state, engine.inputs, low_precision=False)
+    recording = update.record()  # which has to hold the mask of the padded actions, as a constant
+    with engine.update.dummy_inputs():
+        played = update.state_in(recording.play(update.example))
+        torch.testing.assert_close(played, engine.update(engine.state, engine.inputs)[0])
 
 
 @pytest.mark.libraries

@@ -350,3 +350,17 @@ class Spot(gymnasium.Env):
 
 
 gymnasium.register("Spot-v0", Spot)
+
+
+class Sized(Target):
+    """Has observations and actions of any width."""
+
+    def __init__(self, observations, actions, discrete):
+        super().__init__(shape=(observations,))
+        self.action_space = Discrete(actions) if discrete else Box(-1, 1, (actions,), np.float32)
+
+    def miss(self, action):
+        return abs(float(np.sum(action)))
+
+
+gymnasium.register("Sized-v0", Sized)

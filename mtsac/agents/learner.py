@@ -25,6 +25,7 @@ from mtsac.spaces.task_spaces import Spaces
 
 _DEFAULT_MEMORY_SHARE = 0.25  # a replay buffer of the default size is shrunk to this share of the machine's memory
 _LARGEST_MEMORY_SHARE = 0.8  # a replay buffer that needs more is refused
+_FITS_ANY_GPU = 0.5e9  # bytes of replay
 
 
 class Learner(Protocol):
@@ -160,7 +161,10 @@ def fitted_replay(config: Config, spec: PolicySpec, is_default: bool, kept_rows:
     available = usable_memory()
     bytes_per_slot = len(config.tasks) * rows.row_bytes(spec)  # one row for each task
     if is_default:
-        size = max(min(size, int(_DEFAULT_MEMORY_SHARE * available / bytes_per_slot)), 2 * kept_rows, 1)
+        size = min(size, int(_DEFAULT_MEMORY_SHARE * available / bytes_per_slot))
+        if config.off_policy and size * bytes_per_slot > _FITS_ANY_GPU:
+            size = min(size, _rows_that_fit_the_gpu(config, spec) or size)
+        size = max(size, 2 * kept_rows, 1)
     if size < 2 * kept_rows:
         raise InputError(
             f"'sac.replay_size' must be at least {2 * kept_rows:_}, twice the rows of a task's demonstrations."
@@ -171,3 +175,14 @@ def fitted_replay(config: Config, spec: PolicySpec, is_default: bool, kept_rows:
             f"and there are {available / 1e9:.1f} GB. Try {int(0.5 * available / bytes_per_slot):_} or less."
         )
     return keys.amended(config, {"sac.replay_size": size}) if config.off_policy else config
+
+
+def _rows_that_fit_the_gpu(config: Config, spec: PolicySpec) -> int | None:
+    """Return the `sac.replay_size` that takes half of the free memory of the learner's GPU, if there is such a GPU."""
+    from mtsac.engine.placement import free_gpu_memory  # these load torch
+    from mtsac.replay.ring import count_slots
+
+    if (free := free_gpu_memory(config.train)) is None:
+        return None
+    needed = len(config.tasks) * count_slots(spec, config.sac) * rows.row_bytes(spec)  # a GPU gives all slots at once
+    return int(config.sac.replay_size * free / 2 / needed)

@@ -1,5 +1,6 @@
 """The learner of every off-policy agent."""
 
+import functools
 import logging
 import math
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -12,6 +13,7 @@ import torch
 from mtsac.acting.inheritance import grown, inherit_vector
 from mtsac.acting.policy import Policy
 from mtsac.agents.dry_run import checked_update
+from mtsac.agents.free_sizes import free_sizes
 from mtsac.agents.network_set import Weights, fresh_state
 from mtsac.agents.update import Report, Update
 from mtsac.engine.placement import start_engine
@@ -48,10 +50,11 @@ class OffPolicy:
         self._spec = spec
         self._reserved_keys = reserved_keys | OWN_KEYS
         has_user_plugins = any(plugins.is_own(kind, name) for _, kind, name in plugins.named_plugins(config))
+        make_update = functools.partial(checked_update, config, reserved_keys=self._reserved_keys)
+        sizes = [] if has_user_plugins else free_sizes(config, spec)
+        larger_updates = [(size, functools.partial(make_update, larger)) for size, larger in sizes]
         with plain_torch(config.train.threads), within_memory():
-            self.engine = start_engine(
-                lambda: checked_update(config, spec, self._reserved_keys), config.train, has_user_plugins
-            )
+            self.engine = start_engine(lambda: make_update(spec), config.train, has_user_plugins, larger_updates)
         update = self.engine.update
         assert isinstance(update, Update)
         self.update = update

@@ -29,6 +29,7 @@ from mtsac.replay.ring import count_slots
 from mtsac.replay.rows import row_bytes
 
 _DUMMY_ROWS_PER_TASK = 16
+_SMALL_WORK = 32e6  # weights times rows of a batch. Near this, float32 and bfloat16 products are equally fast.
 
 
 class Report(NamedTuple):
@@ -56,6 +57,11 @@ class Update:
         self.noise_size = 0  # how many normal numbers a round takes
         self.checked_names: list[str] = []
         self._batch_size = assembly.rows_per_task * assembly.tasks or self.settings.batch_size
+
+    @property
+    def is_small(self) -> bool:
+        weights = sum(network.initial_weights.numel() for network in self.assembly.networks.values())
+        return weights * self._batch_size < _SMALL_WORK and not self.assembly.spec.layout.has_images
 
     def start(self, device: torch.device) -> tuple[State, State]:
         """Make an empty replay buffer on the device. Return the initial state, and the inputs."""

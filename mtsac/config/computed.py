@@ -34,6 +34,7 @@ _EXTERNAL_STEPS = 20_000
 
 _WANTED_UPDATES = 50_000  # in a whole run, so a small budget gets more updates for each step
 _UPDATES_PER_DECISION = 0.1, 0.5  # the lowest and the highest rate
+_STEPS_PER_SCORED_STEP = 3  # in a run that stops at a score
 _HORIZONS_PER_EPISODE = 5
 _DISCOUNT_RANGE = 0.95, 0.995
 _MANY_JOINTS = 7  # action dimensions
@@ -72,19 +73,23 @@ def for_phases(tasks: Sequence[Task]) -> dict[str, Any]:
     return values
 
 
-def general_schedule(recipe: Mapping[str, Any]) -> dict[str, Any]:
+def general_schedule(recipe: Mapping[str, Any], traits: Mapping[str, TaskTraits]) -> dict[str, Any]:
     """Fit the rate of updates, the warm-up and the interval between scores to the budget."""
     task_count = count_collected(recipe["tasks"])
     steps = _total_steps(recipe, _GENERAL_STEPS)
     lowest_rate, highest_rate = (rate / recipe.get("policy.action_repeat", 1) for rate in _UPDATES_PER_DECISION)
     rate = _clip(_WANTED_UPDATES / steps, lowest_rate, highest_rate)
     warmup_steps = _clip(steps // 50, 1000 * task_count, 5000 * task_count)
+    between_scores = min(steps // 10, 100_000 * task_count)
+    if recipe.get("train.stop_at") is not None and (limits := _time_limits(traits)) and all(limits):
+        # Only a score can end such a run, so scores come as often as their cost allows.
+        between_scores = min(between_scores, _STEPS_PER_SCORED_STEP * EvalSettings().episodes * sum(limits))
     return {
         "train.total_steps": steps,
         "train.updates_per_step": rate,
         "train.spare_updates_per_step": highest_rate - rate if recipe.get("train.max_minutes") else 0.0,
         "train.warmup_steps": min(warmup_steps, _longest_warmup(recipe, steps)),
-        "eval.every_steps": _clip(steps // 10, 5000 * task_count, 100_000 * task_count),
+        "eval.every_steps": max(between_scores, 5000 * task_count),
     }
 
 

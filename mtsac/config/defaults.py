@@ -27,7 +27,7 @@ _SUITES_WITH_A_RECIPE = "metaworld", "dmc", "external"  # each recipe has its su
 # `computed.py` sees none of the user's other settings.
 _SITUATION = (
     "tasks", "metaworld.", "demonstrations", "train.teacher", "policy.base", "algorithm", "seed",
-    "train.total_steps", "train.max_minutes", "workers.ray_address",
+    "train.total_steps", "train.max_minutes", "train.stop_at", "workers.ray_address",
 )  # fmt: skip
 
 
@@ -157,7 +157,7 @@ def _computed_layers(recipe_name: str, recipe: Mapping[str, Any], traits: Mappin
         yield Layer("the budget and the number of tasks", computed.metaworld_schedule(recipe))
     if _builds_on_general(recipe_name):
         yield _discount_layer(traits, recipe.get("policy.action_repeat", 1))
-        yield Layer("the budget and the number of tasks", computed.general_schedule(recipe))
+        yield Layer("the budget and the number of tasks", computed.general_schedule(recipe, traits))
     if recipe_name == "external":
         yield Layer("the number and length of the external tasks", computed.external_schedule(recipe))
 

@@ -2,14 +2,18 @@
 
 import logging
 import time
-from collections.abc import Sequence
-from typing import Any
+import warnings
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
+from mtsac.engine.building import Job
 from mtsac.engine.compiler import Build, Library
 from mtsac.engine.plug_in import State
+from mtsac.engine.template import Template
 from mtsac.engine.tracing import FlatUpdate, Program
 from mtsac.errors import NOT_FAULTS, first_line
 
@@ -56,31 +60,64 @@ class Eager:
         """Stop any compiling that is still in progress."""
 
 
+class CompileOptions(NamedTuple):
+    low_precision: bool  # whether matrix products run in bfloat16
+    threads: int
+    check_indices: bool  # built-in plug-ins need no checks: their indices come from checked tasks and replay's size
+    wait: bool  # for the library. That makes a run repeatable, since eager and compiled rounds differ in rounding.
+    why_only_cached: str | None = None  # a reason not to start a compiler
+    # The sizes that the library should leave free, each with what makes the same update with that size larger by 1.
+    free_sizes: Sequence[tuple[int, Callable[[], Program]]] = ()
+
+
+def job_for(update: FlatUpdate, options: CompileOptions) -> tuple[Job, Tensor]:
+    """Return what to compile for an update, and the tensor whose shape gives that library the update's free sizes."""
+    recording = update.record()
+    sizes = [size for size, _ in options.free_sizes]
+    programs = (make() for _, make in options.free_sizes)
+    larger = [
+        FlatUpdate(other, *other.start(torch.device("cpu")), options.low_precision).record() for other in programs
+    ]
+    if any(other.outline != recording.outline for other in larger):
+        sizes, larger = [], []
+    job = Job(Template.of(recording, sizes, larger), len(sizes), options.threads, options.check_indices)
+    return job, torch.empty(sizes)
+
+
 class Compiled(Eager):
     """The engine that runs the update as a compiled library on the CPU.
 
-    Another process builds the library. Until then this engine runs eagerly or, with `wait`, is not ready.
-    Waiting makes a run repeatable, because eager and compiled rounds differ in their rounding.
+    Another process builds the library. Until then this engine runs eagerly or, with `options.wait`, is not ready.
     """
 
-    def __init__(self, update: Program, low_precision: bool, threads: int, has_user_plug_ins: bool, wait: bool) -> None:
+    def __init__(self, update: Program, options: CompileOptions) -> None:
         super().__init__(update, torch.device("cpu"))
-        self._low_precision = low_precision
-        self._wait = wait
+        self._options = options
         self._library: Library | None = None
         self._outputs: Sequence[Tensor] = ()
         self._build: Build | None = None
-        self._flat = FlatUpdate(update, self.state, self.inputs, low_precision)
+        self._flat = FlatUpdate(update, self.state, self.inputs, options.low_precision)
         try:
-            # Built-in plug-ins need no bounds checks: their indices come from checked tasks and the buffer's size.
-            self._build = Build(self._flat, threads, check_indices=has_user_plug_ins)
+            job, self._sizes = job_for(self._flat, options)
+            self._build = Build(job)
+            if not self._build.library:
+                self._start_compiler(self._build)
         except NOT_FAULTS:
+            self.close()
             raise
         except Exception as error:
+            self.close()
             log.warning(f"updates run eagerly: {_why_untraceable(error)}")
-        if self._build and not self._build.done():
-            meanwhile = "the learner waits" if wait else "updates run eagerly"
-            log.info(f"compiling the update, which is kept for later runs; until then {meanwhile}")
+
+    def _start_compiler(self, build: Build) -> None:
+        if reason := self._options.why_only_cached:
+            self.close()
+            log.info(f"updates run eagerly: {reason}")
+            return
+        build.start()
+        self._flat.graph()  # only as a check
+        meanwhile = "the learner waits" if self._options.wait else "updates run eagerly"
+        log.info(f"compiling the update, which is kept for later runs; until then {meanwhile}")
 
     def ready(self) -> bool:
         """Switch to the library if it has just been built. Return whether `step` may be called now."""
@@ -88,11 +125,12 @@ class Compiled(Eager):
             try:
                 self._library = self._build.finish()
                 self.name = "compiled"
-                log.info(f"the update is compiled ({'bfloat16' if self._low_precision else 'float32'} products)")
+                precision = "bfloat16" if self._options.low_precision else "float32"
+                log.info(f"the update is compiled ({precision} products)")
             except (RuntimeError, OSError) as error:
                 log.warning(f"updates run eagerly: compiling failed ({first_line(error)})")
             self.close()
-        return not (self._build and self._wait)
+        return not (self._build and self._options.wait)
 
     def await_build(self) -> None:
         while self._build and not self._build.done():
@@ -103,7 +141,7 @@ class Compiled(Eager):
         if self._library is None:
             super().step()
         else:
-            self._outputs = self._library([*self.state.values(), *self.inputs.values()])
+            self._outputs = self._library([self._sizes, *self.state.values(), *self.inputs.values()])
             self.state = self._flat.state_in(self._outputs)
 
     def report(self) -> Any:
@@ -123,20 +161,22 @@ class CudaGraph(Eager):
 
     name = "cuda graph"
 
-    def __init__(self, update: Program, device: torch.device, low_precision: bool) -> None:
+    def __init__(self, update: Program, device: torch.device, precision: str) -> None:
         super().__init__(update, device)
-        self._low_precision = low_precision
+        self._precision = precision  # as `train.precision` gives it
         self._graph: torch.cuda.CUDAGraph | None = None
 
     def step(self) -> None:
         with torch.cuda.device(self.device):
-            self._graph = self._graph or self._capture()
+            if self._graph is None:
+                with _tensor_cores(self._precision != "float32"):
+                    self._graph = self._capture()
             self._graph.replay()
         self._report = self._captured_report
 
     def _capture(self) -> torch.cuda.CUDAGraph:
         log.info("compiling the update for CUDA")
-        flat = FlatUpdate(self.update, self.state, self.inputs, self._low_precision)
+        flat = FlatUpdate(self.update, self.state, self.inputs, self._precision == "bfloat16")
         # The function must stay alive, because the graph holds only the addresses of its kernels and constants.
         self._function = torch.compile(flat.graph(), fullgraph=True, dynamic=False)
         torch.cuda.synchronize()
@@ -150,6 +190,19 @@ class CudaGraph(Eager):
                 self.state[name].copy_(new)
         self._captured_report = flat.report_in(outputs)
         return graph
+
+
+@contextmanager
+def _tensor_cores(allowed: bool) -> Iterator[None]:
+    """Say whether float32 products inside the block may use TF32. A CUDA graph keeps what it was captured with."""
+    earlier = torch.get_float32_matmul_precision()
+    torch.set_float32_matmul_precision("high" if allowed else "highest")
+    try:
+        with warnings.catch_warnings():
+            warnings.filterwarnings("ignore", "TensorFloat32 tensor cores")  # Inductor's advice to allow it
+            yield
+    finally:
+        torch.set_float32_matmul_precision(earlier)
 
 
 def _why_untraceable(error: Exception) -> str:

@@ -1,17 +1,15 @@
 """Traces the update, with its backward passes, into the form that compilers take: one graph over a list of tensors."""
 
-import math
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager
-from types import SimpleNamespace
-from typing import Any, NamedTuple, Protocol
+from typing import Any, Protocol
 
 import torch
 from torch import Tensor
 from torch.utils._pytree import tree_flatten, tree_unflatten
 
-from mtsac.engine.fingerprint import fingerprint
 from mtsac.engine.plug_in import State
+from mtsac.engine.recording import Recording, record
 
 
 class Program(Protocol):
@@ -22,6 +20,10 @@ class Program(Protocol):
 
     def __call__(self, state: State, inputs: State, low_precision: bool = False) -> tuple[State, Any]: ...
 
+    @property
+    def is_small(self) -> bool:
+        """Whether its matrix products are so small that the cost of starting one matters as much as its arithmetic."""
+
     def start(self, device: torch.device) -> tuple[State, State]:
         """Return the initial state and the inputs. The caller changes the inputs in place between calls."""
 
@@ -30,23 +32,6 @@ class Program(Protocol):
 
     def tensors_to_compare(self, state: State, report: Any) -> list[Tensor]:
         """Return the tensors on which two devices must agree after a call."""
-
-
-class Source(NamedTuple):
-    """A traced graph as Python code and plain values, which can be sent to the compiler's process.
-
-    Pickling the graph itself would turn its random numbers into constants.
-    """
-
-    code: str
-    constants: dict[str, Tensor]
-    inputs: list[tuple[torch.Size, torch.dtype]]
-
-    def function(self) -> Callable[..., tuple[Tensor, ...]]:
-        """Return the graph as a function of its input tensors."""
-        scope: dict[str, Any] = {"torch": torch, "device": torch.device, "inf": math.inf, "nan": math.nan}
-        exec(self.code, scope)
-        return lambda *tensors: scope["forward"](SimpleNamespace(**self.constants), *tensors)
 
 
 def trace(function: Callable[..., Any], example: Sequence[Tensor], decompositions: Any = None) -> torch.fx.GraphModule:
@@ -73,22 +58,17 @@ class FlatUpdate:
         reported, self._report_structure = tree_flatten(report)
         return *(new_state[name] for name in self._state_names), *reported
 
-    def fingerprint(self) -> str:
-        """Hash what a round does. This runs one on dummy inputs, so the replay buffer must still be empty."""
+    def record(self) -> Recording:
+        """Return what a round does. This runs one on dummy inputs, so the replay buffer must still be empty."""
         with self._update.dummy_inputs():
-            return fingerprint(self._call, self.example)
+            return record(self._call, self.example)
 
     def graph(self) -> torch.fx.GraphModule:
+        """Trace a round. Unlike recording, this fails if what a round does depends on the values of its inputs."""
         graph = trace(lambda *tensors: self._call(*tensors), self.example)  # torch would count a method's `self`
         if any(node.target is torch.ops.aten._local_scalar_dense.default for node in graph.graph.nodes):
             raise RuntimeError("a plug-in reads a tensor's value into Python, as with .item()")
         return graph
-
-    def source(self) -> Source:
-        graph = self.graph()
-        names = {str(node.target) for node in graph.graph.nodes if node.op == "get_attr"}
-        constants = {name: getattr(graph, name).detach() for name in sorted(names)}
-        return Source(graph.code, constants, [(tensor.shape, tensor.dtype) for tensor in self.example])
 
     def state_in(self, outputs: Sequence[Tensor]) -> State:
         """Return the new state from the graph's outputs."""

@@ -42,6 +42,8 @@ def tasks_by_share(stored: State, offsets: Tensor, size: int) -> tuple[Tensor, T
 
     The draws of a batch are evenly spaced, so each task gets its share of the batch to within one row.
     """
+    if len(stored["sizes"]) == 1:  # the compiler can then drop every lookup by task
+        return torch.zeros(len(offsets) * size, dtype=torch.long), torch.ones(len(offsets) * size)
     draws = ((torch.arange(size) + offsets[:, None]) / size).clamp(max=1 - 1e-6).flatten()
     task = (draws[:, None] >= stored["cumulative_shares"]).sum(1)
     return task, torch.ones_like(draws)

@@ -53,11 +53,18 @@ def empty_columns(spec: PolicySpec, settings: SacSettings, labelled: bool) -> di
         shapes["behind"] = ((slots,), "int32")
     for stack in stacks_of(spec):
         shapes[stack.name] = ((_pool_size(spec, stack, capacity, slots), stack.plane_size), "uint8")
-    # On a CPU these take memory only as they fill, and numpy asks for large pages, which make sampling faster.
-    arrays = {name: np.empty((len(spec.task_names), *shape), dtype) for name, (shape, dtype) in shapes.items()}
+    columns = {name: _unwritten((len(spec.task_names), *shape), dtype) for name, (shape, dtype) in shapes.items()}
     for stack in stacks_of(spec):  # Indices start at 0, so that even an unwritten slot points into its pool.
-        arrays[stack.index_name] = np.zeros((len(spec.task_names), slots, stack.planes), "int32")
-    return {name: torch.from_numpy(array).to(torch.get_default_device()) for name, array in arrays.items()}
+        zeros = np.zeros((len(spec.task_names), slots, stack.planes), "int32")
+        columns[stack.index_name] = torch.from_numpy(zeros).to(torch.get_default_device())
+    return columns
+
+
+def _unwritten(shape: tuple[int, ...], dtype: str) -> Tensor:
+    if torch.get_default_device().type != "cpu":
+        return torch.empty(shape, dtype=getattr(torch, dtype))
+    # This takes memory only as it fills, and numpy asks for large pages, which make sampling faster.
+    return torch.from_numpy(np.empty(shape, dtype))
 
 
 def _pool_size(spec: PolicySpec, stack: Stack, capacity: int, slots: int) -> int:

@@ -465,22 +465,22 @@ class TrainSettings(Section, frozen=True):
     device: Annotated[
         str,
         doc(
-            "Where the learner runs: `auto`, `cpu`, `cuda` or `cuda:N`. `auto` uses CUDA if it is available, unless "
-            "`train.deterministic` is set."
+            "Where the learner runs: `auto`, `cpu`, `cuda` or `cuda:N`. `auto` uses CUDA if a trial round is "
+            "faster there, unless `train.deterministic` is set."
         ),
     ] = "auto"
     compile: Annotated[
         bool | Literal["auto"],
         doc(
             "Compile the update, which makes it faster. `auto` compiles unless the run is too short to win back the "
-            "time."
+            "time. Even then it uses an update that an earlier run has compiled."
         ),
     ] = "auto"
     precision: Annotated[
         Literal["auto", "float32", "bfloat16"],
         doc(
             "The precision of matrix products in the compiled update. `auto` uses `bfloat16` on CPUs that support it "
-            "in hardware."
+            "in hardware, unless the networks are small. On a GPU, it uses TF32."
         ),
     ] = "auto"
     threads: Annotated[

@@ -4,14 +4,16 @@ Each backend is a context manager that gives a function to submit a run. When th
 going save and stop.
 """
 
+import itertools
+import math
 import os
 import sys
 import threading
 import time
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any, Protocol
 
@@ -32,6 +34,8 @@ class TrainCommand:
     arguments: list[str]
     log: Path
     cpus: int
+    needs_gpu: bool = False
+    slot: int = 0  # tells apart the runs that train on one machine at the same time, so that they can share its GPUs
     working_folder: str = field(default_factory=os.getcwd)
     python_path: list[str] = field(default_factory=lambda: list(map(os.path.abspath, sys.path)))
 
@@ -42,7 +46,7 @@ class TrainCommand:
         arguments.append("--trust-imports")  # `freeze` has checked the folder's settings and code against the user's
         if cpus == 1:
             arguments.append("--inline")
-        return cls(arguments, trial.log.absolute(), cpus)
+        return cls(arguments, trial.log.absolute(), cpus, needs_gpu=trial.config.train.device.startswith("cuda"))
 
     def __call__(self, stop: threading.Event | None = None) -> int:
         """Train in a child process until the run ends, `stop` is set or a signal comes. Return the exit status."""
@@ -50,7 +54,8 @@ class TrainCommand:
         os.chdir(self.working_folder)
         self.log.parent.mkdir(parents=True, exist_ok=True)
         with self.log.open("ab") as log:
-            variables = {"MTSAC_CPUS": str(self.cpus), "PYTHONPATH": os.pathsep.join(self.python_path)}
+            variables = {"MTSAC_CPUS": str(self.cpus), "MTSAC_SLOT": str(self.slot)}
+            variables["PYTHONPATH"] = os.pathsep.join(self.python_path)
             child = processes.Child("mtsac.train", self.arguments, log, **variables)
         # Slurm cancels a job by sending SIGTERM to this process alone, and submitit would ignore that signal.
         with StopRequest() as signalled:
@@ -83,9 +88,10 @@ Submit = Callable[[TrainCommand], Job]
 def on_this_machine(runs_at_once: int) -> Iterator[Submit]:
     """Launch runs as child processes of this one."""
     stop = threading.Event()
-    with ThreadPoolExecutor(runs_at_once) as threads:
+    own, slots = threading.local(), itertools.count()  # each thread has one slot
+    with ThreadPoolExecutor(runs_at_once, initializer=lambda: setattr(own, "slot", next(slots))) as threads:
         try:
-            yield lambda command: threads.submit(command, stop)
+            yield lambda command: threads.submit(lambda: replace(command, slot=own.slot)(stop))
         finally:
             threads.shutdown(wait=False, cancel_futures=True)
             stop.set()
@@ -141,7 +147,8 @@ def on_ray(address: str | None, local_cpus: int) -> Iterator[Submit]:
     from mtsac.workers.ray_launcher import start_ray
 
     def submit(command: TrainCommand) -> Job:
-        job: Job = ray.remote(num_cpus=command.cpus)(TrainCommand.__call__).remote(command).future()
+        gpus = gpu_share(command, ray.cluster_resources())
+        job: Job = ray.remote(num_cpus=command.cpus, num_gpus=gpus)(TrainCommand.__call__).remote(command).future()
         return job
 
     start_ray(address, local_cpus=local_cpus)
@@ -149,3 +156,12 @@ def on_ray(address: str | None, local_cpus: int) -> Iterator[Submit]:
         yield submit
     finally:
         ray.shutdown()
+
+
+def gpu_share(command: TrainCommand, cluster: Mapping[str, float]) -> float:
+    """Return how much of a GPU a run reserves on Ray: its share of the cluster's CPUs, and at most one GPU."""
+    if not command.needs_gpu:
+        return 0.0
+    if not cluster.get("GPU"):
+        raise InputError("'train.device' asks for a GPU, and the Ray cluster has none.")
+    return 1 / math.ceil(cluster["CPU"] / command.cpus / cluster["GPU"])
