@@ -87,7 +87,7 @@ def sized(observations, actions, discrete=False):
 def test_one_library_makes_the_eager_round_for_tasks_of_any_size(tmp_path, monkeypatch, settings, discrete):
     monkeypatch.setenv("MTSAC_CACHE", str(tmp_path))
     engine_of(sized(5, 3, discrete) | settings).await_build()
-    for sizes in ((1, 1 + discrete), (3, 2), (16, 16), (77, 19)):
+    for sizes in ((1 + discrete, 1 + discrete), (3, 2), (16, 16), (77, 19)):
         task = sized(*sizes, discrete) | settings
         compiled, eager = engine_of(task), engine_of(task | {"train.compile": False})
         assert (compiled.ready(), compiled.name) == (True, "compiled")

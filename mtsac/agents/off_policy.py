@@ -33,6 +33,7 @@ from mtsac.settings.schema import Config
 log = logging.getLogger(__name__)
 
 _DEFAULT_FREEZE_UPDATES = 2000  # how long an inherited actor waits for new critics to catch up
+_QUICK_ROUNDS_AT_ONCE = 5  # a small compiled round is so short that the trainer's loop around it would count
 _REPORTED = ("critic_loss", "actor_loss", "q", "entropy")
 OWN_KEYS = frozenset((*_REPORTED, "engine", "temperature", "replay"))  # the metrics that this learner logs itself
 
@@ -63,6 +64,7 @@ class OffPolicy:
         self._random_state = torch.Generator(self.engine.device).manual_seed(config.seed).get_state()
         self._frozen_until = _frozen_actor_updates(config)
         self._threads = Threads(config.train.threads, fixed=config.train.deterministic)
+        self._is_small = update.is_small
         self._has_data = False
         self._pending_schedule: tuple[Sequence[float], float] | None = None
 
@@ -126,22 +128,14 @@ class OffPolicy:
     def learn(self, debt: float) -> int:
         if not (self.engine.ready() and self.can_learn(debt)):
             return 0
-        engine = self.engine
-        agent = self.assembly.agent
-        with self._threads.round() as threads, plain_torch(threads), self._own_random_state():
-            self._apply_schedule()
-            if self._spec.base:
-                engine.inputs[RESIDUAL_SHARE].fill_(self._residual_share())
-            engine.inputs["uniform"].uniform_()
-            engine.inputs["normal"].normal_()
-            engine.step()
-            self.updates += self._config.sac.actor_every
-            if overrides(self.assembly.sampler, "update") and (sampler_feedback := engine.report().sampler_feedback):
-                self.replay.report(*sampler_feedback)
-            if overrides(agent, "between_rounds"):
-                with updating_state(self.assembly.plug_ins, engine.state):
-                    agent.between_rounds(Weights(self.assembly, engine.state), self.updates)
-        return self._config.sac.actor_every
+        per_round = self._config.sac.actor_every
+        is_quick = self.engine.name != "eager" and self._is_small
+        rounds = int(min(debt // per_round, _QUICK_ROUNDS_AT_ONCE if is_quick else 1))
+        with self._own_random_state():
+            for _ in range(rounds):
+                with self._threads.round() as threads, plain_torch(threads):
+                    self._run_round()
+        return rounds * per_round
 
     def not_finite(self) -> str | None:
         if position := int(self.engine.state["diverged"]):
@@ -227,6 +221,21 @@ class OffPolicy:
 
     def close(self) -> None:
         self.engine.close()
+
+    def _run_round(self) -> None:
+        engine, agent = self.engine, self.assembly.agent
+        self._apply_schedule()
+        if self._spec.base:
+            engine.inputs[RESIDUAL_SHARE].fill_(self._residual_share())
+        engine.inputs["uniform"].uniform_()
+        engine.inputs["normal"].normal_()
+        engine.step()
+        self.updates += self._config.sac.actor_every
+        if overrides(self.assembly.sampler, "update") and (sampler_feedback := engine.report().sampler_feedback):
+            self.replay.report(*sampler_feedback)
+        if overrides(agent, "between_rounds"):
+            with updating_state(self.assembly.plug_ins, engine.state):
+                agent.between_rounds(Weights(self.assembly, engine.state), self.updates)
 
     def _replay_state(self) -> dict[str, np.ndarray]:
         """Return the replay's arrays. Of an external task's rows, only its demonstrations are among them.

@@ -1,5 +1,6 @@
 """Decodes the frames of cameras, from picture files and from videos."""
 
+import functools
 import io
 import weakref
 from collections.abc import Iterator, Sequence
@@ -35,6 +36,10 @@ class Video:
         # The file is opened here, or a name in a dataset could make FFmpeg fetch an address.
         self._container: Any = resources.enter_context(av.open(resources.enter_context(path.open("rb")), format="mp4"))
         self._time_base = av.time_base
+        # By itself, each frame would set up a converter of its own. Since PyAV 17, that also starts threads, and waking
+        # them takes longer than converting a small frame.
+        options = {"threads": 1} if int(av.__version__.partition(".")[0]) >= 17 else {}
+        self._convert: Any = functools.partial(av.video.reformatter.VideoReformatter().reformat, **options)
 
     def frames_at(self, times: np.ndarray, tolerance: float, pixel_format: str) -> np.ndarray:
         """Decode the frame that is nearest to each of these rising times. A ValueError names a time without any."""
@@ -42,7 +47,7 @@ class Video:
         for row, (time, frame) in enumerate(zip(times, self._nearest_frames(times, tolerance), strict=True)):
             if frame is None or abs(frame.time - time) > tolerance:
                 raise ValueError(f"{self.path.name} lacks frames: it has none for the timestamp {time:.3f} s")
-            pixels = np.atleast_3d(frame.to_ndarray(format=pixel_format))
+            pixels = np.atleast_3d(self._convert(frame, format=pixel_format).to_ndarray())
             if frames is None:
                 frames = np.empty((len(times), *pixels.shape), pixels.dtype)
             frames[row] = pixels

@@ -201,8 +201,11 @@ class _Painter:
 
 def _render(section: str, stem: str, caption: str, figure: Figure) -> Plot:
     png, pdf = io.BytesIO(), io.BytesIO()
-    figure.draw_without_rendering()
-    figure.set_layout_engine(None)  # laying out is the slowest step, and each `savefig` would repeat it
+    if layout := figure.get_layout_engine():
+        layout.execute(figure)
+    # Laying out is the slowest step, and each `savefig` would repeat it.
+    with matplotlib.rc_context({"figure.constrained_layout.use": False}):
+        figure.set_layout_engine(None)
     figure.savefig(png, format="png")
     figure.savefig(pdf, format="pdf")
     return Plot(section, stem, caption, png.getvalue(), pdf.getvalue())

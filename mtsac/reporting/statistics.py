@@ -10,7 +10,7 @@ from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
-from scipy import stats
+from scipy import special
 
 Matrix = NDArray[np.float64]  # scores, with a row for each run
 Curve = tuple[np.ndarray, np.ndarray]  # x and y
@@ -92,4 +92,4 @@ def _half_width(by_run: Matrix, degrees_of_freedom: int) -> Matrix:
 
 @functools.cache
 def _t_quantile(degrees_of_freedom: int) -> float:
-    return float(stats.t.ppf(0.975, degrees_of_freedom))
+    return float(special.stdtrit(degrees_of_freedom, 0.975))  # scipy.stats would take long to import

@@ -208,9 +208,9 @@ class TrainingStage(_Stage):
         """Log one warning each time that the run has been without a collector, or an evaluator, for too long."""
         if not self._config.simulated:
             return
-        verbs: dict[Role, str] = {self._config.collector_role: "collected", "evaluate": "scored"}
-        if self._config.train.is_offline:
-            del verbs[self._config.collector_role]
+        verbs: dict[Role, str] = {} if self._config.train.is_offline else {self._config.collector_role: "collected"}
+        if self._config.is_scored:
+            verbs["evaluate"] = "scored"
         absent = {role for role in verbs if self._roster.seconds_without(role) > ABSENCE_SECONDS}
         for role in absent - self._absent_roles:
             command = f"python -m collectors.{role} --connect {self._run.folder.shown}"

@@ -200,7 +200,8 @@ def _run_stages(opened: Run, code_copy: code.Copy, setup: Setup, stop: StopReque
             driver.begin(opened.folder.path)
         if trains and not is_offline:
             pool.start(config.collector_role, config.workers.collectors)
-        pool.start("evaluate", config.workers.evaluators)
+        if config.is_scored:
+            pool.start("evaluate", config.workers.evaluators)
         if opened.stage is Stage.SCORE:
             opened.history.repair_logs(saved_at=None)
             clock.earlier_seconds = opened.ending.seconds

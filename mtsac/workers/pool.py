@@ -36,7 +36,8 @@ def process_workers(config: Config, folder: RunFolder) -> Iterator[WorkerPool]:
     with listening(settings, folder) as server:
         launcher = make_launcher(config, folder.path / FILE_NAME)
         with closing(Supervisor(launcher, settings.timeout_seconds)) as supervisor:
-            log.info(f"starting up (collectors: {settings.collectors}, evaluators: {settings.evaluators})")
+            evaluators = settings.evaluators if config.is_scored else 0
+            log.info(f"starting up (collectors: {settings.collectors}, evaluators: {evaluators})")
             yield WorkerPool(server, supervisor.add, settings.collectors, supervisor=supervisor)
 
 
