@@ -17,6 +17,7 @@ from .errors import Interrupted as Interrupted
 from .errors import MtsacError as MtsacError
 from .errors import RunError as RunError
 from .extensions.logged_values import log as log
+from .learning import learn as learn
 from .policy_files import load_policy as load_policy
 from .records.episode import Episode as Episode
 from .replay.samplers import Sampler as Sampler

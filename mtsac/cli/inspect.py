@@ -19,6 +19,7 @@ from mtsac.records.scores import Evaluation, find_better
 from mtsac.settings import privacy
 from mtsac.settings.keys import flatten
 from mtsac.store.checkpoint import Checkpoint, read_checkpoint
+from mtsac.store.logs import read_rows
 from mtsac.store.run_folder import RECORD, RunFolder
 from mtsac.table import Table
 
@@ -35,6 +36,10 @@ def main() -> None:
     if not (arguments.path / RECORD).exists() and (datasets := find_datasets(arguments.path)):
         _show_datasets(datasets, arguments.json)
         return
+    findings = _findings(arguments.path)
+    if not arguments.json:
+        for finding in findings:  # first, since a run that is not learning may have no checkpoint yet
+            common.print_result(f"finding  {finding}")
     checkpoint, log_verdict = _read(arguments.path)
     facts: dict[str, Any]
     if arguments.other:
@@ -43,12 +48,19 @@ def main() -> None:
         facts = {"a": _as_json(checkpoint), "b": _as_json(other), "differences": differences}
         text = _describe_pair(checkpoint, other, differences)
     else:
-        facts = _as_json(checkpoint) | {"log": log_verdict}
+        facts = _as_json(checkpoint) | {"log": log_verdict, "findings": findings}
         text = _describe(checkpoint, log_verdict)
     if arguments.json:
         common.print_json(facts)
     else:
         common.print_result(text)
+
+
+def _findings(path: Path) -> list[str]:
+    """Return the likely causes that a run has named so far for tasks that it does not learn."""
+    rows = read_rows(RunFolder(path).metrics) if path.is_dir() else []
+    tasks = rows[-1].get("tasks", {}) if rows else {}
+    return [f"task '{name}': {text}" for name, task in tasks.items() for text in task.get("findings", ())]
 
 
 def _show_datasets(datasets: list[Dataset], as_json: bool) -> None:

@@ -1,6 +1,8 @@
 """Train a policy. To resume a run, repeat the command with the same --run-dir.
 
-Example: python -m mtsac.train --config mt10.yaml --seed 1 --set train.max_minutes=5
+Examples:
+  mtsac train --task Pendulum-v1 --minutes 1
+  mtsac train --config mt10.yaml --seed 1 --set sac.batch_size=512
 """
 
 import argparse
@@ -13,7 +15,7 @@ import sys
 import time
 from contextlib import nullcontext
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from mtsac import score_text
 from mtsac.cli import common
@@ -27,6 +29,13 @@ log = logging.getLogger("mtsac.train")
 def _parser() -> argparse.ArgumentParser:
     parser = common.parser("mtsac train", __doc__)
     parser.add_argument("--config", help="a YAML or JSON file, or the name of a shipped config; optional for a resume")
+    parser.add_argument(
+        "--task",
+        action="append",
+        metavar="NAME",
+        help="a Gymnasium id, a Meta-World name, or a name like dmc:walker-walk, in place of a config; may be repeated",
+    )
+    parser.add_argument("--minutes", type=float, metavar="N", help="the same as --set train.max_minutes=N")
     parser.add_argument("--run-dir", type=Path, metavar="DIR", help="the run folder (default: a new one under runs/)")
     common.add_set_option(parser)
     parser.add_argument("--seed", type=int, metavar="N", help="the same as --set seed=N")
@@ -46,6 +55,8 @@ def _parser() -> argparse.ArgumentParser:
 def _overrides(arguments: argparse.Namespace) -> list[str]:
     """List the settings that the command line overrides, as "KEY=VALUE"."""
     overrides = list(arguments.set)
+    if arguments.minutes is not None:
+        overrides.append(f"train.max_minutes={arguments.minutes}")
     if arguments.seed is not None:
         overrides.append(f"seed={arguments.seed}")
     if arguments.init_from:
@@ -59,9 +70,11 @@ def main() -> None:
     arguments = parser.parse_args()
     common.use_one_thread()  # before the imports below load numpy and torch
     from mtsac.config.loading import load_with_places
+    from mtsac.config.task_list import entry_for
     from mtsac.service import provenance
     from mtsac.service.start import Setup, start
     from mtsac.settings.schema import OwnRecipe
+    from mtsac.store.files import file_name
     from mtsac.store.run_folder import RunFolder
     from mtsac.workers.pool import inline_workers, process_workers
 
@@ -69,14 +82,19 @@ def main() -> None:
     folder = arguments.run_dir and RunFolder(arguments.run_dir)
     record = folder and folder.record()
     stored_recipe = record.config.recipe if record and isinstance(record.config.recipe, OwnRecipe) else None
-    if not (source := arguments.config):
+    source: Any = arguments.config
+    if arguments.task and source:
+        parser.error("give --task or --config, and not both. To change a config's tasks, use --set tasks=...")
+    if arguments.task:
+        source = {"tasks": list(map(entry_for, arguments.task))}
+    elif not source:
         if not record:
-            parser.error("--config is required, unless --run-dir holds a run")
+            parser.error("--task or --config is required, unless --run-dir holds a run")
         provenance.require_trusted(folder, record.config, None, trusted)
         # A run that stopped before it trained starts afresh, from the settings that it was given.
         source = record.config if folder.has_state() or record.trained else record.as_asked
     workers = inline_workers if arguments.inline else process_workers
-    name = Path(arguments.config or "run").stem
+    name = file_name(arguments.task[0]) if arguments.task else Path(arguments.config or "run").stem
     setup = Setup(workers, began=began, live_view=True, name=name, trusted=trusted)
     with provenance.using_the_runs_code(folder, trusted) if folder and arguments.run_code else nullcontext():
         config, _ = load_with_places(source, _overrides(arguments), stored_recipe)

@@ -2,10 +2,13 @@
 
 from collections.abc import Callable
 from contextlib import suppress
+from difflib import get_close_matches
 from typing import Any
 
+import gymnasium
 import msgspec
 
+from mtsac.envs.metaworld.names import BENCHMARKS, MT50
 from mtsac.envs.task_set import suite_class
 from mtsac.errors import InputError, suggest
 from mtsac.extensions import plugins
@@ -29,6 +32,16 @@ def parse_tasks(value: Any, place: Callable[[str], str]) -> tuple[Task, ...]:
         except (ValueError, InputError) as error:
             raise InputError(f"{where}: {error}") from None
     return tuple(tasks.values())
+
+
+def entry_for(name: str) -> dict[str, str]:
+    """Return the entry of a task that is given in one word: a Gymnasium id, a Meta-World name, or dmc:NAME."""
+    if name.startswith("dmc:"):
+        return {"dmc": name.removeprefix("dmc:")}
+    is_benchmark = name.upper() in (*BENCHMARKS, *SUITE_BY_NAME)
+    # A near miss of a Meta-World name goes to that suite too, which suggests the right one.
+    is_metaworld = name not in gymnasium.registry and get_close_matches(name, MT50, cutoff=0.8)
+    return {"name": name} if is_benchmark or is_metaworld else {"gym": name}
 
 
 def _expand(entry: Any) -> list[Task]:
@@ -75,6 +88,8 @@ def _check_entry(task: Task) -> None:
         raise ValueError("'collect' is not for a task in your own loop, which decides when it runs.")
     if task.vector and task.suite != "vector":
         raise ValueError("an entry with 'vector' has no 'gym', 'dmc', 'external' or other 'suite'.")
+    if task.time_limit and (task.vector or task.external or task.suite == "metaworld"):
+        raise ValueError("'time_limit' is not for a batched simulator, a Meta-World task, or a task in your own loop.")
     for wrapper in task.wrappers:
         if problem := plugins.problem_with_name("wrapper", wrapper.kind):
             raise ValueError(f"the wrapper '{wrapper.kind}' {problem}")

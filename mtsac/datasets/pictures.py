@@ -38,7 +38,7 @@ class Video:
         self._time_base = av.time_base
         # By itself, each frame would set up a converter of its own. Since PyAV 17, that also starts threads, and waking
         # them takes longer than converting a small frame.
-        options = {"threads": 1} if int(av.__version__.partition(".")[0]) >= 17 else {}
+        options: dict[str, Any] = {"threads": 1} if int(av.__version__.partition(".")[0]) >= 17 else {}
         self._convert: Any = functools.partial(av.video.reformatter.VideoReformatter().reformat, **options)
 
     def frames_at(self, times: np.ndarray, tolerance: float, pixel_format: str) -> np.ndarray:

@@ -11,20 +11,21 @@ from mtsac.envs.gym_env import GymEnv
 from mtsac.envs.key_order import with_keys_in_order
 from mtsac.envs.normalizers import without
 from mtsac.envs.probe import TaskTraits
+from mtsac.envs.time_limit import with_time_limit
 from mtsac.extensions import plugins
 from mtsac.records.scores import Start
 from mtsac.settings.schema import Task
 
 
 def wrapped(env: Environment, task: Task) -> Environment:
-    """Add the entry's wrappers, remove the normalisers in its `unwrap`, and put the observation keys in its order."""
+    """Apply the entry's `wrappers`, `unwrap` and `time_limit`, and put the observation keys in its order."""
     base = gymnasium.vector.VectorWrapper if task.vector else gymnasium.Wrapper
     for wrapper in task.wrappers:
         wrapper_class = plugins.resolve("wrapper", wrapper.kind, base)
         env = wrapper_class(env, **copy.deepcopy(wrapper.kwargs))
     if task.unwrap:
         env = without(task.unwrap, env)
-    return env if task.vector else with_keys_in_order(env, task)
+    return env if task.vector else with_keys_in_order(with_time_limit(env, task.time_limit), task)
 
 
 class AsGymnasium(gymnasium.Env[Any, Any]):

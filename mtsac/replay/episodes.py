@@ -29,14 +29,19 @@ class TrajectoryBuilder:
     A decision's action is the mean of the actions that were executed, and it is an expert's if any of those was. Its
     reward is the sum over its steps, divided by `policy.action_repeat`. In the tasks of `pays_at_decisions`, it is
     the reward of its last step.
+
+    A task that ends at its success, and pays on the steps before, pays a policy for putting that success off. The
+    successful step therefore earns at least twice what the step before it would earn if it went on for ever.
     """
 
     def __init__(self, spec: PolicySpec, discount: float, pays_at_decisions: Sequence[bool] = ()) -> None:
         self._spec, self._discount = spec, discount
+        self._horizon = 1 / max(1 - discount, 1e-3)  # in decisions
         self._pays_at_decisions = np.array(pays_at_decisions or [False] * len(spec.task_names))
         self._steps: list[Steps] = []
         self._dropped: list[int] = []
         self._returns: dict[int, tuple[int, float]] = {}  # by slot: an episode's key, and its discounted sum so far
+        self._last_rewards: dict[int, tuple[int, float]] = {}  # by slot: an episode's key, and its latest reward
         self._lead_ins: dict[int, tuple[int, LeadIn]] = {}  # by slot: an episode's key, and its latest decisions
 
     def add(self, steps: Steps) -> None:
@@ -76,6 +81,8 @@ class TrajectoryBuilder:
         features = np.insert(steps.features[feature_rows[entries]], ends + 1, last_features, axis=0)
         actions = actions[stored].astype(np.float32)
         slots, episodes = steps.slots[final], steps.episodes[final]
+        is_solved = np.isin(episodes, solved)
+        self._make_success_pay(rewards, ends, slots, episodes, is_solved & steps.terminated[final])
         return Trajectories(
             tuple(steps.tasks[final].tolist()),
             tuple(lengths.tolist()),
@@ -85,7 +92,7 @@ class TrajectoryBuilder:
             rewards,
             expert[stored],
             tuple(episodes.tolist()),
-            tuple(np.isin(episodes, solved).tolist()),
+            tuple(is_solved.tolist()),
             self._earlier_returns(slots, episodes, rewards, lengths),
             **self._take_lead_ins(slots, episodes, features, actions, lengths),
         )
@@ -110,6 +117,18 @@ class TrajectoryBuilder:
             entries = is_waiting.repeat(sizes)
             no_features = steps.features[:0]
             self.add(Steps._make([*(column[entries] for column in steps[:_STEP_COLUMNS]), no_features, no_features]))
+
+    def _make_success_pay(
+        self, rewards: np.ndarray, ends: np.ndarray, slots: np.ndarray, episodes: np.ndarray, ends_in_success: np.ndarray
+    ) -> None:
+        """Raise, in place, the last reward of each trajectory that ends its episode with a success."""
+        for index in np.flatnonzero(ends_in_success):
+            end, start = ends[index], ends[index - 1] + 1 if index else 0
+            known_episode, known_reward = self._last_rewards.get(slots[index], (None, 0.0))
+            before = rewards[end - 1] if end > start else known_reward * (known_episode == episodes[index])
+            if before > 0:
+                rewards[end] = max(rewards[end], 2 * before * self._horizon)
+        self._last_rewards.update(zip(slots.tolist(), zip(episodes.tolist(), rewards[ends].tolist(), strict=True), strict=True))
 
     def _take_lead_ins(
         self, slots: np.ndarray, episodes: np.ndarray, features: np.ndarray, actions: np.ndarray, lengths: np.ndarray

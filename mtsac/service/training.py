@@ -19,6 +19,7 @@ from mtsac.records.experience import Experience, Recording, StepCount, Trajector
 from mtsac.records.goal_rule import GoalRule
 from mtsac.records.snapshot import Snapshot, Tensors, take_snapshot
 from mtsac.records.spec import RESIDUAL_SHARE, PolicySpec
+from mtsac.service.diagnosis import Diagnosis, TaskRecord
 from mtsac.service.monitor import Monitor
 from mtsac.service.pacing import STUCK_SUCCESS, Balance, Pacing, TaskPhases, TaskTally
 from mtsac.service.validation import Chunk, Validation
@@ -141,6 +142,7 @@ class Training:
         self.balance = Balance(len(config.tasks), config.train.balance == "success", ranges)
         self.phases = TaskPhases(config)
         self.monitor = Monitor(config)
+        self._diagnosis = Diagnosis(config, spec)
         self._relabelling = Relabelling(config.task_names, goal_rules)
         self.spec = spec
         self._versions = versions
@@ -307,6 +309,8 @@ class Training:
         self.pacing.add_steps(experience.steps, counted, self._update_share())
         self.balance.record(experience.step_counts, experience.outcomes, self.seconds())
         self.monitor.record(experience, self.latest.version - experience.version, lag)
+        if counted and isinstance(experience, Transitions):
+            self._diagnosis.add(experience, self.progress)
         self.schedule_learner()
 
     def metrics(self) -> Row:
@@ -325,6 +329,8 @@ class Training:
             name: collected | learned.get("tasks", {}).get(name, {})
             for name, collected in self.monitor.by_task(self.balance.tallies, seconds).items()
         }
+        for task, record in zip(tasks.values(), self._diagnosis.records, strict=True):
+            task |= {"findings": list(record.findings.values())} if record.findings else {}
         if self._validation and not self.learner.not_finite():
             policy = Policy(take_snapshot(0, self.spec, self.learner.tensors()), self.config.network)
             learned["validation_error"] = self._validation.error(policy)
@@ -339,6 +345,7 @@ class Training:
             "tickets": self._tickets,
             "tallies": msgspec.to_builtins(self.balance.tallies),
             "goal_rules": self._relabelling.state(),
+            "diagnosis": msgspec.to_builtins(self._diagnosis.records),
             **msgspec.to_builtins(self.external),
         }
 
@@ -362,6 +369,8 @@ class Training:
         self._tickets = values["tickets"]
         self.external = msgspec.convert(values, ExternalProgress)
         self._changed_tasks = changed
+        records = msgspec.convert(values.get("diagnosis", []), list[TaskRecord])
+        self._diagnosis.restore({task: record for task, record in enumerate(records) if task not in changed})
         self.balance.restore(msgspec.convert(values["tallies"], list[TaskTally]))
 
     def _update_share(self) -> float:

@@ -115,6 +115,7 @@ class Task(Section, frozen=True):
     external: External | None = None
     collect: bool | tuple[Count, Count | None] = True  # always, never, or between two steps of the run
     acts_as: str | None = field(name="as", default=None)  # if never collected: the task whose head acts in this task
+    time_limit: EpisodeSteps | None = None  # the step at which time is up, even if the task calls that `terminated`
     # Where the entry leaves out one of the fields below, a new run makes the task and fills the field in.
     return_range: tuple[float, float] | None = None  # the returns that give the normalised scores 0 and 1
     success_at: Literal["any", "last"] | None = None  # the steps of an episode at which a success counts

@@ -3,6 +3,7 @@
 import importlib
 import math
 import os
+import re
 from contextlib import closing
 from typing import Any
 
@@ -60,11 +61,8 @@ class DeepMindControl(Suite):
     def make(self, name: str, **kwargs: Any) -> gymnasium.Env[Any, Any]:
         require_extra(f"the task '{name}'", "dm_control", "dmc")
         suite = _import_suite()
-        known = {
-            f"{domain.replace('ball_in_', '')}-{task.replace('_', '-')}": (domain, task)
-            for domain, task in suite.ALL_TASKS
-        }
-        if (key := name.replace("ball_in_", "")) not in known:
+        known = {_plain_name(f"{domain}-{task}"): (domain, task) for domain, task in suite.ALL_TASKS}
+        if (key := _plain_name(name)) not in known:
             raise ValueError(f"dm_control has no task '{name}'.{suggest(key, known)}")
         renders = kwargs.pop("render_mode", None)
         camera = kwargs.pop("camera_name", 0)
@@ -77,6 +75,11 @@ class DeepMindControl(Suite):
         if self.config.metaworld.lean and package_version("dm_control") == lean.COVERED_VERSION:
             lean.make_lean(env)
         return _ControlAsGymnasium(env, camera)
+
+
+def _plain_name(name: str) -> str:
+    """Give the usual spellings of a task one form. `ball_in_cup/catch` becomes `cup-catch`."""
+    return re.sub("[_/]", "-", name).removeprefix("ball-in-")
 
 
 def _import_suite() -> Any:
