@@ -31,7 +31,7 @@ TaskSource = str | Factory
 
 # Workers are other processes, which can reach a function only through a module. The run keeps a copy of this one.
 _MODULE = "learned_tasks"
-_MODULE_TEXT = '''"""The functions that `mtsac.learn` was given. One from a script or a notebook is stored by cloudpickle."""
+_MODULE_TEXT = '''"""The functions that `mtsac.learn` was given. Those of a script are pickled."""
 
 import pickle
 import pkgutil

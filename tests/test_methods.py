@@ -72,7 +72,7 @@ def test_famo_weighs_log_losses_and_moves_weight_to_the_task_that_gained_least()
 def test_a_review_sees_the_same_batch_before_and_after_the_step_and_famo_serves_the_critics_alone(lab, monkeypatch):
     seen = []
     monkeypatch.setattr(FAMO, "review", lambda rule, *losses: seen.append(losses))
-    assembly = learner_of({"sac.gradient_rule": "famo"}).assembly
+    assembly = learner_of({"sac.gradient_rule": "famo", "train.compile": False}).assembly
     assert (type(assembly.networks["actor"].rule), len(seen)) == (mtsac.GradientRule, 2)
     assert all(((after < before) & (after > 0.98 * before)).all() for before, after in seen)
     settings = {"sac.gradient_rule": "famo", "sac.gradient_rule_for": "actor"}

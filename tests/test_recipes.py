@@ -42,7 +42,7 @@ def test_the_general_recipe_follows_the_budget_also_when_that_comes_later(budget
 # These settings say what is trained, from which experts, for how long and where. Defaults may depend on them.
 SITUATION = (
     "tasks", "recipe", "demonstrations", "seed", "algorithm", "metaworld.", "train.teacher", "train.total_steps",
-    "policy.base", "train.max_minutes", "workers.ray_address", "log.",
+    "policy.base", "train.max_minutes", "train.stop_at", "workers.ray_address", "log.",
 )  # fmt: skip
 BODY = toy("body", "Wide", joints=8, max_episode_steps=1000)
 LOOP = {"observation": {"shape": [3]}, "action": {"shape": [2], "low": -1, "high": 1}, "max_steps": 200}

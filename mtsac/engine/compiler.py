@@ -29,6 +29,10 @@ def cache_folder() -> Path:
     return Path(os.environ.get("MTSAC_CACHE") or Path(home, "mtsac")).absolute()
 
 
+def has_libraries() -> bool:
+    return any(cache_folder().glob("update-*.zip"))
+
+
 class Build:
     """The making of one library. `library` is there at once if the cache has it. Otherwise, call `start`."""
 

@@ -12,6 +12,7 @@ import torch
 from torch import Tensor
 
 from mtsac.engine.building import compiler_name
+from mtsac.engine.compiler import has_libraries
 from mtsac.engine.engines import Compiled, CompileOptions, CudaGraph, Eager
 from mtsac.engine.plug_in import copied
 from mtsac.engine.tracing import Program
@@ -66,7 +67,8 @@ def start_engine(
             torch.cuda.empty_cache()
     log.info("the learner runs on the CPU")
     keep_freed_memory()
-    if reason and (train.compile is False or train.deterministic):  # a repeatable run cannot depend on the cache
+    may_use_the_cache = train.compile is not False and not train.deterministic  # a repeatable run must not depend on it
+    if reason and not (may_use_the_cache and has_libraries()):
         log.info(f"updates run eagerly: {reason}")
         return Eager(update, CPU)
     bfloat16_is_faster = bool(torch.cpu.get_capabilities().get("avx512_bf16")) and not update.is_small

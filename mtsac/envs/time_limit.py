@@ -1,6 +1,7 @@
 """Handles tasks that report their time limit as `terminated`, as robosuite's do.
 
-After a terminal step, the critics expect no further reward. At a time limit that is wrong, since the policy sees no clock.
+After a terminal step, the critics expect no further reward. At a time limit that is wrong, since the
+policy sees no clock.
 """
 
 from typing import Any

@@ -119,7 +119,12 @@ class TrajectoryBuilder:
             self.add(Steps._make([*(column[entries] for column in steps[:_STEP_COLUMNS]), no_features, no_features]))
 
     def _make_success_pay(
-        self, rewards: np.ndarray, ends: np.ndarray, slots: np.ndarray, episodes: np.ndarray, ends_in_success: np.ndarray
+        self,
+        rewards: np.ndarray,
+        ends: np.ndarray,
+        slots: np.ndarray,
+        episodes: np.ndarray,
+        ends_in_success: np.ndarray,
     ) -> None:
         """Raise, in place, the last reward of each trajectory that ends its episode with a success."""
         for index in np.flatnonzero(ends_in_success):
@@ -128,7 +133,9 @@ class TrajectoryBuilder:
             before = rewards[end - 1] if end > start else known_reward * (known_episode == episodes[index])
             if before > 0:
                 rewards[end] = max(rewards[end], 2 * before * self._horizon)
-        self._last_rewards.update(zip(slots.tolist(), zip(episodes.tolist(), rewards[ends].tolist(), strict=True), strict=True))
+        self._last_rewards.update(
+            zip(slots.tolist(), zip(episodes.tolist(), rewards[ends].tolist(), strict=True), strict=True)
+        )
 
     def _take_lead_ins(
         self, slots: np.ndarray, episodes: np.ndarray, features: np.ndarray, actions: np.ndarray, lengths: np.ndarray

@@ -1,7 +1,7 @@
 """Watches the collected steps for the usual reasons why a task is not learned, and names each with its next step.
 
-A constant observation, or actions on their bounds, are normal in some tasks. Those are therefore named only while a task
-is not improving. docs/guides/not-learning.md lists the rules.
+A constant observation, or actions on their bounds, are normal in some tasks. Those are therefore named only while a
+task is not improving. docs/guides/not-learning.md lists the rules.
 """
 
 import logging
@@ -118,14 +118,18 @@ class _Watch:
         if self._first_features is None:
             self._first_features = features[0]
         varies = (features != self._first_features).any(0)
-        self._constant_keys = {name: at for name, at in self._constant_keys.items() if not varies[at.start : at.stop].any()}
+        self._constant_keys = {
+            name: at for name, at in self._constant_keys.items() if not varies[at.start : at.stop].any()
+        }
 
     def _terminal_time_limit(self) -> int | None:
         """Return the step at which every episode has terminated without a success, if there is such a step."""
         entry = self._config.tasks[self._task]
         steps, *others = {outcome.steps for outcome in self._latest}
         always_terminates = self._terminal_steps >= self._episodes and not any(end.success for end in self._latest)
-        return steps if always_terminates and not others and steps > 1 and not (entry.vector or entry.external) else None
+        return (
+            steps if always_terminates and not others and steps > 1 and not (entry.vector or entry.external) else None
+        )
 
     def _needs_history(self) -> bool:
         acting = self._spec.acting

@@ -25,7 +25,9 @@ class Stretch(NamedTuple):
 
 def earlier_steps_help(stretches: Iterable[Stretch], seen: int) -> bool:
     """Return whether earlier steps predict most of the first `seen` numbers far better than the latest step does."""
-    examples = [_examples(numbers[:, :seen], actions) for numbers, actions in stretches if len(actions) > _EARLIER_STEPS]
+    examples = [
+        _examples(numbers[:, :seen], actions) for numbers, actions in stretches if len(actions) > _EARLIER_STEPS
+    ]
     if sum(len(changes) for *_, changes in examples) < _MIN_ROWS:
         return False
     latest, earlier, changes = (_standardised(np.concatenate(column)) for column in zip(*examples, strict=True))

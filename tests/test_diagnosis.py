@@ -1,0 +1,85 @@
+"""A run that is not learning says why. Two kinds of task that used to teach the wrong thing are learned rightly."""
+
+import json
+
+import gymnasium
+import numpy as np
+import pytest
+
+import mtsac
+from helpers import train
+from mtsac.replay.episodes import TrajectoryBuilder
+from mtsac.service.hidden_state import Stretch, earlier_steps_help
+from mtsac.store.checkpoint import read_checkpoint
+
+LEARNING = {"train.total_steps": 4000, "train.updates_per_step": 0.1, "sac.actor_learning_rate": 0.01}
+
+
+def cart(flaw, **entry):
+    return {"tasks": [{"name": "cart", "gym": "flawed_tasks:Cart-v0", "kwargs": {"flaw": flaw}, **entry}]}
+
+
+def findings_in(output):
+    return [line for line in output.splitlines() if "task 'cart': " in line]
+
+
+@pytest.mark.parametrize(
+    ("flaw", "words"),
+    [
+        ("no reward", "no reward has ever varied: every step has paid 0."),
+        ("frozen", "the observation key 'position' has never changed"),
+        ("no speed", "Set 'policy.history: 4'"),
+        ("wearing out", "the policy is worse than it began"),
+        ("terminated", "add 'time_limit: 40'"),
+    ],
+)
+def test_a_flaw_is_named_once_and_inspect_repeats_it(lab, flaw, words):
+    (finding,) = findings_in(lab.inline(cart(flaw) | LEARNING).finish().output)
+    assert words in finding
+    assert findings_in(lab.inline(cart(flaw) | LEARNING | {"train.total_steps": 5200}).finish().output) == []
+    (shown,) = findings_in(lab.call("mtsac", "inspect", lab.run).finish().output)
+    assert words in shown
+    (listed,) = json.loads(lab.call("mtsac", "inspect", lab.run, "--json").finish().output)["findings"]
+    assert words in listed
+
+
+def test_actions_on_their_bounds_are_named_once_they_gain_nothing_more(lab):
+    settings = cart("weak motor") | {"sac.target_entropy": -8.0, "sac.initial_temperature": 1e-5}
+    assert findings_in(lab.inline(settings | LEARNING).finish().output) == []  # its return has risen
+    again = settings | LEARNING | {"train.init_from": str(lab.run), "train.actor_freeze_updates": 10**6}
+    (finding,) = findings_in(lab.inline(again, run=lab.folder / "again").finish().output)
+    assert "sit on their bounds" in finding
+
+
+@pytest.mark.parametrize(
+    "settings",
+    [cart(None), cart("no speed") | {"policy.history": 2}, cart("terminated", time_limit=40), cart("horizon")],
+    ids=["healthy", "history", "time_limit", "horizon"],
+)
+def test_a_healthy_or_mended_task_gets_no_finding_and_is_bootstrapped_at_its_time_limit(tmp_path, caplog, settings):
+    _, learner = train(tmp_path, settings | LEARNING)
+    assert findings_in(caplog.text) == []
+    assert learner.replay.tensors["steps"][0, :4000, -1].min() > 0  # the discount of each row
+
+
+@pytest.mark.parametrize(
+    ("name", "positions"), [("Pendulum-v1", 2), ("Reacher-v4", 4), ("MountainCarContinuous-v0", 1)]
+)
+def test_hidden_velocities_are_told_from_motion_that_is_not_linear(name, positions):
+    env, stretches = gymnasium.make(name), []
+    env.action_space.seed(0)
+    for seed in range(60):
+        observations, actions = [env.reset(seed=seed)[0]], [0.3 * env.action_space.sample() for _ in range(50)]
+        observations += [env.step(action)[0] for action in actions]
+        stretches.append(Stretch(np.array(observations), np.array(actions)))
+    assert earlier_steps_help(stretches, seen=positions)
+    assert not earlier_steps_help(stretches, seen=env.observation_space.shape[0])
+
+
+@pytest.mark.parametrize("mended", [True, False])
+def test_a_task_that_ends_at_success_and_pays_on_the_way_learns_to_succeed(tmp_path, monkeypatch, mended):
+    if not mended:
+        monkeypatch.setattr(TrajectoryBuilder, "_make_success_pay", lambda *_: None)
+    settings = {"tasks": [{"gym": "flawed_tasks:Finish-v0"}], "train.total_steps": 2000, "sac.tau": 0.05}
+    result = mtsac.run(mtsac.load_config(settings | {"network.critic_hidden": [32, 32]}), tmp_path, inline=True)
+    assert read_checkpoint(result.final_file).evaluation.success == mended
