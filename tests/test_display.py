@@ -5,6 +5,7 @@ import logging
 import sys
 
 import pytest
+from msgspec.structs import replace
 from rich.console import Console
 from rich.live import Live
 
@@ -62,3 +63,11 @@ def test_the_time_left_follows_the_trend_towards_the_score_that_ends_the_run(sto
         tasks = {"a": {"success": success, "episodes": 9}}
         forecast.add({"env_steps": steps, "steps_per_second": 100, "tasks": tasks}, None)
     assert forecast.time_left(2000, 20, debt=0) == pytest.approx(expected)
+
+
+def test_a_score_that_reaches_the_goal_leaves_no_time():
+    forecast = Forecast(toy_config({"train.stop_at": 0.9, "train.total_steps": 82_000, "eval.every_steps": 100}))
+    for steps, score in ((1000, None), (2000, status(0).best)):
+        row = {"env_steps": steps, "steps_per_second": 100, "tasks": {"a": {"success": 0.2, "episodes": 9}}}
+        forecast.add(row, score and replace(score, success=1.0))
+    assert forecast.time_left(2000, 20, debt=0) == (0, "about")

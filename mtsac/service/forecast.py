@@ -4,6 +4,8 @@ import bisect
 import math
 from typing import NamedTuple
 
+from msgspec import UNSET
+
 from mtsac.records.scores import Evaluation
 from mtsac.settings.schema import Config
 from mtsac.store.logs import Row
@@ -32,7 +34,7 @@ class Forecast:
         """Take a row of metrics. Training episodes explore, so a score may show a higher success rate than they do."""
         self._row = row
         rates = [task["success"] for task in row["tasks"].values() if task["episodes"]]
-        if not rates or None in rates or (latest_score and latest_score.normalised is not None):
+        if not rates or None in rates or (latest_score and latest_score.normalised is not UNSET):
             return  # `train.stop_at` is no success rate
         success = max(sum(rates) / len(rates), (latest_score and latest_score.success) or 0)
         self._steps.append(row["env_steps"])
