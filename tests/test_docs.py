@@ -108,6 +108,16 @@ def test_the_own_task_guide_learns_its_tasks(lab, installed):
 
 
 @pytest.mark.slow
+def test_the_stable_baselines3_guide_swings_up(lab, installed):
+    assert printed_number(run_page(lab, "guides/from-stable-baselines3.md", installed), "\nreturn") > -400
+
+
+@pytest.mark.slow
+def test_the_guide_to_findings_shows_its_finding(lab, installed):
+    assert run_page(lab, "guides/not-learning.md", installed).count("Set 'policy.history: 4'") == 2
+
+
+@pytest.mark.slow
 def test_the_policy_guide_acts_alike_in_python_and_onnx(lab, installed):
     output = run_page(lab, "guides/using-a-policy.md", installed)
     in_python = printed_number(output, "return in Python")
