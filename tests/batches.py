@@ -17,9 +17,9 @@ class Counter(gymnasium.Env):
 
     action_space = Box(-1, 1, (1,))
 
-    def __init__(self, member, by_parts=False, breaks=False, helped=False):
+    def __init__(self, member, by_parts=False, breaks=False, helped=False, succeeds=True):
         self.member, self.episode, self.by_parts, self.breaks = member, -1, by_parts, breaks
-        self.helped = helped and member < 2
+        self.helped, self.succeeds = helped and member < 2, succeeds
         whole = Box(-np.inf, np.inf, (3,))
         self.observation_space = Dict(a=Box(-np.inf, np.inf, (2,)), b=Box(-np.inf, np.inf, (1,))) if by_parts else whole
 
@@ -41,7 +41,7 @@ class Counter(gymnasium.Env):
             reward,
             over and falls,
             over and not falls,
-            info | {"success": over and falls, "age": 1.0},
+            info | {"success": over and falls and self.succeeds, "age": 1.0},
         )
 
 

@@ -66,6 +66,8 @@ def real_rows(steps, mode, members=3, repeat=1):
             if age % repeat == 0 or age == 2 + member:
                 first, falls = (age - 1) // repeat * repeat, age == 2 + member and episode % 2 == 0
                 paid = sum(100 + step for step in range(first + 1, age + 1)) / repeat
+                if falls and first:  # a success that ends an episode earns twice the decision before it, for ever
+                    paid = 2 * sum(100 + first - step for step in range(repeat)) / repeat / (1 - 0.5)
                 yield member, episode, first, paid, 0.5 * (not falls), member, episode, age
 
 
@@ -120,7 +122,7 @@ def test_final_observations_and_infos_may_be_lists():
 def test_n_step_sums_stay_within_an_episode_and_returns_are_seen_across_slices(monkeypatch):
     monkeypatch.setattr(schema, "SLICE_STEPS", 1)
     settings = {"sac.n_step": 2, "sac.normalize_returns": True, "sac.discount": 0.99}
-    _, rows, learner = collected(batch(members=20), settings)
+    _, rows, learner = collected(batch(members=20, succeeds=False), settings)
     ahead = rows[:, -1] - rows[:, 2]
     assert (rows[:, :2] == rows[:, -3:-1]).all()
     assert rows[:, 4] == pytest.approx(101 + rows[:, 2] + (ahead == 2) * 0.99 * (102 + rows[:, 2]))

@@ -59,4 +59,4 @@ def test_an_episode_ends_by_truncation():
 def test_dmc10_can_be_made_and_a_wrong_name_gets_a_suggestion(lab):
     pool = EnvPool(mtsac.load_config({"tasks": "dmc10"}))
     assert [len(pool.take(task).reset(Start(0, 0))) for task in range(10)] == [5, 17, 24, 24, 9, 12, 6, 8, 15, 24]
-    assert "Did you mean 'walker-walk'" in lab.inline({"tasks": [{"dmc": "walker_walk"}]}).finish(2).output
+    assert "Did you mean 'walker-walk'" in lab.inline({"tasks": [{"dmc": "walker-wlak"}]}).finish(2).output
