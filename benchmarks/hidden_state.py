@@ -1,6 +1,6 @@
 """Train HalfCheetah and Hopper without their velocities: with a history, without one, and beside the whole task.
 
-Each run has the defaults. Its last version is scored on unseen starts.
+The history spans 0.15 s of the task's time, and all other settings are the defaults. A run's last version is scored on unseen starts.
 """
 
 import argparse
@@ -29,8 +29,8 @@ class PositionsOnly(gymnasium.ObservationWrapper[Any, Any, Any]):
 
 
 _WITHOUT_VELOCITIES = [{"class": "benchmarks.hidden_state:PositionsOnly"}]
-# For each arm of the experiment: its wrappers, and its history.
-_ARMS = {"velocities": ([], 1), "history": (_WITHOUT_VELOCITIES, 4), "neither": (_WITHOUT_VELOCITIES, 1)}
+_ARMS = "velocities", "history", "neither"
+_HISTORY_SECONDS = 0.15
 
 
 def measure(arguments: argparse.Namespace) -> dict[str, Any]:
@@ -42,7 +42,8 @@ def measure(arguments: argparse.Namespace) -> dict[str, Any]:
 
 
 def _one_run(task: str, arm: str, seed: int, arguments: argparse.Namespace) -> dict[str, int]:
-    wrappers, history = _ARMS[arm]
+    wrappers = [] if arm == "velocities" else _WITHOUT_VELOCITIES
+    history = _history_of(task) if arm == "history" else 1
     settings = {"tasks": [{"gym": task, "wrappers": wrappers}], "policy.history": history, "seed": seed}
     config = mtsac.load_config(settings | {"train.max_minutes": arguments.minutes})
     with tempfile.TemporaryDirectory() as scratch:
@@ -52,10 +53,16 @@ def _one_run(task: str, arm: str, seed: int, arguments: argparse.Namespace) -> d
     return figures
 
 
+def _history_of(task: str) -> int:
+    with gymnasium.make(task) as env:
+        step_seconds: float = env.get_wrapper_attr("dt")
+    return 1 + round(_HISTORY_SECONDS / step_seconds)
+
+
 if __name__ == "__main__":
     parser = measuring.parser("hidden_state", __doc__)
     parser.add_argument("--tasks", nargs="+", default=["HalfCheetah-v4", "Hopper-v4"], metavar="ID")
-    parser.add_argument("--arms", nargs="+", choices=list(_ARMS), default=list(_ARMS))
+    parser.add_argument("--arms", nargs="+", choices=_ARMS, default=_ARMS)
     parser.add_argument("--seeds", type=int, nargs="+", default=[1, 2, 3], metavar="SEED")
     parser.add_argument("--minutes", type=float, default=10, help="of each run (default: %(default)s)")
     parser.add_argument("--inline", action="store_true", help="train in one process, on one core")
