@@ -1,6 +1,7 @@
 """Train HalfCheetah and Hopper without their velocities: with a history, without one, and beside the whole task.
 
-The history spans 0.15 s of the task's time, and all other settings are the defaults. A run's last version is scored on unseen starts.
+The history spans 0.15 s of the task's time, and all other settings are the defaults.
+A run's last version is scored on unseen starts.
 """
 
 import argparse
