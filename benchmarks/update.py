@@ -57,7 +57,7 @@ def measure(arguments: argparse.Namespace) -> dict[str, Any]:
     for shape in arguments.shapes:
         measuring.tell(f"measuring {shape}")
         hidden, batch, updates = SHAPES[shape]
-        settings = {"network.hidden": hidden, "network.critic_hidden": hidden, "sac.batch_size": batch}
+        settings = _sizes(shape)
         contenders = {
             "mtsac": compiled_updates(PLAIN, settings, updates),
             "products": _products_only(hidden, batch, updates),
@@ -80,6 +80,18 @@ def measure(arguments: argparse.Namespace) -> dict[str, Any]:
             "over_products": measuring.ratio(times, "mtsac", "products"),
         }
     return {f"vs_{name}": shapes[arguments.shapes[0]][f"vs_{name}"] for name in PEERS} | shapes
+
+
+@measuring.on_core(0)
+def plain_milliseconds(shape: str, rounds: int = 7) -> float:
+    """Time mtsac's plain update of this shape."""
+    contender = compiled_updates(PLAIN, _sizes(shape), SHAPES[shape][2])
+    return measuring.medians(measuring.interleave({shape: contender}, rounds), 1e3)[shape]
+
+
+def _sizes(shape: str) -> dict[str, Any]:
+    hidden, batch, _ = SHAPES[shape]
+    return {"network.hidden": hidden, "network.critic_hidden": hidden, "sac.batch_size": batch}
 
 
 def _measure_methods(names: list[str], rounds: int) -> dict[str, Any]:

@@ -110,9 +110,9 @@ def learner_of(settings=None):
     return learner
 
 
-def train(folder, settings):
+def train(folder, settings, resumed=None):
     """An inline run with one score. Return its last policy, and its learner."""
-    made, run = [], Path(tempfile.mkdtemp(dir=folder))
+    made, run = [], resumed or Path(tempfile.mkdtemp(dir=folder))
     with mock.patch("mtsac.service.start.make_learner", lambda *given: made.append(make_learner(*given)) or made[0]):
         mtsac.run(toy_config({"eval.every_steps": 10**9, "eval.episodes": 1} | settings), run, inline=True)
     return mtsac.load_policy(run / "final.safetensors", trust_imports=True), made[0]

@@ -11,7 +11,7 @@ from mtsac.acting import exploration
 from mtsac.acting.exploration import Explorer, Guide, draw_guide
 from mtsac.acting.policy import Policy
 from mtsac.envs.pool import EnvPool
-from mtsac.records.experience import TaskProgress
+from mtsac.records.experience import StepCount, TaskProgress
 from mtsac.records.scores import Outcome
 from mtsac.records.snapshot import take_snapshot
 from mtsac.service.display import Status
@@ -81,6 +81,42 @@ def deviations(settings, stuck=False, spread=1.0, episodes=300):
 def test_held_noise_keeps_its_size_and_changes_as_rarely_as_asked(hold):
     noise = deviations({"train.noise_hold": hold})
     assert (noise.std(), np.mean(np.diff(noise) != 0)) == pytest.approx((1, 1 / hold), abs=0.03)
+
+
+@pytest.mark.parametrize("varied", [True, False])
+def test_each_episode_of_a_varied_warm_up_has_a_size_and_a_hold_of_its_own(varied):
+    config, slots = toy_config({"train.varied_warmup": varied}), np.arange(200)
+    policy = Policy(fresh_snapshot(config))
+    explorer = Explorer(len(slots), policy.head, np.random.default_rng(0), config.train)
+    explorer.is_random = True
+    explorer.restart(slots, 0 * slots)
+    features = np.zeros((len(slots), policy.spec.feature_size), np.float32)
+    actions = np.hstack([explorer.decide(policy, features, 0, slots, 0 * slots + step) for step in range(500)])
+    sizes, changes = np.abs(actions).mean(1), np.mean(np.diff(actions) != 0, axis=1)
+    assert [sizes.min() < 0.1, sizes.max() > 0.65, changes.min() < 0.03] == [varied] * 3
+    assert changes.max() > 0.9
+
+    explorer.is_random = False  # the warm-up ends in the middle of these episodes
+    assert (explorer.draw_noise(slots, len(slots)) != explorer.draw_noise(slots, len(slots))).all()
+
+
+@pytest.mark.parametrize(
+    ("return_of", "success", "stuck"),
+    [
+        (lambda episode: 0.0, None, True),
+        (lambda episode: -30.0 if episode < 10 else -5.0, None, True),
+        (lambda episode: float(episode), None, False),
+        (lambda episode: episode - 1e4, None, False),
+        (lambda episode: float(episode > 250), None, False),
+        (lambda episode: 0.0, True, False),
+    ],
+    ids=["no reward", "an early gain", "steady gains", "steady gains below 0", "a late gain", "solved"],
+)
+def test_a_task_without_a_flag_is_stuck_while_its_return_is_on_a_plateau(return_of, success, stuck):
+    balance = Balance(1, by_success=False)
+    for episode in range(300):
+        balance.record([StepCount(0, 10)], [Outcome(0, 10, return_of(episode), success)])
+    assert [balance.progress(plateaus_count)[0].stuck for plateaus_count in (True, False)] == [stuck, False]
 
 
 def test_only_a_stuck_task_is_pushed_late_in_its_share_of_episodes_and_the_pushes_are_held():

@@ -248,6 +248,27 @@ class Trap(gymnasium.Env):
         return np.float32([self.place]), reward, False, self.steps == 20, {"success": success}
 
 
+class Sprint(gymnasium.Env):
+    """Effort pays at once, and uses up strength. With a horizon of 10 steps it is best to sprint, and with 50 not."""
+
+    observation_space, action_space = Box(-1, 1, (1,)), Box(-1, 1, (2,))
+
+    def reset(self, seed=None, options=None):
+        super().reset(seed=seed)
+        self.strength, self.steps = 1.0, 0
+        return np.float32([self.strength]), {}
+
+    def step(self, action):
+        effort, technique = ((1 + action) / 2).tolist()
+        reward = self.strength * technique * (1 + 3 * effort)
+        self.strength *= 1 - 0.2 * effort
+        self.steps += 1
+        return np.float32([self.strength]), reward, False, self.steps == 50, {}
+
+
+gymnasium.register("Sprint-v0", Sprint)
+
+
 class Odd(Target):
     def __init__(self, part):
         super().__init__()

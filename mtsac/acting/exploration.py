@@ -1,7 +1,8 @@
 """How training episodes explore. Replay stores the action that was really taken, and scores use none of this.
 
-Beyond sampling from the policy there are three ways:
+Beyond sampling from the policy there are four ways:
 
+- **A varied warm-up.** A walking robot survives only small actions, and a car needs one long push to climb a hill.
 - **Held noise.** Fresh noise at every decision averages out before a body has moved, so a draw is kept for a while.
 - **Guides.** Random actions all but never grasp and lift an object, but another task's policy that lifts objects does.
 - **Pushes.** A policy in a local optimum repeats it. An offset that is held on the action leads somewhere else.
@@ -22,6 +23,8 @@ from mtsac.spaces.features import Floats
 if TYPE_CHECKING:
     from mtsac.acting.policy import Policy
 
+# An episode of a varied warm-up draws a factor on its noise, and a hold in decisions, evenly on a log scale.
+_WARMUP_SIZES, _WARMUP_HOLDS = (0.1, 2.0), (1, 64)
 _PUSH_SIZES = (0.0, 0.5, 1.0, 2.0)  # standard deviations, before the tanh
 _FIRST_PUSH, _PUSH_LASTS = (0.2, 0.8), (0.05, 0.2)  # ranges, in shares of an episode
 
@@ -70,13 +73,22 @@ class Explorer:
         self._noise_hold = settings.noise_hold if settings else 1
         self._slots = np.arange(slots)
         self._noise = head.noise(rng, slots) if self._noise_hold > 1 else np.zeros((slots, head.size), np.float32)
+        self._varies_warmup = bool(settings and settings.varied_warmup)
+        self._warmup_sizes, self._warmup_holds = np.ones((2, slots, 1), np.float32)
         self._guides: dict[int, Guide] = {}  # by slot
         self._pushed_lengths: dict[int, float] = {}  # by slot, if its episode is pushed: how long it is likely to be
         self._pushes, self._next_push = np.zeros_like(self._noise), np.full(slots, math.inf)
 
+    @property
+    def _is_varied(self) -> bool:
+        return self.is_random and self._varies_warmup
+
     def restart(self, slots: NDArray[np.intp], tasks: NDArray[Any]) -> None:
         """Draw the exploration of new episodes of these tasks."""
-        if self._noise_hold > 1:
+        if self._is_varied:
+            for values, bounds in ((self._warmup_sizes, _WARMUP_SIZES), (self._warmup_holds, _WARMUP_HOLDS)):
+                values[slots, 0] = np.exp(self.rng.uniform(*np.log(bounds), len(slots)))
+        if self._noise_hold > 1 or self._is_varied:
             self._noise[slots] = self._head.noise(self.rng, len(slots))
         if not (self._settings and self.progress):
             return
@@ -97,7 +109,7 @@ class Explorer:
         """Return a decision for each of these slots, whose episodes have taken so many `steps`."""
         noise = self.draw_noise(slots, len(features))
         if self.is_random:
-            return np.asarray(self._head.at_random(noise))
+            return np.asarray(self._head.at_random(self._warmup_sizes[slots] * noise))
         if self._guides:
             features, tasks = self.apply_guides(policy, features, tasks, slots, steps)
         outputs = policy.outputs(features, tasks)
@@ -108,8 +120,9 @@ class Explorer:
     def draw_noise(self, slots: Any, count: int) -> Floats:
         """Return the noise of so many slots. Each draw is kept for `train.noise_hold` decisions on average."""
         noise = self._head.noise(self.rng, count)
-        if self._noise_hold > 1:
-            is_renewed = self.rng.random((count, 1)) < 1 / self._noise_hold
+        if self._noise_hold > 1 or self._is_varied:
+            hold = np.maximum(self._warmup_holds[slots], self._noise_hold) if self._is_varied else self._noise_hold
+            is_renewed = self.rng.random((count, 1)) < 1 / hold
             self._noise[slots] = noise = np.where(is_renewed, noise, self._noise[slots])
         return noise
 

@@ -98,6 +98,9 @@ class ReplayLearner(Learner, Protocol):
     def retain(self, are_over: Sequence[bool]) -> None:
         """Record how the policy acts in each task whose phase has ended, so that later updates keep that behaviour."""
 
+    def lengthen_horizons(self, factors: Sequence[float]) -> None:
+        """Make each task's horizon so many times as long as `sac.discount` gives, from the next `schedule` on."""
+
     def take_critics(
         self, state: Mapping[str, np.ndarray], matched: Mapping[int, int], same_rewards: Mapping[int, int]
     ) -> None:

@@ -118,6 +118,9 @@ class OffPolicy:
             for task in tasks:
                 self.replay.retain(task, policy)
 
+    def lengthen_horizons(self, factors: Sequence[float]) -> None:
+        self.replay.horizon_growth[:] = factors
+
     def schedule(self, task_weights: Sequence[float], progress: float) -> None:
         self._pending_schedule = task_weights, progress
         self._has_data = bool(np.dot(self.replay.sizes, task_weights))

@@ -25,13 +25,13 @@ _CRITICS = (
     "sac.critic_learning_rate", "sac.tau", "sac.twin_value", "sac.critic_loss", "sac.critics", "sac.discount",
     "sac.n_step", "sac.reward_scale", "sac.normalize_rewards", "sac.normalize_returns", "sac.objective",
     "sac.objective_kwargs", "network.critic_hidden", "network.critic_family", "network.critic_kwargs",
-    "train.actor_freeze_updates",
+    "train.actor_freeze_updates", "sac.horizon_growth",
 )  # fmt: skip
 _OFF_POLICY = (
     "algorithm_kwargs", "train.spare_updates_per_step", "train.max_debt", "train.noise_hold",
-    "train.actor_freeze_updates",
+    "train.actor_freeze_updates", "train.varied_warmup",
 )  # fmt: skip
-_COLLECTORS = "workers.chunk_episodes", "train.pushed_share", "train.guided_share"
+_COLLECTORS = "workers.chunk_episodes", "train.pushed_share", "train.guided_share", "train.varied_warmup"
 _EPISODE_CONTROL = "train.episode_steps", "eval.max_steps", "eval.stop_at_success", "metaworld.goal_seed"
 _META_WORLD = "reward_version", "goals", "protocol", "cameras", "image_size", "look"
 

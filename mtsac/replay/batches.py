@@ -80,7 +80,7 @@ def sample(stored: State, sampler: Sampler, task: Tensor, weight: Tensor, unifor
         features=inputs_at(stored, task, place, spec),
         action=steps[:, : spec.action_size],
         reward=reward,
-        discount=steps[:, -1].clamp(min=0),
+        discount=steps[:, -1].clamp(min=0) ** stored["discount_power"][task],
         next_features=inputs_at(stored, task, ahead, spec),
         target=torch.zeros_like(reward),
         demonstration=stored["demonstration"][task, place],

@@ -47,6 +47,7 @@ class Replay:
         tasks = len(spec.task_names)
         self.teacher: Teacher | None = None
         self.retained = np.zeros(tasks, bool)  # for each task: whether `retain` has labelled its rows
+        self.horizon_growth = np.ones(tasks)  # for each task: the factor on the horizon that its rows were made with
         self.rewards = RewardScales(tasks, settings)
         self.statistics = FeatureStatistics(tasks, spec.inputs.deviation_floor(), any_units, spec.inputs.weights())
         columns = empty_columns(spec, settings, labelled)
@@ -62,6 +63,7 @@ class Replay:
             "scale": torch.ones(tasks, spec.inputs.number_size),
             "cumulative_shares": torch.ones(tasks),
             "reward_scale": torch.ones(tasks),
+            "discount_power": torch.ones(tasks),
             "retained": torch.ones(tasks),
         }
         self._unannounced: dict[int, list[np.ndarray]] = {}  # by task: changed places that the sampler has not heard of
@@ -119,7 +121,8 @@ class Replay:
             "mean": mean,
             "scale": scale,
             "cumulative_shares": cumulative_weights / (cumulative_weights[-1] or 1.0),
-            "reward_scale": self.rewards.factors(),
+            "reward_scale": self.rewards.factors() / self.horizon_growth,  # so that values keep their size
+            "discount_power": 1 / self.horizon_growth,
             "retained": self.retained,
         }
         for name, array in arrays.items():

@@ -10,6 +10,10 @@ from mtsac.settings.schema import ENDLESS, Config, TrainSettings
 # A task is stuck once it has had this many training episodes, while its recent success rate is below this rate.
 STUCK_EPISODES = 100
 STUCK_SUCCESS = 0.3
+# A task without a success flag is on a plateau if its steps have doubled since its mean return last made a new high.
+# A new high must add this share to all that the task has gained since its first episodes.
+_NEW_HIGH = 0.05
+_FIRST_EPISODES = 10
 # In a batch, tasks whose phase is over get this many rows for each row of the current tasks.
 _EARLIER_TASKS_SHARE = 0.5
 
@@ -124,6 +128,21 @@ class TaskTally:
     cut: int = 0
     episode_steps: float = 0.0  # a running mean
     stuck_since: float | None = None  # on the run's clock
+    first_return: float = 0.0  # the mean over the first episodes
+    high_return: float = 0.0  # `mean_return` at its latest new high
+    high_steps: int = 0  # `steps` at that time
+
+    @property
+    def is_on_a_plateau(self) -> bool:
+        return self.success is None and self.episodes > _FIRST_EPISODES and self.steps > 2 * self.high_steps
+
+    def note_high(self) -> None:
+        """Remember the mean return if it is a new high."""
+        is_starting = self.episodes <= _FIRST_EPISODES
+        if is_starting:
+            self.first_return = self.mean_return
+        if is_starting or self.mean_return - self.high_return > _NEW_HIGH * (self.high_return - self.first_return):
+            self.high_return, self.high_steps = self.mean_return, self.steps
 
 
 class Balance:
@@ -162,10 +181,14 @@ class Balance:
         least_served = min(tally.served for tally in tallies)
         self.tallies = tallies + [TaskTally(served=least_served) for _ in self.tallies[len(tallies) :]]
 
-    def progress(self) -> tuple[TaskProgress, ...]:
-        """Return how each task is doing, which collectors use to explore it."""
+    def progress(self, plateaus_count: bool = False) -> tuple[TaskProgress, ...]:
+        """Return how each task is doing, which collectors use to explore it. A plateau may count as being stuck."""
         return tuple(
-            TaskProgress(tally.success or 0.0, tally.episode_steps or tally.length, tally.stuck_since is not None)
+            TaskProgress(
+                tally.success or 0.0,
+                tally.episode_steps or tally.length,
+                tally.stuck_since is not None or (plateaus_count and tally.is_on_a_plateau),
+            )
             for tally in self.tallies
         )
 
@@ -183,6 +206,7 @@ class Balance:
             tally.cut += outcome.cut
             rate = max(self.RATE, 1 / tally.episodes)
             tally.mean_return += rate * (outcome.total_reward - tally.mean_return)
+            tally.note_high()
             tally.episode_steps += rate * (outcome.steps - tally.episode_steps)
             if outcome.success is not None or tally.success is not None:  # some tasks flag only their successes
                 tally.success = (1 - self.RATE) * (tally.success or 0.0) + self.RATE * bool(outcome.success)

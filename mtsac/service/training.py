@@ -20,6 +20,7 @@ from mtsac.records.goal_rule import GoalRule
 from mtsac.records.snapshot import Snapshot, Tensors, take_snapshot
 from mtsac.records.spec import RESIDUAL_SHARE, PolicySpec
 from mtsac.service.diagnosis import Diagnosis, TaskRecord
+from mtsac.service.horizon import HorizonRecord, Horizons
 from mtsac.service.monitor import Monitor
 from mtsac.service.pacing import STUCK_SUCCESS, Balance, Pacing, TaskPhases, TaskTally
 from mtsac.service.validation import Chunk, Validation
@@ -32,6 +33,8 @@ log = logging.getLogger(__name__)
 
 _REMEMBERED_VERSIONS = 10_000  # the number of recent versions whose update counts are kept, to measure policy lag
 _UPDATES_PER_SCHEDULE = 50  # offline, learning rates and the target entropy move once in so many updates
+# The part of the budget in which a plateau counts as being stuck. Later, it is more likely to be the task's best.
+_PLATEAUS_FROM, _PLATEAUS_UNTIL = 0.05, 0.5
 
 
 class WeightAverage:
@@ -143,6 +146,7 @@ class Training:
         self.phases = TaskPhases(config)
         self.monitor = Monitor(config)
         self._diagnosis = Diagnosis(config, spec)
+        self._horizons = Horizons(config)
         self._relabelling = Relabelling(config.task_names, goal_rules)
         self.spec = spec
         self._versions = versions
@@ -271,7 +275,7 @@ class Training:
             ticket=self._tickets,
             tasks=tasks,
             seed=int(np.random.SeedSequence([self.config.seed, self._tickets]).generate_state(1)[0]),
-            progress=self.balance.progress(),
+            progress=self.balance.progress(plateaus_count=_PLATEAUS_FROM < self.progress < _PLATEAUS_UNTIL),
             most_steps=self.steps_left_in_phase if most_steps is None else most_steps,
             random=self.pacing.warming_up and not (self.config.train.init_from or self.spec.base),
             ahead=ahead,
@@ -311,6 +315,9 @@ class Training:
         self.monitor.record(experience, self.latest.version - experience.version, lag)
         if counted and isinstance(experience, Transitions):
             self._diagnosis.add(experience, self.progress)
+            if experience.trajectories:
+                has_success_flag = [tally.success is not None for tally in self.balance.tallies]
+                self._horizons.add(experience.trajectories, self.progress, has_success_flag)
         self.schedule_learner()
 
     def metrics(self) -> Row:
@@ -346,6 +353,7 @@ class Training:
             "tallies": msgspec.to_builtins(self.balance.tallies),
             "goal_rules": self._relabelling.state(),
             "diagnosis": msgspec.to_builtins(self._diagnosis.records),
+            "horizons": msgspec.to_builtins(self._horizons.records),
             **msgspec.to_builtins(self.external),
         }
 
@@ -371,6 +379,9 @@ class Training:
         self._changed_tasks = changed
         records = msgspec.convert(values.get("diagnosis", []), list[TaskRecord])
         self._diagnosis.restore({task: record for task, record in enumerate(records) if task not in changed})
+        for task, horizon in enumerate(msgspec.convert(values.get("horizons", []), list[HorizonRecord])):
+            if task not in changed:
+                self._horizons.records[task] = horizon
         self.balance.restore(msgspec.convert(values["tallies"], list[TaskTally]))
 
     def _update_share(self) -> float:
@@ -398,5 +409,6 @@ class Training:
             lowest_success = min((rate for rate in rates if rate is not None), default=1.0)
             progress *= max(lowest_success, STUCK_SUCCESS)
         if self.replay_learner:
+            self.replay_learner.lengthen_horizons(self._horizons.growth)
             self.replay_learner.retain(self.phases.are_over(steps))
         self.learner.schedule(self.phases.batch_shares(steps, self.balance.weights()), min(progress, 1.0))

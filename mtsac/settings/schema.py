@@ -407,6 +407,13 @@ class TrainSettings(Section, frozen=True):
         ),
     ] = None
     warmup_steps: Annotated[Count, doc("The number of steps with random actions before the first update.")] = 1000
+    varied_warmup: Annotated[
+        bool,
+        doc(
+            "Each episode of the warm-up draws how large its random actions are, and for how long each is held. "
+            "Otherwise the actions are close to uniform."
+        ),
+    ] = False
     offline_updates: Annotated[
         Count, doc("The number of updates on the demonstrations alone, before the first step is collected.")
     ] = 0
@@ -444,8 +451,8 @@ class TrainSettings(Section, frozen=True):
     pushed_share: Annotated[
         Fraction,
         doc(
-            "In this share of a stuck task's episodes, random offsets are added to the actions for a while. A task is "
-            "stuck if it rarely succeeds after 100 episodes."
+            "In this share of a [stuck](architecture.md#exploration) task's episodes, random offsets are added to the "
+            "actions for a while."
         ),
     ] = 0.0
     noise_hold: Annotated[
@@ -580,6 +587,14 @@ class SacSettings(Section, frozen=True):
             "follows the tasks' time limits, if every task has one."
         ),
     ] = 0.99
+    horizon_growth: Annotated[
+        float,
+        Meta(ge=1, le=100),
+        doc(
+            "A task's horizon, 1 / (1 - discount), grows by this factor if its policy [turns out "
+            "short-sighted](#a-horizon-that-is-too-short). 1 keeps the discount constant."
+        ),
+    ] = 1.0
     n_step: Annotated[
         SmallCount,
         fixed("The n of n-step returns: a target sums the rewards of this many decisions before it bootstraps."),

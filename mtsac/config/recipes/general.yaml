@@ -5,6 +5,7 @@ network:
   critic_hidden: [256, 256]  # wider critics help a lot, but a wider actor does not help
 train:
   final_learning_rate: 0.1
+  varied_warmup: true  # some bodies survive only small actions, and others need a long push in one direction
   pushed_share: 0.35  # random offsets on the actions get a stuck task out of a local optimum
 sac:
   normalize_returns: true  # makes learning independent of the scale of the rewards
@@ -12,6 +13,7 @@ sac:
   temperature_learning_rate: 2e-3
   target_entropy: 0.0  # above the usual -1, since a policy that loses its entropy early keeps its first gait
   entropy_decline: 1.2  # so the target entropy ends at -1.2
+  horizon_growth: 5  # a policy that turns out short-sighted then looks a whole episode ahead
   n_step: 2  # a compromise: running bodies do best with 1, and other tasks start to learn sooner with 3
   tau: 0.02
   success_weight: 20  # rare successful episodes are replayed more often
