@@ -7,8 +7,11 @@ import numpy as np
 import pytest
 
 import mtsac
-from helpers import train
+from helpers import fresh_snapshot, toy_config, train
+from mtsac.records.experience import Trajectories, Trajectory, Transitions
+from mtsac.records.scores import Outcome
 from mtsac.replay.episodes import TrajectoryBuilder
+from mtsac.service.diagnosis import Diagnosis
 from mtsac.service.hidden_state import Stretch, earlier_steps_help
 from mtsac.store.checkpoint import read_checkpoint
 
@@ -41,6 +44,31 @@ def test_a_flaw_is_named_once_and_inspect_repeats_it(lab, flaw, words):
     assert words in shown
     (listed,) = json.loads(lab.call("mtsac", "inspect", lab.run, "--json").finish().output)["findings"]
     assert words in listed
+
+
+def findings_after(settings, returns, progress):
+    """Show a run's diagnosis episodes of two steps, whose first reward is always 0."""
+    config, rows = toy_config(settings), np.arange(9, dtype=np.float32).reshape(3, 3) / 10
+    spec = fresh_snapshot(config).spec
+    diagnosis = Diagnosis(config, spec)
+    for index, total in enumerate(returns):
+        steps = Trajectory(0, rows[:, : spec.feature_size], rows[1:, :1], np.float32([0, total]), False)
+        outcomes, trajectories = (Outcome(0, 2, total, None),), Trajectories.join([steps])
+        chunk = Transitions(version=0, ticket=0, step_counts=(), outcomes=outcomes, trajectories=trajectories)
+        diagnosis.add(chunk, progress if index == len(returns) - 1 else 0.0)
+    return list(diagnosis.records[0].findings)
+
+
+@pytest.mark.parametrize(
+    ("guided_share", "progress", "found"), [(0, 0.3, ["reward"]), (1, 0.3, []), (1, 0.8, ["reward"])]
+)
+def test_a_task_that_gets_help_has_time_to_find_its_first_reward(guided_share, progress, found):
+    assert findings_after({"train.guided_share": guided_share}, [0.0] * 20, progress) == found
+
+
+@pytest.mark.parametrize(("spoilt", "found"), [(7, []), (10, ["worse"])])
+def test_a_policy_is_not_called_worse_because_some_of_its_episodes_were_pushed(spoilt, found):
+    assert findings_after({}, [9.0] * (20 - spoilt) + [1.0] * spoilt, 0.3) == found
 
 
 def test_actions_on_their_bounds_are_named_once_they_gain_nothing_more(lab):

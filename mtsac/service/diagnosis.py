@@ -21,6 +21,7 @@ from mtsac.settings.schema import Config
 log = logging.getLogger(__name__)
 
 _FIRST_CHECK, _BETWEEN_CHECKS = 0.25, 0.125  # shares of the budget
+_HELP_HAS_FAILED = 0.75  # by this share of the budget, a base or a guide would have found a reward
 _EPISODES = 10  # a task's first episodes, and as many of its latest, are compared
 _STANDARD_ERRORS = 3.0  # a mean return has changed if it has moved by so many
 _RECENT_DECISIONS = 4000
@@ -70,7 +71,7 @@ class _Watch:
         self._latest.append(outcome)
         self._episodes += 1
 
-    def find_faults(self) -> Iterator[tuple[str, str]]:
+    def find_faults(self, progress: float) -> Iterator[tuple[str, str]]:
         """Yield the cause and the text of each fault that the task shows now."""
         if self._episodes < 2 * _EPISODES:
             return
@@ -87,11 +88,13 @@ class _Watch:
                 "see the whole state. Set 'policy.history: 4', or add the velocities to the observation."
             )  # fmt: skip
         if (gain := self._gain_in_standard_errors()) < _STANDARD_ERRORS:
-            yield from self._causes_of_no_gain(gain)
+            yield from self._causes_of_no_gain(gain, progress)
 
-    def _causes_of_no_gain(self, gain: float) -> Iterator[tuple[str, str]]:
-        has_other_signal = self._config.sac.hindsight or self._config.sac.imitation
-        if not (self.record.is_told_apart or has_other_signal):
+    def _causes_of_no_gain(self, gain: float, progress: float) -> Iterator[tuple[str, str]]:
+        config = self._config
+        has_other_signal = config.sac.hindsight or config.sac.imitation
+        has_help = config.policy.base or (config.train.guided_share and len(config.tasks) > 1)
+        if not (self.record.is_told_apart or has_other_signal or (has_help and progress < _HELP_HAS_FAILED)):
             yield "reward", (
                 f"no reward has ever varied: every step has paid {self.record.only_reward:g}. Check the reward. If it "
                 "is meant to be sparse, give the run a few demonstrations, or reward getting closer too."
@@ -106,8 +109,9 @@ class _Watch:
                 "nearly all actions sit on their bounds. Check that the bounds, and their units, allow what the task "
                 "needs. If they are much wider than it needs, narrow them with 'action_range' in the task's entry."
             )  # fmt: skip
-        if gain < -_STANDARD_ERRORS:
-            first, latest = np.mean(self.record.first_returns), np.mean([end.total_reward for end in self._latest])
+        first, returns = np.mean(self.record.first_returns), [end.total_reward for end in self._latest]
+        if gain < -_STANDARD_ERRORS and max(returns) < first:  # pushes lower only some of the returns
+            latest = np.mean(returns)
             yield "worse", (
                 f"the policy is worse than it began: its training episodes return {latest:.4g}, and the first ones "
                 f"returned {first:.4g}. Check that the reward pays for what you want, and that ending an episode early "
@@ -173,7 +177,7 @@ class Diagnosis:
                 self._watches[outcome.task].add_episode(outcome)
         if progress >= self._next_check:
             self._next_check = progress + _BETWEEN_CHECKS
-            self._check()
+            self._check(progress)
 
     def _add_steps(self, joined: Trajectories) -> None:
         start = 0
@@ -183,9 +187,9 @@ class Diagnosis:
             self._watches[task].add_steps(stretch, joined.pixels[rows], joined.rewards[steps], joined.terminated[index])
             start += length
 
-    def _check(self) -> None:
+    def _check(self, progress: float) -> None:
         for name, watch in zip(self._names, self._watches, strict=True):
-            for cause, text in watch.find_faults():
+            for cause, text in watch.find_faults(progress):
                 if cause not in watch.record.findings:
                     watch.record.findings[cause] = text
                     log.warning(f"task '{name}': {text}")
