@@ -1,4 +1,4 @@
-# OGBench's five tasks with one cube, in one policy. Needs `pip install ogbench`, and the demonstrations:
+# OGBench's five tasks with one cube, in one policy. Needs the extra `tasks`, and the demonstrations:
 #   python examples/cubes.py single --episodes 20
 tasks:
   - {name: single-1, gym: "ogbench:cube-single-singletask-task1-v0"}

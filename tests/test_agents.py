@@ -16,7 +16,7 @@ QUICK |= {"train.total_steps": 400, "sac.discount": 0.0, "sac.initial_temperatur
 
 def test_td3_learns_and_its_checkpoint_earns_its_score(lab):
     settings = {key: value for key, value in QUICK.items() if "temperature" not in key}
-    lab.inline(settings | {"algorithm": "td3", "sac.actor_learning_rate": 2e-3}).finish()
+    lab.inline(settings | {"algorithm": "td3", "sac.actor_learning_rate": 2e-3, "train.total_steps": 800}).finish()
     policy = mtsac.load_policy(lab.final)
     assert [policy.episode(task)(np.ones(2))[0] for task in policy.tasks] == pytest.approx([-0.5, 0.5], abs=0.2)
     assert_earns_its_score(lab.best)
@@ -57,9 +57,12 @@ def test_the_optimisers_take_the_same_steps_as_torchs(ours, theirs, kwargs):
     torch.testing.assert_close(params, weights.detach())
 
 
-def test_weight_decay_reaches_the_networks_and_neither_their_buffers_nor_the_temperatures():
-    settings = {"network.family": "own_parts:Normed", "sac.optimizer": "adamw", "sac.actor_every": 1}
-    learners = [learner_of(settings | {"sac.optimizer_kwargs": {"weight_decay": decay}}) for decay in (0, 1000)]
+@pytest.mark.parametrize(
+    ("optimizer", "key"), [("adamw", "sac.optimizer_kwargs.weight_decay"), ("adam", "sac.weight_decay")]
+)
+def test_weight_decay_reaches_the_networks_and_neither_their_buffers_nor_the_temperatures(optimizer, key):
+    settings = {"network.family": "own_parts:Normed", "sac.optimizer": optimizer, "sac.actor_every": 1}
+    learners = [learner_of(settings | {"sac.critic_learning_rate": 0.1, key: decay}) for decay in (0, 1)]
     plain, decayed = (one_round(learner)[0] for learner in learners)
     assert torch.equal(plain["temperature.weights"], decayed["temperature.weights"])
     before, after = (learners[0].assembly.critic.named(state["critics.weights"]) for state in (plain, decayed))

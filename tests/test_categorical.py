@@ -48,7 +48,9 @@ def test_values_are_learned_and_reported(tmp_path):
         ({}, {}, "categorical"),
         ({}, {"train.max_minutes": 10}, "categorical"),
         ({}, {"sac.objective": "sac"}, "sac"),
-        ({"joints": 6}, {}, "sac"),
+        ({"max_episode_steps": 200}, {}, "categorical"),
+        ({"joints": 6}, {}, "categorical"),
+        ({"joints": 6, "max_episode_steps": 200}, {}, "sac"),
         ({}, {"algorithm": "td3"}, "sac"),
         ({}, {"algorithm": "mtsac:SAC"}, "categorical"),
         # With these time limits, values could lie beyond the atoms.
@@ -56,7 +58,7 @@ def test_values_are_learned_and_reported(tmp_path):
         ({"max_episode_steps": 20}, {}, "sac"),
     ],
 )
-def test_categorical_critics_are_the_default_for_many_joints_where_values_are_bounded(task, settings, objective):
+def test_categorical_critics_are_the_default_for_a_body_where_values_are_bounded(task, settings, objective):
     tasks = [toy("body", "Wide", **{"joints": 8, "max_episode_steps": 1000} | task)]
     assert settle(mtsac.load_config({"tasks": tasks} | settings))[0].sac.objective == objective
 

@@ -83,6 +83,13 @@ def test_held_noise_keeps_its_size_and_changes_as_rarely_as_asked(hold):
     assert (noise.std(), np.mean(np.diff(noise) != 0)) == pytest.approx((1, 1 / hold), abs=0.03)
 
 
+def test_a_few_draws_are_held_up_to_the_longest_hold():
+    noise = deviations({"train.noise_hold": 2, "train.longest_noise_hold": 32})
+    holds = np.diff(np.flatnonzero(np.diff(noise.ravel())))
+    assert [np.mean(holds >= length) for length in (2, 8, 16)] == pytest.approx([1 / 2, 1 / 8, 1 / 16], rel=0.3)
+    assert holds.max() < 45
+
+
 @pytest.mark.parametrize("varied", [True, False])
 def test_each_episode_of_a_varied_warm_up_has_a_size_and_a_hold_of_its_own(varied):
     config, slots = toy_config({"train.varied_warmup": varied}), np.arange(200)

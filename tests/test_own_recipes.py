@@ -40,14 +40,14 @@ def config_command(lab, monkeypatch):
 
 def test_an_own_recipe_overrides_the_shipped_one_and_the_config_overrides_both(recipe):
     sac = settle(mtsac.load_config(TASKS | {"recipe": recipe, "sac.tau": 0.4})).config.sac
-    assert (sac.tau, sac.discount, sac.n_step) == (0.4, 0.8, 2)
+    assert (sac.tau, sac.discount, sac.n_step) == (0.4, 0.8, 3)
     assert mtsac.load_config({"tasks": "MT10", "recipe": recipe}).policy.action_repeat == 4
 
 
 def test_an_own_recipe_may_name_its_base_and_computed_defaults_follow_its_values(recipe):
     recipe.write_text("recipe: dmc\npolicy.action_repeat: 4")
     config = settle(mtsac.load_config(TASKS | {"recipe": recipe, "train.total_steps": 10**7})).config
-    assert (config.sac.n_step, config.sac.discount, config.train.updates_per_step) == (3, 0.98, 0.025)
+    assert (config.sac.n_step, config.sac.discount, config.train.updates_per_step) == (5, 0.98, 0.025)
 
 
 def test_an_override_inside_a_recipes_mapping_keeps_the_other_entries(recipe):

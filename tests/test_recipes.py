@@ -39,6 +39,36 @@ def test_the_general_recipe_follows_the_budget_also_when_that_comes_later(budget
     assert mtsac.load_config(mtsac.load_config(ANY), budget) == config
 
 
+@pytest.mark.parametrize(
+    ("settings", "expected"),
+    [
+        ({}, (0.1, 3)),
+        ({"sac.objective": "sac"}, (0.1, 3)),
+        ({"recipe": "dmc"}, (0.1, 5)),
+        ({"algorithm": "td3"}, (0, 2)),
+    ],
+)
+def test_a_body_learns_faster_unless_its_algorithm_has_other_losses(settings, expected):
+    sac = settle(mtsac.load_config({"tasks": [BODY]} | settings)).config.sac
+    assert (sac.weight_decay, sac.n_step) == expected
+
+
+@pytest.mark.parametrize(
+    ("task", "steps", "expected"),
+    [
+        ("MountainCar-v0", 1000, (30, 1000)),
+        ("MountainCar-v0", 20_000, (30, 4000)),
+        ("MountainCar-v0", 10**6, (30, 10_000)),
+        ("MountainCar-v0", 0, (12, 50_000)),
+        ("Pendulum-v1", 10**6, (1, 1000)),
+    ],
+)
+def test_demonstrations_weigh_more_under_sparse_rewards(task, steps, expected):
+    asked = mtsac.load_config({"tasks": [{"gym": task}], "demonstrations": ["demos"], "train.total_steps": steps})
+    config = settle_tried(asked, try_tasks(asked)).config
+    assert (config.sac.imitation, config.train.offline_updates) == expected
+
+
 # These settings say what is trained, from which experts, for how long and where. Defaults may depend on them.
 SITUATION = (
     "tasks", "recipe", "demonstrations", "seed", "algorithm", "metaworld.", "train.teacher", "train.total_steps",

@@ -71,8 +71,11 @@ class Explorer:
         self.is_random = False  # in the warm-up, which ignores the policy
         self._head, self._settings, self._backgrounds = head, settings, backgrounds
         self._noise_hold = settings.noise_hold if settings else 1
+        self._longest_hold = settings.longest_noise_hold if settings else 1
+        self._holds_noise = max(self._noise_hold, self._longest_hold) > 1
         self._slots = np.arange(slots)
-        self._noise = head.noise(rng, slots) if self._noise_hold > 1 else np.zeros((slots, head.size), np.float32)
+        self._noise = head.noise(rng, slots) if self._holds_noise else np.zeros((slots, head.size), np.float32)
+        self._noise_ages = np.zeros((slots, 1))  # how many decisions each slot's draw has served
         self._varies_warmup = bool(settings and settings.varied_warmup)
         self._warmup_sizes, self._warmup_holds = np.ones((2, slots, 1), np.float32)
         self._guides: dict[int, Guide] = {}  # by slot
@@ -88,8 +91,8 @@ class Explorer:
         if self._is_varied:
             for values, bounds in ((self._warmup_sizes, _WARMUP_SIZES), (self._warmup_holds, _WARMUP_HOLDS)):
                 values[slots, 0] = np.exp(self.rng.uniform(*np.log(bounds), len(slots)))
-        if self._noise_hold > 1 or self._is_varied:
-            self._noise[slots] = self._head.noise(self.rng, len(slots))
+        if self._holds_noise or self._is_varied:
+            self._noise[slots], self._noise_ages[slots] = self._head.noise(self.rng, len(slots)), 0
         if not (self._settings and self.progress):
             return
         self._pushes[slots], self._next_push[slots] = 0, math.inf
@@ -118,11 +121,15 @@ class Explorer:
         return np.asarray(self._head.explore(outputs, noise))
 
     def draw_noise(self, slots: Any, count: int) -> Floats:
-        """Return the noise of so many slots. Each draw is kept for `train.noise_hold` decisions on average."""
+        """Return the noise of so many slots. At each decision, a slot's draw is replaced with a chance of 1 / hold."""
         noise = self._head.noise(self.rng, count)
-        if self._noise_hold > 1 or self._is_varied:
-            hold = np.maximum(self._warmup_holds[slots], self._noise_hold) if self._is_varied else self._noise_hold
+        if self._holds_noise or self._is_varied:
+            ages = self._noise_ages[slots] + 1
+            hold = np.where(ages <= self._longest_hold, np.maximum(ages, self._noise_hold), self._noise_hold)
+            if self._is_varied:
+                hold = np.maximum(hold, self._warmup_holds[slots])
             is_renewed = self.rng.random((count, 1)) < 1 / hold
+            self._noise_ages[slots] = np.where(is_renewed, 1, ages)
             self._noise[slots] = noise = np.where(is_renewed, noise, self._noise[slots])
         return noise
 

@@ -153,15 +153,17 @@ class Round(Nets):
         self.encoder_passes[:] = [kept._replace(embeddings=kept.embeddings.detach()) for kept in self.encoder_passes]
 
     def _apply_gradient(self, name: str, weights: Tensor, gradient: Tensor) -> None:
-        """Clip the gradient and run the optimiser. Store the new weights and the optimiser's new state."""
-        network = self.network_set.networks[name]
-        max_norm = self.network_set.settings.max_grad_norm
+        """Clip the gradient, decay the weights and run the optimiser. Store the new weights and its new state."""
+        network, rate = self.network_set.networks[name], self.inputs[f"{name}.rate"]
+        max_norm, decay = self.network_set.settings.max_grad_norm, self.network_set.settings.weight_decay
         if max_norm and not network.plan.plain:
             norm = gradient.square().sum(-1, keepdim=True).sqrt()
             gradient = gradient * (max_norm / (norm + 1e-6)).clamp(max=1.0)
+        decays = decay and not network.plan.plain
+        decayed = weights * torch.where(gradient == 0, 1.0, 1 - rate * decay) if decays else weights
         prefix = f"{name}.optimizer."
         old_state = {key.removeprefix(prefix): tensor for key, tensor in self.state.items() if key.startswith(prefix)}
-        new_weights, new_state = network.optimizer.step(weights, gradient, old_state, self.inputs[f"{name}.rate"])
+        new_weights, new_state = network.optimizer.step(decayed, gradient, old_state, rate)
         new_weights = checked_shape(
             new_weights, weights.shape, "an optimiser's step", "new weights, and then its state"
         )

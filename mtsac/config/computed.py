@@ -38,6 +38,9 @@ _STEPS_PER_SCORED_STEP = 3  # in a run that stops at a score
 _HORIZONS_PER_EPISODE = 5
 _DISCOUNT_RANGE = 0.95, 0.995
 _MANY_JOINTS = 7  # action dimensions
+_LONG_EPISODE = 500  # decisions
+_OFFLINE_UPDATES = 1000, 10_000  # the fewest and the most
+_STEPS_PER_OFFLINE_UPDATE = 5
 
 # Observations and rewards whose largest magnitude is in these ranges need no rescaling.
 _ORDINARY_OBSERVATIONS = 0.001, 100.0
@@ -114,6 +117,12 @@ def external_schedule(recipe: Mapping[str, Any]) -> dict[str, Any]:
     return values
 
 
+def offline_updates(recipe: Mapping[str, Any], is_sparse: bool) -> dict[str, Any]:
+    """Choose how long a run learns from its demonstrations alone. Under sparse rewards, that follows the budget."""
+    wanted = _total_steps(recipe, _GENERAL_STEPS) // _STEPS_PER_OFFLINE_UPDATE if is_sparse else 0
+    return {"train.offline_updates": _clip(wanted, *_OFFLINE_UPDATES)}
+
+
 def for_metaworld_cameras(recipe: Mapping[str, Any]) -> dict[str, Any]:
     """Give the policy the cameras' images at their full size and the key `hand`, but not the state."""
     if not (cameras := recipe.get("metaworld.cameras")):
@@ -161,16 +170,19 @@ def for_units(tasks: Sequence[Task], traits: Mapping[str, TaskTraits], off_polic
 def suits_categorical_critics(recipe: Mapping[str, Any], traits: Mapping[str, TaskTraits]) -> bool:
     """Return whether the run should get categorical critics.
 
-    They help a body with many joints that learns from rewards alone. They cover only a fixed range of values, so
-    normalised returns must keep the values inside that range.
+    They help a body with many joints or long episodes that learns from rewards alone. They cover only a fixed range of
+    values, so normalised returns must keep the values inside that range.
     """
     joints = max((_count_continuous(task.actions) for task in traits.values()), default=0)
+    decisions = max(_time_limits(traits), default=0) / recipe.get("policy.action_repeat", 1)
+    is_body = joints >= _MANY_JOINTS or (joints > 0 and decisions >= _LONG_EPISODE)
     imitates_or_relabels = recipe.get("sac.imitation") or recipe.get("sac.hindsight")
     has_own_loss = recipe.get("sac.critic_loss", "mse") != "mse"
+    has_own_loss |= recipe.get("sac.objective", "categorical") != "categorical"
     is_rescaled = recipe.get("sac.normalize_rewards") or recipe.get("sac.reward_scale", 1) != 1
     # In a batched simulator, the largest return so far grows too slowly to bound the values.
     is_batched = any(task.vector for task in recipe["tasks"])
-    if joints < _MANY_JOINTS or imitates_or_relabels or has_own_loss or is_rescaled or is_batched:
+    if not is_body or imitates_or_relabels or has_own_loss or is_rescaled or is_batched:
         return False
     return bool(recipe.get("sac.normalize_returns")) and episodes_outlast_horizon(recipe, traits)
 

@@ -47,11 +47,12 @@ def layers_for(given: dict[str, Any], traits: Mapping[str, TaskTraits]) -> list[
     algorithm = algorithm_of(situation)
     off_policy = is_off_policy(algorithm)
 
+    expert_additions = list(_additions_for_experts(recipe_name, situation, traits)) if off_policy else []
     written_layers = [
         *read_shipped(recipe_name),
         *map(read_addition, _additions_for_tasks(recipe_name, situation, traits)),
         _declared_by_suite(stated),
-        *map(read_addition, _additions_for_experts(situation, traits) if off_policy else ()),
+        *map(read_addition, expert_additions),
         _declared_by_algorithm(algorithm),
         phases,
         Layer("the sizes of the tasks' observations and rewards", computed.for_units(tasks, traits, off_policy)),
@@ -59,8 +60,15 @@ def layers_for(given: dict[str, Any], traits: Mapping[str, TaskTraits]) -> list[
     ]
     recipe = _merged(written_layers) | situation
     computed_layers = list(_computed_layers(recipe_name, recipe, traits))
-    if computed.suits_categorical_critics(_merged(computed_layers) | recipe, traits):
-        computed_layers.append(read_addition("many_joints"))
+    if "demonstrations" in expert_additions:
+        is_sparse = "demonstrations_with_sparse_rewards" in expert_additions
+        computed_layers.append(Layer("the demonstrations and the budget", computed.offline_updates(recipe, is_sparse)))
+    if _builds_on_general(recipe_name) and computed.suits_categorical_critics(
+        _merged(computed_layers) | recipe, traits
+    ):
+        written_layers.insert(
+            1, read_addition("bodies")
+        )  # it changes only the general recipe, which is the first layer
     # The user's action repeat converts the discount only after the critics are chosen, so it cannot change that choice.
     if "policy.action_repeat" in given and _builds_on_general(recipe_name):
         computed_layers.append(_discount_layer(traits, given["policy.action_repeat"]))
@@ -130,7 +138,9 @@ def _additions_for_tasks(
             yield "metaworld_cameras"
 
 
-def _additions_for_experts(situation: Mapping[str, Any], traits: Mapping[str, TaskTraits]) -> Iterator[str]:
+def _additions_for_experts(
+    recipe_name: str, situation: Mapping[str, Any], traits: Mapping[str, TaskTraits]
+) -> Iterator[str]:
     """Name the files in `recipes/additions/` that apply because the run has demonstrations, a teacher or a base."""
     if situation.get("demonstrations"):
         yield "demonstrations"
@@ -138,6 +148,8 @@ def _additions_for_experts(situation: Mapping[str, Any], traits: Mapping[str, Ta
             yield "demonstrations_with_goals"
         if situation.get("train.total_steps") == 0:
             yield "offline"
+        elif _builds_on_general(recipe_name) and _all_are_sparse_simulations(situation["tasks"], traits):
+            yield "demonstrations_with_sparse_rewards"
     elif situation.get("train.teacher"):
         yield "teacher"
     if situation.get("policy.base"):
@@ -204,6 +216,12 @@ def _shared_suite(tasks: Sequence[Task]) -> str:
 
 def _all_have_goals(traits: Mapping[str, TaskTraits]) -> bool:
     return bool(traits) and all(task.has_goals for task in traits.values())
+
+
+def _all_are_sparse_simulations(tasks: Sequence[Task], traits: Mapping[str, TaskTraits]) -> bool:
+    """Return whether every task is simulated, has no goals, and pays the same for each step while nothing happens."""
+    is_sparse = (task.idle_reward is not None and not task.has_goals for task in traits.values())
+    return bool(traits) and all(is_sparse) and not any(task.is_external for task in tasks)
 
 
 def _with_types(values: Mapping[str, Any]) -> dict[str, Any]:

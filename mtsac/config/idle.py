@@ -29,7 +29,7 @@ _CRITICS = (
 )  # fmt: skip
 _OFF_POLICY = (
     "algorithm_kwargs", "train.spare_updates_per_step", "train.max_debt", "train.noise_hold",
-    "train.actor_freeze_updates", "train.varied_warmup",
+    "train.longest_noise_hold", "train.actor_freeze_updates", "train.varied_warmup",
 )  # fmt: skip
 _COLLECTORS = "workers.chunk_episodes", "train.pushed_share", "train.guided_share", "train.varied_warmup"
 _EPISODE_CONTROL = "train.episode_steps", "eval.max_steps", "eval.stop_at_success", "metaworld.goal_seed"

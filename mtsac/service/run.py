@@ -21,6 +21,7 @@ from typing import Any
 
 from msgspec.structs import replace
 
+from mtsac.config.defaults import stated_settings
 from mtsac.config.loading import resolved_yaml
 from mtsac.config.resuming import resumed
 from mtsac.datasets.inputs import InputHashes
@@ -359,6 +360,7 @@ def _log_kept_settings(asked: Config, config: Config) -> None:
     """Name the settings that the user left out, and whose stored values differ from today's defaults."""
     defaults = keys.flatten(privacy.shareable(asked))
     stored = keys.flatten(privacy.shareable(config))
-    left_out = asked.defaults.keys() - FOLLOW_THE_TASKS
+    provisional = FOLLOW_THE_TASKS - stated_settings(asked).keys()
+    left_out = asked.defaults.keys() - provisional
     if kept := [f"{key}={stored[key]}" for key in left_out if stored[key] != defaults[key]]:
         log.info(f"keeping the run's own {', '.join(sorted(kept))}")

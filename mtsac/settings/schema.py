@@ -463,6 +463,14 @@ class TrainSettings(Section, frozen=True):
             "every decision."
         ),
     ] = 1.0
+    longest_noise_hold: Annotated[
+        int,
+        Meta(ge=1, le=1000),
+        doc(
+            "A draw of noise that has been kept for `train.noise_hold` decisions grows ever less likely to be "
+            "replaced, up to this many decisions. Most holds are then short, and a few are long."
+        ),
+    ] = 1
     final_learning_rate: Annotated[
         Fraction,
         doc(
@@ -632,6 +640,13 @@ class SacSettings(Section, frozen=True):
     max_grad_norm: Annotated[
         Positive | None, doc("Each network's gradient is clipped to this norm. null clips nothing.")
     ] = None
+    weight_decay: Annotated[
+        Fraction,
+        doc(
+            "Before each step of any optimiser, the weights shrink by this share of the learning rate, as in AdamW. A "
+            "weight without a gradient, such as one of an absent task's head, stays."
+        ),
+    ] = 0.0
     reward_scale: Annotated[Positive, fixed("Every reward is multiplied by this number.")] = 1.0
     normalize_rewards: Annotated[
         bool,
@@ -897,6 +912,8 @@ class LogSettings(Section, frozen=True):
 FOLLOW_THE_TASKS = frozenset((
     "policy.normalize", "train.episode_steps", "train.noise_hold", "sac.discount", "sac.n_step", "sac.target_entropy",
     "sac.twin_value", "sac.objective", "sac.hindsight", "sac.imitation", "a3c.reward_scale", "eval.max_steps",
+    "sac.actor_learning_rate", "sac.critic_learning_rate", "sac.weight_decay", "sac.tau", "sac.entropy_decline",
+    "train.final_learning_rate", "train.offline_updates",
 ))  # fmt: skip
 
 

@@ -1,7 +1,6 @@
 # Added for off-policy algorithms when the run has demonstrations.
 train:
   warmup_steps: 0  # the replay buffer starts with the demonstrations, so no random steps are needed
-  offline_updates: 1000
 sac:
   success_weight: 1000  # keeps a few successful episodes a large share of each batch
   imitation: 1  # the weight of behaviour cloning on the demonstrations
