@@ -62,11 +62,12 @@ def test_the_optimisers_take_the_same_steps_as_torchs(ours, theirs, kwargs):
 )
 def test_weight_decay_reaches_the_networks_and_neither_their_buffers_nor_the_temperatures(optimizer, key):
     settings = {"network.family": "own_parts:Normed", "sac.optimizer": optimizer, "sac.actor_every": 1}
-    learners = [learner_of(settings | {"sac.critic_learning_rate": 0.1, key: decay}) for decay in (0, 1)]
+    learners = [learner_of(settings | {key: decay}) for decay in (0, 1)]
     plain, decayed = (one_round(learner)[0] for learner in learners)
     assert torch.equal(plain["temperature.weights"], decayed["temperature.weights"])
     before, after = (learners[0].assembly.critic.named(state["critics.weights"]) for state in (plain, decayed))
-    torch.testing.assert_close(after["layers.0.weight"], 0.9 * before["layers.0.weight"], atol=1e-4, rtol=0)
+    shrunk = 1 - after["layers.0.weight"] / before["layers.0.weight"]
+    assert shrunk.median() == pytest.approx(1e-4, rel=0.02)  # the learning rate of this round
     assert torch.equal(after["norm.running_var"], before["norm.running_var"])
 
 

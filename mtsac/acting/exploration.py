@@ -89,8 +89,8 @@ class Explorer:
     def restart(self, slots: NDArray[np.intp], tasks: NDArray[Any]) -> None:
         """Draw the exploration of new episodes of these tasks."""
         if self._is_varied:
-            for values, bounds in ((self._warmup_sizes, _WARMUP_SIZES), (self._warmup_holds, _WARMUP_HOLDS)):
-                values[slots, 0] = np.exp(self.rng.uniform(*np.log(bounds), len(slots)))
+            for values, (low, high) in ((self._warmup_sizes, _WARMUP_SIZES), (self._warmup_holds, _WARMUP_HOLDS)):
+                values[slots, 0] = np.exp(self.rng.uniform(math.log(low), math.log(high), len(slots)))
         if self._holds_noise or self._is_varied:
             self._noise[slots], self._noise_ages[slots] = self._head.noise(self.rng, len(slots)), 0
         if not (self._settings and self.progress):
