@@ -58,7 +58,7 @@ def test_values_are_learned_and_reported(tmp_path):
         ({"max_episode_steps": 20}, {}, "sac"),
     ],
 )
-def test_categorical_critics_are_the_default_for_a_body_where_values_are_bounded(task, settings, objective):
+def test_categorical_critics_are_the_default_for_a_large_task_where_values_are_bounded(task, settings, objective):
     tasks = [toy("body", "Wide", **{"joints": 8, "max_episode_steps": 1000} | task)]
     assert settle(mtsac.load_config({"tasks": tasks} | settings))[0].sac.objective == objective
 

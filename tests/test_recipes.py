@@ -48,7 +48,7 @@ def test_the_general_recipe_follows_the_budget_also_when_that_comes_later(budget
         ({"algorithm": "td3"}, (0, 2)),
     ],
 )
-def test_a_body_learns_faster_unless_its_algorithm_has_other_losses(settings, expected):
+def test_a_large_task_learns_faster_unless_its_algorithm_has_other_losses(settings, expected):
     sac = settle(mtsac.load_config({"tasks": [BODY]} | settings)).config.sac
     assert (sac.weight_decay, sac.n_step) == expected
 

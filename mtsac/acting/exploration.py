@@ -2,7 +2,7 @@
 
 Beyond sampling from the policy there are four ways:
 
-- **A varied warm-up.** A walking robot survives only small actions, and a car needs one long push to climb a hill.
+- **A varied warm-up.** A walking robot survives only small actions, and a car must keep accelerating to climb a hill.
 - **Held noise.** Fresh noise at every decision averages out before a body has moved, so a draw is kept for a while.
 - **Guides.** Random actions all but never grasp and lift an object, but another task's policy that lifts objects does.
 - **Pushes.** A policy in a local optimum repeats it. An offset that is held on the action leads somewhere else.

@@ -170,19 +170,19 @@ def for_units(tasks: Sequence[Task], traits: Mapping[str, TaskTraits], off_polic
 def suits_categorical_critics(recipe: Mapping[str, Any], traits: Mapping[str, TaskTraits]) -> bool:
     """Return whether the run should get categorical critics.
 
-    They help a body with many joints or long episodes that learns from rewards alone. They cover only a fixed range of
-    values, so normalised returns must keep the values inside that range.
+    They help a large task, with many joints or long episodes, that learns from rewards alone. They cover only a fixed
+    range of values, so normalised returns must keep the values inside that range.
     """
     joints = max((_count_continuous(task.actions) for task in traits.values()), default=0)
     decisions = max(_time_limits(traits), default=0) / recipe.get("policy.action_repeat", 1)
-    is_body = joints >= _MANY_JOINTS or (joints > 0 and decisions >= _LONG_EPISODE)
+    is_large = joints >= _MANY_JOINTS or (joints > 0 and decisions >= _LONG_EPISODE)
     imitates_or_relabels = recipe.get("sac.imitation") or recipe.get("sac.hindsight")
     has_own_loss = recipe.get("sac.critic_loss", "mse") != "mse"
     has_own_loss |= recipe.get("sac.objective", "categorical") != "categorical"
     is_rescaled = recipe.get("sac.normalize_rewards") or recipe.get("sac.reward_scale", 1) != 1
     # In a batched simulator, the largest return so far grows too slowly to bound the values.
     is_batched = any(task.vector for task in recipe["tasks"])
-    if not is_body or imitates_or_relabels or has_own_loss or is_rescaled or is_batched:
+    if not is_large or imitates_or_relabels or has_own_loss or is_rescaled or is_batched:
         return False
     return bool(recipe.get("sac.normalize_returns")) and episodes_outlast_horizon(recipe, traits)
 

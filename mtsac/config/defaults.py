@@ -67,7 +67,7 @@ def layers_for(given: dict[str, Any], traits: Mapping[str, TaskTraits]) -> list[
         _merged(computed_layers) | recipe, traits
     ):
         written_layers.insert(
-            1, read_addition("bodies")
+            1, read_addition("large_tasks")
         )  # it changes only the general recipe, which is the first layer
     # The user's action repeat converts the discount only after the critics are chosen, so it cannot change that choice.
     if "policy.action_repeat" in given and _builds_on_general(recipe_name):

@@ -451,8 +451,8 @@ class TrainSettings(Section, frozen=True):
     pushed_share: Annotated[
         Fraction,
         doc(
-            "In this share of a [stuck](architecture.md#exploration) task's episodes, random offsets are added to the "
-            "actions for a while."
+            "While a task is [stuck or on a plateau](architecture.md#exploration), random offsets are added to the "
+            "actions in this share of its episodes."
         ),
     ] = 0.0
     noise_hold: Annotated[
@@ -467,8 +467,8 @@ class TrainSettings(Section, frozen=True):
         int,
         Meta(ge=1, le=1000),
         doc(
-            "A draw of noise that has been kept for `train.noise_hold` decisions grows ever less likely to be "
-            "replaced, up to this many decisions. Most holds are then short, and a few are long."
+            "Above `train.noise_hold`, this makes a few draws of the noise [last longer](architecture.md#exploration), "
+            "up to about this many decisions."
         ),
     ] = 1
     final_learning_rate: Annotated[
@@ -688,7 +688,8 @@ class SacSettings(Section, frozen=True):
     residual_penalty: Annotated[
         NonNegative,
         doc(
-            "With `policy.base`: the weight of the squared residual in the actor's loss, which keeps it near the base."
+            "With `policy.base`: the weight of the squared residual in the actor's loss, which keeps it near the base. "
+            "A run with a base has 0.1."
         ),
     ] = 0.0
     residual_updates: Annotated[
