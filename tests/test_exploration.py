@@ -102,6 +102,7 @@ def test_each_episode_of_a_varied_warm_up_has_a_size_and_a_hold_of_its_own(varie
     sizes, changes = np.abs(actions).mean(1), np.mean(np.diff(actions) != 0, axis=1)
     assert [sizes.min() < 0.1, sizes.max() > 0.65, changes.min() < 0.03] == [varied] * 3
     assert changes.max() > 0.9
+    assert np.mean((sizes > 0.4) & (changes < 0.07)) == pytest.approx(0.55 * varied, abs=0.1)  # the bold episodes
 
     explorer.is_random = False  # the warm-up ends in the middle of these episodes
     assert (explorer.draw_noise(slots, len(slots)) != explorer.draw_noise(slots, len(slots))).all()

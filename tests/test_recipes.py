@@ -40,6 +40,14 @@ def test_the_general_recipe_follows_the_budget_also_when_that_comes_later(budget
 
 
 @pytest.mark.parametrize(
+    ("time_limit", "steps", "warmup"), [(100, 50_000, 1000), (800, 50_000, 4000), (800, 20_000, 2000)]
+)
+def test_the_warm_up_has_five_episodes_if_the_budget_allows(time_limit, steps, warmup):
+    config = mtsac.load_config({"tasks": [toy("a", max_episode_steps=time_limit)], "train.total_steps": steps})
+    assert settle(config).config.train.warmup_steps == warmup
+
+
+@pytest.mark.parametrize(
     ("settings", "expected"),
     [
         ({}, (0.1, 3)),

@@ -24,7 +24,9 @@ if TYPE_CHECKING:
     from mtsac.acting.policy import Policy
 
 # An episode of a varied warm-up draws a factor on its noise, and a hold in decisions, evenly on a log scale.
-_WARMUP_SIZES, _WARMUP_HOLDS = (0.1, 2.0), (1, 64)
+# Half of the episodes are bold, and draw both from the top of these ranges. A warm-up may have only five episodes.
+_WARMUP_RANGES = np.log([(0.1, 1), (2.0, 64)])  # the lowest factor and hold, and the highest
+_BOLD_FROM = 0.7  # a share of each range
 _PUSH_SIZES = (0.0, 0.5, 1.0, 2.0)  # standard deviations, before the tanh
 _FIRST_PUSH, _PUSH_LASTS = (0.2, 0.8), (0.05, 0.2)  # ranges, in shares of an episode
 
@@ -49,6 +51,14 @@ def draw_guide(task: int, progress: Sequence[TaskProgress], share: float, rng: n
     start = rng.choice([0.0, rng.uniform(0, 0.75)])
     stop = start + rng.uniform(0.125, 0.75)
     return Guide(int(rng.choice(len(skill), p=skill / skill.sum())), round(start * length), round(stop * length))
+
+
+def _draw_warmups(episodes: int, rng: np.random.Generator) -> NDArray[np.float64]:
+    """Draw the factor on the noise, and the hold, for so many episodes of a varied warm-up: [episodes, 2]."""
+    is_bold = rng.random((episodes, 1)) < 0.5
+    shares = rng.uniform(_BOLD_FROM * is_bold, 1, (episodes, 2))
+    lowest, highest = _WARMUP_RANGES
+    return np.asarray(np.exp(lowest + shares * (highest - lowest)))
 
 
 class Explorer:
@@ -89,8 +99,7 @@ class Explorer:
     def restart(self, slots: NDArray[np.intp], tasks: NDArray[Any]) -> None:
         """Draw the exploration of new episodes of these tasks."""
         if self._is_varied:
-            for values, (low, high) in ((self._warmup_sizes, _WARMUP_SIZES), (self._warmup_holds, _WARMUP_HOLDS)):
-                values[slots, 0] = np.exp(self.rng.uniform(math.log(low), math.log(high), len(slots)))
+            self._warmup_sizes[slots, 0], self._warmup_holds[slots, 0] = _draw_warmups(len(slots), self.rng).T
         if self._holds_noise or self._is_varied:
             self._noise[slots], self._noise_ages[slots] = self._head.noise(self.rng, len(slots)), 0
         if not (self._settings and self.progress):

@@ -34,6 +34,7 @@ _EXTERNAL_STEPS = 20_000
 
 _WANTED_UPDATES = 50_000  # in a whole run, so a small budget gets more updates for each step
 _UPDATES_PER_DECISION = 0.1, 0.5  # the lowest and the highest rate
+_WARMUP_EPISODES = 5  # of each task, because a whole episode explores in one way
 _STEPS_PER_SCORED_STEP = 3  # in a run that stops at a score
 _HORIZONS_PER_EPISODE = 5
 _DISCOUNT_RANGE = 0.95, 0.995
@@ -82,7 +83,8 @@ def general_schedule(recipe: Mapping[str, Any], traits: Mapping[str, TaskTraits]
     steps = _total_steps(recipe, _GENERAL_STEPS)
     lowest_rate, highest_rate = (rate / recipe.get("policy.action_repeat", 1) for rate in _UPDATES_PER_DECISION)
     rate = _clip(_WANTED_UPDATES / steps, lowest_rate, highest_rate)
-    warmup_steps = _clip(steps // 50, 1000 * task_count, 5000 * task_count)
+    a_few_episodes = min(_WARMUP_EPISODES * sum(_time_limits(traits)), steps // 10)
+    warmup_steps = _clip(max(steps // 50, a_few_episodes), 1000 * task_count, 5000 * task_count)
     between_scores = min(steps // 10, 100_000 * task_count)
     if recipe.get("train.stop_at") is not None and (limits := _time_limits(traits)) and all(limits):
         # Only a score can end such a run, so scores come as often as their cost allows.

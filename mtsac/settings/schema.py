@@ -914,7 +914,7 @@ FOLLOW_THE_TASKS = frozenset((
     "policy.normalize", "train.episode_steps", "train.noise_hold", "sac.discount", "sac.n_step", "sac.target_entropy",
     "sac.twin_value", "sac.objective", "sac.hindsight", "sac.imitation", "a3c.reward_scale", "eval.max_steps",
     "sac.actor_learning_rate", "sac.critic_learning_rate", "sac.weight_decay", "sac.tau", "sac.entropy_decline",
-    "train.final_learning_rate", "train.offline_updates",
+    "train.final_learning_rate", "train.offline_updates", "train.warmup_steps",
 ))  # fmt: skip
 
 
