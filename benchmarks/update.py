@@ -42,7 +42,7 @@ PLAIN = {
     "train": {"precision": "float32"},
     "sac": {"actor_every": 1, "twin_value": "min", "critic_loss": "mse", "replay_size": REPLAY},
 }
-ONE_CORE = {"train.compile": True, "train.device": "cpu", "train.threads": 1}
+ONE_CORE = {"train.compile": True, "train.device": "cpu", "train.threads": 1, "train.spare_threads": 0}
 METHODS = Path(__file__).with_name("methods.yaml")
 
 

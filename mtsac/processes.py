@@ -83,6 +83,13 @@ class Child:
             process_group=group,
         )
         self._descendants: list[psutil.Process] | None = None
+        self._watched = psutil.Process(self._process.pid)
+
+    def is_computing(self) -> bool:
+        """Return whether the child's main thread is on a CPU, or is waiting for one."""
+        with suppress(psutil.Error):
+            return bool(self._watched.status() == psutil.STATUS_RUNNING)
+        return False
 
     def ask_to_end(self) -> None:
         """Send SIGTERM without waiting. First note the child's descendants, which `end` kills."""
@@ -90,7 +97,7 @@ class Child:
             self._descendants = []
             if self.poll() is None:
                 with suppress(psutil.Error):
-                    self._descendants = psutil.Process(self._process.pid).children(recursive=True)
+                    self._descendants = self._watched.children(recursive=True)
                 self._process.terminate()
                 self._process.send_signal(signal.SIGCONT)
 

@@ -78,6 +78,7 @@ def toy_settings(settings=None):
         "train.total_steps": 1500,
         "train.device": "cpu",
         "train.threads": 1,
+        "train.spare_threads": 0,
         "workers.collectors": 1,
         "workers.evaluators": 1,
         "eval.every_steps": 500,

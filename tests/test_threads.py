@@ -1,16 +1,23 @@
 """The learner's choice between several threads and a single thread."""
 
+import os
+import subprocess
+import time
+
 import pytest
 
+import mtsac
+from helpers import toy
 from mtsac.engine.threads import Threads
+from mtsac.processes import Child
 
 
 def seconds_taken(threaded_seconds, fixed=False):
     """Return the total time of simulated rounds. Each takes 1 s on a single thread, or its given time on several."""
     now = 0.0
-    threads = Threads(4, fixed, lambda: now)
+    threads = Threads(fixed, lambda: now)
     for seconds in threaded_seconds:
-        with threads.round() as count:
+        with threads.round(4) as count:
             now += {1: 1.0, 4: seconds}[count]
     return now
 
@@ -22,6 +29,40 @@ def seconds_taken(threaded_seconds, fixed=False):
 )
 def test_the_learner_is_nearly_as_fast_as_with_the_better_choice(threaded_seconds):
     assert seconds_taken(threaded_seconds) < 1.15 * sum(min(seconds, 1) for seconds in threaded_seconds)
+
+
+@pytest.mark.parametrize(
+    ("cpus", "settings", "most"),
+    [
+        (2, {}, 2),
+        (1, {}, 1),
+        (2, {"train.deterministic": True}, 1),
+        (2, {"tasks": ["reach-v3"]}, 1),
+        (2, {"tasks": [toy("a") | {"instances": 1}]}, 1),
+    ],
+)
+def test_the_learner_may_borrow_the_core_of_a_simulators_collector(monkeypatch, cpus, settings, most):
+    monkeypatch.setattr("mtsac.machine.usable_cpus", lambda: cpus)
+    assert mtsac.load_config({"tasks": [toy("a")]} | settings).train.most_threads == most
+
+
+def test_a_worker_that_waits_is_told_from_one_that_computes(tmp_path):
+    os.mkfifo(pipe := tmp_path / "pipe")
+    child = Child("timeit", ["-s", f"open({str(pipe)!r}).read()", "while True: pass"], subprocess.DEVNULL)
+
+    def comes_to_be(is_computing):
+        deadline = time.monotonic() + 30
+        while child.is_computing() != is_computing and time.monotonic() < deadline:
+            time.sleep(0.01)
+        return child.is_computing() == is_computing
+
+    try:
+        with pipe.open("w"):
+            assert comes_to_be(False)
+        assert comes_to_be(True)
+    finally:
+        child.end()
+    assert not child.is_computing()
 
 
 def test_a_run_that_must_repeat_keeps_its_threads():

@@ -71,8 +71,11 @@ class ReplayLearner(Learner, Protocol):
     def can_learn(self, debt: float) -> bool:
         """Return whether there is data to sample, and whether `debt` updates are enough for one round."""
 
-    def learn(self, debt: float) -> int:
-        """Make a few of the `debt` updates that are owed, and return how many were made."""
+    def learn(self, debt: float, workers_wait: bool = False) -> int:
+        """Make a few of the `debt` updates that are owed, and return how many were made.
+
+        `workers_wait` allows the use of `train.spare_threads`.
+        """
 
     def demonstrate(self, chunks: list[tuple[Trajectories, Trajectories | None]]) -> None:
         """Replace their tasks' rows with these demonstrations, which are never evicted. Empty `chunks` on the way.

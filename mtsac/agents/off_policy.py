@@ -63,7 +63,7 @@ class OffPolicy:
         self.replay = update.replay
         self._random_state = torch.Generator(self.engine.device).manual_seed(config.seed).get_state()
         self._frozen_until = _frozen_actor_updates(config)
-        self._threads = Threads(config.train.threads, fixed=config.train.deterministic)
+        self._threads = Threads(fixed=config.train.deterministic)
         self._is_small = update.is_small
         self._has_data = False
         self._pending_schedule: tuple[Sequence[float], float] | None = None
@@ -128,15 +128,18 @@ class OffPolicy:
     def can_learn(self, debt: float) -> bool:
         return self._has_data and debt >= self._config.sac.actor_every
 
-    def learn(self, debt: float) -> int:
+    def learn(self, debt: float, workers_wait: bool = False) -> int:
         if not (self.engine.ready() and self.can_learn(debt)):
             return 0
         per_round = self._config.sac.actor_every
         is_quick = self.engine.name != "eager" and self._is_small
         rounds = int(min(debt // per_round, _QUICK_ROUNDS_AT_ONCE if is_quick else 1))
+        # While updates are eager, a compiler may be using the spare cores.
+        train = self._config.train
+        most_threads = train.most_threads if workers_wait and self.engine.name != "eager" else train.threads
         with self._own_random_state():
             for _ in range(rounds):
-                with self._threads.round() as threads, plain_torch(threads):
+                with self._threads.round(most_threads) as threads, plain_torch(threads):
                     self._run_round()
         return rounds * per_round
 

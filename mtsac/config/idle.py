@@ -29,7 +29,7 @@ _CRITICS = (
 )  # fmt: skip
 _OFF_POLICY = (
     "algorithm_kwargs", "train.spare_updates_per_step", "train.max_debt", "train.noise_hold",
-    "train.longest_noise_hold", "train.actor_freeze_updates", "train.varied_warmup",
+    "train.longest_noise_hold", "train.spare_threads", "train.actor_freeze_updates", "train.varied_warmup",
 )  # fmt: skip
 _COLLECTORS = "workers.chunk_episodes", "train.pushed_share", "train.guided_share", "train.varied_warmup"
 _EPISODE_CONTROL = "train.episode_steps", "eval.max_steps", "eval.stop_at_success", "metaworld.goal_seed"
@@ -127,6 +127,7 @@ def _off_policy_rules(config: Config) -> Iterator[Rule]:
         yield ["sac.twin_value"], "'sac.critics' is 1"
     if config.train.deterministic:
         yield ["train.spare_updates_per_step"], "a deterministic run makes no spare updates"
+        yield ["train.spare_threads"], "a deterministic run uses no spare threads"
     if config.train.compile is False and config.train.precision == "bfloat16":
         yield ["train.precision"], "'train.compile' is off"
 

@@ -73,7 +73,8 @@ def start_engine(
         return Eager(update, CPU)
     bfloat16_is_faster = bool(torch.cpu.get_capabilities().get("avx512_bf16")) and not update.is_small
     low_precision = bfloat16_is_faster if train.precision == "auto" else train.precision == "bfloat16"
-    options = CompileOptions(low_precision, train.threads, has_user_plug_ins, train.deterministic, reason, free_sizes)
+    threads = train.most_threads
+    options = CompileOptions(low_precision, threads, has_user_plug_ins, train.deterministic, reason, free_sizes)
     return Compiled(update, options)
 
 

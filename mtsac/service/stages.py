@@ -154,7 +154,8 @@ class TrainingStage(_Stage):
                 self._coordinator.add_evaluators()
             # Inline workers run only while the learner rests, and offline no collecting makes it rest.
             rests = self._config.train.is_offline and self._coordinator.pool.is_inline and scoring.ledger.open
-            learner_is_busy = not rests and training.learn(spare=not self._is_lock_step)
+            workers_wait = self._config.train.spare_threads > 0 and self._coordinator.pool.all_wait()
+            learner_is_busy = not rests and training.learn(spare=not self._is_lock_step, workers_wait=workers_wait)
             did_housekeeping = self._serve(learner_is_busy)
             if did_housekeeping and not training.is_over:
                 self._log_and_save_if_due()

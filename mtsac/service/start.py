@@ -207,7 +207,8 @@ def _run_stages(opened: Run, code_copy: code.Copy, setup: Setup, stop: StopReque
             clock.earlier_seconds = opened.ending.seconds
             sinks.open(resumed_at=None)
         else:
-            learner = stack.enter_context(_open_learner(config, spec))
+            without_spares = {"train.spare_threads": 0} if pool.is_inline else {}  # an inline run keeps to one core
+            learner = stack.enter_context(_open_learner(keys.amended(config, without_spares), spec))
             if parent:
                 parent.hand_to(learner)
             if teacher:

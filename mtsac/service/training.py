@@ -211,14 +211,14 @@ class Training:
         for task in self.config.external.intersection(self._changed_tasks):
             self.external.code_edits.setdefault(self.config.task_names[task], []).append(first)
 
-    def learn(self, spare: bool = False) -> bool:
+    def learn(self, spare: bool, workers_wait: bool) -> bool:
         """Make a few updates, and return whether any were made. `spare` allows extra updates when none are owed."""
         if self.replay_learner is None:
             return False
-        updates = self.replay_learner.learn(self.pacing.debt)
+        updates = self.replay_learner.learn(self.pacing.debt, workers_wait)
         self.pacing.debt -= updates
         if spare and not updates:
-            updates = self.replay_learner.learn(self.pacing.spare)
+            updates = self.replay_learner.learn(self.pacing.spare, workers_wait)
             self.pacing.spare -= updates
         if self.config.train.is_offline and self.learner.updates >= self._scheduled_at + _UPDATES_PER_SCHEDULE:
             self.schedule_learner()  # no chunk comes in to do that

@@ -502,8 +502,16 @@ class TrainSettings(Section, frozen=True):
     threads: Annotated[
         int,
         Meta(ge=1, le=1024),
-        doc("The largest number of threads that the learner uses. Default: half of the CPUs, up to 4."),
+        doc("The number of threads that the learner uses while that is faster. Default: half of the CPUs, up to 4."),
     ] = 1
+    spare_threads: Annotated[
+        int,
+        Meta(ge=0, le=1024),
+        doc(
+            "Further threads that the learner uses while all of the run's own worker processes wait. A deterministic "
+            "or `--inline` run uses none."
+        ),
+    ] = 0
     deterministic: Annotated[
         bool,
         doc(
@@ -554,6 +562,10 @@ class TrainSettings(Section, frozen=True):
     def planned_updates(self) -> float:
         """Return the number of updates that the budget in steps pays for, without spare updates."""
         return max(self.total_steps - self.warmup_steps, 0) * self.updates_per_step + self.offline_updates
+
+    @property
+    def most_threads(self) -> int:
+        return self.threads if self.deterministic else self.threads + self.spare_threads
 
     @property
     def is_offline(self) -> bool:

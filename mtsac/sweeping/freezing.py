@@ -26,7 +26,7 @@ from mtsac.sweeping.trials import Trial
 SETTINGS = Path("resume", "sweep.json")  # in each run's folder: the file that its command gets as --config
 
 # The defaults of these settings depend on the machine that a run gets, or on how its tasks have to be run.
-_MACHINE_KEYS = "workers.", "train.threads", "sac.replay_size"
+_MACHINE_KEYS = "workers.", "train.threads", "train.spare_threads", "sac.replay_size"
 _NEVER_COMPARED = "workers.chunk_episodes"
 
 

@@ -43,6 +43,9 @@ class Handle(Protocol):
     def poll(self) -> Exit | None:
         """Return how the process ended, or None while it runs."""
 
+    def uses_our_cpu(self) -> bool:
+        """Return whether the process may be computing on the trainer's machine at this moment."""
+
     def ask_to_end(self) -> None:
         """Tell the process to stop, without waiting."""
 
@@ -137,6 +140,9 @@ class _LocalWorker:
     def poll(self) -> Exit | None:
         status = self._process.poll()
         return None if status is None else exit_of(status)
+
+    def uses_our_cpu(self) -> bool:
+        return self._process.is_computing()
 
     def ask_to_end(self) -> None:
         self._process.ask_to_end()

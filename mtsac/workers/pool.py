@@ -28,6 +28,10 @@ class WorkerPool:
     is_inline: bool = False  # the workers run only while the trainer waits for a request
     supervisor: Supervisor | None = None  # None if the workers are not processes
 
+    def all_wait(self) -> bool:
+        """Return whether the workers are processes, of which none is using a CPU of this machine at this moment."""
+        return self.supervisor is not None and self.supervisor.all_wait()
+
 
 @contextmanager
 def process_workers(config: Config, folder: RunFolder) -> Iterator[WorkerPool]:

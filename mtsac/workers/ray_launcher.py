@@ -142,6 +142,9 @@ class _RayWorker:
         self._next_report = actor.report.remote()
         self._ending: Any = None
 
+    def uses_our_cpu(self) -> bool:
+        return True  # Ray may have put it on this machine
+
     def poll(self) -> Exit | None:
         if not ray.wait([self._next_report], timeout=0)[0]:
             return None

@@ -76,6 +76,9 @@ class Supervisor:
                     slot.timeout *= 2  # a second silent worker in a row may only be slow
                 self._replace(slot, Exit(f"made no progress for {silence:.0f} s", own_fault=True, silent=True), roster)
 
+    def all_wait(self) -> bool:
+        return not any(slot.handle and slot.handle.uses_our_cpu() for slot in self._slots)
+
     def close(self) -> None:
         _ask_to_end(self._slots)
         for slot in self._slots:
