@@ -194,10 +194,10 @@ def test_each_signal_saves_everything_and_the_same_command_goes_on(lab, caplog, 
 
 @pytest.mark.parametrize(("error", "raised"), [(OSError(24, "Too many"), mtsac.RunError), (KeyError(), KeyError)])
 def test_any_error_in_the_main_loop_saves_first(lab, monkeypatch, error, raised):
-    def learn(self, spare, usual=Training.learn):
+    def learn(self, usual=Training.learn, **options):
         if self.pacing.steps >= 200:
             raise error
-        return usual(self, spare)
+        return usual(self, **options)
 
     with monkeypatch.context() as patch, pytest.raises(raised):
         patch.setattr(Training, "learn", learn)

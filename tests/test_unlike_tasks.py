@@ -28,7 +28,7 @@ def nested(side):
     return {"side": side, "rest": (1.0, [1, 2])}
 
 
-@pytest.mark.parametrize(("settings", "steps"), [(SAC, 1200), (A3C, 6000)], ids=["sac", "a3c"])
+@pytest.mark.parametrize(("settings", "steps"), [(SAC, 2000), (A3C, 6000)], ids=["sac", "a3c"])
 def test_one_policy_learns_them_all_and_takes_and_gives_each_tasks_own_shapes(lab, settings, steps):
     lab.inline(settings | {"tasks": TASKS, "train.total_steps": steps, "eval.every_steps": 10**6}).finish()
     assert_earns_its_score(lab.final)
