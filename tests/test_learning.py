@@ -11,6 +11,7 @@ GOALS = {"left": -0.6, "right": 0.6}
 GENERAL = {"tasks": [{"gym": "Pendulum-v1"}], "sac.discount": 0.95}  # the recipe's discount for such short episodes
 QUICK = {"sac.actor_learning_rate": 1e-2, "sac.critic_learning_rate": 1e-2, "train.updates_per_step": 0.5}
 QUICK |= {"train.total_steps": 500, "sac.discount": 0.8, "train.compile": False}
+QUICK |= {"train.varied_warmup": False}  # a held action would give away its delayed reward without bootstrapping
 # Each learning test runs twice. The second run breaks bootstrapping, to show that the test can fail.
 both_ways = pytest.mark.parametrize(
     "bootstraps", [True, pytest.param(False, marks=pytest.mark.slow)], ids=["learns", "needs bootstrapping"]
