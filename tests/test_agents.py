@@ -57,17 +57,26 @@ def test_the_optimisers_take_the_same_steps_as_torchs(ours, theirs, kwargs):
     torch.testing.assert_close(params, weights.detach())
 
 
-@pytest.mark.parametrize(
-    ("optimizer", "key"), [("adamw", "sac.optimizer_kwargs.weight_decay"), ("adam", "sac.weight_decay")]
-)
-def test_weight_decay_reaches_the_networks_and_neither_their_buffers_nor_the_temperatures(optimizer, key):
-    settings = {"network.family": "own_parts:Normed", "sac.optimizer": optimizer, "sac.actor_every": 1}
-    learners = [learner_of(settings | {key: decay}) for decay in (0, 1)]
+def test_weight_decay_reaches_the_networks_and_neither_their_buffers_nor_the_temperatures():
+    settings = {"network.family": "own_parts:Normed", "sac.optimizer": "adamw", "sac.actor_every": 1}
+    learners = [learner_of(settings | {"sac.optimizer_kwargs": {"weight_decay": decay}}) for decay in (0, 1000)]
     plain, decayed = (one_round(learner)[0] for learner in learners)
     assert torch.equal(plain["temperature.weights"], decayed["temperature.weights"])
     before, after = (learners[0].assembly.critic.named(state["critics.weights"]) for state in (plain, decayed))
-    shrunk = 1 - after["layers.0.weight"] / before["layers.0.weight"]
-    assert shrunk.median() == pytest.approx(1e-4, rel=0.02)  # the learning rate of this round
+    torch.testing.assert_close(after["layers.0.weight"], 0.9 * before["layers.0.weight"], atol=1e-4, rtol=0)
+    assert torch.equal(after["norm.running_var"], before["norm.running_var"])
+
+
+def test_the_setting_for_weight_decay_shrinks_only_the_weights_that_have_a_gradient():
+    settings = {"network.family": "own_parts:Normed", "sac.actor_every": 1}
+    learners = [learner_of(settings | {"sac.weight_decay": decay}) for decay in (0, 1)]
+    plain, decayed = (one_round(learner)[0] for learner in learners)
+    assert torch.equal(plain["temperature.weights"], decayed["temperature.weights"])
+    named = learners[0].assembly.critic.named
+    before, after = (named(state["critics.weights"]) for state in (plain, decayed))
+    has_gradient = named(plain["critics.optimizer.mean"])["layers.0.weight"] != 0
+    expected = torch.where(has_gradient, 1 - 1e-4, 1.0) * before["layers.0.weight"]  # the round's learning rate is 1e-4
+    torch.testing.assert_close(after["layers.0.weight"], expected, atol=1e-6, rtol=0)
     assert torch.equal(after["norm.running_var"], before["norm.running_var"])
 
 

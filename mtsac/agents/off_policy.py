@@ -134,8 +134,8 @@ class OffPolicy:
         per_round = self._config.sac.actor_every
         is_quick = self.engine.name != "eager" and self._is_small
         rounds = int(min(debt // per_round, _QUICK_ROUNDS_AT_ONCE if is_quick else 1))
-        # While updates are eager, a compiler may be using the spare cores.
         train = self._config.train
+        # While updates are eager, a compiler may be using the spare cores.
         most_threads = train.most_threads if workers_wait and self.engine.name != "eager" else train.threads
         with self._own_random_state():
             for _ in range(rounds):

@@ -153,7 +153,7 @@ class Round(Nets):
         self.encoder_passes[:] = [kept._replace(embeddings=kept.embeddings.detach()) for kept in self.encoder_passes]
 
     def _apply_gradient(self, name: str, weights: Tensor, gradient: Tensor) -> None:
-        """Clip the gradient, decay the weights and run the optimiser. Store the new weights and its new state."""
+        """Clip the gradient, decay the weights and run the optimiser. Store the weights and the optimiser's state."""
         network, rate = self.network_set.networks[name], self.inputs[f"{name}.rate"]
         max_norm, decay = self.network_set.settings.max_grad_norm, self.network_set.settings.weight_decay
         if max_norm and not network.plan.plain:

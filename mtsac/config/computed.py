@@ -65,8 +65,8 @@ def for_machine(recipe: Mapping[str, Any], is_metaworld: bool) -> dict[str, Any]
     if is_metaworld and cpus in (2, 3) and not recipe.get("metaworld.cameras"):
         values["workers.collectors"] = 2  # one collector leaves the learner idle for a third of its time
     # A robot's loop and a batched simulator's threads need the CPUs at times that the trainer cannot see.
-    is_seen = not any(task.is_external or task.vector for task in recipe["tasks"])
-    if cpus in (2, 3) and is_seen and not is_metaworld and is_off_policy(algorithm_of(recipe)):
+    has_hidden_load = any(task.is_external or task.vector for task in recipe["tasks"])
+    if cpus in (2, 3) and not (has_hidden_load or is_metaworld) and is_off_policy(algorithm_of(recipe)):
         values["train.spare_threads"] = 1  # the collector waits for the learner for most of the time
     if recipe.get("workers.ray_address"):
         values["workers.bind"] = "0.0.0.0"  # the cluster's nodes have to reach the trainer

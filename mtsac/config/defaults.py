@@ -63,12 +63,10 @@ def layers_for(given: dict[str, Any], traits: Mapping[str, TaskTraits]) -> list[
     if "demonstrations" in expert_additions:
         is_sparse = "demonstrations_with_sparse_rewards" in expert_additions
         computed_layers.append(Layer("the demonstrations and the budget", computed.offline_updates(recipe, is_sparse)))
-    if _builds_on_general(recipe_name) and computed.suits_categorical_critics(
-        _merged(computed_layers) | recipe, traits
-    ):
-        written_layers.insert(
-            1, read_addition("large_tasks")
-        )  # it changes only the general recipe, which is the first layer
+    defaults_so_far = _merged(computed_layers) | recipe
+    if _builds_on_general(recipe_name) and computed.suits_categorical_critics(defaults_so_far, traits):
+        # The general recipe is the first layer. The addition goes right after it, so that `dmc` overrides both.
+        written_layers.insert(1, read_addition("large_tasks"))
     # The user's action repeat converts the discount only after the critics are chosen, so it cannot change that choice.
     if "policy.action_repeat" in given and _builds_on_general(recipe_name):
         computed_layers.append(_discount_layer(traits, given["policy.action_repeat"]))

@@ -93,8 +93,9 @@ class _Watch:
     def _causes_of_no_gain(self, gain: float, progress: float) -> Iterator[tuple[str, str]]:
         config = self._config
         has_other_signal = config.sac.hindsight or config.sac.imitation
-        has_help = config.policy.base or (config.train.guided_share and len(config.tasks) > 1)
-        if not (self.record.is_told_apart or has_other_signal or (has_help and progress < _HELP_HAS_FAILED)):
+        has_base_or_guides = config.policy.base or (config.train.guided_share and len(config.tasks) > 1)
+        may_yet_find_reward = has_base_or_guides and progress < _HELP_HAS_FAILED
+        if not (self.record.is_told_apart or has_other_signal or may_yet_find_reward):
             yield "reward", (
                 f"no reward has ever varied: every step has paid {self.record.only_reward:g}. Check the reward. If it "
                 "is meant to be sparse, give the run a few demonstrations, or reward getting closer too."

@@ -1,4 +1,4 @@
-# The recipe for off-policy algorithms, on any tasks. docs/reference/configuration.md names those that it was tuned on.
+# The recipe for off-policy algorithms, on any tasks. docs/reference/configuration.md says how it was tuned.
 # Some defaults are computed, and so are not listed here. The discount follows the tasks' time limits. The rate of
 # updates, the warm-up and the interval between scores follow the budget.
 network:
