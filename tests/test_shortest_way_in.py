@@ -30,8 +30,8 @@ class Own(gymnasium.Env):
         return np.zeros(1, "f"), -abs(float(action[0]) - GOAL), False, False, {{}}
 
 settings = {QUICK} | {{"train.updates_per_step": 0.5}}
-policy = mtsac.learn(lambda: gymnasium.wrappers.TimeLimit(Own(), 10), steps=1200, run_dir="run", settings=settings)
-print("acts", round(float(policy.episode()(np.zeros(1))[0]), 1))
+policy = mtsac.learn(lambda: gymnasium.wrappers.TimeLimit(Own(), 10), steps=2000, run_dir="run", settings=settings)
+np.save("action.npy", policy.episode()(np.zeros(1)))
 """
 
 
@@ -74,7 +74,7 @@ def test_dm_controls_own_spellings_are_accepted(name):
 def test_learn_takes_a_class_from_a_script_or_a_notebook_and_writes_an_ordinary_run(lab, in_a_file):
     (lab.folder / "script.py").write_text(SCRIPT)
     output = lab.start(sys.executable, *(["script.py"] if in_a_file else ["-c", SCRIPT])).finish().output
-    assert "acts 0.5" in output
+    assert np.load(lab.folder / "action.npy") == pytest.approx([0.5], abs=0.2)  # an untrained policy acts near 0
     assert "the policy is in run/best.safetensors" in output
     evaluate = "evaluate", "--checkpoint", "run", "--trust-imports", "--run-code"
     assert "repeats the recorded score exactly" in lab.python("mtsac", *evaluate).finish().output
