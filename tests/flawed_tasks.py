@@ -10,6 +10,7 @@ class Cart(gymnasium.Env):
 
     action_space = Box(-1, 1, (1,), np.float32)
     LENGTH = 40
+    episodes_of_all = 0  # of every cart in this process, including those that are scored
 
     def __init__(self, flaw=None):
         self.flaw, self.episodes = flaw, 0
@@ -23,6 +24,7 @@ class Cart(gymnasium.Env):
         self.position, self.speed = self.np_random.uniform(-1, 1, 2)
         self.steps = 0
         self.episodes += 1
+        Cart.episodes_of_all += 1
         return self.observe(), {}
 
     def observe(self):
@@ -38,6 +40,7 @@ class Cart(gymnasium.Env):
             "frozen": self.position * float(action[0]),
             "weak motor": 0.01 * float(action[0]),
             "wearing out": -0.1 * self.episodes,
+            "all wearing out": -0.1 * Cart.episodes_of_all,
         }.get(self.flaw, -abs(self.position + 0.3 * self.speed))
         is_over, says_terminated = self.steps == self.LENGTH, self.flaw in ("terminated", "horizon")
         return self.observe(), reward, is_over and says_terminated, is_over and not says_terminated, {}

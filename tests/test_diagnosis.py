@@ -9,7 +9,7 @@ import pytest
 import mtsac
 from helpers import fresh_snapshot, toy_config, train
 from mtsac.records.experience import Trajectories, Trajectory, Transitions
-from mtsac.records.scores import Outcome
+from mtsac.records.scores import Outcome, summarise
 from mtsac.replay.episodes import TrajectoryBuilder
 from mtsac.service.diagnosis import Diagnosis
 from mtsac.service.hidden_state import Stretch, earlier_steps_help
@@ -46,11 +46,13 @@ def test_a_flaw_is_named_once_and_inspect_repeats_it(lab, flaw, words):
     assert words in listed
 
 
-def findings_after(settings, returns, progress):
+def findings_after(settings, returns, progress, scores=(), success=None):
     """Show a run's diagnosis episodes of two steps, whose first reward is always 0."""
     config, rows = toy_config(settings), np.arange(9, dtype=np.float32).reshape(3, 3) / 10
     spec = fresh_snapshot(config).spec
     diagnosis = Diagnosis(config, spec)
+    for version, score in enumerate(scores):
+        diagnosis.add_evaluation(summarise(version, "", 0, 0, {config.task_names[0]: [Outcome(0, 2, score, success)]}))
     for index, total in enumerate(returns):
         steps = Trajectory(0, rows[:, : spec.feature_size], rows[1:, :1], np.float32([0, total]), False)
         outcomes, trajectories = (Outcome(0, 2, total, None),), Trajectories.join([steps])
@@ -69,6 +71,30 @@ def test_a_task_that_gets_help_has_time_to_find_its_first_reward(guided_share, p
 @pytest.mark.parametrize(("spoilt", "found"), [(7, []), (10, ["worse"])])
 def test_a_policy_is_not_called_worse_because_some_of_its_episodes_were_pushed(spoilt, found):
     assert findings_after({}, [9.0] * (20 - spoilt) + [1.0] * spoilt, 0.3) == found
+
+
+@pytest.mark.parametrize(
+    ("scores", "success", "progress", "found"),
+    [
+        ([20, 11, 12, 9], None, 0.6, ["worse"]),
+        ([-20, -30, -40, -30], None, 0.6, ["worse"]),
+        ([20, 11, 12, 9], None, 0.3, []),
+        ([20, 11, 12, 9], False, 0.6, []),
+        ([20, 11, 12], None, 0.6, []),
+        ([20, 11, 12, 9, 19], None, 0.6, []),
+        ([96, 95, 95, 95], None, 0.6, []),
+    ],
+)
+def test_scores_that_stay_far_below_the_first_are_named_though_training_returns_rise(scores, success, progress, found):
+    assert findings_after({}, np.arange(20.0), progress, scores, success) == found
+
+
+def test_a_run_shows_its_scores_to_the_diagnosis(tmp_path, caplog, monkeypatch):
+    monkeypatch.setattr("mtsac.service.diagnosis._STANDARD_ERRORS", np.inf)  # so training episodes prove nothing
+    monkeypatch.setattr("flawed_tasks.Cart.episodes_of_all", 0)
+    train(tmp_path, cart("all wearing out") | LEARNING | {"eval.every_steps": 400})
+    (finding,) = findings_in(caplog.text)
+    assert "worse than it began: its latest score" in finding
 
 
 def test_actions_on_their_bounds_are_named_once_they_gain_nothing_more(lab):

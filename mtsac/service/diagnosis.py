@@ -1,4 +1,4 @@
-"""Watches the collected steps for the usual reasons why a task is not learned, and names each with its next step.
+"""Watches steps and scores for the usual reasons why a task is not learned, and names each with its next step.
 
 A constant observation, or actions on their bounds, are normal in some tasks. Those are therefore named only while a
 task is not improving. docs/guides/not-learning.md lists the rules.
@@ -12,7 +12,7 @@ import numpy as np
 from msgspec import Struct
 
 from mtsac.records.experience import Trajectories, Transitions
-from mtsac.records.scores import Outcome
+from mtsac.records.scores import Evaluation, Outcome, TaskScore
 from mtsac.records.spec import PolicySpec
 from mtsac.service.hidden_state import Stretch, earlier_steps_help
 from mtsac.service.pacing import STUCK_SUCCESS
@@ -24,6 +24,9 @@ _FIRST_CHECK, _BETWEEN_CHECKS = 0.25, 0.125  # shares of the budget
 _HELP_HAS_FAILED = 0.75  # by this share of the budget, a base or a guide would have found a reward
 _EPISODES = 10  # a task's first episodes, and as many of its latest, are compared
 _STANDARD_ERRORS = 3.0  # a mean return has changed if it has moved by so many
+_SCORES = 3  # a task's first score is compared with so many of its latest
+_FAR_BELOW = 0.25  # a share of the first score's magnitude
+_DIP_IS_OVER = 0.5  # until this share of the budget, a body that learns to walk may score below one that stands still
 _RECENT_DECISIONS = 4000
 _ON_A_BOUND, _MOSTLY = 0.98, 0.9
 
@@ -31,7 +34,8 @@ _ON_A_BOUND, _MOSTLY = 0.98, 0.9
 class TaskRecord(Struct):
     """What is remembered about a task across resumes."""
 
-    first_returns: list[float] = []
+    first_returns: list[float] = []  # of training episodes
+    first_score: float | None = None  # the mean return in the first evaluation
     only_reward: float | None = None  # the reward of every step so far, until `is_told_apart`
     is_told_apart: bool = False  # steps have differed in their rewards, or episodes in their lengths
     findings: dict[str, str] = {}  # by cause: the text that was logged
@@ -44,6 +48,7 @@ class _Watch:
         self.record = TaskRecord()
         self._config, self._spec, self._task = config, spec, task
         self._latest: deque[Outcome] = deque(maxlen=_EPISODES)
+        self._latest_scores: deque[float] = deque(maxlen=_SCORES)
         self._episodes = self._terminal_steps = 0
         self._stretches: deque[Stretch] = deque()
         self._decisions = 0  # in those stretches
@@ -71,6 +76,14 @@ class _Watch:
         self._latest.append(outcome)
         self._episodes += 1
 
+    def add_score(self, score: TaskScore) -> None:
+        if score.success is not None:  # an episode that succeeds sooner may return less
+            return
+        if self.record.first_score is None:
+            self.record.first_score = score.mean_return
+        else:
+            self._latest_scores.append(score.mean_return)
+
     def find_faults(self, progress: float) -> Iterator[tuple[str, str]]:
         """Yield the cause and the text of each fault that the task shows now."""
         if self._episodes < 2 * _EPISODES:
@@ -86,6 +99,12 @@ class _Watch:
             yield "history", (
                 "earlier observations predict the next one far better than the last alone does, so the policy cannot "
                 "see the whole state. Set 'policy.history: 4', or add the velocities to the observation."
+            )  # fmt: skip
+        if progress >= _DIP_IS_OVER and self._scores_far_below_first():
+            yield "worse", (
+                f"the policy is worse than it began: its latest score is a return of {self._latest_scores[-1]:.4g}, "
+                f"and its first was {self.record.first_score:.4g}. If doing little pays well, the task may need a far "
+                "larger budget. Also try a lower 'sac.discount', or give the run demonstrations."
             )  # fmt: skip
         if (gain := self._gain_in_standard_errors()) < _STANDARD_ERRORS:
             yield from self._causes_of_no_gain(gain, progress)
@@ -118,6 +137,13 @@ class _Watch:
                 f"returned {first:.4g}. Check that the reward pays for what you want, and that ending an episode early "
                 "does not. Then try lower learning rates, or a narrower 'action_range'."
             )  # fmt: skip
+
+    def _scores_far_below_first(self) -> bool:
+        """Compare scores, since training episodes hide such a loss when their noise costs even more."""
+        first = self.record.first_score
+        if first is None or len(self._latest_scores) < _SCORES:
+            return False
+        return max(self._latest_scores) < first - _FAR_BELOW * abs(first)
 
     def _drop_varying_keys(self, features: np.ndarray) -> None:
         if self._first_features is None:
@@ -179,6 +205,11 @@ class Diagnosis:
         if progress >= self._next_check:
             self._next_check = progress + _BETWEEN_CHECKS
             self._check(progress)
+
+    def add_evaluation(self, evaluation: Evaluation) -> None:
+        for name, watch in zip(self._names, self._watches, strict=True):
+            if name in evaluation.tasks:
+                watch.add_score(evaluation.tasks[name])
 
     def _add_steps(self, joined: Trajectories) -> None:
         start = 0

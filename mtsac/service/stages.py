@@ -157,6 +157,9 @@ class TrainingStage(_Stage):
             workers_wait = self._config.train.spare_threads > 0 and self._coordinator.pool.all_wait()
             learner_is_busy = not rests and training.learn(spare=not self._is_lock_step, workers_wait=workers_wait)
             did_housekeeping = self._serve(learner_is_busy)
+            if scoring.saver.latest and scoring.saver.latest is not latest_score:
+                latest_score = scoring.saver.latest
+                training.diagnosis.add_evaluation(latest_score)
             if did_housekeeping and not training.is_over:
                 self._log_and_save_if_due()
                 self._warn_of_absent_workers()

@@ -145,7 +145,7 @@ class Training:
         self.balance = Balance(len(config.tasks), config.train.balance == "success", ranges)
         self.phases = TaskPhases(config)
         self.monitor = Monitor(config)
-        self._diagnosis = Diagnosis(config, spec)
+        self.diagnosis = Diagnosis(config, spec)
         self._horizons = Horizons(config)
         self._relabelling = Relabelling(config.task_names, goal_rules)
         self.spec = spec
@@ -314,7 +314,7 @@ class Training:
         self.balance.record(experience.step_counts, experience.outcomes, self.seconds())
         self.monitor.record(experience, self.latest.version - experience.version, lag)
         if counted and isinstance(experience, Transitions):
-            self._diagnosis.add(experience, self.progress)
+            self.diagnosis.add(experience, self.progress)
             if experience.trajectories:
                 has_success_flag = [tally.success is not None for tally in self.balance.tallies]
                 self._horizons.add(experience.trajectories, self.progress, has_success_flag)
@@ -336,7 +336,7 @@ class Training:
             name: collected | learned.get("tasks", {}).get(name, {})
             for name, collected in self.monitor.by_task(self.balance.tallies, seconds).items()
         }
-        for task, record in zip(tasks.values(), self._diagnosis.records, strict=True):
+        for task, record in zip(tasks.values(), self.diagnosis.records, strict=True):
             task |= {"findings": list(record.findings.values())} if record.findings else {}
         if self._validation and not self.learner.not_finite():
             policy = Policy(take_snapshot(0, self.spec, self.learner.tensors()), self.config.network)
@@ -352,7 +352,7 @@ class Training:
             "tickets": self._tickets,
             "tallies": msgspec.to_builtins(self.balance.tallies),
             "goal_rules": self._relabelling.state(),
-            "diagnosis": msgspec.to_builtins(self._diagnosis.records),
+            "diagnosis": msgspec.to_builtins(self.diagnosis.records),
             "horizons": msgspec.to_builtins(self._horizons.records),
             **msgspec.to_builtins(self.external),
         }
@@ -378,7 +378,7 @@ class Training:
         self.external = msgspec.convert(values, ExternalProgress)
         self._changed_tasks = changed
         records = msgspec.convert(values.get("diagnosis", []), list[TaskRecord])
-        self._diagnosis.restore({task: record for task, record in enumerate(records) if task not in changed})
+        self.diagnosis.restore({task: record for task, record in enumerate(records) if task not in changed})
         for task, horizon in enumerate(msgspec.convert(values.get("horizons", []), list[HorizonRecord])):
             if task not in changed:
                 self._horizons.records[task] = horizon
