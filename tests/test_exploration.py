@@ -5,11 +5,13 @@ import pytest
 import torch
 from msgspec.structs import replace
 
+import mtsac
 from collectors.collector import Collector
 from helpers import fresh_snapshot, toy, toy_config, train, work, write_toy_checkpoint
 from mtsac.acting import exploration
 from mtsac.acting.exploration import Explorer, Guide, draw_guide
 from mtsac.acting.policy import Policy
+from mtsac.config.settling import settle
 from mtsac.envs.pool import EnvPool
 from mtsac.records.experience import StepCount, TaskProgress
 from mtsac.records.scores import Outcome
@@ -88,6 +90,11 @@ def test_a_few_draws_are_held_up_to_the_longest_hold():
     holds = np.diff(np.flatnonzero(np.diff(noise.ravel())))
     assert [np.mean(holds >= length) for length in (2, 8, 16)] == pytest.approx([1 / 2, 1 / 8, 1 / 16], rel=0.3)
     assert holds.max() < 45
+
+
+@pytest.mark.parametrize(("kind", "varied"), [("Wide", True), ("Pick", False)])
+def test_the_warm_up_is_varied_unless_all_actions_are_discrete(kind, varied):
+    assert settle(mtsac.load_config({"tasks": [toy("a", kind)]})).config.train.varied_warmup == varied
 
 
 @pytest.mark.parametrize("varied", [True, False])

@@ -11,7 +11,7 @@ from toys import Sprint
 SETTINGS = {"tasks": [toy("sprint", "Sprint")], "sac.discount": 0.9, "sac.horizon_growth": 5}
 
 
-def growth_after(rewards_at, has_success_flag=False):
+def growth_after(rewards_at, has_success_flag=False, terminates=False):
     """Play 200 episodes of 50 steps, in slices of 7. `rewards_at(progress)` gives the early and the late reward."""
     horizons, rng = Horizons(toy_config(SETTINGS)), np.random.default_rng(0)
     for episode in range(200):
@@ -20,7 +20,8 @@ def growth_after(rewards_at, has_success_flag=False):
         rewards = np.repeat(means, [10, 40]) + rng.normal(0, 0.2, 50)
         for piece in np.split(rewards, range(7, 50, 7)):
             rows = np.zeros((len(piece) + 1, 1), np.float32)
-            chunk = Trajectories.join([Trajectory(0, rows, rows[1:], piece, False, episode + 1)])
+            ends = terminates and episode == 0 and len(piece) < 7
+            chunk = Trajectories.join([Trajectory(0, rows, rows[1:], piece, ends, episode + 1)])
             horizons.add(chunk, progress, [has_success_flag])
     return horizons.growth[0]
 
@@ -41,9 +42,10 @@ def test_only_a_policy_that_has_learned_to_earn_early_and_not_late_gets_a_longer
     assert growth_after(lambda progress: later if progress else first) == growth
 
 
-def test_a_task_that_is_still_improving_or_has_a_success_flag_keeps_its_horizon():
+def test_a_task_that_is_still_improving_or_has_a_success_flag_or_can_terminate_keeps_its_horizon():
     assert growth_after(lambda progress: (20 ** (2 * progress), 1)) == 1
     assert growth_after(lambda progress: (float(progress > 0), 0), has_success_flag=True) == 1
+    assert growth_after(lambda progress: (float(progress > 0), 0), terminates=True) == 1
 
 
 @pytest.mark.parametrize(("growth", "paces_itself"), [(5, True), (1, False)])

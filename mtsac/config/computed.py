@@ -9,8 +9,6 @@ import math
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from gymnasium import Space
-
 from mtsac import machine
 from mtsac.envs.external import TRAINING_OVER_SCORING
 from mtsac.envs.probe import TaskTraits
@@ -180,7 +178,7 @@ def suits_categorical_critics(recipe: Mapping[str, Any], traits: Mapping[str, Ta
     They help a large task, with many joints or long episodes, that learns from rewards alone. They cover only a fixed
     range of values, so normalised returns must keep the values inside that range.
     """
-    joints = max((_count_continuous(task.actions) for task in traits.values()), default=0)
+    joints = most_joints(traits)
     decisions = max(_time_limits(traits), default=0) / recipe.get("policy.action_repeat", 1)
     is_large = joints >= _MANY_JOINTS or (joints > 0 and decisions >= _LONG_EPISODE)
     imitates_or_relabels = recipe.get("sac.imitation") or recipe.get("sac.hindsight")
@@ -204,8 +202,9 @@ def episodes_outlast_horizon(settings: Mapping[str, Any], traits: Mapping[str, T
     return bool(settings.get("sac.discount", 1) ** decisions < 0.1)
 
 
-def _count_continuous(actions: Space[Any]) -> int:
-    return int((~ActionTree.of(actions).is_choice).sum())
+def most_joints(traits: Mapping[str, TaskTraits]) -> int:
+    """Count the continuous action dimensions of the task that has the most."""
+    return max((int((~ActionTree.of(task.actions).is_choice).sum()) for task in traits.values()), default=0)
 
 
 def _time_limits(traits: Mapping[str, TaskTraits]) -> list[int]:

@@ -123,6 +123,8 @@ def _additions_for_tasks(
             yield "some_goals"
         if _all_have_goals(traits):
             yield "all_goals"
+    if _builds_on_general(recipe_name) and traits and not computed.most_joints(traits):
+        yield "all_discrete"
     if suite == "metaworld":
         yield "metaworld_episodes"
         if situation.get("metaworld.goals") == "fixed":

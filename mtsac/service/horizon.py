@@ -3,6 +3,8 @@
 A short horizon is quick to learn with. But it may pay for a move that earns much now and little afterwards, such as
 a swimmer's one great stroke. The sign is a policy that has learned to earn within the first horizon of its episodes,
 has stopped getting better at that, and earns far less in the rest of them.
+
+That sign means nothing if episodes can terminate. A lander that has learned not to crash shows it too.
 """
 
 import logging
@@ -32,6 +34,7 @@ class HorizonRecord(Struct):
     first_rewards: tuple[float, float] | None = None  # the mean early and late reward, before the policy had learned
     first_deviation: float = 0.0  # of the rewards at that time
     early_gain: float = 0.0  # how far the latest window's mean early reward was above the first
+    has_terminated: bool = False  # some episode has ended before its time limit
     is_long: bool = False
 
 
@@ -73,7 +76,9 @@ class Horizons:
         if self._config.sac.horizon_growth == 1:
             return
         rewards_by_trajectory = np.split(chunk.rewards.astype(float), np.cumsum(chunk.lengths)[:-1])
-        for task, episode, rewards in zip(chunk.tasks, chunk.episodes, rewards_by_trajectory, strict=True):
+        trajectories = zip(chunk.tasks, chunk.episodes, chunk.terminated, rewards_by_trajectory, strict=True)
+        for task, episode, terminated, rewards in trajectories:
+            self.records[task].has_terminated |= terminated
             age = self._ages.pop(episode, 0)
             self._ages[episode] = age + len(rewards)
             early = max(self._horizon - age, 0)
@@ -83,7 +88,8 @@ class Horizons:
         for task, window in enumerate(self._windows):
             if progress >= window.end and window.counts.min() >= _LEAST_HORIZONS * self._horizon:
                 self._windows[task] = _Window(end=progress + _WINDOW)
-                if not (has_success_flag[task] or self.records[task].is_long):
+                record = self.records[task]
+                if not (has_success_flag[task] or record.has_terminated or record.is_long):
                     self._judge(task, window)
 
     def _judge(self, task: int, window: _Window) -> None:
