@@ -47,7 +47,7 @@ class _Watch:
     def __init__(self, config: Config, spec: PolicySpec, task: int) -> None:
         self.record = TaskRecord()
         self._config, self._spec, self._task = config, spec, task
-        self._latest: deque[Outcome] = deque(maxlen=_EPISODES)
+        self._outcomes: deque[Outcome] = deque(maxlen=_EPISODES)  # of the latest training episodes
         self._latest_scores: deque[float] = deque(maxlen=_SCORES)
         self._episodes = self._terminal_steps = 0
         self._stretches: deque[Stretch] = deque()
@@ -69,14 +69,15 @@ class _Watch:
             self._decisions -= len(self._stretches.popleft().actions)
 
     def add_episode(self, outcome: Outcome) -> None:
-        if self._latest and self._terminal_steps and outcome.steps != self._latest[-1].steps:
+        if self._outcomes and self._terminal_steps and outcome.steps != self._outcomes[-1].steps:
             self.record.is_told_apart = True  # as in CartPole, where only staying up for longer pays
         if len(self.record.first_returns) < _EPISODES:
             self.record.first_returns.append(outcome.total_reward)
-        self._latest.append(outcome)
+        self._outcomes.append(outcome)
         self._episodes += 1
 
     def add_score(self, score: TaskScore) -> None:
+        """Remember the score's mean return, unless the task has a success flag."""
         if score.success is not None:  # an episode that succeeds sooner may return less
             return
         if self.record.first_score is None:
@@ -93,7 +94,7 @@ class _Watch:
                 f"every episode is `terminated` at step {steps:,}, so the critics learn that nothing is earned from "
                 f"there on. If that is only a time limit, add 'time_limit: {steps}' to the task's entry."
             )  # fmt: skip
-        if np.mean([bool(outcome.success) for outcome in self._latest]) >= STUCK_SUCCESS:
+        if np.mean([bool(outcome.success) for outcome in self._outcomes]) >= STUCK_SUCCESS:
             return
         if "history" not in self.record.findings and self._needs_history():
             yield "history", (
@@ -129,7 +130,7 @@ class _Watch:
                 "nearly all actions sit on their bounds. Check that the bounds, and their units, allow what the task "
                 "needs. If they are much wider than it needs, narrow them with 'action_range' in the task's entry."
             )  # fmt: skip
-        first, returns = np.mean(self.record.first_returns), [end.total_reward for end in self._latest]
+        first, returns = np.mean(self.record.first_returns), [end.total_reward for end in self._outcomes]
         if gain < -_STANDARD_ERRORS and max(returns) < first:  # pushes lower only some of the returns
             latest = np.mean(returns)
             yield "worse", (
@@ -139,7 +140,10 @@ class _Watch:
             )  # fmt: skip
 
     def _scores_far_below_first(self) -> bool:
-        """Compare scores, since training episodes hide such a loss when their noise costs even more."""
+        """Return whether all of the latest scores are far below the first score.
+
+        Training returns can rise meanwhile, because the first training episodes lose much to exploration noise.
+        """
         first = self.record.first_score
         if first is None or len(self._latest_scores) < _SCORES:
             return False
@@ -156,8 +160,8 @@ class _Watch:
     def _terminal_time_limit(self) -> int | None:
         """Return the step at which every episode has terminated without a success, if there is such a step."""
         entry = self._config.tasks[self._task]
-        steps, *others = {outcome.steps for outcome in self._latest}
-        always_terminates = self._terminal_steps >= self._episodes and not any(end.success for end in self._latest)
+        steps, *others = {outcome.steps for outcome in self._outcomes}
+        always_terminates = self._terminal_steps >= self._episodes and not any(end.success for end in self._outcomes)
         return (
             steps if always_terminates and not others and steps > 1 and not (entry.vector or entry.external) else None
         )
@@ -168,7 +172,7 @@ class _Watch:
         return sees_only_the_latest and earlier_steps_help(self._stretches, self._spec.layout.base.start)
 
     def _gain_in_standard_errors(self) -> float:
-        first, latest = np.array(self.record.first_returns), np.array([end.total_reward for end in self._latest])
+        first, latest = np.array(self.record.first_returns), np.array([end.total_reward for end in self._outcomes])
         standard_error = np.sqrt((first.var(ddof=1) + latest.var(ddof=1)) / _EPISODES)
         return float((latest.mean() - first.mean()) / max(standard_error, 1e-6 * abs(first.mean()), 1e-30))
 

@@ -4,7 +4,7 @@ A short horizon is quick to learn with. But it may pay for a move that earns muc
 a swimmer's one great stroke. The sign is a policy that has learned to earn within the first horizon of its episodes,
 has stopped getting better at that, and earns far less in the rest of them.
 
-That sign means nothing if episodes can terminate. A lander that has learned not to crash shows it too.
+A task whose episodes can terminate keeps its horizon, since learning not to crash also raises only the early rewards.
 """
 
 import logging
