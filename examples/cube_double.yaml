@@ -10,4 +10,4 @@ demonstrations: [demos/double]
 network:
   hidden: [256, 256]  # one actor clones 500 demonstrations
 train:
-  max_minutes: 60
+  max_minutes: 15
