@@ -20,6 +20,7 @@ from mtsac.settings.experiment import essentials
 from odd_tasks import odd
 
 ANY = {"tasks": [{"gym": "any"}]}
+BODY = toy("body", "Wide", joints=8, max_episode_steps=1000)
 STANDARD = {"tasks": ["reach-v3"], "metaworld.protocol": "standard"}
 
 
@@ -54,9 +55,11 @@ def test_the_warm_up_has_five_episodes_if_the_budget_allows(time_limit, steps, w
         ({"sac.objective": "sac"}, (0.1, 3)),
         ({"recipe": "dmc"}, (0.1, 5)),
         ({"algorithm": "td3"}, (0, 2)),
+        ({"tasks": [BODY, BODY | {"name": "second"}]}, (0, 3)),
+        ({"tasks": [BODY, BODY | {"name": "held-out", "collect": False, "as": "body"}]}, (0.1, 3)),
     ],
 )
-def test_a_large_task_learns_faster_unless_its_algorithm_has_other_losses(settings, expected):
+def test_a_large_task_gets_the_values_that_suit_its_algorithm_and_the_other_tasks(settings, expected):
     sac = settle(mtsac.load_config({"tasks": [BODY]} | settings)).config.sac
     assert (sac.weight_decay, sac.n_step) == expected
 
@@ -82,7 +85,6 @@ SITUATION = (
     "tasks", "recipe", "demonstrations", "seed", "algorithm", "metaworld.", "train.teacher", "train.total_steps",
     "policy.base", "train.max_minutes", "train.stop_at", "workers.ray_address", "log.",
 )  # fmt: skip
-BODY = toy("body", "Wide", joints=8, max_episode_steps=1000)
 LOOP = {"observation": {"shape": [3]}, "action": {"shape": [2], "low": -1, "high": 1}, "max_steps": 200}
 PLUGINS = {
     "network.family": ["mlp"],

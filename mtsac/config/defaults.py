@@ -65,8 +65,8 @@ def layers_for(given: dict[str, Any], traits: Mapping[str, TaskTraits]) -> list[
         computed_layers.append(Layer("the demonstrations and the budget", computed.offline_updates(recipe, is_sparse)))
     defaults_so_far = _merged(computed_layers) | recipe
     if _builds_on_general(recipe_name) and computed.suits_categorical_critics(defaults_so_far, traits):
-        # The general recipe is the first layer. The addition goes right after it, so that `dmc` overrides both.
-        written_layers.insert(1, read_addition("large_tasks"))
+        # The general recipe is the first layer. These additions go right after it, so that `dmc` overrides them too.
+        written_layers[1:1] = map(read_addition, _additions_for_large_tasks(situation))
     # The user's action repeat converts the discount only after the critics are chosen, so it cannot change that choice.
     if "policy.action_repeat" in given and _builds_on_general(recipe_name):
         computed_layers.append(_discount_layer(traits, given["policy.action_repeat"]))
@@ -136,6 +136,13 @@ def _additions_for_tasks(
             yield "metaworld_sparse"
         if situation.get("metaworld.cameras"):
             yield "metaworld_cameras"
+
+
+def _additions_for_large_tasks(situation: Mapping[str, Any]) -> Iterator[str]:
+    """Name the files in `recipes/additions/` that apply to a run whose large task suits categorical critics."""
+    yield "large_tasks"
+    if sum(bool(task.collect) for task in situation["tasks"]) == 1:
+        yield "one_large_task"
 
 
 def _additions_for_experts(

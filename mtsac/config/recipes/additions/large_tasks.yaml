@@ -8,5 +8,4 @@ sac:
   # The remaining values belong together. They gain nothing under a squared error.
   actor_learning_rate: 2e-3
   critic_learning_rate: 2e-3
-  weight_decay: 0.1  # behind a LayerNorm, growing weights would make each step count for less
   tau: 0.06
