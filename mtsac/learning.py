@@ -1,6 +1,7 @@
 """`mtsac.learn`, the shortest way from a task to a policy. It writes a config, and starts an ordinary run."""
 
 import importlib
+import io
 import logging
 import os
 import pickle
@@ -113,13 +114,26 @@ def _expression_for(name: str, factory: Factory) -> str:
     module, attribute = getattr(factory, "__module__", SCRIPT), getattr(factory, "__qualname__", "")
     if module != SCRIPT and getattr(sys.modules.get(module), attribute, None) is factory:
         return f"pkgutil.resolve_name({f'{module}:{attribute}'!r})"  # the run then copies and hashes that module too
+    pickled = io.BytesIO()
     try:
-        return f"pickle.loads({cloudpickle.dumps(factory)!r})"
+        _RepeatablePickler(pickled).dump(factory)
     except (pickle.PicklingError, TypeError) as error:
         raise InputError(
             f"the function of task '{name}' cannot be sent to the workers ({first_line(error)}). Let it make all that "
             "the environment needs, and use nothing that is already open."
         ) from None
+    return f"pickle.loads({pickled.getvalue()!r})"
+
+
+class _RepeatablePickler(cloudpickle.Pickler):  # type: ignore[misc]
+    """Pickles a script's class without cloudpickle's random id, which a resume would take for a change of the task."""
+
+    def reducer_override(self, value: Any) -> Any:
+        reduced = super().reducer_override(value)
+        if isinstance(value, type) and reduced is not NotImplemented and len(reduced) > 2:  # a class with its code
+            make, (*arguments, _random_id, extra), *state = reduced
+            return make, (*arguments, None, extra), *state
+        return reduced
 
 
 @contextmanager

@@ -80,6 +80,19 @@ def test_learn_takes_a_class_from_a_script_or_a_notebook_and_writes_an_ordinary_
     assert "repeats the recorded score exactly" in lab.python("mtsac", *evaluate).finish().output
 
 
+@pytest.mark.slow
+def test_a_scripts_class_keeps_its_replay_at_a_resume_until_it_is_edited(lab):
+    def learn(script, steps):
+        (lab.folder / "script.py").write_text(script.replace("steps=2000", f"steps={steps}"))
+        return lab.start(sys.executable, "script.py").finish().output
+
+    learn(SCRIPT, 300)
+    assert "other code" not in learn(SCRIPT, 600)
+    assert read_checkpoint(lab.folder / "run/final.safetensors").snapshot.env_steps >= 600
+    assert "Replay starts afresh" in learn(SCRIPT.replace("-abs(", "-2 * abs("), 900)
+
+
+@pytest.mark.libraries
 def test_learn_takes_a_mapping_of_ids_and_functions(tmp_path):
     tasks = {"by id": "toys:Target-v0", "by class": toys.Wide, "by lambda": lambda: toys.Target(goal=-0.5)}
     policy = mtsac.learn(tasks, steps=600, run_dir=tmp_path, settings=QUICK)
