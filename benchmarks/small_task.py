@@ -32,9 +32,8 @@ TO_THE_GOAL = PENDULUM | {"train": {"stop_at": GOAL}}
 def measure(arguments: argparse.Namespace) -> dict[str, Any]:
     require_extra("this benchmark", "rltools", "peers")
     with tempfile.TemporaryDirectory() as scratch:
-        for settings in (EQUAL_WORK, TO_THE_GOAL):  # this compiles, and waits for the compiler
-            warming = {"train.total_steps": 10_000, "train.compile": True, "train.deterministic": True}
-            mtsac.run(mtsac.load_config(settings, warming), tempfile.mkdtemp(dir=scratch), inline=True)
+        for settings in (EQUAL_WORK, TO_THE_GOAL):
+            _compile_update(settings, Path(tempfile.mkdtemp(dir=scratch)))
         _rltools(0)
         equal_work, to_the_goal = ({"mtsac": list[float](), "rltools": list[float]()} for _ in range(2))
         for seed in arguments.seeds:
@@ -63,6 +62,17 @@ def train(settings: dict[str, Any], seed: int, folder: Path) -> float:
     return measuring.seconds_of(
         sys.executable, "-m", "mtsac", "train", "--config", config, "--seed", seed, "--run-dir", folder
     )
+
+
+def _compile_update(settings: dict[str, Any], folder: Path) -> None:
+    """Leave in the cache the update that `mtsac train` will use. That update depends on the number of threads."""
+    warming = {
+        "train.total_steps": 10_000,
+        "train.compile": True,
+        "train.deterministic": True,  # such a run waits for the compiler, and has no spare threads
+        "train.threads": mtsac.load_config(settings).train.most_threads,
+    }
+    mtsac.run(mtsac.load_config(settings, warming), folder, inline=True)
 
 
 def _rltools(*arguments: int) -> float:
