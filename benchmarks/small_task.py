@@ -8,11 +8,12 @@ import json
 import statistics
 import sys
 import tempfile
+from contextlib import closing
 from pathlib import Path
 from typing import Any
 
-import mtsac
 from benchmarks import measuring
+from benchmarks.trainer_process import TrainerProcess
 from mtsac.errors import RunError, require_extra
 from mtsac.store.checkpoint import read_checkpoint
 from mtsac.store.run_folder import RunFolder
@@ -32,8 +33,8 @@ TO_THE_GOAL = PENDULUM | {"train": {"stop_at": GOAL}}
 def measure(arguments: argparse.Namespace) -> dict[str, Any]:
     require_extra("this benchmark", "rltools", "peers")
     with tempfile.TemporaryDirectory() as scratch:
-        for settings in (EQUAL_WORK, TO_THE_GOAL):
-            _compile_update(settings, Path(tempfile.mkdtemp(dir=scratch)))
+        _compile_update(EQUAL_WORK, Path(scratch, "equal-compiling"))
+        _compile_update(TO_THE_GOAL, Path(scratch, "goal-compiling"))
         _rltools(0)
         equal_work, to_the_goal = ({"mtsac": list[float](), "rltools": list[float]()} for _ in range(2))
         for seed in arguments.seeds:
@@ -57,22 +58,23 @@ def measure(arguments: argparse.Namespace) -> dict[str, Any]:
 
 def train(settings: dict[str, Any], seed: int, folder: Path) -> float:
     """Return the seconds of a whole `mtsac train` command."""
-    config = folder.with_suffix(".yaml")
-    config.write_text(json.dumps(settings))
+    config = _write_config(settings, folder)
     return measuring.seconds_of(
         sys.executable, "-m", "mtsac", "train", "--config", config, "--seed", seed, "--run-dir", folder
     )
 
 
 def _compile_update(settings: dict[str, Any], folder: Path) -> None:
-    """Leave in the cache the update that `mtsac train` will use. That update depends on the number of threads."""
-    warming = {
-        "train.total_steps": 10_000,
-        "train.compile": True,
-        "train.deterministic": True,  # such a run waits for the compiler, and has no spare threads
-        "train.threads": mtsac.load_config(settings).train.most_threads,
-    }
-    mtsac.run(mtsac.load_config(settings, warming), folder, inline=True)
+    """Train until the update for these settings is in the cache. A timed run would end before the compiler does."""
+    endless = ["train.total_steps=1e9", "train.stop_at=null"]
+    with closing(TrainerProcess(_write_config(settings, folder), folder, endless)) as run:
+        run.wait_until(lambda: "the update is compiled" in run.output)
+
+
+def _write_config(settings: dict[str, Any], folder: Path) -> str:
+    file = folder.with_suffix(".yaml")
+    file.write_text(json.dumps(settings))
+    return str(file)
 
 
 def _rltools(*arguments: int) -> float:

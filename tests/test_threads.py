@@ -43,7 +43,9 @@ def test_the_learner_is_nearly_as_fast_as_with_the_better_choice(threaded_second
 )
 def test_the_learner_may_borrow_the_core_of_a_simulators_collector(monkeypatch, cpus, settings, most):
     monkeypatch.setattr("mtsac.machine.usable_cpus", lambda: cpus)
-    assert mtsac.load_config({"tasks": [toy("a")]} | settings).train.most_threads == most
+    train = mtsac.load_config({"tasks": [toy("a")]} | settings).train
+    assert train.most_threads(is_small_update=False) == most
+    assert train.most_threads(is_small_update=True) == 1
 
 
 def test_a_worker_that_waits_is_told_from_one_that_computes(tmp_path):

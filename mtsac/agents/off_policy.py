@@ -136,7 +136,8 @@ class OffPolicy:
         rounds = int(min(debt // per_round, _QUICK_ROUNDS_AT_ONCE if is_quick else 1))
         train = self._config.train
         # While updates are eager, a compiler may be using the spare cores.
-        most_threads = train.most_threads if workers_wait and self.engine.name != "eager" else train.threads
+        cores_are_free = workers_wait and self.engine.name != "eager"
+        most_threads = train.most_threads(self._is_small) if cores_are_free else train.threads
         with self._own_random_state():
             for _ in range(rounds):
                 with self._threads.round(most_threads) as threads, plain_torch(threads):

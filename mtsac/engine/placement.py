@@ -73,7 +73,7 @@ def start_engine(
         return Eager(update, CPU)
     bfloat16_is_faster = bool(torch.cpu.get_capabilities().get("avx512_bf16")) and not update.is_small
     low_precision = bfloat16_is_faster if train.precision == "auto" else train.precision == "bfloat16"
-    threads = train.most_threads
+    threads = train.most_threads(update.is_small)
     options = CompileOptions(low_precision, threads, has_user_plug_ins, train.deterministic, reason, free_sizes)
     return Compiled(update, options)
 

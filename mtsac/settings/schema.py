@@ -509,7 +509,7 @@ class TrainSettings(Section, frozen=True):
         Meta(ge=0, le=1024),
         doc(
             "Further threads that the learner uses while all of the run's own worker processes wait. A deterministic "
-            "or `--inline` run uses none."
+            "or `--inline` run uses none, and nor does a run with very small networks."
         ),
     ] = 0
     deterministic: Annotated[
@@ -563,9 +563,9 @@ class TrainSettings(Section, frozen=True):
         """Return the number of updates that the budget in steps pays for, without spare updates."""
         return max(self.total_steps - self.warmup_steps, 0) * self.updates_per_step + self.offline_updates
 
-    @property
-    def most_threads(self) -> int:
-        return self.threads if self.deterministic else self.threads + self.spare_threads
+    def most_threads(self, is_small_update: bool) -> int:
+        """Return the threads that the learner may use while the workers wait. Spare ones slow a small update down."""
+        return self.threads if self.deterministic or is_small_update else self.threads + self.spare_threads
 
     @property
     def is_offline(self) -> bool:
