@@ -206,9 +206,10 @@ class PolicyActor(Actor):
         self.decisions = _with_rows(self.decisions, slots, decisions)
         if self._one_format:
             self.actions = self.formats[0].to_actions(self.decisions)
-        else:
-            pairs = zip(self.formats, self.decisions, strict=True)
-            self.actions = [action_format.to_actions(decision[None])[0] for action_format, decision in pairs]
+        else:  # only the new decisions are converted, since most of a collector's slots are paused
+            self.actions = [None] * len(self.formats) if self.actions is None else list(self.actions)
+            for slot in self._slots[slots].tolist():
+                self.actions[slot] = self.formats[slot].to_actions(self.decisions[slot : slot + 1])[0]
 
 
 class ScriptedActor(Actor):
